@@ -1,0 +1,1 @@
+"""An LLM inference server that never promises memory it cannot deliver."""

@@ -1,0 +1,1 @@
+"""Runs the steps that the scheduler plans. The only package that imports torch."""

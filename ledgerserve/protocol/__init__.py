@@ -1,0 +1,1 @@
+"""The plain structs that cross a boundary, the settings and the errors."""

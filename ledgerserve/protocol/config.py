@@ -1,0 +1,135 @@
+"""Every setting, once. Flags, `--config` keys, `Engine` arguments and `/server_info` all come from these fields."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from ledgerserve.protocol.errors import ConfigError
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+
+MODEL, COMPUTE, MEMORY, SCHEDULING = "model", "compute", "memory", "scheduling"
+API, OPERATIONS, ALWAYS_ON = "API", "operations", "always on (accepted for SGLang's launch scripts)"
+
+
+def setting(group: str, default: Any, help: str, *, alias: str | None = None, unit: str | None = None) -> Any:
+    """`unit` is the flag's placeholder; TOKENS and BYTES also take suffixes such as 32k or 4GiB."""
+    return field(default=default, metadata={"group": group, "help": help, "alias": alias, "unit": unit})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    model_path: str = setting(MODEL, "", "a Hugging Face model name or a folder", alias="--model", unit="MODEL")
+    tokenizer_path: str | None = setting(MODEL, None, "where the tokenizer is (default: the model)", unit="MODEL")
+    served_model_name: str | None = setting(MODEL, None, "the name clients see (default: the model)", unit="NAME")
+    revision: str | None = setting(MODEL, None, "a branch, tag or commit on the hub", unit="REV")
+    download_dir: str | None = setting(MODEL, None, "the download cache (default: Hugging Face's)", unit="DIR")
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = setting(
+        MODEL, "auto", "the weights' type; auto is the checkpoint's"
+    )
+    quantization: Literal["int8"] | None = setting(MODEL, None, "quantize the weights while loading")
+    context_length: Count | None = setting(MODEL, None, "prompt + output (default: the model's)", unit="TOKENS")
+    load_format: Literal["auto", "safetensors", "dummy"] = setting(MODEL, "auto", "dummy makes random weights")
+    json_model_override_args: dict[str, Any] | None = setting(MODEL, None, "laid over config.json", unit="JSON")
+
+    device: Literal["auto", "cpu"] = setting(COMPUTE, "auto", "where the model runs")
+    kernel_backend: Literal["auto", "cpu", "reference"] = setting(
+        COMPUTE, "auto", "cpu is our vector kernels, reference is plain PyTorch"
+    )
+    cpu_threads: Annotated[int, Meta(ge=1, le=1024)] | None = setting(
+        COMPUTE, None, "compute threads (default: the CPUs that this process may use)", unit="N"
+    )
+    cpu_isa: Literal["auto", "avx512", "avx2", "portable"] = setting(COMPUTE, "auto", "the vector instructions to use")
+    enable_deterministic_inference: bool = setting(
+        COMPUTE, False, "refuse to start unless output is independent of load, as it is on the cpu back end"
+    )
+
+    memory_budget: Annotated[int, Meta(ge=1, le=2**62)] | None = setting(
+        MEMORY, None, "weights + KV pool (default: the pool takes a quarter of the available memory)", unit="BYTES"
+    )
+    mem_fraction_static: Annotated[float, Meta(gt=0, le=1)] | None = setting(
+        MEMORY, None, "the same budget, as a share of the available memory", unit="SHARE"
+    )
+    max_total_tokens: Count | None = setting(MEMORY, None, "the KV pool's size", unit="TOKENS")
+    page_size: Annotated[int, Meta(ge=1, le=1024)] = setting(MEMORY, 16, "tokens in a KV page", unit="N")
+    disable_radix_cache: bool = setting(MEMORY, False, "never reuse a prefix")
+
+    chunked_prefill_size: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = setting(
+        SCHEDULING, 512, "prompt tokens in one step; -1 is the context length", unit="TOKENS"
+    )
+    target_itl_ms: Seconds | None = setting(
+        SCHEDULING, None, "shrink prefill chunks to keep this gap between streamed tokens", unit="MS"
+    )
+    max_running_requests: Annotated[int, Meta(ge=1, le=65536)] = setting(
+        SCHEDULING, 256, "sequences admitted at once", unit="N"
+    )
+    max_queued_requests: Count = setting(SCHEDULING, 4096, "waiting sequences; more get a 503", unit="N")
+    max_queued_tokens: Count = setting(SCHEDULING, 2**24, "waiting prompt tokens; more get a 503", unit="TOKENS")
+    admission: Literal["ledger", "strict"] = setting(
+        SCHEDULING, "ledger", "strict commits prompt + output limit, and never retracts"
+    )
+    schedule_policy: Literal["fcfs", "lpm"] = setting(SCHEDULING, "fcfs", "by arrival, or longest cached prefix first")
+    schedule_low_priority_values_first: bool = setting(SCHEDULING, False, "a smaller `priority` runs first")
+    schedule_aging_timeout: Seconds = setting(
+        SCHEDULING, 30.0, "nothing overtakes a request that has waited this long", unit="SECONDS"
+    )
+
+    host: str = setting(API, "127.0.0.1", "the address to listen on", unit="HOST")
+    port: Annotated[int, Meta(ge=0, le=65535)] = setting(API, 30000, "0 picks a free one", unit="PORT")
+    api_key: str | None = setting(API, None, "required on every route but health and metrics", unit="KEY")
+    admin_api_key: str | None = setting(API, None, "the only key that may flush, abort and pause", unit="KEY")
+    chat_template: str | None = setting(API, None, "a Jinja file to use in place of the model's", unit="FILE")
+    default_chat_template_kwargs: dict[str, Any] | None = setting(
+        API, None, "template variables that a request may override", unit="JSON"
+    )
+    sampling_defaults: Literal["model", "openai"] = setting(
+        API, "model", "where chat takes unset sampling fields from; model is generation_config.json"
+    )
+    tool_call_parser: Literal["auto", "hermes", "qwen", "qwen25", "qwen3_coder", "llama3", "mistral"] = setting(
+        API, "auto", "the form of the model's tool calls"
+    )
+    reasoning_parser: Literal["auto", "none", "qwen3", "qwen3-thinking", "deepseek-r1"] = setting(
+        API, "auto", "the form of the model's reasoning"
+    )
+    allow_auto_truncate: bool = setting(API, False, "lower an output limit that does not fit, instead of refusing")
+    incremental_streaming_output: bool = setting(API, False, "/generate streams deltas, not the text so far")
+    random_seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = setting(
+        API, None, "seeds the seeds of requests that bring none, and dummy weights", unit="N"
+    )
+
+    watchdog_timeout: Seconds = setting(
+        OPERATIONS, 300.0, "exit if work is pending and no step finishes for this long", unit="SECONDS"
+    )
+    pause_timeout: Seconds = setting(OPERATIONS, 3600.0, "how long a pause holds off the watchdog", unit="SECONDS")
+    drain_timeout: Seconds = setting(OPERATIONS, 30.0, "how long open requests get after SIGTERM", unit="SECONDS")
+    log_level: Literal["debug", "info", "warning", "error"] = setting(OPERATIONS, "info", "the least that is logged")
+
+    enable_mixed_chunk: bool = setting(ALWAYS_ON, True, "prefill and decode share a step")
+    enable_metrics: bool = setting(ALWAYS_ON, True, "/metrics is served")
+    enable_cache_report: bool = setting(ALWAYS_ON, True, "usage reports cached tokens")
+    enable_priority_scheduling: bool = setting(ALWAYS_ON, True, "a request's `priority` counts")
+
+    def __post_init__(self) -> None:
+        if self.chunked_prefill_size == 0:
+            raise ConfigError("--chunked-prefill-size 0 would never compute a prompt. Give a positive size, or -1.")
+        if self.memory_budget is not None and self.mem_fraction_static is not None:
+            raise ConfigError("--memory-budget and --mem-fraction-static both set the budget. Give only one.")
+        if self.max_total_tokens is not None and self.max_total_tokens < self.page_size:
+            raise ConfigError(
+                f"--max-total-tokens {self.max_total_tokens} is less than one page of --page-size {self.page_size}. "
+                "Raise the first or lower the second."
+            )
+        if self.disable_radix_cache and self.schedule_policy == "lpm":
+            raise ConfigError("--schedule-policy lpm needs the cache that --disable-radix-cache turns off. Drop one.")
+        if "" in (self.api_key, self.admin_api_key):
+            raise ConfigError("--api-key and --admin-api-key cannot be empty. Give a key, or leave the flag out.")
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model_path
+
+    def chunk_tokens(self, context_length: int) -> int:
+        """The most prompt tokens in one step. Each running sequence may add one more token."""
+        return context_length if self.chunked_prefill_size < 0 else self.chunked_prefill_size

@@ -1,0 +1,25 @@
+"""The errors that users are meant to see. Each message gives the cause, the numbers and the remedy."""
+
+
+class LedgerserveError(Exception):
+    """The base of every error that is not a bug."""
+
+
+class ConfigError(LedgerserveError):
+    """A setting, model or file that cannot work. Commands print it without a traceback."""
+
+
+class RequestError(LedgerserveError):
+    """A request that is wrong as it stands; `param` names the field."""
+
+    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param, self.status, self.code = param, status, code
+
+
+class UnavailableError(LedgerserveError):
+    """A sound request that cannot be served now: the queue is full, or the server is stopping or has failed."""
+
+    def __init__(self, message: str, retry_after_s: int | None = None) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s

@@ -1,0 +1,65 @@
+"""What the scheduler and its workers say to each other.
+
+A worker keeps a fixed slot for each admitted sequence, with its tokens and its page table. It appends what it samples
+to the slot itself, so a plan carries only positions and can be made before the step before it has finished.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import msgspec
+
+from ledgerserve.protocol.sampling import Logprobs, Sampling
+
+
+class Join(msgspec.Struct, gc=False):
+    """Puts a sequence into an empty slot."""
+
+    slot: int
+    tokens: Sequence[int]  # The prompt, then any output from before a retraction.
+    prompt_len: int
+    sampling: Sampling
+    score_from: int  # Prompt tokens from this position (at least 1) on get logprobs; `prompt_len` or more for none.
+
+
+class PageRun(msgspec.Struct, array_like=True, gc=False):
+    """Overwrites a slot's page table from `index` on. Page ids run from 0 to the pool's size - 1."""
+
+    slot: int
+    index: int
+    pages: list[int]
+
+
+class StepPlan(msgspec.Struct, gc=False):
+    """One mixed batch. Row i computes positions `starts[i]` to `starts[i] + counts[i] - 1` of `slots[i]`."""
+
+    joins: list[Join]  # Applied first,
+    page_runs: list[PageRun]  # then these, in order. Either may be about a slot that has no row in this step.
+    slots: list[int]
+    starts: list[int]
+    counts: list[int]
+    samples: list[bool]  # Whether the row reaches the slot's last token and samples the next.
+
+
+class StepResult(msgspec.Struct, gc=False):
+    """The dictionaries are keyed by row."""
+
+    tokens: list[int]  # One for each row. Meaningless where the row did not sample, or failed.
+    seconds: float  # How long the device worked.
+    logprobs: dict[int, Logprobs] = {}
+    # For the prompt tokens at positions start + 1 to start + count, from `score_from` on.
+    prompt_logprobs: dict[int, list[Logprobs]] = {}
+    failures: dict[int, str] = {}  # These rows' pages hold nothing usable. A step that fails whole lists every row.
+
+
+class PendingStep(Protocol):
+    def wait(self) -> StepResult: ...
+
+
+class Executor(Protocol):
+    """Runs steps in the order of their launch."""
+
+    def launch(self, plan: StepPlan) -> PendingStep: ...
+
+    def vacate(self, slots: list[int]) -> None:
+        """Forgets the sequences in these slots. No step in flight uses them."""

@@ -1,0 +1,1 @@
+"""Starts, wires and watches the processes."""

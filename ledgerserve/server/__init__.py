@@ -1,0 +1,1 @@
+"""The front end: HTTP dialects, tokenizing, and one output path."""
