@@ -1,0 +1,31 @@
+"""Health means progress: while work is pending, steps must finish."""
+
+from ledgerserve.protocol.config import Config
+
+
+class Watchdog:
+    """Adds up the time spent with work pending since the last finished step.
+
+    Only a step clears the sum. Were it cleared whenever nothing is pending, clients that time out and retry would keep
+    a wedged scheduler healthy for ever. It counts ticks, not the clock, so that a front end which was itself suspended
+    does not blame the scheduler.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._timeout_s, self._pause_timeout_s = config.watchdog_timeout, config.pause_timeout
+        self.tick_s = min(1.0, config.watchdog_timeout / 10)
+        self._steps = 0
+        self._stalled_s = self._paused_s = 0.0
+
+    def tick(self, *, steps: int, pending: bool, paused: bool) -> str | None:
+        """What is wrong, if anything. `steps` counts those finished since the start."""
+        self._paused_s = self._paused_s + self.tick_s if paused else 0.0
+        if steps != self._steps:
+            self._steps, self._stalled_s = steps, 0.0
+        elif pending and not (paused and self._paused_s <= self._pause_timeout_s):
+            self._stalled_s += self.tick_s
+        if self._stalled_s < self._timeout_s:
+            return None
+        if paused:
+            return f"Work is pending, and a pause has outlasted --pause-timeout ({self._pause_timeout_s:g} s)."
+        return f"Work is pending, and no step has finished within --watchdog-timeout ({self._timeout_s:g} s)."

@@ -1,0 +1,41 @@
+"""The routes that show how the server is doing. None of them waits for the scheduler."""
+
+from importlib import resources
+
+import msgspec
+from fastapi import APIRouter, Response
+from fastapi.responses import HTMLResponse, PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from ledgerserve.server.client import SchedulerClient
+
+PAGE_POLICY = (
+    "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+)
+
+
+def monitoring_router(client: SchedulerClient) -> APIRouter:
+    router = APIRouter(tags=["monitoring"])
+
+    @router.get("/health", response_class=PlainTextResponse)
+    @router.get("/ready", response_class=PlainTextResponse)
+    async def health() -> Response:
+        """200 while steps finish or nothing is pending; else 503 with the reason."""
+        reason = client.unhealthy()
+        return PlainTextResponse(reason or "", status_code=503 if reason else 200)
+
+    @router.get("/ledger")
+    async def ledger() -> Response:
+        """The books of each rank, as of its last step."""
+        return Response(msgspec.json.encode({"ranks": [client.report.books]}), media_type="application/json")
+
+    @router.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        return Response(client.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @router.get("/", include_in_schema=False)
+    async def status_page() -> Response:
+        page = resources.files("ledgerserve.server").joinpath("status.html").read_bytes()
+        return HTMLResponse(page, headers={"Content-Security-Policy": PAGE_POLICY})
+
+    return router
