@@ -1,0 +1,93 @@
+"""JSON in: every way in which a body can be wrong becomes a RequestError that names the field."""
+
+import codecs
+import json
+import math
+import re
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from ledgerserve.protocol.errors import RequestError
+from ledgerserve.server.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
+
+T = TypeVar("T")
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_LOCATION = re.compile(r"(?P<cause>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>[^`]*)`)?", re.DOTALL)
+_MISSING = re.compile(r"Object missing required field `(.*)`")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_DIAGNOSED_BYTES = 2**20
+
+
+def decode_body(data: bytes, kind: type[T]) -> T:
+    """No body at all counts as `{}`."""
+    data = data.removeprefix(codecs.BOM_UTF8).strip() or b"{}"
+    _check_nesting(data)
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except msgspec.ValidationError as error:
+        raise _invalid(error) from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise _diagnose(data) or RequestError(f"The body is not valid JSON in UTF-8: {error}.") from error
+
+
+def convert(value: Any, kind: type[T], param: str = "") -> T:
+    """Validates Python values as `decode_body` does bytes. `param` says where in the request they stand."""
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise _invalid(error, param) from error
+
+
+def refuse_unsupported(**fields: object) -> None:
+    """Refuses the known fields that we cannot honour, unless they ask for nothing."""
+    for name, value in fields.items():
+        if value:
+            raise RequestError(f"`{name}` is not supported by this server. Leave it out.", name)
+
+
+def _invalid(error: msgspec.ValidationError, within: str = "") -> RequestError:
+    found = _LOCATION.fullmatch(str(error))
+    assert found is not None
+    cause, path = found["cause"][:300], (found["path"] or "").replace("[...]", "")
+    path = f"{within}.{path}".replace(".[", "[").strip(".")
+    if missing := _MISSING.fullmatch(cause):
+        path = f"{path}.{missing[1]}".lstrip(".")
+        return RequestError(f"`{path}` is required.", path)
+    return RequestError(f"`{path}` is invalid: {cause}." if path else f"The body is invalid: {cause}.", path or None)
+
+
+def _check_nesting(data: bytes) -> None:
+    if data.count(b"[") + data.count(b"{") <= MAX_JSON_DEPTH:
+        return
+    marks = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
+    quotes = marks == ord('"')
+    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    if len(brackets) > 2 * MAX_JSON_CONTAINERS:
+        raise RequestError(f"The body holds more than {MAX_JSON_CONTAINERS} arrays and objects. Split the request.")
+    depth = np.where((brackets == ord("[")) | (brackets == ord("{")), 1, -1).cumsum().max(initial=0)
+    if depth > MAX_JSON_DEPTH:
+        raise RequestError(f"The body is nested {depth} levels deep, and the limit is {MAX_JSON_DEPTH}.")
+
+
+def _diagnose(data: bytes) -> RequestError | None:
+    """Finds the field that holds what Python's and JavaScript's encoders write although JSON forbids it."""
+    if len(data) > _DIAGNOSED_BYTES:
+        return None
+    try:
+        pending = [("", json.loads(data.decode()))]
+    except (ValueError, RecursionError):
+        return None
+    while pending:
+        path, value = pending.pop()
+        if isinstance(value, dict):
+            pending += [(f"{path}.{ascii(key[:40])[1:-1]}".lstrip("."), item) for key, item in value.items()]
+        elif isinstance(value, list):
+            pending += [(f"{path}[{at}]", item) for at, item in enumerate(value)]
+        elif path and isinstance(value, float) and not math.isfinite(value):
+            return RequestError(f"`{path}` is {value}, but must be a finite number.", path)
+        elif path and isinstance(value, str) and _SURROGATE.search(value):
+            return RequestError(f"`{path}` holds half of a surrogate pair, which is not a character.", path)
+    return None

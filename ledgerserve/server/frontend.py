@@ -1,0 +1,89 @@
+"""Where every request enters, from a route or from `Engine`. Knows nothing of HTTP."""
+
+import asyncio
+import random
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.errors import RequestError
+from ledgerserve.protocol.model_spec import ModelSpec
+from ledgerserve.server.client import SchedulerClient
+from ledgerserve.server.generation import Generation
+from ledgerserve.server.limits import MAX_PROMPTS, MAX_SEQUENCES
+from ledgerserve.server.prepare import Preparer, read_sampling_defaults
+from ledgerserve.server.stream import Stream
+from ledgerserve.server.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+_INLINE_CHARS = 2048  # About a millisecond of tokenizing.
+_ORDINARY_CHARS = 2**16
+
+
+class Frontend:
+    def __init__(
+        self, config: Config, spec: ModelSpec, model_folder: Path, tokenizer: Tokenizer, client: SchedulerClient
+    ) -> None:
+        self.config, self.spec, self.tokenizer, self.client = config, spec, tokenizer, client
+        self.sampling_defaults = read_sampling_defaults(config, model_folder)
+        self._seeds = random.Random(config.random_seed)
+        self._live: dict[str, Stream] = {}
+        # Tokenizing takes some hundred bytes a character, so the very large take turns, in a line of their own.
+        self._large_jobs = ThreadPoolExecutor(1, thread_name_prefix="large-prompts")
+
+    @property
+    def preparer(self) -> Preparer:
+        return Preparer(self.config, self.spec, self.tokenizer, self.sampling_defaults, self.client.capacity_tokens)
+
+    async def generate(self, requests: Sequence[Generation], *, streaming: bool) -> Stream:
+        """Validates and submits all the prompts or none. Raises RequestError or UnavailableError."""
+        _check_counts(requests)
+        preparer, seeds = self.preparer, [self._seeds.getrandbits(64) for _ in requests]
+        for request in requests:
+            if isinstance(request.prompt, str):
+                preparer.refuse_hopeless(len(request.prompt), request.name("prompt"))
+        prompts = await self.run_sized(sum(map(_cost_in_chars, requests)), lambda: preparer.prepare(requests, seeds))
+        for prompt in prompts:
+            if prompt.rid in self._live:
+                raise RequestError(f"A request with the `rid` {prompt.rid!r} is still running. Use another.", "rid")
+        stream = Stream(prompts, self.tokenizer, self.client, streaming=streaming, on_end=self._forget)
+        self._live.update((prompt.rid, stream) for prompt in prompts)
+        return stream
+
+    def abort(self, rid: str) -> None:
+        if stream := self._live.get(rid):
+            stream.abort(rid)
+
+    def abort_all(self) -> None:
+        for stream in set(self._live.values()):
+            stream.abort()
+
+    async def run_sized(self, chars: int, job: Callable[[], T]) -> T:
+        """Runs a job that costs as much as tokenizing this much text, off the event loop unless it is tiny."""
+        if chars <= _INLINE_CHARS:
+            return job()
+        executor = None if chars <= _ORDINARY_CHARS else self._large_jobs
+        return await asyncio.get_running_loop().run_in_executor(executor, job)
+
+    def _forget(self, stream: Stream) -> None:
+        for rid in {prompt.rid for prompt in stream.prompts}:
+            del self._live[rid]
+
+
+def _check_counts(requests: Sequence[Generation]) -> None:
+    if not requests:
+        raise RequestError("There is no prompt. Give at least one.", "prompt")
+    if len(requests) > MAX_PROMPTS:
+        param = requests[0].name("prompt")
+        raise RequestError(f"`{param}` holds {len(requests)} prompts, and the limit is {MAX_PROMPTS}. Split it.", param)
+    if (sequences := sum(request.n for request in requests)) > MAX_SEQUENCES:
+        param = requests[0].name("n")
+        raise RequestError(f"Prompts times `{param}` is {sequences}, and the limit is {MAX_SEQUENCES}.", param)
+
+
+def _cost_in_chars(request: Generation) -> int:
+    prompt = len(request.prompt) if isinstance(request.prompt, str) else len(request.prompt) // 8
+    return 32 + prompt + len(request.logit_bias or ()) + (_INLINE_CHARS if request.stop_regex else 0)

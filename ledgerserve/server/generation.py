@@ -1,0 +1,104 @@
+"""The one request that every dialect is translated into, and the one output that each is translated from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from ledgerserve.protocol.errors import LedgerserveError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation:
+    """One prompt and how to continue it. None means "not given".
+
+    Numbers arrive within the ranges of `limits`. What depends on the model is checked by `Frontend.generate`.
+    """
+
+    prompt: str | list[int]
+    add_special_tokens: bool = True  # False for a rendered chat, whose template writes them.
+    n: int = 1
+    max_tokens: int | None = None
+    default_max_tokens: int | None = None  # Lowered to what fits. With neither, output runs to what fits.
+    min_tokens: int | None = None
+
+    use_model_defaults: bool = False  # Chat takes unset sampling fields from --sampling-defaults.
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[str, float] | None = None
+    seed: int | None = None
+    grammar: str | None = None  # In llguidance's form, already validated.
+
+    stop: str | Sequence[str] | None = None
+    stop_regex: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+    shown_token_ids: frozenset[int] = frozenset()  # Special tokens that a parser needs to see in the text.
+
+    logprobs: bool = False
+    top_logprobs: int = 0
+    token_ids_logprob: Sequence[int] = ()
+    score_from: int | None = None  # Prompt tokens from this position on are scored too.
+
+    rid: str | None = None  # What /abort_request knows it by. The prompts of one request may share one.
+    priority: int | None = None
+    cache_salt: str | None = None
+    # The dialect's names for the fields above, where they differ. Errors use them.
+    names: Mapping[str, str] = field(default_factory=dict)
+
+    def name(self, field: str) -> str:
+        return self.names.get(field, field)
+
+
+class Score(msgspec.Struct, gc=False):
+    """One token under the model's own distribution. Every logprob is finite."""
+
+    token_id: int
+    logprob: float | None  # None for a prompt's first token, which nothing predicts.
+    raw: bytes  # The token's bytes, which may be part of a character. Empty for a special token left out of the text.
+    top: list[tuple[int, float]]
+    of_token_ids: list[float]
+
+
+class Finish(msgspec.Struct, gc=False):
+    reason: Literal["stop", "length", "abort"]
+    matched: int | str | None = None  # The stop token, or the text that a stop string or regex matched.
+    retractions: int = 0
+    message: str = ""  # Why it was aborted.
+
+
+class Delta(msgspec.Struct, gc=False):
+    """What one choice has gained since its last delta. Joined, the deltas do not depend on how they were cut."""
+
+    index: int  # Choices are numbered through the request: each prompt's n in turn.
+    text: str  # Whole characters that can no longer become part of a stop. It may lag behind the tokens.
+    token_ids: list[int]
+    scores: list[Score]  # One for each of `token_ids`, if asked for.
+    prompt_scores: list[Score]  # From `score_from` on, all in the choice's first delta.
+    completion_tokens: int  # So far.
+    cached_tokens: int
+    finish: Finish | None  # In the choice's last delta.
+
+
+class Usage(msgspec.Struct, gc=False):
+    """A prompt counts once, whatever its n."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+class GenerationError(LedgerserveError):
+    """An accepted request that could not be finished."""
+
+    def __init__(self, message: str, status: int = 500) -> None:
+        super().__init__(message)
+        self.status = status

@@ -1,0 +1,40 @@
+"""The stated limits on a request, and the field types that carry them into every dialect's body."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_JSON_DEPTH = 128
+MAX_JSON_CONTAINERS = 2**18
+MAX_N = 128
+MAX_PROMPTS = 1024
+MAX_SEQUENCES = 2048  # Prompts times n.
+MAX_REQUEST_VALUES = 2**24  # Prompt tokens, bias entries and grammar bytes, summed over the sequences.
+MAX_STOPS = 64
+MAX_STOP_CHARS = 1024
+MAX_STOP_REGEXES = 16
+MAX_STOP_REGEX_REPEATS = 10_000  # The product of a pattern's counted repeats.
+MAX_LISTED_IDS = 1024
+MAX_TOP_LOGPROBS = 128
+MAX_TOKENIZE_CHARS = 2**21  # Or what could fit the context, if that is more.
+MAX_UNREAD_VALUES = 2**18  # Tokens and logprobs that a streaming client has left unread.
+
+Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+TokenId = Count
+TokenIds = Annotated[list[TokenId], Meta(max_length=MAX_LISTED_IDS)]
+Choices = Annotated[int, Meta(ge=1, le=MAX_N)]
+Temperature = Annotated[float, Meta(ge=0, le=100)]
+TopP = Annotated[float, Meta(gt=0, le=1)]
+TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1, description="-1 keeps every token. 0 is refused.")]
+MinP = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Meta(ge=0.001, le=2)]
+LogitBias = dict[str, Annotated[float, Meta(ge=-100, le=100)]]
+Seed = Annotated[int, Meta(description="At most 64 bits, signed or not.")]
+Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+Label = Annotated[str, Meta(max_length=1024)]
+Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
+Stops = Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
+StopRegexes = Stop | Annotated[list[Stop], Meta(max_length=MAX_STOP_REGEXES)]

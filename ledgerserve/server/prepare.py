@@ -1,0 +1,210 @@
+"""Checks a request against the model and the pool, and turns it into what a scheduler runs."""
+
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.errors import ConfigError, RequestError
+from ledgerserve.protocol.messages import Work
+from ledgerserve.protocol.model_spec import ModelSpec
+from ledgerserve.protocol.sampling import Sampling
+from ledgerserve.server import limits
+from ledgerserve.server.generation import Generation
+from ledgerserve.server.stops import Stops
+from ledgerserve.server.tokenizer import Tokenizer
+
+# Below these, sampling is greedy in all but rounding, and dividing by the temperature could overflow.
+_LEAST_TEMPERATURE = 1e-5
+_LEAST_TOP_P = 1e-6
+
+
+class SamplingDefaults(msgspec.Struct, omit_defaults=True):
+    """The fields of generation_config.json that chat honours."""
+
+    temperature: limits.Temperature | None = None
+    top_p: limits.TopP | None = None
+    top_k: limits.TopK | None = None
+    min_p: limits.MinP | None = None
+    repetition_penalty: limits.RepetitionPenalty | None = None
+
+
+def read_sampling_defaults(config: Config, model_folder: Path) -> SamplingDefaults:
+    path = model_folder / "generation_config.json"
+    if config.sampling_defaults == "openai" or not path.is_file():
+        return SamplingDefaults()
+    try:
+        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=SamplingDefaults)
+    except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
+        raise ConfigError(f"{path} cannot be used: {error}. Mend it, or give --sampling-defaults openai.") from error
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A prompt that is known to be servable."""
+
+    request: Generation
+    rid: str
+    tokens: list[int]
+    max_new_tokens: int
+    sampling: Sampling
+    stops: Stops
+
+    def works(self) -> list[Work]:
+        score_from = self.request.score_from
+        return [
+            Work(
+                tokens=self.tokens,
+                max_new_tokens=self.max_new_tokens,
+                sampling=msgspec.structs.replace(self.sampling, choice=choice),
+                score_from=None if score_from is None else min(max(score_from, 1), len(self.tokens)),
+                cache_salt=self.request.cache_salt or "",
+                priority=self.request.priority or 0,
+            )
+            for choice in range(self.request.n)
+        ]
+
+
+@dataclass(frozen=True)
+class Preparer:
+    """Touches no shared state, so that it can run on any thread."""
+
+    config: Config
+    spec: ModelSpec
+    tokenizer: Tokenizer
+    defaults: SamplingDefaults
+    pool_tokens: int
+
+    @property
+    def max_tokens(self) -> int:
+        """Of prompt and output together."""
+        return min(self.spec.context_length, self.pool_tokens)
+
+    def prepare(self, requests: Sequence[Generation], fresh_seeds: Sequence[int]) -> list[Prepared]:
+        prompts, values = [], 0
+        for request, fresh_seed in zip(requests, fresh_seeds, strict=True):
+            sampling = self._sampling(request, fresh_seed)
+            stops = Stops(_listed(request.stop), _listed(request.stop_regex), request.name("stop_regex"))
+            tokens = self._tokens(request)
+            values += request.n * (len(tokens) + len(sampling.logit_bias) + len(sampling.grammar or ""))
+            if values > limits.MAX_REQUEST_VALUES:
+                raise RequestError(
+                    f"Over all its choices the request holds more than {limits.MAX_REQUEST_VALUES} prompt tokens, "
+                    "bias entries and grammar bytes. Split it.",
+                    request.name("prompt"),
+                )
+            max_new_tokens = self._output_limit(request, len(tokens))
+            prompts.append(Prepared(request, request.rid or uuid.uuid4().hex, tokens, max_new_tokens, sampling, stops))
+        return prompts
+
+    def refuse_hopeless(self, chars: int, param: str) -> None:
+        """Refuses a text that cannot fit however it is tokenized."""
+        if chars > self.max_tokens * self.tokenizer.longest_token:
+            raise self._too_long(f"{chars} characters", param)
+
+    def check_ids(self, token_ids: Sequence[int], param: str) -> None:
+        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= token_id < self.spec.vocab_size:
+                raise RequestError(
+                    f"`{param}` holds the token id {token_id}, but this model's run from 0 to "
+                    f"{self.spec.vocab_size - 1}.",
+                    param,
+                )
+
+    def _tokens(self, request: Generation) -> list[int]:
+        param, prompt = request.name("prompt"), request.prompt
+        if isinstance(prompt, str):
+            self.refuse_hopeless(len(prompt), param)
+            prompt = self.tokenizer.encode(prompt, add_special_tokens=request.add_special_tokens)
+        if not prompt:
+            raise RequestError(f"`{param}` is empty. Give at least one token.", param)
+        if len(prompt) + (request.max_tokens != 0) > self.max_tokens:
+            raise self._too_long(f"{len(prompt)} tokens", param)
+        self.check_ids(prompt, param)
+        return prompt
+
+    def _too_long(self, size: str, param: str) -> RequestError:
+        return RequestError(
+            f"`{param}` ({size}) with its output is longer than the model's context length: the maximum context "
+            f"length is {self._limit_in_words()}. Shorten it.",
+            param,
+            code="context_length_exceeded",
+        )
+
+    def _limit_in_words(self) -> str:
+        if self.pool_tokens < self.spec.context_length:
+            return f"{self.pool_tokens} tokens, the size of this server's KV pool"
+        return f"{self.spec.context_length} tokens"
+
+    def _output_limit(self, request: Generation, prompt_tokens: int) -> int:
+        room, asked, param = self.max_tokens - prompt_tokens, request.max_tokens, request.name("max_tokens")
+        least = request.min_tokens or 0
+        if asked is None:
+            asked = room if request.default_max_tokens is None else min(max(request.default_max_tokens, least), room)
+        elif asked > room and not self.config.allow_auto_truncate:
+            raise RequestError(
+                f"The maximum context length is {self._limit_in_words()}, but the request needs "
+                f"{prompt_tokens + asked}: {prompt_tokens} for the prompt and {asked} for the output. "
+                f"Lower `{param}` to {room}, or shorten the prompt.",
+                param,
+                code="context_length_exceeded",
+            )
+        if least > asked:
+            param = request.name("min_tokens")
+            raise RequestError(f"`{param}` is {least}, but the output limit is {asked}. Lower it.", param)
+        return min(asked, room)
+
+    def _sampling(self, request: Generation, fresh_seed: int) -> Sampling:
+        if request.top_k == 0:
+            raise RequestError("`top_k` 0 would keep no token. Give 1 or more, or -1 for all.", request.name("top_k"))
+        if request.seed is not None and not -(2**63) <= request.seed < 2**64:
+            raise RequestError(f"`{request.name('seed')}` is wider than 64 bits.", request.name("seed"))
+        self.check_ids(request.token_ids_logprob, request.name("token_ids_logprob"))
+        defaults = self.defaults if request.use_model_defaults else SamplingDefaults()
+        temperature = _first(request.temperature, defaults.temperature, 1.0)
+        top_p = _first(request.top_p, defaults.top_p, 1.0)
+        top_k = int(_first(request.top_k, defaults.top_k, 0))
+        greedy = temperature < _LEAST_TEMPERATURE or top_p < _LEAST_TOP_P
+        return Sampling(
+            temperature=0.0 if greedy else temperature,
+            top_k=top_k if 0 < top_k < self.spec.vocab_size else 0,
+            top_p=1.0 if greedy else top_p,
+            min_p=_first(request.min_p, defaults.min_p, 0.0),
+            seed=fresh_seed if request.seed is None else request.seed % 2**64,
+            frequency_penalty=request.frequency_penalty or 0.0,
+            presence_penalty=request.presence_penalty or 0.0,
+            repetition_penalty=_first(request.repetition_penalty, defaults.repetition_penalty, 1.0),
+            logit_bias=self._logit_bias(request),
+            stop_token_ids=self._stop_token_ids(request),
+            min_new_tokens=request.min_tokens or 0,
+            grammar=request.grammar,
+            logprobs=request.logprobs,
+            top_logprobs=min(request.top_logprobs, self.spec.vocab_size),
+            token_ids_logprob=tuple(request.token_ids_logprob),
+        )
+
+    def _logit_bias(self, request: Generation) -> dict[int, float]:
+        param, biases = request.name("logit_bias"), {}
+        for key, bias in (request.logit_bias or {}).items():
+            if not (len(key) < 20 and key.isascii() and key.removeprefix("-").isdigit()):
+                raise RequestError(f"The keys of `{param}` are token ids, and {key[:40]!r} is not one.", param)
+            biases[int(key)] = bias
+        self.check_ids(list(biases), param)
+        return biases
+
+    def _stop_token_ids(self, request: Generation) -> frozenset[int]:
+        self.check_ids(request.stop_token_ids or (), request.name("stop_token_ids"))
+        # A complete grammar allows nothing but a stop token, so it needs the model's own.
+        ends: Iterable[int] = () if request.ignore_eos and request.grammar is None else self.spec.eos_token_ids
+        return frozenset((*ends, *(request.stop_token_ids or ())))
+
+
+def _first(given: float | None, from_model: float | None, standard: float) -> float:
+    return given if given is not None else from_model if from_model is not None else standard
+
+
+def _listed(texts: str | Sequence[str] | None) -> Sequence[str]:
+    return [texts] if isinstance(texts, str) else texts or ()

@@ -1,0 +1,106 @@
+"""Stop strings and stop regexes, decided as each token's text arrives."""
+
+import math
+import time
+from collections.abc import Sequence
+
+import regex
+
+from ledgerserve.protocol.errors import RequestError
+from ledgerserve.server.limits import MAX_STOP_REGEX_REPEATS
+
+_LOOKBEHIND_CHARS = 256
+# Regexes run on the event loop. A request's patterns start with this much time, and each search earns them a little.
+_REGEX_BUDGET_S = 0.1
+_REGEX_ALLOWANCE_S = 0.0005
+_COUNTED_REPEAT = regex.compile(r"\{0*(\d+)")
+_VERBOSE_FLAG = regex.compile(r"\(\?[\w-]*x")
+
+
+class Stops:
+    """What ends the choices of one prompt."""
+
+    def __init__(self, strings: Sequence[str], patterns: Sequence[str], param: str) -> None:
+        self.strings = [string for string in strings if string]
+        self.patterns = [_compile(pattern, param) for pattern in patterns if pattern]
+        self._budget_s = _REGEX_BUDGET_S
+
+    def __bool__(self) -> bool:
+        return bool(self.strings or self.patterns)
+
+    def first_match(self, text: str, start: int) -> tuple[int, int] | None:
+        spans = [(at, at + len(string)) for string in self.strings if (at := text.find(string, start)) >= 0]
+        spans += [span for pattern in self.patterns if (span := self._search(pattern, text, start, partial=False))]
+        return min(spans, default=None)
+
+    def first_open(self, text: str, start: int) -> int:
+        """Where the earliest match that more text could complete begins; the text's length if there is none."""
+        first = len(text)
+        for string in self.strings:
+            at = text.find(string[0], max(start, len(text) - len(string) + 1), first)
+            while at >= 0 and not string.startswith(text[at:]):
+                at = text.find(string[0], at + 1, first)
+            if at >= 0:
+                first = at
+        for pattern in self.patterns:
+            if span := self._search(pattern, text, start, partial=True):
+                first = min(first, span[0])
+        return first
+
+    def _search(self, pattern: regex.Pattern[str], text: str, start: int, *, partial: bool) -> tuple[int, int] | None:
+        """Raises TimeoutError once the patterns have spent their time."""
+        if self._budget_s <= 0:
+            raise TimeoutError
+        began = time.thread_time()
+        # Releasing the GIL for so short a search would only mean waiting to get it back.
+        match = pattern.search(text, start, partial=partial, concurrent=False, timeout=_REGEX_BUDGET_S)
+        self._budget_s = min(_REGEX_BUDGET_S, self._budget_s + _REGEX_ALLOWANCE_S - (time.thread_time() - began))
+        return None if match is None else match.span()
+
+
+class StopScanner:
+    """Passes on one choice's text, less what is or may become a stop."""
+
+    def __init__(self, stops: Stops, *, keep_match: bool) -> None:
+        self.matched: str | None = None
+        self._stops, self._keep_match = stops, keep_match
+        self._text = ""  # The end of what was passed on, for lookbehinds and anchors, and then what is withheld.
+        self._passed = 0
+
+    def feed(self, piece: str, *, may_stop: bool) -> str:
+        text, start = self._text + piece, self._passed
+        search_from = start
+        while span := self._stops.first_match(text, search_from):
+            if may_stop:
+                self.matched, self._text, self._passed = text[span[0] : span[1]], "", 0
+                return text[start : span[1] if self._keep_match else span[0]]
+            # A match that comes too early is plain text, and must not be found again later.
+            search_from = span[0] + 1
+            if search_from >= len(text):
+                break
+        end = self._stops.first_open(text, min(search_from, len(text)))
+        dropped = max(0, end - _LOOKBEHIND_CHARS)
+        self._text, self._passed = text[dropped:], end - dropped
+        return text[start:end]
+
+    def withheld(self) -> str:
+        return self._text[self._passed :]
+
+
+def _compile(pattern: str, param: str) -> regex.Pattern[str]:
+    # The library unrolls counted repeats while it compiles, and verbose mode could hide a count from this check.
+    repeats = math.prod(max(1, int(count)) for count in _COUNTED_REPEAT.findall(pattern))
+    if repeats > MAX_STOP_REGEX_REPEATS or _VERBOSE_FLAG.search(pattern):
+        raise RequestError(
+            f"`{param}` may not use verbose mode, and its counted repeats may multiply to at most "
+            f"{MAX_STOP_REGEX_REPEATS}. Use + or * for long runs.",
+            param,
+        )
+    try:
+        compiled = regex.compile(pattern, cache_pattern=False)
+        matches_nothing = compiled.search("", timeout=_REGEX_BUDGET_S) is not None
+    except (regex.error, ValueError, KeyError, RecursionError, TimeoutError, MemoryError) as error:
+        raise RequestError(f"`{param}` is not a usable regular expression: {error}.", param) from error
+    if matches_nothing:
+        raise RequestError(f"`{param}` matches the empty text, so it would stop at once. Require a character.", param)
+    return compiled

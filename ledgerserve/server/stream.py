@@ -1,0 +1,212 @@
+"""The one output path: a scheduler's events in, deltas out."""
+
+import asyncio
+import codecs
+from collections.abc import AsyncGenerator, Callable, Sequence
+
+from ledgerserve.protocol.messages import Event, Finished, PromptScores, Started, Token
+from ledgerserve.protocol.sampling import Logprobs
+from ledgerserve.server.client import SchedulerClient
+from ledgerserve.server.generation import Delta, Finish, GenerationError, Score, Usage
+from ledgerserve.server.limits import MAX_UNREAD_VALUES
+from ledgerserve.server.prepare import Prepared
+from ledgerserve.server.stops import StopScanner
+from ledgerserve.server.tokenizer import Tokenizer
+
+LOGPROB_FLOOR = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold.
+
+Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Choice:
+    """One sequence's output, decided token by token and kept until it is taken."""
+
+    def __init__(self, index: int, prompt: Prepared, tokenizer: Tokenizer) -> None:
+        self.index, self.prompt = index, prompt
+        self.cached_tokens = 0
+        self.taken_tokens = 0
+        self.matched: int | str | None = None
+        self.finish: Finish | None = None
+
+        request = prompt.request
+        self._tokenizer = tokenizer
+        self._hidden = tokenizer.special_ids - request.shown_token_ids if request.skip_special_tokens else frozenset()
+        self._utf8 = Utf8Decoder(errors="replace")
+        self._scanner = StopScanner(prompt.stops, keep_match=request.no_stop_trim) if prompt.stops else None
+        self._pieces: list[str] = []
+        self._token_ids: list[int] = []
+        self._scores: list[Score] = []
+        self._prompt_scores: list[Score] = []
+        if request.score_from == 0:
+            self._prompt_scores.append(Score(prompt.tokens[0], None, tokenizer.token_bytes(prompt.tokens[0]), [], []))
+
+    def add_prompt_scores(self, scores: list[Logprobs]) -> None:
+        start = (self.prompt.request.score_from or 0) + len(self._prompt_scores)
+        for token_id, logprobs in zip(self.prompt.tokens[start : start + len(scores)], scores, strict=True):
+            self._prompt_scores.append(_score(token_id, self._tokenizer.token_bytes(token_id), logprobs))
+
+    def add_token(self, token_id: int, logprobs: Logprobs | None) -> None:
+        sampling = self.prompt.sampling
+        raw = b"" if token_id in self._hidden else self._tokenizer.token_bytes(token_id)
+        self._token_ids.append(token_id)
+        if logprobs is not None:
+            self._scores.append(_score(token_id, raw, logprobs))
+        if token_id in sampling.stop_token_ids:
+            self.matched = token_id
+            if not self.prompt.request.no_stop_trim:
+                return
+        piece = self._utf8.decode(raw)
+        if piece and self._scanner is not None:
+            may_stop = self.matched is None and self.taken_tokens + len(self._token_ids) > sampling.min_new_tokens
+            piece = self._scanner.feed(piece, may_stop=may_stop)
+            if self._scanner.matched is not None:
+                self.matched = self._scanner.matched
+        self._pieces.append(piece)
+
+    def end(self, event: Finished) -> None:
+        if not isinstance(self.matched, str):
+            withheld = "" if self._scanner is None else self._scanner.withheld()
+            self._pieces.append(withheld + self._utf8.decode(b"", final=True))
+        if self.matched is not None:
+            self.finish = Finish("stop", self.matched, event.retractions)
+        else:
+            reason = "abort" if event.reason == "error" else event.reason
+            self.finish = Finish(reason, None, event.retractions, event.message)
+
+    def take(self) -> Delta:
+        self.taken_tokens += len(self._token_ids)
+        delta = Delta(
+            self.index,
+            "".join(self._pieces),
+            self._token_ids,
+            self._scores,
+            self._prompt_scores,
+            self.taken_tokens,
+            self.cached_tokens,
+            self.finish,
+        )
+        self._pieces, self._token_ids, self._scores, self._prompt_scores = [], [], [], []
+        return delta
+
+
+class Stream:
+    """The deltas of one submitted request. Unless it is streaming, each choice gives one, which holds everything.
+
+    Iterating raises GenerationError if a choice fails. Leaving early aborts every choice; whoever may not get as far
+    as iterating must call `close`.
+    """
+
+    def __init__(
+        self,
+        prompts: Sequence[Prepared],
+        tokenizer: Tokenizer,
+        client: SchedulerClient,
+        *,
+        streaming: bool,
+        on_end: Callable[["Stream"], None],
+    ) -> None:
+        self.prompts = prompts
+        self.choices: list[Choice] = []
+        self._first_choices: list[Choice] = []
+        for prompt in prompts:
+            start = len(self.choices)
+            self.choices += [Choice(start + sample, prompt, tokenizer) for sample in range(prompt.request.n)]
+            self._first_choices.append(self.choices[start])
+        self._client, self._streaming, self._on_end = client, streaming, on_end
+        self._ready: dict[int, Choice] = {}
+        self._wake = asyncio.Event()
+        self._failure: GenerationError | None = None
+        self._unread_values = 0
+        self._completion_tokens = 0
+        works = [work for prompt in prompts for work in prompt.works()]
+        self._running = dict(enumerate(client.submit(works, self._hear, streaming=streaming)))
+
+    @property
+    def usage(self) -> Usage:
+        """Of the deltas given out so far."""
+        prompt_tokens = sum(len(prompt.tokens) for prompt in self.prompts)
+        return Usage(prompt_tokens, sum(c.cached_tokens for c in self._first_choices), self._completion_tokens)
+
+    async def __aiter__(self) -> AsyncGenerator[Delta, None]:
+        try:
+            while self._running or self._ready or self._failure:
+                if self._failure is not None:
+                    raise self._failure
+                if not self._ready:
+                    self._wake.clear()
+                    await self._wake.wait()
+                    continue
+                ready, self._ready, self._unread_values = self._ready, {}, 0
+                # All are taken at once: a choice that ended while we were suspended would else report it twice.
+                for delta in [choice.take() for choice in ready.values()]:
+                    self._completion_tokens += len(delta.token_ids)
+                    yield delta
+        finally:
+            self.close()
+
+    async def collect(self) -> list[Delta]:
+        """The whole choices of a request that is not streaming, in order."""
+        assert not self._streaming
+        return sorted([delta async for delta in self], key=lambda delta: delta.index)
+
+    def abort(self, rid: str | None = None) -> None:
+        """Ends the choices of this request id, or all, with the finish reason "abort"."""
+        for index, sequence_id in list(self._running.items()):
+            if rid is None or self.choices[index].prompt.rid == rid:
+                self._client.abort(sequence_id)
+
+    def close(self) -> None:
+        self.abort()
+
+    def _hear(self, index: int, event: Event) -> None:
+        choice = self.choices[index]
+        if isinstance(event, Token):
+            if choice.matched is None and self._failure is None:
+                self._hear_token(choice, event)
+        elif isinstance(event, Started):
+            choice.cached_tokens = event.cached_tokens
+        elif isinstance(event, PromptScores):
+            choice.add_prompt_scores(event.logprobs)
+        else:
+            del self._running[index]
+            if event.reason == "error" and choice.matched is None:
+                self._fail(GenerationError(event.message))
+            choice.end(event)
+            self._announce(choice)
+            if not self._running:
+                self._on_end(self)
+
+    def _hear_token(self, choice: Choice, event: Token) -> None:
+        try:
+            choice.add_token(event.token, event.logprobs)
+        except (TimeoutError, MemoryError):
+            self._fail(GenerationError("`stop_regex` takes too long to match. Use a simpler pattern.", 400))
+            return
+        if isinstance(choice.matched, str):
+            self._client.abort(self._running[choice.index], complete=True)
+        if not self._streaming:
+            return
+        self._announce(choice)
+        scored = event.logprobs
+        self._unread_values += 1 if scored is None else 2 + len(scored.top) + len(scored.of_token_ids)
+        if self._unread_values > MAX_UNREAD_VALUES:
+            message = f"The client left more than {MAX_UNREAD_VALUES} tokens and logprobs unread. Read as they come."
+            self._fail(GenerationError(message, 408))
+
+    def _announce(self, choice: Choice) -> None:
+        self._ready[choice.index] = choice
+        self._wake.set()
+
+    def _fail(self, failure: GenerationError) -> None:
+        if self._failure is None:
+            self._failure = failure
+            self.abort()
+            self._wake.set()
+
+
+def _score(token_id: int, raw: bytes, logprobs: Logprobs) -> Score:
+    top = logprobs.top
+    if top and top[-1][1] < LOGPROB_FLOOR:
+        top = [(other, max(logprob, LOGPROB_FLOOR)) for other, logprob in top]
+    of_token_ids = [max(logprob, LOGPROB_FLOOR) for logprob in logprobs.of_token_ids]
+    return Score(token_id, max(logprobs.logprob, LOGPROB_FLOOR), raw, top, of_token_ids)

@@ -1,0 +1,170 @@
+"""Text to tokens and back, and the chat template: transformers' results, without torch in this process."""
+
+import re
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import msgspec
+import tokenizers
+
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.errors import ConfigError, RequestError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level vocabularies write printable bytes as themselves, and the others as the characters from 256 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+# Arguments of the renderer itself, which a request must not reach through its template variables.
+_RESERVED = frozenset(
+    {"messages", "conversations", "tools", "chat_template", "continue_final_message", "return_assistant_tokens_mask"}
+)
+
+
+class _Export(msgspec.Struct):
+    backend: str
+    split_special_tokens: bool
+    chat_templates: dict[str, str]
+    special_tokens: dict[str, Any]
+    longest_token: int
+
+
+class Tokenizer:
+    """Every method may be called from any thread."""
+
+    def __init__(self, config: Config, tokenizer_folder: Path) -> None:
+        override = None if config.chat_template is None else _read_template(Path(config.chat_template))
+        export = _export(tokenizer_folder)
+        self.backend = tokenizers.Tokenizer.from_str(export.backend)
+        self.backend.no_padding()
+        self.backend.no_truncation()
+        self.backend.encode_special_tokens = export.split_special_tokens
+        self.longest_token = export.longest_token  # No token stands for more characters.
+        added = self.backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+
+        self._templates = export.chat_templates if override is None else {"default": override}
+        self._variables = export.special_tokens | (config.default_chat_template_kwargs or {})
+        decoding = repr(self.backend.decoder)
+        self._byte_level, self._byte_fallback = "ByteLevel(" in decoding, "ByteFallback(" in decoding
+        self._bytes: dict[int, bytes] = {}
+        self._check_template(config)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        # Of the library's calls, only those for batches release the GIL.
+        ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def decode(self, token_ids: list[int], *, skip_special_tokens: bool = True) -> str:
+        text: str = self.backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
+        return text
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to a text that has already begun. Empty for the ids that pad a model's vocabulary."""
+        raw = self._bytes.get(token_id)
+        if raw is None:
+            raw = self._bytes[token_id] = self._spell(token_id)
+        return raw
+
+    def _spell(self, token_id: int) -> bytes:
+        token: str | None = self.backend.id_to_token(token_id)
+        if token is None:
+            return b""
+        if self._byte_level:
+            return bytes(_BYTE_OF[char] for char in token) if _BYTE_OF.keys() >= set(token) else token.encode()
+        if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        # Decoders strip the space that a text begins with, so the token is decoded in second place.
+        text: str = f"a {token}" if self.backend.decoder is None else self.backend.decoder.decode(["a", token])
+        return text[1:].encode()
+
+    def chat_template(self, *, with_tools: bool = False) -> str | None:
+        """The Jinja source. Some models ship a second template for conversations with tools."""
+        return self._templates.get("tool_use" if with_tools and "tool_use" in self._templates else "default")
+
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        continue_final_message: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The prompt, to be encoded without special tokens. Takes as long as the chat is large: use a thread."""
+        template = self.chat_template(with_tools=bool(tools))
+        if template is None:
+            raise RequestError(
+                "This model has no chat template. Use /v1/completions, or start the server with --chat-template FILE.",
+                "messages",
+            )
+        if reserved := sorted(_RESERVED.intersection(variables or ())):
+            raise RequestError(f"chat_template_kwargs cannot set `{reserved[0]}`.", "chat_template_kwargs")
+        try:
+            return self._render(template, messages, tools, continue_final_message, variables or {})
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+            # A template is a program, and these are the ways in which it fails on input that it did not expect.
+            raise RequestError(f"The chat template refused `messages`: {str(error)[:500]}", "messages") from error
+
+    def _render(
+        self,
+        template: str,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Any,
+        continue_final_message: bool,
+        variables: Mapping[str, Any],
+    ) -> str:
+        # Imported late so that it runs while the weights load, not before the scheduler is started.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        conversations: Any = [list(messages)]
+        rendered, _ = render_jinja_template(
+            conversations,
+            tools=tools or None,
+            chat_template=template,
+            continue_final_message=continue_final_message,
+            **{"add_generation_prompt": not continue_final_message, **self._variables, **variables},
+        )
+        return str(rendered[0])
+
+    def _check_template(self, config: Config) -> None:
+        if reserved := sorted(_RESERVED.intersection(self._variables)):
+            raise ConfigError(f"--default-chat-template-kwargs cannot set `{reserved[0]}`. Remove it.")
+        if self.chat_template() is None:
+            return
+        try:
+            self.render_chat([{"role": "user", "content": "Hello"}])
+        except RequestError as error:
+            if isinstance(cause := error.__cause__, jinja2.TemplateSyntaxError):
+                raise ConfigError(
+                    f"The chat template of {config.chat_template or config.model_path} is not valid Jinja: line "
+                    f"{cause.lineno}: {cause.message} Give a sound one with --chat-template FILE."
+                ) from error
+
+
+def _export(folder: Path) -> _Export:
+    # -P keeps the script's folder, with its tokenizer.py, off the import path.
+    command = [sys.executable, "-P", str(Path(__file__).with_name("tokenizer_export.py")), str(folder)]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    if done.returncode != 0:
+        cause = done.stdout.decode(errors="replace")[:400] or f"the loader ended with status {done.returncode}"
+        raise ConfigError(
+            f"The tokenizer in {folder} cannot be loaded: {cause.rstrip('.')}. "
+            "Name a model or folder that has a tokenizer.json with --tokenizer-path."
+        )
+    return msgspec.json.decode(done.stdout, type=_Export)
+
+
+def _read_template(path: Path) -> str:
+    try:
+        data = path.expanduser().read_bytes()
+        template = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(f"--chat-template {path} cannot be read: {error}. Give a Jinja file in UTF-8.") from error
+    if not template.strip():
+        raise ConfigError(f"--chat-template {path} is empty. Give a Jinja file, or leave the flag out.")
+    return template

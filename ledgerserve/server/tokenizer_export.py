@@ -1,0 +1,36 @@
+"""Has transformers build a tokenizer, and prints what the front end needs of it. Runs as a process of its own.
+
+Only `AutoTokenizer` knows each model's corrections to tokenizer.json, but it imports torch, which would cost the front
+end seconds and 230 MiB for good. Hiding torch from it is safe only in a process that does nothing else.
+"""
+
+import json
+import sys
+
+
+def export(folder: str) -> dict[str, object]:
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    if not isinstance(tokenizer, PreTrainedTokenizerFast):
+        raise TypeError(f"{type(tokenizer).__name__} does not run on the tokenizers library")
+    backend = tokenizer.backend_tokenizer
+    if backend.get_vocab_size(with_added_tokens=False) <= len(tokenizer.all_special_ids):
+        raise ValueError("it has no vocabulary")
+    templates = tokenizer.chat_template or {}
+    return {
+        "backend": backend.to_str(),
+        "split_special_tokens": bool(tokenizer.split_special_tokens),
+        "chat_templates": {"default": templates} if isinstance(templates, str) else templates,
+        "special_tokens": tokenizer.special_tokens_map,
+        "longest_token": max(map(len, backend.get_vocab())),
+    }
+
+
+if __name__ == "__main__":
+    try:
+        sys.stdout.write(json.dumps(export(sys.argv[1])))
+    except Exception as error:  # noqa: BLE001  The tokenizers library raises the base class.
+        sys.stdout.write(" ".join(str(error).split()))
+        sys.exit(1)

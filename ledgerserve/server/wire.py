@@ -1,0 +1,129 @@
+"""What every route needs from HTTP: a validated body, JSON and event-stream replies, and errors in its dialect."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ledgerserve.protocol.errors import LedgerserveError, RequestError, UnavailableError
+from ledgerserve.server.body import decode_body
+from ledgerserve.server.generation import GenerationError
+
+T = TypeVar("T")
+
+DONE = b"data: [DONE]\n\n"
+SCHEMAS_KEY = "x-schemas"
+
+_INLINE_BYTES = 2**16
+_OPENAI_TYPES = {401: "authentication_error", 500: "server_error", 503: "server_error"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+_encode = msgspec.json.Encoder().encode
+
+
+async def read_body(request: Request, kind: type[T]) -> T:
+    """`kind` is a msgspec struct. Its optional fields are `X | None = None`, so that null equals absent."""
+    data = await request.body()
+    return decode_body(data, kind) if len(data) <= _INLINE_BYTES else await asyncio.to_thread(decode_body, data, kind)
+
+
+def takes(kind: type, *, streams: bool = False) -> dict[str, Any]:
+    """The `openapi_extra` of a route that reads this body. The app moves the schemas among the components."""
+    prefix = f"{kind.__name__}."  # Dialects reuse names such as Message.
+    (schema,), parts = msgspec.json.schema_components([kind], ref_template=f"#/components/schemas/{prefix}{{name}}")
+    content: dict[str, Any] = {"application/json": {}, **({"text/event-stream": {}} if streams else {})}
+    return {
+        "requestBody": {
+            "required": "required" in parts[kind.__name__] and bool(parts[kind.__name__]["required"]),
+            "content": {"application/json": {"schema": schema}},
+        },
+        "responses": {"200": {"content": content}},
+        SCHEMAS_KEY: {prefix + name: part for name, part in parts.items()},
+    }
+
+
+def json_response(payload: object, status: int = 200) -> Response:
+    return Response(_encode(payload), status, media_type="application/json")
+
+
+def sse(payload: object, event: str | None = None) -> bytes:
+    # Some clients cut lines as str.splitlines does, which also cuts at these three characters.
+    data = _encode(payload)
+    if not data.isascii():
+        data = data.replace(b"\xc2\x85", rb"\u0085").replace(b"\xe2\x80\xa8", rb"\u2028")
+        data = data.replace(b"\xe2\x80\xa9", rb"\u2029")
+    return b"data: %b\n\n" % data if event is None else b"event: %b\ndata: %b\n\n" % (event.encode(), data)
+
+
+def status_of(error: LedgerserveError) -> int:
+    if isinstance(error, RequestError | GenerationError):
+        return error.status
+    return 503 if isinstance(error, UnavailableError) else 500
+
+
+def openai_error(error: LedgerserveError) -> dict[str, Any]:
+    param, code = (error.param, error.code) if isinstance(error, RequestError) else (None, None)
+    kind = _OPENAI_TYPES.get(status_of(error), "invalid_request_error")
+    return {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
+
+
+def anthropic_error(error: LedgerserveError) -> dict[str, Any]:
+    kind = _ANTHROPIC_TYPES.get(status_of(error), "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+
+
+def error_response(path: str, error: LedgerserveError) -> Response:
+    """Routes only raise; the app answers with this."""
+    shape = anthropic_error if path.startswith("/v1/messages") else openai_error
+    response = json_response(shape(error), status_of(error))
+    if isinstance(error, UnavailableError):
+        response.headers["Retry-After"] = str(error.retry_after_s or 1)
+    elif response.status_code == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+def openai_failure(error: GenerationError) -> bytes:
+    return sse(openai_error(error)) + DONE
+
+
+class EventStream(Response):
+    """Sends `events`, made with `sse`. Calls `close` however it ends; a disconnect reaches it as a cancellation."""
+
+    def __init__(
+        self,
+        events: AsyncGenerator[bytes, None],
+        close: Callable[[], None],
+        failure: Callable[[GenerationError], bytes] = openai_failure,
+    ) -> None:
+        super().__init__()
+        self.raw_headers = [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),
+        ]
+        self._events, self._close, self._failure = events, close, failure
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        last = b""
+        try:
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            async with aclosing(self._events) as events:
+                async for event in events:
+                    await send({"type": "http.response.body", "body": event, "more_body": True})
+        except GenerationError as error:
+            last = self._failure(error)
+        finally:
+            self._close()
+        await send({"type": "http.response.body", "body": last})
