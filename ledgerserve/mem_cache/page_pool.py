@@ -1,0 +1,31 @@
+"""The free list of a pool of pages."""
+
+
+class PagePool:
+    """Hands out returned pages before new ones, so that memory is touched only when it is needed."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._returned: list[int] = []
+        self._untouched_from = 0
+
+    @property
+    def free(self) -> int:
+        return len(self._returned) + self.capacity - self._untouched_from
+
+    def take(self, count: int) -> list[int]:
+        assert count <= self.free, f"{count} pages were taken from {self.free} free ones"
+        kept = max(len(self._returned) - count, 0)
+        pages = self._returned[kept:]
+        del self._returned[kept:]
+        first = self._untouched_from
+        self._untouched_from += count - len(pages)
+        pages += range(first, self._untouched_from)
+        return pages
+
+    def give_back(self, pages: list[int]) -> None:
+        self._returned += pages
+
+    def free_pages(self) -> list[int]:
+        """Every free id. For audits."""
+        return [*self._returned, *range(self._untouched_from, self.capacity)]

@@ -1,0 +1,46 @@
+"""The one step loop. The server and the simulator differ only in what they hand it."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+from ledgerserve.protocol.messages import Command, Report
+from ledgerserve.protocol.step import Executor, PendingStep
+from ledgerserve.scheduler.scheduler import Scheduler
+
+
+class Mailbox(Protocol):
+    def drain(self, *, block: bool) -> list[Command]:
+        """The commands that have arrived. With `block` the loop has nothing else to do, so this may sleep."""
+
+    def send(self, report: Report) -> None: ...
+
+
+class StepLoop:
+    """`depth` is the number of steps in flight: 1 is synchronous, 2 plans a step while the last one runs."""
+
+    def __init__(
+        self, scheduler: Scheduler, executor: Executor, mailbox: Mailbox, clock: Callable[[], float], depth: int = 1
+    ) -> None:
+        self._scheduler, self._executor, self._mailbox, self._clock = scheduler, executor, mailbox, clock
+        self._depth = depth
+        self._in_flight: deque[PendingStep] = deque()
+        self.idle = True
+
+    def turn(self) -> None:
+        scheduler = self._scheduler
+        commands = self._mailbox.drain(block=self.idle)
+        now_s = self._clock()
+        for command in commands:
+            scheduler.apply(command, now_s)
+        plan = scheduler.plan(now_s)
+        if commands or scheduler.has_news:
+            self._mailbox.send(scheduler.report())  # Admissions and answers need not wait for a long step.
+        if slots := scheduler.take_vacated():
+            self._executor.vacate(slots)
+        if plan is not None:
+            self._in_flight.append(self._executor.launch(plan))
+        self.idle = not self._in_flight
+        if self._in_flight and (plan is None or len(self._in_flight) == self._depth):
+            scheduler.commit(self._in_flight.popleft().wait())
+            self._mailbox.send(scheduler.report())
