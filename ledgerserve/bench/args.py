@@ -1,0 +1,198 @@
+"""The flags of the load generator. Where SGLang's bench_serving has the feature, its name and default are kept."""
+
+import json
+import re
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from datetime import datetime
+from math import inf, nan
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from ledgerserve.bench.datasets import DATASET_NAMES, TRACES
+from ledgerserve.bench.dialects import BACKENDS
+from ledgerserve.bench.stats import GOODPUT_METRICS
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.traces import MAX_TOKENS
+
+
+def _number(kind: Callable[[str], float], low: float, high: float, expected: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = nan
+        if not low <= value <= high:
+            raise ArgumentTypeError(f"{text!r} is not {expected}")
+        return value
+
+    return parse
+
+
+_COUNT = _number(int, 1, MAX_TOKENS, f"a whole number from 1 to {MAX_TOKENS}")
+_WHOLE = _number(int, 0, 2**63, "a whole number, 0 or more")
+_PORT = _number(int, 1, 65535, "a port from 1 to 65535")
+_POSITIVE = _number(float, 1e-9, 1e9, "a number above 0")
+_NOT_NEGATIVE = _number(float, 0, 1e9, "a number, 0 or more")
+_SHARE = _number(float, 0, 1, "a number from 0 to 1")
+_POSITIVE_SHARE = _number(float, 1e-9, 1, "a number above 0 and at most 1")
+_RATE = _number(float, 1e-9, inf, "a rate above 0, or inf")
+
+
+def _rates(text: str) -> list[float]:
+    return [_RATE(rate) for rate in text.strip(",").split(",")]
+
+
+def _goodput_limit(text: str) -> tuple[str, float]:
+    metric, _, limit = text.partition(":")
+    if metric not in GOODPUT_METRICS or not limit:
+        raise ArgumentTypeError(f"{text!r} is not ttft:MS, tpot:MS or e2el:MS")
+    return metric, _POSITIVE(limit)
+
+
+def _header(text: str) -> tuple[str, str]:
+    if not (match := re.fullmatch(r"([\w-]+)[=:] *([^\r\n\0]*)", text, re.ASCII)):
+        raise ArgumentTypeError("a header is written NAME=VALUE, on one line")
+    return match[1], match[2]
+
+
+def _body_fields(text: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(text)
+    except ValueError:
+        fields = None
+    if not isinstance(fields, dict) or not isinstance(fields.get("sampling_params", {}), dict):
+        raise ArgumentTypeError(f'{text!r} is not a JSON object like {{"sampling_params": {{"top_k": 40}}}}')
+    return fields
+
+
+class _HelpFormatter(ArgumentDefaultsHelpFormatter):
+    def _get_help_string(self, action: Any) -> str | None:
+        return super()._get_help_string(action) if action.default else str(action.help)
+
+
+def _add_server_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("server").add_argument
+    add("--backend", choices=BACKENDS, default="sglang", metavar="NAME", help=f"one of {', '.join(BACKENDS)}")
+    add("--base-url", metavar="URL", help="in place of --host and --port")
+    add("--host", default="127.0.0.1", help="the server's address")
+    add("--port", type=_PORT, help="(default: 30000; 8000 for vllm, 23333 for lmdeploy)")
+    add("--model", help="(default: the first that the server lists)")
+    add("--served-model-name", metavar="NAME", help="the name in requests, where it differs from --model")
+    add("--tokenizer", metavar="MODEL", help="a folder or hub name (default: the server's)")
+    add("--header", type=_header, nargs="+", action="extend", default=[], metavar="NAME=VALUE", help="for each request")
+    add("--ready-check-timeout-sec", type=_NOT_NEGATIVE, default=60, metavar="S", help="how long to wait for its start")
+    add("--request-timeout", type=_POSITIVE, default=3600, metavar="S", help="the silence after which a request fails")
+
+
+def _add_load_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("load")
+    add, add_rate = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    add("--num-prompts", type=_COUNT, default=1000, metavar="N", help="generated-shared-prefix has its own counts")
+    add_rate("--request-rate", type=_RATE, metavar="RATE", help="Poisson arrivals/s (default: inf, or a trace's times)")
+    add_rate("--sweep", type=_rates, nargs="+", metavar="RATE", help="run once at each rate, and plot the results")
+    add("--max-concurrency", type=_COUNT, metavar="N", help="the most requests open at once")
+    add("--warmup-requests", type=_WHOLE, default=1, metavar="N", help="short requests before the timed run")
+    add("--flush-cache", action="store_true", help="empty the server's prefix cache before each run")
+    add("--flush-cache-timeout", type=_NOT_NEGATIVE, default=60, metavar="S", help="how long it may wait to be idle")
+    add("--seed", type=_WHOLE, default=42, help="for prompts and arrivals")
+
+
+def _add_request_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("requests").add_argument
+    add("--disable-stream", action="store_true", help="ask for whole replies")
+    add("--disable-ignore-eos", action="store_true", help="let the model stop early")
+    add("--temperature", type=_NOT_NEGATIVE, default=0.0, metavar="T", help="(default: 0, greedy)")
+    add("--top-p", type=_POSITIVE_SHARE, default=1.0, metavar="P", help="nucleus sampling")
+    add("--extra-request-body", type=_body_fields, default={}, metavar="JSON", help="fields laid over each request")
+    add("--apply-chat-template", action="store_true", help="wrap prompts in the template, as chat back ends always do")
+    add("--tokenize-prompt", action="store_true", help="send token ids, not text")
+    add("--return-logprob", action="store_true", help="ask for the logprobs of the output")
+
+
+def _add_data_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("data").add_argument
+    add("--dataset-name", choices=DATASET_NAMES, help="(default: random; sharegpt if a path is given)")
+    add("--dataset-path", type=Path, metavar="FILE", help="a ShareGPT file, Mooncake trace or Azure trace")
+    add("--random-input-len", type=_COUNT, default=1024, metavar="N", help="the most tokens in a prompt")
+    add("--random-output-len", type=_COUNT, default=1024, metavar="N", help="the most tokens asked for")
+    add("--random-range-ratio", type=_SHARE, default=0.0, metavar="R", help="lengths are R x N to N (default: 0)")
+    add("--sharegpt-output-len", type=_COUNT, metavar="N", help="(default: the length of the recorded answer)")
+    add("--sharegpt-context-len", type=_COUNT, metavar="N", help="skip a file's longer requests (default: the model's)")
+    add("--gsp-num-groups", type=_COUNT, default=64, metavar="N", help="distinct shared prefixes")
+    add("--gsp-prompts-per-group", type=_COUNT, default=16, metavar="N", help="conversations on each prefix")
+    add("--gsp-system-prompt-len", type=_COUNT, default=2048, metavar="N", help="tokens in a prefix")
+    add("--gsp-question-len", type=_COUNT, default=128, metavar="N", help="tokens in a question")
+    add("--gsp-output-len", type=_COUNT, default=256, metavar="N", help="tokens in an answer")
+    add("--gsp-range-ratio", type=_SHARE, default=1.0, metavar="R", help="lengths are R x N to N")
+    add("--gsp-num-turns", type=_COUNT, default=1, metavar="N", help="questions in a conversation")
+    add("--gsp-ordered", action="store_true", help="send group after group, not shuffled")
+    slowdown = ("--mooncake-slowdown-factor", "--trace-slowdown-factor")
+    add(*slowdown, type=_NOT_NEGATIVE, default=1.0, metavar="X", help="multiplies a trace's times")
+    add("--trace-length-scale", type=_POSITIVE_SHARE, default=1.0, metavar="X", help="shrinks a trace's lengths")
+
+
+def _add_output_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("output").add_argument
+    add("--output-file", type=Path, metavar="FILE", help="gets a JSON line per run (default: BACKEND_MMDD_DATA.jsonl)")
+    add("--output-details", action="store_true", help="add each request's lengths, times, text and error")
+    add("--plot", type=Path, metavar="FILE.svg", help="latency against throughput (a sweep's default: by the output)")
+    add("--tag", help="a label for the result")
+    add("--cache-report", action="store_true", help="report the share of prompt tokens that were cached")
+    add("--goodput", type=_goodput_limit, nargs="+", metavar="METRIC:MS", help="limits on ttft, tpot and e2el")
+    add("--disable-tqdm", action="store_true", help="show no progress bar")
+
+
+def parse_args(argv: list[str] | None, prog: str | None = None) -> Namespace:
+    """The flags, with every default that depends on another flag filled in."""
+    parser = ArgumentParser(
+        prog=prog,
+        usage="%(prog)s [options]",
+        description="Measure the throughput and latency of a running ledgerserve, SGLang or OpenAI-compatible server.",
+        epilog="Example: %(prog)s --num-prompts 32 --random-input-len 128 --random-output-len 64 --max-concurrency 16",
+        formatter_class=_HelpFormatter,
+    )
+    for add_flags in (_add_server_flags, _add_load_flags, _add_request_flags, _add_data_flags, _add_output_flags):
+        add_flags(parser)
+    args = parser.parse_args(argv)
+    args.dataset_name = args.dataset_name or ("sharegpt" if args.dataset_path else "random")
+    args.base_url = _base_url(args)
+    args.goodput = dict(args.goodput or ())
+    # A rate of None replays a trace at its own times.
+    rate = args.request_rate or (None if args.dataset_name in TRACES else inf)
+    args.rates = [rate for rates in args.sweep for rate in rates] if args.sweep else [rate]
+    args.output_file = args.output_file or Path(f"{args.backend}_{datetime.now():%m%d}_{args.dataset_name}.jsonl")
+    _check(args)
+    args.plot = args.plot or (args.output_file.with_suffix(".svg") if args.sweep else None)
+    return args
+
+
+def _base_url(args: Namespace) -> str:
+    host = f"[{args.host.strip('[]')}]" if ":" in args.host else args.host
+    url: str = args.base_url or f"{host}:{args.port or BACKENDS[args.backend].port}"
+    url = url if "://" in url else f"http://{url}"
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ConfigError(f"{url!r} is not a server's address. Give one like --base-url http://127.0.0.1:30000.")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def _check(args: Namespace) -> None:
+    if args.dataset_name in ("sharegpt", *TRACES) and not args.dataset_path:
+        raise ConfigError(f"--dataset-name {args.dataset_name} reads a file, and downloads none. Give --dataset-path.")
+    if args.dataset_name in ("random-ids", "generated-shared-prefix") and args.dataset_path:
+        raise ConfigError(f"--dataset-name {args.dataset_name} reads no file. Leave out --dataset-path.")
+    if args.tokenize_prompt and BACKENDS[args.backend].route == "/v1/chat/completions":
+        raise ConfigError(f"--backend {args.backend} takes messages, not token ids. Leave out --tokenize-prompt.")
+    if args.disable_stream and "tpot" in args.goodput:
+        raise ConfigError("--goodput tpot needs the times of a stream. Leave out --disable-stream.")
+    if args.plot and args.plot.suffix.lower() != ".svg":
+        raise ConfigError(f"--plot writes SVG. Name the file {args.plot.stem}.svg.")
+    for path in filter(None, (args.output_file, args.plot)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise ConfigError(f"Cannot write {path}. Name a file in a folder that exists.")

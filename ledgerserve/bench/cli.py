@@ -1,0 +1,177 @@
+"""`ledgerserve bench`: find the server, make the requests, run them, report."""
+
+import os
+import resource
+from argparse import Namespace
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import uvloop
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+
+from ledgerserve.bench import report
+from ledgerserve.bench.args import parse_args
+from ledgerserve.bench.datasets import Conversation, Dataset, with_poisson_arrivals
+from ledgerserve.bench.dialects import BACKENDS, RequestFormat
+from ledgerserve.bench.load import LoadGenerator, Run, open_session
+from ledgerserve.bench.plot import sweep_svg
+from ledgerserve.bench.stats import cache_report, summarize
+from ledgerserve.bench.target import Target
+from ledgerserve.bench.tokenizer import Tokenizer
+from ledgerserve.protocol.errors import ConfigError
+
+_WARMUP_TOKENS = 32
+_ECHOED_FLAGS = (
+    *("tag", "backend", "dataset_name", "max_concurrency", "sharegpt_output_len"),
+    *("random_input_len", "random_output_len", "random_range_ratio"),
+)
+
+
+def main(argv: list[str] | None = None, prog: str | None = None) -> int:
+    """Returns 0 if every request completed, 1 if any failed, and 2 if the run could not be made."""
+    try:
+        args = parse_args(argv, prog)
+        # Each open request is a file, and the usual soft limit is below the default of 1,000 at once.
+        with suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        results = uvloop.run(_benchmark(args))
+    except (ConfigError, OSError) as error:
+        _note(f"Error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        _note("Interrupted.")
+        return 130
+    return int(any(result["failed"] for result in results))
+
+
+@dataclass(frozen=True)
+class _Bench:
+    args: Namespace
+    target: Target
+    generator: LoadGenerator
+    tokenizer: Tokenizer
+
+    async def warm_up(self) -> None:
+        """With prompts of its own: one from the data set would be a cache hit in the timed run."""
+        rng = np.random.default_rng([self.args.seed, 4])
+        for _ in range(self.args.warmup_requests):
+            prompt = self.tokenizer.decode(self.tokenizer.random_words(rng, _WARMUP_TOKENS))
+            run = await self.generator.run([Conversation(prompt, min(self.args.random_output_len, _WARMUP_TOKENS))])
+            # A failure of any other kind belongs to the measurement, which will count its like.
+            if (error := run.replies[0].error) and error.startswith("HTTP 4"):
+                raise ConfigError(
+                    f"The server refused the warm-up request to {BACKENDS[self.args.backend].route} ({error}). Check "
+                    "--model and the request flags; a server with only OpenAI's routes needs --backend openai."
+                )
+            if error:
+                _note(f"A warm-up request failed: {error}")
+
+    async def measure(self, dataset: Dataset, rate: float | None) -> dict[str, Any]:
+        args = self.args
+        if args.flush_cache:
+            await self.target.flush_cache(BACKENDS[args.backend].flush_route, args.flush_cache_timeout)
+        conversations = dataset.conversations
+        run = await self._run(conversations if rate is None else with_poisson_arrivals(conversations, rate, args.seed))
+        server_info = await self.target.info("server_info")
+        result = {
+            **{name: vars(args)[name] for name in _ECHOED_FLAGS},
+            "request_rate": rate or "trace",
+            "skipped": dataset.skipped,
+            **summarize(run, self.tokenizer, goodput_ms=args.goodput, details=args.output_details),
+            "accept_length": (server_info.get("internal_states") or [{}])[0].get("avg_spec_accept_length"),
+            **({"cache_report": cache_report(run)} if args.cache_report else {}),
+            "server_info": server_info or None,
+        }
+        report.print_result(_console(), result)
+        report.print_failures(_console(), run)
+        report.append_result(args.output_file, result)
+        return result
+
+    async def _run(self, conversations: list[Conversation]) -> Run:
+        columns = ("Requests", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
+        progress = Progress(
+            *columns, console=Console(stderr=True), refresh_per_second=1, disable=self.args.disable_tqdm
+        )
+        with progress:
+            bar = progress.add_task("", total=sum(1 + len(one.follow_ups) for one in conversations))
+            return await self.generator.run(conversations, self.args.max_concurrency, lambda _: progress.advance(bar))
+
+
+async def _benchmark(args: Namespace) -> list[dict[str, Any]]:
+    results = []
+    async with open_session(_headers(args), args.request_timeout) as session:
+        target = Target(session, args.base_url)
+        _note(f"Connecting to {args.base_url} ...")
+        model = _choose_model(args, await target.models(args.ready_check_timeout_sec))
+        tokenizer = await _find_tokenizer(args, target, model)
+        form = _request_format(args, model["id"], tokenizer, await target.info("server_info"))
+        bench = _Bench(args, target, LoadGenerator(session, args.base_url, form), tokenizer)
+        for index, rate in enumerate(args.rates):
+            dataset = Dataset(args, tokenizer, model.get("max_model_len"), run=index)
+            if index == 0:
+                if dataset.skipped:
+                    _note(f"Skipping {dataset.skipped} requests that are nearly empty or longer than the context.")
+                await bench.warm_up()
+            results.append(await bench.measure(dataset, rate))
+    if args.sweep:
+        report.print_sweep(_console(), results)
+    _note(f"Results were appended to {args.output_file}")
+    if args.plot:
+        args.plot.write_text(sweep_svg(results, report.printable(f"{model['id']}, {args.dataset_name}")), "utf-8")
+        _note(f"The plot is in {args.plot}")
+    return results
+
+
+def _headers(args: Namespace) -> dict[str, str]:
+    key = os.environ.get("OPENAI_API_KEY", "").strip()
+    return ({"authorization": f"Bearer {key}"} if key else {}) | {name.lower(): value for name, value in args.header}
+
+
+def _choose_model(args: Namespace, listed: list[dict[str, Any]]) -> dict[str, Any]:
+    if name := args.served_model_name or args.model:
+        return next((model for model in listed if model["id"] == name), {"id": name})
+    if not listed:
+        raise ConfigError(f"{args.base_url}/v1/models lists no model. Correct --base-url, or name one with --model.")
+    return listed[0]
+
+
+async def _find_tokenizer(args: Namespace, target: Target, model: dict[str, Any]) -> Tokenizer:
+    if args.tokenizer:
+        return Tokenizer.load(args.tokenizer)
+    info = await target.info("model_info")
+    name = info.get("tokenizer_path") or info.get("model_path") or args.model or model.get("root") or model["id"]
+    try:
+        return Tokenizer.load(str(name))
+    except ConfigError as error:
+        if args.tokenize_prompt or args.apply_chat_template:
+            raise
+        _note(f"{error} Until then, lengths that the server does not report are counted in words.")
+        return Tokenizer.of_words()
+
+
+def _request_format(args: Namespace, model: str, tokenizer: Tokenizer, server_info: dict[str, Any]) -> RequestFormat:
+    return RequestFormat(
+        route=BACKENDS[args.backend].route,
+        model=model,
+        tokenizer=tokenizer,
+        stream=not args.disable_stream,
+        ignore_eos=not args.disable_ignore_eos,
+        temperature=args.temperature,
+        top_p=args.top_p,
+        return_logprob=args.return_logprob,
+        apply_chat_template=args.apply_chat_template,
+        tokenize_prompt=args.tokenize_prompt,
+        cumulative_text=not server_info.get("incremental_streaming_output"),
+        extra_body=args.extra_request_body,
+    )
+
+
+def _console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def _note(text: str) -> None:
+    _console(stderr=True).print(report.printable(text), soft_wrap=True)

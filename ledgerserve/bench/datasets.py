@@ -1,0 +1,197 @@
+"""Makes the requests of a run from the --dataset-* flags. Nothing is downloaded."""
+
+import json
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+from math import isinf
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ledgerserve.bench.tokenizer import Tokenizer
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.traces import BLOCK_TOKENS, excerpt, line_error, read_text, read_trace
+
+TRACES = ("mooncake", "azure")
+_SHAREGPT_FORM = 'ShareGPT records look like {"conversations": [{"value": "a question"}, {"value": "its answer"}]}'
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """Each turn is one request, sent with the history as soon as the turn before has been answered."""
+
+    prompt: str | list[int]
+    output_tokens: int
+    follow_ups: tuple[str, ...] = ()
+    arrival_s: float = 0.0
+
+
+class Dataset:
+    """Run n of a sweep has the lengths of run 0 with other words, so that it finds nothing of run 0 in a cache."""
+
+    def __init__(self, args: Namespace, tokenizer: Tokenizer, context_tokens: int | None, run: int = 0) -> None:
+        self._args, self._tokenizer, self._run = args, tokenizer, run
+        self._context_tokens = args.sharegpt_context_len or context_tokens
+        self._shape_rng = np.random.default_rng([args.seed, 0])
+        self._word_rng = np.random.default_rng([args.seed, 1, run])
+        self.skipped = 0
+        self.conversations = list(_MAKERS[args.dataset_name](self))
+        if not self.conversations:
+            raise ConfigError(
+                f"None of the {self.skipped} requests in {args.dataset_path} is usable: each is empty or longer than "
+                f"the context ({self._context_tokens or 'no limit'}). A trace can be shrunk with --trace-length-scale."
+            )
+
+    def _random(self) -> Iterator[Conversation]:
+        args = self._args
+        prompt_lengths = self._lengths(args.random_input_len, args.random_range_ratio, args.num_prompts)
+        output_lengths = self._lengths(args.random_output_len, args.random_range_ratio, args.num_prompts)
+        sources = self._sharegpt_prompt_ids() if args.dataset_path else None
+        added = 0 if args.tokenize_prompt else self._tokenizer.added_to_prompts
+        for prompt_length, output_length in zip(prompt_lengths, output_lengths, strict=True):
+            length = max(prompt_length - added, 1)
+            if sources:
+                ids = list(islice(cycle(next(sources)), length))
+            elif args.dataset_name == "random-ids":
+                vocabulary = self._tokenizer.ordinary_ids
+                ids = vocabulary.take(
+                    self._word_rng.integers(len(vocabulary)) + np.arange(length), mode="wrap"
+                ).tolist()
+            else:
+                ids = self._words(length)
+            yield Conversation(self._prompt(ids), output_length)
+
+    def _shared_prefix(self) -> Iterator[Conversation]:
+        args, ratio = self._args, self._args.gsp_range_ratio
+        conversations = []
+        for prefix_length in self._lengths(args.gsp_system_prompt_len, ratio, args.gsp_num_groups):
+            prefix = self._tokenizer.decode(self._words(prefix_length))
+            for output_length in self._lengths(args.gsp_output_len, ratio, args.gsp_prompts_per_group):
+                lengths = self._lengths(args.gsp_question_len, ratio, args.gsp_num_turns)
+                first, *rest = ("\n\n" + self._tokenizer.decode(self._words(length)) for length in lengths)
+                conversations.append(Conversation(prefix + first, output_length, tuple(rest)))
+        order = np.arange(len(conversations)) if args.gsp_ordered else self._shape_rng.permutation(len(conversations))
+        return (conversations[i] for i in order)
+
+    def _sharegpt(self) -> Iterator[Conversation]:
+        def usable() -> Iterator[Conversation]:
+            for question, answer in self._shuffled_sharegpt():
+                prompt_length = len(self._tokenizer.encode(question))
+                output_length = self._args.sharegpt_output_len or len(self._tokenizer.encode(answer))
+                too_short = prompt_length < 2 or (output_length < 2 and not self._args.sharegpt_output_len)
+                if too_short or not self._fits(prompt_length + output_length):
+                    self.skipped += 1
+                else:
+                    yield Conversation(question, output_length)
+
+        return islice(usable(), self._args.num_prompts)
+
+    def _trace(self) -> Iterator[Conversation]:
+        args, scale = self._args, self._args.trace_length_scale
+        block_tokens = max(round(BLOCK_TOKENS * scale), 1)
+        start_s = None
+        for request in read_trace(args.dataset_path)[: args.num_prompts]:
+            prompt_length = -(-request.prompt_tokens * block_tokens // BLOCK_TOKENS)
+            output_length = max(round(request.output_tokens * scale), 1)
+            if not self._fits(prompt_length + output_length):
+                self.skipped += 1
+                continue
+            ids = [token for block in request.blocks for token in self._block(block, block_tokens)]
+            start_s = request.arrival_s if start_s is None else start_s
+            arrival_s = (request.arrival_s - start_s) * args.mooncake_slowdown_factor
+            prompt = self._prompt(ids[:prompt_length] or self._words(prompt_length))
+            yield Conversation(prompt, output_length, arrival_s=arrival_s)
+
+    def _block(self, block: int, length: int) -> list[int]:
+        return self._tokenizer.random_words(np.random.default_rng([self._args.seed, 2, self._run, block]), length)
+
+    def _shuffled_sharegpt(self) -> list[tuple[str, str]]:
+        pairs = read_sharegpt(self._args.dataset_path)
+        return [pairs[i] for i in self._shape_rng.permutation(len(pairs))]
+
+    def _sharegpt_prompt_ids(self) -> Iterator[list[int]]:
+        questions = [question for question, _ in self._shuffled_sharegpt() if question.strip()]
+        if not questions:
+            raise ConfigError(f"Every first turn in {self._args.dataset_path} is empty. Leave out --dataset-path.")
+        return map(self._tokenizer.encode, cycle(questions))
+
+    def _lengths(self, most: int, ratio: float, count: int) -> list[int]:
+        return list(self._shape_rng.integers(max(int(most * ratio), 1), most, count, endpoint=True).tolist())
+
+    def _words(self, count: int) -> list[int]:
+        return self._tokenizer.random_words(self._word_rng, count)
+
+    def _prompt(self, ids: list[int]) -> str | list[int]:
+        as_ids = self._args.tokenize_prompt and not self._args.apply_chat_template
+        return ids if as_ids else self._tokenizer.decode(ids)
+
+    def _fits(self, tokens: int) -> bool:
+        return self._context_tokens is None or tokens + self._tokenizer.added_to_prompts <= self._context_tokens
+
+
+_MAKERS: dict[str, Callable[[Dataset], Iterator[Conversation]]] = {
+    "random": Dataset._random,
+    "random-ids": Dataset._random,
+    "generated-shared-prefix": Dataset._shared_prefix,
+    "sharegpt": Dataset._sharegpt,
+    **dict.fromkeys(TRACES, Dataset._trace),
+}
+DATASET_NAMES = tuple(_MAKERS)
+
+
+def with_poisson_arrivals(conversations: list[Conversation], rate: float, seed: int) -> list[Conversation]:
+    gaps = np.random.default_rng([seed, 3]).exponential(0 if isinf(rate) else 1 / rate, len(conversations))
+    arrivals = (np.cumsum(gaps) - gaps[0]).tolist()
+    return [replace(one, arrival_s=arrival) for one, arrival in zip(conversations, arrivals, strict=True)]
+
+
+def read_sharegpt(path: Path) -> list[tuple[str, str]]:
+    """The first two turns of each conversation that has two, from a JSON list or from JSON lines."""
+    text = read_text(path)
+    pairs = []
+    for offset, record in _json_records(path, text):
+        turns = record.get("conversations", record.get("conversation")) if isinstance(record, dict) else None
+        values = [_turn_text(turn) for turn in turns[:2]] if isinstance(turns, list) else [None]
+        texts = [value for value in values if value is not None]
+        if len(texts) < len(values):
+            problem = f"{excerpt(json.dumps(record, ensure_ascii=False))} is not a conversation"
+            raise line_error(path, text.count("\n", 0, offset) + 1, problem, _SHAREGPT_FORM)
+        if len(texts) == 2:
+            pairs.append((texts[0], texts[1]))
+    if not pairs:
+        raise ConfigError(f"{path} has no conversation of two turns or more. {_SHAREGPT_FORM}.")
+    return pairs
+
+
+def _turn_text(turn: object) -> str | None:
+    value = turn.get("value", turn.get("content")) if isinstance(turn, dict) else None
+    # Scraped chats hold halves of surrogate pairs, which neither a tokenizer nor UTF-8 takes.
+    return value.encode(errors="replace").decode() if isinstance(value, str) else None
+
+
+def _json_records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Decodes one record at a time, because an error must name the line at which its record starts."""
+
+    def skip(offset: int, characters: str) -> int:
+        while offset < len(text) and text[offset] in characters:
+            offset += 1
+        return offset
+
+    decoder = json.JSONDecoder()
+    offset = skip(0, " \t\n")
+    is_list = text.startswith("[", offset)
+    offset += is_list
+    while (offset := skip(offset, " \t\n,")) < len(text) or is_list:
+        if is_list and text.startswith("]", offset):
+            offset, is_list = offset + 1, False
+            continue
+        try:
+            record, end = decoder.raw_decode(text, offset)
+        except json.JSONDecodeError as error:
+            found = excerpt(text[error.pos : error.pos + 40]) if error.pos < len(text) else "the end of the file"
+            raise line_error(path, error.lineno, f"{error.msg}, found {found}", _SHAREGPT_FORM) from None
+        yield offset, record
+        offset = end

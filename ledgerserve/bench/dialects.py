@@ -1,0 +1,182 @@
+"""The three routes that a --backend can name: how to ask each, and how to read its replies."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from ledgerserve.bench.tokenizer import Message, Tokenizer
+
+Route = Literal["/generate", "/v1/completions", "/v1/chat/completions"]
+
+
+class Backend(NamedTuple):
+    route: Route
+    port: int = 30000
+    flush_route: str = "/flush_cache"
+
+
+BACKENDS = {
+    "sglang": Backend("/generate"),
+    "sglang-native": Backend("/generate"),
+    "sglang-oai": Backend("/v1/completions"),
+    "sglang-oai-chat": Backend("/v1/chat/completions"),
+    "openai": Backend("/v1/completions"),
+    "openai-chat": Backend("/v1/chat/completions"),
+    "vllm": Backend("/v1/completions", 8000, "/reset_prefix_cache"),
+    "vllm-chat": Backend("/v1/chat/completions", 8000, "/reset_prefix_cache"),
+    "lmdeploy": Backend("/v1/completions", 23333),
+    "lmdeploy-chat": Backend("/v1/chat/completions", 23333),
+}
+
+
+class ReplyError(Exception):
+    """The server reported a failure, or sent something that is no reply."""
+
+
+class Event(NamedTuple):
+    """One streamed chunk, or a whole reply. The counts are totals so far, and None unless the server gave them."""
+
+    text: str
+    finished: bool
+    prompt_tokens: int | None
+    output_tokens: int | None
+    cached_tokens: int | None
+
+
+@dataclass(frozen=True)
+class RequestFormat:
+    route: Route
+    model: str
+    tokenizer: Tokenizer
+    stream: bool = True
+    ignore_eos: bool = True
+    temperature: float = 0.0
+    top_p: float = 1.0
+    return_logprob: bool = False
+    apply_chat_template: bool = False
+    tokenize_prompt: bool = False
+    cumulative_text: bool = True  # On /generate, unless the server was started to stream deltas.
+    extra_body: dict[str, Any] = field(default_factory=dict)
+
+    def prompt(self, messages: Sequence[Message]) -> str | list[int] | list[Message]:
+        """A conversation in the form that the route takes."""
+        if self.route == "/v1/chat/completions":
+            return list(messages)
+        if self.apply_chat_template:
+            text = self.tokenizer.render_chat(messages)
+        else:
+            text = "".join(message["content"] for message in messages)
+        return self.tokenizer.encode(text, special=not self.apply_chat_template) if self.tokenize_prompt else text
+
+    def body(self, prompt: str | list[int] | list[Message], output_tokens: int) -> bytes:
+        sampling: dict[str, Any] = {"temperature": self.temperature, "top_p": self.top_p}
+        if self.ignore_eos:
+            sampling["ignore_eos"] = True
+        body: dict[str, Any] = {"stream": self.stream}
+        if self.route == "/generate":
+            sampling |= {"max_new_tokens": output_tokens, **self.extra_body.get("sampling_params", {})}
+            body |= {"text" if isinstance(prompt, str) else "input_ids": prompt, "return_logprob": self.return_logprob}
+            return msgspec.json.encode(body | self.extra_body | {"sampling_params": sampling})
+        body |= {"model": self.model, **sampling}
+        if self.route == "/v1/completions":
+            body |= {"prompt": prompt, "max_tokens": output_tokens}
+        else:
+            body |= {"messages": prompt, "max_completion_tokens": output_tokens}
+        if self.return_logprob:
+            body["logprobs"] = 0 if self.route == "/v1/completions" else True
+        if self.stream:
+            body["stream_options"] = {"include_usage": True}
+        return msgspec.json.encode({key: value for key, value in (body | self.extra_body).items() if value is not None})
+
+    @property
+    def parser(self) -> Callable[[bytes], Event]:
+        """Raises ReplyError, or msgspec's DecodeError."""
+        return _parse_native if self.route == "/generate" else _parse_openai
+
+
+class _Content(msgspec.Struct):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+class _Choice(msgspec.Struct):
+    text: str | None = None
+    delta: _Content | None = None
+    message: _Content | None = None
+    finish_reason: str | None = None
+
+
+class _PromptDetails(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+class _OpenAIReply(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+class _MetaInfo(msgspec.Struct):
+    finish_reason: dict[str, Any] | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+
+
+class _NativeReply(msgspec.Struct):
+    text: str | None = None
+    meta_info: _MetaInfo | None = None
+    error: Any = None
+
+
+_decode_openai = msgspec.json.Decoder(_OpenAIReply).decode
+_decode_native = msgspec.json.Decoder(_NativeReply).decode
+_NO_USAGE = _Usage()
+
+
+def _parse_openai(data: bytes) -> Event:
+    reply = _decode_openai(data)
+    if reply.error or (reply.choices is None and reply.usage is None):
+        raise ReplyError(error_message(data))
+    text, finished = "", False
+    for choice in reply.choices or ():
+        if choice.finish_reason in ("abort", "error"):
+            raise ReplyError(f"the server ended the request with finish_reason {choice.finish_reason}")
+        finished |= bool(choice.finish_reason)
+        text += choice.text or ""
+        if part := choice.delta or choice.message:
+            text += (part.reasoning_content or part.reasoning or "") + (part.content or "")
+    usage = reply.usage or _NO_USAGE
+    cached_tokens = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
+    return Event(text, finished, usage.prompt_tokens, usage.completion_tokens, cached_tokens)
+
+
+def _parse_native(data: bytes) -> Event:
+    reply = _decode_native(data)
+    if reply.error or (meta := reply.meta_info) is None:
+        raise ReplyError(error_message(data))
+    if meta.finish_reason and meta.finish_reason.get("type") == "abort":
+        raise ReplyError(f"the server aborted the request: {meta.finish_reason.get('message')}")
+    finished = meta.finish_reason is not None
+    return Event(reply.text or "", finished, meta.prompt_tokens, meta.completion_tokens, meta.cached_tokens)
+
+
+def error_message(body: bytes) -> str:
+    """The message inside any of the usual error bodies, else the start of the body."""
+    try:
+        error = msgspec.json.decode(body)
+    except ValueError:
+        error = body.decode(errors="replace")
+    for key in ("error", "message"):
+        if isinstance(error, dict) and error.get(key):
+            error = error[key]
+    return " ".join(str(error).split())[:300]

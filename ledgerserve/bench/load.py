@@ -1,0 +1,167 @@
+"""Sends conversations at their arrival times and records when each piece of each reply came.
+
+The client may share its cores with the server, so whatever can be done before or after the timed run is.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+
+import aiohttp
+
+from ledgerserve.bench.datasets import Conversation
+from ledgerserve.bench.dialects import Event, ReplyError, RequestFormat, error_message
+from ledgerserve.bench.tokenizer import Message
+
+
+@dataclass(slots=True)
+class Reply:
+    """Times are perf_counter readings. The counts are the server's, and None where it gave none."""
+
+    prompt: str | list[int] | list[Message]
+    sent_s: float
+    ended_s: float = 0.0
+    token_times_s: list[float] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    error: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+@dataclass(frozen=True)
+class Run:
+    started_s: float
+    duration_s: float
+    replies: list[Reply]
+
+
+def open_session(headers: dict[str, str], timeout_s: float) -> aiohttp.ClientSession:
+    # A kept connection that the server closes just as it is reused would count as the server's failure.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    timeout = aiohttp.ClientTimeout(sock_connect=timeout_s, sock_read=timeout_s)
+    return aiohttp.ClientSession(connector=connector, timeout=timeout, headers=headers)
+
+
+class LoadGenerator:
+    def __init__(self, session: aiohttp.ClientSession, base_url: str, form: RequestFormat) -> None:
+        self._session, self._url, self._form = session, base_url + form.route, form
+        self._parse = form.parser
+
+    async def run(
+        self,
+        conversations: Sequence[Conversation],
+        max_concurrency: int | None = None,
+        on_reply: Callable[[Reply], None] = lambda reply: None,
+    ) -> Run:
+        """Replies come back in the order of the conversations, each one's turns together."""
+        prompts = [
+            self._form.prompt([_message("user", one.prompt)]) if isinstance(one.prompt, str) else one.prompt
+            for one in conversations
+        ]
+        bodies = [self._form.body(p, one.output_tokens) for p, one in zip(prompts, conversations, strict=True)]
+        gate = asyncio.Semaphore(max_concurrency or len(conversations))
+
+        async def converse(index: int) -> list[Reply]:
+            async with gate:
+                replies = [await self._send(prompts[index], bodies[index])]
+                on_reply(replies[0])
+                async for reply in self._follow_up(conversations[index], replies[0]):
+                    replies.append(reply)
+                    on_reply(reply)
+                return replies
+
+        tasks = []
+        started_s = perf_counter()
+        async with asyncio.TaskGroup() as group:
+            for index, conversation in enumerate(conversations):
+                # Against the start, not the send before: delays must not add up to a lower rate.
+                if (wait_s := started_s + conversation.arrival_s - perf_counter()) > 0:
+                    await asyncio.sleep(wait_s)
+                tasks.append(group.create_task(converse(index)))
+        return Run(started_s, perf_counter() - started_s, [reply for task in tasks for reply in task.result()])
+
+    async def _follow_up(self, conversation: Conversation, reply: Reply) -> AsyncIterator[Reply]:
+        if not isinstance(conversation.prompt, str):
+            return
+        history = [_message("user", conversation.prompt)]
+        for question in conversation.follow_ups:
+            if reply.error:
+                now = perf_counter()
+                reply = Reply(question, now, now, error="not sent, because an earlier turn failed")
+            else:
+                history += [_message("assistant", reply.text), _message("user", question)]
+                prompt = self._form.prompt(history)
+                reply = await self._send(prompt, self._form.body(prompt, conversation.output_tokens))
+            yield reply
+
+    async def _send(self, prompt: str | list[int] | list[Message], body: bytes) -> Reply:
+        reply = Reply(prompt, perf_counter())
+        try:
+            async with self._session.post(self._url, data=body, headers={"Content-Type": "application/json"}) as http:
+                if http.status != 200:
+                    raise ReplyError(f"HTTP {http.status}: {error_message(await http.read())}")
+                if self._form.stream and http.content_type != "application/json":
+                    await self._read_stream(http.content, reply)
+                else:
+                    self._record(reply, self._parse(await http.read()), perf_counter())
+        except ReplyError as error:
+            reply.error = str(error)
+        except TimeoutError:
+            reply.error = f"the server sent nothing for {self._session.timeout.sock_read:g} s (--request-timeout)"
+        except aiohttp.ClientPayloadError:
+            reply.error = "the connection broke in the middle of the reply"
+        except (aiohttp.ClientError, OSError) as error:
+            reply.error = f"the connection failed: {error}"
+        except ValueError as error:
+            reply.error = f"the reply cannot be read: {error}"
+        reply.ended_s = perf_counter()
+        return reply
+
+    async def _read_stream(self, content: aiohttp.StreamReader, reply: Reply) -> None:
+        finished, events = False, 0
+        rest = b""
+        while True:
+            data = await content.readany()
+            now = perf_counter()
+            *lines, rest = (rest + (data or b"\n")).split(b"\n")
+            for line in lines:
+                if line.startswith(b"error:"):
+                    raise ReplyError(error_message(line[6:]))
+                if not line.startswith(b"data:") or not (payload := line[5:].strip()):
+                    continue
+                if payload == b"[DONE]":
+                    finished |= events > 0
+                    continue
+                event = self._parse(payload)
+                self._record(reply, event, now)
+                finished, events = finished or event.finished, events + 1
+            if not data:
+                break
+        if not finished:
+            raise ReplyError("the stream ended before the reply did")
+
+    def _record(self, reply: Reply, event: Event, now: float) -> None:
+        times = reply.token_times_s
+        if self._form.route == "/generate":
+            if self._form.cumulative_text:
+                reply.pieces.clear()
+            if (new_tokens := (event.output_tokens or 0) - len(times)) > 0:
+                # Tokens that came together share the gap before them.
+                gap_s = (now - times[-1]) / new_tokens if times else 0.0
+                times += [now - gap_s * later for later in reversed(range(new_tokens))]
+        elif event.text:
+            times.append(now)
+        reply.pieces.append(event.text)
+        if event.output_tokens is not None:
+            reply.prompt_tokens, reply.output_tokens = event.prompt_tokens, event.output_tokens
+            reply.cached_tokens = event.cached_tokens
+
+
+def _message(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
