@@ -30,6 +30,7 @@ class Abort(msgspec.Struct, tag=True):
     """Ends a sequence. One that has already ended is left alone."""
 
     id: int
+    error: str | None = None  # If given, the sequence ends as failed.
 
 
 class Flush(msgspec.Struct, tag=True):

@@ -77,7 +77,7 @@ class Scheduler:
                 self._arrive(Request.arrive(command, next(self._arrivals), now_s))
             case Abort():
                 if request := self.requests.get(command.id):
-                    self._finish(request, "abort")
+                    self._finish(request, "error" if command.error else "abort", command.error or "")
             case Pause():
                 self._pause(command)
                 self._unanswered.append(command)

@@ -1,8 +1,9 @@
-"""The ZMQ channel between the front end and a scheduler: typed msgpack over two Unix sockets."""
+"""The ZMQ channel between the front end and a scheduler: typed msgpack over a Unix socket."""
 
 import asyncio
+import shutil
+import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 import msgspec
 import zmq
@@ -11,71 +12,82 @@ from ledgerserve.protocol.messages import Command, Notice
 
 # A scheduler that outruns the front end must not keep the event loop from its other tasks.
 NOTICES_PER_TURN = 32
+_POLLIN = int(zmq.POLLIN)  # Arithmetic on the enum costs microseconds.
 
 
-class _End:
+class FrontEnd:
+    """Lives on one event loop. Binds in a folder that only this user may enter."""
+
     def __init__(self) -> None:
-        self._context = zmq.Context()
-        self._out = self._context.socket(zmq.PUSH)
-        self._in = self._context.socket(zmq.PULL)
-        self._encoder = msgspec.msgpack.Encoder()
-
-
-class FrontEnd(_End):
-    """Binds in `folder`, which only this user may enter. Lives on one event loop."""
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        self._decoder = msgspec.msgpack.Decoder(Notice)
         self._loop = asyncio.get_running_loop()
+        self._encoder, self._decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(Notice)
+        self._folder: str | None = _private_folder()
+        self.address = f"ipc://{self._folder}/channel"
+        self._context = zmq.Context()
+        self._socket = self._context.socket(zmq.PAIR)
         # Never block the event loop. The request queue's own bound limits what can pile up here.
-        self._out.setsockopt(zmq.SNDHWM, 0)
-        self._out.bind(f"ipc://{folder}/commands")
-        self._in.bind(f"ipc://{folder}/notices")
-        self._fd = self._in.fileno()
+        self._socket.setsockopt(zmq.SNDHWM, 0)
+        self._socket.bind(self.address)
 
     def send(self, commands: list[Command]) -> bool:
         """False if the scheduler has gone."""
         try:
-            self._out.send(self._encoder.encode(commands), zmq.NOBLOCK)
+            self._socket.send(self._encoder.encode(commands), zmq.NOBLOCK)
         except zmq.Again:
             return False
+        finally:
+            self._loop.call_soon(self._drain)  # Sending may have consumed the edge of a notice.
         return True
 
     def listen(self, receive: Callable[[Notice], None]) -> None:
         """Calls `receive` on the event loop with each notice, in place of any earlier listener."""
         self._receive = receive
-        self._loop.add_reader(self._fd, self._drain)
+        self._loop.add_reader(self._socket.fileno(), self._drain)
         self._loop.call_soon(self._drain)
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._socket.fileno())
+        self._context.destroy(linger=0)
+        self._remove_folder()
 
     def _drain(self) -> None:
         # The descriptor signals edges only, so it stays silent until the socket has been read dry.
         for _ in range(NOTICES_PER_TURN):
-            if self._in.closed or not int(self._in.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
+            if self._socket.closed or not _readable(self._socket):
                 return
-            self._receive(self._decoder.decode(self._in.recv()))
+            self._remove_folder()  # Connected. From here on, not even a kill leaves a file behind.
+            self._receive(self._decoder.decode(self._socket.recv()))
         self._loop.call_soon(self._drain)
 
-    def close(self) -> None:
-        self._loop.remove_reader(self._fd)
-        self._context.destroy(linger=0)
+    def _remove_folder(self) -> None:
+        if self._folder is not None:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            self._folder = None
 
 
-class SchedulerEnd(_End):
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        self._decoder = msgspec.msgpack.Decoder(list[Command])
-        self._in.connect(f"ipc://{folder}/commands")
-        self._out.connect(f"ipc://{folder}/notices")
+class SchedulerEnd:
+    def __init__(self, address: str) -> None:
+        self._encoder, self._decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(list[Command])
+        self._socket = zmq.Context.instance().socket(zmq.PAIR)
+        self._socket.connect(address)
 
     def drain(self, timeout_s: float | None) -> list[Command]:
         """All commands that have arrived, after waiting up to `timeout_s` (None: for ever) for the first."""
         commands: list[Command] = []
         if timeout_s != 0:
-            self._in.poll(None if timeout_s is None else round(timeout_s * 1000))
-        while int(self._in.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
-            commands += self._decoder.decode(self._in.recv())
+            self._socket.poll(None if timeout_s is None else round(timeout_s * 1000))
+        while _readable(self._socket):
+            commands += self._decoder.decode(self._socket.recv())
         return commands
 
     def send(self, notice: Notice) -> None:
-        self._out.send(self._encoder.encode(notice))
+        self._socket.send(self._encoder.encode(notice))
+
+
+def _readable(socket: "zmq.Socket[bytes]") -> bool:
+    return bool(int(socket.getsockopt(zmq.EVENTS)) & _POLLIN)
+
+
+def _private_folder() -> str:
+    # A socket's path is limited to about 100 bytes, which a deep TMPDIR would use up.
+    return tempfile.mkdtemp(prefix="ledgerserve-", dir=None if len(tempfile.gettempdir()) < 64 else "/tmp")

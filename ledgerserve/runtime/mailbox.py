@@ -1,0 +1,53 @@
+"""A scheduler's mailbox: the channel, and a waiting room for sequences whose grammar is being compiled."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from ledgerserve.protocol.errors import RequestError
+from ledgerserve.protocol.messages import Abort, Command, Finished, Pause, Report, Submit
+from ledgerserve.transport.channel import SchedulerEnd
+
+COMPILE_POLL_S = 0.002
+
+
+class ChannelMailbox:
+    """The scheduler sees a sequence only once its grammar is ready, so no step ever waits for a compiler."""
+
+    def __init__(self, channel: SchedulerEnd, compile_grammar: Callable[[str], Future[object]]) -> None:
+        self._channel, self._compile = channel, compile_grammar
+        self._compiling: dict[int, tuple[Submit, Future[object]]] = {}
+        # The worker's cache of grammars is weak: these references keep one there while a sequence needs it.
+        self._grammars: dict[int, object] = {}
+
+    def drain(self, *, block: bool) -> list[Command]:
+        commands: list[Command] = []
+        for command in self._channel.drain((COMPILE_POLL_S if self._compiling else None) if block else 0):
+            if isinstance(command, Submit) and command.work.sampling.grammar is not None:
+                self._compiling[command.id] = command, self._compile(command.work.sampling.grammar)
+                continue
+            # A sequence that is about to be aborted is let through, so that it ends as any other does.
+            if isinstance(command, Abort) and command.id in self._compiling:
+                commands.append(self._compiling.pop(command.id)[0])
+            elif isinstance(command, Pause) and command.mode == "abort":
+                commands += [submit for submit, _ in self._compiling.values()]
+                self._compiling.clear()
+            commands.append(command)
+        return commands + self._compiled() if self._compiling else commands
+
+    def send(self, report: Report) -> None:
+        if self._grammars:
+            for event in report.events:
+                if isinstance(event, Finished):
+                    self._grammars.pop(event.id, None)
+        self._channel.send(report)
+
+    def _compiled(self) -> list[Command]:
+        commands: list[Command] = []
+        for submit, grammar in [entry for entry in self._compiling.values() if entry[1].done()]:
+            del self._compiling[submit.id]
+            commands.append(submit)
+            try:
+                self._grammars[submit.id] = grammar.result()
+            except RequestError as error:
+                commands.append(Abort(submit.id, error=str(error)))
+        return commands

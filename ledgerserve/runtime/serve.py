@@ -1,0 +1,148 @@
+"""`ledgerserve serve`: the stack behind HTTP, from binding the port to the exit status."""
+
+import asyncio
+import contextlib
+import dataclasses
+import errno
+import gc
+import logging
+import resource
+import signal
+import socket
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from typing import Any
+
+import uvicorn
+import uvloop
+
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.runtime.stack import running_stack
+from ledgerserve.runtime.terminal import configure_logging, log_status, summary
+from ledgerserve.server.app import create_app
+from ledgerserve.server.client import SchedulerClient
+from ledgerserve.server.frontend import Frontend
+
+logger = logging.getLogger(__name__)
+
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+LINGER_S = 2.0  # After a failure, so that health checks see the 503; and for last replies to leave.
+KEEP_ALIVE_S = 75  # Longer than routers keep idle connections, or they would reuse one that is closing.
+MAX_OPEN_FILES = 65536
+
+
+def serve(config: Config) -> int:
+    """Serves until stopped. Gives the exit status."""
+    configure_logging(config.log_level)
+    # Until there is something to drain, Ctrl-C ends the process at once, even inside a download.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    _allow_many_connections()
+    return uvloop.run(_serve(config))
+
+
+async def _serve(config: Config) -> int:
+    async with listening(config) as (frontend, url):
+        client = frontend.client
+        signals: asyncio.Queue[int] = asyncio.Queue()
+        for number in STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+        print(summary(frontend, url), flush=True)
+        await _until_first(signals.get(), client.failed.wait(), log_status(client))
+        if client.failure is None:
+            client.stop_accepting()
+            logger.info("Stopping. Open requests get %g s; a second signal ends them now.", config.drain_timeout)
+            await _until_first(_drained(client), signals.get(), asyncio.sleep(config.drain_timeout))
+        if client.failure is None:
+            return 0
+        await asyncio.sleep(LINGER_S)
+        return 1
+
+
+@contextlib.asynccontextmanager
+async def listening(config: Config) -> AsyncIterator[tuple[Frontend, str]]:
+    """A running server, and its URL."""
+    with _bind(config.host, config.port) as listener:
+        config = dataclasses.replace(config, port=listener.getsockname()[1])
+        async with running_stack(config) as frontend:
+            _listen(listener, config)
+            server = _Server(
+                uvicorn.Config(
+                    create_app(frontend),
+                    http="httptools",
+                    ws="none",
+                    log_config=None,
+                    access_log=False,
+                    proxy_headers=False,
+                    timeout_keep_alive=KEEP_ALIVE_S,
+                    timeout_graceful_shutdown=round(LINGER_S),
+                )
+            )
+            serving = asyncio.create_task(server.serve([listener]))
+            gc.freeze()  # Keeps full collections, which stall every stream, short.
+            try:
+                yield frontend, _url(config)
+            finally:
+                frontend.client.close()  # First, so that open requests get an error instead of a cut connection.
+                server.should_exit = True
+                await serving
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Ours drain with the port still open, so that health checks and new requests get a 503."""
+        yield
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a busy port costs no wait. Connections are refused until `_listen`."""
+    try:
+        family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise _cannot_listen(host, port, error) from error
+    return listener
+
+
+def _listen(listener: socket.socket, config: Config) -> None:
+    try:
+        listener.listen()  # Fails if another server, bound beside us, was ready first.
+    except OSError as error:
+        raise _cannot_listen(config.host, config.port, error) from error
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> ConfigError:
+    if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+        return ConfigError(f"Port {port} on {host} is already in use. Stop what uses it, or pick another with --port.")
+    return ConfigError(f"Cannot listen on {host}, port {port}: {error}. Check --host and --port.")
+
+
+def _url(config: Config) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
+    return f"http://[{host}]:{config.port}" if ":" in host else f"http://{host}:{config.port}"
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 files is below the queue's bound."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, MAX_OPEN_FILES)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        except (OSError, ValueError):
+            logger.warning("Only about %d connections can be open. Raise the limit with `ulimit -n`.", soft)
+
+
+async def _drained(client: SchedulerClient) -> None:
+    while client.open_sequences:
+        await asyncio.sleep(0.05)
+
+
+async def _until_first(*waits: Coroutine[Any, Any, object]) -> None:
+    done, rest = await asyncio.wait([asyncio.create_task(wait) for wait in waits], return_when=asyncio.FIRST_COMPLETED)
+    for task in rest:
+        task.cancel()
+    for task in done:
+        task.result()

@@ -1,0 +1,70 @@
+"""Servers to test against. After each test, every shared server that it used must have balanced books."""
+
+import itertools
+
+import pytest
+from support.server import MODEL, Server
+
+
+@pytest.fixture(scope="session")
+def _start(tmp_path_factory):
+    logs, numbers = tmp_path_factory.mktemp("logs"), itertools.count()
+    return lambda model, *flags, **options: Server(logs / f"{next(numbers)}.log", model, *flags, **options)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A random float32 Llama with a byte-level tokenizer and a chat template."""
+    from support.checkpoints import tiny_checkpoint
+
+    return tiny_checkpoint(tmp_path_factory.mktemp("tiny"), "llama")
+
+
+@pytest.fixture(scope="session")
+def server(_start):
+    """The real model, with default flags."""
+    server = _start(MODEL)
+    yield server
+    server.stop()
+
+
+@pytest.fixture(scope="session")
+def tiny_server(_start, tiny_model):
+    """`tiny_model`, with default flags. Thousands of tokens a second."""
+    server = _start(tiny_model, "--max-total-tokens", "64k", "--cpu-threads", "1")
+    yield server
+    server.stop()
+
+
+def _launcher(start):
+    started = []
+
+    def launch(*flags, model=MODEL, **options):
+        started.append(start(model, *flags, **options))
+        return started[-1]
+
+    yield launch
+    for server in started:
+        server.stop()
+
+
+@pytest.fixture
+def launch(_start):
+    """launch(*flags, model=...) gives a server that ends with the test."""
+    yield from _launcher(_start)
+
+
+@pytest.fixture(scope="module")
+def launch_for_module(_start):
+    """The same, for fixtures that a module shares."""
+    yield from _launcher(_start)
+
+
+@pytest.fixture(autouse=True)
+def _leave_servers_sound(request):
+    used = [request.getfixturevalue(name) for name in ("server", "tiny_server") if name in request.fixturenames]
+    yield
+    for server in used:
+        server.assert_balanced()
+        assert server.http.get("/health").status_code == 200
+        assert "Traceback" not in server.log

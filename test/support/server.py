@@ -1,0 +1,96 @@
+"""Real servers for tests: separate processes on a free loopback port."""
+
+import json
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+START_TIMEOUT_S = 240
+
+
+def wait_until(condition, timeout_s=60, what="the condition"):
+    """Gives the first true value of `condition()`."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"{what} did not come about in {timeout_s} s"
+        time.sleep(0.02)
+    return value
+
+
+class Server:
+    """`http` is a client with the server's base URL, and with its API key if it has one."""
+
+    def __init__(self, log_path: Path, model, *flags, env=None, wait=True):
+        flags = [str(flag) for flag in flags]
+        command = [sys.executable, "-m", "ledgerserve.launch_server", "--model-path", str(model), "--port", "0", *flags]
+        self.model, self._log_path, self.http = str(model), log_path, None
+        with log_path.open("wb") as log:
+            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env)
+        if not wait:
+            return
+        try:
+            self.url = wait_until(self._announced_url, START_TIMEOUT_S, "the start")
+        except BaseException:
+            self.stop()
+            raise
+        key = flags[flags.index("--api-key") + 1] if "--api-key" in flags else None
+        self.http = httpx.Client(
+            base_url=self.url, timeout=240, headers={"Authorization": f"Bearer {key}"} if key else {}
+        )
+
+    def _announced_url(self):
+        assert self.process.poll() is None, f"the server exited:\n{self.log}"
+        found = re.search(r"URL +(\S+)\n", self.log)
+        return found and found[1]
+
+    @property
+    def log(self):
+        return self._log_path.read_text(errors="replace")
+
+    def scheduler(self):
+        """The scheduler's process, or None before it has started."""
+        for child in psutil.Process(self.process.pid).children():
+            try:
+                if "ledgerserve.runtime.scheduler_main" in child.cmdline():
+                    return child
+            except psutil.NoSuchProcess:
+                continue
+        return None
+
+    def books(self):
+        return self.http.get("/ledger").json()["ranks"][0]
+
+    def generate(self, prompt, **sampling_params):
+        """One reply of /generate, with logprobs. Greedy unless told otherwise."""
+        field = "text" if isinstance(prompt, str) else "input_ids"
+        body = {field: prompt, "sampling_params": {"temperature": 0, **sampling_params}, "return_logprob": True}
+        reply = self.http.post("/generate", json=body)
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    def events(self, route, body):
+        """The JSON events of a streamed reply, as they come. Closing the generator hangs up."""
+        with self.http.stream("POST", route, json={**body, "stream": True}) as reply:
+            assert reply.status_code == 200, reply.read()
+            for line in reply.iter_lines():
+                if line.startswith("data: ") and line != "data: [DONE]":
+                    yield json.loads(line[6:])
+
+    def assert_balanced(self):
+        """Waits for all work to end. Then nothing may be held or promised."""
+        books = wait_until(lambda: (b := self.books())["running"] + b["waiting"] == 0 and b, what="an idle server")
+        for pool in books["pools"].values():
+            assert pool["held"] == pool["committed"] == 0, books
+            assert pool["free"] + pool["cached"] == pool["capacity"], books
+
+    def stop(self):
+        if self.http is not None:
+            self.http.close()
+        self.process.kill()
+        self.process.wait()
