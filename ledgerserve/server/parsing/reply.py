@@ -1,0 +1,108 @@
+"""What a parser finds in the text, and the tidying of whitespace that every form shares."""
+
+import secrets
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True)
+class Content:
+    text: str
+
+
+@dataclass(frozen=True)
+class CallStart:
+    index: int
+    id: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """More JSON text for the call that started last."""
+
+    index: int
+    text: str
+
+
+Piece = Reasoning | Content | CallStart | Arguments
+
+
+class Reply:
+    """Collects pieces. Trailing whitespace is held back, because before a marker it is only layout."""
+
+    def __init__(self, *, one_call: bool) -> None:
+        self.calls = 0
+        self.whole_calls = 0
+        self._one_call = one_call
+        self._pieces: list[Piece] = []
+        self._held_space = ""
+        self._has_content = False
+
+    def drain(self) -> list[Piece]:
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def reasoning(self, text: str) -> None:
+        if text := self._hold_space(text):
+            self._add(Reasoning(text))
+
+    def end_reasoning(self) -> None:
+        self._held_space = ""
+
+    def content(self, text: str) -> None:
+        if text := self._hold_space(text):
+            self._has_content = True
+            self._add(Content(text))
+
+    def verbatim(self, text: str) -> None:
+        """Content that no marker can follow."""
+        self._add(Content(self._held_space + text))
+        self._held_space = ""
+
+    def start_call(self, name: str) -> None:
+        self.calls += 1
+        if not self._has_content:
+            self._held_space = ""
+        if self._call_is_wanted:
+            self._add(CallStart(self.calls - 1, f"call_{secrets.token_hex(12)}", name))
+
+    def arguments(self, text: str) -> None:
+        if text and self._call_is_wanted:
+            self._add(Arguments(self.calls - 1, text))
+
+    def end_call(self) -> None:
+        self.whole_calls += self._call_is_wanted
+
+    def end(self) -> None:
+        if self._held_space and not self.calls:
+            self._add(Content(self._held_space))
+
+    @property
+    def calls_are_whole(self) -> bool:
+        return self.calls > 0 and self.whole_calls == (1 if self._one_call else self.calls)
+
+    @property
+    def _call_is_wanted(self) -> bool:
+        return self.calls == 1 or not self._one_call
+
+    def _hold_space(self, text: str) -> str:
+        text = self._held_space + text
+        body = text.rstrip()
+        self._held_space = text[len(body) :]
+        return body
+
+    def _add(self, piece: Piece) -> None:
+        append(self._pieces, piece)
+
+
+def append(pieces: list[Piece], piece: Piece) -> None:
+    """Appends `piece`, joined to the last one if that is of its kind."""
+    if pieces and not isinstance(piece, CallStart) and isinstance(last := pieces[-1], type(piece)):
+        pieces[-1] = replace(piece, text=last.text + piece.text)
+    else:
+        pieces.append(piece)

@@ -1,0 +1,104 @@
+"""Reads text that arrives in pieces as if it were all there.
+
+Parsers are generators that yield whenever they need more text. None decides anything before the text that decides it
+has arrived, so the result cannot depend on where the pieces were cut.
+"""
+
+import re
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Emit = Callable[[str], None]
+
+SPACE = re.compile(r"\s*")
+SCALAR = re.compile(r"[\w.+-]*")
+STRING_BODY = re.compile(r'(?s)(?:[^"\\]+|\\.)*+')
+BETWEEN_BRACKETS = re.compile(r'[^"{}\[\]<]*')
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.text = ""
+        self.at = 0  # A parser may set this back, to read the text again as something else.
+        self.ended = False
+
+    def more(self) -> Reading[bool]:
+        """Waits for unread text. False if there will be none."""
+        while self.at == len(self.text) and not self.ended:
+            yield
+        return self.at < len(self.text)
+
+    def sees(self, word: str) -> Reading[bool]:
+        while not self.ended and len(self.text) - self.at < len(word) and word.startswith(self.text[self.at :]):
+            yield
+        return self.text.startswith(word, self.at)
+
+    def take(self, word: str) -> Reading[bool]:
+        if found := (yield from self.sees(word)):
+            self.at += len(word)
+        return found
+
+    def take_after_space(self, word: str) -> Reading[bool]:
+        """Reads nothing, not even the space, unless `word` follows."""
+        start = self.at
+        yield from self.run(SPACE)
+        if not (found := (yield from self.take(word))):
+            self.at = start
+        return found
+
+    def run(self, characters: re.Pattern[str]) -> Reading[str]:
+        """The longest run that a pattern such as `[a-z]*` matches."""
+        start = self.at
+        while (yield from self.more()):
+            self._skip(characters)
+            if self.at < len(self.text):
+                break
+        return self.text[start : self.at]
+
+    def until(self, markers: Sequence[str], emit: Emit) -> Reading[str | None]:
+        """Passes on the text before the first marker, and reads that marker. None if the text ends first."""
+        plain = re.compile(f"[^{re.escape(''.join(marker[0] for marker in markers))}]*" if markers else "(?s).*")
+        while (yield from self.more()):
+            start = self.at
+            self._skip(plain)
+            if self.at == start:
+                for marker in markers:
+                    if (yield from self.take(marker)):
+                        return marker
+                self.at += 1
+            emit(self.text[start : self.at])
+        return None
+
+    def json(self, emit: Emit) -> Reading[bool]:
+        """Passes on one JSON value, judged by its quotes and brackets alone. False if it never closes."""
+        if scalar := (yield from self.run(SCALAR)):
+            emit(scalar)
+            return True
+        if not (yield from self.more()) or self.text[self.at] not in '"{[':
+            return False
+        depth, quoted = 0, False
+        while (yield from self.more()):
+            start = self.at
+            self._skip(STRING_BODY if quoted else BETWEEN_BRACKETS)
+            sign = self.text[self.at : self.at + 1]
+            if sign == "<":  # The model went on to its closing marker.
+                emit(self.text[start : self.at])
+                return False
+            if sign == "\\" and not self.ended:  # What it escapes has not arrived.
+                emit(self.text[start : self.at])
+                yield
+                continue
+            self.at += len(sign)
+            emit(self.text[start : self.at])
+            quoted ^= sign == '"'
+            depth += (sign in ("{", "[")) - (sign in ("}", "]"))
+            if not depth and not quoted:
+                return True
+        return False
+
+    def _skip(self, pattern: re.Pattern[str]) -> None:
+        run = pattern.match(self.text, self.at)
+        assert run, f"{pattern.pattern} must match the empty string"
+        self.at = run.end()
