@@ -283,4 +283,5 @@ def _dtype(config: Config, *sources: dict[str, Any]) -> DType:
     name = config.dtype if config.dtype != "auto" else str(named[0] if named else "float32")
     if name not in _DTYPES:
         raise ConfigError(f"The checkpoint's type {name} is not supported. Give --dtype bfloat16, float16 or float32.")
-    return _DTYPES[name]
+    # Quantized weights go with 16-bit KV, so with --quantization a float32 checkpoint is no reason to refuse.
+    return "float16" if config.dtype == "auto" and config.quantization and name == "float32" else _DTYPES[name]

@@ -1,0 +1,55 @@
+"""Picks the back end, and refuses settings that it would not honour."""
+
+from typing import Any
+
+import torch
+
+from ledgerserve.model_executor.backends.base import Backend, BackendUnavailableError
+from ledgerserve.model_executor.backends.reference import ReferenceBackend
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.model_spec import ModelSpec
+
+
+def choose_backend(config: Config, spec: ModelSpec) -> tuple[Backend[Any, Any], list[str]]:
+    """Also gives the warnings that the user must see."""
+    if config.quantization and spec.dtype == "float32":
+        raise ConfigError(f"--quantization {config.quantization} cannot go with --dtype {config.dtype}. Drop one.")
+    flag = _needs_cpu_backend(config)
+    if config.kernel_backend == "reference":
+        if flag:
+            raise ConfigError(
+                f"{flag} needs the cpu back end, and cannot go with --kernel-backend reference. Drop one."
+            )
+        return ReferenceBackend(config, spec), []
+    try:
+        backend = _cpu_backend(config, spec)
+    except BackendUnavailableError as error:
+        if config.kernel_backend == "cpu":
+            raise
+        if flag:
+            raise ConfigError(
+                f"{flag} cannot go with --kernel-backend reference, the only one here. {error}"
+            ) from error
+        return ReferenceBackend(config, spec), [
+            f"Running on the reference back end, which is slow, and whose output may vary with load. {error}"
+        ]
+    # Torch's threads spin after each operation, on the cores that the back end's own threads need.
+    torch.set_num_threads(1)
+    return backend, []
+
+
+def _needs_cpu_backend(config: Config) -> str | None:
+    if config.quantization:
+        return f"--quantization {config.quantization}"
+    if config.cpu_isa != "auto":
+        return f"--cpu-isa {config.cpu_isa}"
+    return "--enable-deterministic-inference" if config.enable_deterministic_inference else None
+
+
+def _cpu_backend(config: Config, spec: ModelSpec) -> Backend[Any, Any]:
+    try:
+        from ledgerserve.model_executor.backends.cpu import CpuBackend
+    except ImportError as error:
+        raise BackendUnavailableError("The cpu back end is not installed.") from error
+    return CpuBackend(config, spec)

@@ -1,0 +1,186 @@
+"""Plain PyTorch: the clearest statement of each operation, against which the other back ends are checked.
+
+Weights stay in their own type, and all arithmetic is float32.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ledgerserve.model_executor.backends.base import FAILED, Attention, Backend, Batch, Draws, Ints, Rotary, Scores
+from ledgerserve.model_executor.host_memory import lazy_zeros
+from ledgerserve.model_executor.weights import TORCH_DTYPES
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.model_spec import ModelSpec
+
+_WIDENED_AT_ONCE = 2**20  # Elements of a 16-bit matrix: few enough to stay in cache, and never a second copy.
+_QUERIES_AT_ONCE = 256  # Bounds the causal mask.
+
+
+class Matrix(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
+class _Step(NamedTuple):
+    """A batch, with its positions looked up in the page table."""
+
+    tokens: Tensor
+    positions: Tensor
+    outputs: Tensor
+    cells: Tensor  # Where each token's KV goes.
+    rows: list[tuple[int, Tensor]]  # Each row's token count, and the cells of its whole sequence.
+
+
+class ReferenceBackend(Backend[Tensor, Matrix]):
+    name, device, deterministic = "reference", "cpu", False
+    _kv: Tensor  # [layers, 2, cells, kv_heads, head_dim]
+    _step: _Step
+
+    def __init__(self, config: Config, spec: ModelSpec) -> None:
+        if config.cpu_threads is not None:
+            torch.set_num_threads(config.cpu_threads)
+        self._spec, self._page_size = spec, config.page_size
+        self.detail = f"PyTorch, {torch.get_num_threads()} threads"
+        self.kv_dtype = "float32" if spec.dtype == "float32" else "float16"
+        self.kv_bytes_per_token = spec.layers * 2 * spec.kv_heads * spec.head_dim * np.dtype(self.kv_dtype).itemsize
+
+    def matrix_bytes(self, outputs: int, inputs: int) -> int:
+        return outputs * inputs * TORCH_DTYPES[self._spec.dtype].itemsize
+
+    def vector(self, values: Tensor) -> Tensor:
+        return values.float()
+
+    def matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        return Matrix(weight, None if bias is None else bias.float())
+
+    def gated_matrix(self, gate: Tensor, up: Tensor, gate_bias: Tensor | None, up_bias: Tensor | None) -> Matrix:
+        bias = None if gate_bias is None or up_bias is None else torch.cat([gate_bias, up_bias])
+        return self.matrix(torch.cat([gate, up]), bias)
+
+    def allocate_kv(self, pages: int) -> None:
+        shape = (self._spec.layers, 2, pages * self._page_size, self._spec.kv_heads, self._spec.head_dim)
+        self._kv = torch.from_numpy(lazy_zeros(shape, np.dtype(self.kv_dtype).type))
+
+    def embed(self, table: Matrix) -> Tensor:
+        return table.weight[self._step.tokens].float()
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        blocks = matrix.weight.split(max(_WIDENED_AT_ONCE // x.shape[1], 1))
+        y = torch.cat([x @ block.float().T for block in blocks], dim=1)
+        if matrix.bias is not None:
+            y += matrix.bias
+        return y if residual is None else y + residual
+
+    def swiglu(self, x: Tensor, gated: Matrix) -> Tensor:
+        gate, up = self.linear(x, gated).chunk(2, dim=1)
+        return functional.silu(gate) * up
+
+    def attention(self, qkv: Tensor, layer: Attention, *, outputs_only: bool = False) -> Tensor:
+        spec, step = self._spec, self._step
+        q, k, v = qkv.unflatten(1, (-1, spec.head_dim)).split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+        if layer.q_norm is not None:
+            q = self.rms_norm(q, layer.q_norm, layer.norm_eps)
+        if layer.k_norm is not None:
+            k = self.rms_norm(k, layer.k_norm, layer.norm_eps)
+        q, k = _rotate(q, step.positions, layer.rotary), _rotate(k, step.positions, layer.rotary)
+        kv = self._kv[layer.layer]
+        kv[:, step.cells] = torch.stack([k, v]).to(kv.dtype)
+        queries = q.split([count for count, _ in step.rows])
+        mixed = [_attend(row, *kv[:, cells].float()) for row, (_, cells) in zip(queries, step.rows, strict=True)]
+        y = torch.cat(mixed).flatten(1)
+        return self.outputs(y) if outputs_only else y
+
+    def outputs(self, x: Tensor) -> Tensor:
+        return x[self._step.outputs]
+
+    def compile(self, forward: Callable[[], Tensor]) -> Callable[[Batch], Tensor]:
+        def run(batch: Batch) -> Tensor:
+            self._step = self._look_up(batch)
+            return forward()
+
+        return run
+
+    def _look_up(self, batch: Batch) -> _Step:
+        positions, cells, rows = [], [], []
+        for slot, start, count in zip(batch.slots.tolist(), batch.starts.tolist(), batch.counts.tolist(), strict=True):
+            sequence = torch.arange(start + count)
+            pages = torch.from_numpy(batch.page_table[slot])[sequence // self._page_size]
+            where = pages * self._page_size + sequence % self._page_size
+            positions.append(sequence[start:])
+            cells.append(where[start:])
+            rows.append((count, where))
+        tokens, outputs = torch.from_numpy(batch.tokens), torch.from_numpy(batch.outputs)
+        return _Step(tokens, torch.cat(positions), outputs, torch.cat(cells), rows)
+
+    def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
+        return self.linear(hidden, head)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Ints:
+        settings = zip(*(column.tolist() for column in draws), strict=True)
+        return np.array([_draw(row, *setting) for row, setting in zip(logits, settings, strict=True)], np.int32)
+
+    def logprobs(self, logits: Tensor, ids: Ints, top: int) -> Scores:
+        logprobs = logits.log_softmax(dim=1)
+        top_ids = torch.stack([_likeliest(row, top) for row in logits])
+        of_ids = logprobs.gather(1, torch.from_numpy(ids).long())
+        return Scores(of_ids.numpy(), top_ids.int().numpy(), logprobs.gather(1, top_ids).numpy())
+
+
+def gumbel_noise(key: int, vocab_size: int) -> Tensor:
+    h = np.uint32(key) + np.arange(vocab_size, dtype=np.uint32) * np.uint32(0x9E3779B9)
+    h = (h ^ h >> 16) * np.uint32(0x7FEB352D)
+    h = (h ^ h >> 15) * np.uint32(0x846CA68B)
+    h = h ^ h >> 16
+    v = (torch.from_numpy((h >> 1).astype(np.float32)) * 2**-31).clamp(2**-32, 1 - 2**-24)
+    return -torch.log(-torch.log1p(-v))
+
+
+def _rotate(x: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
+    angles = positions.float()[:, None, None] * rotary.inverse_frequencies
+    cos, sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
+    a, b = x.chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """The queries are those of the last positions. All are [positions, heads, head_dim]."""
+    end, mixed = len(keys) - len(queries), []
+    for block in queries.split(_QUERIES_AT_ONCE):
+        start, end = end, end + len(block)
+        visible = torch.arange(end) <= torch.arange(start, end)[:, None]
+        q, k, v = (x.transpose(0, 1)[None] for x in (block, keys[:end], values[:end]))
+        mixed.append(functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1))
+    return torch.cat(mixed)
+
+
+def _draw(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float, key: int) -> int:
+    largest = logits.max()
+    if not largest.isfinite():
+        return FAILED
+    if temperature == 0:
+        return int(logits.argmax())
+    z = (logits - largest) / temperature
+    p = z.softmax(0)
+    scores = (z + gumbel_noise(key, len(z))).masked_fill(z.exp() < min_p, -torch.inf)
+    while True:
+        token = int(scores.argmax())
+        likelier = logits > logits[token]
+        if (top_k == 0 or likelier.sum() < top_k) and (top_p == 1 or (p * likelier).sum() < top_p):
+            return token
+        scores.masked_fill_(~likelier, -torch.inf)
+
+
+def _likeliest(logits: Tensor, count: int) -> Tensor:
+    """torch.topk orders ties as it pleases, so it only finds the threshold."""
+    if count == 0:
+        return torch.empty(0, dtype=torch.long)
+    ids = (~(logits < logits.topk(count).values[-1])).nonzero()[:, 0]
+    return ids[logits[ids].argsort(descending=True, stable=True)[:count]]

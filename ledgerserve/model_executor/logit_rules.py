@@ -1,0 +1,55 @@
+"""What one sequence does to its logits before it draws: penalties, then bias, then masks.
+
+Everything follows from the sequence's tokens, so a sequence that rejoins after a retraction loses nothing.
+"""
+
+import numpy as np
+import torch
+
+from ledgerserve.model_executor.backends.base import Ints
+from ledgerserve.model_executor.grammars import Grammars, Matcher
+from ledgerserve.protocol.sampling import Sampling
+
+_LEAST_REPETITION_PENALTY = 1e-20  # Dividing by less could overflow float32.
+
+
+def edits_logits(sampling: Sampling) -> bool:
+    return bool(
+        sampling.repetition_penalty != 1
+        or sampling.frequency_penalty
+        or sampling.presence_penalty
+        or sampling.logit_bias
+        or sampling.min_new_tokens
+        or sampling.grammar is not None
+    )
+
+
+class LogitRules:
+    def __init__(self, sampling: Sampling, prompt_len: int, grammars: Grammars) -> None:
+        self._sampling, self._prompt_len = sampling, prompt_len
+        self._biased = torch.tensor(list(sampling.logit_bias), dtype=torch.long)
+        self._biases = torch.tensor(list(sampling.logit_bias.values()), dtype=torch.float32)
+        self._stops = torch.tensor(sorted(sampling.stop_token_ids), dtype=torch.long)
+        grammar = sampling.grammar
+        self._matcher = None if grammar is None else Matcher(grammars.get(grammar), sampling.stop_token_ids)
+
+    def apply(self, logits: torch.Tensor, tokens: Ints) -> None:
+        """Edits one row in place; `tokens` is the prompt and all output. Raises DeadGrammarError."""
+        sampling, output = self._sampling, tokens[self._prompt_len :]
+        if sampling.repetition_penalty != 1:
+            penalty, seen = max(sampling.repetition_penalty, _LEAST_REPETITION_PENALTY), torch.from_numpy(tokens)
+            values = logits[seen]
+            logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
+        if sampling.frequency_penalty or sampling.presence_penalty:
+            said, counts = np.unique(output, return_counts=True)
+            penalties = counts * sampling.frequency_penalty + sampling.presence_penalty
+            logits[torch.from_numpy(said)] -= torch.from_numpy(penalties.astype(np.float32))
+        if sampling.logit_bias:
+            logits[self._biased] += self._biases
+        # Masks are added, not assigned, so that a NaN under one still fails the row.
+        may_stop = len(output) >= sampling.min_new_tokens
+        if self._matcher is not None:
+            allowed = self._matcher.allowed(output, may_stop=may_stop)
+            logits += torch.from_numpy(np.where(allowed, np.float32(0), np.float32(-np.inf)))
+        elif not may_stop and len(self._stops) < len(logits):
+            logits[self._stops] -= torch.inf

@@ -1,0 +1,53 @@
+"""Rotary frequencies. They are computed in float32, as in training: far positions magnify a change in the last bit."""
+
+import math
+
+import torch
+
+from ledgerserve.protocol.model_spec import Rope
+
+
+def rotary_frequencies(rope: Rope, head_dim: int) -> tuple[torch.Tensor, float]:
+    """The angle per position of each pair in a head, and the factor on cos and sin."""
+    plain = 1.0 / rope.rope_theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+    match rope.rope_type:
+        case "default" | "dynamic":  # Dynamic scaling changes nothing within the context that we allow.
+            return plain, 1.0
+        case "linear":
+            return plain / rope.factor, 1.0
+        case "llama3":
+            return _slow_down(plain, rope.factor, _llama3_share(plain, rope)), 1.0
+        case "yarn":
+            return _slow_down(plain, rope.factor, _yarn_share(head_dim, rope)), _yarn_scale(rope)
+    raise AssertionError(f"read_model_spec let the rope type {rope.rope_type} through")
+
+
+def _slow_down(plain: torch.Tensor, factor: float, share: torch.Tensor) -> torch.Tensor:
+    """Pairs that turn often within the trained context keep their speed (share 0); the slowest are stretched (1)."""
+    share = share.clamp(0, 1)
+    return plain * (1 - share) + plain / factor * share
+
+
+def _llama3_share(plain: torch.Tensor, rope: Rope) -> torch.Tensor:
+    turns = plain * (rope.original_max_position_embeddings / math.tau)
+    return (rope.high_freq_factor - turns) / max(rope.high_freq_factor - rope.low_freq_factor, 1e-9)
+
+
+def _yarn_share(head_dim: int, rope: Rope) -> torch.Tensor:
+    def pair_that_makes(turns: float) -> float:
+        return head_dim / 2 * math.log(rope.original_max_position_embeddings / (turns * math.tau), rope.rope_theta)
+
+    first, last = pair_that_makes(rope.beta_fast), pair_that_makes(rope.beta_slow)
+    if rope.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_dim - 1)
+    return (torch.arange(head_dim // 2, dtype=torch.float32) - first) / (last - first or 1e-3)
+
+
+def _yarn_scale(rope: Rope) -> float:
+    if rope.attention_factor is not None:
+        return rope.attention_factor
+    growth = 0.1 * math.log(max(rope.factor, 1.0))
+    if rope.mscale and rope.mscale_all_dim:
+        return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
+    return 1 + growth

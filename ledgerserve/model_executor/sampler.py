@@ -1,0 +1,93 @@
+"""From logits to each sequence's next token. Only sequences with rules or logprobs cost any Python of their own."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ledgerserve.model_executor.backends.base import FAILED, Backend, Draws, Ints, noise_keys, noise_stream
+from ledgerserve.model_executor.grammars import DeadGrammarError, Grammars
+from ledgerserve.model_executor.logit_rules import LogitRules, edits_logits
+from ledgerserve.model_executor.scoring import NOT_FINITE, score
+from ledgerserve.protocol.sampling import Logprobs, Sampling
+from ledgerserve.protocol.step import Join
+
+# Below these, sampling is greedy. With the cap, they keep every setting a normal float32.
+_LEAST_TEMPERATURE, _LEAST_TOP_P, _MOST_TEMPERATURE = 1e-5, 1e-9, 1e30
+
+
+class Sampled(NamedTuple):
+    """The dictionaries are keyed by row of the logits."""
+
+    tokens: Ints
+    logprobs: dict[int, Logprobs]
+    failures: dict[int, str]
+
+
+class Sampler:
+    def __init__(self, backend: Backend[Any, Any], grammars: Grammars, histories: Ints, vocab_size: int) -> None:
+        """`histories` holds each slot's tokens. The sampler appends to it."""
+        self._backend, self._grammars, self._histories, self._vocab_size = backend, grammars, histories, vocab_size
+        slots = len(histories)
+        self._temperature, self._top_p, self._min_p = np.zeros((3, slots), np.float32)
+        self._top_k, self._streams = np.zeros(slots, np.int32), np.zeros(slots, np.uint64)
+        self._no_keys = np.zeros(slots, np.uint32)
+        self._random: set[int] = set()
+        self._rules: dict[int, LogitRules] = {}
+        self._reporting: dict[int, Sampling] = {}
+
+    def join(self, join: Join) -> None:
+        slot, sampling = join.slot, join.sampling
+        greedy = sampling.temperature < _LEAST_TEMPERATURE or sampling.top_k == 1 or sampling.top_p < _LEAST_TOP_P
+        self._temperature[slot] = 0 if greedy else min(sampling.temperature, _MOST_TEMPERATURE)
+        self._top_k[slot] = sampling.top_k if sampling.top_k < self._vocab_size else 0
+        self._top_p[slot], self._min_p[slot] = sampling.top_p, sampling.min_p
+        if not greedy:
+            self._random.add(slot)
+            self._streams[slot] = noise_stream(sampling.seed, sampling.choice)
+        if edits_logits(sampling):
+            self._rules[slot] = LogitRules(sampling, join.prompt_len, self._grammars)
+        if sampling.logprobs:
+            self._reporting[slot] = sampling
+
+    def vacate(self, slot: int) -> None:
+        self._random.discard(slot)
+        self._rules.pop(slot, None)
+        self._reporting.pop(slot, None)
+
+    def sample(self, logits: torch.Tensor, slots: Ints, positions: Ints) -> Sampled:
+        """Row i gives the token at `positions[i]` of `slots[i]`. The logits are used up."""
+        reported = _rows_in(self._reporting, slots)
+        untouched = logits[reported] if reported else logits
+        failures = {}
+        for row in _rows_in(self._rules, slots):
+            try:
+                self._rules[slots[row]].apply(logits[row], self._histories[slots[row], : positions[row]])
+            except DeadGrammarError as error:
+                failures[row] = str(error)
+        tokens = self._backend.sample(logits, self._draws(slots, positions))
+        if FAILED in tokens.tolist():
+            failures |= dict.fromkeys(np.flatnonzero(tokens == FAILED).tolist(), NOT_FINITE)
+            # A step that is already planned may feed this token to the model, so it must be a real one.
+            tokens = np.maximum(tokens, 0)
+        self._histories[slots, positions] = tokens
+        logprobs = {}
+        if reported:
+            samplings = [self._reporting[slots[row]] for row in reported]
+            scores = score(self._backend, untouched, tokens[reported].tolist(), samplings)
+            logprobs = {row: one for row, one in zip(reported, scores, strict=True) if one and row not in failures}
+        return Sampled(tokens, logprobs, failures)
+
+    def _draws(self, slots: Ints, positions: Ints) -> Draws:
+        keys = noise_keys(self._streams.take(slots), positions) if self._random else self._no_keys[: len(slots)]
+        return Draws(
+            self._temperature.take(slots),
+            self._top_k.take(slots),
+            self._top_p.take(slots),
+            self._min_p.take(slots),
+            keys,
+        )
+
+
+def _rows_in(by_slot: dict[int, Any], slots: Ints) -> list[int]:
+    return [row for row, slot in enumerate(slots.tolist()) if slot in by_slot] if by_slot else []

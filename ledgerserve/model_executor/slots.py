@@ -1,0 +1,34 @@
+"""Each admitted sequence's tokens and page table, and the batches that are cut from them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ledgerserve.model_executor.backends.base import Batch, Ints
+from ledgerserve.model_executor.host_memory import lazy_zeros
+from ledgerserve.protocol.step import PageRun, StepPlan
+
+
+class Slots:
+    def __init__(self, slots: int, longest: int, page_size: int) -> None:
+        # One more, for the token that the last position samples.
+        self.tokens = lazy_zeros((slots, longest + 1), np.int32)
+        self._page_table = lazy_zeros((slots, longest // page_size + 1), np.int32)
+
+    def fill(self, slot: int, tokens: Sequence[int]) -> None:
+        self.tokens[slot, : len(tokens)] = tokens
+
+    def map_pages(self, run: PageRun) -> None:
+        self._page_table[run.slot, run.index : run.index + len(run.pages)] = run.pages
+
+    def batch(self, plan: StepPlan) -> Batch:
+        """Its outputs are the last tokens of the rows that sample."""
+        slots, starts, counts = np.array((plan.slots, plan.starts, plan.counts), np.int32)
+        ends = counts.cumsum(dtype=np.int32)
+        if ends[-1] == len(slots):
+            tokens = self.tokens[slots, starts]
+        else:
+            positions = np.arange(ends[-1]) + (starts + counts - ends).repeat(counts)
+            tokens = self.tokens[slots.repeat(counts), positions]
+        outputs: Ints = ends - 1 if all(plan.samples) else ends[plan.samples] - 1
+        return Batch(tokens, slots, starts, counts, outputs, self._page_table)

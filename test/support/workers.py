@@ -1,0 +1,84 @@
+"""Drives a real worker without a scheduler."""
+
+import random
+from dataclasses import dataclass, field
+
+from ledgerserve.model_executor.worker import Worker
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.model_spec import read_model_spec
+from ledgerserve.protocol.sampling import Sampling
+from ledgerserve.protocol.step import Join, PageRun, StepPlan
+
+BACKENDS = ("reference", "cpu")
+
+
+def load_worker(folder, backend="auto", progress=lambda done, total: None, **settings):
+    config = Config(**{"kernel_backend": backend, "max_total_tokens": 8192, "cpu_threads": 2} | settings)
+    return Worker(config, read_model_spec(folder, config), folder, folder, progress)
+
+
+def random_tokens(count, seed=0, below=300):
+    return random.Random(seed).choices(range(3, below), k=count)
+
+
+@dataclass
+class Job:
+    prompt: list[int]
+    new_tokens: int = 1
+    sampling: Sampling = field(default_factory=Sampling)
+    score_from: int | None = None
+
+
+@dataclass
+class Outcome:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    failure: str | None = None
+
+
+def run_jobs(worker, jobs, *, chunk=512, page_size=16, rejoin_after=None):
+    """Runs all jobs at once on shuffled pages, each row taking at most `chunk` tokens a step.
+
+    With `rejoin_after`, a job starts again from its tokens once it has that many, as after a retraction.
+    """
+    free = random.Random(len(jobs)).sample(range(worker.info.kv_pages), worker.info.kv_pages)
+    outcomes, joins, runs = [Outcome() for _ in jobs], [], []
+    for slot, job in enumerate(jobs):
+        joins.append(Join(slot, job.prompt, len(job.prompt), job.sampling, job.score_from or len(job.prompt)))
+        pages = -(-(len(job.prompt) + job.new_tokens) // page_size)
+        runs.append(PageRun(slot, 0, [free.pop() for _ in range(pages)]))
+    tables, cursors = list(runs), dict.fromkeys(range(len(jobs)), 0)
+    while cursors:
+        slots, starts = list(cursors), list(cursors.values())
+        left = [len(jobs[slot].prompt) + len(outcomes[slot].tokens) - cursors[slot] for slot in slots]
+        samples = [n <= chunk and jobs[slot].new_tokens > 0 for slot, n in zip(slots, left, strict=True)]
+        plan = StepPlan(joins, runs, slots, starts, [min(n, chunk) for n in left], samples)
+        result, joins, runs = worker.launch(plan).wait(), [], []
+        for row, slot in enumerate(slots):
+            job, outcome = jobs[slot], outcomes[slot]
+            cursors[slot] += plan.counts[row]
+            _record(outcome, result, row, samples[row])
+            stopped = samples[row] and result.tokens[row] in job.sampling.stop_token_ids
+            if outcome.failure or stopped or (left[row] <= chunk and len(outcome.tokens) == job.new_tokens):
+                worker.vacate([slot])
+                del cursors[slot]
+            elif samples[row] and len(outcome.tokens) == rejoin_after:
+                worker.vacate([slot])
+                joins.append(Join(slot, job.prompt + outcome.tokens, len(job.prompt), job.sampling, len(job.prompt)))
+                runs.append(PageRun(slot, 0, tables[slot].pages[::-1]))
+                cursors[slot] = 0
+    return outcomes
+
+
+def run_job(worker, job, **options):
+    return run_jobs(worker, [job], **options)[0]
+
+
+def _record(outcome, result, row, sampled):
+    outcome.failure = result.failures.get(row)
+    outcome.prompt_logprobs += result.prompt_logprobs.get(row, [])
+    if sampled and not outcome.failure:
+        outcome.tokens.append(result.tokens[row])
+        if row in result.logprobs:
+            outcome.logprobs.append(result.logprobs[row])
