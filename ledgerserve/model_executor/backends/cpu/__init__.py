@@ -1,0 +1,5 @@
+"""The cpu back end: our own vector kernels and threads. docs/cpu.md says how they work."""
+
+from ledgerserve.model_executor.backends.cpu.backend import CpuBackend
+
+__all__ = ["CpuBackend"]

@@ -1,0 +1,37 @@
+// The kernels for AVX2 with FMA and F16C: Haswell, Zen and later. kernels/vector.h says what is defined here.
+#include "kernels.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+LS_BEGIN_TARGET("avx2,fma,f16c")
+namespace ledgerserve::avx2 {
+
+constexpr int kLanes = 8, kTileRows = 6, kInt8TileRows = 4, kInt8Offset = 0;
+#include "kernels/vector.h"
+
+LS_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+LS_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+LS_INLINE Floats from_halves(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
+LS_INLINE Halves to_halves(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+LS_INLINE Ints dot4(Ints sums, Ints weights, Ints x) {
+  // The first factor must be unsigned. An offset would saturate the 16-bit pairs, so its sign moves to the second.
+  const __m256i w = __m256i(weights);
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(__m256i(x), w));
+  return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+
+#include "kernels/all.h"
+
+}  // namespace ledgerserve::avx2
+LS_END_TARGET
+#endif
+
+const ledgerserve::Kernels* ledgerserve::avx2_kernels() {
+#if defined(__x86_64__)
+  // Every processor with these two has F16C, which older compilers cannot ask for.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return &avx2::kKernels;
+#endif
+  return nullptr;
+}

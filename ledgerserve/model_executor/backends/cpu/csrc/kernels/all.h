@@ -1,0 +1,10 @@
+// Every kernel. This folder is included once for each instruction set, inside that one's namespace.
+#include "math.h"
+#include "prefetch.h"
+#include "weights.h"
+#include "linear.h"
+#include "kv.h"
+#include "attention.h"
+#include "sampling.h"
+
+constexpr Kernels kKernels{matrix_bytes, pack, embed, norm, linear, store_kv, attend, sample, logprobs};

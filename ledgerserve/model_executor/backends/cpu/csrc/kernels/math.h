@@ -1,0 +1,86 @@
+// Functions of vectors and of single rows, and the norm operation.
+
+// These two leave their result in every lane.
+template <int kDistance = kLanes / 2>
+LS_INLINE Floats sum_lanes(Floats v) {
+  v += swap_lanes<kDistance>(v);
+  if constexpr (kDistance > 1) v = sum_lanes<kDistance / 2>(v);
+  return v;
+}
+
+template <int kDistance = kLanes / 2>
+LS_INLINE Floats max_lanes(Floats v) {
+  v = max(v, swap_lanes<kDistance>(v));
+  if constexpr (kDistance > 1) v = max_lanes<kDistance / 2>(v);
+  return v;
+}
+
+// The registers of a tile: a pair of vectors for each of its rows.
+template <int kRows>
+using Sums = Floats[kRows][2];
+
+LS_INLINE void add_product(Floats (&sums)[2], float x, Floats first, Floats second) {
+  sums[0] = fma(splat(x), first, sums[0]);
+  sums[1] = fma(splat(x), second, sums[1]);
+}
+
+// A float of moderate size plus this one is rounded to an integer, which then lies in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+// For x <= 88, within 3e-7; exactly 1 at 0, and NaN for NaN. Below -64 it is 0, because products with anything smaller
+// would be subnormal, and those take a hundred times as long.
+LS_INLINE Floats exp(Floats x) {
+  const Floats rounded = fma(x, splat(1.44269504f), splat(kRounder + 127));
+  const Floats n = rounded - (kRounder + 127);
+  const Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));  // x - n * ln 2, in two parts.
+  Floats p = splat(8.29031e-3f);
+  p = fma(p, r, splat(4.18979e-2f));
+  p = fma(p, r, splat(1.666764e-1f));
+  p = fma(p, r, splat(4.999915e-1f));
+  p = fma(p, r, splat(9.999997e-1f));
+  p = fma(p, r, splat(1));
+  return x < -64.0f ? Floats{} : p * Floats(Words(rounded) << 23);
+}
+
+LS_INLINE Floats silu(Floats x) { return x / (1.0f + exp(-max(splat(-64), x))); }
+
+// A row as its norm leaves it, to be read a vector at a time. Past its end it reads as zeros.
+class NormedRow {
+ public:
+  NormedRow(const float* x, int width, Norm norm) : x_(x), weight_(norm.weight), width_(width) {
+    if (!weight_) return;
+    Floats squares{};
+    for (int i = 0; i < width; i += kLanes) {
+      const Floats v = load_first(x + i, width - i);
+      squares = fma(v, v, squares);
+    }
+    scale_ = 1 / std::sqrt(sum_lanes(squares)[0] / width + norm.eps);
+  }
+
+  LS_INLINE Floats at(int i) const {
+    const Floats v = load_first(x_ + i, width_ - i);
+    return weight_ ? v * scale_ * load_first(weight_ + i, width_ - i) : v;
+  }
+
+ private:
+  const float *x_, *weight_;
+  int width_;
+  float scale_ = 1;
+};
+
+// Operations that are cheap for each row give a task this many.
+constexpr int kTaskRows = 16;
+
+template <class Body>
+void for_each_row(Pool& pool, int rows, const Body& body) {
+  pool.run(ceil_div(rows, kTaskRows), [&](int task, int) {
+    for (int row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row) body(row);
+  });
+}
+
+void norm(Pool& pool, const Op& op, int rows) {
+  for_each_row(pool, rows, [&](int row) {
+    const NormedRow x(op.input[row], op.width, op.norm);
+    for (int i = 0; i < op.width; i += kLanes) store(op.result[row] + i, x.at(i));
+  });
+}

@@ -1,0 +1,73 @@
+// Vectors of kLanes elements. Arithmetic, comparison and ?: come from the compiler; a cast keeps the bits.
+//
+// The file that includes this one defines, before it:
+//   kLanes
+//   kTileRows, kInt8TileRows    how many rows of two-vector sums its registers hold
+//   kInt8Offset                 what dot4 wants added to each weight
+// and after it:
+//   fma(a, b, c)                a * b + c
+//   max(a, b)                   a > b ? a : b
+//   from_halves, to_halves      to_halves is given only values within the range of a half, or NaN
+//   dot4(sums, weights, x)      adds to each lane the products of its four bytes
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
+
+constexpr int kPair = 2 * kLanes;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+template <class V = Floats>
+LS_INLINE V load(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V>
+LS_INLINE void store(void* to, V v) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+LS_INLINE Floats splat(float x) { return x - Floats{}; }
+LS_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+LS_INLINE Ints lane_numbers() {
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(kNumbers);
+}
+
+// For the ends of rows: touches only the first `count` elements, or all of them if there are more.
+template <class V = Floats, class T>
+LS_INLINE V load_first(const T* from, int count, V rest = V{}) {
+  if (__builtin_expect(count >= kLanes, 1)) return load<V>(from);
+  T lanes[kLanes];
+  store(lanes, rest);
+  for (int i = 0; i < count; ++i) lanes[i] = from[i];
+  return load<V>(lanes);
+}
+
+template <class V, class T>
+LS_INLINE void store_first(T* to, int count, V v) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(to, v);
+  T lanes[kLanes];
+  store(lanes, v);
+  for (int i = 0; i < count; ++i) to[i] = lanes[i];
+}
+
+template <int kDistance, int... kLane>
+LS_INLINE Floats swap_lanes(Floats v, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(v, v, (kLane ^ kDistance)...);
+#else
+  return __builtin_shuffle(v, Ints{(kLane ^ kDistance)...});
+#endif
+}
+
+// Lane i trades places with lane i ^ kDistance.
+template <int kDistance>
+LS_INLINE Floats swap_lanes(Floats v) {
+  return swap_lanes<kDistance>(v, std::make_integer_sequence<int, kLanes>{});
+}

@@ -1,0 +1,80 @@
+// The threads that run a job's tasks, and their scratch memory.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace ledgerserve {
+
+// Each thread works through its own contiguous share of the tasks, then steals from the ends of the others'. A job
+// ends when its tasks are done, not when every thread has reported, so a thread that sleeps or has lost its core holds
+// up nothing but the one task that it may have begun. One caller at a time, who works as thread 0.
+class Pool {
+ public:
+  explicit Pool(int threads);
+  ~Pool();
+
+  int threads() const { return static_cast<int>(seats_.size()); }
+
+  // The first task of a thread's share. The share ends where the next thread's begins.
+  int share(int tasks, int thread) const { return static_cast<int>(int64_t{tasks} * thread / threads()); }
+
+  // Calls body(task, thread) once for each task, in any order. The body must not throw.
+  template <class Body>
+  void run(int tasks, const Body& body) {
+    run(tasks, &body, [](const void* b, int task, int thread) { (*static_cast<const Body*>(b))(task, thread); });
+  }
+
+  // Between jobs: gives every thread at least this much scratch, aligned to a cache line.
+  void reserve_scratch(size_t bytes);
+  char* scratch(int thread) const { return reinterpret_cast<char*>(scratch_ + thread * scratch_lines_); }
+
+ private:
+  using Call = void (*)(const void* body, int task, int thread);
+
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  // Unclaimed tasks: the first in the low half, the end in the high half. Two lines, as they are prefetched in pairs.
+  struct alignas(128) Seat {
+    std::atomic<uint64_t> tasks{0};
+  };
+
+  // Waits by spinning briefly and then sleeping.
+  class Signal {
+   public:
+    template <class Ready>
+    void wait(const Ready& ready);
+    void notify();
+
+   private:
+    std::atomic<int> sleepers_{0};
+    std::mutex mutex_;
+    std::condition_variable woken_;
+  };
+
+  void run(int tasks, const void* body, Call call);
+  void serve(int thread);
+  void work(int thread);
+  int claim(int seat, bool own);
+  void stop();
+
+  std::vector<Seat> seats_;
+  std::vector<std::thread> workers_;
+  Line* scratch_ = nullptr;
+  size_t scratch_lines_ = 0;
+
+  alignas(128) std::atomic<uint64_t> posted_{0};  // Counts the jobs.
+  std::atomic<bool> stopping_{false};
+  const void* body_ = nullptr;
+  Call call_ = nullptr;
+  alignas(128) std::atomic<int> unfinished_{0};
+  alignas(128) Signal started_, finished_;
+};
+
+}  // namespace ledgerserve
