@@ -12,8 +12,8 @@ from ledgerserve.protocol.errors import RequestError
 from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.server.client import SchedulerClient
 from ledgerserve.server.generation import Generation
-from ledgerserve.server.limits import MAX_PROMPTS, MAX_SEQUENCES
-from ledgerserve.server.prepare import Preparer, read_sampling_defaults
+from ledgerserve.server.limits import MAX_SEQUENCES
+from ledgerserve.server.prepare import Preparer, check_size, read_sampling_defaults
 from ledgerserve.server.stream import Stream
 from ledgerserve.server.tokenizer import Tokenizer
 
@@ -25,8 +25,17 @@ _ORDINARY_CHARS = 2**16
 
 class Frontend:
     def __init__(
-        self, config: Config, spec: ModelSpec, model_folder: Path, tokenizer: Tokenizer, client: SchedulerClient
+        self,
+        config: Config,
+        spec: ModelSpec,
+        model_folder: Path,
+        tokenizer: Tokenizer,
+        client: SchedulerClient,
+        *,
+        bounded: bool = True,
     ) -> None:
+        """`bounded` False lifts the limits on a request's size, which only protect one client from another."""
+        self.bounded = bounded
         self.config, self.spec, self.tokenizer, self.client = config, spec, tokenizer, client
         self.sampling_defaults = read_sampling_defaults(config, model_folder)
         self._seeds = random.Random(config.random_seed)
@@ -40,16 +49,21 @@ class Frontend:
 
     async def generate(self, requests: Sequence[Generation], *, streaming: bool) -> Stream:
         """Validates and submits all the prompts or none. Raises RequestError or UnavailableError."""
-        _check_counts(requests)
+        if self.bounded:
+            _check_counts(requests)
         preparer, seeds = self.preparer, [self._seeds.getrandbits(64) for _ in requests]
         for request in requests:
             if isinstance(request.prompt, str):
                 preparer.refuse_hopeless(len(request.prompt), request.name("prompt"))
         prompts = await self.run_sized(sum(map(_cost_in_chars, requests)), lambda: preparer.prepare(requests, seeds))
+        if self.bounded:
+            check_size(prompts)
         for prompt in prompts:
             if prompt.rid in self._live:
                 raise RequestError(f"A request with the `rid` {prompt.rid!r} is still running. Use another.", "rid")
-        stream = Stream(prompts, self.tokenizer, self.client, streaming=streaming, on_end=self._forget)
+        stream = Stream(
+            prompts, self.tokenizer, self.client, streaming=streaming, bounded=self.bounded, on_end=self._forget
+        )
         self._live.update((prompt.rid, stream) for prompt in prompts)
         return stream
 
@@ -74,11 +88,6 @@ class Frontend:
 
 
 def _check_counts(requests: Sequence[Generation]) -> None:
-    if not requests:
-        raise RequestError("There is no prompt. Give at least one.", "prompt")
-    if len(requests) > MAX_PROMPTS:
-        param = requests[0].name("prompt")
-        raise RequestError(f"`{param}` holds {len(requests)} prompts, and the limit is {MAX_PROMPTS}. Split it.", param)
     if (sequences := sum(request.n for request in requests)) > MAX_SEQUENCES:
         param = requests[0].name("n")
         raise RequestError(f"Prompts times `{param}` is {sequences}, and the limit is {MAX_SEQUENCES}.", param)

@@ -48,6 +48,7 @@ class Generation:
     token_ids_logprob: Sequence[int] = ()
     score_from: int | None = None  # Prompt tokens from this position on are scored too.
 
+    stream_interval: int = 1  # The fewest tokens in a streamed delta, but for the last.
     rid: str | None = None  # What /abort_request knows it by. The prompts of one request may share one.
     priority: int | None = None
     cache_salt: str | None = None
@@ -86,6 +87,13 @@ class Delta(msgspec.Struct, gc=False):
     completion_tokens: int  # So far.
     cached_tokens: int
     finish: Finish | None  # In the choice's last delta.
+
+    def logprob_count(self) -> int:
+        """How many logprobs a dialect has to write out, at most."""
+        scores = self.scores or self.prompt_scores
+        if not scores:
+            return 0
+        return (len(self.scores) + len(self.prompt_scores)) * (1 + len(scores[-1].top) + len(scores[-1].of_token_ids))
 
 
 class Usage(msgspec.Struct, gc=False):

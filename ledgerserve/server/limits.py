@@ -1,23 +1,29 @@
 """The stated limits on a request, and the field types that carry them into every dialect's body."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta
 
+from ledgerserve.protocol.errors import RequestError
+
 MAX_BODY_BYTES = 32 * 2**20
+MAX_BODY_SILENCE_S = 60
 MAX_JSON_DEPTH = 128
 MAX_JSON_CONTAINERS = 2**18
 MAX_N = 128
 MAX_PROMPTS = 1024
 MAX_SEQUENCES = 2048  # Prompts times n.
 MAX_REQUEST_VALUES = 2**24  # Prompt tokens, bias entries and grammar bytes, summed over the sequences.
+MAX_LOGPROBS = 2**22  # Alternatives included: of a request's prompts, and of an output that is not streamed.
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 MAX_STOP_REGEXES = 16
 MAX_STOP_REGEX_REPEATS = 10_000  # The product of a pattern's counted repeats.
 MAX_LISTED_IDS = 1024
 MAX_TOP_LOGPROBS = 128
+MAX_OPENAI_TOP_LOGPROBS = 20
 MAX_TOKENIZE_CHARS = 2**21  # Or what could fit the context, if that is more.
+MAX_DETOKENIZE_TOKENS = 2**20  # Or the context length, if that is more.
 MAX_UNREAD_VALUES = 2**18  # Tokens and logprobs that a streaming client has left unread.
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -34,7 +40,14 @@ LogitBias = dict[str, Annotated[float, Meta(ge=-100, le=100)]]
 Seed = Annotated[int, Meta(description="At most 64 bits, signed or not.")]
 Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+OpenAITopLogprobs = Annotated[int, Meta(ge=0, le=MAX_OPENAI_TOP_LOGPROBS)]
 Label = Annotated[str, Meta(max_length=1024)]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
 Stops = Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
 StopRegexes = Stop | Annotated[list[Stop], Meta(max_length=MAX_STOP_REGEXES)]
+Unsupported = Annotated[Any, Meta(description="Not supported: refused unless it is null, false or empty.")]
+
+
+def check_prompt_count(count: int, param: str) -> None:
+    if count > MAX_PROMPTS:
+        raise RequestError(f"`{param}` holds {count} prompts, and the limit is {MAX_PROMPTS}. Split it.", param)

@@ -83,19 +83,18 @@ class Preparer:
         """Of prompt and output together."""
         return min(self.spec.context_length, self.pool_tokens)
 
+    @property
+    def end_token_ids(self) -> frozenset[int]:
+        """A chat fine-tune often names its end of turn only in the tokenizer's files."""
+        own = self.tokenizer.eos_token_id
+        return frozenset(self.spec.eos_token_ids) | ({own} if own is not None and own < self.spec.vocab_size else set())
+
     def prepare(self, requests: Sequence[Generation], fresh_seeds: Sequence[int]) -> list[Prepared]:
-        prompts, values = [], 0
+        prompts = []
         for request, fresh_seed in zip(requests, fresh_seeds, strict=True):
             sampling = self._sampling(request, fresh_seed)
             stops = Stops(_listed(request.stop), _listed(request.stop_regex), request.name("stop_regex"))
             tokens = self._tokens(request)
-            values += request.n * (len(tokens) + len(sampling.logit_bias) + len(sampling.grammar or ""))
-            if values > limits.MAX_REQUEST_VALUES:
-                raise RequestError(
-                    f"Over all its choices the request holds more than {limits.MAX_REQUEST_VALUES} prompt tokens, "
-                    "bias entries and grammar bytes. Split it.",
-                    request.name("prompt"),
-                )
             max_new_tokens = self._output_limit(request, len(tokens))
             prompts.append(Prepared(request, request.rid or uuid.uuid4().hex, tokens, max_new_tokens, sampling, stops))
         return prompts
@@ -198,8 +197,27 @@ class Preparer:
     def _stop_token_ids(self, request: Generation) -> frozenset[int]:
         self.check_ids(request.stop_token_ids or (), request.name("stop_token_ids"))
         # A complete grammar allows nothing but a stop token, so it needs the model's own.
-        ends: Iterable[int] = () if request.ignore_eos and request.grammar is None else self.spec.eos_token_ids
+        ends: Iterable[int] = () if request.ignore_eos and request.grammar is None else self.end_token_ids
         return frozenset((*ends, *(request.stop_token_ids or ())))
+
+
+def check_size(prompts: Sequence[Prepared]) -> None:
+    values = scores = 0
+    for prompt in prompts:
+        request, sampling = prompt.request, prompt.sampling
+        values += request.n * (len(prompt.tokens) + len(sampling.logit_bias) + len(sampling.grammar or ""))
+        if request.score_from is not None:
+            each = 1 + sampling.top_logprobs + len(sampling.token_ids_logprob)
+            scores += request.n * each * max(0, len(prompt.tokens) - request.score_from)
+    for count, limit, what in (
+        (values, limits.MAX_REQUEST_VALUES, "prompt tokens, bias entries and grammar bytes"),
+        (scores, limits.MAX_LOGPROBS, "prompt logprobs"),
+    ):
+        if count > limit:
+            raise RequestError(
+                f"Over all its choices the request comes to {count} {what}, and the limit is {limit}. Split it.",
+                prompts[0].request.name("prompt"),
+            )
 
 
 def _first(given: float | None, from_model: float | None, standard: float) -> float:

@@ -2,13 +2,14 @@
 
 import asyncio
 import codecs
+import math
 from collections.abc import AsyncGenerator, Callable, Sequence
 
 from ledgerserve.protocol.messages import Event, Finished, PromptScores, Started, Token
 from ledgerserve.protocol.sampling import Logprobs
 from ledgerserve.server.client import SchedulerClient
 from ledgerserve.server.generation import Delta, Finish, GenerationError, Score, Usage
-from ledgerserve.server.limits import MAX_UNREAD_VALUES
+from ledgerserve.server.limits import MAX_LOGPROBS, MAX_UNREAD_VALUES
 from ledgerserve.server.prepare import Prepared
 from ledgerserve.server.stops import StopScanner
 from ledgerserve.server.tokenizer import Tokenizer
@@ -39,6 +40,10 @@ class Choice:
         self._prompt_scores: list[Score] = []
         if request.score_from == 0:
             self._prompt_scores.append(Score(prompt.tokens[0], None, tokenizer.token_bytes(prompt.tokens[0]), [], []))
+
+    @property
+    def untaken_tokens(self) -> int:
+        return len(self._token_ids)
 
     def add_prompt_scores(self, scores: list[Logprobs]) -> None:
         start = (self.prompt.request.score_from or 0) + len(self._prompt_scores)
@@ -103,6 +108,7 @@ class Stream:
         client: SchedulerClient,
         *,
         streaming: bool,
+        bounded: bool,
         on_end: Callable[["Stream"], None],
     ) -> None:
         self.prompts = prompts
@@ -117,6 +123,7 @@ class Stream:
         self._wake = asyncio.Event()
         self._failure: GenerationError | None = None
         self._unread_values = 0
+        self._most_unread = (MAX_UNREAD_VALUES if streaming else MAX_LOGPROBS) if bounded else math.inf
         self._completion_tokens = 0
         works = [work for prompt in prompts for work in prompt.works()]
         self._running = dict(enumerate(client.submit(works, self._hear, streaming=streaming)))
@@ -136,7 +143,9 @@ class Stream:
                     self._wake.clear()
                     await self._wake.wait()
                     continue
-                ready, self._ready, self._unread_values = self._ready, {}, 0
+                ready, self._ready = self._ready, {}
+                if self._streaming:
+                    self._unread_values = 0
                 # All are taken at once: a choice that ended while we were suspended would else report it twice.
                 for delta in [choice.take() for choice in ready.values()]:
                     self._completion_tokens += len(delta.token_ids)
@@ -184,14 +193,14 @@ class Stream:
             return
         if isinstance(choice.matched, str):
             self._client.abort(self._running[choice.index], complete=True)
-        if not self._streaming:
-            return
-        self._announce(choice)
-        scored = event.logprobs
-        self._unread_values += 1 if scored is None else 2 + len(scored.top) + len(scored.of_token_ids)
-        if self._unread_values > MAX_UNREAD_VALUES:
-            message = f"The client left more than {MAX_UNREAD_VALUES} tokens and logprobs unread. Read as they come."
-            self._fail(GenerationError(message, 408))
+        if self._streaming:
+            self._unread_values += 1
+            if choice.untaken_tokens >= choice.prompt.request.stream_interval:
+                self._announce(choice)
+        if (scored := event.logprobs) is not None:
+            self._unread_values += 1 + len(scored.top) + len(scored.of_token_ids)
+        if self._unread_values > self._most_unread:
+            self._fail(_overflow(self._streaming))
 
     def _announce(self, choice: Choice) -> None:
         self._ready[choice.index] = choice
@@ -202,6 +211,13 @@ class Stream:
             self._failure = failure
             self.abort()
             self._wake.set()
+
+
+def _overflow(streaming: bool) -> GenerationError:
+    if streaming:
+        message = f"The client left more than {MAX_UNREAD_VALUES} tokens and logprobs unread. Read as they come."
+        return GenerationError(message, 408)
+    return GenerationError(f"The reply would hold more than {MAX_LOGPROBS} logprobs. Stream it, or ask for fewer.", 400)
 
 
 def _score(token_id: int, raw: bytes, logprobs: Logprobs) -> Score:

@@ -31,6 +31,7 @@ class _Export(msgspec.Struct):
     split_special_tokens: bool
     chat_templates: dict[str, str]
     special_tokens: dict[str, Any]
+    eos_token_id: int | None
     longest_token: int
 
 
@@ -44,6 +45,7 @@ class Tokenizer:
         self.backend.no_padding()
         self.backend.no_truncation()
         self.backend.encode_special_tokens = export.split_special_tokens
+        self.eos_token_id = export.eos_token_id
         self.longest_token = export.longest_token  # No token stands for more characters.
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
@@ -70,6 +72,14 @@ class Tokenizer:
         if raw is None:
             raw = self._bytes[token_id] = self._spell(token_id)
         return raw
+
+    def token_text(self, token_id: int) -> str:
+        """The token for people. Part of a character is written as OpenAI writes it, so no two parts look alike."""
+        raw = self.token_bytes(token_id)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
     def _spell(self, token_id: int) -> bytes:
         token: str | None = self.backend.id_to_token(token_id)

@@ -24,6 +24,7 @@ def export(folder: str) -> dict[str, object]:
         "split_special_tokens": bool(tokenizer.split_special_tokens),
         "chat_templates": {"default": templates} if isinstance(templates, str) else templates,
         "special_tokens": tokenizer.special_tokens_map,
+        "eos_token_id": tokenizer.eos_token_id,
         "longest_token": max(map(len, backend.get_vocab())),
     }
 

@@ -19,6 +19,7 @@ T = TypeVar("T")
 DONE = b"data: [DONE]\n\n"
 SCHEMAS_KEY = "x-schemas"
 
+_JSON = ("/json", "+json")
 _INLINE_BYTES = 2**16
 _OPENAI_TYPES = {401: "authentication_error", 500: "server_error", 503: "server_error"}
 _ANTHROPIC_TYPES = {
@@ -35,6 +36,9 @@ _encode = msgspec.json.Encoder().encode
 async def read_body(request: Request, kind: type[T]) -> T:
     """`kind` is a msgspec struct. Its optional fields are `X | None = None`, so that null equals absent."""
     data = await request.body()
+    # Any web page may post a form or plain text to a server on loopback; JSON it may not.
+    if data and not request.headers.get("content-type", "/json").partition(";")[0].strip().lower().endswith(_JSON):
+        raise RequestError("The body must be JSON. Send the header `Content-Type: application/json`.")
     return decode_body(data, kind) if len(data) <= _INLINE_BYTES else await asyncio.to_thread(decode_body, data, kind)
 
 
@@ -45,7 +49,7 @@ def takes(kind: type, *, streams: bool = False) -> dict[str, Any]:
     content: dict[str, Any] = {"application/json": {}, **({"text/event-stream": {}} if streams else {})}
     return {
         "requestBody": {
-            "required": "required" in parts[kind.__name__] and bool(parts[kind.__name__]["required"]),
+            "required": bool(parts[kind.__name__].get("required")),
             "content": {"application/json": {"schema": schema}},
         },
         "responses": {"200": {"content": content}},

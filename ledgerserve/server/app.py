@@ -1,0 +1,100 @@
+"""Puts the routes together, and answers every failure in the shape of its route's dialect."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.openapi.utils import get_openapi
+from fastapi.routing import APIRoute
+from starlette.exceptions import HTTPException
+
+from ledgerserve.protocol.errors import LedgerserveError, RequestError
+from ledgerserve.protocol.version import VERSION
+from ledgerserve.server.chat import Chat
+from ledgerserve.server.frontend import Frontend
+from ledgerserve.server.gate import Gate
+from ledgerserve.server.info import info_router
+from ledgerserve.server.monitoring import monitoring_router
+from ledgerserve.server.native import native_router
+from ledgerserve.server.native_control import admin_router, probe_router
+from ledgerserve.server.openai_chat import chat_router
+from ledgerserve.server.openai_completions import completions_router
+from ledgerserve.server.wire import SCHEMAS_KEY, error_response
+
+_ERROR_SCHEMA = {
+    "type": "object",
+    "required": ["error"],
+    "properties": {
+        "error": {
+            "type": "object",
+            "required": ["message", "type"],
+            "properties": {
+                "message": {"type": "string"},
+                "type": {"type": "string"},
+                "param": {"type": ["string", "null"], "description": "The field at fault."},
+                "code": {"type": ["string", "null"]},
+            },
+        }
+    },
+}
+_FAILURE = {
+    "description": "An error. The health routes and a refused flush give it as plain text.",
+    "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}, "text/plain": {}},
+}
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        if self.openapi_schema is None:
+            spec = get_openapi(title=self.title, version=self.version, routes=self.routes)
+            schemas = spec.setdefault("components", {}).setdefault("schemas", {})
+            schemas["Error"] = _ERROR_SCHEMA
+            for operations in spec["paths"].values():
+                for operation in operations.values():
+                    schemas |= operation.pop(SCHEMAS_KEY, {})
+            self.openapi_schema = spec
+        return self.openapi_schema
+
+
+def create_app(frontend: Frontend) -> FastAPI:
+    app = _App(
+        title="ledgerserve",
+        version=VERSION,
+        # FastAPI's documentation pages load their scripts from other hosts.
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"4XX": _FAILURE, "5XX": _FAILURE},
+        exception_handlers=dict.fromkeys((LedgerserveError, HTTPException, RequestValidationError, Exception), _answer),
+    )
+    admin, chat = admin_router(frontend), Chat(frontend)
+    for router in (
+        chat_router(frontend, chat),
+        completions_router(frontend),
+        native_router(frontend, chat),
+        info_router(frontend, chat.template),
+        monitoring_router(frontend.client),
+        probe_router(frontend.client),
+        admin,
+    ):
+        app.include_router(router)
+    admin_paths = {route.path for route in admin.routes if isinstance(route, APIRoute)}
+    app.add_middleware(Gate, config=frontend.config, metrics=frontend.client.metrics, admin_paths=admin_paths)
+    return app
+
+
+async def _answer(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, LedgerserveError):
+        return error_response(path, error)
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        param = str(first["loc"][-1])
+        return error_response(path, RequestError(f"`{param}` is invalid: {first['msg']}.", param))
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {path[:200]}. /openapi.json lists the routes."
+        response = error_response(path, RequestError(message, status=error.status_code))
+        response.headers.update(error.headers or {})
+        return response
+    # Starlette raises it again after this answer, so the traceback reaches the log.
+    return error_response(path, LedgerserveError("The server failed on this request. Its log has the details."))

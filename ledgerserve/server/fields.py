@@ -1,0 +1,99 @@
+"""The body fields that SGLang's and OpenAI's routes share, and their translation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from ledgerserve.protocol.errors import RequestError
+from ledgerserve.server import limits
+from ledgerserve.server.body import refuse_unsupported
+from ledgerserve.server.generation import Generation
+from ledgerserve.server.grammar import OutputFormat
+
+WEIGHT_VERSION = "default"
+
+
+class SamplingFields(msgspec.Struct, kw_only=True):
+    n: limits.Choices | None = None
+    temperature: limits.Temperature | None = None
+    top_p: limits.TopP | None = None
+    top_k: limits.TopK | None = None
+    min_p: limits.MinP | None = None
+    frequency_penalty: limits.Penalty | None = None
+    presence_penalty: limits.Penalty | None = None
+    repetition_penalty: limits.RepetitionPenalty | None = None
+    logit_bias: limits.LogitBias | None = None
+    stop: limits.Stops | None = None
+    stop_regex: limits.StopRegexes | None = None
+    stop_token_ids: limits.TokenIds | None = None
+    ignore_eos: bool | None = None
+    no_stop_trim: bool | None = None
+    skip_special_tokens: bool | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    custom_params: limits.Unsupported = None
+
+    def generation(self, prompt: str | list[int]) -> Generation:
+        """The part of a request that these fields decide, but for its grammar."""
+        refuse_unsupported(custom_params=self.custom_params)
+        return Generation(
+            prompt=prompt,
+            n=self.n or 1,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias=self.logit_bias,
+            stop=self.stop,
+            stop_regex=self.stop_regex,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=bool(self.ignore_eos),
+            no_stop_trim=bool(self.no_stop_trim),
+            skip_special_tokens=self.skip_special_tokens is not False,
+        )
+
+    def output_format(self, *others: OutputFormat | None, within: str = "") -> OutputFormat | None:
+        """The one format that is asked for, here or in `others`."""
+        asked = [other for other in others if other is not None]
+        if self.regex:
+            asked.append(OutputFormat("regex", self.regex, within + "regex"))
+        if self.ebnf:
+            asked.append(OutputFormat("ebnf", self.ebnf, within + "ebnf"))
+        if len(asked) > 1:
+            first, second = asked[0].param, asked[1].param
+            raise RequestError(f"`{first}` and `{second}` both constrain the output. Give only one.", second)
+        return asked[0] if asked else None
+
+
+def schema_format(schema: str | dict[str, Any] | None, param: str) -> OutputFormat | None:
+    return None if schema is None or schema == "" else OutputFormat("json_schema", schema, param)
+
+
+def cache_namespace(cache_salt: str | None, extra_key: str | None) -> str | None:
+    """Requests share a cached prefix only if both fields agree."""
+    return f"{cache_salt or ''}\0{extra_key}\0{len(extra_key)}" if extra_key else cache_salt
+
+
+def check_dp_rank(**ranks: int | None) -> None:
+    for name, rank in ranks.items():
+        if rank:
+            raise RequestError(f"`{name}` is {rank}, but this server has only rank 0.", name)
+
+
+def split_prompts(prompt: str | Sequence[str | int | list[int]], param: str) -> list[str | list[int]]:
+    """A text, a list of token ids, or a list of either."""
+    if isinstance(prompt, str):
+        return [prompt]
+    if not prompt:
+        raise RequestError(f"`{param}` is empty. Give at least one token.", param)
+    kinds = set(map(type, prompt))
+    if len(kinds) > 1:
+        raise RequestError(f"`{param}` mixes texts, token ids and lists of token ids. Give one kind.", param)
+    items: Any = prompt
+    if kinds == {int}:
+        return [items]
+    return list(items)

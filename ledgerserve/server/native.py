@@ -1,0 +1,103 @@
+"""SGLang's routes that compute: generate, tokenize and detokenize."""
+
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from ledgerserve.protocol.errors import RequestError
+from ledgerserve.server import limits
+from ledgerserve.server.chat import Chat
+from ledgerserve.server.frontend import Frontend
+from ledgerserve.server.native_generate import GenerateRequest, Replies, start
+from ledgerserve.server.openai_chat_body import ChatMessage, ChatRequest, ChatTool
+from ledgerserve.server.wire import DONE, EventStream, json_response, read_body, sse, takes
+
+
+class TokenizeRequest(msgspec.Struct):
+    """Give `prompt` or `messages`. With `messages`, the body is read as that of a chat completion."""
+
+    prompt: str | list[str] | None = None
+    add_special_tokens: bool | None = None
+    messages: list[ChatMessage] | None = None
+    tools: list[ChatTool] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
+
+
+class DetokenizeRequest(msgspec.Struct):
+    tokens: list[limits.TokenId | list[limits.TokenId]]
+    skip_special_tokens: bool | None = None
+
+
+def native_router(frontend: Frontend, chat: Chat) -> APIRouter:
+    router = APIRouter(tags=["native"])
+
+    @router.post("/generate", openapi_extra=takes(GenerateRequest, streams=True))
+    @router.put("/generate", openapi_extra=takes(GenerateRequest, streams=True))
+    async def generate(request: Request) -> Response:
+        """Continues texts or lists of token ids."""
+        body = await read_body(request, GenerateRequest)
+        replies = await start(frontend, body)
+        if body.stream:
+            return EventStream(_events(replies), replies.stream.close)
+        return json_response(await replies.whole())
+
+    @router.post("/tokenize", openapi_extra=takes(TokenizeRequest))
+    @router.post("/v1/tokenize", openapi_extra=takes(TokenizeRequest))
+    async def tokenize(request: Request) -> Response:
+        body = await read_body(request, TokenizeRequest)
+        if (body.prompt is None) == (body.messages is None):
+            raise RequestError("Give either `prompt` or `messages`.", "prompt")
+        if body.prompt is None:
+            chat_body = await read_body(request, ChatRequest)
+            lists = [await chat.tokens(await frontend.run_sized(16 * len(chat_body.messages), chat_body.conversation))]
+        else:
+            lists = await _tokenize(frontend, body.prompt, add_special_tokens=body.add_special_tokens is not False)
+        many, counts = isinstance(body.prompt, list), [len(tokens) for tokens in lists]
+        found = {"tokens": lists if many else lists[0], "count": counts if many else counts[0]}
+        return json_response(found | {"max_model_len": frontend.preparer.max_tokens})
+
+    @router.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
+    @router.post("/v1/detokenize", openapi_extra=takes(DetokenizeRequest))
+    async def detokenize(request: Request) -> Response:
+        body = await read_body(request, DetokenizeRequest)
+        size = len(await request.body())
+        return json_response({"text": await frontend.run_sized(size // 8, lambda: _detokenize(frontend, body))})
+
+    return router
+
+
+async def _events(replies: Replies) -> AsyncGenerator[bytes, None]:
+    async for reply in replies:
+        yield sse(reply)
+    yield DONE
+
+
+async def _tokenize(frontend: Frontend, prompt: str | list[str], *, add_special_tokens: bool) -> list[list[int]]:
+    texts = [prompt] if isinstance(prompt, str) else prompt
+    limits.check_prompt_count(len(texts), "prompt")
+    if (chars := sum(map(len, texts))) > limits.MAX_TOKENIZE_CHARS:
+        frontend.preparer.refuse_hopeless(chars, "prompt")
+    encode = frontend.tokenizer.encode
+    return await frontend.run_sized(
+        chars + 32 * len(texts), lambda: [encode(text, add_special_tokens=add_special_tokens) for text in texts]
+    )
+
+
+def _detokenize(frontend: Frontend, body: DetokenizeRequest) -> str | list[str]:
+    kinds = set(map(type, body.tokens))
+    if len(kinds) > 1:
+        raise RequestError("`tokens` mixes token ids and lists of them. Give one kind.", "tokens")
+    many = kinds == {list}
+    lists: list[Any] = body.tokens if many else [body.tokens]
+    limits.check_prompt_count(len(lists), "tokens")
+    count, limit = sum(map(len, lists)), max(limits.MAX_DETOKENIZE_TOKENS, frontend.preparer.max_tokens)
+    if count > limit:
+        raise RequestError(f"`tokens` holds {count} token ids, and the limit is {limit}. Split it.", "tokens")
+    texts = []
+    for token_ids in lists:
+        frontend.preparer.check_ids(token_ids, "tokens")
+        texts.append(frontend.tokenizer.decode(token_ids, skip_special_tokens=body.skip_special_tokens is not False))
+    return texts if many else texts[0]

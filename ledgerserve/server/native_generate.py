@@ -1,0 +1,265 @@
+"""SGLang's /generate. `start` needs no HTTP, so `Engine` speaks this dialect too."""
+
+import time
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from ledgerserve.protocol.errors import RequestError
+from ledgerserve.server import limits
+from ledgerserve.server.body import refuse_unsupported
+from ledgerserve.server.fields import (
+    WEIGHT_VERSION,
+    SamplingFields,
+    cache_namespace,
+    check_dp_rank,
+    schema_format,
+    split_prompts,
+)
+from ledgerserve.server.frontend import Frontend
+from ledgerserve.server.generation import Delta, Finish, Generation, Score
+from ledgerserve.server.grammar import output_grammar
+from ledgerserve.server.prepare import Prepared
+from ledgerserve.server.stream import Stream
+
+T = TypeVar("T")
+Json = dict[str, Any]
+StartLength = Annotated[int, msgspec.Meta(ge=-1, le=2**31 - 1)]
+
+DEFAULT_MAX_NEW_TOKENS = 128
+
+_WITHIN = "sampling_params."
+_NAMES = {name: _WITHIN + name for name in SamplingFields.__struct_fields__} | {
+    "max_tokens": _WITHIN + "max_new_tokens",
+    "min_tokens": _WITHIN + "min_new_tokens",
+    "seed": _WITHIN + "sampling_seed",
+}
+
+
+class SamplingParams(SamplingFields, kw_only=True):
+    # Left out, it is 128. Null, as in SGLang, is whatever fits.
+    max_new_tokens: limits.Count | msgspec.UnsetType | None = msgspec.UNSET
+    min_new_tokens: limits.Count | None = None
+    sampling_seed: limits.Seed | None = None
+    json_schema: str | dict[str, Any] | None = None
+    stream_interval: Annotated[int, msgspec.Meta(ge=1, le=128)] | None = None
+    structural_tag: limits.Unsupported = None
+    beam_width: limits.Count | None = None
+    max_tokens: limits.Unsupported = None
+    min_tokens: limits.Unsupported = None
+    seed: limits.Unsupported = None
+
+
+class GenerateRequest(msgspec.Struct, kw_only=True):
+    """Give `text` or `input_ids`. With a list of prompts, a field that takes a list may have one value for each."""
+
+    text: str | list[str] | None = None
+    input_ids: list[limits.TokenId | list[limits.TokenId]] | None = None
+    sampling_params: SamplingParams | list[SamplingParams] | None = None
+    stream: bool | None = None
+    return_logprob: bool | list[bool] | None = None
+    logprob_start_len: StartLength | list[StartLength] | None = None
+    top_logprobs_num: limits.TopLogprobs | list[limits.TopLogprobs] | None = None
+    token_ids_logprob: (
+        Annotated[list[limits.TokenId | limits.TokenIds | None], msgspec.Meta(max_length=limits.MAX_LISTED_IDS)] | None
+    ) = None
+    return_text_in_logprobs: bool | None = None
+    return_prompt_token_ids: bool | None = None
+    rid: limits.Label | list[limits.Label] | None = None
+    priority: limits.Priority | None = None
+    cache_salt: limits.Label | list[limits.Label] | None = None
+    extra_key: limits.Label | list[limits.Label] | None = None
+    routed_dp_rank: limits.Count | None = None
+    data_parallel_rank: limits.Count | None = None
+    input_embeds: limits.Unsupported = None
+    image_data: limits.Unsupported = None
+    audio_data: limits.Unsupported = None
+    video_data: limits.Unsupported = None
+    lora_path: limits.Unsupported = None
+    session_params: limits.Unsupported = None
+    custom_logit_processor: limits.Unsupported = None
+    return_hidden_states: limits.Unsupported = None
+    return_routed_experts: limits.Unsupported = None
+
+
+class Replies:
+    """The replies to one request, each `{text, output_ids, meta_info}`."""
+
+    def __init__(self, frontend: Frontend, body: GenerateRequest, stream: Stream, *, batch: bool, began: float) -> None:
+        self.stream = stream
+        self._frontend = frontend
+        self._many = batch or len(stream.choices) > 1
+        self._writers = [_ReplyWriter(frontend, body, choice.prompt, began) for choice in stream.choices]
+
+    async def whole(self) -> Json | list[Json]:
+        """A list for a batch, or for `n` above 1."""
+        deltas = await self.stream.collect()
+        size = sum(delta.logprob_count() for delta in deltas)
+        replies = await self._frontend.run_sized(size, lambda: [self._writers[d.index].write(d) for d in deltas])
+        return replies if self._many else replies[0]
+
+    async def __aiter__(self) -> AsyncGenerator[Json, None]:
+        """Yields choices as they grow or, if the request is not streaming, as they end."""
+        try:
+            async for delta in self.stream:
+                reply = self._writers[delta.index].write(delta)
+                yield reply | {"index": delta.index} if self._many else reply
+        finally:
+            self.stream.close()
+
+
+async def start(frontend: Frontend, body: GenerateRequest) -> Replies:
+    began = time.monotonic()
+    _refuse_what_we_lack(body)
+    given, param = (body.text, "text") if body.input_ids is None else (body.input_ids, "input_ids")
+    if given is None or (body.text is not None and body.input_ids is not None):
+        raise RequestError("Give either `text` or `input_ids`.", "text")
+    prompts = split_prompts(given, param)
+    if frontend.bounded:
+        limits.check_prompt_count(len(prompts), param)
+    generations = await _generations(body, prompts, _NAMES | {"prompt": param})
+    stream = await frontend.generate(generations, streaming=bool(body.stream))
+    return Replies(frontend, body, stream, batch=prompts[0] is not given, began=began)
+
+
+def _refuse_what_we_lack(body: GenerateRequest) -> None:
+    check_dp_rank(routed_dp_rank=body.routed_dp_rank, data_parallel_rank=body.data_parallel_rank)
+    refuse_unsupported(
+        input_embeds=body.input_embeds,
+        image_data=body.image_data,
+        audio_data=body.audio_data,
+        video_data=body.video_data,
+        lora_path=body.lora_path,
+        session_params=body.session_params,
+        custom_logit_processor=body.custom_logit_processor,
+        return_hidden_states=body.return_hidden_states,
+        return_routed_experts=body.return_routed_experts,
+    )
+
+
+async def _generations(
+    body: GenerateRequest, prompts: Sequence[str | list[int]], names: dict[str, str]
+) -> list[Generation]:
+    def each(value: T | list[T], param: str) -> list[T]:
+        if not isinstance(value, list):
+            return [value] * len(prompts)
+        if len(value) != len(prompts):
+            raise RequestError(f"`{param}` holds {len(value)} values for {len(prompts)} prompts.", param)
+        return value
+
+    if isinstance(body.rid, list) and len(set(body.rid)) < len(body.rid):
+        raise RequestError("`rid` names two prompts alike. Give each its own id, or one id for all.", "rid")
+    if isinstance(body.sampling_params, list):
+        sampled = [await _sampled(params) for params in each(body.sampling_params, "sampling_params")]
+    else:
+        sampled = [await _sampled(body.sampling_params or SamplingParams())] * len(prompts)
+    rids, salts, keys = each(body.rid, "rid"), each(body.cache_salt, "cache_salt"), each(body.extra_key, "extra_key")
+    scored, starts = each(body.return_logprob, "return_logprob"), each(body.logprob_start_len, "logprob_start_len")
+    tops, ids = each(body.top_logprobs_num, "top_logprobs_num"), each(_id_lists(body), "token_ids_logprob")
+    return [
+        replace(
+            sampled[at],
+            prompt=prompt,
+            logprobs=bool(scored[at]),
+            score_from=starts[at] if scored[at] and starts[at] != -1 else None,
+            top_logprobs=(tops[at] or 0) if scored[at] else 0,
+            token_ids_logprob=ids[at] if scored[at] else (),
+            rid=rids[at],
+            priority=body.priority,
+            cache_salt=cache_namespace(salts[at], keys[at]),
+            names=names,
+        )
+        for at, prompt in enumerate(prompts)
+    ]
+
+
+def _id_lists(body: GenerateRequest) -> tuple[int, ...] | list[tuple[int, ...]]:
+    given = body.token_ids_logprob or []
+    flat = tuple(item for item in given if isinstance(item, int))
+    lists = [tuple(item or ()) for item in given if not isinstance(item, int)]
+    if flat and lists:
+        raise RequestError("`token_ids_logprob` is a list of ids, or one such list a prompt.", "token_ids_logprob")
+    return lists or flat
+
+
+async def _sampled(params: SamplingParams) -> Generation:
+    # Ignoring OpenAI's names here would quietly give the wrong length, or output that does not repeat.
+    for name, value in (("max_tokens", params.max_tokens), ("min_tokens", params.min_tokens), ("seed", params.seed)):
+        if value is not None:
+            raise RequestError(f"`{_WITHIN}{name}` is OpenAI's name. Use `{_NAMES[name]}`.", _WITHIN + name)
+    refuse_unsupported(structural_tag=params.structural_tag, beam_width=(params.beam_width or 1) > 1)
+    output = params.output_format(schema_format(params.json_schema, _WITHIN + "json_schema"), within=_WITHIN)
+    limit = params.max_new_tokens
+    return replace(
+        params.generation(""),
+        max_tokens=None if limit is msgspec.UNSET else limit,
+        default_max_tokens=DEFAULT_MAX_NEW_TOKENS if limit is msgspec.UNSET else None,
+        min_tokens=params.min_new_tokens,
+        seed=params.sampling_seed,
+        stream_interval=params.stream_interval or 1,
+        grammar=None if output is None else await output_grammar(output),
+    )
+
+
+class _ReplyWriter:
+    """Turns one choice's deltas into replies, which hold everything so far unless the server streams increments."""
+
+    def __init__(self, frontend: Frontend, body: GenerateRequest, prompt: Prepared, began: float) -> None:
+        self._body, self._prompt, self._began = body, prompt, began
+        self._tokenizer = frontend.tokenizer
+        self._incremental = frontend.config.incremental_streaming_output
+        self._text = ""
+        self._token_ids: list[int] = []
+        self._logprobs: dict[str, list[Any]] = {}
+
+    def write(self, delta: Delta) -> Json:
+        if self._incremental:
+            self._text, self._token_ids, self._logprobs = "", [], {}
+        # New lists each time: a caller in this process may keep the replies.
+        self._text, self._token_ids = self._text + delta.text, self._token_ids + delta.token_ids
+        meta = {
+            "id": self._prompt.rid,
+            "finish_reason": None if delta.finish is None else _finish_reason(delta.finish, delta.completion_tokens),
+            "prompt_tokens": len(self._prompt.tokens),
+            "completion_tokens": delta.completion_tokens,
+            "reasoning_tokens": 0,
+            "cached_tokens": delta.cached_tokens,
+            "cached_tokens_details": {"device": delta.cached_tokens, "host": 0} if delta.cached_tokens else None,
+            "weight_version": WEIGHT_VERSION,
+            "dp_rank": 0,
+        }
+        if delta.finish is not None:
+            meta |= {"num_retractions": delta.finish.retractions, "e2e_latency": time.monotonic() - self._began}
+        if self._prompt.request.logprobs:
+            gained = self._columns("input", _blank_first(delta.prompt_scores)) | self._columns("output", delta.scores)
+            self._logprobs = {name: self._logprobs.get(name, []) + column for name, column in gained.items()}
+            meta |= {**self._logprobs, "output_token_logprobs_length": delta.completion_tokens}
+        reply = {"text": self._text, "output_ids": self._token_ids, "meta_info": meta}
+        return reply | {"prompt_token_ids": self._prompt.tokens} if self._body.return_prompt_token_ids else reply
+
+    def _columns(self, side: str, scores: list[Score]) -> dict[str, list[Any]]:
+        request, entry = self._prompt.request, self._entry
+        columns: dict[str, list[Any]] = {f"{side}_token_logprobs": [entry(s.token_id, s.logprob) for s in scores]}
+        if request.top_logprobs:
+            columns[f"{side}_top_logprobs"] = [[entry(*pair) for pair in score.top] or None for score in scores]
+        if ids := request.token_ids_logprob:
+            columns[f"{side}_token_ids_logprobs"] = [list(map(entry, ids, s.of_token_ids)) or None for s in scores]
+        return columns
+
+    def _entry(self, token_id: int, logprob: float | None) -> tuple[float | None, int, str | None]:
+        return logprob, token_id, self._tokenizer.token_text(token_id) if self._body.return_text_in_logprobs else None
+
+
+def _blank_first(scores: list[Score]) -> list[Score]:
+    """SGLang gives no logprob for the token at `logprob_start_len`, and its clients sum the rest."""
+    return [Score(score.token_id, None, score.raw, [], []) for score in scores[:1]] + scores[1:]
+
+
+def _finish_reason(finish: Finish, completion_tokens: int) -> Json:
+    if finish.reason == "stop":
+        return {"type": "stop", "matched": finish.matched}
+    if finish.reason == "length":
+        return {"type": "length", "length": completion_tokens}
+    return {"type": "abort", "message": finish.message or "Aborted.", "status_code": None, "err_type": None}

@@ -1,0 +1,155 @@
+"""What OpenAI's completions and chat completions have in common."""
+
+import time
+import uuid
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import replace
+from typing import Any, Literal
+
+import msgspec
+from starlette.responses import Response
+
+from ledgerserve.protocol.errors import RequestError
+from ledgerserve.server import limits
+from ledgerserve.server.body import refuse_unsupported
+from ledgerserve.server.fields import WEIGHT_VERSION, SamplingFields, cache_namespace, check_dp_rank
+from ledgerserve.server.frontend import Frontend
+from ledgerserve.server.generation import Delta, Generation, Usage
+from ledgerserve.server.grammar import OutputFormat
+from ledgerserve.server.stream import Stream
+from ledgerserve.server.wire import DONE, EventStream, json_response, sse
+
+Json = dict[str, Any]
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class NamedSchema(msgspec.Struct):
+    schema: dict[str, Any] | None = None
+
+
+class ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def output_format(self) -> OutputFormat | None:
+        if self.type == "text":
+            return None
+        if self.type == "json_object":
+            return OutputFormat.json_object("response_format")
+        param = "response_format.json_schema.schema"
+        if self.json_schema is None or self.json_schema.schema is None:
+            raise RequestError(f"`{param}` is required when the type is json_schema.", param)
+        return OutputFormat("json_schema", self.json_schema.schema, "response_format")
+
+
+class OpenAIFields(SamplingFields, kw_only=True):
+    model: limits.Label | None = None
+    max_tokens: limits.Count | None = None
+    max_completion_tokens: limits.Count | None = None
+    min_tokens: limits.Count | None = None
+    seed: limits.Seed | None = None
+    response_format: ResponseFormat | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = None
+    rid: limits.Label | None = None
+    priority: limits.Priority | None = None
+    cache_salt: limits.Label | None = None
+    extra_key: limits.Label | None = None
+    routed_dp_rank: limits.Count | None = None
+    data_parallel_rank: limits.Count | None = None
+    lora_path: limits.Unsupported = None
+    custom_logit_processor: limits.Unsupported = None
+    return_hidden_states: limits.Unsupported = None
+    return_routed_experts: limits.Unsupported = None
+    return_cached_tokens_details: limits.Unsupported = None
+
+    def openai_generation(self, id_prefix: str, prompt_name: str) -> Generation:
+        """All but the prompt, the grammar and the logprobs."""
+        refuse_unsupported(
+            lora_path=self.lora_path,
+            custom_logit_processor=self.custom_logit_processor,
+            return_hidden_states=self.return_hidden_states,
+            return_routed_experts=self.return_routed_experts,
+            return_cached_tokens_details=self.return_cached_tokens_details,
+        )
+        check_dp_rank(routed_dp_rank=self.routed_dp_rank, data_parallel_rank=self.data_parallel_rank)
+        newer = self.max_completion_tokens is not None
+        return replace(
+            self.generation(""),
+            max_tokens=self.max_completion_tokens if newer else self.max_tokens,
+            min_tokens=self.min_tokens,
+            seed=self.seed,
+            rid=self.rid or id_prefix + uuid.uuid4().hex,
+            priority=self.priority,
+            cache_salt=cache_namespace(self.cache_salt, self.extra_key),
+            names={"prompt": prompt_name, "max_tokens": "max_completion_tokens" if newer else "max_tokens"},
+        )
+
+    def asked_format(self, other: OutputFormat | None = None) -> OutputFormat | None:
+        return self.output_format(self.response_format.output_format() if self.response_format else None, other)
+
+
+class Reply:
+    """Wraps a route's choices in OpenAI's envelope, whole or as a stream of chunks."""
+
+    def __init__(
+        self, frontend: Frontend, body: OpenAIFields, stream: Stream, reasoning_tokens: Callable[[], int] = lambda: 0
+    ) -> None:
+        self._frontend, self._stream, self._reasoning_tokens = frontend, stream, reasoning_tokens
+        self._options = body.stream_options or StreamOptions()
+        self._head = {
+            "id": stream.prompts[0].rid,
+            "created": int(time.time()),
+            "model": body.model or frontend.config.model_name,
+        }
+
+    async def whole(self, kind: str, choice_of: Callable[[Delta], Json]) -> Response:
+        deltas = await self._stream.collect()
+
+        def render() -> Response:
+            choices = [choice_of(delta) for delta in deltas]
+            tail = {"usage": self._usage(), "metadata": {"weight_version": WEIGHT_VERSION}}
+            return json_response({"object": kind, **self._head, "choices": choices, **tail})
+
+        usage = self._stream.usage
+        size = sum(delta.logprob_count() for delta in deltas) + (usage.prompt_tokens + usage.completion_tokens) // 4
+        return await self._frontend.run_sized(size, render)
+
+    def streamed(self, kind: str, choices_of: Callable[[Delta], list[Json]]) -> Response:
+        """Each choice that `choices_of` returns is sent as a chunk of its own."""
+        return EventStream(self._events({"object": kind, **self._head}, choices_of), self._stream.close)
+
+    async def _events(self, head: Json, choices_of: Callable[[Delta], list[Json]]) -> AsyncGenerator[bytes, None]:
+        def render() -> bytes:
+            choices = choices_of(delta)
+            tail: Json = {"usage": None} if self._options.include_usage else {}
+            if self._options.continuous_usage_stats:
+                tail = {"usage": self._usage()}
+            return b"".join([sse({**head, "choices": [choice], **tail}) for choice in choices])
+
+        async for delta in self._stream:
+            if chunks := await self._frontend.run_sized(delta.logprob_count(), render):
+                yield chunks
+        usage = sse({**head, "choices": [], "usage": self._usage()}) if self._options.include_usage else b""
+        yield usage + DONE
+
+    def _usage(self) -> Json:
+        return usage_json(self._stream.usage, self._reasoning_tokens())
+
+
+def usage_json(usage: Usage, reasoning_tokens: int) -> Json:
+    counts: Json = {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "reasoning_tokens": reasoning_tokens,
+    }
+    if reasoning_tokens:
+        counts["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
+    return counts
