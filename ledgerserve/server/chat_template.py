@@ -9,10 +9,11 @@ from typing import Any
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.conversation import Conversation, Message, Role, Tool, ToolCall
-from ledgerserve.server.parsing.form import Form, load
+from ledgerserve.server.parsing.form import Form
 from ledgerserve.server.parsing.json_forms import Hermes, Llama3, Mistral
 from ledgerserve.server.parsing.parser import END_THINK, THINK, Thinking
 from ledgerserve.server.parsing.qwen3_coder import Qwen3Coder
+from ledgerserve.server.parsing.scanner import load
 from ledgerserve.server.tokenizer import Tokenizer
 
 # How each form's template writes a call to the function `probe`, whose first argument is `probed`.

@@ -1,11 +1,15 @@
 """A chat request in no dialect. Every dialect's body is translated into these."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from itertools import groupby
+from typing import Any, Literal, TypeVar
 
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.grammar import OutputFormat, Schema
+
+T = TypeVar("T")
 
 MAX_TOOLS = 512
 TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
@@ -98,6 +102,40 @@ class Conversation:
         return not self.parallel_tool_calls or isinstance(self.tool_choice, NamedTool)
 
 
+def join_turns(messages: Iterable[Message]) -> list[Message]:
+    """Joins neighbours of the user or of the assistant, for dialects that send one turn in several items."""
+    joined = []
+    for role, group in groupby(messages, key=lambda message: message.role):
+        run = list(group)
+        if role in ("user", "assistant"):
+            content = PART_SEPARATOR.join(message.content for message in run if message.content)
+            reasoning = PART_SEPARATOR.join(message.reasoning for message in run if message.reasoning)
+            run = [Message(role, content, reasoning, tuple(call for message in run for call in message.tool_calls))]
+        joined += run
+    return joined
+
+
 def effort_kwargs(effort: str | None) -> dict[str, Any]:
     """The template variables that stand for a reasoning effort."""
     return {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+
+
+def needed(value: T | None, param: str) -> T:
+    """For a field that only some kinds of item need."""
+    if value is None:
+        raise RequestError(f"`{param}` is required.", param)
+    return value
+
+
+def unsupported_type(param: str, kind: str, supported: str) -> RequestError:
+    return RequestError(f"`{param}` has the type {kind[:100]!r}, but this server takes only {supported}.", param)
+
+
+def refuse_stored(**fields: object) -> None:
+    for name, value in fields.items():
+        if value:
+            raise RequestError(
+                f"`{name}` needs stored state, and this server keeps none. "
+                "Leave it out, and send the whole conversation in each request.",
+                name,
+            )

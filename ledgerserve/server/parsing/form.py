@@ -4,8 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import msgspec
-
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.conversation import Tool
 from ledgerserve.server.grammar import Grammar, Schema
@@ -52,11 +50,3 @@ def arguments_schema(tool: Tool) -> Schema:
         # A schema allows unlisted keys unless it says not, but a function would fail on them.
         schema.setdefault("additionalProperties", not all(str(name) in properties for name in required))
     return schema
-
-
-def load(text: str) -> Any:
-    """The JSON value, or `msgspec.UNSET` if the text is not JSON."""
-    try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError):
-        return msgspec.UNSET

@@ -8,9 +8,9 @@ from typing import Any
 
 from ledgerserve.server.conversation import Tool
 from ledgerserve.server.grammar import Grammar, either, literal, moved
-from ledgerserve.server.parsing.form import Form, Tools, arguments_schema, load
+from ledgerserve.server.parsing.form import Form, Tools, arguments_schema
 from ledgerserve.server.parsing.reply import Reply
-from ledgerserve.server.parsing.scanner import SPACE, Reading, Scanner
+from ledgerserve.server.parsing.scanner import SPACE, Reading, Scanner, load
 
 NAME = re.compile(r"[\w.:/-]*")
 CALL_KEYS = ("name", "arguments", "parameters", "id", "type")

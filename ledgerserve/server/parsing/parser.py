@@ -73,7 +73,7 @@ class ReplyParser:
 
     @property
     def made_calls(self) -> bool:
-        """Whether there were calls, and none was cut off."""
+        """Whether there were calls, and the arguments of each are a whole JSON object."""
         return self._reply.calls_are_whole
 
     def feed(self, text: str, *, last: bool = False) -> list[Piece]:

@@ -10,9 +10,9 @@ import msgspec
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.conversation import Tool
 from ledgerserve.server.grammar import Grammar, Schema, either, literal, moved
-from ledgerserve.server.parsing.form import ANNOTATIONS, PLAIN_OBJECT, Form, Tools, arguments_schema, load
+from ledgerserve.server.parsing.form import ANNOTATIONS, PLAIN_OBJECT, Form, Tools, arguments_schema
 from ledgerserve.server.parsing.reply import Reply
-from ledgerserve.server.parsing.scanner import Reading, Scanner
+from ledgerserve.server.parsing.scanner import Reading, Scanner, load
 
 NAME = re.compile(r"[^<>\n]*")
 BARE_STRING = ANNOTATIONS | {"type", "enum", "default"}

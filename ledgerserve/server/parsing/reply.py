@@ -3,6 +3,8 @@
 import secrets
 from dataclasses import dataclass, replace
 
+from ledgerserve.server.parsing.scanner import load
+
 
 @dataclass(frozen=True)
 class Reasoning:
@@ -42,6 +44,7 @@ class Reply:
         self._pieces: list[Piece] = []
         self._held_space = ""
         self._has_content = False
+        self._arguments: list[str] = []
 
     def drain(self) -> list[Piece]:
         pieces, self._pieces = self._pieces, []
@@ -66,6 +69,7 @@ class Reply:
 
     def start_call(self, name: str) -> None:
         self.calls += 1
+        self._arguments = []
         if not self._has_content:
             self._held_space = ""
         if self._call_is_wanted:
@@ -73,10 +77,11 @@ class Reply:
 
     def arguments(self, text: str) -> None:
         if text and self._call_is_wanted:
+            self._arguments.append(text)
             self._add(Arguments(self.calls - 1, text))
 
     def end_call(self) -> None:
-        self.whole_calls += self._call_is_wanted
+        self.whole_calls += isinstance(load("".join(self._arguments)), dict)
 
     def end(self) -> None:
         if self._held_space and not self.calls:

@@ -6,7 +6,9 @@ has arrived, so the result cannot depend on where the pieces were cut.
 
 import re
 from collections.abc import Callable, Generator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import msgspec
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -102,3 +104,11 @@ class Scanner:
         run = pattern.match(self.text, self.at)
         assert run, f"{pattern.pattern} must match the empty string"
         self.at = run.end()
+
+
+def load(text: str) -> Any:
+    """The JSON value, or `msgspec.UNSET` if the text is not JSON."""
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return msgspec.UNSET

@@ -1,0 +1,110 @@
+"""Anthropic's /v1/messages: the routes, and a reply as content blocks and events."""
+
+import uuid
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from ledgerserve.server.anthropic_body import CountTokensBody, MessagesBody
+from ledgerserve.server.blocks import Block, Blocks, Change
+from ledgerserve.server.chat import Chat, ChatFinish, ChatStream
+from ledgerserve.server.frontend import Frontend
+from ledgerserve.server.generation import GenerationError, Usage
+from ledgerserve.server.parsing.reply import CallStart, Content, Reasoning
+from ledgerserve.server.parsing.scanner import load
+from ledgerserve.server.wire import EventStream, anthropic_error, json_response, read_body, sse, takes
+
+Json = dict[str, Any]
+
+STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+# The type of a block's deltas, and the field that holds their text.
+DELTAS = {
+    Reasoning: ("thinking_delta", "thinking"),
+    Content: ("text_delta", "text"),
+    CallStart: ("input_json_delta", "partial_json"),
+}
+
+
+def messages_router(frontend: Frontend, chat: Chat) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/v1/messages", openapi_extra=takes(MessagesBody, streams=True))
+    async def create_message(request: Request) -> Response:
+        body, id = await read_body(request, MessagesBody), f"msg_{uuid.uuid4().hex}"
+        stream = await chat.start(body.as_conversation(), body.as_generation(id), streaming=bool(body.stream))
+        head = {"id": id, "type": "message", "role": "assistant", "model": body.model or frontend.config.model_name}
+        if body.stream:
+            return EventStream(_events(stream, head), stream.close, _failure)
+        (delta,) = await stream.collect()
+        assert delta.finish
+        content = [_content(block) for change, block in Blocks().feed(delta) if change == "close"]
+        return json_response({**head, "content": content, **_stop(delta.finish), "usage": _usage(stream.usage)})
+
+    @router.post("/v1/messages/count_tokens", openapi_extra=takes(CountTokensBody))
+    async def count_tokens(request: Request) -> Response:
+        body = await read_body(request, CountTokensBody)
+        return json_response({"input_tokens": len(await chat.tokens(body.as_conversation()))})
+
+    return router
+
+
+async def _events(stream: ChatStream, head: Json) -> AsyncGenerator[bytes, None]:
+    blocks, has_started = Blocks(), False
+    async for delta in stream:
+        events = []
+        if not has_started:  # Not sooner: its usage tells how much of the prompt was cached.
+            usage = _usage(stream.usage) | {"output_tokens": 0}
+            message = {**head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+            events.append(_event("message_start", message=message))
+            has_started = True
+        events += _block_events(blocks.feed(delta))
+        if delta.finish:
+            events.append(_event("message_delta", delta=_stop(delta.finish), usage=_usage(stream.usage)))
+            events.append(_event("message_stop"))
+        if events:
+            yield b"".join(events)
+
+
+def _block_events(changes: Iterator[Change]) -> Iterator[bytes]:
+    for change, block in changes:
+        if change == "open":
+            yield _event("content_block_start", index=block.index, content_block=_content(block))
+        elif change == "grow":
+            kind, field = DELTAS[type(block.head)]
+            yield _event("content_block_delta", index=block.index, delta={"type": kind, field: block.parts[-1]})
+        else:
+            yield _event("content_block_stop", index=block.index)
+
+
+def _event(kind: str, **fields: Any) -> bytes:
+    return sse({"type": kind, **fields}, kind)
+
+
+def _failure(error: GenerationError) -> bytes:
+    return sse(anthropic_error(error), "error")
+
+
+def _content(block: Block) -> Json:
+    if isinstance(block.head, Reasoning):
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    if isinstance(block.head, Content):
+        return {"type": "text", "text": block.text}
+    # `input` must be an object even if the call was cut off. The stop reason then says so.
+    return {"type": "tool_use", "id": block.head.id, "name": block.head.name, "input": load(block.text) or {}}
+
+
+def _stop(finish: ChatFinish) -> Json:
+    if isinstance(finish.matched, str):
+        return {"stop_reason": "stop_sequence", "stop_sequence": finish.matched}
+    return {"stop_reason": STOP_REASONS[finish.reason], "stop_sequence": None}
+
+
+def _usage(usage: Usage) -> Json:
+    """Here, unlike in OpenAI's dialects, `input_tokens` leaves out the cached ones."""
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens,
+    }

@@ -1,0 +1,143 @@
+"""OpenAI's /v1/responses: the route, and a reply as output items and events."""
+
+import itertools
+import time
+import uuid
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from ledgerserve.server.blocks import Block, Blocks
+from ledgerserve.server.chat import Chat, ChatDelta, ChatStream
+from ledgerserve.server.frontend import Frontend
+from ledgerserve.server.generation import GenerationError
+from ledgerserve.server.parsing.reply import CallStart, Content, Reasoning
+from ledgerserve.server.responses_body import ResponsesBody
+from ledgerserve.server.wire import EventStream, json_response, read_body, sse, takes
+
+Json = dict[str, Any]
+
+ID_PREFIXES = {Reasoning: "rs", Content: "msg", CallStart: "fc"}
+GROWING = {Reasoning: "reasoning_text", Content: "output_text", CallStart: "function_call_arguments"}
+
+
+def responses_router(frontend: Frontend, chat: Chat) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/v1/responses", openapi_extra=takes(ResponsesBody, streams=True))
+    async def create_response(request: Request) -> Response:
+        body, id = await read_body(request, ResponsesBody), f"resp_{uuid.uuid4().hex}"
+        stream = await chat.start(body.as_conversation(), body.as_generation(id), streaming=bool(body.stream))
+        writer = _Writer(stream, id, body.model or frontend.config.model_name, body.echoed())
+        if body.stream:
+            return EventStream(writer.events(), stream.close, writer.failure)
+        return json_response(await writer.whole())
+
+    return router
+
+
+class _Writer:
+    """A whole response is the one in the last event of its stream, so the two cannot differ."""
+
+    def __init__(self, stream: ChatStream, id: str, model: str, settings: Json) -> None:
+        self._stream, self._blocks, self._numbers = stream, Blocks(), itertools.count()
+        self._response: Json = {
+            "id": id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "store": False,
+            **settings,
+        }
+
+    async def whole(self) -> Json:
+        (delta,) = await self._stream.collect()
+        *_, (_, last) = self._advance(delta)
+        response: Json = last["response"]
+        return response
+
+    async def events(self) -> AsyncGenerator[bytes, None]:
+        yield b"".join(self._event(kind, {"response": self._response}) for kind in ("created", "in_progress"))
+        async for delta in self._stream:
+            if events := b"".join(self._event(kind, fields) for kind, fields in self._advance(delta)):
+                yield events
+
+    def failure(self, error: GenerationError) -> bytes:
+        self._response |= {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        return self._event("failed", {"response": self._response})
+
+    def _event(self, kind: str, fields: Json) -> bytes:
+        name = f"response.{kind}"
+        return sse({"type": name, "sequence_number": next(self._numbers), **fields}, name)
+
+    def _advance(self, delta: ChatDelta) -> Iterator[tuple[str, Json]]:
+        for change, block in self._blocks.feed(delta):
+            if change == "open":
+                yield from self._open(block)
+            elif change == "grow":
+                yield f"{GROWING[type(block.head)]}.delta", self._text_fields(block) | {"delta": block.parts[-1]}
+            else:
+                yield from self._close(block)
+        if delta.finish:
+            if delta.finish.reason == "length":
+                self._response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+            else:
+                self._response |= {"status": "completed", "completed_at": int(time.time())}
+            self._response["usage"] = self._usage()
+            yield self._response["status"], {"response": self._response}
+
+    def _open(self, block: Block) -> Iterator[tuple[str, Json]]:
+        yield "output_item.added", {"output_index": block.index, "item": self._item(block, "in_progress")}
+        if not isinstance(block.head, CallStart):
+            yield "content_part.added", self._place(block) | {"part": _part(block)}
+
+    def _close(self, block: Block) -> Iterator[tuple[str, Json]]:
+        done = f"{GROWING[type(block.head)]}.done"
+        if isinstance(block.head, CallStart):
+            yield done, self._place(block) | {"name": block.head.name, "arguments": block.text}
+        else:
+            yield done, self._text_fields(block) | {"text": block.text}
+            yield "content_part.done", self._place(block) | {"part": _part(block)}
+        item = self._item(block, "incomplete" if block.is_cut else "completed")
+        self._response["output"].append(item)
+        yield "output_item.done", {"output_index": block.index, "item": item}
+
+    def _item(self, block: Block, status: str) -> Json:
+        item, head = {"id": self._item_id(block), "status": status}, block.head
+        if isinstance(head, CallStart):
+            return {"type": "function_call", **item, "call_id": head.id, "name": head.name, "arguments": block.text}
+        content = [_part(block)] if block.parts else []
+        if isinstance(head, Reasoning):
+            return {"type": "reasoning", **item, "summary": [], "content": content}
+        return {"type": "message", **item, "role": "assistant", "content": content}
+
+    def _item_id(self, block: Block) -> str:
+        return f"{ID_PREFIXES[type(block.head)]}_{self._response['id'].removeprefix('resp_')}{block.index}"
+
+    def _place(self, block: Block) -> Json:
+        place = {"item_id": self._item_id(block), "output_index": block.index}
+        return place if isinstance(block.head, CallStart) else place | {"content_index": 0}
+
+    def _text_fields(self, block: Block) -> Json:
+        return self._place(block) | ({"logprobs": []} if isinstance(block.head, Content) else {})
+
+    def _usage(self) -> Json:
+        usage = self._stream.usage
+        return {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": self._stream.reasoning_tokens},
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        }
+
+
+def _part(block: Block) -> Json:
+    if isinstance(block.head, Reasoning):
+        return {"type": "reasoning_text", "text": block.text}
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
