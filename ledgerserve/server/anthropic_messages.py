@@ -27,10 +27,11 @@ DELTAS = {
 
 
 def messages_router(frontend: Frontend, chat: Chat) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(tags=["Anthropic"])
 
     @router.post("/v1/messages", openapi_extra=takes(MessagesBody, streams=True))
     async def create_message(request: Request) -> Response:
+        """Answers a conversation."""
         body, id = await read_body(request, MessagesBody), f"msg_{uuid.uuid4().hex}"
         stream = await chat.start(body.as_conversation(), body.as_generation(id), streaming=bool(body.stream))
         head = {"id": id, "type": "message", "role": "assistant", "model": body.model or frontend.config.model_name}
@@ -43,6 +44,7 @@ def messages_router(frontend: Frontend, chat: Chat) -> APIRouter:
 
     @router.post("/v1/messages/count_tokens", openapi_extra=takes(CountTokensBody))
     async def count_tokens(request: Request) -> Response:
+        """Counts the tokens of a conversation, with its system prompt and tools."""
         body = await read_body(request, CountTokensBody)
         return json_response({"input_tokens": len(await chat.tokens(body.as_conversation()))})
 

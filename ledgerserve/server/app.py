@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 
 from ledgerserve.protocol.errors import LedgerserveError, RequestError
 from ledgerserve.protocol.version import VERSION
+from ledgerserve.server.anthropic_messages import messages_router
 from ledgerserve.server.chat import Chat
 from ledgerserve.server.frontend import Frontend
 from ledgerserve.server.gate import Gate
@@ -19,6 +20,7 @@ from ledgerserve.server.native import native_router
 from ledgerserve.server.native_control import admin_router, probe_router
 from ledgerserve.server.openai_chat import chat_router
 from ledgerserve.server.openai_completions import completions_router
+from ledgerserve.server.responses import responses_router
 from ledgerserve.server.wire import SCHEMAS_KEY, error_response
 
 _ERROR_SCHEMA = {
@@ -71,6 +73,8 @@ def create_app(frontend: Frontend) -> FastAPI:
     for router in (
         chat_router(frontend, chat),
         completions_router(frontend),
+        responses_router(frontend, chat),
+        messages_router(frontend, chat),
         native_router(frontend, chat),
         info_router(frontend, chat.template),
         monitoring_router(frontend.client),

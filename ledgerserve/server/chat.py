@@ -67,15 +67,16 @@ class ChatStream:
     async def __aiter__(self) -> AsyncGenerator[ChatDelta, None]:
         async with aclosing(aiter(self.stream)) as deltas:
             async for delta in deltas:
-                yield self._parse(delta)
+                yield self.parse(delta)
 
     async def collect(self) -> list[ChatDelta]:
-        return [self._parse(delta) for delta in await self.stream.collect()]
+        return [self.parse(delta) for delta in await self.stream.collect()]
 
     def close(self) -> None:
         self.stream.close()
 
-    def _parse(self, delta: Delta) -> ChatDelta:
+    def parse(self, delta: Delta) -> ChatDelta:
+        """For callers that read `stream` themselves. Each delta must come here once, in order."""
         parser, finish = self._parsers[delta.index], None
         pieces = parser.feed(delta.text, last=delta.finish is not None)
         self._token_ids[delta.index] += delta.token_ids

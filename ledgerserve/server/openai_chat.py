@@ -40,7 +40,7 @@ class _ChoiceWriter:
         self._held_reasoning: dict[int, str] = {}
 
     def whole(self, raw: Delta) -> Json:
-        delta = self._parsed._parse(raw)
+        delta = self._parsed.parse(raw)
         reply = delta.message()
         message: Json = {
             "role": "assistant",
@@ -55,7 +55,7 @@ class _ChoiceWriter:
 
     def chunks(self, raw: Delta) -> list[Json]:
         """The role, each piece and the finish reason get a chunk each."""
-        delta = self._parsed._parse(raw)
+        delta = self._parsed.parse(raw)
         pieces = self._gather_reasoning(delta) if self._body.stream_reasoning is False else delta.pieces
         chunks = [_chunk(delta.index, _change(piece)) for piece in pieces]
         if delta.token_ids and (details := self._token_details(delta)):

@@ -23,10 +23,11 @@ GROWING = {Reasoning: "reasoning_text", Content: "output_text", CallStart: "func
 
 
 def responses_router(frontend: Frontend, chat: Chat) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(tags=["OpenAI"])
 
     @router.post("/v1/responses", openapi_extra=takes(ResponsesBody, streams=True))
     async def create_response(request: Request) -> Response:
+        """Answers a conversation, and stores nothing."""
         body, id = await read_body(request, ResponsesBody), f"resp_{uuid.uuid4().hex}"
         stream = await chat.start(body.as_conversation(), body.as_generation(id), streaming=bool(body.stream))
         writer = _Writer(stream, id, body.model or frontend.config.model_name, body.echoed())
