@@ -14,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from ledgerserve.bench import report
 from ledgerserve.bench.args import parse_args
-from ledgerserve.bench.datasets import Conversation, Dataset, with_poisson_arrivals
+from ledgerserve.bench.datasets import Conversation, Dataset, Records, with_poisson_arrivals
 from ledgerserve.bench.dialects import BACKENDS, RequestFormat
 from ledgerserve.bench.load import LoadGenerator, Run, open_session
 from ledgerserve.bench.plot import sweep_svg
@@ -102,6 +102,9 @@ class _Bench:
 
 async def _benchmark(args: Namespace) -> list[dict[str, Any]]:
     results = []
+    records = Records.read(args)
+    if len(args.rates) > 1 and records.chats and not args.flush_cache:
+        _note("Every rate sends the same chats. Without --flush-cache, later rates may find them in the cache.")
     async with open_session(_headers(args), args.request_timeout) as session:
         target = Target(session, args.base_url)
         _note(f"Connecting to {args.base_url} ...")
@@ -110,7 +113,7 @@ async def _benchmark(args: Namespace) -> list[dict[str, Any]]:
         form = _request_format(args, model["id"], tokenizer, await target.info("server_info"))
         bench = _Bench(args, target, LoadGenerator(session, args.base_url, form), tokenizer)
         for index, rate in enumerate(args.rates):
-            dataset = Dataset(args, tokenizer, model.get("max_model_len"), run=index)
+            dataset = Dataset(args, records, tokenizer, model.get("max_model_len"), run=index)
             if index == 0:
                 if dataset.skipped:
                     _note(f"Skipping {dataset.skipped} requests that are nearly empty or longer than the context.")

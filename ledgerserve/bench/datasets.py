@@ -1,22 +1,19 @@
 """Makes the requests of a run from the --dataset-* flags. Nothing is downloaded."""
 
-import json
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from math import isinf
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from ledgerserve.bench.sharegpt import read_sharegpt
 from ledgerserve.bench.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.traces import BLOCK_TOKENS, excerpt, line_error, read_text, read_trace
+from ledgerserve.protocol.traces import BLOCK_TOKENS, TraceRequest, read_trace
 
 TRACES = ("mooncake", "azure")
-_SHAREGPT_FORM = 'ShareGPT records look like {"conversations": [{"value": "a question"}, {"value": "its answer"}]}'
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,11 +26,27 @@ class Conversation:
     arrival_s: float = 0.0
 
 
+@dataclass(frozen=True)
+class Records:
+    """What --dataset-path holds. It needs no tokenizer, so a bad file is refused before any wait for the server."""
+
+    chats: Sequence[tuple[str, str]] = ()
+    trace: Sequence[TraceRequest] = ()
+
+    @classmethod
+    def read(cls, args: Namespace) -> "Records":
+        if args.dataset_name in TRACES:
+            return cls(trace=read_trace(args.dataset_path))
+        return cls(chats=read_sharegpt(args.dataset_path)) if args.dataset_path else cls()
+
+
 class Dataset:
     """Run n of a sweep has the lengths of run 0 with other words, so that it finds nothing of run 0 in a cache."""
 
-    def __init__(self, args: Namespace, tokenizer: Tokenizer, context_tokens: int | None, run: int = 0) -> None:
-        self._args, self._tokenizer, self._run = args, tokenizer, run
+    def __init__(
+        self, args: Namespace, records: Records, tokenizer: Tokenizer, context_tokens: int | None, run: int = 0
+    ) -> None:
+        self._args, self._records, self._tokenizer, self._run = args, records, tokenizer, run
         self._context_tokens = args.sharegpt_context_len or context_tokens
         self._shape_rng = np.random.default_rng([args.seed, 0])
         self._word_rng = np.random.default_rng([args.seed, 1, run])
@@ -57,9 +70,8 @@ class Dataset:
                 ids = list(islice(cycle(next(sources)), length))
             elif args.dataset_name == "random-ids":
                 vocabulary = self._tokenizer.ordinary_ids
-                ids = vocabulary.take(
-                    self._word_rng.integers(len(vocabulary)) + np.arange(length), mode="wrap"
-                ).tolist()
+                first = self._word_rng.integers(len(vocabulary))
+                ids = vocabulary.take(first + np.arange(length), mode="wrap").tolist()
             else:
                 ids = self._words(length)
             yield Conversation(self._prompt(ids), output_length)
@@ -93,7 +105,7 @@ class Dataset:
         args, scale = self._args, self._args.trace_length_scale
         block_tokens = max(round(BLOCK_TOKENS * scale), 1)
         start_s = None
-        for request in read_trace(args.dataset_path)[: args.num_prompts]:
+        for request in self._records.trace[: args.num_prompts]:
             prompt_length = -(-request.prompt_tokens * block_tokens // BLOCK_TOKENS)
             output_length = max(round(request.output_tokens * scale), 1)
             if not self._fits(prompt_length + output_length):
@@ -109,7 +121,7 @@ class Dataset:
         return self._tokenizer.random_words(np.random.default_rng([self._args.seed, 2, self._run, block]), length)
 
     def _shuffled_sharegpt(self) -> list[tuple[str, str]]:
-        pairs = read_sharegpt(self._args.dataset_path)
+        pairs = self._records.chats
         return [pairs[i] for i in self._shape_rng.permutation(len(pairs))]
 
     def _sharegpt_prompt_ids(self) -> Iterator[list[int]]:
@@ -146,52 +158,3 @@ def with_poisson_arrivals(conversations: list[Conversation], rate: float, seed: 
     gaps = np.random.default_rng([seed, 3]).exponential(0 if isinf(rate) else 1 / rate, len(conversations))
     arrivals = (np.cumsum(gaps) - gaps[0]).tolist()
     return [replace(one, arrival_s=arrival) for one, arrival in zip(conversations, arrivals, strict=True)]
-
-
-def read_sharegpt(path: Path) -> list[tuple[str, str]]:
-    """The first two turns of each conversation that has two, from a JSON list or from JSON lines."""
-    text = read_text(path)
-    pairs = []
-    for offset, record in _json_records(path, text):
-        turns = record.get("conversations", record.get("conversation")) if isinstance(record, dict) else None
-        values = [_turn_text(turn) for turn in turns[:2]] if isinstance(turns, list) else [None]
-        texts = [value for value in values if value is not None]
-        if len(texts) < len(values):
-            problem = f"{excerpt(json.dumps(record, ensure_ascii=False))} is not a conversation"
-            raise line_error(path, text.count("\n", 0, offset) + 1, problem, _SHAREGPT_FORM)
-        if len(texts) == 2:
-            pairs.append((texts[0], texts[1]))
-    if not pairs:
-        raise ConfigError(f"{path} has no conversation of two turns or more. {_SHAREGPT_FORM}.")
-    return pairs
-
-
-def _turn_text(turn: object) -> str | None:
-    value = turn.get("value", turn.get("content")) if isinstance(turn, dict) else None
-    # Scraped chats hold halves of surrogate pairs, which neither a tokenizer nor UTF-8 takes.
-    return value.encode(errors="replace").decode() if isinstance(value, str) else None
-
-
-def _json_records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """Decodes one record at a time, because an error must name the line at which its record starts."""
-
-    def skip(offset: int, characters: str) -> int:
-        while offset < len(text) and text[offset] in characters:
-            offset += 1
-        return offset
-
-    decoder = json.JSONDecoder()
-    offset = skip(0, " \t\n")
-    is_list = text.startswith("[", offset)
-    offset += is_list
-    while (offset := skip(offset, " \t\n,")) < len(text) or is_list:
-        if is_list and text.startswith("]", offset):
-            offset, is_list = offset + 1, False
-            continue
-        try:
-            record, end = decoder.raw_decode(text, offset)
-        except json.JSONDecodeError as error:
-            found = excerpt(text[error.pos : error.pos + 40]) if error.pos < len(text) else "the end of the file"
-            raise line_error(path, error.lineno, f"{error.msg}, found {found}", _SHAREGPT_FORM) from None
-        yield offset, record
-        offset = end

@@ -55,7 +55,7 @@ def print_result(console: Console, result: dict[str, Any]) -> None:
 def print_failures(console: Console, run: Run) -> None:
     errors = Counter(reply.error for reply in run.replies if reply.error)
     for error, count in errors.most_common(5):
-        console.print(f"{count} failed: {printable(error)}", style="red")
+        console.print(f"{count} failed: {printable(error)}", style="red", soft_wrap=True)
     if len(errors) > 5:
         console.print(f"{len(errors) - 5} other errors are in the result file with --output-details.", style="red")
 

@@ -21,6 +21,7 @@ from ledgerserve.protocol.errors import ConfigError
 Message = dict[str, str]
 
 _FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+_WORD_TWICE = re.compile(r" ?([a-z]+) \1")
 # Each is one token in any English vocabulary.
 _COMMON_WORDS = (
     "time year day way thing world life hand part child eye place work week case point group number fact water "
@@ -41,8 +42,8 @@ class Tokenizer:
         path = path if path.exists() else _hub_folder(name)
         file = path / "tokenizer.json" if path.is_dir() else path
         try:
-            backend = tokenizers.Tokenizer.from_file(str(file))
-        except Exception as error:  # noqa: BLE001  # The library raises no narrower type.
+            backend = tokenizers.Tokenizer.from_buffer(file.read_bytes())
+        except (OSError, ValueError) as error:
             raise ConfigError(f"Cannot read {file}: {error}. Give --tokenizer a model with a tokenizer.json.") from None
         backend.no_padding()
         backend.no_truncation()
@@ -78,14 +79,11 @@ class Tokenizer:
         """Tokens that come back unchanged from text in any order, so a prompt has the length that was asked for."""
         ids = self.ordinary_ids.tolist()
         pairs = dict(zip(ids, self.backend.decode_batch([[i, i] for i in ids]), strict=True))
-        # The second pattern is for vocabularies too small to hold words.
-        for pattern in (re.compile(r" ?([a-z]{2,}) \1"), re.compile(r" ?([a-z]) ?\1")):
-            candidates = [i for i, text in pairs.items() if pattern.fullmatch(text)]
-            encoded = self.backend.encode_batch_fast([pairs[i] for i in candidates], add_special_tokens=False)
-            words = [i for i, again in zip(candidates, encoded, strict=True) if again.ids == [i, i]]
-            if len(words) >= 10:
-                return np.array(words, dtype=np.int64)
-        return self.ordinary_ids
+        candidates = [i for i, text in pairs.items() if _WORD_TWICE.fullmatch(text)]
+        encoded = self.backend.encode_batch_fast([pairs[i] for i in candidates], add_special_tokens=False)
+        words = [i for i, again in zip(candidates, encoded, strict=True) if again.ids == [i, i]]
+        # A vocabulary of bytes has no words.
+        return np.array(words, dtype=np.int64) if len(words) >= 4 else self.ordinary_ids
 
     def random_words(self, rng: np.random.Generator, count: int) -> list[int]:
         return list(rng.choice(self.word_ids, count).tolist())

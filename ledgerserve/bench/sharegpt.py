@@ -1,0 +1,63 @@
+"""Reads a ShareGPT file."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.traces import excerpt, line_error, read_text
+
+_SHAREGPT_FORM = 'ShareGPT records look like {"conversations": [{"value": "a question"}, {"value": "its answer"}]}'
+
+
+def read_sharegpt(path: Path) -> list[tuple[str, str]]:
+    """The first two turns of each conversation that has two, from a JSON list or from JSON lines."""
+    text = read_text(path)
+    pairs = []
+    for offset, record in _json_records(path, text):
+        turns = record.get("conversations", record.get("conversation")) if isinstance(record, dict) else None
+        values = [_turn_text(turn) for turn in turns[:2]] if isinstance(turns, list) else [None]
+        texts = [value for value in values if value is not None]
+        if len(texts) < len(values):
+            problem = f"{excerpt(json.dumps(record, ensure_ascii=False))} is not a conversation"
+            raise line_error(path, text.count("\n", 0, offset) + 1, problem, _SHAREGPT_FORM)
+        if len(texts) == 2:
+            pairs.append((texts[0], texts[1]))
+    if not pairs:
+        raise ConfigError(f"{path} has no conversation of two turns or more. {_SHAREGPT_FORM}.")
+    return pairs
+
+
+def _turn_text(turn: object) -> str | None:
+    value = turn.get("value", turn.get("content")) if isinstance(turn, dict) else None
+    # Scraped chats hold halves of surrogate pairs, which neither a tokenizer nor UTF-8 takes.
+    return value.encode(errors="replace").decode() if isinstance(value, str) else None
+
+
+def _json_records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Decodes one record at a time, because an error must name the line at which its record starts."""
+
+    def skip(offset: int, characters: str) -> int:
+        while offset < len(text) and text[offset] in characters:
+            offset += 1
+        return offset
+
+    decoder = json.JSONDecoder()
+    offset = skip(0, " \t\n")
+    is_list = text.startswith("[", offset)
+    offset += is_list
+    while (offset := skip(offset, " \t\n,")) < len(text) or is_list:
+        if is_list and text.startswith("]", offset):
+            offset, is_list = offset + 1, False
+            continue
+        try:
+            record, end = decoder.raw_decode(text, offset)
+        except json.JSONDecodeError as error:
+            found = excerpt(text[error.pos : error.pos + 40]) if error.pos < len(text) else "the end of the file"
+            raise line_error(path, error.lineno, f"{error.msg}, found {found}", _SHAREGPT_FORM) from None
+        except (RecursionError, ValueError):
+            problem = "the record is nested too deeply, or holds too long a number"
+            raise line_error(path, text.count("\n", 0, offset) + 1, problem, _SHAREGPT_FORM) from None
+        yield offset, record
+        offset = end
