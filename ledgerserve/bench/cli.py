@@ -85,9 +85,9 @@ class _Bench:
             **({"cache_report": cache_report(run)} if args.cache_report else {}),
             "server_info": server_info or None,
         }
+        report.append_result(args.output_file, result)
         report.print_result(_console(), result)
         report.print_failures(_console(), run)
-        report.append_result(args.output_file, result)
         return result
 
     async def _run(self, conversations: list[Conversation]) -> Run:

@@ -1,0 +1,79 @@
+"""Sets up llama.cpp and OpenVINO, runs them and ledgerserve in turn, and writes a table, a chart and every rate."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from benchmark import trials
+from benchmark.engines import OURS, Engine, Ledgerserve
+from benchmark.harness import MODELS, BenchmarkError, model_folder, positive, run_script
+from benchmark.limits import Machine, limit, measure_machine
+from benchmark.peers import PeerCache, add_peer_arguments
+from benchmark.results import Row, markdown, write_results
+from benchmark.workloads import WORKLOADS, WORKLOADS_BY_MODEL, Workload
+
+
+def parse_args() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmark.compare", description=__doc__)
+    add_peer_arguments(parser)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="(default: all)")
+    parser.add_argument("--rounds", type=positive, default=3, help="the median is given (default: 3)")
+    parser.add_argument("--redo-trials", action="store_true", help="choose the peers' settings anew")
+    parser.add_argument("--output-dir", type=Path, default=Path(__file__).with_name("results"))
+    return parser.parse_args()
+
+
+def measure_rows(
+    args: argparse.Namespace, cache: PeerCache, machine: Machine, size: str, bits: int, workloads: Sequence[Workload]
+) -> list[Row]:
+    """Engines take turns within each workload, and the first turn rotates, so that drift falls on all alike."""
+    model, names = MODELS[size], [workload.name for workload in workloads]
+    engines: dict[str, dict[str, Engine]] = {OURS: dict.fromkeys(names, Ledgerserve(bits))}
+    engines |= {peer: trials.fastest(cache, peer, bits, names) for peer in args.peers}
+    config = json.loads((model_folder(model) / "config.json").read_text())
+    rows = [
+        Row(size, bits, one, limit(machine, config, bits, one), limit(machine.without_bf16(), config, bits, one))
+        for one in workloads
+    ]
+    with ExitStack() as stack:
+        distinct = dict.fromkeys(engine for chosen in engines.values() for engine in chosen.values())
+        running = {engine: stack.enter_context(engine.start(cache, model)) for engine in distinct}
+        turns = list(engines)
+        for seed in range(1, args.rounds + 1):
+            for row in rows:
+                for name in turns:
+                    measure, row.settings[name] = running[engines[name][row.workload.name]]
+                    row.rates.setdefault(name, []).append(rate := measure(row.workload, seed))
+                    print(f"Round {seed}, {row.label}, {name}: {rate:.1f} tokens/s", flush=True)
+            turns.append(turns.pop(0))
+    return rows
+
+
+def main() -> None:
+    args = parse_args()
+    cache = PeerCache(args.cache_dir.resolve())
+    plan = {
+        size: workloads
+        for size in args.models
+        if (workloads := [one for one in WORKLOADS_BY_MODEL[size].values() if one.name in args.workloads])
+    }
+    if not plan:
+        raise BenchmarkError(f"1.7B runs only {' and '.join(WORKLOADS_BY_MODEL['1.7B'])}. Add one to --workloads.")
+    args.output_dir.mkdir(parents=True, exist_ok=True)
+    cache.prepare(args.peers, [trials.TRIAL_MODEL, *(MODELS[size] for size in plan)], args.widths)
+    if args.redo_trials:
+        trials.trials_file(cache).unlink(missing_ok=True)
+    machine = measure_machine()
+    print(machine.describe(), flush=True)
+    rows: list[Row] = []
+    for size, workloads in plan.items():
+        for bits in args.widths:
+            rows += measure_rows(args, cache, machine, size, bits, workloads)
+            write_results(args.output_dir, machine, rows)
+    print(f"\n{markdown(machine, rows)}\nThe table, the chart and every rate are in {args.output_dir}")
+
+
+if __name__ == "__main__":
+    run_script(main)

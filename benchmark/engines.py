@@ -1,0 +1,106 @@
+"""The three engines behind one face: a function from a workload and a seed to tokens/s, with a cold cache."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from benchmark.harness import checked_rate, child, http_server, ledgerserve, load_tokenizer
+from benchmark.limits import has_bf16, usable_cpus
+from benchmark.peers import GGUF_TYPES, LLAMA_CPP_PYTHON, OPENVINO_FORMATS, OPENVINO_GENAI, PeerCache
+from benchmark.workloads import WARM_UP, Workload
+
+OURS = "ledgerserve"
+
+
+class Running(NamedTuple):
+    measure: Callable[[Workload, int], float]
+    description: str
+
+
+class Engine(Protocol):
+    """An engine with one choice of settings. Its repr names that choice."""
+
+    def start(self, cache: PeerCache, model: str) -> AbstractContextManager[Running]: ...
+
+
+@dataclass(frozen=True)
+class Ledgerserve:
+    bits: int
+
+    @contextmanager
+    def start(self, cache: PeerCache, model: str) -> Iterator[Running]:
+        with ledgerserve(model, self.bits) as server:
+
+            def measure(workload: Workload, seed: int) -> float:
+                server.call("/flush_cache", {})
+                return server.rate(workload, seed)
+
+            info = server.info()
+            weights, kv = info["quantization"] or info["dtype"], info["kv_cache_dtype"]
+            yield Running(measure, f"{info['version']}, {weights} weights, {kv} KV, {info['kernel_detail']}")
+
+
+@dataclass(frozen=True)
+class LlamaCpp:
+    weights: str
+    flash_attention: str
+
+    @contextmanager
+    def start(self, cache: PeerCache, model: str) -> Iterator[Running]:
+        command: list[str | Path] = [cache.llama_server(), "-m", cache.gguf_model(model, self.weights)]
+        command += ["-t", str(usable_cpus()), "-fa", self.flash_attention]
+
+        def measure(workload: Workload, seed: int) -> float:
+            # It starts in a second, so each workload gets a server with slots of just its size.
+            slot_tokens = -(-(workload.prompt_tokens + workload.output_tokens + 1) // 256) * 256
+            slots = ["-np", str(workload.concurrency), "-c", str(workload.concurrency * slot_tokens)]
+            with http_server([*command, *slots], model) as server:
+                server.rate(WARM_UP, seed=0)
+                return server.rate(workload, seed)
+
+        # ggml converts the activations of a linear to the type of its weights.
+        products = {"f16": "activations rounded to f16", "bf16": "bf16 products", "q8_0": "int8 products"}[self.weights]
+        settings = f"{self.weights} weights, {products}, f16 KV, -fa {self.flash_attention}"
+        yield Running(measure, f"from llama-cpp-python {LLAMA_CPP_PYTHON}, {settings}")
+
+
+@dataclass(frozen=True)
+class OpenVino:
+    bits: int
+    precision: str
+    kv_precision: str
+
+    @contextmanager
+    def start(self, cache: PeerCache, model: str) -> Iterator[Running]:
+        properties = {
+            "INFERENCE_PRECISION_HINT": self.precision,
+            "KV_CACHE_PRECISION": self.kv_precision,
+            "INFERENCE_NUM_THREADS": usable_cpus(),
+        }
+        script, folder = Path(__file__).with_name("openvino_worker.py"), cache.openvino_model(model, self.bits)
+        with child([cache.python(), script, folder, json.dumps(properties)], piped=True) as worker:
+
+            def measure(workload: Workload, seed: int) -> float:
+                assert worker.process.stdin and worker.process.stdout
+                prompts = workload.prompts(load_tokenizer(model), seed)
+                job = {"prompts": prompts, "output_tokens": workload.output_tokens, "concurrency": workload.concurrency}
+                worker.process.stdin.write(json.dumps(job).encode() + b"\n")
+                worker.process.stdin.flush()
+                if not (line := worker.process.stdout.readline()):
+                    raise worker.failure("OpenVINO stopped")
+                return checked_rate(workload, **json.loads(line))
+
+            measure(WARM_UP, 0)
+            settings = f"{OPENVINO_FORMATS[self.bits]} weights, {self.precision} activations, {self.kv_precision} KV"
+            yield Running(measure, f"GenAI {OPENVINO_GENAI} in-process, {settings}")
+
+
+def candidates(peer: str, bits: int) -> list[Engine]:
+    """The settings that may be a peer's best. They may be less exact than ours: only the weights' width is fixed."""
+    if peer == "llama.cpp":
+        return [LlamaCpp(weights, flash) for weights in GGUF_TYPES[bits] for flash in ("on", "off")]
+    pairs = [("f32", "f16"), ("f32", "u8"), *([("bf16", "bf16"), ("bf16", "u8")] if has_bf16() else [])]
+    return [OpenVino(bits, precision, kv_precision) for precision, kv_precision in pairs]

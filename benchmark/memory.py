@@ -1,0 +1,26 @@
+"""The resident memory of all the server's processes, after one short request."""
+
+import psutil
+
+from benchmark.harness import http_server, launch_command, model_folder, run_script, script_parser, verdict
+
+MIB = 2**20
+ALLOWANCE_MIB = 700
+
+
+def main() -> None:
+    args = script_parser("memory", __doc__).parse_args()
+    weights_mib = sum(file.stat().st_size for file in model_folder(args.model).glob("*.safetensors")) / MIB
+    with http_server(launch_command(args.model, 16, []), args.model) as server:
+        server.call("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 16})
+        parent = psutil.Process(server.pid)
+        sizes_mib = [process.memory_info().rss / MIB for process in (parent, *parent.children(recursive=True))]
+    # Pages that the processes share are counted in each, so the sum errs on the high side.
+    total_mib = sum(sizes_mib)
+    print(f"Resident MiB by process, front end first: {', '.join(f'{size:.0f}' for size in sizes_mib)}")
+    figure = f"{total_mib:.0f} MiB in all: the checkpoint's {weights_mib:.0f} plus {total_mib - weights_mib:.0f}"
+    verdict(figure, f"plus less than {ALLOWANCE_MIB}", total_mib < weights_mib + ALLOWANCE_MIB)
+
+
+if __name__ == "__main__":
+    run_script(main)
