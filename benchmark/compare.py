@@ -33,10 +33,7 @@ def measure_rows(
     engines: dict[str, dict[str, Engine]] = {OURS: dict.fromkeys(names, Ledgerserve(bits))}
     engines |= {peer: trials.fastest(cache, peer, bits, names) for peer in args.peers}
     config = json.loads((model_folder(model) / "config.json").read_text())
-    rows = [
-        Row(size, bits, one, limit(machine, config, bits, one), limit(machine.without_bf16(), config, bits, one))
-        for one in workloads
-    ]
+    rows = [Row(size, bits, workload, limit(machine, config, bits, workload)) for workload in workloads]
     with ExitStack() as stack:
         distinct = dict.fromkeys(engine for chosen in engines.values() for engine in chosen.values())
         running = {engine: stack.enter_context(engine.start(cache, model)) for engine in distinct}

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from benchmark.harness import checked_rate, child, http_server, ledgerserve, load_tokenizer
 from benchmark.limits import has_bf16, usable_cpus
-from benchmark.peers import GGUF_TYPES, LLAMA_CPP_PYTHON, OPENVINO_FORMATS, OPENVINO_GENAI, PeerCache
+from benchmark.peers import GGUF_TYPES, LLAMA_CPP_PYTHON, OPENVINO_GENAI, PeerCache
 from benchmark.workloads import WARM_UP, Workload
 
 OURS = "ledgerserve"
@@ -62,7 +62,7 @@ class LlamaCpp:
                 return server.rate(workload, seed)
 
         # ggml converts the activations of a linear to the type of its weights.
-        products = {"f16": "activations rounded to f16", "bf16": "bf16 products", "q8_0": "int8 products"}[self.weights]
+        products = {"f16": "f16 activations", "bf16": "bf16 products", "q8_0": "int8 products"}[self.weights]
         settings = f"{self.weights} weights, {products}, f16 KV, -fa {self.flash_attention}"
         yield Running(measure, f"from llama-cpp-python {LLAMA_CPP_PYTHON}, {settings}")
 
@@ -72,12 +72,14 @@ class OpenVino:
     bits: int
     precision: str
     kv_precision: str
+    group_size: int = 32  # With int8 weights, this many activations are quantized with one scale.
 
     @contextmanager
     def start(self, cache: PeerCache, model: str) -> Iterator[Running]:
         properties = {
             "INFERENCE_PRECISION_HINT": self.precision,
             "KV_CACHE_PRECISION": self.kv_precision,
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": self.group_size,
             "INFERENCE_NUM_THREADS": usable_cpus(),
         }
         script, folder = Path(__file__).with_name("openvino_worker.py"), cache.openvino_model(model, self.bits)
@@ -94,7 +96,10 @@ class OpenVino:
                 return checked_rate(workload, **json.loads(line))
 
             measure(WARM_UP, 0)
-            settings = f"{OPENVINO_FORMATS[self.bits]} weights, {self.precision} activations, {self.kv_precision} KV"
+            products = (
+                f"int8 products in groups of {self.group_size}" if self.bits == 8 else f"{self.precision} products"
+            )
+            settings = f"{self.bits}-bit weights, {self.precision} activations, {products}, {self.kv_precision} KV"
             yield Running(measure, f"GenAI {OPENVINO_GENAI} in-process, {settings}")
 
 
@@ -102,5 +107,9 @@ def candidates(peer: str, bits: int) -> list[Engine]:
     """The settings that may be a peer's best. They may be less exact than ours: only the weights' width is fixed."""
     if peer == "llama.cpp":
         return [LlamaCpp(weights, flash) for weights in GGUF_TYPES[bits] for flash in ("on", "off")]
-    pairs = [("f32", "f16"), ("f32", "u8"), *([("bf16", "bf16"), ("bf16", "u8")] if has_bf16() else [])]
-    return [OpenVino(bits, precision, kv_precision) for precision, kv_precision in pairs]
+    engines: list[Engine] = []
+    for precision, wide_kv in [("f32", "f16"), ("bf16", "bf16")] if has_bf16() else [("f32", "f16")]:
+        engines += [OpenVino(bits, precision, wide_kv), OpenVino(bits, precision, "u8")]
+        if bits == 8:
+            engines.append(OpenVino(bits, precision, "u8", group_size=128))
+    return engines

@@ -20,6 +20,7 @@ from typing import IO, Any
 
 import uvloop
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
 
 from benchmark.workloads import WARM_UP, Workload
 from ledgerserve.bench.datasets import Conversation
@@ -140,7 +141,10 @@ def _is_healthy(server: Server) -> bool:
 def model_folder(model: str) -> Path:
     if Path(model).is_dir():
         return Path(model)
-    return Path(snapshot_download(model, allow_patterns=_MODEL_FILES))
+    try:
+        return Path(snapshot_download(model, allow_patterns=_MODEL_FILES))
+    except (HFValidationError, OSError) as error:
+        raise BenchmarkError(f"{model!r} is not a folder, and the hub did not give it: {error}") from None
 
 
 def launch_command(model: str, bits: int, flags: Sequence[str]) -> list[str]:

@@ -7,7 +7,7 @@ import platform
 import re
 import subprocess
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,18 +24,15 @@ class Machine:
     bytes_per_s: float
     fp32_ops_per_s: float
     bf16_ops_per_s: float
+    int16_ops_per_s: float
     int8_ops_per_s: float
 
     def describe(self) -> str:
         return (
             f"{self.processor}, {self.threads} threads: reads {self.bytes_per_s / 1e9:.1f} GB/s, "
             f"{self.fp32_ops_per_s / 1e9:.0f} GFLOP/s in fp32, {self.bf16_ops_per_s / 1e9:.0f} in bf16, "
-            f"{self.int8_ops_per_s / 1e9:.0f} GOP/s in int8"
+            f"{self.int16_ops_per_s / 1e9:.0f} GOP/s in int16, {self.int8_ops_per_s / 1e9:.0f} in int8"
         )
-
-    def without_bf16(self) -> "Machine":
-        """The machine as an engine sees it that does not round its activations to bf16."""
-        return replace(self, bf16_ops_per_s=self.fp32_ops_per_s)
 
 
 def usable_cpus() -> int:
@@ -73,20 +70,20 @@ def measure_machine() -> Machine:
 def limit(machine: Machine, config: dict[str, Any], bits: int, workload: Workload) -> float:
     """Tokens/s if a shared prefix is computed once, and every step takes the longer of its reads and its arithmetic.
 
-    `config` is a Llama-like model's config.json. Attention runs at the faster float rate; reading KV is left out.
+    `config` is a Llama-like model's config.json. Attention runs at the fastest 16-bit rate; reading KV is left out.
     """
     hidden, heads, layers = config["hidden_size"], config["num_attention_heads"], config["num_hidden_layers"]
     head_dim = config.get("head_dim") or hidden // heads
     body = layers * hidden * (2 * (heads + config["num_key_value_heads"]) * head_dim + 3 * config["intermediate_size"])
     head = hidden * config["vocab_size"]
-    float_ops_per_s = max(machine.fp32_ops_per_s, machine.bf16_ops_per_s)
-    seconds_per_weight = 2 / (machine.int8_ops_per_s if bits == 8 else float_ops_per_s)
+    wide_ops_per_s = max(machine.fp32_ops_per_s, machine.bf16_ops_per_s, machine.int16_ops_per_s)
+    seconds_per_weight = 2 / (machine.int8_ops_per_s if bits == 8 else wide_ops_per_s)
     read_s = (body + head) * bits / 8 / machine.bytes_per_s
 
     def compute_s(start: int, end: int) -> float:
         attended = (start + 1 + end) * (end - start) / 2
-        attention_s = attended * 4 * layers * heads * head_dim / float_ops_per_s
-        return (end - start) * body * seconds_per_weight + attention_s
+        attention_s = attended * 4 * layers * heads * head_dim / wide_ops_per_s
+        return float((end - start) * body * seconds_per_weight + attention_s)
 
     prompt, at_once, logits_s = workload.prompt_tokens, workload.concurrency, head * seconds_per_weight
     steps_s = [compute_s(workload.shared_tokens, prompt)]

@@ -64,7 +64,8 @@ class PeerCache:
     def openvino_model(self, model: str, bits: int) -> Path:
         target = self.root / "models" / f"{Path(model).name}-openvino-{OPENVINO_FORMATS[bits]}"
         if not target.exists():
-            command = [self.python().with_name("optimum-cli"), "export", "openvino", "-m", model_folder(model)]
+            command: list[str | Path] = [self.python().with_name("optimum-cli"), "export", "openvino"]
+            command += ["-m", model_folder(model)]
             options = ["--task", "text-generation-with-past", "--weight-format", OPENVINO_FORMATS[bits]]
             with _building(target) as partial:
                 self._run(f"Writing {target.name}", [*command, *options, partial])

@@ -1,4 +1,4 @@
-// Measures the machine's limits on N threads: memory read bandwidth, and fp32, bf16 and int8 multiply-add rates.
+// Measures the machine's limits on N threads: memory read bandwidth, and the multiply-add rates of four types.
 // Usage: probe N. Prints JSON. Each figure is the best of several tries, since disturbances only lower it.
 #define _GNU_SOURCE
 #include <pthread.h>
@@ -29,6 +29,13 @@ typedef int ints __attribute__((vector_size(VECTOR_BYTES)));
 #elif defined(__ARM_FEATURE_DOTPROD)
 #include <arm_neon.h>
 #define DOT(sum, a, b) (ints) vdotq_s32((int32x4_t)(sum), (int8x16_t)(a), (int8x16_t)(b))
+#endif
+
+// The same for pairs of 16-bit integers.
+#if defined(__AVX512VNNI__)
+#define DOT_INT16(sum, a, b) (ints) _mm512_dpwssd_epi32((__m512i)(sum), (__m512i)(a), (__m512i)(b))
+#elif defined(__AVX2__) && VECTOR_BYTES == 32
+#define DOT_INT16(sum, a, b) (sum) + (ints)_mm256_madd_epi16((__m256i)(a), (__m256i)(b))
 #endif
 
 // The same for pairs of bf16 and fp32 sums.
@@ -84,6 +91,9 @@ MULTIPLY(multiply_floats, floats, FMA)
 #ifdef DOT_BF16
 MULTIPLY(multiply_bf16, floats, DOT_BF16)
 #endif
+#ifdef DOT_INT16
+MULTIPLY(multiply_int16, ints, DOT_INT16)
+#endif
 #ifdef DOT
 MULTIPLY(multiply_bytes, ints, DOT)
 #endif
@@ -136,14 +146,18 @@ int main(int argc, char **argv) {
     }
     double operations = 2.0 * LOOPS * SUMS * VECTOR_BYTES;
     // A type without an instruction of its own is widened, and runs at the rate of fp32.
-    double fp32 = best_rate(multiply_floats, threads, operations / sizeof(float)), bf16 = fp32, int8 = fp32;
+    double fp32 = best_rate(multiply_floats, threads, operations / sizeof(float));
+    double bf16 = fp32, int16 = fp32, int8 = fp32;
 #ifdef DOT_BF16
     bf16 = best_rate(multiply_bf16, threads, operations / 2);
+#endif
+#ifdef DOT_INT16
+    int16 = best_rate(multiply_int16, threads, operations / 2);
 #endif
 #ifdef DOT
     int8 = best_rate(multiply_bytes, threads, operations);
 #endif
-    printf("{\"bytes_per_s\": %.0f, \"fp32_ops_per_s\": %.0f, \"bf16_ops_per_s\": %.0f, \"int8_ops_per_s\": %.0f}\n",
-           bandwidth, fp32, bf16, int8);
+    printf("{\"bytes_per_s\": %.0f, \"fp32_ops_per_s\": %.0f, \"bf16_ops_per_s\": %.0f, ", bandwidth, fp32, bf16);
+    printf("\"int16_ops_per_s\": %.0f, \"int8_ops_per_s\": %.0f}\n", int16, int8);
     return 0;
 }

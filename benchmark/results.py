@@ -26,7 +26,6 @@ class Row:
     bits: int
     workload: Workload
     limit: float
-    limit_without_bf16: float
     rates: dict[str, list[float]] = field(default_factory=dict)
     settings: dict[str, str] = field(default_factory=dict)
 
@@ -54,7 +53,7 @@ def write_results(folder: Path, machine: Machine, rows: Sequence[Row]) -> None:
 
 def markdown(machine: Machine, rows: Sequence[Row]) -> str:
     names, rounds = list(rows[0].rates), len(rows[0].rates[OURS])
-    header = ["Workload", *names, "To the faster peer", "Limit (our share)", "Limit without bf16"]
+    header = ["Workload", *names, "To the faster peer", "Limit (our share)"]
     lines = [
         f"{machine.describe()}.\n",
         f"Output tokens/s (prefill: all tokens/s), as the median and range of {rounds} round{'s' * (rounds > 1)}.\n",
@@ -71,8 +70,7 @@ def _cells(row: Row, names: Sequence[str]) -> list[str]:
         by_round = [mine / theirs for mine, theirs in zip(ours, row.rates[peer], strict=True)]
         ratio = f"{row.ratio(peer):.2f}x ({min(by_round):.2f} to {max(by_round):.2f})"
     rates = [median_and_range(row.rates[name], digits=int(median(ours) < 100)) for name in names]
-    limits = [f"{limit:.0f} ({median(ours) / limit:.0%})" for limit in (row.limit, row.limit_without_bf16)]
-    return [row.label, *rates, ratio, *limits]
+    return [row.label, *rates, ratio, f"{row.limit:.0f} ({median(ours) / row.limit:.0%})"]
 
 
 def _settings(rows: Sequence[Row]) -> list[list[str]]:
@@ -100,10 +98,10 @@ def chart(machine: Machine, rows: Sequence[Row]) -> Figure:
 
 
 def _panel(axes: Axes, row: Row, *, with_names: bool) -> None:
-    for name, rates in row.rates.items():
+    for position, (name, rates) in enumerate(row.rates.items()):
         middle = median(rates)
         axes.barh(name, middle, xerr=[[middle - min(rates)], [max(rates) - middle]], color=_COLOURS[name])
-        axes.text(max(rates), name, f" {middle:.{int(middle < 100)}f}", va="center", fontsize=9)
+        axes.text(max(rates), position, f" {middle:.{int(middle < 100)}f}", va="center", fontsize=9)
     ratio = f": {row.ratio(peer):.2f}x" if (peer := row.faster_peer) else ""
     axes.set_title(row.label + ratio, fontsize=9, loc="left")
     axes.set_xlim(0, 1.25 * max(map(max, row.rates.values())))

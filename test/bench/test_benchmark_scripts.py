@@ -1,0 +1,70 @@
+"""The parts of benchmark/ that could publish a wrong figure. Nothing here is timed."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from support.server import MODEL
+
+from benchmark.harness import BenchmarkError, Server, checked_rate, load_tokenizer
+from benchmark.limits import Machine, limit
+from benchmark.results import Row, write_results
+from benchmark.workloads import WORKLOADS, Workload
+
+MACHINE = Machine(
+    "Test", 2, bytes_per_s=1e3, fp32_ops_per_s=1e6, bf16_ops_per_s=1e6, int16_ops_per_s=2e6, int8_ops_per_s=4e6
+)
+# 112 weights in the layer and 40 in the head.
+CONFIG = {
+    "hidden_size": 4,
+    "intermediate_size": 4,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "num_hidden_layers": 1,
+    "vocab_size": 10,
+}
+
+
+@pytest.mark.parametrize("workload", WORKLOADS.values(), ids=WORKLOADS)
+def test_prompts_have_their_length_and_share_only_their_groups_prefix(workload):
+    tokenizer = load_tokenizer(MODEL)
+    first, second = ([tuple(tokenizer.encode(text)) for text in workload.prompts(tokenizer, seed)] for seed in (1, 2))
+    assert {len(ids) for ids in first} == {workload.prompt_tokens} and len(set(first)) == workload.requests
+    prefixes = [ids[: workload.shared_tokens] for ids in first]
+    assert prefixes == prefixes[: workload.groups] * (workload.requests // workload.groups)
+    assert not {ids[:4] for ids in first} & {ids[:4] for ids in second}
+
+
+def test_an_engine_that_did_other_work_gets_no_rate():
+    assert checked_rate(WORKLOADS["single"], [(128, 128)] * 4, duration_s=2) == 256
+    assert checked_rate(WORKLOADS["prefill"], [(2048, 8)] * 4, duration_s=2) == 4112
+    for lengths in ([(128, 128)] * 3, [(128, 128)] * 3 + [(128, 127)], [(None, None)] * 4):
+        with pytest.raises(BenchmarkError, match="the engine counted"):
+            checked_rate(WORKLOADS["single"], lengths, duration_s=2)
+
+
+def test_the_harness_drives_a_real_server_and_stops_at_a_failure(tiny_server):
+    server = Server(tiny_server.url, tiny_server.model, tiny_server.process.pid)
+    workload = Workload("small", concurrency=2, requests=3, own_tokens=20, output_tokens=4)
+    assert server.rate(workload, seed=1) > 0
+    with pytest.raises(BenchmarkError, match=r"3 of 3 requests failed.*HTTP 400"):
+        server.rate(workload, seed=1, temperature=-1)
+
+
+def test_the_limit_is_the_slower_of_reading_and_computing():
+    workload = Workload("small", concurrency=2, requests=2, own_tokens=3, output_tokens=2)
+    assert limit(MACHINE, CONFIG, 16, workload) == pytest.approx(4 / (2 * 304 / 1e3))
+    assert limit(MACHINE, CONFIG, 8, workload) == pytest.approx(4 / (2 * 152 / 1e3))
+    # A request takes 4 tokens through the layer and 2 through the head, and attends to 1 + 2 + 3 + 4 positions.
+    linears, attention, fast_memory = 2 * (4 * 112 + 2 * 40), 10 * 16, replace(MACHINE, bytes_per_s=1e12)
+    assert limit(fast_memory, CONFIG, 16, workload) == pytest.approx(2 / ((linears + attention) / 2e6))
+    assert limit(fast_memory, CONFIG, 8, workload) == pytest.approx(2 / (linears / 4e6 + attention / 2e6))
+
+
+def test_the_ratio_is_to_the_peer_with_the_higher_median(tmp_path):
+    rates = {"ledgerserve": [300, 330, 240], "llama.cpp": [100, 290, 110], "openvino": [200, 150, 200]}
+    write_results(tmp_path, MACHINE, [Row("135M", 16, WORKLOADS["batch"], 600, rates)])
+    cells = "300 (240 to 330) | 110 (100 to 290) | 200 (150 to 200) | 1.50x (1.20 to 2.20) | 600 (50%)"
+    assert f"| 135M, 16-bit, batch | {cells} |" in (tmp_path / "compare.md").read_text()
+    assert "135M, 16-bit, batch: 1.50x" in (tmp_path / "compare.svg").read_text()
+    assert json.loads((tmp_path / "compare.json").read_text())["rows"][0]["rates"] == rates
