@@ -1,11 +1,12 @@
 """Turns what a request asks of its output into an llguidance grammar that is known to compile."""
 
 import asyncio
-import functools
+import hashlib
 import json
 import re
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,11 +16,13 @@ from typing import Any, Literal, Self
 import msgspec
 from llguidance import regex_to_lark
 
-from ledgerserve.protocol.errors import RequestError
+from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.server.gbnf import gbnf_to_lark
 
 MAX_GRAMMAR_BYTES = 2**20
 MAX_COMPILE_S = 20
+MAX_COMPILE_WAIT_S = 60  # With the time in line.
+KNOWN_GRAMMARS = 4096
 # Enough for pretty-printing. Unbounded, a model that likes whitespace would never close the value.
 JSON_WHITESPACE = r"\x20|\n[\x20\t]{0,16}"
 ANY_TEXT = "/(?s:.*)/"
@@ -28,6 +31,9 @@ Schema = dict[str, Any]
 
 # A pool of its own, so that slow grammars never hold the threads that tokenize other requests.
 _checkers = ThreadPoolExecutor(2, thread_name_prefix="grammar")
+# The verdicts on recent grammars by digest, so that a grammar in steady use never waits behind new ones.
+_faults: dict[bytes, str] = {}
+_faults_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,7 @@ class Grammar:
         self._param, self._token_ids = param, token_ids or {}
         self._lines: list[str] = []
         self._params: list[str] = []
+        self._size = 0
 
     def rule(self, body: str, param: str | None = None) -> str:
         return self._define(f"r{len(self._lines)}", body, param)
@@ -70,9 +77,10 @@ class Grammar:
         return self.lexeme(f"{text} {literal(marker)}")
 
     def json(self, schema: Schema, param: str) -> str:
-        _refuse_inexact_constants(schema, param)
+        _refuse_unenforced(schema, param)
         # A schema's own options could turn off enforcement, or the bound on whitespace.
         schema = schema | {"x-guidance": {"whitespace_pattern": JSON_WHITESPACE}}
+        schema.pop("$schema", None)  # llguidance reads every draft alike, but refuses addresses that it does not know.
         return self.rule(f"%json {json.dumps(schema, separators=(',', ':'))}", param)
 
     def output(self, format: OutputFormat) -> str:
@@ -93,19 +101,21 @@ class Grammar:
         """The finished grammar, or a `RequestError` that says what in it cannot be enforced."""
         self._define("start", start, None)
         lark = "\n".join(self._lines)
-        _check_size(len(lark), self._param)
-        if not (fault := await asyncio.get_running_loop().run_in_executor(_checkers, _find_fault, lark)):
+        if not (fault := await _check(lark.encode())):
             return lark
         param = self._param
         if place := re.match(r"at (\d+)\(\d+\): ", fault):
             param, fault = self._params[min(int(place[1]), len(self._params)) - 1], fault[place.end() :]
         # What follows the reason is an excerpt of our grammar, or the parser's state.
         reason = re.split(r"\n\s*\d+ \||\n<state>", fault)[0][:500].strip()
+        reason = re.sub(r"Enable 'coerce_one_of'.*", "Use anyOf.", reason)  # That option is not the client's to set.
         raise RequestError(f"`{param}` cannot be enforced. Remove or simplify the part at fault: {reason}", param)
 
     def _define(self, name: str, body: str, param: str | None) -> str:
         self._lines.append(f"{name}: {body}")
         self._params.append(param or self._param)
+        self._size += len(self._lines[-1].encode()) + 1
+        _check_size(self._size, self._param)  # As it grows: a small schema can make a grammar of any size.
         return name
 
 
@@ -129,7 +139,8 @@ def moved(schema: Any, pointer: str) -> Any:
         return [moved(item, pointer) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    result = {key: moved(value, pointer) for key, value in schema.items() if key != "$id"}
+    at_root_only = [key for key in ("$id", "$schema") if isinstance(schema.get(key), str)]
+    result = {key: moved(value, pointer) for key, value in schema.items() if key not in at_root_only}
     if isinstance(target := schema.get("$ref"), str) and (target == "#" or target.startswith("#/")):
         result["$ref"] = pointer + target[1:]
     return result
@@ -137,7 +148,7 @@ def moved(schema: Any, pointer: str) -> Any:
 
 def _check_size(size: int, param: str) -> None:
     if size > MAX_GRAMMAR_BYTES:
-        raise RequestError(f"`{param}` makes a grammar of {size} bytes, but the limit is {MAX_GRAMMAR_BYTES}.", param)
+        raise RequestError(f"`{param}` makes a grammar of more than {MAX_GRAMMAR_BYTES} bytes. Make it smaller.", param)
 
 
 def _load_schema(text: str, param: str) -> Schema:
@@ -147,9 +158,13 @@ def _load_schema(text: str, param: str) -> Schema:
         raise RequestError(f"`{param}` must be a JSON Schema object: {error}.", param) from None
 
 
-def _refuse_inexact_constants(schema: Schema, param: str) -> None:
-    """llguidance holds numbers as doubles, and would force the nearest one instead."""
+def _refuse_unenforced(schema: Schema, param: str) -> None:
+    """Refuses what llguidance would accept, and then not hold to."""
     for key, value in _members(schema):
+        # It counts a repeated key twice.
+        if key == "minProperties" and isinstance(value, int | float) and value > 1:
+            raise RequestError(f"`minProperties` above 1 in `{param}` cannot be enforced. Use `required`.", param)
+        # It holds numbers as doubles, and would force the nearest one.
         if key in ("const", "enum") and isinstance(value, int) and abs(value) > 2**53:
             raise RequestError(f"`{param}` has {value} under `{key}`, but the limit is 2**53. Use a string.", param)
 
@@ -167,12 +182,40 @@ def _members(document: Any) -> Iterator[tuple[str, Any]]:
             yield key, value
 
 
-@functools.lru_cache(maxsize=64)
-def _find_fault(lark: str) -> str:
+async def _check(lark: bytes) -> str:
+    """What is wrong with the grammar, or nothing."""
+    digest = hashlib.blake2b(lark).digest()
+    if (fault := _recall(digest)) is not None:
+        return fault
+    try:
+        async with asyncio.timeout(MAX_COMPILE_WAIT_S):
+            return await asyncio.get_running_loop().run_in_executor(_checkers, _learn, digest, lark)
+    except TimeoutError:
+        raise UnavailableError("Too many new grammars are waiting to be compiled. Try again soon.") from None
+
+
+def _recall(digest: bytes) -> str | None:
+    with _faults_lock:
+        if digest in _faults:
+            _faults[digest] = _faults.pop(digest)
+        return _faults.get(digest)
+
+
+def _learn(digest: bytes, lark: bytes) -> str:
+    if (fault := _recall(digest)) is None:  # Another request with this grammar may have been ahead in the line.
+        fault = _find_fault(lark)
+        with _faults_lock:
+            _faults[digest] = fault
+            if len(_faults) > KNOWN_GRAMMARS:
+                del _faults[next(iter(_faults))]
+    return fault
+
+
+def _find_fault(lark: bytes) -> str:
     """Compiles in a child process: llguidance recurses without limit, and cannot be interrupted."""
     command = [sys.executable, "-P", str(Path(__file__).with_name("grammar_check.py")), str(MAX_COMPILE_S)]
     try:
-        child = subprocess.run(command, input=lark.encode(), capture_output=True, timeout=MAX_COMPILE_S)
+        child = subprocess.run(command, input=lark, capture_output=True, timeout=MAX_COMPILE_S)
     except subprocess.TimeoutExpired:
         # Raised, so that it is not remembered: the machine may only have been busy.
         raise RequestError(f"The grammar did not compile within {MAX_COMPILE_S} s. Make it smaller.") from None

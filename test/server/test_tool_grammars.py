@@ -1,0 +1,148 @@
+"""Whatever a tool grammar lets a model write, the parser must read as calls that an independent validator accepts."""
+
+import asyncio
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from ledgerserve.protocol.errors import RequestError
+from ledgerserve.server.conversation import Conversation, Message, NamedTool, Tool
+from ledgerserve.server.grammar import Grammar, OutputFormat
+from ledgerserve.server.parsing.json_forms import Hermes, Llama3, Mistral
+from ledgerserve.server.parsing.parser import ReplyParser, Shape
+from ledgerserve.server.parsing.qwen3_coder import Qwen3Coder
+from ledgerserve.server.parsing.reply import Arguments, CallStart, Content, Reasoning
+
+FORMS = [Hermes(), Qwen3Coder(), Llama3(), Mistral(listed=False), Mistral(listed=True)]
+BYTES = LLTokenizer("byte")
+BOOKING = {
+    "type": "object",
+    "$defs": {
+        "seat": {"type": "string", "enum": ["aisle", "12"]},
+        "leg": {"type": "object", "properties": {"next": {"$ref": "#/$defs/leg"}}, "additionalProperties": False},
+    },
+    "properties": {
+        "note": {"type": "string"},
+        "seat": {"$ref": "#/$defs/seat"},
+        "code": {"type": "string", "pattern": "^[0-9]{2}$"},
+        "bags": {"anyOf": [{"type": "integer", "minimum": 0, "maximum": 3}, {"type": "null"}]},
+        "legs": {"type": "array", "items": {"$ref": "#/$defs/leg"}, "maxItems": 2},
+    },
+    "required": ["note", "seat", "code"],
+}
+TOOLS = [Tool("book", parameters=BOOKING, strict=True), Tool("book_now", strict=True)]
+SCHEMAS = {"book": BOOKING | {"additionalProperties": False}, "book_now": {"const": {}}}
+# A walk byte by byte would never spell these by chance.
+PHRASES = ["\n</parameter>\n", "</parameter>", "</think>", "<think>", "<tool_call>", "</tool_call>", '"', "}", "é🌧"]
+
+each_form = pytest.mark.parametrize("form", FORMS, ids=lambda form: form.name)
+
+
+def compiled(form, thinking="never", **asked):
+    shape = Shape(Conversation(messages=[Message("user", "Hi")], **{"tools": TOOLS, **asked}), form, thinking)
+    grammar = Grammar("tools")
+    return shape, LLMatcher(BYTES, asyncio.run(grammar.compile(shape.enforce(grammar))), log_level=0)
+
+
+def allows(matcher, text):
+    matcher, tokens = matcher.deep_copy(), list(text.encode())
+    return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+
+def walk(matcher, rng):
+    """A random text of the grammar."""
+    matcher, text = matcher.deep_copy(), []
+    while not matcher.is_accepting() or (rng.random() < 0.6 and not matcher.is_stopped()):
+        step = list(rng.choice(PHRASES).encode())
+        if rng.random() < 0.3 or matcher.validate_tokens(step) < len(step):
+            bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), count=255, bitorder="little")
+            if not bits.any():
+                break
+            step = [int(rng.choice(bits.nonzero()[0]))]
+        assert matcher.consume_tokens(step), matcher.get_error()
+        text += step
+    assert matcher.is_accepting(), bytes(text)
+    return bytes(text).decode()
+
+
+def valid_calls(shape, text):
+    parser = ReplyParser(shape)
+    pieces = parser.feed(text, last=True)
+    names = [piece.name for piece in pieces if isinstance(piece, CallStart)]
+    for name, arguments in zip(names, (piece for piece in pieces if isinstance(piece, Arguments)), strict=True):
+        jsonschema.validate(json.loads(arguments.text), SCHEMAS[name])
+    assert parser.made_calls == bool(names), text
+    return names, "".join(piece.text for piece in pieces if isinstance(piece, Content))
+
+
+@each_form
+@pytest.mark.parametrize("thinking", ["never", "optional", "open"])
+def test_a_required_call_is_always_made_and_valid(form, thinking):
+    shape, matcher = compiled(form, thinking, tool_choice="required")
+    rng, seen = random.Random(0), set()
+    for _ in range(12):
+        names, content = valid_calls(shape, text := walk(matcher, rng))
+        assert names and not content, text
+        seen.update(names)
+    assert seen == {"book", "book_now"}
+
+
+@each_form
+def test_a_named_tool_is_called_exactly_once(form):
+    shape, matcher = compiled(form, tool_choice=NamedTool("book"))
+    rng = random.Random(0)
+    assert all(valid_calls(shape, walk(matcher, rng)) == (["book"], "") for _ in range(6))
+
+
+@each_form
+def test_strict_tools_leave_the_model_free_to_answer_but_not_to_call_badly(form):
+    shape, matcher = compiled(form, "optional")
+    call = form.write([("book_now", {})])
+    for text in ("Just 1 < 2 [words].", call, f"<think>\nHm.\n</think>\n\n{call}", "<think>Hm.</think>No."):
+        assert allows(matcher, text), text
+    assert allows(matcher, f"One moment.\n{form.openers[0] * form.opener_is_optional}{call}")
+    for bad in (("book", {}), ("book_now", {"extra": 1}), ("unknown", {})):
+        assert not allows(matcher, form.write([bad])), bad
+    rng = random.Random(0)
+    for _ in range(20):
+        valid_calls(shape, walk(matcher, rng))
+
+
+@each_form
+def test_with_a_format_too_the_reply_is_either_calls_or_that_format(form):
+    schema = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
+    schema |= {"additionalProperties": False}
+    shape, matcher = compiled(form, format=OutputFormat("json_schema", schema, "response_format"))
+    rng, outcomes = random.Random(0), set()
+    for _ in range(20):
+        names, content = valid_calls(shape, walk(matcher, rng))
+        assert bool(names) != bool(content)
+        if content:
+            jsonschema.validate(json.loads(content), schema)
+        outcomes.add(bool(names))
+    assert outcomes == {True, False}
+
+
+def test_a_format_binds_the_answer_and_not_the_reasoning():
+    shape, matcher = compiled(Hermes(), "open", tools=[], format=OutputFormat("regex", "yes|no", "regex"))
+    assert allows(matcher, text := "Let me see.\n</think>\n\nyes")
+    assert not allows(matcher, "Let me see.\n</think>\n\nmaybe")
+    assert ReplyParser(shape).feed(text, last=True) == [Reasoning("Let me see."), Content("yes")]
+
+
+@each_form
+def test_the_tool_that_cannot_be_enforced_is_named(form):
+    schema = {"type": "object", "properties": {"ids": {"type": "array", "uniqueItems": True}}}
+    with pytest.raises(RequestError, match="uniqueItems") as refusal:
+        compiled(form, tools=[*TOOLS, Tool("pick", parameters=schema, strict=True, param="tools[2]")])
+    assert refusal.value.param == "tools[2]"
+
+
+def test_a_schema_that_makes_a_huge_grammar_is_refused_before_it_is_written_out():
+    properties = {f"field{number}": {"items": {"$ref": "#"}} for number in range(10_000)}
+    with pytest.raises(RequestError, match="Make it smaller"):
+        compiled(Qwen3Coder(), tools=[Tool("fill", parameters={"properties": properties}, strict=True)])
