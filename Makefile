@@ -1,0 +1,34 @@
+# `make serve MODEL=Qwen/Qwen3-0.6B FLAGS="--port 8000"`. Each target sets up what it needs in .venv.
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+FLAGS ?=
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+
+BIN := .venv/bin
+BUILT_FROM := pyproject.toml setup.py $(shell find ledgerserve -path '*/csrc/*' -type f)
+
+.PHONY: serve test lint
+
+serve: .venv/installed
+	$(BIN)/ledgerserve serve "$(MODEL)" $(FLAGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest $(FLAGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(BUILT_FROM) | $(BIN)/python
+	$(BIN)/pip install "$(TORCH)" -e .
+	touch $@
+
+.venv/installed-dev: $(BUILT_FROM) | $(BIN)/python
+	$(BIN)/pip install "$(TORCH)" -e ".[dev]"
+	touch .venv/installed $@
