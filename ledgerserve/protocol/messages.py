@@ -1,5 +1,6 @@
 """What the front end and a scheduler say to each other. A sequence is one choice of one prompt."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -13,7 +14,7 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 class Work(msgspec.Struct, kw_only=True, gc=False):
     """One sequence to generate."""
 
-    tokens: list[int]
+    tokens: Sequence[int]
     max_new_tokens: int  # 0 computes the prompt and samples nothing.
     sampling: Sampling = Sampling()
     score_from: int | None = None  # Prompt tokens from this position (at least 1) on get logprobs.

@@ -15,9 +15,9 @@ MAX_SKIPPED = 32
 Promise = Callable[[Request, int], int]
 
 
-def promise_prompt(request: Request, cached_tokens: int) -> int:
+def promise_prompt(request: Request, cached_tokens: int, headroom_tokens: int = DECODE_HEADROOM_TOKENS) -> int:
     """The whole prompt, never just a chunk: two prompts that had each begun could otherwise block each other."""
-    return min(len(request.tokens) + DECODE_HEADROOM_TOKENS, request.span) - cached_tokens
+    return min(len(request.tokens) + headroom_tokens, request.span) - cached_tokens
 
 
 def promise_everything(request: Request, cached_tokens: int) -> int:

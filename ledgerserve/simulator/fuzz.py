@@ -1,0 +1,155 @@
+"""Runs one seed with every check on. `python -m ledgerserve.simulator.fuzz SEED` repeats a failure."""
+
+import random
+import sys
+from collections import Counter
+from functools import partial
+
+from ledgerserve.protocol.messages import Abort, Command, Finished, Pause, PromptScores, Report, Started, Submit, Token
+from ledgerserve.scheduler.adder import promise_prompt
+from ledgerserve.scheduler.request import Request
+from ledgerserve.scheduler.scheduler import Scheduler
+from ledgerserve.simulator.audit import Auditor
+from ledgerserve.simulator.executor import CheckingExecutor, Clock
+from ledgerserve.simulator.scenario import COST, Scenario, make_scenario, right_output
+from ledgerserve.simulator.violation import require
+from ledgerserve.simulator.world import ScriptedMailbox, turns
+
+MAX_TURNS = 50_000  # Over ten times what the largest scenario needs.
+
+
+def run_seed(seed: int) -> Counter[str]:
+    """Gives counts of what happened, so that a caller can tell whether its seeds reach the hard cases."""
+    rng = random.Random(seed)
+    scenario = make_scenario(rng)
+    try:
+        return _run(scenario, rng)
+    except BaseException as error:
+        error.add_note(f"Seed {seed} failed. To repeat it: python -m ledgerserve.simulator.fuzz {seed}")
+        raise
+
+
+def _run(scenario: Scenario, rng: random.Random) -> Counter[str]:
+    config, clock = scenario.config, Clock()
+    scheduler = Scheduler(config, scenario.pages, scenario.capacity, COST)
+    if config.admission == "ledger":
+        scheduler.promise = partial(promise_prompt, headroom_tokens=scenario.headroom_tokens)
+    executor = CheckingExecutor(clock, COST, pages=scenario.pages, page_size=config.page_size, rng=rng)
+    auditor, clients = Auditor(scheduler, config.max_running_requests), _Clients(scenario)
+    fairness = _Fairness(scheduler, scenario, clients.seen)
+    executor.failure_rate = scenario.failure_rate
+    mailbox = ScriptedMailbox(scenario.script, clock, clients.hear)
+    for turn in turns(scheduler, executor, mailbox, clock, scenario.depth):
+        auditor.check(executor.pages_in_use())
+        fairness.check(mailbox.delivered, clock.now_s)
+        require(turn < MAX_TURNS, "the loop turns, but requests do not end")
+        if clock.now_s >= scenario.calm_from_s:
+            executor.failure_rate = 0
+        elif rng.random() < scenario.abort_rate * (10 if scheduler.draining else 1):
+            mailbox.injected.append(clients.abort_one(scheduler, rng))
+    clients.check_all_ended()
+    ledger = scheduler.ledger
+    require(ledger.held == ledger.committed == 0 and not executor.slots, "something is still held at the end")
+    ledger.flush()
+    require(sorted(ledger.pool.free_pages()) == list(range(scenario.pages)), "not every page came back")
+    return clients.seen + Counter(steps=scheduler.report().steps)
+
+
+class _Clients:
+    """Checks what a front end would hear against what the model says alone."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self.seen: Counter[str] = Counter()
+        self._scenario = scenario
+        commands = [command for _, command in scenario.script]
+        self._outputs: dict[int, list[int]] = {id: [] for id in range(len(scenario.works))}  # Of the open ones.
+        self._scores: dict[int, list[float]] = {}  # Of the started ones.
+        self._tickets = {command.ticket for command in commands if not isinstance(command, Submit | Abort)}
+        aborts_all = any(isinstance(command, Pause) and command.mode == "abort" for command in commands)
+        self._abortable = set(self._outputs if aborts_all else ())
+
+    def abort_one(self, scheduler: Scheduler, rng: random.Random) -> Abort:
+        """Picks a state first, so that the brief ones are hit as often as the long ones."""
+        by_state = {"ended": [id for id in range(len(self._scenario.works)) if id not in self._outputs] or [-1]}
+        for id, request in scheduler.requests.items():
+            by_state.setdefault(_state(request), []).append(id)
+        state = rng.choice(list(by_state))
+        self.seen[f"abort when {state}"] += 1
+        self._abortable.add(id := rng.choice(by_state[state]))
+        return Abort(id)
+
+    def hear(self, report: Report) -> None:
+        for answer in report.answers:
+            require(answer.ticket in self._tickets, "a command was answered twice")
+            self._tickets.remove(answer.ticket)
+        for event in report.events:
+            require(event.id in self._outputs, f"sequence {event.id} was heard from after its end")
+            match event:
+                case Started():
+                    require(event.id not in self._scores, f"sequence {event.id} started twice")
+                    self._scores[event.id] = []
+                    self.seen["cache hits"] += event.cached_tokens > 0
+                case PromptScores():
+                    self._scores[event.id] += [logprobs.logprob for logprobs in event.logprobs]
+                case Token():
+                    self._outputs[event.id].append(event.token)
+                case Finished():
+                    self._check_end(event)
+
+    def check_all_ended(self) -> None:
+        require(not self._outputs and not self._tickets, "a request never ended, or a command got no answer")
+
+    def _check_end(self, event: Finished) -> None:
+        work, output = self._scenario.works[event.id], self._outputs.pop(event.id)
+        right = right_output(work)
+        self.seen[f"ended by {event.reason}"] += 1
+        require(output == right[: len(output)], f"sequence {event.id} got other tokens than it would alone")
+        if event.reason == "abort":
+            require(event.id in self._abortable, f"sequence {event.id} was aborted unasked")
+        elif event.reason == "error":
+            too_large = len(work.tokens) + work.max_new_tokens > self._scenario.capacity
+            require(too_large or event.message == "injected", f"sequence {event.id} failed: {event.message}")
+        else:
+            stopped = bool(right) and right[-1] in work.sampling.stop_token_ids
+            require(output == right and stopped == (event.reason == "stop"), f"sequence {event.id} ended wrongly")
+            owed = [-position for position in range(work.score_from or len(work.tokens), len(work.tokens))]
+            require(self._scores[event.id] == owed, f"sequence {event.id} did not get each prompt logprob once")
+
+
+class _Fairness:
+    """Compares each turn's end with the one before, for the rules that make every request end."""
+
+    def __init__(self, scheduler: Scheduler, scenario: Scenario, seen: Counter[str]) -> None:
+        self._scheduler, self._config, self._seen = scheduler, scenario.config, seen
+        self._running: dict[Request, int] = {}  # With their retractions so far.
+        self._overdue: set[Request] = set()
+
+    def check(self, commands: list[Command], now_s: float) -> None:
+        scheduler = self._scheduler
+        running = {run.request: run.request.retractions for run in scheduler.running}
+        retracted = [request for request, before in self._running.items() if request.retractions > before]
+        if retracted and not any(isinstance(command, Pause) for command in commands):
+            self._seen["retractions"] += len(retracted)
+            require(self._config.admission != "strict", "strict admission retracted a request")
+            oldest = min(self._running | running, key=lambda request: request.age_rank)
+            require(oldest not in retracted, "the oldest running request was retracted")
+        waiting = set(scheduler.waiting)
+        for request in running.keys() - self._running.keys():
+            overtaken = any(other.age_rank < request.age_rank for other in self._overdue & waiting)
+            require(not overtaken, "a request that had waited too long was overtaken")
+        self._running = running
+        self._overdue = {r for r in waiting if now_s - r.arrived_s >= self._config.schedule_aging_timeout}
+
+
+def _state(request: Request) -> str:
+    if (run := request.run) is None:
+        return "retracted" if request.retractions else "queued"
+    if run.stopped:
+        return "draining"
+    if run.computed >= run.prefill_end:
+        return "decoding"
+    return "between chunks" if run.unscheduled_prompt else "in its last chunk"
+
+
+if __name__ == "__main__":
+    print(dict(run_seed(int(sys.argv[1]))))

@@ -1,0 +1,116 @@
+"""The capacity planner: a trace replayed through the real scheduler and cache."""
+
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ledgerserve.protocol.messages import Command, Finished, Report, Started, Submit, Token, Work
+from ledgerserve.protocol.traces import BLOCK_TOKENS, TraceRequest
+from ledgerserve.scheduler.pacing import StepCost
+from ledgerserve.scheduler.scheduler import Scheduler
+from ledgerserve.simulator.audit import Auditor
+from ledgerserve.simulator.executor import Clock, TimedExecutor
+from ledgerserve.simulator.world import ScriptedMailbox, turns
+
+AUDIT_EVERY_TURNS = 2000
+PERCENTILES = 50, 90, 99
+
+Percentiles = dict[str, float] | None  # None where nothing was measured.
+
+
+@dataclass(frozen=True)
+class Forecast:
+    completed: int
+    too_large: int  # Refused at the door.
+    duration_s: float
+    steps: int
+    computed_tokens: int  # With what was computed again after a retraction.
+    output_tokens_per_s: float | None
+    hit_rate: float | None
+    retractions: int
+    mean_held: float | None  # Shares of the pool. The mean is over time.
+    peak_held: float
+    peak_waiting: int
+    ttft_s: Percentiles
+    tpot_s: Percentiles
+    e2e_s: Percentiles
+
+
+def replay(
+    trace: Sequence[TraceRequest], scheduler: Scheduler, cost: StepCost, auditor: Auditor, ended: Callable[[], None]
+) -> Forecast:
+    """`ended` is called for each request that ends."""
+    clock = Clock()
+    tally = _Tally(trace, clock, ended)
+    for turn in turns(scheduler, TimedExecutor(clock, cost), ScriptedMailbox(_script(trace), clock, tally.hear), clock):
+        if turn % AUDIT_EVERY_TURNS == 0:
+            auditor.check([])
+    auditor.check([])
+    return tally.forecast(scheduler.report())
+
+
+def _script(trace: Sequence[TraceRequest]) -> Iterator[tuple[float, Command]]:
+    """Each block of a prompt is one token, repeated. Output is token 0, which no block is."""
+    tokens_of: dict[object, int] = {}
+    for id, request in enumerate(trace):
+        blocks: Sequence[object] = request.blocks or [("own", id)] * -(-request.prompt_tokens // BLOCK_TOKENS)
+        tokens = array("i")
+        for block in blocks:
+            tokens += array("i", [tokens_of.setdefault(block, len(tokens_of) + 1)]) * BLOCK_TOKENS
+        work = Work(tokens=tokens[: request.prompt_tokens], max_new_tokens=request.output_tokens)
+        yield request.arrival_s, Submit(id, work)
+
+
+class _Tally:
+    def __init__(self, trace: Sequence[TraceRequest], clock: Clock, ended: Callable[[], None]) -> None:
+        self._trace, self._clock, self._ended = trace, clock, ended
+        self._first_s: dict[int, float] = {}
+        self._last_s: dict[int, float] = {}
+        self._cached_tokens = self._peak_waiting = 0
+        self._held = self._peak_held = self._held_seconds = self._heard_s = 0.0
+
+    def hear(self, report: Report) -> None:
+        now_s, kv = self._clock.now_s, report.books.pools["kv"]
+        for event in report.events:
+            if isinstance(event, Token):
+                self._first_s.setdefault(event.id, now_s)
+            elif isinstance(event, Started):
+                self._cached_tokens += event.cached_tokens
+            elif isinstance(event, Finished):
+                self._ended()
+                if event.reason == "length":
+                    self._last_s[event.id] = now_s
+        self._held_seconds += self._held * (now_s - self._heard_s)
+        self._held, self._heard_s = kv.held / kv.capacity, now_s
+        self._peak_held = max(self._peak_held, self._held)
+        self._peak_waiting = max(self._peak_waiting, report.books.waiting)
+
+    def forecast(self, last: Report) -> Forecast:
+        done = [(self._trace[id], self._first_s[id], last_s) for id, last_s in self._last_s.items()]
+        duration_s = self._clock.now_s
+        return Forecast(
+            completed=len(done),
+            too_large=len(self._trace) - len(done),
+            duration_s=duration_s,
+            steps=last.steps,
+            computed_tokens=last.computed_tokens,
+            output_tokens_per_s=_ratio(sum(r.output_tokens for r, _, _ in done), duration_s),
+            hit_rate=_ratio(self._cached_tokens, sum(r.prompt_tokens for r, _, _ in done)),
+            retractions=last.books.retractions,
+            mean_held=_ratio(self._held_seconds, duration_s),
+            peak_held=self._peak_held,
+            peak_waiting=self._peak_waiting,
+            ttft_s=_percentiles([first - r.arrival_s for r, first, _ in done]),
+            tpot_s=_percentiles([(end - at) / (r.output_tokens - 1) for r, at, end in done if r.output_tokens > 1]),
+            e2e_s=_percentiles([end - r.arrival_s for r, _, end in done]),
+        )
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
+
+
+def _percentiles(values: list[float]) -> Percentiles:
+    return {f"p{rank}": float(np.percentile(values, rank)) for rank in PERCENTILES} if values else None

@@ -1,0 +1,20 @@
+from collections import Counter
+
+from ledgerserve.simulator.fuzz import run_seed
+
+
+def test_300_seeds_break_no_rule_and_reach_the_hard_cases():
+    seen = sum(map(run_seed, range(300)), Counter())
+    states = "queued", "between chunks", "in its last chunk", "decoding", "draining", "retracted", "ended"
+    endings = "stop", "length", "abort", "error"
+    for case in (
+        "cache hits",
+        "retractions",
+        *(f"abort when {s}" for s in states),
+        *(f"ended by {e}" for e in endings),
+    ):
+        assert seen[case] >= 3, f"the seeds hardly reach: {case}"
+
+
+def test_a_seed_repeats_exactly():
+    assert run_seed(7) == run_seed(7) != run_seed(8)
