@@ -9,6 +9,7 @@ import logging
 import resource
 import signal
 import socket
+import sys
 from collections.abc import AsyncIterator, Coroutine, Iterator
 from typing import Any
 
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 LINGER_S = 2.0  # After a failure, so that health checks see the 503; and for last replies to leave.
 KEEP_ALIVE_S = 75  # Longer than routers keep idle connections, or they would reuse one that is closing.
+UNREAD_TIMEOUT_S = 300
 MAX_OPEN_FILES = 65536
 
 
@@ -100,6 +102,9 @@ def _bind(host: str, port: int) -> socket.socket:
         family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if sys.platform == "linux":
+            # Connections inherit this. Without it, a client that never reads again would keep its socket for ever.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_TIMEOUT_S * 1000)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         raise _cannot_listen(host, port, error) from error

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def running_stack(config: Config) -> AsyncIterator[Frontend]:
+async def running_stack(config: Config, *, bounded: bool = True) -> AsyncIterator[Frontend]:
     """Raises ConfigError for what the user can mend, and UnavailableError if the scheduler dies while loading."""
     with closing(SchedulerProcess()) as process:
         model_folder, tokenizer_folder = await asyncio.to_thread(fetch_description, config)
@@ -35,4 +35,4 @@ async def running_stack(config: Config) -> AsyncIterator[Frontend]:
             logger.warning("%s", warning)
         with closing(SchedulerClient(config, process.channel, ready)) as client:
             process.watch(client.fail)
-            yield Frontend(config, spec, model_folder, tokenizer.result(), client)
+            yield Frontend(config, spec, model_folder, tokenizer.result(), client, bounded=bounded)

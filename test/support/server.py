@@ -66,6 +66,10 @@ class Server:
     def books(self):
         return self.http.get("/ledger").json()["ranks"][0]
 
+    def wait_for(self, condition):
+        """Gives the first books that meet the condition."""
+        return wait_until(lambda: condition(books := self.books()) and books, what="a state of the books")
+
     def generate(self, prompt, **sampling_params):
         """One reply of /generate, with logprobs. Greedy unless told otherwise."""
         field = "text" if isinstance(prompt, str) else "input_ids"
@@ -84,7 +88,7 @@ class Server:
 
     def assert_balanced(self):
         """Waits for all work to end. Then nothing may be held or promised."""
-        books = wait_until(lambda: (b := self.books())["running"] + b["waiting"] == 0 and b, what="an idle server")
+        books = self.wait_for(lambda books: books["running"] + books["waiting"] == 0)
         for pool in books["pools"].values():
             assert pool["held"] == pool["committed"] == 0, books
             assert pool["free"] + pool["cached"] == pool["capacity"], books

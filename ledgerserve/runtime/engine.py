@@ -1,0 +1,127 @@
+"""`Engine`: the server without HTTP, for batches from Python."""
+
+import asyncio
+import atexit
+from collections.abc import AsyncGenerator, Generator
+from typing import Any, Literal, Self, overload
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.runtime.background import Background
+from ledgerserve.runtime.flags import make_config
+from ledgerserve.runtime.stack import running_stack
+from ledgerserve.server.body import convert
+from ledgerserve.server.native_generate import GenerateRequest, Json, Replies, SamplingParams, start
+
+Prompts = str | list[str] | None
+Params = Json | list[Json] | None
+
+# The caller already holds its whole batch, so a bound on the queue would protect nothing.
+_DEFAULTS = {"max_queued_requests": 2**31 - 1, "max_queued_tokens": 2**31 - 1}
+_ONLY_FOR_SERVERS = ("host", "port", "api_key", "admin_api_key", "drain_timeout", "log_level")
+
+
+class Engine:
+    """Loads a model in a child process. Settings are the flags of `ledgerserve serve`, with underscores.
+
+        with Engine("HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
+            replies = engine.generate(["The sky is", "1, 2, 3,"], {"temperature": 0, "max_new_tokens": 16})
+
+    Threads and event loops may share one engine. What a user can mend is raised as `LedgerserveError`.
+    """
+
+    def __init__(self, model_path: str, **settings: Any) -> None:
+        for name in settings.keys() & _ONLY_FOR_SERVERS:
+            raise ConfigError(f"{name} is a setting of the HTTP server, and an Engine has none. Leave it out.")
+        config = make_config({**_DEFAULTS, **settings, "model_path": model_path})
+        self._background = Background(lambda: running_stack(config, bounded=False))
+        self._frontend = self._background.value
+        atexit.register(self.shutdown)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def shutdown(self) -> None:
+        """Ends the child process. Requests that are still open raise."""
+        atexit.unregister(self.shutdown)
+        self._background.close()
+
+    @overload
+    def generate(
+        self, prompt: Prompts = None, sampling_params: Params = None, *, stream: Literal[True], **fields: Any
+    ) -> Generator[Json, None, None]: ...
+
+    @overload
+    def generate(self, prompt: Prompts = None, sampling_params: Params = None, **fields: Any) -> Any: ...
+
+    def generate(self, prompt: Prompts = None, sampling_params: Params = None, **fields: Any) -> Any:
+        """Takes the fields of /generate, and gives its reply: a dict, or a list of them for a batch or `n` above 1.
+
+        With `stream=True` it gives an iterator of replies; closing that aborts the request. A batch shows a progress
+        bar on a terminal, which `progress=True` or `False` overrides.
+        """
+        progress = fields.pop("progress", None)
+        body = _request(prompt, sampling_params, fields)
+        if not body.stream:
+            return self._background.call(self._whole(body, progress))
+        return self._pull(self._background.call(start(self._frontend, body)))
+
+    async def async_generate(self, prompt: Prompts = None, sampling_params: Params = None, **fields: Any) -> Any:
+        """`generate`, to await. With `stream=True` the result is an asynchronous iterator."""
+        progress = fields.pop("progress", None)
+        body = _request(prompt, sampling_params, fields)
+        if not body.stream:
+            return await asyncio.wrap_future(self._background.submit(self._whole(body, progress)))
+        return self._pull_async(await asyncio.wrap_future(self._background.submit(start(self._frontend, body))))
+
+    async def _whole(self, body: GenerateRequest, progress: bool | None) -> Json | list[Json]:
+        replies = await start(self._frontend, body)
+        total, console = len(replies.stream.choices), Console(stderr=True)
+        if not (total > 1 and console.is_terminal if progress is None else progress):
+            return await replies.whole()
+        ended = []
+        columns = *Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn()
+        with Progress(*columns, console=console, redirect_stdout=False, redirect_stderr=False) as bar:
+            task = bar.add_task("Generating", total=total)
+            async for reply in replies:
+                ended.append(reply)
+                bar.advance(task)
+        if "index" not in ended[0]:
+            return ended[0]
+        by_index = {reply.pop("index"): reply for reply in ended}
+        return [by_index[index] for index in range(total)]
+
+    def _pull(self, replies: Replies) -> Generator[Json, None, None]:
+        source = aiter(replies)
+        try:
+            while reply := self._background.call(_next(source)):
+                yield reply
+        finally:
+            self._background.call_soon(replies.stream.close)
+
+    async def _pull_async(self, replies: Replies) -> AsyncGenerator[Json, None]:
+        source = aiter(replies)
+        try:
+            while reply := await asyncio.wrap_future(self._background.submit(_next(source))):
+                yield reply
+        finally:
+            self._background.call_soon(replies.stream.close)
+
+
+async def _next(source: AsyncGenerator[Json, None]) -> Json | None:
+    return await anext(source, None)
+
+
+def _request(prompt: Prompts, sampling_params: Params, fields: Json) -> GenerateRequest:
+    # Over HTTP unknown fields are ignored, because routers add some. Here one can only be a typing mistake.
+    for name in fields.keys() - (set(GenerateRequest.__struct_fields__) - {"text"}):
+        raise TypeError(f"generate() got an unexpected keyword argument {name!r}")
+    for params in sampling_params if isinstance(sampling_params, list) else [sampling_params]:
+        for name in params.keys() - SamplingParams.__struct_fields__ if isinstance(params, dict) else ():
+            raise TypeError(f"sampling_params has no field {name!r}")
+    return convert({"text": prompt, "sampling_params": sampling_params, **fields}, GenerateRequest)

@@ -1,0 +1,83 @@
+import dataclasses
+
+import pytest
+
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.runtime.commands import dispatch
+from ledgerserve.runtime.flags import Parser, add_model, add_settings, config_from_flags
+
+
+def parse(*argv):
+    parser = Parser("serve", "")
+    add_model(parser)
+    add_settings(parser)
+    return config_from_flags(parser.parse([str(word) for word in argv]))
+
+
+def test_sizes_take_suffixes():
+    config = parse("m", "--memory-budget", "1.5GiB", "--max-total-tokens", "32k", "--context-length", "2Ki")
+    assert (config.memory_budget, config.max_total_tokens, config.context_length) == (3 * 2**29, 32000, 2048)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_config_file_is_read_as_saved_and_the_command_line_wins(tmp_path, encoding, newline):
+    lines = ["", "# ours", "model: modèle", "port: 1", "api-key: 007", "disable_radix_cache: true", ""]
+    lines += ["json-model-override-args: {num_hidden_layers: 2}", "memory-budget: 2GiB", ""]
+    (path := tmp_path / "c.yaml").write_bytes(newline.join(lines).encode(encoding))
+    assert parse("--config", path, "--port", 2) == Config(
+        model_path="modèle",
+        port=2,
+        api_key="007",
+        disable_radix_cache=True,
+        json_model_override_args={"num_hidden_layers": 2},
+        memory_budget=2**31,
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("port: 1\npage-sise: 2", "line 2.*did you mean page-size"),
+        ("port: 1\nport: 2", "line 2: port is set twice"),
+        ("- port", "flag-name: value"),
+        ("port: [1", "not valid YAML"),
+        ("port: !!python/object/apply:os.getpid []", "not valid YAML"),
+        ("port: many", "--port cannot be 'many'"),
+        ("enable-metrics: false", "always on"),
+    ],
+)
+def test_a_bad_config_file_is_refused_with_the_cause(tmp_path, text, said):
+    (path := tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=said):
+        parse("m", "--config", path)
+
+
+@pytest.mark.parametrize(
+    ("argv", "said"),
+    [
+        ("", "Name a model"),
+        ("a --model-path b", "Two models"),
+        ("m --config /no/such.yaml", "cannot be read"),
+        ("m --page-sise 4", "did you mean --page-size"),
+        ("m --dtype int3", "Choose from auto, bfloat16"),
+        ("m --memory-budget lots", "like 4GiB"),
+        ("m --watchdog-timeout nan", "--watchdog-timeout cannot be"),
+        ("m --chunked-prefill-size 0", "never compute"),
+        ("m --max-total-tokens 8", "--max-total-tokens 8 .* --page-size 16"),
+        ("m --memory-budget 1GiB --mem-fraction-static 0.5", "--memory-budget and --mem-fraction-static"),
+        ("m --schedule-policy lpm --disable-radix-cache", "--schedule-policy lpm .* --disable-radix-cache"),
+    ],
+)
+def test_bad_flags_are_refused_with_the_remedy(argv, said):
+    with pytest.raises(ConfigError, match=said):
+        parse(*argv.split())
+
+
+def test_help_lists_every_setting_in_groups(capsys):
+    with pytest.raises(SystemExit):
+        dispatch(["serve", "--help"], "ledgerserve")
+    text = capsys.readouterr().out
+    assert all("--" + field.name.replace("_", "-") in text for field in dataclasses.fields(Config))
+    assert "\nmemory:\n" in text and "\nscheduling:\n" in text
