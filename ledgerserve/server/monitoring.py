@@ -10,8 +10,15 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from ledgerserve.server.client import SchedulerClient
 
 PAGE_POLICY = (
-    "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+    "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; connect-src 'self'; img-src data:; "
+    "frame-ancestors 'none'"
 )
+
+
+def status_page(status: int) -> Response:
+    """The page holds no data, and asks for the API key itself, so it also serves as the body of a 401."""
+    page = resources.files("ledgerserve.server").joinpath("status.html").read_bytes()
+    return HTMLResponse(page, status, headers={"Content-Security-Policy": PAGE_POLICY})
 
 
 def monitoring_router(client: SchedulerClient) -> APIRouter:
@@ -34,8 +41,7 @@ def monitoring_router(client: SchedulerClient) -> APIRouter:
         return Response(client.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @router.get("/", include_in_schema=False)
-    async def status_page() -> Response:
-        page = resources.files("ledgerserve.server").joinpath("status.html").read_bytes()
-        return HTMLResponse(page, headers={"Content-Security-Policy": PAGE_POLICY})
+    async def status() -> Response:
+        return status_page(200)
 
     return router

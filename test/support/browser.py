@@ -1,0 +1,20 @@
+"""Headless Chromium, for the status page."""
+
+import os
+import shutil
+
+from selenium import webdriver
+
+QUIET = "disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+
+
+def open_browser():
+    """None if Chromium or its driver is not installed."""
+    browser, driver = shutil.which("chromium") or shutil.which("chromium-browser"), shutil.which("chromedriver")
+    if not (browser and driver):
+        return None
+    options = webdriver.ChromeOptions()
+    options.binary_location = browser
+    for flag in ("headless", "disable-dev-shm-usage", *QUIET.split(), *["no-sandbox"] * (os.geteuid() == 0)):
+        options.add_argument(f"--{flag}")
+    return webdriver.Chrome(options, webdriver.ChromeService(driver))
