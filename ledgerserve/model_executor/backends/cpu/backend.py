@@ -33,7 +33,7 @@ _SLICE_TOKENS = 768  # A larger batch is run in slices.
 
 class CpuBackend(Backend[Activations, Matrix]):
     name, device, deterministic = "cpu", "cpu", True
-    _kv: NDArray[Any]  # [layers, kv_heads * strips * elements in a strip, and padding]
+    _kv: NDArray[np.uint8]  # A row for each layer, laid out as csrc/kernels/kv.h says.
     _strips: int
     _trace: Trace
 
@@ -51,12 +51,14 @@ class CpuBackend(Backend[Activations, Matrix]):
         # Not at exit, when another thread may still be in a step.
         weakref.finalize(self, self._library.ls_destroy, self._engine).atexit = False
         self._spec, self._page_size = spec, config.page_size
-        self._format = Format.INT8 if config.quantization else _FORMATS[spec.dtype]
+        self._kv_format = Format.FLOAT32 if spec.dtype == "float32" else Format.INT16
+        self._format = Format.INT8 if config.quantization else self._kv_format
         self._kept: list[object] = []  # What the pointers that we hand out lead to.
         self._logits = _Results(spec.vocab_size)
         self.detail = f"{isa}, {threads} thread{'s' * (threads > 1)}"
-        self.kv_dtype = "float32" if spec.dtype == "float32" else "float16"
-        self.kv_bytes_per_token = spec.layers * 2 * spec.kv_heads * spec.head_dim * np.dtype(self.kv_dtype).itemsize
+        self.kv_dtype = self._kv_format.name.lower()
+        head_bytes = spec.head_dim * np.dtype(self.kv_dtype).itemsize + 4  # With its scale.
+        self.kv_bytes_per_token = spec.layers * 2 * spec.kv_heads * head_bytes
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         return int(self._library.ls_matrix_bytes(self._engine, Matrix(None, None, None, outputs, inputs, self._format)))
@@ -89,11 +91,9 @@ class CpuBackend(Backend[Activations, Matrix]):
         return vector.data_ptr()
 
     def allocate_kv(self, pages: int) -> None:
-        spec, self._strips = self._spec, -(-pages * self._page_size // native.STRIP)
-        strips = spec.layers * spec.kv_heads * self._strips
-        elements = strips * 2 * native.STRIP * spec.head_dim
-        pool = lazy_zeros((elements + native.PADDING,), np.dtype(self.kv_dtype).type)
-        self._kv = pool[:elements].reshape(spec.layers, -1)
+        self._strips = -(-pages * self._page_size // native.STRIP)
+        layer_bytes = self._strips * native.STRIP * self.kv_bytes_per_token // self._spec.layers
+        self._kv = lazy_zeros((self._spec.layers, layer_bytes), np.uint8)
 
     def embed(self, table: Matrix) -> Activations:
         return self._trace.add(Op(OpKind.EMBED, matrix=table), Value(table.inputs, False))
@@ -125,7 +125,7 @@ class CpuBackend(Backend[Activations, Matrix]):
             kv_heads=spec.kv_heads,
             head_dim=spec.head_dim,
             strips=self._strips,
-            kv_format=_FORMATS[self.kv_dtype],
+            kv_format=self._kv_format,
         )
         result = Value(spec.heads * spec.head_dim, outputs_only)
         return self._trace.add(Op(OpKind.ATTENTION, attention=attention), result, self._trace.settle(qkv))

@@ -18,7 +18,7 @@ _REINSTALL = "Install a C++ compiler (g++ or clang++), then install ledgerserve 
 
 
 class Format(enum.IntEnum):
-    FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
+    FLOAT32, FLOAT16, BFLOAT16, INT8, INT16 = range(5)
 
 
 class OpKind(enum.IntEnum):

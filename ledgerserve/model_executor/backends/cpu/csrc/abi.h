@@ -5,7 +5,8 @@
 
 namespace ledgerserve {
 
-enum class Format : int32_t { kFloat32, kFloat16, kBfloat16, kInt8 };
+// A checkpoint holds one of the first three. Matrices and KV are stored in kFloat32 or one of the last two.
+enum class Format : int32_t { kFloat32, kFloat16, kBfloat16, kInt8, kInt16 };
 
 // Row-major floats. A kernel that writes rows may fill them up to the next multiple of 32.
 struct Rows {

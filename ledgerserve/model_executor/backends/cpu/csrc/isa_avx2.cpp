@@ -7,19 +7,30 @@
 LS_BEGIN_TARGET("avx2,fma,f16c")
 namespace ledgerserve::avx2 {
 
-constexpr int kLanes = 8, kTileRows = 6, kInt8TileRows = 4, kInt8Offset = 0;
+constexpr int kLanes = 8, kRowsInRegisters = 6, kInt8Rows = 4, kInt8Offset = 0;
 #include "kernels/vector.h"
 
 LS_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 LS_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 LS_INLINE Floats from_halves(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
-LS_INLINE Halves to_halves(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+// Left to itself, GCC reorders these additions, and runs out of registers.
+LS_INLINE Ints add_in_place(Ints sums, __m256i products) {
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
+  return sums;
+}
 
 LS_INLINE Ints dot4(Ints sums, Ints weights, Ints x) {
   // The first factor must be unsigned. An offset would saturate the 16-bit pairs, so its sign moves to the second.
   const __m256i w = __m256i(weights);
   const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(__m256i(x), w));
-  return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  return add_in_place(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+
+using PairSums = Ints;
+LS_INLINE Ints fold(PairSums sums) { return sums; }
+LS_INLINE PairSums dot2(PairSums sums, Ints weights, Ints x) {
+  return add_in_place(sums, _mm256_madd_epi16(__m256i(weights), __m256i(x)));
 }
 
 #include "kernels/all.h"

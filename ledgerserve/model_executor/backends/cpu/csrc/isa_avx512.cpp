@@ -7,17 +7,23 @@
 LS_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 namespace ledgerserve::avx512 {
 
-constexpr int kLanes = 16, kTileRows = 12, kInt8TileRows = 6, kInt8Offset = 128;
+constexpr int kLanes = 16, kRowsInRegisters = 12, kInt8Rows = 12, kInt8Offset = 128;
 #include "kernels/vector.h"
 
 LS_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 LS_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 LS_INLINE Floats from_halves(Halves h) { return _mm512_cvtph_ps(__m256i(h)); }
-LS_INLINE Halves to_halves(Floats x) { return Halves(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
+// Given the intrinsics, GCC copies each sum to another register and back.
 LS_INLINE Ints dot4(Ints sums, Ints weights, Ints x) {
-  // Given the intrinsic, GCC copies each sum to another register and back.
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
+  return sums;
+}
+
+using PairSums = Ints;
+LS_INLINE Ints fold(PairSums sums) { return sums; }
+LS_INLINE PairSums dot2(PairSums sums, Ints weights, Ints x) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
   return sums;
 }
 

@@ -3,24 +3,16 @@
 
 #if defined(__aarch64__)
 #include <arm_neon.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
 #endif
 
 namespace ledgerserve::portable {
 
-constexpr int kLanes = 4, kTileRows = 6, kInt8TileRows = 4, kInt8Offset = 0;
+constexpr int kLanes = 4, kRowsInRegisters = 6, kInt8Rows = 4, kInt8Offset = 0;
 #include "kernels/vector.h"
 
 LS_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
-
-#if defined(__aarch64__)
-
-LS_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
-LS_INLINE Floats from_halves(Halves h) { return vcvt_f32_f16(float16x4_t(h)); }
-LS_INLINE Halves to_halves(Floats x) { return Halves(vcvt_f16_f32(x)); }
-
-#else
-
-LS_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
 LS_INLINE Floats from_halves(Halves h) {
   const Words bits = __builtin_convertvector(h, Words), size = bits & 0x7fff;
@@ -30,23 +22,47 @@ LS_INLINE Floats from_halves(Halves h) {
   return Floats((Ints(size) < 0x7c00 ? finite : normal | 0x7f800000) | (bits & 0x8000) << 16);
 }
 
-LS_INLINE Halves to_halves(Floats x) {
-  const Words size = Words(x) & 0x7fffffff;
-  const Words normal = (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13;  // Ties go to even.
-  const Words subnormal = Words(Floats(size) + 0.5f) & 0x7ff;  // Floats near 0.5 are 2^-24 apart, as these halves are.
-  const Words finite = Floats(size) < 0x1p-14f ? subnormal : normal;
-  return __builtin_convertvector((x == x ? finite : Words{} + 0x7e00) | (Words(x) >> 16 & 0x8000), Halves);
+// Compilers do not find the widening multiplications, so they are named where every processor of the family has them.
+#if defined(__aarch64__)
+
+LS_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+
+struct PairSums {
+  int32x4_t low, high;
+};
+LS_INLINE Ints fold(PairSums sums) { return vpaddq_s32(sums.low, sums.high); }
+LS_INLINE PairSums dot2(PairSums sums, Ints weights, Ints x) {
+  const int16x8_t a = int16x8_t(weights), b = int16x8_t(x);
+  return {vmlal_s16(sums.low, vget_low_s16(a), vget_low_s16(b)), vmlal_high_s16(sums.high, a, b)};
 }
 
+LS_INLINE Ints dot4(Ints sums, Ints weights, Ints x) {
+  const int8x16_t a = int8x16_t(weights), b = int8x16_t(x);
+  return vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+}
+
+#else
+
+LS_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+
+using PairSums = Ints;
+LS_INLINE Ints fold(PairSums sums) { return sums; }
+LS_INLINE PairSums dot2(PairSums sums, Ints weights, Ints x) {
+#if defined(__SSE2__)
+  return sums + Ints(_mm_madd_epi16(__m128i(weights), __m128i(x)));
+#else
+  return sums + (Ints(Words(weights) << 16) >> 16) * (Ints(Words(x) << 16) >> 16) + (weights >> 16) * (x >> 16);
 #endif
+}
 
 LS_INLINE Ints dot4(Ints sums, Ints weights, Ints x) {
   using Shorts = int16_t __attribute__((vector_size(16)));
   using Pairs = uint16_t __attribute__((vector_size(16)));
-  const Shorts low = (Shorts(Pairs(weights) << 8) >> 8) * (Shorts(Pairs(x) << 8) >> 8);
-  const Ints pairs = Ints(low + (Shorts(weights) >> 8) * (Shorts(x) >> 8));  // 2 * 127 * 127 fits in 16 bits.
-  return sums + (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16);
+  sums = dot2(sums, Ints(Shorts(Pairs(weights) << 8) >> 8), Ints(Shorts(Pairs(x) << 8) >> 8));
+  return dot2(sums, Ints(Shorts(weights) >> 8), Ints(Shorts(x) >> 8));
 }
+
+#endif
 
 #include "kernels/all.h"
 

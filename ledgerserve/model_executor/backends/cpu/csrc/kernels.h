@@ -54,6 +54,7 @@ inline void order_by_logit(const float* logits, int32_t* ids, int top, int count
 
 #define LS_PRAGMA(text) _Pragma(#text)
 #define LS_INLINE inline __attribute__((always_inline))
+#define LS_INLINE_LAMBDA __attribute__((always_inline))
 #define LS_NOINLINE __attribute__((noinline))
 
 #if defined(__clang__)

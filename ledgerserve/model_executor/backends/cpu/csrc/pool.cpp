@@ -53,10 +53,7 @@ Pool::Pool(int threads) : seats_(threads) {
   }
 }
 
-Pool::~Pool() {
-  stop();
-  delete[] scratch_;
-}
+Pool::~Pool() { stop(); }
 
 void Pool::stop() {
   stopping_ = true;
@@ -65,13 +62,18 @@ void Pool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-void Pool::reserve_scratch(size_t bytes) {
-  const size_t lines = bytes / sizeof(Line) + 1;
-  if (lines <= scratch_lines_) return;
-  Line* larger = new Line[lines * threads()];  // Left untouched, so only what is used becomes resident.
-  delete[] scratch_;
-  scratch_ = larger;
-  scratch_lines_ = lines;
+char* Pool::Scratch::reserve(size_t bytes) {
+  if (bytes > bytes_) {
+    lines_.reset(new Line[bytes / sizeof(Line) + 1]);  // Left untouched, so only what is used becomes resident.
+    bytes_ = bytes;
+  }
+  return data();
+}
+
+void Pool::reserve_scratch(size_t bytes_for_each_thread) {
+  const size_t stride = (bytes_for_each_thread / 128 + 1) * 128;
+  own_.reserve(stride * threads());
+  own_stride_ = stride;
 }
 
 void Pool::run(int tasks, const void* body, Call call) {

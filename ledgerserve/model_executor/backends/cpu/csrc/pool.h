@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -30,16 +31,27 @@ class Pool {
     run(tasks, &body, [](const void* b, int task, int thread) { (*static_cast<const Body*>(b))(task, thread); });
   }
 
-  // Between jobs: gives every thread at least this much scratch, aligned to a cache line.
-  void reserve_scratch(size_t bytes);
-  char* scratch(int thread) const { return reinterpret_cast<char*>(scratch_ + thread * scratch_lines_); }
+  // Scratch is aligned to a cache line, and is asked for between jobs. Asking for more loses what it held.
+  char* shared_scratch(size_t bytes) { return shared_.reserve(bytes); }
+  void reserve_scratch(size_t bytes_for_each_thread);
+  char* scratch(int thread) const { return own_.data() + thread * own_stride_; }
 
  private:
   using Call = void (*)(const void* body, int task, int thread);
 
-  struct alignas(64) Line {
-    char bytes[64];
+  class Scratch {
+   public:
+    char* reserve(size_t bytes);
+    char* data() const { return reinterpret_cast<char*>(lines_.get()); }
+
+   private:
+    struct alignas(64) Line {
+      char bytes[64];
+    };
+    std::unique_ptr<Line[]> lines_;
+    size_t bytes_ = 0;
   };
+
   // Unclaimed tasks: the first in the low half, the end in the high half. Two lines, as they are prefetched in pairs.
   struct alignas(128) Seat {
     std::atomic<uint64_t> tasks{0};
@@ -66,8 +78,8 @@ class Pool {
 
   std::vector<Seat> seats_;
   std::vector<std::thread> workers_;
-  Line* scratch_ = nullptr;
-  size_t scratch_lines_ = 0;
+  Scratch shared_, own_;
+  size_t own_stride_ = 0;
 
   alignas(128) std::atomic<uint64_t> posted_{0};  // Counts the jobs.
   std::atomic<bool> stopping_{false};

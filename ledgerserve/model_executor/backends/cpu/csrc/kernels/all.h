@@ -1,6 +1,7 @@
 // Every kernel. This folder is included once for each instruction set, inside that one's namespace.
 #include "math.h"
 #include "prefetch.h"
+#include "numbers.h"
 #include "weights.h"
 #include "linear.h"
 #include "kv.h"

@@ -4,36 +4,36 @@
 // summed over the head's elements in order, and a result over positions in order. Blocks lie at fixed positions, and a
 // position that a query may not see adds an exact zero. So a query's bits do not depend on what it is tiled with.
 
-struct Query {
-  float q[kMaxHeadDim];
-  float result[kMaxHeadDim];  // Still to be divided by the total.
-  Floats largest;             // Of the scores so far, in every lane.
-  Floats total;               // Of exp(score - largest), spread over the lanes.
-  int position;
-};
-
-// Fetches strips that are further on in the plan, a line of each in turn. See Prefetcher for why.
-struct StripPrefetcher {
-  const char* const* strips;
-  int count, step;
-  int index = 0, offset = 0;
-
-  LS_INLINE void fetch() {
-    __builtin_prefetch(strips[index] + offset);
-    if (++index == count) index = 0, offset += step;
-  }
-};
-
-template <class Element>
+template <class N>
 class AttentionTask {
-  using Weights = float[kBlock];  // First a query's scores, then their exponentials.
+  using Element = typename N::Element;
+  static constexpr int kWord = N::kPerWord;
 
-  // Taller tiles work so long on each line that the processor's own prefetching keeps up.
-  static constexpr int kMaxPrefetchingRows = 8;
+  struct Query {
+    Element q[kMaxHeadDim];
+    float result[kMaxHeadDim];  // Still to be divided by the total.
+    Floats total;               // Of 2^(score - largest), spread over the lanes.
+    float largest;              // Of the scores so far.
+    float scale;                // Turns a product with `q` into a score, in powers of 2.
+    int position;
+  };
+
+  // What one query makes of one block.
+  struct alignas(kCacheLine) Weights {
+    float exact[kBlock];  // First the products with the keys, then what each stored value is to be multiplied by.
+    Element rounded[kBlock];
+    float scale;   // Of `rounded`.
+    float shrink;  // Brings the result so far to the new largest score.
+  };
+
+  struct Strip {
+    const char* data;
+    ptrdiff_t ahead;  // From here to a strip that will be read later, and is fetched meanwhile.
+  };
 
  public:
-  // Values are read in whole pairs of vectors, so up to that far past the last strip. The pool allows for it too.
-  static size_t gather_bytes(int dim) { return round_up((2 * kBlock * dim + kPair) * sizeof(Element), kCacheLine); }
+  static size_t gather_bytes(int dim) { return round_up(kBlockStrips * HeadKv<N>(nullptr, dim).strip_bytes(), kCacheLine); }
+  static size_t scratch_bytes(int dim, int queries) { return gather_bytes(dim) + queries * sizeof(Query); }
 
   AttentionTask(const Op& op, const AttentionPlan& plan, int head, char* scratch)
       : op_(op),
@@ -42,7 +42,7 @@ class AttentionTask {
         dim_(op.attention.head_dim),
         fan_(op.attention.heads / op.attention.kv_heads),
         kv_(op.attention, head),
-        gathered_(reinterpret_cast<Element*>(scratch), dim_),
+        gathered_(scratch, dim_),
         queries_(reinterpret_cast<Query*>(scratch + gather_bytes(dim_))) {}
 
   void run(const Group& group, Rows turns) {
@@ -57,13 +57,13 @@ class AttentionTask {
 
  private:
   void begin(const Token& token, Rows turns, Query* queries) const {
-    const float scale = 1 / std::sqrt(static_cast<float>(dim_));
+    const float scale = kLog2E / std::sqrt(static_cast<float>(dim_));
     for (int i = 0; i < fan_; ++i) {
       Query& query = queries[i];
       const float* q = op_.input[token.input_row] + (head_ * fan_ + i) * dim_;
-      turn_head(q, dim_, op_.attention.q_norm, turns[token.input_row], scale, query.q);
+      query.scale = scale * turn_head<N>(q, dim_, op_.attention.q_norm, turns[token.input_row], query.q);
       std::fill_n(query.result, round_up(dim_, kPair), 0.0f);
-      query.largest = splat(-kInfinity);
+      query.largest = -kInfinity;
       query.total = Floats{};
       query.position = token.position;
     }
@@ -79,20 +79,25 @@ class AttentionTask {
 
   void read(const Visit& visit, Query* queries) {
     const int strips = ceil_div(visit.length, kStrip);
-    const char* upcoming[kBlockStrips];
+    ptrdiff_t ahead[kBlockStrips];
     for (int s = 0; s < strips; ++s) {
       const int index = plan_.strips[visit.first_strip + s];
-      strips_[s] = index == AttentionPlan::kScattered ? gather(visit, s) : kv_.strip(index);
-      upcoming[s] = planned_strip(visit.first_strip + s + kBlockStrips);
+      const char* data = index == AttentionPlan::kScattered ? gather(visit, s) : kv_.strip(index);
+      const char* later = planned_strip(visit.first_strip + s + kBlockStrips);
+      strips_[s].data = data, ahead[s] = later - data;
+      prefetch(later + kv_.scales_offset()), prefetch(later + kv_.scales_offset() + kCacheLine);
+      std::memcpy(key_scales_ + s * kStrip, data + kv_.scales_offset(), kStrip * sizeof(float));
+      std::memcpy(value_scales_ + s * kStrip, data + kv_.scales_offset() + kStrip * sizeof(float), kStrip * sizeof(float));
     }
     // A pair of vectors may span two strips. Scores from a strip that is not there are masked.
-    if (strips % 2) strips_[strips] = strips_[strips - 1];
+    if (strips % 2) strips_[strips] = {strips_[strips - 1].data, 0};
 
-    const int count = visit.token_count * fan_, tiles = ceil_div(count, kTileRows);
-    StripPrefetcher ahead{upcoming, strips, static_cast<int>(kPair * sizeof(Element)) / tiles};
+    const int count = visit.token_count * fan_, tiles = ceil_div(count, N::kTileRows);
     for (int tile = 0; tile < tiles; ++tile) {
+      // The tiles share the fetching out among them.
+      for (int s = 0; s < strips; ++s) strips_[s].ahead = s * tiles / kBlockStrips == tile ? ahead[s] : 0;
       const int rows = count / tiles + (tile < count % tiles);
-      attend_tile<kTileRows>(queries, rows, visit.position, ahead);
+      attend_tile(queries, rows, visit.position);
       queries += rows;
     }
   }
@@ -101,126 +106,140 @@ class AttentionTask {
   const char* planned_strip(int at) const {
     const int count = static_cast<int>(plan_.strips.size());
     const int head = std::min(head_ + at / count, op_.attention.kv_heads - 1);
-    const HeadKv<Element> kv(op_.attention, head);
-    return reinterpret_cast<const char*>(kv.strip(std::max(0, plan_.strips[at % count])));
+    return HeadKv<N>(op_.attention, head).strip(std::max(0, plan_.strips[at % count]));
   }
 
-  const Element* gather(const Visit& visit, int strip) const {
+  const char* gather(const Visit& visit, int strip) const {
     const Token& token = plan_.tokens[visit.first_token + visit.token_count - 1];
     for (int i = strip * kStrip; i < std::min(visit.length, (strip + 1) * kStrip); ++i) {
-      const int64_t place = token.place(visit.position + i);
-      const Element* from = kv_.key(place);
-      Element* to = gathered_.key(i);
-      for (int d = 0; d < dim_; ++d) to[d * kStrip] = from[d * kStrip];
-      std::copy_n(kv_.value(place), dim_, gathered_.value(i));
+      kv_.copy(kv_.cell(token.place(visit.position + i)), gathered_.cell(i));
     }
     return gathered_.strip(strip);
   }
 
-  template <int kRows>
-  LS_NOINLINE void attend_tile(Query* queries, int rows, int position, StripPrefetcher& shared) const {
-    if constexpr (kRows > 1) {
-      if (rows < kRows) return attend_tile<kRows - 1>(queries, rows, position, shared);
-    }
+  void attend_tile(Query* queries, int rows, int position) const {
     // The last query sees the most. What lies beyond may never have been written.
-    const int length = std::min(kBlock, queries[kRows - 1].position + 1 - position);
-    alignas(kCacheLine) Weights weights[kRows];
-    StripPrefetcher ahead = shared;
-    for (int i = 0; i < length; i += kPair) score<kRows>(queries, i, weights, ahead);
-    soften(queries, kRows, position, length, weights);
-    for (int d = 0; d < dim_; d += kPair) mix<kRows>(queries, d, length, weights, ahead);
-    shared = ahead;
+    const int length = std::min(kBlock, queries[rows - 1].position + 1 - position);
+    Weights weights[N::kTileRows];
+    with_rows<N::kTileRows>(rows, [&](auto n) { score<n()>(queries, length, weights); });
+    if (queries[0].position + 1 - position >= kBlock) {
+      soften<false>(queries, rows, position, kBlock, weights);
+    } else {
+      soften<true>(queries, rows, position, length, weights);
+    }
+    with_rows<N::kTileRows>(rows, [&](auto n) { mix<n()>(queries, length, weights); });
   }
 
-  // Scores a pair of vectors of positions.
   template <int kRows>
-  LS_INLINE void score(const Query* queries, int first, Weights* weights, StripPrefetcher& ahead) const {
-    const Element* keys[2] = {strips_[first / kStrip] + first % kStrip,
-                              strips_[(first + kLanes) / kStrip] + (first + kLanes) % kStrip};
-    Sums<kRows> sums;
-    LS_UNROLL
-    for (int r = 0; r < kRows; ++r) sums[r][0] = sums[r][1] = Floats{};
-    for (int64_t d = 0; d < dim_; ++d) {
-      if (kRows <= kMaxPrefetchingRows) ahead.fetch();
-      const Floats a = load_kv(keys[0] + d * kStrip), b = load_kv(keys[1] + d * kStrip);
+  LS_NOINLINE void score(const Query* queries, int length, Weights* weights) const {
+    for (int first = 0; first < length; first += kPair) {
+      const Strip low = strips_[first / kStrip], high = strips_[(first + kLanes) / kStrip];
+      const char *a = low.data + first % kStrip * 4, *b = high.data + (first + kLanes) % kStrip * 4;
+      Tile<N, kRows> tile;
+      tile.clear();
+      const Element *q = queries->q, *end = q + dim_;
+      do {
+        prefetch(a + low.ahead);
+        if (kPair > kStrip) prefetch(b + high.ahead);
+        tile.template step<sizeof(Query)>(q, a, b);
+        a += kStrip * 4, b += kStrip * 4;
+      } while ((q += kWord) != end);
+      const Floats scales[2] = {load(key_scales_ + first), load(key_scales_ + first + kLanes)};
       LS_UNROLL
-      for (int r = 0; r < kRows; ++r) add_product(sums[r], queries[r].q[d], a, b);
+      for (int r = 0; r < kRows; ++r) {
+        store(weights[r].exact + first, tile.total(r, 0) * scales[0]);
+        store(weights[r].exact + first + kLanes, tile.total(r, 1) * scales[1]);
+      }
     }
-    LS_UNROLL
-    for (int r = 0; r < kRows; ++r) store(weights[r] + first, sums[r][0]), store(weights[r] + first + kLanes, sums[r][1]);
   }
 
-  // Turns scores into weights, and brings what each query has so far to its new largest score.
+  // Turns scores into weights. Each stage waits long on the one before, so all rows go through one stage at a time.
+  template <bool kMasked>
   LS_NOINLINE void soften(Query* queries, int rows, int position, int length, Weights* weights) const {
-    Floats largest[kTileRows];
+    const int end = kMasked ? length : kBlock;
+    const auto seen = [=](int row, int first, Floats visible, float hidden) LS_INLINE_LAMBDA {
+      if constexpr (kMasked) visible = lane_numbers() <= queries[row].position - position - first ? visible : splat(hidden);
+      return visible;
+    };
+    alignas(kCacheLine) float gaps[round_up(N::kTileRows, kLanes)] = {};
     for (int r = 0; r < rows; ++r) {
-      const int seen = queries[r].position + 1 - position;
-      for (int i = seen / kLanes * kLanes; i < round_up(length, kLanes); i += kLanes) {
-        store(weights[r] + i, lane_numbers() + i < seen ? load(weights[r] + i) : splat(-kInfinity));
-      }
-      Floats top = queries[r].largest;
-      for (int i = 0; i < length; i += kLanes) top = max(top, load(weights[r] + i));
-      largest[r] = max_lanes(top);
+      Floats top = splat(-kInfinity);
+      LS_UNROLL
+      for (int i = 0; i < end; i += kLanes) top = max(top, seen(r, i, load(weights[r].exact + i), -kInfinity));
+      const float largest = std::max(queries[r].largest, max_lanes(top)[0] * queries[r].scale);
+      gaps[r] = queries[r].largest - largest;
+      queries[r].largest = largest;
     }
+    for (int r = 0; r < rows; r += kLanes) store(gaps + r, exp2(load(gaps + r)));
     for (int r = 0; r < rows; ++r) {
-      Query& query = queries[r];
-      const Floats top = largest[r], shrink = exp(query.largest - top);
-      Floats total = query.total * shrink;
-      for (int i = 0; i < length; i += kLanes) {
-        const Floats weight = exp(load(weights[r] + i) - top);
-        store(weights[r] + i, weight);
-        total += weight;
+      const Floats scale = splat(queries[r].scale), minus_largest = splat(-queries[r].largest);
+      Floats total{}, mass{};
+      LS_UNROLL
+      for (int i = 0; i < end; i += kLanes) {
+        const Floats odds = exp2(fma(load(weights[r].exact + i), scale, minus_largest));
+        const Floats weight = seen(r, i, odds * load(value_scales_ + i), 0);
+        store(weights[r].exact + i, weight);
+        total += seen(r, i, odds, 0), mass += weight;
       }
-      for (int d = 0, dim = dim_; d < dim; d += kLanes) store(query.result + d, load(query.result + d) * shrink);
-      query.largest = top;
-      query.total = total;
+      weights[r].shrink = gaps[r];
+      queries[r].total = fma(queries[r].total, splat(gaps[r]), total);
+      // Weights that add up to no more than 2^15 cannot overflow a sum, whatever the values.
+      weights[r].scale = std::is_same_v<N, Int16> ? std::max(sum_lanes(mass)[0] * (1.0f / 32700), 1e-37f) : 1;
     }
+    for (int r = 0; r < rows; ++r) round_group<N>(weights[r].exact, end, weights[r].scale, weights[r].rounded);
   }
 
-  // Adds the weighted values to a pair of vectors of each result. Lanes past the head's end gather rubbish, unused.
+  // Adds the weighted values to each result. Lanes past the head's end gather rubbish, unused.
   template <int kRows>
-  LS_INLINE void mix(Query* queries, int d, int length, const Weights* weights, StripPrefetcher& ahead) const {
-    Sums<kRows> sums;
-    LS_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      sums[r][0] = load(queries[r].result + d), sums[r][1] = load(queries[r].result + d + kLanes);
-    }
-    for (int first = 0; first < length; first += kStrip) {
-      const Element* value = strips_[first / kStrip] + kStrip * dim_ + d;
-      for (int64_t i = first, end = std::min(length, first + kStrip); i < end; ++i, value += dim_) {
-        if (kRows <= kMaxPrefetchingRows) ahead.fetch();
-        const Floats a = load_kv(value), b = load_kv(value + kLanes);
-        LS_UNROLL
-        for (int r = 0; r < kRows; ++r) add_product(sums[r], weights[r][i], a, b);
+  LS_NOINLINE void mix(Query* queries, int length, const Weights* weights) const {
+    const int step_bytes = dim_ * 4;
+    for (int d = 0; d < dim_; d += kPair) {
+      Tile<N, kRows> tile;
+      tile.clear();
+      for (int first = 0; first < length; first += kStrip) {
+        const Strip strip = strips_[first / kStrip];
+        const char* value = strip.data + kv_.values_offset() + d * 4;
+        const Element *weight = weights->rounded + first, *end = weights->rounded + std::min(length, first + kStrip);
+        do {
+          prefetch(value + strip.ahead);
+          if (sizeof(Words) == kCacheLine) prefetch(value + strip.ahead + kCacheLine);
+          tile.template step<sizeof(Weights)>(weight, value, value + sizeof(Words));
+          value += step_bytes;
+        } while ((weight += kWord) < end);
       }
-    }
-    LS_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      store(queries[r].result + d, sums[r][0]), store(queries[r].result + d + kLanes, sums[r][1]);
+      LS_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const Floats scale = splat(weights[r].scale), shrink = splat(weights[r].shrink);
+        float* result = queries[r].result + d;
+        store(result, fma(tile.total(r, 0), scale, load(result) * shrink));
+        store(result + kLanes, fma(tile.total(r, 1), scale, load(result + kLanes) * shrink));
+      }
     }
   }
 
   const Op& op_;
   const AttentionPlan& plan_;
   const int head_, dim_, fan_;  // fan_ query heads share the KV head.
-  const HeadKv<Element> kv_, gathered_;
+  const HeadKv<N> kv_, gathered_;
   Query* const queries_;
-  const Element* strips_[kBlockStrips];  // Of the block being read.
+
+  // Of the block being read.
+  Strip strips_[kBlockStrips];
+  alignas(kCacheLine) float key_scales_[kBlock] = {}, value_scales_[kBlock] = {};
 };
 
-template <class Element>
-void attend_as(Pool& pool, const Op& op, const AttentionPlan& plan, Rows turns) {
+template <class N>
+void attend_in(Pool& pool, const Op& op, const AttentionPlan& plan, Rows turns) {
   const Attention& layer = op.attention;
   int tokens = 0;
   for (const Group& group : plan.groups) tokens = std::max(tokens, group.token_count);
-  pool.reserve_scratch(AttentionTask<Element>::gather_bytes(layer.head_dim) +
-                       sizeof(Query) * tokens * (layer.heads / layer.kv_heads));
+  pool.reserve_scratch(AttentionTask<N>::scratch_bytes(layer.head_dim, tokens * (layer.heads / layer.kv_heads)));
   const int groups = static_cast<int>(plan.groups.size());
   pool.run(layer.kv_heads * groups, [&](int task, int thread) {
-    AttentionTask<Element>(op, plan, task / groups, pool.scratch(thread)).run(plan.groups[task % groups], turns);
+    AttentionTask<N>(op, plan, task / groups, pool.scratch(thread)).run(plan.groups[task % groups], turns);
   });
 }
 
 void attend(Pool& pool, const Op& op, const AttentionPlan& plan, Rows turns) {
-  (op.attention.kv_format == Format::kFloat32 ? attend_as<float> : attend_as<uint16_t>)(pool, op, plan, turns);
+  (op.attention.kv_format == Format::kFloat32 ? attend_in<Float32> : attend_in<Int16>)(pool, op, plan, turns);
 }

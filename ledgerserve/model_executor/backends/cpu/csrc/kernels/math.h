@@ -15,22 +15,14 @@ LS_INLINE Floats max_lanes(Floats v) {
   return v;
 }
 
-// The registers of a tile: a pair of vectors for each of its rows.
-template <int kRows>
-using Sums = Floats[kRows][2];
-
-LS_INLINE void add_product(Floats (&sums)[2], float x, Floats first, Floats second) {
-  sums[0] = fma(splat(x), first, sums[0]);
-  sums[1] = fma(splat(x), second, sums[1]);
-}
-
 // A float of moderate size plus this one is rounded to an integer, which then lies in the low bits.
 constexpr float kRounder = 0x1.8p23f;
+constexpr float kLog2E = 1.44269504f;
 
 // For x <= 88, within 3e-7; exactly 1 at 0, and NaN for NaN. Below -64 it is 0, because products with anything smaller
 // would be subnormal, and those take a hundred times as long.
 LS_INLINE Floats exp(Floats x) {
-  const Floats rounded = fma(x, splat(1.44269504f), splat(kRounder + 127));
+  const Floats rounded = fma(x, splat(kLog2E), splat(kRounder + 127));
   const Floats n = rounded - (kRounder + 127);
   const Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));  // x - n * ln 2, in two parts.
   Floats p = splat(8.29031e-3f);
@@ -42,7 +34,18 @@ LS_INLINE Floats exp(Floats x) {
   return x < -64.0f ? Floats{} : p * Floats(Words(rounded) << 23);
 }
 
-LS_INLINE Floats silu(Floats x) { return x / (1.0f + exp(-max(splat(-64), x))); }
+// Cheaper, and within 3e-6. It stops falling at -64.
+LS_INLINE Floats exp2(Floats x) {
+  x = max(splat(-64), x);
+  const Floats rounded = x + (kRounder + 127), r = x - (rounded - (kRounder + 127));
+  Floats p = splat(9.582853e-3f);
+  p = fma(p, r, splat(5.590642e-2f));
+  p = fma(p, r, splat(2.402410e-1f));
+  p = fma(p, r, splat(6.931242e-1f));
+  return fma(p, r, splat(1)) * Floats(Words(rounded) << 23);
+}
+
+LS_INLINE Floats silu(Floats x) { return x / (1.0f + exp2(max(splat(-64), x) * -kLog2E)); }
 
 // A row as its norm leaves it, to be read a vector at a time. Past its end it reads as zeros.
 class NormedRow {
@@ -60,6 +63,12 @@ class NormedRow {
   LS_INLINE Floats at(int i) const {
     const Floats v = load_first(x_ + i, width_ - i);
     return weight_ ? v * scale_ * load_first(weight_ + i, width_ - i) : v;
+  }
+
+  // Writes whole vectors.
+  LS_INLINE void read(int first, int count, float* to) const {
+    const NormedRow row = *this;  // Or each store would have the members read again.
+    for (int i = 0; i < count; i += kLanes) store(to + i, row.at(first + i));
   }
 
  private:
@@ -80,7 +89,6 @@ void for_each_row(Pool& pool, int rows, const Body& body) {
 
 void norm(Pool& pool, const Op& op, int rows) {
   for_each_row(pool, rows, [&](int row) {
-    const NormedRow x(op.input[row], op.width, op.norm);
-    for (int i = 0; i < op.width; i += kLanes) store(op.result[row] + i, x.at(i));
+    NormedRow(op.input[row], op.width, op.norm).read(0, op.width, op.result[row]);
   });
 }

@@ -2,13 +2,14 @@
 //
 // The file that includes this one defines, before it:
 //   kLanes
-//   kTileRows, kInt8TileRows    how many rows of two-vector sums its registers hold
-//   kInt8Offset                 what dot4 wants added to each weight
+//   kRowsInRegisters, kInt8Rows   how many rows of two-vector sums its registers hold
+//   kInt8Offset                   what dot4 wants added to each weight
 // and after it:
-//   fma(a, b, c)                a * b + c
-//   max(a, b)                   a > b ? a : b
-//   from_halves, to_halves      to_halves is given only values within the range of a half, or NaN
-//   dot4(sums, weights, x)      adds to each lane the products of its four bytes
+//   fma(a, b, c)                  a * b + c
+//   max(a, b)                     a > b ? a : b
+//   from_halves(bits)             widens float16
+//   dot4(sums, weights, x)        adds to each lane the products of its four bytes
+//   dot2(sums, weights, x)        the same for two 16-bit integers, in PairSums, which fold(sums) turns into Ints
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
@@ -17,6 +18,7 @@ using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
 constexpr int kPair = 2 * kLanes;
+constexpr int kCacheLine = 64;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 template <class V = Floats>
