@@ -32,18 +32,27 @@ class Config:
     quantization: Literal["int8"] | None = setting(MODEL, None, "quantize the weights while loading")
     context_length: Count | None = setting(MODEL, None, "prompt + output (default: the model's)", unit="TOKENS")
     load_format: Literal["auto", "safetensors", "dummy"] = setting(MODEL, "auto", "dummy makes random weights")
+    model_impl: Literal["auto", "native", "sglang", "transformers"] = setting(
+        MODEL, "auto", "whose model code runs; auto takes transformers' for an architecture that we lack"
+    )
     json_model_override_args: dict[str, Any] | None = setting(MODEL, None, "laid over config.json", unit="JSON")
 
-    device: Literal["auto", "cpu"] = setting(COMPUTE, "auto", "where the model runs")
-    kernel_backend: Literal["auto", "cpu", "reference"] = setting(
-        COMPUTE, "auto", "cpu is our vector kernels, reference is plain PyTorch"
+    device: Literal["auto", "cpu", "cuda"] = setting(COMPUTE, "auto", "where the model runs; auto prefers a GPU")
+    base_gpu_id: Annotated[int, Meta(ge=0, le=1023)] = setting(COMPUTE, 0, "the first GPU to use", unit="N")
+    kernel_backend: Literal["auto", "cpu", "cuda", "reference"] = setting(
+        COMPUTE, "auto", "cpu and cuda are our kernels, reference is plain PyTorch"
     )
+    attention_backend: Literal["auto", "flashinfer", "triton"] = setting(
+        COMPUTE, "auto", "the cuda back end's attention; auto is flashinfer where it has the model's shape"
+    )
+    disable_cuda_graph: bool = setting(COMPUTE, False, "launch each kernel of a decode step, instead of a graph")
+    disable_overlap_schedule: bool = setting(COMPUTE, False, "plan a step only once the last one has finished")
     cpu_threads: Annotated[int, Meta(ge=1, le=1024)] | None = setting(
         COMPUTE, None, "compute threads (default: the CPUs that this process may use)", unit="N"
     )
     cpu_isa: Literal["auto", "avx512", "avx2", "portable"] = setting(COMPUTE, "auto", "the vector instructions to use")
     enable_deterministic_inference: bool = setting(
-        COMPUTE, False, "refuse to start unless output is independent of load, as it is on the cpu back end"
+        COMPUTE, False, "make output independent of load on a GPU, as it always is on the cpu back end"
     )
 
     memory_budget: Annotated[int, Meta(ge=1, le=2**62)] | None = setting(
@@ -54,6 +63,10 @@ class Config:
     )
     max_total_tokens: Count | None = setting(MEMORY, None, "the KV pool's size", unit="TOKENS")
     page_size: Annotated[int, Meta(ge=1, le=1024)] = setting(MEMORY, 16, "tokens in a KV page", unit="N")
+    max_mamba_cache_size: Count | None = setting(MEMORY, None, "recurrent states, live and cached", unit="N")
+    mamba_full_memory_ratio: Annotated[float, Meta(gt=0, le=1000)] | None = setting(
+        MEMORY, None, "the states' memory over the KV pool's (default: 0.9)", unit="RATIO"
+    )
     disable_radix_cache: bool = setting(MEMORY, False, "never reuse a prefix")
 
     chunked_prefill_size: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = setting(

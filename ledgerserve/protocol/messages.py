@@ -138,6 +138,10 @@ class WorkerInfo(msgspec.Struct, kw_only=True):
     weight_bytes: int
     kv_bytes_per_token: int
     kv_pages: int
+    state_bytes: int = 0  # Of one slot.
+    state_slots: int = 0
+    attention_backend: str | None = None
+    steps_in_flight: int = 1  # 2 if `launch` returns while the step runs.
     warnings: list[str] = []
 
 

@@ -20,6 +20,8 @@ class Join(msgspec.Struct, gc=False):
     prompt_len: int
     sampling: Sampling
     score_from: int  # Prompt tokens from this position (at least 1) on get logprobs; `prompt_len` or more for none.
+    state: int | None = None  # Where its recurrent state lives. A row that starts at position 0 starts from zeros.
+    salt: str = ""
 
 
 class PageRun(msgspec.Struct, array_like=True, gc=False):
@@ -30,8 +32,29 @@ class PageRun(msgspec.Struct, array_like=True, gc=False):
     pages: list[int]
 
 
+class StateCopy(msgspec.Struct, array_like=True, gc=False):
+    source: int
+    target: int
+
+
+class Draft(msgspec.Struct, array_like=True, gc=False):
+    """A drafter's part in one row.
+
+    A standalone draft model first computes its own KV for `count` known tokens from `start`. Other drafters have no
+    cursor of their own, and get 0 for both. Then up to `depth` proposals extend the row, whose pages cover them.
+    """
+
+    row: int
+    start: int
+    count: int
+    depth: int
+
+
 class StepPlan(msgspec.Struct, gc=False):
-    """One mixed batch. Row i computes positions `starts[i]` to `starts[i] + counts[i] - 1` of `slots[i]`."""
+    """One mixed batch. Row i computes positions `starts[i]` to `starts[i] + counts[i] - 1` of `slots[i]`.
+
+    It may have no rows.
+    """
 
     joins: list[Join]  # Applied first,
     page_runs: list[PageRun]  # then these, in order. Either may be about a slot that has no row in this step.
@@ -39,6 +62,19 @@ class StepPlan(msgspec.Struct, gc=False):
     starts: list[int]
     counts: list[int]
     samples: list[bool]  # Whether the row reaches the slot's last token and samples the next.
+    restores: list[StateCopy] = []  # Before the forward pass, one after the other, even if the step then fails.
+    snapshots: list[StateCopy] = []  # After it.
+    # By row: only this many tokens advance the recurrent state. Elsewhere all of `counts` do, and proposals never.
+    kept: dict[int, int] = {}
+    drafts: list[Draft] = []
+
+
+class Verdict(msgspec.Struct, array_like=True, gc=False):
+    """What became of a row's proposals. Each accepted one lets the position after it be sampled."""
+
+    proposed: int
+    tokens: list[int]  # One for each accepted proposal. They follow the row's token in `StepResult.tokens`.
+    logprobs: list[Logprobs]  # Of these tokens; empty unless the sequence wants them.
 
 
 class StepResult(msgspec.Struct, gc=False):
@@ -50,6 +86,8 @@ class StepResult(msgspec.Struct, gc=False):
     # For the prompt tokens at positions start + 1 to start + count, from `score_from` on.
     prompt_logprobs: dict[int, list[Logprobs]] = {}
     failures: dict[int, str] = {}  # These rows' pages hold nothing usable. A step that fails whole lists every row.
+    verdicts: dict[int, Verdict] = {}  # For each row with a depth that did not fail.
+    draft_seconds: float = 0.0  # The drafter's part of `seconds`.
 
 
 class PendingStep(Protocol):
