@@ -1,6 +1,5 @@
 """Grammars, compiled off the step loop, and the tokens that each allows next."""
 
-import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,13 +9,9 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from ledgerserve.model_executor.backends.base import Ints
-from ledgerserve.protocol.errors import LedgerserveError, RequestError
+from ledgerserve.model_executor.backends.ops import Ints
+from ledgerserve.protocol.errors import RequestError
 from ledgerserve.protocol.model_spec import ModelSpec
-
-
-class DeadGrammarError(LedgerserveError):
-    """The grammar allows no next token, or has run into one of llguidance's limits."""
 
 
 @dataclass(eq=False)
@@ -24,85 +19,94 @@ class Grammar:
     """A matcher at its start, which sequences copy."""
 
     matcher: LLMatcher
-    end_tokens: frozenset[int]
-    vocab_size: int
+    tokenizer: LLTokenizer
+    vocab_size: int  # The model's, which may be less than the tokenizer's.
 
 
 class Grammars:
     def __init__(self, tokenizer_folder: Path, spec: ModelSpec) -> None:
-        self._path, self._spec = tokenizer_folder / "tokenizer.json", spec
-        self._tokenizer: LLTokenizer | None = None
-        self._tokenizer_lock = threading.Lock()
+        self._vocab_size = spec.vocab_size
+        self._compiling: WeakValueDictionary[str, Future[object]] = WeakValueDictionary()
         self._compiled: WeakValueDictionary[str, Grammar] = WeakValueDictionary()
         # Two threads, so that one huge grammar does not hold up all the small ones.
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="grammar")
+        # Built while the weights load. It holds the GIL, so on first use it would freeze every running stream.
+        self._tokenizer = self._threads.submit(_build_tokenizer, tokenizer_folder / "tokenizer.json", spec)
+
+    def refusal(self) -> str | None:
+        """Waits for the tokenizer, and says why no grammar can work, if so."""
+        if (error := self._tokenizer.exception()) is None:
+            return None
+        return (
+            f"Structured output is off, because the model's tokenizer.json cannot be used: {error}. "
+            "Start the server with a --tokenizer-path that has one."
+        )
 
     def compile(self, grammar: str) -> Future[object]:
         """Fails with RequestError for a bad grammar. While the result is kept alive, `get` costs nothing."""
-        if (compiled := self._compiled.get(grammar)) is None:
-            return self._threads.submit(self.get, grammar)
-        done: Future[object] = Future()
-        done.set_result(compiled)
-        return done
+        if (compiled := self._compiled.get(grammar)) is not None:
+            done: Future[object] = Future()
+            done.set_result(compiled)
+            return done
+        # The choices of one request share a future, or they would take both threads to do the same work.
+        if (future := self._compiling.get(grammar)) is None:
+            future = self._compiling[grammar] = self._threads.submit(self.get, grammar)
+        return future
 
     def get(self, grammar: str) -> Grammar:
         if (compiled := self._compiled.get(grammar)) is not None:
             return compiled
-        tokenizer = self._load_tokenizer()
+        if refusal := self.refusal():
+            raise RequestError(refusal)
+        tokenizer = self._tokenizer.result()
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         matcher.compute_bitmask()  # The first mask is by far the slowest, and copies inherit the work.
         if matcher.is_error():
             raise RequestError(f"The grammar cannot be used: {matcher.get_error().strip()}")
-        compiled = Grammar(matcher, frozenset(tokenizer.eos_tokens), self._spec.vocab_size)
-        return self._compiled.setdefault(grammar, compiled)
+        return self._compiled.setdefault(grammar, Grammar(matcher, tokenizer, self._vocab_size))
 
-    def _load_tokenizer(self) -> LLTokenizer:
-        """On first use, because it takes tens of MiB that most servers never need."""
-        with self._tokenizer_lock:
-            if self._tokenizer is None:
-                try:
-                    self._tokenizer = self._build_tokenizer(self._path.read_text(encoding="utf-8-sig"))
-                except (OSError, ValueError) as error:
-                    raise RequestError(
-                        f"Structured output needs the model's tokenizer.json, which cannot be used: {error}. "
-                        "Start the server with a --tokenizer-path that has one."
-                    ) from error
-            return self._tokenizer
 
-    def _build_tokenizer(self, source: str) -> LLTokenizer:
-        end_tokens = list(self._spec.eos_token_ids) or None
-        try:
-            plain = LLTokenizer(source, n_vocab=self._spec.vocab_size, eos_token=end_tokens, slices=[])
-        except ValueError:  # Some tokenizers have tokens that the model lacks.
-            plain = LLTokenizer(source, eos_token=end_tokens, slices=[])
-        # Each of these two calls holds the GIL. Made apart, they let a step through in between.
-        return plain.with_slices(LLTokenizer.general_slices())
+def _build_tokenizer(path: Path, spec: ModelSpec) -> LLTokenizer:
+    source, end_tokens = path.read_text(encoding="utf-8-sig").lstrip(), list(spec.eos_token_ids) or None
+    if not source.startswith("{"):  # Any other text would be taken for a tokenizer's name.
+        raise ValueError("it is not a JSON object")
+    try:
+        return LLTokenizer(source, n_vocab=spec.vocab_size, eos_token=end_tokens)
+    except ValueError:  # Some tokenizers have tokens that the model lacks.
+        return LLTokenizer(source, eos_token=end_tokens)
 
 
 class Matcher:
     """One sequence's place in its grammar."""
 
     def __init__(self, grammar: Grammar, stop_tokens: frozenset[int]) -> None:
-        self._matcher, self._consumed = grammar.matcher.deep_copy(), 0
-        self._vocab_size, self._end_tokens = grammar.vocab_size, grammar.end_tokens
+        self._grammar, self._matcher, self._consumed = grammar, grammar.matcher.deep_copy(), 0
         self._stops = sorted(stop_tokens)
-        self._endings = sorted(stop_tokens & grammar.end_tokens)
+        self._model_ends = [token for token in grammar.tokenizer.eos_tokens if token < grammar.vocab_size]
+        # A chat model's end of turn is often missing from its config, and it is how that model says that it is done.
+        self._endings = [
+            token for token in self._stops if token in self._model_ends or grammar.tokenizer.is_special_token(token)
+        ]
+        self._no_text = {*self._stops, *self._model_ends}
 
     def allowed(self, output: Ints, *, may_stop: bool) -> NDArray[np.bool_]:
-        """`output` is all of it so far: whatever is new is consumed first, so a rejoined sequence catches up."""
+        """Raises RequestError if the grammar allows nothing, or has run into one of llguidance's limits.
+
+        `output` is all of it so far: whatever is new is consumed first, so a rejoined sequence catches up.
+        """
         matcher = self._matcher
         for token in output[self._consumed :].tolist():
-            if not (token in self._end_tokens and matcher.is_accepting()):
+            # A step that was planned ahead asks for one more token after the last.
+            if not (token in self._no_text and matcher.is_accepting()):
                 matcher.consume_token(token)
         self._consumed = len(output)
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         if matcher.is_error():
-            raise DeadGrammarError(f"The grammar cannot go on: {matcher.get_error().strip()}")
-        allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
-        ends = [token for token in self._end_tokens if token < self._vocab_size]
+            raise RequestError(f"The grammar cannot go on: {matcher.get_error().strip()}")
+        allowed = np.unpackbits(bits, count=self._grammar.vocab_size, bitorder="little").view(np.bool_)
         complete = matcher.is_accepting()
         if complete:
-            allowed[ends] = False
+            allowed[self._model_ends] = False
             allowed[self._endings] = True
         if not may_stop:
             going_on = allowed.copy()
@@ -111,7 +115,7 @@ class Matcher:
                 return going_on
         if complete and not allowed.any():
             # End tokens are being ignored. With nothing else to stop at, they pad the output and leave its text valid.
-            allowed[self._stops or ends] = True
+            allowed[self._stops or self._model_ends] = True
         if not allowed.any():
-            raise DeadGrammarError("The grammar cannot go on: the model has no token that it allows.")
+            raise RequestError("The grammar cannot go on: the model has no token that it allows.")
         return allowed

@@ -6,7 +6,7 @@ Everything follows from the sequence's tokens, so a sequence that rejoins after 
 import numpy as np
 import torch
 
-from ledgerserve.model_executor.backends.base import Ints
+from ledgerserve.model_executor.backends.ops import Ints
 from ledgerserve.model_executor.grammars import Grammars, Matcher
 from ledgerserve.protocol.sampling import Sampling
 
@@ -30,11 +30,11 @@ class LogitRules:
         self._biased = torch.tensor(list(sampling.logit_bias), dtype=torch.long)
         self._biases = torch.tensor(list(sampling.logit_bias.values()), dtype=torch.float32)
         self._stops = torch.tensor(sorted(sampling.stop_token_ids), dtype=torch.long)
-        grammar = sampling.grammar
-        self._matcher = None if grammar is None else Matcher(grammars.get(grammar), sampling.stop_token_ids)
+        self._grammars = grammars
+        self._matcher: Matcher | None = None  # Made on first use, where a bad grammar fails only its own row.
 
     def apply(self, logits: torch.Tensor, tokens: Ints) -> None:
-        """Edits one row in place; `tokens` is the prompt and all output. Raises DeadGrammarError."""
+        """Edits one row in place; `tokens` is the prompt and all output. Raises RequestError for a grammar."""
         sampling, output = self._sampling, tokens[self._prompt_len :]
         if sampling.repetition_penalty != 1:
             penalty, seen = max(sampling.repetition_penalty, _LEAST_REPETITION_PENALTY), torch.from_numpy(tokens)
@@ -48,7 +48,8 @@ class LogitRules:
             logits[self._biased] += self._biases
         # Masks are added, not assigned, so that a NaN under one still fails the row.
         may_stop = len(output) >= sampling.min_new_tokens
-        if self._matcher is not None:
+        if sampling.grammar is not None:
+            self._matcher = self._matcher or Matcher(self._grammars.get(sampling.grammar), sampling.stop_token_ids)
             allowed = self._matcher.allowed(output, may_stop=may_stop)
             logits += torch.from_numpy(np.where(allowed, np.float32(0), np.float32(-np.inf)))
         elif not may_stop and len(self._stops) < len(logits):

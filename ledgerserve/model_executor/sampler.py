@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ledgerserve.model_executor.backends.base import FAILED, Backend, Draws, Ints, noise_keys, noise_stream
-from ledgerserve.model_executor.grammars import DeadGrammarError, Grammars
+from ledgerserve.model_executor.backends.base import FAILED, Backend, Draws, noise_keys, noise_stream
+from ledgerserve.model_executor.backends.ops import Ints
+from ledgerserve.model_executor.grammars import Grammars
 from ledgerserve.model_executor.logit_rules import LogitRules, edits_logits
 from ledgerserve.model_executor.scoring import NOT_FINITE, score
+from ledgerserve.protocol.errors import RequestError
 from ledgerserve.protocol.sampling import Logprobs, Sampling
 from ledgerserve.protocol.step import Join
 
@@ -58,16 +60,18 @@ class Sampler:
     def sample(self, logits: torch.Tensor, slots: Ints, positions: Ints) -> Sampled:
         """Row i gives the token at `positions[i]` of `slots[i]`. The logits are used up."""
         reported = _rows_in(self._reporting, slots)
-        untouched = logits[reported] if reported else logits
+        ruled = _rows_in(self._rules, slots)
+        # Logprobs are those of the model, so they need a copy from before the rules.
+        untouched = logits[reported] if reported and (ruled or len(reported) < len(slots)) else logits
         failures = {}
-        for row in _rows_in(self._rules, slots):
+        for row in ruled:
             try:
                 self._rules[slots[row]].apply(logits[row], self._histories[slots[row], : positions[row]])
-            except DeadGrammarError as error:
+            except RequestError as error:
                 failures[row] = str(error)
         tokens = self._backend.sample(logits, self._draws(slots, positions))
         if FAILED in tokens.tolist():
-            failures |= dict.fromkeys(np.flatnonzero(tokens == FAILED).tolist(), NOT_FINITE)
+            failures = dict.fromkeys(np.flatnonzero(tokens == FAILED).tolist(), NOT_FINITE) | failures
             # A step that is already planned may feed this token to the model, so it must be a real one.
             tokens = np.maximum(tokens, 0)
         self._histories[slots, positions] = tokens

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ledgerserve.model_executor.backends.base import Batch, Ints
+from ledgerserve.model_executor.backends.ops import Batch, Ints
 from ledgerserve.model_executor.host_memory import lazy_zeros
 from ledgerserve.protocol.step import PageRun, StepPlan
 

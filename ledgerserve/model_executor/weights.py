@@ -21,6 +21,7 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {
     "float16": torch.float16,
     "float32": torch.float32,
 }
+_LFS_POINTER = b"version https://git-lfs"
 _AGAIN = "Download or copy the model again."
 
 
@@ -162,9 +163,14 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def _open(path: Path) -> safe_open:
     try:
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise ConfigError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
         # A mapped file would count as resident beside the packed weights, for as long as any tensor of it lives.
         return safe_open(path, "pt", backend="pread")
     except FileNotFoundError as error:
         raise ConfigError(f"The weights file {path} is missing. {_AGAIN}") from error
-    except (SafetensorError, OSError) as error:
+    except OSError as error:
+        raise ConfigError(f"Cannot read the weights file {path}: {error.strerror or error}. Check it.") from error
+    except SafetensorError as error:
         raise ConfigError(f"The weights file {path} is cut short or damaged ({error}). {_AGAIN}") from error

@@ -1,24 +1,26 @@
 """Loads a model, and runs the steps that the scheduler plans."""
 
-import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ledgerserve.model_executor.backends.base import Backend, Batch, Ints
 from ledgerserve.model_executor.backends.choice import choose_backend
+from ledgerserve.model_executor.backends.ops import Batch, Ints
 from ledgerserve.model_executor.grammars import Grammars
-from ledgerserve.model_executor.host_memory import available_bytes
+from ledgerserve.model_executor.host_memory import available_bytes, return_freed_memory
 from ledgerserve.model_executor.memory_plan import Needs, logits_slice_rows, plan_pages, step_bytes
-from ledgerserve.model_executor.models import llama
+from ledgerserve.model_executor.models.source import ModelSource
 from ledgerserve.model_executor.sampler import Sampler
 from ledgerserve.model_executor.scoring import NOT_FINITE, score
 from ledgerserve.model_executor.slots import Slots
-from ledgerserve.model_executor.weights import Checkpoint, Layout, Progress, RandomWeights, Weights
+from ledgerserve.model_executor.weights import Progress
 from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.messages import WorkerInfo
 from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.protocol.sampling import Sampling
@@ -48,16 +50,20 @@ class Worker:
         self, config: Config, spec: ModelSpec, model_folder: Path, tokenizer_folder: Path, progress: Progress
     ) -> None:
         backend, warnings = choose_backend(config, spec)
-        weights = _open_weights(config, spec, model_folder, progress)
-        needs = Needs(_weight_bytes(backend, weights.layout), step_bytes(config, spec), backend.kv_bytes_per_token)
-        pages = plan_pages(config, needs, available_bytes())
-        model = llama.Llama(spec, backend, weights)
-        backend.allocate_kv(pages)
-        self._backend, self._head, self._forward = backend, model.head, backend.compile(model.forward)
+        with _refusing_if_out_of_memory():
+            source = ModelSource(config, spec, model_folder)
+            needs = Needs(source.weight_bytes(backend), step_bytes(config, spec), backend.kv_bytes_per_token)
+            pages = plan_pages(config, needs, available_bytes())
+            self.grammars = Grammars(tokenizer_folder, spec)
+            model = source.load(backend, progress)
+            backend.allocate_kv(pages)
+            self._backend, self._head, self._forward = backend, model.head, backend.compile(model.forward)
+            longest = min(spec.context_length, pages * config.page_size)
+            self._slots = Slots(config.max_running_requests, longest, config.page_size)
+        if refusal := self.grammars.refusal():
+            warnings.append(refusal)
+        return_freed_memory()
         self._slice_rows = logits_slice_rows(spec.vocab_size)
-        longest = min(spec.context_length, pages * config.page_size)
-        self._slots = Slots(config.max_running_requests, longest, config.page_size)
-        self.grammars = Grammars(tokenizer_folder, spec)
         self._sampler = Sampler(backend, self.grammars, self._slots.tokens, spec.vocab_size)
         self._scored: dict[int, Join] = {}  # By slot: the sequences that want prompt logprobs.
         self.info = WorkerInfo(
@@ -70,7 +76,7 @@ class Worker:
             weight_bytes=needs.weight_bytes,
             kv_bytes_per_token=needs.kv_bytes_per_token,
             kv_pages=pages,
-            warnings=[*warnings, *spec.warnings, *weights.warnings],
+            warnings=[*warnings, *spec.warnings, *source.warnings],
         )
 
     def launch(self, plan: StepPlan) -> PendingStep:
@@ -158,18 +164,22 @@ class Worker:
             result.prompt_logprobs.pop(row, None)
 
 
-def _open_weights(config: Config, spec: ModelSpec, folder: Path, progress: Progress) -> Weights:
-    if config.load_format == "dummy":
-        return RandomWeights(llama.layout(spec), spec.dtype, progress, config.random_seed or 0)
-    return Checkpoint(llama.layout(spec), spec.dtype, progress, folder)
-
-
-def _weight_bytes(backend: Backend[Any, Any], layout: Layout) -> int:
-    return sum(backend.matrix_bytes(*shape) if len(shape) == 2 else 4 * math.prod(shape) for shape in layout.values())
-
-
 def _find(wanted: Ints, ascending: Ints) -> torch.Tensor:
     return torch.from_numpy(np.searchsorted(ascending, wanted))
+
+
+@contextmanager
+def _refusing_if_out_of_memory() -> Iterator[None]:
+    """The plan cannot see every limit: there is `ulimit -v`, and other programs may have grown since."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        raise ConfigError(
+            "The system refused the memory for the weights, the KV pool or the sequences' slots. "
+            "Lower --max-total-tokens or --max-running-requests, free some memory, or check `ulimit -v`."
+        ) from error
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ledgerserve.model_executor.backends.base import FAILED, Attention, Backend, Batch, Draws, Ints, Rotary, Scores
+from ledgerserve.model_executor.backends.base import FAILED, Backend, Draws, Scores
+from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
+from ledgerserve.model_executor.backends.ops import Attention, Batch, Ints, Rotary
 from ledgerserve.model_executor.host_memory import lazy_zeros
 from ledgerserve.model_executor.weights import TORCH_DTYPES
 from ledgerserve.protocol.config import Config
@@ -42,8 +44,7 @@ class ReferenceBackend(Backend[Tensor, Matrix]):
     _step: _Step
 
     def __init__(self, config: Config, spec: ModelSpec) -> None:
-        if config.cpu_threads is not None:
-            torch.set_num_threads(config.cpu_threads)
+        torch.set_num_threads(config.cpu_threads or usable_cpus())
         self._spec, self._page_size = spec, config.page_size
         self.detail = f"PyTorch, {torch.get_num_threads()} threads"
         self.kv_dtype = "float32" if spec.dtype == "float32" else "float16"

@@ -4,7 +4,7 @@ from typing import Generic
 
 import torch
 
-from ledgerserve.model_executor.backends.base import A, Attention, Backend, M, Rotary
+from ledgerserve.model_executor.backends.ops import A, Attention, M, Ops, Rotary
 from ledgerserve.model_executor.models.rope import rotary_frequencies
 from ledgerserve.model_executor.weights import EMBEDDING, HEAD, Layout, Weights
 from ledgerserve.protocol.model_spec import ModelSpec
@@ -36,7 +36,7 @@ def layout(spec: ModelSpec) -> Layout:
 
 
 class Llama(Generic[A, M]):
-    def __init__(self, spec: ModelSpec, ops: Backend[A, M], weights: Weights) -> None:
+    def __init__(self, spec: ModelSpec, ops: Ops[A, M], weights: Weights) -> None:
         self._ops, self._eps = ops, spec.norm_eps
         # The largest tensors go first: while one is being packed it is in memory twice.
         self._embedding = ops.matrix(weights.read(EMBEDDING), None)
@@ -54,7 +54,7 @@ class Llama(Generic[A, M]):
 
 
 class _Layer(Generic[A, M]):
-    def __init__(self, spec: ModelSpec, ops: Backend[A, M], weights: Weights, index: int, rotary: Rotary) -> None:
+    def __init__(self, spec: ModelSpec, ops: Ops[A, M], weights: Weights, index: int, rotary: Rotary) -> None:
         def norm(name: str) -> torch.Tensor:
             return ops.vector(weights.read(f"model.layers.{index}.{name}.weight"))
 
