@@ -18,7 +18,7 @@ from ledgerserve.bench.datasets import Conversation, Dataset, Records, with_pois
 from ledgerserve.bench.dialects import BACKENDS, RequestFormat
 from ledgerserve.bench.load import LoadGenerator, Run, open_session
 from ledgerserve.bench.plot import sweep_svg
-from ledgerserve.bench.stats import cache_report, summarize
+from ledgerserve.bench.stats import accept_length, cache_report, summarize
 from ledgerserve.bench.target import Target
 from ledgerserve.bench.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import ConfigError
@@ -81,7 +81,7 @@ class _Bench:
             "request_rate": rate or "trace",
             "skipped": dataset.skipped,
             **summarize(run, self.tokenizer, goodput_ms=args.goodput, details=args.output_details),
-            "accept_length": (server_info.get("internal_states") or [{}])[0].get("avg_spec_accept_length"),
+            "accept_length": accept_length(server_info),
             **({"cache_report": cache_report(run)} if args.cache_report else {}),
             "server_info": server_info or None,
         }

@@ -16,17 +16,26 @@ def read_sharegpt(path: Path) -> list[tuple[str, str]]:
     text = read_text(path)
     pairs = []
     for offset, record in _json_records(path, text):
-        turns = record.get("conversations", record.get("conversation")) if isinstance(record, dict) else None
-        values = [_turn_text(turn) for turn in turns[:2]] if isinstance(turns, list) else [None]
+        turns = _turns(record)
+        values = [None] if turns is None else [_turn_text(turn) for turn in turns[:2]]
         texts = [value for value in values if value is not None]
         if len(texts) < len(values):
             problem = f"{excerpt(json.dumps(record, ensure_ascii=False))} is not a conversation"
-            raise line_error(path, text.count("\n", 0, offset) + 1, problem, _SHAREGPT_FORM)
+            remedy = f"{_SHAREGPT_FORM}; a trace needs its --dataset-name"
+            raise line_error(path, text.count("\n", 0, offset) + 1, problem, remedy)
         if len(texts) == 2:
             pairs.append((texts[0], texts[1]))
     if not pairs:
         raise ConfigError(f"{path} has no conversation of two turns or more. {_SHAREGPT_FORM}.")
     return pairs
+
+
+def _turns(record: object) -> list[Any] | None:
+    """Without system prompts, which would pass for the question, and make the question pass for its answer."""
+    match record:
+        case {"conversations": list(turns)} | {"conversation": list(turns)} | {"messages": list(turns)}:
+            return [t for t in turns if not isinstance(t, dict) or t.get("from", t.get("role")) != "system"]
+    return None
 
 
 def _turn_text(turn: object) -> str | None:

@@ -87,6 +87,16 @@ def cache_report(run: Run) -> dict[str, float] | None:
     return {"total_prompt_tokens": prompt_tokens, "total_cached_tokens": cached, "hit_rate": cached / prompt_tokens}
 
 
+def accept_length(server_info: dict[str, Any]) -> float | None:
+    """Tokens for each verification of a draft, since the server's start. None unless it speculates."""
+    match server_info:
+        case {"decode": [dict(decode_server), *_]}:  # A router in front of prefill and decode servers.
+            return accept_length(decode_server)
+        case {"internal_states": [{"avg_spec_accept_length": int(length) | float(length)}, *_]}:
+            return float(length)
+    return None
+
+
 def _measure(reply: Reply, tokenizer: Tokenizer) -> _Measured:
     retokenized = len(tokenizer.encode(reply.text))
     # Never the requested length: a server that stops early must not be credited with the rest.

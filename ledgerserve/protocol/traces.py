@@ -118,6 +118,9 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
             if wanted <= set(header := [_column_key(cell) for cell in line.split(delimiter)]):
                 return number, delimiter, header
     number, line = next((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    missing = [name for name in _AZURE_COLUMNS if _column_key(name) not in _column_key(line)]
+    if len(missing) == 1:
+        raise line_error(path, number, f"the header {excerpt(line)} has no {missing[0]}", "Add that column")
     remedy = f"Give a CSV with the columns {', '.join(_AZURE_COLUMNS)}, or JSON lines like {_MOONCAKE_EXAMPLE}"
     raise line_error(path, number, f"{excerpt(line)} starts neither an Azure nor a Mooncake trace", remedy)
 

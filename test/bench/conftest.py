@@ -33,9 +33,8 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self):
-        # No hub takes a name with spaces, so its tokenizer is never looked for there.
-        listing = {"data": [{"id": "a foreign model"}]}
-        self.whole(*((200, listing) if self.path == "/v1/models" else (404, {"error": "no such route"})))
+        page = self.server.pages.get(self.path)
+        self.whole(*((200, page) if page else (404, {"error": "no such route"})))
 
     def do_POST(self):
         self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "null")
@@ -78,6 +77,8 @@ def foreign():
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.socket.listen(64)
         server.url, server.requests = f"http://127.0.0.1:{server.server_port}", []
+        # No hub takes a name with spaces, so its tokenizer is never looked for there.
+        server.pages = {"/v1/models": {"data": [{"id": "a foreign model"}]}}
         server.answer = lambda request: request.stream(" time", " year", b"data: [DONE]\n\n")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server

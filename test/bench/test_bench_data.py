@@ -102,8 +102,10 @@ def test_random_with_a_file_repeats_its_text_to_length(make, saved):
         LINES.replace("\n", "\r\n\r\n"),
         json.dumps([{"conversations": []}, *RECORDS, {"conversations": [{"value": "no answer"}]}], indent=2),
         LINES.replace('"conversations"', '"conversation"').replace('"value"', '"content"'),
+        LINES.replace('"conversations": [', '"messages": [{"role": "system", "content": "Be brief."}, '),
+        LINES.replace('"conversations": [', '"conversations": [{"from": "system", "value": "Be brief."}, '),
     ],
-    ids=["lines", "list", "other keys"],
+    ids=["lines", "list", "other keys", "messages", "system prompt"],
 )
 def test_sharegpt_files_as_people_save_them(saved, text, encoding):
     assert read_sharegpt(saved(text, encoding)) == PAIRS

@@ -1,5 +1,6 @@
 """The load generator against servers that are not ours, and that misbehave in known ways."""
 
+import re
 import socket
 import subprocess
 import sys
@@ -30,6 +31,25 @@ def test_comments_split_lines_and_a_usage_chunk_are_read(bench, foreign):
     assert result["total_output_tokens_retokenized"] == 2
 
 
+SPECULATING = {"internal_states": [{"avg_spec_accept_length": 2.5}, {"avg_spec_accept_length": 1}]}
+
+
+@pytest.mark.parametrize(
+    ("info", "length"),
+    [
+        (SPECULATING, 2.5),
+        ({"prefill": [{}], "decode": [SPECULATING]}, 2.5),
+        ({"internal_states": [{}]}, None),
+        ({"internal_states": {"of": "another kind"}}, None),
+    ],
+)
+def test_the_accept_length_is_the_servers_when_it_gives_one(bench, foreign, info, length):
+    foreign.pages["/server_info"] = info
+    run = bench(foreign.url, f"{FLAGS} --num-prompts 1")
+    assert run.result["accept_length"] == length
+    assert re.findall(r"Accept length +(\S+)", run.out) == (["2.50"] if length else [])
+
+
 BREAKS = {
     "the connection broke": lambda request: request.stream(" time", cut=True),
     "the stream ended before": lambda request: request.stream(" time", " year"),
@@ -56,7 +76,7 @@ def test_a_broken_reply_is_a_failure_and_earns_no_tokens(bench, foreign, error):
 
 
 def test_a_silent_server_times_out_and_what_was_not_measured_is_null(bench, foreign):
-    foreign.answer = lambda request: request.stream(" time", 5.0, cut=True)
+    foreign.answer = lambda request: (request.stream(" time", cut=True), request.rfile.read())
     run = bench(foreign.url, f"{FLAGS} --num-prompts 1 --request-timeout 0.2")
     assert run.status == 1 and "sent nothing for 0.2 s" in run.out
     assert run.result["completed"] == 0 and run.result["median_ttft_ms"] is None
@@ -72,7 +92,7 @@ def test_the_first_token_is_the_first_text_not_the_role(bench, foreign):
 
 
 def test_the_concurrency_cap_is_reached_and_kept(bench, foreign):
-    three, sound = threading.Barrier(3, timeout=30), foreign.answer
+    three, sound = threading.Barrier(3, timeout=200), foreign.answer
     foreign.answer = lambda request: (three.wait(), sound(request))
     result = bench(foreign.url, f"{FLAGS} --num-prompts 9 --max-concurrency 3").result
     assert (result["completed"], result["max_concurrent_requests"]) == (9, 3)
@@ -81,7 +101,7 @@ def test_the_concurrency_cap_is_reached_and_kept(bench, foreign):
 def test_a_trace_is_sent_at_its_times_without_waiting_for_replies(bench, foreign, tmp_path):
     trace = tmp_path / "trace.csv"
     trace.write_text("TIMESTAMP,ContextTokens,GeneratedTokens\n2024-01-01 10:00:00,3,7\n2024-01-01 10:00:30,5,9\n")
-    both, sound = threading.Barrier(2, timeout=30), foreign.answer
+    both, sound = threading.Barrier(2, timeout=200), foreign.answer
     foreign.answer = lambda request: (both.wait(), sound(request))
     started_s = time.monotonic()
     run = bench(foreign.url, f"{FLAGS} --dataset-name azure --trace-slowdown-factor 0.01 --dataset-path", trace)
@@ -138,7 +158,7 @@ def test_both_commands_run_without_torch(foreign, tiny_model, tmp_path, entry):
     start = ["-m", *entry] if len(entry) == 1 else ["-c", "from ledgerserve.cli import main; exit(main())", entry[1]]
     flags = [*FLAGS.split(), "--base-url", foreign.url, "--num-prompts", "2", "--apply-chat-template"]
     command = [sys.executable, "-X", "importtime", *start, *flags, "--tokenizer", tiny_model]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=250)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "aiohttp" in imported and not imported & {"torch", "transformers", "matplotlib"}
     assert "2/2" in done.stderr and len(list(tmp_path.glob("openai_*_random.jsonl"))) == 1

@@ -62,6 +62,7 @@ def test_spreadsheet_forms_of_an_azure_trace(read, text):
         (AZURE.replace(",109", ",0"), r"line 3: GeneratedTokens is '0'"),
         (HEADER + "01/02/2024 10:00,1,1", r"line 2: TIMESTAMP is '01/02/2024 10:00'.*year first"),
         ("\ntime,in,out\n1,2,3", r"line 2: 'time,in,out'.*ContextTokens"),
+        (AZURE.replace("Generated", "Output"), "line 1: the header .* has no GeneratedTokens"),
         (HEADER.encode() + b"\x8b", r"line 2: byte 0x8b.*UTF-8"),
         (HEADER, "holds no requests"),
         ("", "holds no requests"),
