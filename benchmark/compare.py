@@ -11,7 +11,7 @@ from benchmark.engines import OURS, Engine, Ledgerserve
 from benchmark.harness import MODELS, BenchmarkError, model_folder, positive, run_script
 from benchmark.limits import Machine, limit, measure_machine
 from benchmark.peers import PeerCache, add_peer_arguments
-from benchmark.results import Row, markdown, write_results
+from benchmark.results import Row, markdown, read_results, write_results
 from benchmark.workloads import WORKLOADS, WORKLOADS_BY_MODEL, Workload
 
 
@@ -21,6 +21,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="(default: all)")
     parser.add_argument("--rounds", type=positive, default=3, help="the median is given (default: 3)")
     parser.add_argument("--redo-trials", action="store_true", help="choose the peers' settings anew")
+    parser.add_argument("--resume", action="store_true", help="keep the rows in --output-dir, and add the missing")
     parser.add_argument("--output-dir", type=Path, default=Path(__file__).with_name("results"))
     return parser.parse_args()
 
@@ -62,13 +63,19 @@ def main() -> None:
     cache.prepare(args.peers, [trials.TRIAL_MODEL, *(MODELS[size] for size in plan)], args.widths)
     if args.redo_trials:
         trials.trials_file(cache).unlink(missing_ok=True)
-    machine = measure_machine()
+    resumes = args.resume and (args.output_dir / "compare.json").exists()
+    machine, rows = read_results(args.output_dir) if resumes else (measure_machine(), [])
+    if rows and set(rows[0].rates) != {OURS, *args.peers}:
+        raise BenchmarkError(f"The rows in {args.output_dir} have other --peers. Leave out --resume.")
+    if rows and len(rows[0].rates[OURS]) != args.rounds:
+        raise BenchmarkError(f"The rows in {args.output_dir} have other --rounds. Leave out --resume.")
     print(machine.describe(), flush=True)
-    rows: list[Row] = []
     for size, workloads in plan.items():
         for bits in args.widths:
-            rows += measure_rows(args, cache, machine, size, bits, workloads)
-            write_results(args.output_dir, machine, rows)
+            done = [row.workload for row in rows if (row.model, row.bits) == (size, bits)]
+            if missing := [workload for workload in workloads if workload not in done]:
+                rows += measure_rows(args, cache, machine, size, bits, missing)
+                write_results(args.output_dir, machine, rows)
     print(f"\n{markdown(machine, rows)}\nThe table, the chart and every rate are in {args.output_dir}")
 
 

@@ -18,6 +18,7 @@ from pathlib import Path
 from statistics import median
 from typing import IO, Any
 
+import psutil
 import uvloop
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
@@ -31,6 +32,7 @@ from ledgerserve.protocol.errors import ConfigError, LedgerserveError
 
 MODELS = {"135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
 TIMEOUT_S = 900
+MIB = 2**20
 _MODEL_FILES = ["config.json", "generation_config.json", "*token*.json", "model*.safetensors*"]
 
 load_tokenizer = cache(Tokenizer.load)
@@ -56,6 +58,11 @@ class Server:
                 return bytes(response.read())
         except urllib.error.HTTPError as error:
             raise BenchmarkError(f"{route} answered HTTP {error.code}: {error_message(error.read())}") from None
+
+    def processes(self) -> list[psutil.Process]:
+        """The front end first."""
+        parent = psutil.Process(self.pid)
+        return [parent, *parent.children(recursive=True)]
 
     def info(self) -> dict[str, Any]:
         return dict(json.loads(self.call("/server_info")))
@@ -180,8 +187,13 @@ def median_and_range(values: Sequence[float], digits: int = 0) -> str:
     return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
-def verdict(figure: str, target: str, met: bool) -> None:
+def verdict(figure: str, target: str, met: bool) -> bool:
     print(f"{figure} (target: {target}; {'met' if met else 'MISSED'})")
+    return met
+
+
+def table(header: Sequence[str], body: Sequence[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in [header, ["---"] * len(header), *body])
 
 
 def run_script(main: Callable[[], None]) -> None:

@@ -1,10 +1,7 @@
 """The resident memory of all the server's processes, after one short request."""
 
-import psutil
+from benchmark.harness import MIB, http_server, launch_command, model_folder, run_script, script_parser, verdict
 
-from benchmark.harness import http_server, launch_command, model_folder, run_script, script_parser, verdict
-
-MIB = 2**20
 ALLOWANCE_MIB = 700
 
 
@@ -13,8 +10,7 @@ def main() -> None:
     weights_mib = sum(file.stat().st_size for file in model_folder(args.model).glob("*.safetensors")) / MIB
     with http_server(launch_command(args.model, 16, []), args.model) as server:
         server.call("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 16})
-        parent = psutil.Process(server.pid)
-        sizes_mib = [process.memory_info().rss / MIB for process in (parent, *parent.children(recursive=True))]
+        sizes_mib = [process.memory_info().rss / MIB for process in server.processes()]
     # Pages that the processes share are counted in each, so the sum errs on the high side.
     total_mib = sum(sizes_mib)
     print(f"Resident MiB by process, front end first: {', '.join(f'{size:.0f}' for size in sizes_mib)}")

@@ -1,7 +1,7 @@
 """Turns the rates of a comparison into a table, a chart and a JSON file."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import median
@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmark.engines import OURS
-from benchmark.harness import median_and_range
+from benchmark.harness import median_and_range, table
 from benchmark.limits import Machine
 from benchmark.workloads import Workload
 
@@ -42,6 +42,12 @@ class Row:
         return median(self.rates[OURS]) / median(self.rates[peer])
 
 
+def read_results(folder: Path) -> tuple[Machine, list[Row]]:
+    saved = json.loads((folder / "compare.json").read_text())
+    rows = [Row(**row | {"workload": Workload(**row["workload"])}) for row in saved["rows"]]
+    return Machine(**saved["machine"]), rows
+
+
 def write_results(folder: Path, machine: Machine, rows: Sequence[Row]) -> None:
     everything = {"machine": asdict(machine), "rows": [asdict(row) for row in rows]}
     (folder / "compare.json").write_text(json.dumps(everything, indent=1) + "\n")
@@ -57,8 +63,8 @@ def markdown(machine: Machine, rows: Sequence[Row]) -> str:
     lines = [
         f"{machine.describe()}.\n",
         f"Output tokens/s (prefill: all tokens/s), as the median and range of {rounds} round{'s' * (rounds > 1)}.\n",
-        *_table(header, [_cells(row, names) for row in rows]),
-        *_table(["Engine", "Settings", "Used for"], _settings(rows)),
+        table(header, [_cells(row, names) for row in rows]),
+        table(["Engine", "Settings", "Used for"], _settings(rows)),
     ]
     shapes = {f"- {row.model}, {row.workload.name}: {row.workload.describe()}\n": None for row in rows}
     return "\n".join(lines) + "\n" + "".join(shapes)
@@ -79,11 +85,6 @@ def _settings(rows: Sequence[Row]) -> list[list[str]]:
         for pair in row.settings.items():
             uses.setdefault(pair, {})[row.workload.name] = None
     return [[name, settings, ", ".join(workloads)] for (name, settings), workloads in sorted(uses.items())]
-
-
-def _table(header: Sequence[str], body: Sequence[Sequence[str]]) -> Iterator[str]:
-    yield from (f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *body])
-    yield ""
 
 
 def chart(machine: Machine, rows: Sequence[Row]) -> Figure:

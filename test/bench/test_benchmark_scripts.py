@@ -1,6 +1,5 @@
 """The parts of benchmark/ that could publish a wrong figure. Nothing here is timed."""
 
-import json
 from dataclasses import replace
 
 import pytest
@@ -8,8 +7,11 @@ from support.server import MODEL
 
 from benchmark.harness import BenchmarkError, Server, checked_rate, load_tokenizer
 from benchmark.limits import Machine, limit
-from benchmark.results import Row, write_results
+from benchmark.results import Row, read_results, write_results
+from benchmark.scheduling import SteadyState
+from benchmark.simulation import ADMISSIONS, forecast
 from benchmark.workloads import WORKLOADS, Workload
+from ledgerserve.protocol.traces import TraceRequest
 
 MACHINE = Machine(
     "Test", 2, bytes_per_s=1e3, fp32_ops_per_s=1e6, bf16_ops_per_s=1e6, int16_ops_per_s=2e6, int8_ops_per_s=4e6
@@ -63,8 +65,28 @@ def test_the_limit_is_the_slower_of_reading_and_computing():
 
 def test_the_ratio_is_to_the_peer_with_the_higher_median(tmp_path):
     rates = {"ledgerserve": [300, 330, 240], "llama.cpp": [100, 290, 110], "openvino": [200, 150, 200]}
-    write_results(tmp_path, MACHINE, [Row("135M", 16, WORKLOADS["batch"], 600, rates)])
+    rows = [Row("135M", 16, WORKLOADS["batch"], 600, rates)]
+    write_results(tmp_path, MACHINE, rows)
     cells = "300 (240 to 330) | 110 (100 to 290) | 200 (150 to 200) | 1.50x (1.20 to 2.20) | 600 (50%)"
     assert f"| 135M, 16-bit, batch | {cells} |" in (tmp_path / "compare.md").read_text()
     assert "135M, 16-bit, batch: 1.50x" in (tmp_path / "compare.svg").read_text()
-    assert json.loads((tmp_path / "compare.json").read_text())["rows"][0]["rates"] == rates
+    assert read_results(tmp_path) == (MACHINE, rows)
+
+
+def test_the_three_admissions_differ_where_they_should():
+    def retractions(trace):
+        return [forecast(trace, admission, pool_tokens=4096).retractions for admission in ADMISSIONS]
+
+    # A first chunk fits beside the running request, but the whole prompt does not.
+    ledger, first_chunk, strict = retractions([TraceRequest(0, 2000, 40), TraceRequest(0, 3000, 1)])
+    assert ledger == strict == 0 < first_chunk
+    ledger, _, strict = retractions([TraceRequest(0, 1900, 300)] * 2)
+    assert strict == 0 < ledger
+
+
+def test_the_scheduling_cost_is_that_of_a_full_batch_on_a_full_pool():
+    state = SteadyState("fcfs", waiting=20, cached_tokens=20_000)
+    state.measure()
+    books = state.scheduler.books()
+    assert min(state.running) >= 248 and books.waiting == 20 and books.retractions == 0
+    assert books.pools["kv"].free < 1000 and books.pools["kv"].cached > 10_000
