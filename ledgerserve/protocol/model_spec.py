@@ -8,10 +8,9 @@ import msgspec
 
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.model_parts import KvShape, Layer, Mixture, Positive, Recurrence, Rope, Shard, Size
 
 T = TypeVar("T")
-Size = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
-Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 DType = Literal["bfloat16", "float16", "float32"]
 
 _DTYPES: dict[str, DType] = {
@@ -29,23 +28,6 @@ _ROPE_NEEDS = {
     "yarn": (),
 }
 _OVERRIDE = "--json-model-override-args"
-
-
-class Rope(msgspec.Struct, frozen=True, kw_only=True):
-    """Rotary embedding parameters, under the names that config.json gives them."""
-
-    rope_type: str = "default"
-    rope_theta: Annotated[float, msgspec.Meta(gt=1, le=1e30)] = 10000.0
-    original_max_position_embeddings: Size
-    factor: Positive = 1.0
-    low_freq_factor: Positive = 1.0
-    high_freq_factor: Positive = 4.0
-    attention_factor: Positive | None = None
-    beta_fast: Positive = 32.0
-    beta_slow: Positive = 1.0
-    mscale: float = 0.0
-    mscale_all_dim: float = 0.0
-    truncate: bool = True
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -68,7 +50,35 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     mlp_bias: bool
     qk_norm: bool
     tied_head: bool
+    layer_kinds: tuple[Layer, ...]
+    recurrence: Recurrence | None = None
+    mixture: Mixture | None = None
+    shard: Shard = Shard()  # The sizes above are the whole model's. `kv` and `state` are the shard's.
     warnings: tuple[str, ...] = ()
+
+    @property
+    def own_layers(self) -> range:
+        return range(self.layers)[self.shard.first_layer : self.shard.end_layer]
+
+    @property
+    def kv(self) -> KvShape:
+        layers, split = sum(not self.layer_kinds[index].recurrent for index in self.own_layers), self.shard.mixer
+        if not layers:
+            return KvShape(0, 1, 1, self.head_dim)
+        heads, kv_heads = (
+            split.part(self.heads, "attention heads"),
+            split.part(self.kv_heads, "KV heads", replicate=True),
+        )
+        return KvShape(layers, len(heads), len(kv_heads), self.head_dim)
+
+    @property
+    def state(self) -> Recurrence | None:
+        layers, split = sum(self.layer_kinds[index].recurrent for index in self.own_layers), self.shard.mixer
+        if self.recurrence is None or not layers:
+            return None
+        values = split.part(self.recurrence.value_heads, "recurrent heads")
+        keys = split.part(self.recurrence.key_heads, "recurrent key heads or groups", replicate=True)
+        return msgspec.structs.replace(self.recurrence, layers=layers, key_heads=len(keys), value_heads=len(values))
 
 
 class _Fields(msgspec.Struct, kw_only=True):
@@ -150,6 +160,7 @@ def read_model_spec(folder: Path, config: Config) -> ModelSpec:
         mlp_bias=fields.mlp_bias,
         qk_norm=family.model_type == "qwen3",
         tied_head=fields.tie_word_embeddings,
+        layer_kinds=(Layer(),) * fields.num_hidden_layers,
         warnings=warnings,
     )
 

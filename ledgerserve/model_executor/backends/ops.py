@@ -1,12 +1,18 @@
-"""The operations that models are written in, and what each one means on every back end."""
+"""The operations that models are written in, and what each one means on every back end.
+
+Head counts and sizes are those of the worker's shard: `ModelSpec.kv` and `ModelSpec.state`.
+"""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from ledgerserve.protocol.errors import ConfigError
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -18,7 +24,8 @@ class Batch(NamedTuple):
     """Row i holds positions `starts[i]` to `starts[i] + counts[i] - 1` of `slots[i]`. All arrays are contiguous.
 
     No slot has two rows, and no row reads a page that another row of the batch writes. Positions that were never
-    written may hold anything, NaN included, and must not reach a result.
+    written may hold anything, NaN included, and must not reach a result. Under DP attention, a batch may
+    have no rows: its pass still makes every `exchange`.
     """
 
     tokens: Ints  # [sum(counts)], row after row.
@@ -27,31 +34,98 @@ class Batch(NamedTuple):
     counts: Ints  # Each at least 1.
     outputs: Ints  # Indices into `tokens` whose hidden states are wanted, strictly ascending. May be empty.
     page_table: Ints  # [slots, pages]. Position p is entry p % page_size of page `page_table[slot, p // page_size]`.
+    states: Ints | None = None  # Each row's state slot; no two alike. Given if the shard has recurrent layers, as is
+    kept: Ints | None = None  # how many of a row's tokens, from 0 to all, advance the state that is stored.
+    fed: torch.Tensor | None = None  # For `Ops.fed`: float32 [len(tokens), width], on the back end's device.
 
 
 @dataclass(frozen=True, eq=False)
 class Rotary:
-    """Turns elements i and i + head_dim / 2 by float32(position) * inverse_frequencies[i], a float32 product.
+    """With n frequencies, turns elements i and i + n by float32(position) * inverse_frequencies[i], a float32 product.
 
-    With c = scale * cos and s = scale * sin, (a, b) becomes (a * c - b * s, b * c + a * s). Layers share one instance.
+    With c = scale * cos and s = scale * sin, (a, b) becomes (a * c - b * s, b * c + a * s). Elements from 2 * n on stay
+    as they are. Layers share one instance.
     """
 
-    inverse_frequencies: torch.Tensor  # [head_dim / 2], from `Backend.vector`.
+    inverse_frequencies: torch.Tensor  # From `Ops.vector`. n is anything from 0 to head_dim / 2.
     scale: float
 
 
 @dataclass(frozen=True, eq=False)
 class Attention:
-    """One layer's attention. Its head counts and head size are those of the ModelSpec."""
+    """One layer's attention."""
 
-    layer: int  # Which layer's KV it writes and reads.
+    layer: int  # Which of the pool's layers it writes and reads: from 0 to `kv.layers` - 1.
     rotary: Rotary
-    q_norm: torch.Tensor | None  # [head_dim], from `Backend.vector`: RMS norm of each head, before the rotation.
+    q_norm: torch.Tensor | None  # [head_dim], from `Ops.vector`: RMS norm of each head, before the rotation.
     k_norm: torch.Tensor | None
+    norm_eps: float
+    scale: float  # On q . k, before the softmax.
+    window: int = 0  # Unless 0, position p sees no position below p - window + 1,
+    first_position: int = 0  # nor ever one below this. A token that sees nothing gets zeros.
+    gated: bool = False  # The input ends in a gate for each element of the result, which is multiplied by its sigmoid.
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrent:
+    """What the two kinds of recurrent layer share. Tensors are from `Ops.vector`; states and arithmetic are float32.
+
+    An input row is q and k [key_heads, key_dim], v and z [value_heads, value_dim], then a [value_heads]. With u the
+    channels q, k and v of the input, which are 0 before position 0, the token at position p begins with
+
+        q, k, v = silu(conv_bias + sum(conv[j] * u[p - (conv_width - 1) + j] for j in range(conv_width)))
+        dt      = softplus(a + dt_bias)                           softplus(x) = x above 20, else log1p(exp(x))
+        S       = S * exp(rate * dt)                              for each value head's S, [key_dim, value_dim]
+
+    The state is S and the last conv_width - 1 values of u.
+    """
+
+    layer: int  # Which of the state pool's layers it writes and reads: from 0 to `state.layers` - 1.
+    conv: torch.Tensor  # [conv_width, channels]
+    conv_bias: torch.Tensor  # [channels]
+    dt_bias: torch.Tensor  # [value_heads]
+    rate: torch.Tensor  # [value_heads], negative.
     norm_eps: float
 
 
+@dataclass(frozen=True, eq=False)
+class DeltaNet(Recurrent):
+    """Gated DeltaNet. An input row ends in one more part, b [value_heads]. Each value head goes on with
+
+    k      = k / sqrt(k . k + 1e-6)
+    q      = q / sqrt(q . q + 1e-6) / sqrt(key_dim)
+    S      = S + outer(k, (v - k @ S) * sigmoid(b))
+    result = rms_norm(q @ S, norm) * silu(z)
+    """
+
+    norm: torch.Tensor  # [value_dim]
+
+
+@dataclass(frozen=True, eq=False)
+class Mamba2(Recurrent):
+    """Each value head goes on with
+
+    S      = S + outer(k, v * dt)
+    y      = (q @ S + skip * v) * silu(z)
+    result = rms_norm(y, norm)        with one mean over all the value heads that share a key head
+    """
+
+    skip: torch.Tensor  # [value_heads]
+    norm: torch.Tensor | None  # [value_heads * value_dim]. Without it, the result is y.
+
+
+@dataclass(frozen=True, eq=False)
+class Experts(Generic[M]):
+    count: int
+    chosen: int
+    normalize: bool
+    gate_up: M  # Both from `Ops.expert_matrix`.
+    down: M
+
+
 class Ops(ABC, Generic[A, M]):
+    name: str  # As --kernel-backend spells it.
+
     # Loading. Tensors arrive contiguous, on the CPU and in the spec's dtype, and the back end may keep them.
 
     @abstractmethod
@@ -72,11 +146,29 @@ class Ops(ABC, Generic[A, M]):
     ) -> M:
         """For `swiglu`. Both biases are given, or neither."""
 
+    def expert_matrix(self, weights: torch.Tensor, up: torch.Tensor | None) -> M:
+        """From [experts, outputs, inputs]. With `up`, of the same shape, `weights` are the gates of a gated matrix."""
+        raise self._lacks("experts")
+
+    # Recurrent states. A slot takes 4 * `state.slot_floats` bytes, and may hold anything, NaN included.
+
+    def allocate_states(self, slots: int) -> None:
+        """Called before `compile`, if the shard has recurrent layers. On a CPU, only used slots become resident."""
+        raise self._lacks("recurrent layers")
+
+    def copy_state(self, source: int, target: int) -> None:
+        """Between passes, and in order with them."""
+        raise self._lacks("recurrent layers")
+
     # The forward pass. These are called only from within the function given to `compile`.
 
     @abstractmethod
-    def embed(self, table: M) -> A:
-        """The table's row for each token of the batch."""
+    def embed(self, table: M, scale: float = 1.0) -> A:
+        """The table's row for each token of the batch, times `scale`."""
+
+    def fed(self, width: int) -> A:
+        """`Batch.fed`, which must stay as it is. At most once in a pass."""
+        raise self._lacks("activations from outside")
 
     @abstractmethod
     def rms_norm(self, x: A, weight: torch.Tensor, eps: float) -> A:
@@ -92,13 +184,45 @@ class Ops(ABC, Generic[A, M]):
 
     @abstractmethod
     def attention(self, qkv: A, layer: Attention, *, outputs_only: bool = False) -> A:
-        """Norms and rotates q and k, stores k and v, and attends causally to the stored KV at scale head_dim ** -0.5.
+        """Norms and rotates q and k, stores k and v, and attends causally to the stored KV.
 
         A row of `qkv`, which is used up, is all query heads, then all key heads, then all value heads. Query head h
         reads KV head h // (heads / kv_heads). With `outputs_only`, KV is stored for every token, but the result has
         only the rows of `Batch.outputs`.
         """
 
+    def recurrent(self, x: A, layer: DeltaNet | Mamba2) -> A:
+        """Takes each row's tokens one after the other, and gives [value_heads * value_dim] for each. Uses up `x`.
+
+        A row that starts at position 0 starts from zeros, and any other from its slot in `Batch.states`. The slot gets
+        the state after `Batch.kept` tokens; the tokens after those go on from there, and leave no trace.
+        """
+        raise self._lacks("recurrent layers")
+
+    def experts(self, x: A, scores: A, layer: Experts[M], residual: A | None, shared: A | None) -> A:
+        """The weighted sum of linear(swiglu(x, gate_up[e]), down[e]) over a token's chosen experts, by ascending e.
+
+        The chosen have the largest of `scores[:count]`; the lower id wins a tie. Their weights are the softmax of all
+        `count` scores, or with `normalize` of the chosen ones. Then sigmoid(scores[count]) * shared is added, and then
+        the residual, which is used up. A token whose scores hold NaN may have any experts, and harms no other token.
+        """
+        raise self._lacks("experts")
+
+    def exchange(self, x: A, function: Callable[[torch.Tensor], torch.Tensor], *, same_rows: bool = True) -> A:
+        """Leaves the back end, for a collective or to record `x`. Each pass calls `function` once, with all of `x`.
+
+        `x` has a row for each token, never only the outputs. It is used up: `function` gets it as float32 [rows, width]
+        on the device, perhaps with a stride, and gives as wide a tensor, which may be the same one. With `same_rows` it
+        does only device work, row by row, so it may be captured in a graph and handed rows of padding at the end.
+
+        Without `same_rows` it may give any number of rows, even none. Only `rms_norm`, `linear`, `swiglu` and `experts`
+        follow, on those rows alone, until another exchange gives the batch's own rows again.
+        """
+        raise self._lacks("exchanges")
+
     @abstractmethod
     def outputs(self, x: A) -> A:
         """Only the rows of `Batch.outputs`."""
+
+    def _lacks(self, what: str) -> ConfigError:
+        return ConfigError(f"The {self.name} back end cannot run {what}. Use --kernel-backend reference.")

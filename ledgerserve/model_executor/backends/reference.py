@@ -13,7 +13,8 @@ from torch.nn import functional
 
 from ledgerserve.model_executor.backends.base import FAILED, Backend, Draws, Scores
 from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
-from ledgerserve.model_executor.backends.ops import Attention, Batch, Ints, Rotary
+from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2, Rotary
+from ledgerserve.model_executor.backends.reference_recurrence import States
 from ledgerserve.model_executor.host_memory import lazy_zeros
 from ledgerserve.model_executor.weights import TORCH_DTYPES
 from ledgerserve.protocol.config import Config
@@ -31,6 +32,7 @@ class Matrix(NamedTuple):
 class _Step(NamedTuple):
     """A batch, with its positions looked up in the page table."""
 
+    batch: Batch
     tokens: Tensor
     positions: Tensor
     outputs: Tensor
@@ -41,20 +43,23 @@ class _Step(NamedTuple):
 class ReferenceBackend(Backend[Tensor, Matrix]):
     name, device, deterministic = "reference", "cpu", False
     _kv: Tensor  # [layers, 2, cells, kv_heads, head_dim]
+    _states: States
     _step: _Step
 
     def __init__(self, config: Config, spec: ModelSpec) -> None:
         torch.set_num_threads(config.cpu_threads or usable_cpus())
-        self._spec, self._page_size = spec, config.page_size
+        self._spec, self._shape, self._page_size = spec, spec.kv, config.page_size
         self.detail = f"PyTorch, {torch.get_num_threads()} threads"
         self.kv_dtype = "float32" if spec.dtype == "float32" else "float16"
-        self.kv_bytes_per_token = spec.layers * 2 * spec.kv_heads * spec.head_dim * np.dtype(self.kv_dtype).itemsize
+        self.kv_bytes_per_token = (
+            spec.kv.layers * 2 * spec.kv.kv_heads * spec.head_dim * np.dtype(self.kv_dtype).itemsize
+        )
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         return outputs * inputs * TORCH_DTYPES[self._spec.dtype].itemsize
 
     def vector(self, values: Tensor) -> Tensor:
-        return values.float()
+        return values.float().contiguous()
 
     def matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         return Matrix(weight, None if bias is None else bias.float())
@@ -63,12 +68,28 @@ class ReferenceBackend(Backend[Tensor, Matrix]):
         bias = None if gate_bias is None or up_bias is None else torch.cat([gate_bias, up_bias])
         return self.matrix(torch.cat([gate, up]), bias)
 
-    def allocate_kv(self, pages: int) -> None:
-        shape = (self._spec.layers, 2, pages * self._page_size, self._spec.kv_heads, self._spec.head_dim)
-        self._kv = torch.from_numpy(lazy_zeros(shape, np.dtype(self.kv_dtype).type))
+    def expert_matrix(self, weights: Tensor, up: Tensor | None) -> Matrix:
+        return Matrix(weights if up is None else torch.cat([weights, up], dim=1), None)
 
-    def embed(self, table: Matrix) -> Tensor:
-        return table.weight[self._step.tokens].float()
+    def allocate_kv(self, pages: int) -> None:
+        if self._shape.layers:
+            shape = (self._shape.layers, 2, pages * self._page_size, self._shape.kv_heads, self._shape.head_dim)
+            self._kv = torch.from_numpy(lazy_zeros(shape, np.dtype(self.kv_dtype).type))
+
+    def allocate_states(self, slots: int) -> None:
+        assert self._spec.state is not None
+        self._states = States(self._spec.state, slots)
+
+    def copy_state(self, source: int, target: int) -> None:
+        self._states.copy(source, target)
+
+    def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
+        return table.weight[self._step.tokens].float() * scale
+
+    def fed(self, width: int) -> Tensor:
+        fed = self._step.batch.fed
+        assert fed is not None and fed.shape == (len(self._step.tokens), width)
+        return fed.clone()
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
@@ -85,8 +106,11 @@ class ReferenceBackend(Backend[Tensor, Matrix]):
         return functional.silu(gate) * up
 
     def attention(self, qkv: Tensor, layer: Attention, *, outputs_only: bool = False) -> Tensor:
-        spec, step = self._spec, self._step
-        q, k, v = qkv.unflatten(1, (-1, spec.head_dim)).split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+        shape, step = self._shape, self._step
+        if not step.rows:
+            return qkv.new_empty(0, shape.heads * shape.head_dim)
+        parts = [shape.heads, shape.kv_heads, shape.kv_heads, shape.heads * layer.gated]
+        q, k, v, gate = qkv.unflatten(1, (-1, shape.head_dim)).split(parts, dim=1)
         if layer.q_norm is not None:
             q = self.rms_norm(q, layer.q_norm, layer.norm_eps)
         if layer.k_norm is not None:
@@ -95,9 +119,30 @@ class ReferenceBackend(Backend[Tensor, Matrix]):
         kv = self._kv[layer.layer]
         kv[:, step.cells] = torch.stack([k, v]).to(kv.dtype)
         queries = q.split([count for count, _ in step.rows])
-        mixed = [_attend(row, *kv[:, cells].float()) for row, (_, cells) in zip(queries, step.rows, strict=True)]
-        y = torch.cat(mixed).flatten(1)
+        y = torch.cat([_attend(row, kv, cells, layer) for row, (_, cells) in zip(queries, step.rows, strict=True)])
+        y = (y * gate.sigmoid() if layer.gated else y).flatten(1)
         return self.outputs(y) if outputs_only else y
+
+    def recurrent(self, x: Tensor, layer: DeltaNet | Mamba2) -> Tensor:
+        return self._states.advance(x, layer, self._step.batch)
+
+    def experts(
+        self, x: Tensor, scores: Tensor, layer: Experts[Matrix], residual: Tensor | None, shared: Tensor | None
+    ) -> Tensor:
+        routing = scores[:, : layer.count]
+        chosen = routing.argsort(dim=1, descending=True, stable=True)[:, : layer.chosen]
+        weights = routing.gather(1, chosen).softmax(1) if layer.normalize else routing.softmax(1).gather(1, chosen)
+        y = torch.zeros_like(x)
+        for expert in sorted(set(chosen.flatten().tolist())):
+            tokens, places = torch.where(chosen == expert)
+            inner = self.swiglu(x[tokens], Matrix(layer.gate_up.weight[expert], None))
+            y[tokens] += self.linear(inner, Matrix(layer.down.weight[expert], None)) * weights[tokens, places, None]
+        if shared is not None:
+            y += scores[:, layer.count, None].sigmoid() * shared
+        return y if residual is None else y + residual
+
+    def exchange(self, x: Tensor, function: Callable[[Tensor], Tensor], *, same_rows: bool = True) -> Tensor:
+        return function(x)
 
     def outputs(self, x: Tensor) -> Tensor:
         return x[self._step.outputs]
@@ -110,7 +155,8 @@ class ReferenceBackend(Backend[Tensor, Matrix]):
         return run
 
     def _look_up(self, batch: Batch) -> _Step:
-        positions, cells, rows = [], [], []
+        none = torch.empty(0, dtype=torch.long)
+        positions, cells, rows = [none], [none], []
         for slot, start, count in zip(batch.slots.tolist(), batch.starts.tolist(), batch.counts.tolist(), strict=True):
             sequence = torch.arange(start + count)
             pages = torch.from_numpy(batch.page_table[slot])[sequence // self._page_size]
@@ -119,7 +165,7 @@ class ReferenceBackend(Backend[Tensor, Matrix]):
             cells.append(where[start:])
             rows.append((count, where))
         tokens, outputs = torch.from_numpy(batch.tokens), torch.from_numpy(batch.outputs)
-        return _Step(tokens, torch.cat(positions), outputs, torch.cat(cells), rows)
+        return _Step(batch, tokens, torch.cat(positions), outputs, torch.cat(cells), rows)
 
     def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
         return self.linear(hidden, head)
@@ -147,19 +193,26 @@ def gumbel_noise(key: int, vocab_size: int) -> Tensor:
 def _rotate(x: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
     angles = positions.float()[:, None, None] * rotary.inverse_frequencies
     cos, sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+    pairs = len(rotary.inverse_frequencies)
+    a, b, rest = x.tensor_split([pairs, 2 * pairs], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """The queries are those of the last positions. All are [positions, heads, head_dim]."""
-    end, mixed = len(keys) - len(queries), []
-    for block in queries.split(_QUERIES_AT_ONCE):
-        start, end = end, end + len(block)
-        visible = torch.arange(end) <= torch.arange(start, end)[:, None]
-        q, k, v = (x.transpose(0, 1)[None] for x in (block, keys[:end], values[:end]))
-        mixed.append(functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1))
-    return torch.cat(mixed)
+def _attend(queries: Tensor, kv: Tensor, cells: Tensor, layer: Attention) -> Tensor:
+    """`cells` hold a whole sequence, and the queries, [positions, heads, head_dim], are those of its last positions."""
+    window = layer.window or len(cells)
+    keys, values = kv[:, cells].float()
+    start = len(cells) - len(queries)
+    mixed = torch.zeros_like(queries)
+    for first in range(max(start, layer.first_position), len(cells), _QUERIES_AT_ONCE):
+        oldest, end = max(first - window + 1, layer.first_position), min(first + _QUERIES_AT_ONCE, len(cells))
+        age, block = torch.arange(first, end)[:, None] - torch.arange(oldest, end), slice(first - start, end - start)
+        q, k, v = (x.transpose(0, 1)[None] for x in (queries[block], keys[oldest:end], values[oldest:end]))
+        y = functional.scaled_dot_product_attention(
+            q, k, v, (age >= 0) & (age < window), scale=layer.scale, enable_gqa=True
+        )
+        mixed[block] = y[0].transpose(0, 1)
+    return mixed
 
 
 def _draw(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float, key: int) -> int:

@@ -64,7 +64,7 @@ class _Layer(Generic[A, M]):
         self._ops, self._eps = ops, spec.norm_eps
         self._attention_norm, self._mlp_norm = norm("input_layernorm"), norm("post_attention_layernorm")
         q_norm, k_norm = (norm("self_attn.q_norm"), norm("self_attn.k_norm")) if spec.qk_norm else (None, None)
-        self._attention = Attention(index, rotary, q_norm, k_norm, spec.norm_eps)
+        self._attention = Attention(index, rotary, q_norm, k_norm, spec.norm_eps, spec.head_dim**-0.5)
         self._qkv = ops.matrix(*linear("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"))
         self._output = ops.matrix(*linear("self_attn.o_proj"))
         (gate, gate_bias), (up, up_bias) = linear("mlp.gate_proj"), linear("mlp.up_proj")

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from ledgerserve.protocol.model_spec import Rope
+from ledgerserve.protocol.model_parts import Rope
 
 
 def rotary_frequencies(rope: Rope, head_dim: int) -> tuple[torch.Tensor, float]:
