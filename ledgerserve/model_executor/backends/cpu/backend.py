@@ -9,19 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ledgerserve.model_executor.backends.base import (
-    Attention,
-    Backend,
-    BackendUnavailableError,
-    Batch,
-    Draws,
-    Ints,
-    Scores,
-)
+from ledgerserve.model_executor.backends.base import Backend, BackendUnavailableError, Draws, Scores
 from ledgerserve.model_executor.backends.cpu import native
+from ledgerserve.model_executor.backends.cpu.arena import Arena
 from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
 from ledgerserve.model_executor.backends.cpu.native import Format, Matrix, Op, OpKind
 from ledgerserve.model_executor.backends.cpu.trace import Activations, Normed, Trace, Value, new_rows
+from ledgerserve.model_executor.backends.ops import Attention, Batch, Ints
 from ledgerserve.model_executor.host_memory import lazy_zeros
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
@@ -53,6 +47,7 @@ class CpuBackend(Backend[Activations, Matrix]):
         self._spec, self._page_size = spec, config.page_size
         self._kv_format = Format.FLOAT32 if spec.dtype == "float32" else Format.INT16
         self._format = Format.INT8 if config.quantization else self._kv_format
+        self._arena = Arena()
         self._kept: list[object] = []  # What the pointers that we hand out lead to.
         self._logits = _Results(spec.vocab_size)
         self.detail = f"{isa}, {threads} thread{'s' * (threads > 1)}"
@@ -75,9 +70,7 @@ class CpuBackend(Backend[Activations, Matrix]):
         return self._pack(matrix, gate.data_ptr(), up.data_ptr())
 
     def _pack(self, matrix: Matrix, weight: int, up: int | None) -> Matrix:
-        memory = lazy_zeros((self._library.ls_matrix_bytes(self._engine, matrix),), np.uint8)
-        self._kept.append(memory)
-        matrix.data = memory.ctypes.data
+        matrix.data = self._arena.take(self._library.ls_matrix_bytes(self._engine, matrix))
         self._library.ls_pack(self._engine, native.Source(weight, up, _FORMATS[self._spec.dtype]), matrix)
         return matrix
 
@@ -95,7 +88,9 @@ class CpuBackend(Backend[Activations, Matrix]):
         layer_bytes = self._strips * native.STRIP * self.kv_bytes_per_token // self._spec.layers
         self._kv = lazy_zeros((self._spec.layers, layer_bytes), np.uint8)
 
-    def embed(self, table: Matrix) -> Activations:
+    def embed(self, table: Matrix, scale: float = 1.0) -> Activations:
+        if scale != 1:
+            raise self._lacks("scaled embeddings")
         return self._trace.add(Op(OpKind.EMBED, matrix=table), Value(table.inputs, False))
 
     def rms_norm(self, x: Activations, weight: Tensor, eps: float) -> Activations:
@@ -115,6 +110,9 @@ class CpuBackend(Backend[Activations, Matrix]):
 
     def attention(self, qkv: Activations, layer: Attention, *, outputs_only: bool = False) -> Activations:
         spec = self._spec
+        plain = 2 * len(layer.rotary.inverse_frequencies) == spec.head_dim and layer.scale == spec.head_dim**-0.5
+        if not plain or layer.window or layer.first_position or layer.gated:
+            raise self._lacks("this kind of attention")
         attention = native.Attention(
             kv=self._kv[layer.layer].ctypes.data,
             inverse_frequencies=self._keep(layer.rotary.inverse_frequencies),
@@ -143,7 +141,7 @@ class CpuBackend(Backend[Activations, Matrix]):
         def run(batch: Batch) -> Tensor:
             hidden, rows = results.first(len(batch.outputs))
             sizes = len(batch.slots), len(batch.outputs), batch.page_table.shape[1]
-            pointers = native.Batch(*map(_address, batch), *sizes)
+            pointers = native.Batch(*map(_address, batch[:6]), *sizes)
             _check(self._library.ls_forward(self._engine, program.native, pointers, rows))
             return hidden
 

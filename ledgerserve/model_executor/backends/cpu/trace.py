@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ledgerserve.model_executor.backends.base import Floats
 from ledgerserve.model_executor.backends.cpu import native
+from ledgerserve.model_executor.backends.ops import Floats
 from ledgerserve.model_executor.host_memory import lazy_zeros
 
 

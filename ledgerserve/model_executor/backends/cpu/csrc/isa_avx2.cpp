@@ -4,7 +4,7 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-LS_BEGIN_TARGET("avx2,fma,f16c")
+LS_BEGIN_TARGET("avx2,fma,f16c,prfchw")
 namespace ledgerserve::avx2 {
 
 constexpr int kLanes = 8, kRowsInRegisters = 6, kInt8Rows = 4, kInt8Offset = 0;
@@ -13,6 +13,12 @@ constexpr int kLanes = 8, kRowsInRegisters = 6, kInt8Rows = 4, kInt8Offset = 0;
 LS_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 LS_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 LS_INLINE Floats from_halves(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
+
+LS_INLINE Bytes low_bytes(Ints x) {
+  const __m256i halves = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
+  const __m128i both = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+  return load<Bytes>(&both);
+}
 
 // Left to itself, GCC reorders these additions, and runs out of registers.
 LS_INLINE Ints add_in_place(Ints sums, __m256i products) {

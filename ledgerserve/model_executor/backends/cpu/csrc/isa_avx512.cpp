@@ -4,15 +4,17 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-LS_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+LS_BEGIN_TARGET("avx2,fma,f16c,prfchw,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 namespace ledgerserve::avx512 {
 
 constexpr int kLanes = 16, kRowsInRegisters = 12, kInt8Rows = 12, kInt8Offset = 128;
 #include "kernels/vector.h"
 
 LS_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-LS_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
-LS_INLINE Floats from_halves(Halves h) { return _mm512_cvtph_ps(__m256i(h)); }
+// GCC 12 warns about its own definitions of the forms without a mask.
+LS_INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+LS_INLINE Floats from_halves(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(h)); }
+LS_INLINE Bytes low_bytes(Ints x) { return Bytes(_mm512_maskz_cvtepi32_epi8(0xffff, __m512i(x))); }
 
 // Given the intrinsics, GCC copies each sum to another register and back.
 LS_INLINE Ints dot4(Ints sums, Ints weights, Ints x) {

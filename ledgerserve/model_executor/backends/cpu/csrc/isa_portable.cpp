@@ -13,6 +13,7 @@ constexpr int kLanes = 4, kRowsInRegisters = 6, kInt8Rows = 4, kInt8Offset = 0;
 #include "kernels/vector.h"
 
 LS_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+LS_INLINE Bytes low_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
 
 LS_INLINE Floats from_halves(Halves h) {
   const Words bits = __builtin_convertvector(h, Words), size = bits & 0x7fff;

@@ -108,18 +108,27 @@ void Pool::serve(int thread) {
 void Pool::work(int thread) {
   int done = 0;
   for (int i = 0; i < threads(); ++i) {
-    for (int task; (task = claim((thread + i) % threads(), i == 0)) >= 0; ++done) call_(body_, task, thread);
+    for (;;) {
+      const auto [first, end] = claim((thread + i) % threads(), i == 0);
+      if (first == end) break;
+      for (int task = first; task < end; ++task) call_(body_, task, thread);
+      done += end - first;
+    }
   }
   if (done > 0 && unfinished_.fetch_sub(done) == done) finished_.notify();
 }
 
-int Pool::claim(int seat, bool own) {
+// A claim waits for the thread's stores to reach the cache, so it takes many tasks while there are many.
+std::pair<int, int> Pool::claim(int seat, bool own) {
   std::atomic<uint64_t>& tasks = seats_[seat].tasks;
   for (uint64_t range = tasks.load(std::memory_order_relaxed);;) {
     const int first = static_cast<int>(range & 0xffffffff), end = static_cast<int>(range >> 32);
-    if (first >= end) return -1;
-    const uint64_t rest = own ? range + 1 : range - (uint64_t{1} << 32);
-    if (tasks.compare_exchange_weak(range, rest, std::memory_order_acquire)) return own ? first : end - 1;
+    if (first >= end) return {0, 0};
+    const int count = (end - first + 2) / 3;
+    const uint64_t rest = own ? range + count : range - (uint64_t(count) << 32);
+    if (tasks.compare_exchange_weak(range, rest, std::memory_order_acquire)) {
+      return own ? std::pair(first, first + count) : std::pair(end - count, end);
+    }
   }
 }
 

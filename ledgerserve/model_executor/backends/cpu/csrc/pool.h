@@ -8,13 +8,14 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace ledgerserve {
 
 // Each thread works through its own contiguous share of the tasks, then steals from the ends of the others'. A job
 // ends when its tasks are done, not when every thread has reported, so a thread that sleeps or has lost its core holds
-// up nothing but the one task that it may have begun. One caller at a time, who works as thread 0.
+// up nothing but the tasks that it may have claimed. One caller at a time, who works as thread 0.
 class Pool {
  public:
   explicit Pool(int threads);
@@ -73,7 +74,7 @@ class Pool {
   void run(int tasks, const void* body, Call call);
   void serve(int thread);
   void work(int thread);
-  int claim(int seat, bool own);
+  std::pair<int, int> claim(int seat, bool own);
   void stop();
 
   std::vector<Seat> seats_;

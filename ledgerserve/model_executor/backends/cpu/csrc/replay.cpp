@@ -4,7 +4,7 @@ namespace ledgerserve {
 namespace {
 
 // Queries that go through a block of KV while it is in the first-level cache.
-constexpr int kGroupQueries = 96;
+constexpr int kGroupQueries = 192;
 
 const Matrix* next_matrix(const Op* op, const Op* end) {
   const Op* next = std::find_if(op + 1, end, [](const Op& later) { return later.kind == OpKind::kLinear; });

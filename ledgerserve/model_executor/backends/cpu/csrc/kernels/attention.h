@@ -47,6 +47,10 @@ class AttentionTask {
 
   void run(const Group& group, Rows turns) {
     const Token* tokens = &plan_.tokens[group.first_token];
+    for (int t = 0, width = fan_ * dim_; t < group.token_count; ++t) {
+      prefetch(op_.input[tokens[t].input_row] + head_ * width, width * sizeof(float));
+      prefetch_to_write(op_.result[tokens[t].result_row] + head_ * width, width);
+    }
     for (int t = 0; t < group.token_count; ++t) begin(tokens[t], turns, queries_ + t * fan_);
     for (int v = 0; v < group.visit_count; ++v) {
       const Visit& visit = plan_.visits[group.first_visit + v];

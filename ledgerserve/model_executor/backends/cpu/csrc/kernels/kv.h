@@ -87,10 +87,17 @@ void store_token(const Op& op, const Token& token, int head, Rows turns) {
 }
 
 void store_kv(Pool& pool, const Op& op, const std::vector<Token>& tokens, Rows turns) {
+  const Attention& layer = op.attention;
   const int count = static_cast<int>(tokens.size()), parts = ceil_div(count, 2 * kStrip);
   const auto store_one = op.attention.kv_format == Format::kFloat32 ? store_token<Float32> : store_token<Int16>;
   pool.run(op.attention.kv_heads * parts, [&](int task, int) {
     const int head = task / parts, part = task % parts;
-    for (int i = cut(count, parts, part); i < cut(count, parts, part + 1); ++i) store_one(op, tokens[i], head, turns);
+    const int first = cut(count, parts, part), end = cut(count, parts, part + 1);
+    for (int i = first; i < end; ++i) {
+      const float* key = op.input[tokens[i].input_row] + (layer.heads + head) * layer.head_dim;
+      prefetch(key, layer.head_dim * sizeof(float));
+      prefetch(key + layer.kv_heads * layer.head_dim, layer.head_dim * sizeof(float));
+    }
+    for (int i = first; i < end; ++i) store_one(op, tokens[i], head, turns);
   });
 }

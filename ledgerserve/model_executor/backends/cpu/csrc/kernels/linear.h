@@ -32,6 +32,8 @@ class Product {
 
   // A block of staged rows stays in the second-level cache while the panels stream past it.
   static constexpr int kBlockBytes = 440 << 10;
+  // A lone tile streams its weights. Nearer than this they come too late, and further they are pushed out again.
+  static constexpr int kStreamAhead = 8 << 10;
   static constexpr int kUnrolled = 4;
 
  public:
@@ -46,32 +48,34 @@ class Product {
   }
 
   void run() const {
-    pool_.run(tiles_, [this](int tile, int) { stage(tile); });
+    pool_.run(rows_, [this](int row, int) { stage(row); });
     pool_.run(blocks_ * panels_, [this](int task, int thread) { run_task(task, thread); });
   }
 
  private:
   int first_row(int tile) const { return cut(rows_, tiles_, tile); }
 
-  void stage(int tile) const {
-    const int first = first_row(tile), rows = first_row(tile + 1) - first;
-    for (int r = 0; r < rows; ++r) {
-      const NormedRow row(op_.input[first + r], matrix_.inputs, op_.norm);
-      Staged<N>* to = staged_ + first * groups_ + r;
-      for (int i = 0; i < inputs_; i += N::kGroup, to += rows) to->fill(row, first_input_ + i, group_inputs<N>(i, inputs_));
-    }
+  void stage(int row) const {
+    const int tile = ceil_div((row + 1) * tiles_, rows_) - 1, first = first_row(tile), rows = first_row(tile + 1) - first;
+    if (row + 1 < rows_) prefetch(op_.input[row + 1] + first_input_, inputs_ * sizeof(float));
+    const NormedRow x(op_.input[row], matrix_.inputs, op_.norm);
+    Staged<N>* to = staged_ + first * groups_ + row - first;
+    for (int i = 0; i < inputs_; i += N::kGroup, to += rows) to->fill(x, first_input_ + i, group_inputs<N>(i, inputs_));
   }
 
   void run_task(int task, int thread) const {
-    const int block = task / panels_, panel = task % panels_;
+    const int block = task / panels_, panel = task % panels_, output = panel * panel_outputs(matrix_);
     const int first_tile = cut(tiles_, blocks_, block), end_tile = cut(tiles_, blocks_, block + 1);
     const char* weights = slab_of(panel);
+    // Other threads staged some of the rows, and the first panel would wait for them one by one.
+    if (tiles_ <= 2 && task == pool_.share(panels_, thread)) prefetch(staged_, sizeof *staged_ * groups_ * rows_);
     Prefetcher ahead = prefetcher(task, thread, end_tile - first_tile);
     for (int tile = first_tile, first = first_row(tile), end; tile < end_tile; ++tile, first = end) {
       end = first_row(tile + 1);
+      for (int r = first; r < end; ++r) prefetch_to_write(op_.result[r] + output, panel_outputs(matrix_));
       TileSums sums;
       with_rows<N::kTileRows>(end - first, [&](auto rows) { multiply<rows()>(staged_ + first * groups_, weights, sums, ahead); });
-      finish(first, end - first, sums, panel * panel_outputs(matrix_));
+      finish(first, end - first, sums, output);
     }
   }
 
@@ -82,7 +86,8 @@ class Product {
     const size_t bytes = panel_bytes<N>(inputs_);
     const int rounds = tiles * (round_up(inputs_, kPiece) / N::kPerWord / kUnrolled);
     const int tasks = blocks_ * panels_;
-    if (next_ && (task < pool_.share(tasks, thread) || task + 1 >= pool_.share(tasks, thread + 1))) {
+    if (tiles <= 1) return {slab_of(task % panels_) + kStreamAhead, bytes, rounds};
+    if (next_ && task + 1 == pool_.share(tasks, thread + 1)) {
       return {panel_at(*next_, pool_.share(panel_count(*next_), thread)), std::min(bytes, panel_bytes(*next_)), rounds};
     }
     return {slab_of((task + 1) % panels_), bytes, rounds};
@@ -90,8 +95,7 @@ class Product {
 
   template <int kRows>
   LS_NOINLINE void multiply(const Staged<N>* x, const char* weights, TileSums& sums, Prefetcher& shared) const {
-    // Tall tiles seldom come alone, so each has less to fetch.
-    constexpr int kLines = kUnrolled * kStepBytes / kCacheLine / (kRows > 6 ? 2 : 1);
+    constexpr int kLines = kUnrolled * kStepBytes / kCacheLine;
     Prefetcher ahead = shared;  // A copy can live in registers.
     LS_UNROLL
     for (int r = 0; r < kRows; ++r) sums[r][0] = sums[r][1] = Floats{};

@@ -96,7 +96,7 @@ struct Int8 {
     return max_lanes(largest)[0] * (1.0f / 127) + flaw;
   }
 
-  static LS_INLINE void round(Floats v, Element* to) { store(to, __builtin_convertvector(Words(v + kRounder), Bytes)); }
+  static LS_INLINE void round(Floats v, Element* to) { store(to, low_bytes(Ints(v + kRounder))); }
 };
 
 template <class N>

@@ -2,6 +2,15 @@
 
 LS_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
 
+LS_INLINE void prefetch(const void* from, size_t bytes) {
+  for (size_t i = 0; i < bytes; i += kCacheLine) prefetch(static_cast<const char*>(from) + i);
+}
+
+// Taking a line over from the core that last read it can cost more than a read from memory.
+LS_INLINE void prefetch_to_write(float* to, int count) {
+  for (int i = 0; i < count; i += kCacheLine / sizeof(float)) __builtin_prefetch(to + i, 1);
+}
+
 // Walks through a range, a little in each round of a loop.
 class Prefetcher {
  public:

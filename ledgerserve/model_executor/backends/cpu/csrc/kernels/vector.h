@@ -8,6 +8,7 @@
 //   fma(a, b, c)                  a * b + c
 //   max(a, b)                     a > b ? a : b
 //   from_halves(bits)             widens float16
+//   low_bytes(x)                  of each lane
 //   dot4(sums, weights, x)        adds to each lane the products of its four bytes
 //   dot2(sums, weights, x)        the same for two 16-bit integers, in PairSums, which fold(sums) turns into Ints
 
