@@ -83,7 +83,7 @@ def create_app(frontend: Frontend) -> FastAPI:
     ):
         app.include_router(router)
     admin_paths = {route.path for route in admin.routes if isinstance(route, APIRoute)}
-    app.add_middleware(Gate, config=frontend.config, metrics=frontend.client.metrics, admin_paths=admin_paths)
+    app.add_middleware(Gate, config=frontend.config, client=frontend.client, admin_paths=admin_paths)
     return app
 
 

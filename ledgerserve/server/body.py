@@ -24,7 +24,7 @@ _DIAGNOSED_BYTES = 2**20
 def decode_body(data: bytes, kind: type[T]) -> T:
     """No body at all counts as `{}`."""
     data = data.removeprefix(codecs.BOM_UTF8).strip() or b"{}"
-    _check_nesting(data)
+    check_nesting(data)
     try:
         return msgspec.json.decode(data, type=kind)
     except msgspec.ValidationError as error:
@@ -36,16 +36,20 @@ def decode_body(data: bytes, kind: type[T]) -> T:
 def convert(value: Any, kind: type[T], param: str = "") -> T:
     """Validates Python values as `decode_body` does bytes. `param` says where in the request they stand."""
     try:
-        return msgspec.convert(value, kind)
+        converted = msgspec.convert(value, kind)
+        msgspec.json.encode(converted)  # Python's strings can hold what neither JSON nor a tokenizer can.
     except msgspec.ValidationError as error:
         raise _invalid(error, param) from error
+    except (UnicodeEncodeError, TypeError) as error:
+        raise _find_unwritable(value, param) or RequestError(f"The request is not JSON data: {error}.") from error
+    return converted
 
 
-def refuse_unsupported(**fields: object) -> None:
+def refuse_unsupported(within: str = "", /, **fields: object) -> None:
     """Refuses the known fields that we cannot honour, unless they ask for nothing."""
     for name, value in fields.items():
         if value:
-            raise RequestError(f"`{name}` is not supported by this server. Leave it out.", name)
+            raise RequestError(f"`{within}{name}` is not supported by this server. Leave it out.", within + name)
 
 
 def _invalid(error: msgspec.ValidationError, within: str = "") -> RequestError:
@@ -59,31 +63,37 @@ def _invalid(error: msgspec.ValidationError, within: str = "") -> RequestError:
     return RequestError(f"`{path}` is invalid: {cause}." if path else f"The body is invalid: {cause}.", path or None)
 
 
-def _check_nesting(data: bytes) -> None:
+def check_nesting(data: bytes, param: str | None = None) -> None:
+    """`param` names the field, if `data` is JSON text inside the body."""
     if data.count(b"[") + data.count(b"{") <= MAX_JSON_DEPTH:
         return
     marks = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
     quotes = marks == ord('"')
     brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    what = "The body" if param is None else f"`{param}`"
     if len(brackets) > 2 * MAX_JSON_CONTAINERS:
-        raise RequestError(f"The body holds more than {MAX_JSON_CONTAINERS} arrays and objects. Split the request.")
+        raise RequestError(f"{what} holds more than {MAX_JSON_CONTAINERS} arrays and objects. Split it.", param)
     depth = np.where((brackets == ord("[")) | (brackets == ord("{")), 1, -1).cumsum().max(initial=0)
     if depth > MAX_JSON_DEPTH:
-        raise RequestError(f"The body is nested {depth} levels deep, and the limit is {MAX_JSON_DEPTH}.")
+        raise RequestError(f"{what} is nested {depth} levels deep, and the limit is {MAX_JSON_DEPTH}.", param)
 
 
 def _diagnose(data: bytes) -> RequestError | None:
-    """Finds the field that holds what Python's and JavaScript's encoders write although JSON forbids it."""
     if len(data) > _DIAGNOSED_BYTES:
         return None
     try:
-        pending = [("", json.loads(data.decode()))]
+        return _find_unwritable(json.loads(data.decode()), "")
     except (ValueError, RecursionError):
         return None
+
+
+def _find_unwritable(document: Any, within: str) -> RequestError | None:
+    """Finds the field that holds what Python's and JavaScript's encoders write although JSON forbids it."""
+    pending = [(within, document)]
     while pending:
         path, value = pending.pop()
         if isinstance(value, dict):
-            pending += [(f"{path}.{ascii(key[:40])[1:-1]}".lstrip("."), item) for key, item in value.items()]
+            pending += [(f"{path}.{ascii(str(key)[:40])[1:-1]}".lstrip("."), item) for key, item in value.items()]
         elif isinstance(value, list):
             pending += [(f"{path}[{at}]", item) for at, item in enumerate(value)]
         elif path and isinstance(value, float) and not math.isfinite(value):

@@ -1,10 +1,12 @@
 """A chat request in no dialect. Every dialect's body is translated into these."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal, TypeVar
+
+import msgspec
 
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.grammar import OutputFormat, Schema
@@ -16,6 +18,12 @@ TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 PART_SEPARATOR = "\n"  # Between the text parts of one message.
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+
+
+class Part(msgspec.Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
 
 
 @dataclass(frozen=True)
@@ -80,10 +88,8 @@ class Conversation:
             if tool.name in names:
                 raise RequestError(f"Two tools are named {tool.name!r}. Give each a name of its own.", "tools")
             names.add(tool.name)
-        if isinstance(self.tool_choice, NamedTool) and self.tool_choice.name not in names:
-            raise RequestError(
-                f"`tool_choice` names {self.tool_choice.name[:200]!r}, which is not in `tools`.", "tool_choice"
-            )
+        if isinstance(self.tool_choice, NamedTool):
+            _check_chosen({self.tool_choice.name}, self.tools)
         if self.tool_choice == "required" and not self.tools:
             raise RequestError("`tool_choice` requires a call, but `tools` is empty.", "tool_choice")
 
@@ -100,6 +106,16 @@ class Conversation:
     @property
     def one_call(self) -> bool:
         return not self.parallel_tool_calls or isinstance(self.tool_choice, NamedTool)
+
+
+def only_allowed(tools: list[Tool], names: set[str]) -> list[Tool]:
+    _check_chosen(names, tools)
+    return [tool for tool in tools if tool.name in names]
+
+
+def _check_chosen(names: set[str], tools: list[Tool]) -> None:
+    if unknown := names - {tool.name for tool in tools}:
+        raise RequestError(f"`tool_choice` names {min(unknown)[:200]!r}, which is not in `tools`.", "tool_choice")
 
 
 def join_turns(messages: Iterable[Message]) -> list[Message]:
@@ -125,6 +141,21 @@ def needed(value: T | None, param: str) -> T:
     if value is None:
         raise RequestError(f"`{param}` is required.", param)
     return value
+
+
+def text_of(content: str | list[Part], at: str, text_types: Container[str] = ("text",)) -> str:
+    """The text of a message in either of OpenAI's dialects."""
+    if isinstance(content, str):
+        return content
+    texts = []
+    for index, part in enumerate(content):
+        if part.type == "refusal":
+            texts.append(needed(part.refusal, f"{at}[{index}].refusal"))
+        elif part.type in text_types:
+            texts.append(needed(part.text, f"{at}[{index}].text"))
+        else:
+            raise unsupported_type(f"{at}[{index}]", part.type, "text")
+    return PART_SEPARATOR.join(texts)
 
 
 def unsupported_type(param: str, kind: str, supported: str) -> RequestError:

@@ -34,11 +34,11 @@ class SamplingFields(msgspec.Struct, kw_only=True):
     ebnf: str | None = None
     custom_params: limits.Unsupported = None
 
-    def generation(self, prompt: str | list[int]) -> Generation:
-        """The part of a request that these fields decide, but for its grammar."""
-        refuse_unsupported(custom_params=self.custom_params)
+    def generation(self, within: str = "") -> Generation:
+        """The part of a request that these fields decide, but for its prompt and grammar."""
+        refuse_unsupported(within, custom_params=self.custom_params)
         return Generation(
-            prompt=prompt,
+            prompt="",
             n=self.n or 1,
             temperature=self.temperature,
             top_p=self.top_p,

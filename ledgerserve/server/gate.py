@@ -8,20 +8,25 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ledgerserve.protocol.config import Config
-from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.limits import MAX_BODY_BYTES, MAX_BODY_SILENCE_S
-from ledgerserve.server.metrics import Metrics
-from ledgerserve.server.wire import error_response
+from ledgerserve.protocol.errors import RequestError, UnavailableError
+from ledgerserve.server.client import SchedulerClient
+from ledgerserve.server.limits import BODY_BYTES_PER_TOKEN, MAX_BODY_BYTES, MAX_BODY_SILENCE_S, SMALL_BODY_BYTES
+from ledgerserve.server.monitoring import status_page
+from ledgerserve.server.wire import error_response, status_of
 
-OPEN_PATHS = frozenset({"/", "/health", "/health_generate", "/ready", "/metrics"})
+OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
 CLIENT_LEFT = 499
 
 
 class Gate:
     """Plain ASGI middleware: Starlette's BaseHTTPMiddleware hides disconnects and copies every chunk."""
 
-    def __init__(self, app: ASGIApp, config: Config, metrics: Metrics, admin_paths: Collection[str]) -> None:
-        self._app, self._config, self._metrics, self._admin_paths = app, config, metrics, admin_paths
+    def __init__(self, app: ASGIApp, config: Config, client: SchedulerClient, admin_paths: Collection[str]) -> None:
+        self._app, self._config, self._metrics, self._admin_paths = app, config, client.metrics, admin_paths
+        # Bodies that are still arriving, or being tokenized, are in no queue that could bound them.
+        self._held_bytes = 0
+        tokens = config.max_queued_tokens + client.capacity_tokens
+        self._most_held_bytes = 2 * MAX_BODY_BYTES + BODY_BYTES_PER_TOKEN * tokens
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -44,16 +49,24 @@ class Gate:
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
+        chunks: list[bytes] = []
         try:
-            self._check_key(scope["path"], headers)
-            body = await _read_body(headers, receive)
-        except RequestError as error:
-            await error_response(scope["path"], error)(scope, receive, send)
-            return
-        if body is not None:
-            await self._run_while_connected(scope, body, receive, send)
+            # A route's pattern also matches its path with a line feed at the end.
+            self._check_access(scope["path"].removesuffix("\n"), headers)
+            if await self._read_body(headers, receive, chunks):
+                chunks = [b"".join(chunks)]
+                await self._run_while_connected(scope, chunks[0], receive, send)
+        except (RequestError, UnavailableError) as error:
+            # A browser cannot send the key before the page, which holds no data, has asked for it.
+            is_page = scope["path"] == "/" and status_of(error) == 401
+            await (status_page(401) if is_page else error_response(scope["path"], error))(scope, receive, send)
+        finally:
+            self._held_bytes -= sum(map(len, chunks))
 
-    def _check_key(self, path: str, headers: Headers) -> None:
+    def _check_access(self, path: str, headers: Headers) -> None:
+        # These need no JSON body, so a browser would send them for any page without asking us first.
+        if path in self._admin_paths and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+            raise RequestError("Pages of other sites may not call this route. Call it directly.", status=403)
         admin = path in self._admin_paths and self._config.admin_api_key is not None
         key = self._config.admin_api_key if admin else self._config.api_key
         if key is None or path in OPEN_PATHS:
@@ -82,20 +95,25 @@ class Gate:
         if route.done():
             route.result()
 
-
-async def _read_body(headers: Headers, receive: Receive) -> bytes | None:
-    """None if the client left first."""
-    chunks, size, declared = [], 0, int(headers.get("content-length", 0))
-    while max(size, declared) <= MAX_BODY_BYTES:
-        try:
-            async with asyncio.timeout(MAX_BODY_SILENCE_S):
-                message = await receive()
-        except TimeoutError:
-            raise RequestError(f"The body stopped for {MAX_BODY_SILENCE_S} s. Send it again.", status=408) from None
-        if message["type"] == "http.disconnect":
-            return None
-        chunks.append(message.get("body", b""))
-        size += len(chunks[-1])
-        if size <= MAX_BODY_BYTES and not message.get("more_body"):
-            return b"".join(chunks)
-    raise RequestError(f"The body is larger than the limit of {MAX_BODY_BYTES // 2**20} MiB. Split it.", status=413)
+    async def _read_body(self, headers: Headers, receive: Receive, chunks: list[bytes]) -> bool:
+        """Fills `chunks`, which count as held until the caller lets go. False if the client left first."""
+        size, declared = 0, int(headers.get("content-length", 0))
+        while max(size, declared) <= MAX_BODY_BYTES:
+            try:
+                async with asyncio.timeout(MAX_BODY_SILENCE_S):
+                    message = await receive()
+            except TimeoutError:
+                raise RequestError(f"The body stopped for {MAX_BODY_SILENCE_S} s. Send it again.", status=408) from None
+            if message["type"] == "http.disconnect":
+                return False
+            chunks.append(message.get("body", b""))
+            size += len(chunks[-1])
+            self._held_bytes += len(chunks[-1])
+            if size > SMALL_BODY_BYTES and self._held_bytes > self._most_held_bytes:
+                raise UnavailableError(
+                    f"Open requests already hold {self._most_held_bytes // 2**20} MiB of bodies, the most that "
+                    "--max-queued-tokens allows. Try again shortly."
+                )
+            if size <= MAX_BODY_BYTES and not message.get("more_body"):
+                return True
+        raise RequestError(f"The body is larger than the limit of {MAX_BODY_BYTES // 2**20} MiB. Split it.", status=413)

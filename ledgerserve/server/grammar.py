@@ -17,6 +17,7 @@ import msgspec
 from llguidance import regex_to_lark
 
 from ledgerserve.protocol.errors import RequestError, UnavailableError
+from ledgerserve.server.body import check_nesting
 from ledgerserve.server.gbnf import gbnf_to_lark
 
 MAX_GRAMMAR_BYTES = 2**20
@@ -152,9 +153,10 @@ def _check_size(size: int, param: str) -> None:
 
 
 def _load_schema(text: str, param: str) -> Schema:
+    check_nesting(text.encode(), param)
     try:
         return msgspec.json.decode(text, type=Schema)
-    except (msgspec.DecodeError, RecursionError) as error:
+    except msgspec.DecodeError as error:
         raise RequestError(f"`{param}` must be a JSON Schema object: {error}.", param) from None
 
 

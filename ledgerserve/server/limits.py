@@ -7,6 +7,8 @@ from msgspec import Meta
 from ledgerserve.protocol.errors import RequestError
 
 MAX_BODY_BYTES = 32 * 2**20
+SMALL_BODY_BYTES = 2**16
+BODY_BYTES_PER_TOKEN = 16  # Times the tokens of the queue and the pool: the room for larger bodies, all together.
 MAX_BODY_SILENCE_S = 60
 MAX_JSON_DEPTH = 128
 MAX_JSON_CONTAINERS = 2**18

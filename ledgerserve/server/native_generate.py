@@ -189,11 +189,11 @@ async def _sampled(params: SamplingParams) -> Generation:
     for name, value in (("max_tokens", params.max_tokens), ("min_tokens", params.min_tokens), ("seed", params.seed)):
         if value is not None:
             raise RequestError(f"`{_WITHIN}{name}` is OpenAI's name. Use `{_NAMES[name]}`.", _WITHIN + name)
-    refuse_unsupported(structural_tag=params.structural_tag, beam_width=(params.beam_width or 1) > 1)
+    refuse_unsupported(_WITHIN, structural_tag=params.structural_tag, beam_width=(params.beam_width or 1) > 1)
     output = params.output_format(schema_format(params.json_schema, _WITHIN + "json_schema"), within=_WITHIN)
     limit = params.max_new_tokens
     return replace(
-        params.generation(""),
+        params.generation(_WITHIN),
         max_tokens=None if limit is msgspec.UNSET else limit,
         default_max_tokens=DEFAULT_MAX_NEW_TOKENS if limit is msgspec.UNSET else None,
         min_tokens=params.min_new_tokens,

@@ -9,24 +9,20 @@ from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server import limits
 from ledgerserve.server.body import refuse_unsupported
 from ledgerserve.server.conversation import (
-    PART_SEPARATOR,
     Conversation,
     Message,
     NamedTool,
+    Part,
     Role,
     Tool,
     ToolCall,
     ToolChoice,
     effort_kwargs,
+    only_allowed,
+    text_of,
 )
 from ledgerserve.server.generation import Generation
 from ledgerserve.server.openai_common import OpenAIFields
-
-
-class Part(msgspec.Struct):
-    type: limits.Label
-    text: str | None = None
-    refusal: str | None = None
 
 
 class CalledFunction(msgspec.Struct):
@@ -154,13 +150,11 @@ class ChatRequest(OpenAIFields, kw_only=True):
         if choice.allowed_tools is None:
             raise RequestError("`tool_choice` needs `function` or `allowed_tools`.", "tool_choice")
         allowed = {tool.function.name for tool in choice.allowed_tools.tools}
-        if unknown := allowed - {tool.name for tool in tools}:
-            raise RequestError(f"`tool_choice` names {min(unknown)[:200]!r}, which is not in `tools`.", "tool_choice")
-        return [tool for tool in tools if tool.name in allowed], choice.allowed_tools.mode
+        return only_allowed(tools, allowed), choice.allowed_tools.mode
 
 
 def _message(message: ChatMessage, param: str) -> Message:
-    refuse_unsupported(**{f"{param}.function_call": message.function_call, f"{param}.audio": message.audio})
+    refuse_unsupported(f"{param}.", function_call=message.function_call, audio=message.audio)
     if message.role != "assistant":
         if message.content is None:
             raise RequestError(f"`{param}.content` is required in a {message.role} message.", f"{param}.content")
@@ -168,26 +162,12 @@ def _message(message: ChatMessage, param: str) -> Message:
             raise RequestError(f"Only an assistant message can have `{param}.tool_calls`.", f"{param}.tool_calls")
     return Message(
         message.role,
-        _text(message.content, f"{param}.content") or message.refusal or "",
+        text_of(message.content or "", f"{param}.content") or message.refusal or "",
         reasoning=message.reasoning_content or "",
         tool_calls=tuple(map(_call, message.tool_calls or ())),
         tool_call_id=message.tool_call_id or "",
         name=message.name,
     )
-
-
-def _text(content: str | list[Part] | None, param: str) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    texts = []
-    for at, part in enumerate(content):
-        if part.type not in ("text", "refusal"):
-            message = f"`{param}[{at}]` is of type {part.type!r}, but this model reads only text. Leave it out."
-            raise RequestError(message, f"{param}[{at}].type")
-        if (text := part.text if part.type == "text" else part.refusal) is None:
-            raise RequestError(f"`{param}[{at}].{part.type}` is required.", f"{param}[{at}].{part.type}")
-        texts.append(text)
-    return PART_SEPARATOR.join(texts)
 
 
 def _call(call: ChatToolCall) -> ToolCall:

@@ -80,7 +80,7 @@ class OpenAIFields(SamplingFields, kw_only=True):
         check_dp_rank(routed_dp_rank=self.routed_dp_rank, data_parallel_rank=self.data_parallel_rank)
         newer = self.max_completion_tokens is not None
         return replace(
-            self.generation(""),
+            self.generation(),
             max_tokens=self.max_completion_tokens if newer else self.max_tokens,
             min_tokens=self.min_tokens,
             seed=self.seed,

@@ -8,29 +8,25 @@ from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server import limits
 from ledgerserve.server.body import refuse_unsupported
 from ledgerserve.server.conversation import (
-    PART_SEPARATOR,
     Conversation,
     Message,
     NamedTool,
+    Part,
     Tool,
     ToolCall,
     ToolChoice,
     effort_kwargs,
     join_turns,
     needed,
+    only_allowed,
     refuse_stored,
+    text_of,
     unsupported_type,
 )
 from ledgerserve.server.generation import Generation
 from ledgerserve.server.grammar import OutputFormat, Schema
 
 TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
-
-
-class Part(msgspec.Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
 
 
 class Item(msgspec.Struct):
@@ -196,9 +192,7 @@ class ResponsesBody(msgspec.Struct, kw_only=True):
         if choice.type == "function":
             return tools, NamedTool(needed(choice.name, "tool_choice.name"))
         allowed = {tool.name for tool in needed(choice.tools, "tool_choice.tools")}
-        if unknown := allowed - {tool.name for tool in tools}:
-            raise RequestError(f"`tool_choice` names {min(unknown)[:200]!r}, which is not in `tools`.", "tool_choice")
-        return [tool for tool in tools if tool.name in allowed], choice.mode or "auto"
+        return only_allowed(tools, allowed), choice.mode or "auto"
 
     def _format(self) -> OutputFormat | None:
         asked = self.text.format if self.text else None
@@ -210,14 +204,4 @@ class ResponsesBody(msgspec.Struct, kw_only=True):
 
 
 def _text(content: str | list[Part] | None, at: str) -> str:
-    if isinstance(content := needed(content, at), str):
-        return content
-    texts = []
-    for index, part in enumerate(content):
-        if part.type == "refusal":
-            texts.append(needed(part.refusal, f"{at}[{index}].refusal"))
-        elif part.type in TEXT_PARTS:
-            texts.append(needed(part.text, f"{at}[{index}].text"))
-        else:
-            raise unsupported_type(f"{at}[{index}]", part.type, "text")
-    return PART_SEPARATOR.join(texts)
+    return text_of(needed(content, at), at, TEXT_PARTS)

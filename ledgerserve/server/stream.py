@@ -122,8 +122,10 @@ class Stream:
         self._ready: dict[int, Choice] = {}
         self._wake = asyncio.Event()
         self._failure: GenerationError | None = None
+        self._is_read = False  # A reader that waits for us is not behind, however much one step brings.
         self._unread_values = 0
         self._most_unread = (MAX_UNREAD_VALUES if streaming else MAX_LOGPROBS) if bounded else math.inf
+        self._prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self._completion_tokens = 0
         works = [work for prompt in prompts for work in prompt.works()]
         self._running = dict(enumerate(client.submit(works, self._hear, streaming=streaming)))
@@ -131,8 +133,7 @@ class Stream:
     @property
     def usage(self) -> Usage:
         """Of the deltas given out so far."""
-        prompt_tokens = sum(len(prompt.tokens) for prompt in self.prompts)
-        return Usage(prompt_tokens, sum(c.cached_tokens for c in self._first_choices), self._completion_tokens)
+        return Usage(self._prompt_tokens, sum(c.cached_tokens for c in self._first_choices), self._completion_tokens)
 
     async def __aiter__(self) -> AsyncGenerator[Delta, None]:
         try:
@@ -141,7 +142,9 @@ class Stream:
                     raise self._failure
                 if not self._ready:
                     self._wake.clear()
+                    self._is_read = self._streaming
                     await self._wake.wait()
+                    self._is_read = False
                     continue
                 ready, self._ready = self._ready, {}
                 if self._streaming:
@@ -199,7 +202,7 @@ class Stream:
                 self._announce(choice)
         if (scored := event.logprobs) is not None:
             self._unread_values += 1 + len(scored.top) + len(scored.of_token_ids)
-        if self._unread_values > self._most_unread:
+        if self._unread_values > self._most_unread and not self._is_read:
             self._fail(_overflow(self._streaming))
 
     def _announce(self, choice: Choice) -> None:

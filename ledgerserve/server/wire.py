@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from ledgerserve.protocol.errors import LedgerserveError, RequestError, UnavailableError
 from ledgerserve.server.body import decode_body
 from ledgerserve.server.generation import GenerationError
+from ledgerserve.server.limits import SMALL_BODY_BYTES
 
 T = TypeVar("T")
 
@@ -20,7 +21,6 @@ DONE = b"data: [DONE]\n\n"
 SCHEMAS_KEY = "x-schemas"
 
 _JSON = ("/json", "+json")
-_INLINE_BYTES = 2**16
 _OPENAI_TYPES = {401: "authentication_error", 500: "server_error", 503: "server_error"}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -39,7 +39,9 @@ async def read_body(request: Request, kind: type[T]) -> T:
     # Any web page may post a form or plain text to a server on loopback; JSON it may not.
     if data and not request.headers.get("content-type", "/json").partition(";")[0].strip().lower().endswith(_JSON):
         raise RequestError("The body must be JSON. Send the header `Content-Type: application/json`.")
-    return decode_body(data, kind) if len(data) <= _INLINE_BYTES else await asyncio.to_thread(decode_body, data, kind)
+    if len(data) <= SMALL_BODY_BYTES:
+        return decode_body(data, kind)
+    return await asyncio.to_thread(decode_body, data, kind)
 
 
 def takes(kind: type, *, streams: bool = False) -> dict[str, Any]:

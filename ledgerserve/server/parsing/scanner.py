@@ -10,6 +10,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from ledgerserve.protocol.errors import RequestError
+from ledgerserve.server.body import check_nesting
+
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Emit = Callable[[str], None]
@@ -107,8 +110,9 @@ class Scanner:
 
 
 def load(text: str) -> Any:
-    """The JSON value, or `msgspec.UNSET` if the text is not JSON."""
+    """The JSON value, or `msgspec.UNSET` if the text is not JSON or is nested too deeply to be written again."""
     try:
+        check_nesting(text.encode())
         return msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError):
+    except (msgspec.DecodeError, RequestError):
         return msgspec.UNSET
