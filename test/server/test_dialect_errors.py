@@ -1,7 +1,10 @@
 """What the Responses and Messages dialects refuse, and how each of them says so."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import msgspec
 import pytest
+from support.dialects import paused
 
 from ledgerserve.server.anthropic_body import KEEP_EVERYTHING, MessagesBody
 from ledgerserve.server.conversation import MAX_TOOLS
@@ -111,11 +114,10 @@ def test_only_an_allowed_tool_is_called(tiny_server):
 
 @pytest.mark.parametrize(("route", "ending"), [(RESPONSES, "response.failed"), (MESSAGES, "error")])
 def test_an_aborted_stream_ends_in_its_dialects_error_event(tiny_server, route, ending):
-    schema = {"type": "json_schema", "schema": {"type": "string", "minLength": 20_000}}
-    endless = {"text": {"format": schema}, "output_config": {"format": schema}}
-    events = tiny_server.events(route, PLAIN[route] | endless | {"max_tokens": 4000, "max_output_tokens": 4000})
-    first = next(events)
-    tiny_server.http.post("/abort_request", json={"rid": (first.get("response") or first["message"])["id"]})
-    *_, last = events
+    with paused(tiny_server), ThreadPoolExecutor(1) as pool:
+        events = pool.submit(list, tiny_server.events(route, PLAIN[route]))
+        tiny_server.wait_for(lambda books: books["waiting"])
+        tiny_server.http.post("/abort_request", json={"abort_all": True})
+    *_, last = events.result()
     assert last["type"] == ending
     assert "abort" in last.get("response", last)["error"]["message"].lower()
