@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from benchmark.harness import checked_rate, child, http_server, ledgerserve, load_tokenizer
 from benchmark.limits import has_bf16, usable_cpus
@@ -46,12 +46,14 @@ class Ledgerserve:
 @dataclass(frozen=True)
 class LlamaCpp:
     weights: str
-    flash_attention: str
+    flash_attention: str = "on"
+    unified_kv: bool = False
 
     @contextmanager
     def start(self, cache: PeerCache, model: str) -> Iterator[Running]:
         command: list[str | Path] = [cache.llama_server(), "-m", cache.gguf_model(model, self.weights)]
-        command += ["-t", str(usable_cpus()), "-fa", self.flash_attention]
+        flags = ["-fa", self.flash_attention, "-kvu" if self.unified_kv else "-no-kvu"]
+        command += ["-t", str(usable_cpus()), *flags]
 
         def measure(workload: Workload, seed: int) -> float:
             # It starts in a second, so each workload gets a server with slots of just its size.
@@ -63,7 +65,7 @@ class LlamaCpp:
 
         # ggml converts the activations of a linear to the type of its weights.
         products = {"f16": "f16 activations", "bf16": "bf16 products", "q8_0": "int8 products"}[self.weights]
-        settings = f"{self.weights} weights, {products}, f16 KV, -fa {self.flash_attention}"
+        settings = f"{self.weights} weights, {products}, f16 KV, {' '.join(flags)}"
         yield Running(measure, f"from llama-cpp-python {LLAMA_CPP_PYTHON}, {settings}")
 
 
@@ -71,14 +73,15 @@ class LlamaCpp:
 class OpenVino:
     bits: int
     precision: str
-    kv_precision: str
+    narrow_kv: bool = False
     group_size: int = 32  # With int8 weights, this many activations are quantized with one scale.
 
     @contextmanager
     def start(self, cache: PeerCache, model: str) -> Iterator[Running]:
+        kv_precision = "u8" if self.narrow_kv else {"f32": "f16", "bf16": "bf16"}[self.precision]
         properties = {
             "INFERENCE_PRECISION_HINT": self.precision,
-            "KV_CACHE_PRECISION": self.kv_precision,
+            "KV_CACHE_PRECISION": kv_precision,
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": self.group_size,
             "INFERENCE_NUM_THREADS": usable_cpus(),
         }
@@ -99,17 +102,20 @@ class OpenVino:
             products = (
                 f"int8 products in groups of {self.group_size}" if self.bits == 8 else f"{self.precision} products"
             )
-            settings = f"{self.bits}-bit weights, {self.precision} activations, {products}, {self.kv_precision} KV"
+            settings = f"{self.bits}-bit weights, {self.precision} activations, {products}, {kv_precision} KV"
             yield Running(measure, f"GenAI {OPENVINO_GENAI} in-process, {settings}")
 
 
-def candidates(peer: str, bits: int) -> list[Engine]:
-    """The settings that may be a peer's best. They may be less exact than ours: only the weights' width is fixed."""
+Peer = LlamaCpp | OpenVino
+
+
+def settings_to_try(peer: str, bits: int) -> tuple[Peer, list[dict[str, Any]]]:
+    """A first guess, and changes that may be faster. Only the weights' width is fixed, not their exactness."""
+    changes: list[dict[str, Any]]
     if peer == "llama.cpp":
-        return [LlamaCpp(weights, flash) for weights in GGUF_TYPES[bits] for flash in ("on", "off")]
-    engines: list[Engine] = []
-    for precision, wide_kv in [("f32", "f16"), ("bf16", "bf16")] if has_bf16() else [("f32", "f16")]:
-        engines += [OpenVino(bits, precision, wide_kv), OpenVino(bits, precision, "u8")]
-        if bits == 8:
-            engines.append(OpenVino(bits, precision, "u8", group_size=128))
-    return engines
+        *others, weights = GGUF_TYPES[bits]
+        changes = [{"flash_attention": "off"}, {"unified_kv": True}]
+        return LlamaCpp(weights), [*({"weights": other} for other in others), *changes]
+    changes = [{"precision": "f32"}] if has_bf16() else []
+    changes += [{"narrow_kv": True}, {"group_size": 128}] if bits == 8 else [{"narrow_kv": True}]
+    return OpenVino(bits, "bf16" if has_bf16() else "f32"), changes

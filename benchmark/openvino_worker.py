@@ -10,7 +10,7 @@ from collections import deque
 from itertools import count
 from typing import Any
 
-import openvino_genai as genai
+import openvino_genai as genai  # type: ignore[import-not-found]
 
 _request_ids = count()
 

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from benchmark.engines import Engine, candidates
+from benchmark.engines import Engine, settings_to_try
 from benchmark.harness import MODELS
 from benchmark.limits import processor, usable_cpus
 from benchmark.peers import LLAMA_CPP_PYTHON, OPENVINO_GENAI, PeerCache
-from benchmark.workloads import WORKLOADS
+from benchmark.workloads import TRIAL_WORKLOADS
 
 TRIAL_MODEL = MODELS["135M"]
 
@@ -18,17 +19,25 @@ def trials_file(cache: PeerCache) -> Path:
 
 
 def fastest(cache: PeerCache, peer: str, bits: int, workloads: Sequence[str]) -> dict[str, Engine]:
-    """By workload, the candidate that won one wave of it on the small model."""
+    """Tries one change at a time on the small model, and keeps it for the workloads that it makes faster."""
     file = trials_file(cache)
     kept = json.loads(file.read_text()) if file.exists() else {}
     rates = kept.setdefault(f"{processor()}, {usable_cpus()} threads, {LLAMA_CPP_PYTHON}, {OPENVINO_GENAI}", {})
-    engines = candidates(peer, bits)
-    for engine in engines:
-        known = rates.setdefault(repr(engine), {})
-        if missing := [name for name in workloads if name not in known]:
-            with engine.start(cache, TRIAL_MODEL) as running:
-                for name in missing:
-                    known[name] = running.measure(WORKLOADS[name].one_wave(), 0)
-                    print(f"Trial of {engine}, {name}: {known[name]:.1f} tokens/s", flush=True)
-            file.write_text(json.dumps(kept, indent=1))
-    return {name: max(engines, key=lambda engine: rates[repr(engine)][name]) for name in workloads}
+    first, changes = settings_to_try(peer, bits)
+    best = dict.fromkeys(workloads, first)
+    for change in [{}, *changes]:
+        tried = {name: replace(engine, **change) for name, engine in best.items()}
+        for engine in dict.fromkeys(tried.values()):
+            known = rates.setdefault(repr(engine), {})
+            if missing := [name for name in workloads if tried[name] == engine and name not in known]:
+                known |= _trial(cache, engine, missing)
+                file.write_text(json.dumps(kept, indent=1))
+        best = {name: max(best[name], tried[name], key=lambda engine: rates[repr(engine)][name]) for name in workloads}
+    return dict(best)
+
+
+def _trial(cache: PeerCache, engine: Engine, workloads: Sequence[str]) -> dict[str, float]:
+    with engine.start(cache, TRIAL_MODEL) as running:
+        rates = {name: running.measure(TRIAL_WORKLOADS[name], 0) for name in workloads}
+    print(f"Trial of {engine}: {', '.join(f'{name} {rate:.1f}' for name, rate in rates.items())}", flush=True)
+    return rates

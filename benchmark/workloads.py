@@ -55,5 +55,13 @@ _PREFILL = Workload("prefill", concurrency=2, requests=4, own_tokens=2048, outpu
 _SHARED = Workload("shared-prefix", 8, requests=32, own_tokens=32, output_tokens=32, shared_tokens=1024, groups=4)
 WORKLOADS = {workload.name: workload for workload in (_SINGLE, _BATCH, _PREFILL, _SHARED)}
 
+# Shorter, for choosing a peer's settings.
+TRIAL_WORKLOADS = {
+    "single": _SINGLE.one_wave(),
+    "batch": _BATCH.one_wave(),
+    "prefill": replace(_PREFILL, concurrency=1, requests=1),
+    "shared-prefix": replace(_SHARED, requests=16, shared_tokens=512, own_tokens=16, output_tokens=24),
+}
+
 # A token of the larger model costs 13 times as much, so it gets fewer requests of the same shape.
 WORKLOADS_BY_MODEL = {"135M": WORKLOADS, "1.7B": {"single": _SINGLE.one_wave(), "batch": _BATCH.one_wave()}}
