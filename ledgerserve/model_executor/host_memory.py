@@ -1,8 +1,12 @@
 """How much memory this process may take, and arrays that take it only as they are written."""
 
+import ctypes
 import math
 import mmap
+import platform
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,8 +23,21 @@ _CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total
 
 def lazy_zeros(shape: tuple[int, ...], dtype: type[T]) -> NDArray[T]:
     """Unlike np.zeros, which asks for huge pages and so pays 2 MiB for the first write to each row of a wide table."""
-    memory = mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError(f"cannot map {size} bytes") from error
+    if sys.platform == "linux":
+        with suppress(OSError):  # A kernel without huge pages refuses the advice.
+            memory.madvise(mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(memory, dtype).reshape(shape)
+
+
+def return_freed_memory() -> None:
+    """Loading frees a copy of each tensor, and glibc keeps whatever lies between blocks that are still in use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def available_bytes() -> int:

@@ -3,9 +3,12 @@
 Everything follows from the sequence's tokens, so a sequence that rejoins after a retraction loses nothing.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 
+from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.ops import Ints
 from ledgerserve.model_executor.grammars import Grammars, Matcher
 from ledgerserve.protocol.sampling import Sampling
@@ -14,43 +17,46 @@ _LEAST_REPETITION_PENALTY = 1e-20  # Dividing by less could overflow float32.
 
 
 def edits_logits(sampling: Sampling) -> bool:
+    return bool(reads_tokens(sampling) or sampling.logit_bias or sampling.min_new_tokens)
+
+
+def reads_tokens(sampling: Sampling) -> bool:
+    """Whether the rules need to know the earlier tokens, and not only how many there are."""
     return bool(
         sampling.repetition_penalty != 1
         or sampling.frequency_penalty
         or sampling.presence_penalty
-        or sampling.logit_bias
-        or sampling.min_new_tokens
         or sampling.grammar is not None
     )
 
 
 class LogitRules:
-    def __init__(self, sampling: Sampling, prompt_len: int, grammars: Grammars) -> None:
+    def __init__(self, sampling: Sampling, prompt_len: int, grammars: Grammars, backend: Backend[Any, Any]) -> None:
         self._sampling, self._prompt_len = sampling, prompt_len
-        self._biased = torch.tensor(list(sampling.logit_bias), dtype=torch.long)
-        self._biases = torch.tensor(list(sampling.logit_bias.values()), dtype=torch.float32)
-        self._stops = torch.tensor(sorted(sampling.stop_token_ids), dtype=torch.long)
-        self._grammars = grammars
+        self._biased = np.array(list(sampling.logit_bias), np.int64)
+        self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
+        self._stops = np.array(sorted(sampling.stop_token_ids), np.int64)
+        self._grammars, self._upload = grammars, backend.upload
         self._matcher: Matcher | None = None  # Made on first use, where a bad grammar fails only its own row.
 
     def apply(self, logits: torch.Tensor, tokens: Ints) -> None:
         """Edits one row in place; `tokens` is the prompt and all output. Raises RequestError for a grammar."""
-        sampling, output = self._sampling, tokens[self._prompt_len :]
+        sampling, output, upload = self._sampling, tokens[self._prompt_len :], self._upload
         if sampling.repetition_penalty != 1:
-            penalty, seen = max(sampling.repetition_penalty, _LEAST_REPETITION_PENALTY), torch.from_numpy(tokens)
+            penalty, seen = max(sampling.repetition_penalty, _LEAST_REPETITION_PENALTY), upload(tokens)
             values = logits[seen]
             logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
         if sampling.frequency_penalty or sampling.presence_penalty:
             said, counts = np.unique(output, return_counts=True)
             penalties = counts * sampling.frequency_penalty + sampling.presence_penalty
-            logits[torch.from_numpy(said)] -= torch.from_numpy(penalties.astype(np.float32))
+            logits[upload(said)] -= upload(penalties.astype(np.float32))
         if sampling.logit_bias:
-            logits[self._biased] += self._biases
+            logits[upload(self._biased)] += upload(self._biases)
         # Masks are added, not assigned, so that a NaN under one still fails the row.
         may_stop = len(output) >= sampling.min_new_tokens
         if sampling.grammar is not None:
             self._matcher = self._matcher or Matcher(self._grammars.get(sampling.grammar), sampling.stop_token_ids)
             allowed = self._matcher.allowed(output, may_stop=may_stop)
-            logits += torch.from_numpy(np.where(allowed, np.float32(0), np.float32(-np.inf)))
+            logits += torch.where(upload(allowed), 0.0, -torch.inf)
         elif not may_stop and len(self._stops) < len(logits):
-            logits[self._stops] -= torch.inf
+            logits[upload(self._stops)] -= torch.inf

@@ -1,13 +1,15 @@
-"""Sizes the KV pool before anything is loaded, and refuses what cannot fit."""
+"""Sizes the pools before anything is loaded, and refuses what cannot fit."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_spec import ModelSpec
 
-_LOGITS_SLICE_BYTES = 32 * 2**20
-_MOST_TOKENS = 2**31 - 1  # Back ends index the pool with 32 bits.
+_MOST_TOKENS = 2**31 - 2**11  # Back ends index the pool with 32 bits, and may add a page of their own.
+_STATES_OVER_KV = 0.9
+_DEDICATED_SHARE = 0.9  # Of the room on a device. The rest is for fragmentation, and for libraries that load late.
 
 
 @dataclass(frozen=True)
@@ -15,92 +17,150 @@ class Needs:
     weight_bytes: int
     step_bytes: int  # The peak of one step. It must fit the machine, but is no part of the budget.
     kv_bytes_per_token: int
+    state_bytes: int = 0  # Of one slot.
+    dedicated: bool = False  # Whether the memory is a device's own, which is there to be filled.
 
 
-def logits_slice_rows(vocab_size: int) -> int:
-    """How many rows of logits exist at once, however many a step samples or scores."""
-    return max(_LOGITS_SLICE_BYTES // (4 * vocab_size), 1)
+class Pools(NamedTuple):
+    pages: int
+    state_slots: int
 
 
-def step_bytes(config: Config, spec: ModelSpec) -> int:
-    """An upper estimate: one layer's float32 activations for the largest batch, and a slice of logits with copies."""
-    tokens = min(
+def logits_slice_rows(vocab_size: int, *, dedicated: bool = False) -> int:
+    """How many rows of logits exist at once, however many a step samples or scores. Each slice reads the whole head."""
+    return max((256 if dedicated else 32) * 2**20 // (4 * vocab_size), 1)
+
+
+def step_tokens(config: Config, spec: ModelSpec) -> int:
+    """The most that one batch can hold."""
+    return min(
         config.chunk_tokens(spec.context_length) + config.max_running_requests,
         config.max_running_requests * spec.context_length,
         config.max_total_tokens or _MOST_TOKENS,
     )
+
+
+def step_bytes(config: Config, spec: ModelSpec) -> int:
+    """An upper estimate: one layer's float32 activations for the largest batch, and a slice of logits with copies."""
+    tokens = step_tokens(config, spec)
     width = 4 * spec.hidden_size + 3 * (spec.heads + 2 * spec.kv_heads) * spec.head_dim + 3 * spec.intermediate_size
     return 4 * (tokens * width + 4 * min(tokens, logits_slice_rows(spec.vocab_size)) * spec.vocab_size)
 
 
-def plan_pages(config: Config, needs: Needs, available: int) -> int:
+def plan_pools(config: Config, needs: Needs, available: int, context_length: int) -> Pools:
+    _refuse_idle_flags(config, needs)
     page_bytes = config.page_size * needs.kv_bytes_per_token
+    least = page_bytes + needs.state_bytes
+    limit, default = _limits(config, needs, available, least)
+    slots = _state_slots(config, needs, limit, default)
+    if not page_bytes:  # Pages then cost nothing, and there are enough never to be the limit.
+        pages = slots * -(-context_length // config.page_size)
+    elif config.max_total_tokens is None:
+        # States that were asked for may take more than the default for both pools.
+        kv_bytes = max(default - slots * needs.state_bytes, int(default / (1 + _ratio(config))), page_bytes)
+        pages = min(kv_bytes, limit.size - slots * needs.state_bytes) // page_bytes
+    else:
+        pages = config.max_total_tokens // config.page_size
+        if pages * page_bytes > (left := limit.size - slots * needs.state_bytes):
+            asked, token_bytes = config.max_total_tokens, needs.kv_bytes_per_token
+            states = f", the states {_size(slots * needs.state_bytes)}" if slots else ""
+            raise ConfigError(
+                f"--max-total-tokens {asked} needs {_size(asked * token_bytes)} at {_size(token_bytes)} a token, but "
+                f"{limit.reason}{states}, which leaves {_size(left)}. "
+                f"Lower it to {left // page_bytes * config.page_size} or less, or {limit.remedy}."
+            )
+    return Pools(min(pages, _MOST_TOKENS // config.page_size), slots)
+
+
+class _Limit(NamedTuple):
+    """The most that the pools may take."""
+
+    size: int
+    reason: str
+    remedy: str
+
+
+def _refuse_idle_flags(config: Config, needs: Needs) -> None:
+    size, ratio = config.max_mamba_cache_size, config.mamba_full_memory_ratio
+    if not needs.state_bytes and (size or ratio):
+        flag = "--max-mamba-cache-size" if size else "--mamba-full-memory-ratio"
+        raise ConfigError(f"{flag} sizes the recurrent states, and this model has none. Drop it.")
+    if not needs.kv_bytes_per_token and (config.max_total_tokens or ratio):
+        flag = "--max-total-tokens" if config.max_total_tokens else "--mamba-full-memory-ratio"
+        raise ConfigError(f"{flag} is about the KV pool, and this model has none. Use --max-mamba-cache-size.")
+    if size and ratio:
+        raise ConfigError("--max-mamba-cache-size and --mamba-full-memory-ratio both size the states. Give only one.")
+
+
+def _limits(config: Config, needs: Needs, available: int, least: int) -> tuple[_Limit, int]:
+    """What the pools may take, and what they take where no flag gives their sizes."""
     room = available - needs.weight_bytes - needs.step_bytes
     machine = (
         f"{_size(available)} of memory is available, the weights take {_size(needs.weight_bytes)} and a step up to "
         f"{_size(needs.step_bytes)}"
     )
-    if room < page_bytes:
+    if room < least:
         step_remedy = "lower --chunked-prefill-size, " if needs.step_bytes > needs.weight_bytes / 4 else ""
         raise ConfigError(
-            f"The model does not fit: {machine}, which leaves no room for KV. "
-            f"Free some memory, {step_remedy}or {_shrink_weights(config)}."
+            f"The model does not fit: {machine}, which leaves no room for a sequence. "
+            f"Free some memory, {step_remedy}or {_shrink_weights(config, needs)}."
         )
-    share = _budget_share(config, needs, available)
-    if config.max_total_tokens is not None:
-        pages = config.max_total_tokens // config.page_size
-        if pages * page_bytes > room:
-            raise _pool_too_large(config, needs, room, machine, "free some memory")
-        if share is not None and pages * page_bytes > share:
-            budget = f"the budget is {_size(share + needs.weight_bytes)}, the weights take {_size(needs.weight_bytes)}"
-            raise _pool_too_large(config, needs, share, budget, f"raise {_budget_flag(config)}")
-        return pages
-    if config.memory_budget is not None and config.memory_budget > available - needs.step_bytes:
-        raise ConfigError(
-            f"--memory-budget {_size(config.memory_budget)} does not fit: {machine}. "
-            f"Lower it to {(available - needs.step_bytes) >> 20}MiB or less, or free some memory."
-        )
-    pool_bytes = min(max(available // 4, page_bytes) if share is None else share, room)
-    return min(pool_bytes // page_bytes, _MOST_TOKENS // config.page_size)
-
-
-def _budget_share(config: Config, needs: Needs, available: int) -> int | None:
-    """What the user's budget leaves for the pool."""
+    limit = _Limit(room, machine, "free some memory")
     if config.mem_fraction_static is not None:
-        budget = int(config.mem_fraction_static * available)
+        budget, flag = int(config.mem_fraction_static * available), "--mem-fraction-static"
         source = f" ({config.mem_fraction_static:g} of the {_size(available)} available)"
     elif config.memory_budget is not None:
-        budget, source = config.memory_budget, ""
+        budget, flag, source = config.memory_budget, "--memory-budget", ""
+        if budget > available - needs.step_bytes and config.max_total_tokens is None:
+            raise ConfigError(
+                f"--memory-budget {_size(budget)} does not fit: {machine}. "
+                f"Lower it to {(available - needs.step_bytes) >> 20}MiB or less, or free some memory."
+            )
     else:
-        return None
-    page_bytes = config.page_size * needs.kv_bytes_per_token
-    if budget < needs.weight_bytes + page_bytes:
+        return limit, min(max(int(room * _DEDICATED_SHARE) if needs.dedicated else available // 4, least), room)
+    if budget < needs.weight_bytes + least:
         raise ConfigError(
-            f"The weights need {_size(needs.weight_bytes)} and one KV page {_size(page_bytes)}, but the budget is "
-            f"{_size(budget)}{source}. Raise {_budget_flag(config)}, or {_shrink_weights(config)}."
+            f"The weights need {_size(needs.weight_bytes)} and the shortest sequence {_size(least)}, but the budget is "
+            f"{_size(budget)}{source}. Raise {flag}, or {_shrink_weights(config, needs)}."
         )
-    return budget - needs.weight_bytes
+    if budget - needs.weight_bytes < room:
+        reason = f"the budget is {_size(budget)}, the weights take {_size(needs.weight_bytes)}"
+        limit = _Limit(budget - needs.weight_bytes, reason, f"raise {flag}")
+    return limit, limit.size
 
 
-def _pool_too_large(config: Config, needs: Needs, room: int, reason: str, remedy: str) -> ConfigError:
-    asked, token_bytes = config.max_total_tokens, needs.kv_bytes_per_token
-    assert asked is not None
-    fits = room // token_bytes // config.page_size * config.page_size
-    return ConfigError(
-        f"--max-total-tokens {asked} needs {_size(asked * token_bytes)} at {_size(token_bytes)} a token, but {reason}, "
-        f"which leaves {_size(room)}. Lower it to {fits} or less, or {remedy}."
-    )
+def _state_slots(config: Config, needs: Needs, limit: _Limit, default: int) -> int:
+    if not needs.state_bytes:
+        return 0
+    page_bytes, ratio = config.page_size * needs.kv_bytes_per_token, _ratio(config)
+    fits = (limit.size - page_bytes) // needs.state_bytes
+    if (asked := config.max_mamba_cache_size) is not None:
+        if asked > fits:
+            raise ConfigError(
+                f"--max-mamba-cache-size {asked} needs {_size(asked * needs.state_bytes)} at "
+                f"{_size(needs.state_bytes)} a state, but {limit.reason}, which leaves {_size(limit.size)}. "
+                f"Lower it to {fits} or less, or {limit.remedy}."
+            )
+        return asked
+    if not page_bytes:
+        share: float = default
+    elif config.max_total_tokens is None:
+        share = default * ratio / (1 + ratio)
+    else:
+        kv_bytes = config.max_total_tokens // config.page_size * page_bytes
+        share = min(kv_bytes * ratio, limit.size - kv_bytes)
+    return min(max(int(share // needs.state_bytes), 1), fits)
 
 
-def _budget_flag(config: Config) -> str:
-    return "--mem-fraction-static" if config.memory_budget is None else "--memory-budget"
+def _ratio(config: Config) -> float:
+    return config.mamba_full_memory_ratio or _STATES_OVER_KV
 
 
-def _shrink_weights(config: Config) -> str:
-    if config.quantization:
-        return "choose a smaller model"
+def _shrink_weights(config: Config, needs: Needs) -> str:
     if config.dtype in ("float32", "float") or config.kernel_backend == "reference":
         return "choose a smaller model or a 16-bit --dtype"
+    if config.quantization or needs.dedicated:
+        return "choose a smaller model"
     return "shrink the weights with --quantization int8"
 
 

@@ -8,8 +8,8 @@ import torch
 from ledgerserve.model_executor.backends.base import FAILED, Backend, Draws, noise_keys, noise_stream
 from ledgerserve.model_executor.backends.ops import Ints
 from ledgerserve.model_executor.grammars import Grammars
-from ledgerserve.model_executor.logit_rules import LogitRules, edits_logits
-from ledgerserve.model_executor.scoring import NOT_FINITE, score
+from ledgerserve.model_executor.logit_rules import LogitRules, edits_logits, reads_tokens
+from ledgerserve.model_executor.scoring import NOT_FINITE, Scoring
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.protocol.sampling import Logprobs, Sampling
 from ledgerserve.protocol.step import Join
@@ -18,23 +18,35 @@ from ledgerserve.protocol.step import Join
 _LEAST_TEMPERATURE, _LEAST_TOP_P, _MOST_TEMPERATURE = 1e-5, 1e-9, 1e30
 
 
+class Drawing(NamedTuple):
+    """Tokens that the device may still be working on."""
+
+    slots: Ints
+    positions: Ints
+    tokens: Ints
+    failures: dict[int, str]
+    reported: list[int]  # The rows that `scoring` is about.
+    scoring: Scoring | None
+
+
 class Sampled(NamedTuple):
     """The dictionaries are keyed by row of the logits."""
 
-    tokens: Ints
+    tokens: list[int]
     logprobs: dict[int, Logprobs]
     failures: dict[int, str]
 
 
 class Sampler:
     def __init__(self, backend: Backend[Any, Any], grammars: Grammars, histories: Ints, vocab_size: int) -> None:
-        """`histories` holds each slot's tokens. The sampler appends to it."""
+        """`histories` holds each slot's tokens. The sampler appends to it: a stand-in, and later the token."""
         self._backend, self._grammars, self._histories, self._vocab_size = backend, grammars, histories, vocab_size
         slots = len(histories)
         self._temperature, self._top_p, self._min_p = np.zeros((3, slots), np.float32)
         self._top_k, self._streams = np.zeros(slots, np.int32), np.zeros(slots, np.uint64)
         self._no_keys = np.zeros(slots, np.uint32)
         self._random: set[int] = set()
+        self._reading: set[int] = set()
         self._rules: dict[int, LogitRules] = {}
         self._reporting: dict[int, Sampling] = {}
 
@@ -48,39 +60,58 @@ class Sampler:
             self._random.add(slot)
             self._streams[slot] = noise_stream(sampling.seed, sampling.choice)
         if edits_logits(sampling):
-            self._rules[slot] = LogitRules(sampling, join.prompt_len, self._grammars)
+            self._rules[slot] = LogitRules(sampling, join.prompt_len, self._grammars, self._backend)
+            if reads_tokens(sampling):
+                self._reading.add(slot)
         if sampling.logprobs:
             self._reporting[slot] = sampling
 
     def vacate(self, slot: int) -> None:
         self._random.discard(slot)
+        self._reading.discard(slot)
         self._rules.pop(slot, None)
         self._reporting.pop(slot, None)
 
-    def sample(self, logits: torch.Tensor, slots: Ints, positions: Ints) -> Sampled:
-        """Row i gives the token at `positions[i]` of `slots[i]`. The logits are used up."""
+    def reads_tokens(self, slots: list[int]) -> bool:
+        """Whether `draw` for these slots must come after `read` of all their earlier draws."""
+        return bool(self._reading) and not self._reading.isdisjoint(slots)
+
+    def draw(self, logits: torch.Tensor, slots: Ints, positions: Ints) -> Drawing:
+        """Row i gives the token at `positions[i]` of `slots[i]`. The logits are used up. Waits for nothing."""
+        backend = self._backend
         reported = _rows_in(self._reporting, slots)
         ruled = _rows_in(self._rules, slots)
         # Logprobs are those of the model, so they need a copy from before the rules.
-        untouched = logits[reported] if reported and (ruled or len(reported) < len(slots)) else logits
+        copied = reported and (ruled or len(reported) < len(slots))
+        untouched = logits[backend.upload(np.array(reported))] if copied else logits
         failures = {}
         for row in ruled:
             try:
                 self._rules[slots[row]].apply(logits[row], self._histories[slots[row], : positions[row]])
             except RequestError as error:
                 failures[row] = str(error)
-        tokens = self._backend.sample(logits, self._draws(slots, positions))
-        if FAILED in tokens.tolist():
-            failures = dict.fromkeys(np.flatnonzero(tokens == FAILED).tolist(), NOT_FINITE) | failures
-            # A step that is already planned may feed this token to the model, so it must be a real one.
-            tokens = np.maximum(tokens, 0)
-        self._histories[slots, positions] = tokens
-        logprobs = {}
+        tokens = backend.sample(logits, self._draws(slots, positions))
+        stand_ins = backend.stand_ins(tokens)
+        scoring = None
         if reported:
             samplings = [self._reporting[slots[row]] for row in reported]
-            scores = score(self._backend, untouched, tokens[reported].tolist(), samplings)
-            logprobs = {row: one for row, one in zip(reported, scores, strict=True) if one and row not in failures}
-        return Sampled(tokens, logprobs, failures)
+            scoring = Scoring(backend, untouched, stand_ins[reported], samplings)
+        self._histories[slots, positions] = stand_ins
+        return Drawing(slots, positions, tokens, failures, reported, scoring)
+
+    def read(self, drawing: Drawing) -> Sampled:
+        """Once the device has got this far."""
+        slots, positions, drawn, failures, reported, scoring = drawing
+        if self._backend.asynchronous:
+            # A step that is already planned may feed a failed row's token to the model, so it must be a real one.
+            self._histories[slots, positions] = np.maximum(drawn, 0)
+        tokens = drawn.tolist()
+        if FAILED in tokens:
+            failures = dict.fromkeys(np.flatnonzero(drawn == FAILED).tolist(), NOT_FINITE) | failures
+        if scoring is None:
+            return Sampled(tokens, {}, failures)
+        scores = zip(reported, scoring.read(), strict=True)
+        return Sampled(tokens, {row: one for row, one in scores if one and row not in failures}, failures)
 
     def _draws(self, slots: Ints, positions: Ints) -> Draws:
         keys = noise_keys(self._streams.take(slots), positions) if self._random else self._no_keys[: len(slots)]

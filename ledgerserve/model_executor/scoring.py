@@ -7,30 +7,37 @@ import numpy as np
 import torch
 
 from ledgerserve.model_executor.backends.base import Backend
+from ledgerserve.model_executor.backends.ops import Ints
 from ledgerserve.protocol.sampling import Logprobs, Sampling
 
 LOGPROB_FLOOR = -9999.0  # JSON has no minus infinity.
 NOT_FINITE = "The model's logits are not finite. Its weights may be damaged, or it may need --dtype float32."
 
 
-def score(
-    backend: Backend[Any, Any], logits: torch.Tensor, tokens: Sequence[int], samplings: Sequence[Sampling]
-) -> list[Logprobs | None]:
-    """Scores one token under each row of logits. None marks a row that has no distribution."""
-    ids = np.zeros((len(tokens), 1 + max(len(sampling.token_ids_logprob) for sampling in samplings)), np.int32)
-    ids[:, 0] = tokens
-    for row, sampling in enumerate(samplings):
-        if sampling.token_ids_logprob:
-            ids[row, 1 : 1 + len(sampling.token_ids_logprob)] = sampling.token_ids_logprob
-    most = min(max(sampling.top_logprobs for sampling in samplings), logits.shape[1])
-    scores = backend.logprobs(logits, ids, most)
-    of_ids, top = np.maximum(scores.of_ids, LOGPROB_FLOOR), np.maximum(scores.top, LOGPROB_FLOOR)
-    broken = np.isnan(of_ids[:, 0])
+class Scoring:
+    """Has the back end score one token, or its stand-in, under each row of logits."""
 
-    def report(row: int, sampling: Sampling) -> Logprobs:
-        own, *asked = of_ids[row, : 1 + len(sampling.token_ids_logprob)].tolist()
-        wanted = slice(sampling.top_logprobs)
-        likeliest = zip(scores.top_ids[row, wanted].tolist(), top[row, wanted].tolist(), strict=True)
-        return Logprobs(own, list(likeliest), asked)
+    def __init__(
+        self, backend: Backend[Any, Any], logits: torch.Tensor, tokens: Ints, samplings: Sequence[Sampling]
+    ) -> None:
+        ids = np.zeros((len(tokens), 1 + max(len(sampling.token_ids_logprob) for sampling in samplings)), np.int32)
+        ids[:, 0] = tokens
+        for row, sampling in enumerate(samplings):
+            if sampling.token_ids_logprob:
+                ids[row, 1 : 1 + len(sampling.token_ids_logprob)] = sampling.token_ids_logprob
+        most = min(max(sampling.top_logprobs for sampling in samplings), logits.shape[1])
+        self._scores, self._samplings = backend.logprobs(logits, ids, most), samplings
 
-    return [None if broken[row] else report(row, sampling) for row, sampling in enumerate(samplings)]
+    def read(self) -> list[Logprobs | None]:
+        """Once the device has got this far. None marks a row that has no distribution."""
+        scores = self._scores
+        of_ids, top = np.maximum(scores.of_ids, LOGPROB_FLOOR), np.maximum(scores.top, LOGPROB_FLOOR)
+        broken = np.isnan(of_ids[:, 0])
+
+        def report(row: int, sampling: Sampling) -> Logprobs:
+            own, *asked = of_ids[row, : 1 + len(sampling.token_ids_logprob)].tolist()
+            wanted = slice(sampling.top_logprobs)
+            likeliest = zip(scores.top_ids[row, wanted].tolist(), top[row, wanted].tolist(), strict=True)
+            return Logprobs(own, list(likeliest), asked)
+
+        return [None if broken[row] else report(row, sampling) for row, sampling in enumerate(self._samplings)]

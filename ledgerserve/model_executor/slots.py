@@ -1,22 +1,24 @@
 """Each admitted sequence's tokens and page table, and the batches that are cut from them."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from ledgerserve.model_executor.backends.ops import Batch, Ints
 from ledgerserve.model_executor.host_memory import lazy_zeros
-from ledgerserve.protocol.step import PageRun, StepPlan
+from ledgerserve.protocol.step import Join, PageRun, StepPlan
 
 
 class Slots:
-    def __init__(self, slots: int, longest: int, page_size: int) -> None:
+    def __init__(self, slots: int, longest: int, page_size: int, *, states: bool) -> None:
         # One more, for the token that the last position samples.
         self.tokens = lazy_zeros((slots, longest + 1), np.int32)
         self._page_table = lazy_zeros((slots, longest // page_size + 1), np.int32)
+        self._states = np.zeros(slots, np.int32) if states else None
 
-    def fill(self, slot: int, tokens: Sequence[int]) -> None:
-        self.tokens[slot, : len(tokens)] = tokens
+    def fill(self, join: Join) -> None:
+        self.tokens[join.slot, : len(join.tokens)] = join.tokens
+        if self._states is not None:
+            assert join.state is not None, f"slot {join.slot} joined without a state"
+            self._states[join.slot] = join.state
 
     def map_pages(self, run: PageRun) -> None:
         self._page_table[run.slot, run.index : run.index + len(run.pages)] = run.pages
@@ -31,4 +33,10 @@ class Slots:
             positions = np.arange(ends[-1]) + (starts + counts - ends).repeat(counts)
             tokens = self.tokens[slots.repeat(counts), positions]
         outputs: Ints = ends - 1 if all(plan.samples) else ends[plan.samples] - 1
-        return Batch(tokens, slots, starts, counts, outputs, self._page_table)
+        if self._states is None:
+            return Batch(tokens, slots, starts, counts, outputs, self._page_table)
+        kept = counts
+        if plan.kept:
+            kept = counts.copy()
+            kept[list(plan.kept)] = list(plan.kept.values())
+        return Batch(tokens, slots, starts, counts, outputs, self._page_table, self._states[slots], kept)

@@ -1,8 +1,9 @@
 """Loads a model, and runs the steps that the scheduler plans."""
 
-import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,11 +13,12 @@ import torch
 from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.backends.ops import Batch, Ints
 from ledgerserve.model_executor.grammars import Grammars
-from ledgerserve.model_executor.host_memory import available_bytes, return_freed_memory
-from ledgerserve.model_executor.memory_plan import Needs, logits_slice_rows, plan_pages, step_bytes
+from ledgerserve.model_executor.host_memory import return_freed_memory
+from ledgerserve.model_executor.launched import LaunchedStep
+from ledgerserve.model_executor.memory_plan import Needs, logits_slice_rows, plan_pools, step_bytes
 from ledgerserve.model_executor.models.source import ModelSource
 from ledgerserve.model_executor.sampler import Sampler
-from ledgerserve.model_executor.scoring import NOT_FINITE, score
+from ledgerserve.model_executor.scoring import Scoring
 from ledgerserve.model_executor.slots import Slots
 from ledgerserve.model_executor.weights import Progress
 from ledgerserve.protocol.config import Config
@@ -24,16 +26,7 @@ from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.messages import WorkerInfo
 from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.protocol.sampling import Sampling
-from ledgerserve.protocol.step import Join, PendingStep, StepPlan, StepResult
-
-
-class _Finished(NamedTuple):
-    """On a CPU, a step has ended by the time that `launch` returns."""
-
-    result: StepResult
-
-    def wait(self) -> StepResult:
-        return self.result
+from ledgerserve.protocol.step import Join, PendingStep, StepPlan
 
 
 class _PromptToken(NamedTuple):
@@ -50,92 +43,113 @@ class Worker:
         self, config: Config, spec: ModelSpec, model_folder: Path, tokenizer_folder: Path, progress: Progress
     ) -> None:
         backend, warnings = choose_backend(config, spec)
+        self.backend, dedicated = backend, backend.dedicated_memory
+        self._slice_rows = logits_slice_rows(spec.vocab_size, dedicated=dedicated)
         with _refusing_if_out_of_memory():
-            source = ModelSource(config, spec, model_folder)
-            needs = Needs(source.weight_bytes(backend), step_bytes(config, spec), backend.kv_bytes_per_token)
-            pages = plan_pages(config, needs, available_bytes())
+            source, available = ModelSource(config, spec, model_folder), backend.available_bytes()
+            step = 0 if dedicated else step_bytes(config, spec)
+            state_bytes = 4 * spec.state.slot_floats if spec.state else 0
+            needs = Needs(source.weight_bytes(backend), step, backend.kv_bytes_per_token, state_bytes, dedicated)
+            pools = plan_pools(config, needs, available, spec.context_length)
             self.grammars = Grammars(tokenizer_folder, spec)
             model = source.load(backend, progress)
-            backend.allocate_kv(pages)
-            self._backend, self._head, self._forward = backend, model.head, backend.compile(model.forward)
-            longest = min(spec.context_length, pages * config.page_size)
-            self._slots = Slots(config.max_running_requests, longest, config.page_size)
+            if (measured := backend.measure_step(model.forward, model.head, self._slice_rows)) is not None:
+                pools = plan_pools(config, replace(needs, step_bytes=measured), available, spec.context_length)
+            backend.allocate_kv(pools.pages)
+            if pools.state_slots:
+                backend.allocate_states(pools.state_slots)
+            self._head, self._run_model = model.head, backend.compile(model.forward)
+            longest = min(spec.context_length, pools.pages * config.page_size)
+            self._slots = Slots(config.max_running_requests, longest, config.page_size, states=pools.state_slots > 0)
         if refusal := self.grammars.refusal():
             warnings.append(refusal)
         return_freed_memory()
-        self._slice_rows = logits_slice_rows(spec.vocab_size)
         self._sampler = Sampler(backend, self.grammars, self._slots.tokens, spec.vocab_size)
         self._scored: dict[int, Join] = {}  # By slot: the sequences that want prompt logprobs.
+        self._in_flight: deque[LaunchedStep] = deque()
         self.info = WorkerInfo(
             device=backend.device,
             kernel_backend=backend.name,
             kernel_detail=backend.detail,
+            attention_backend=backend.attention_backend,
             deterministic=backend.deterministic,
             dtype=spec.dtype,
             kv_cache_dtype=backend.kv_dtype,
             weight_bytes=needs.weight_bytes,
             kv_bytes_per_token=needs.kv_bytes_per_token,
-            kv_pages=pages,
+            kv_pages=pools.pages,
+            state_bytes=needs.state_bytes,
+            state_slots=pools.state_slots,
+            steps_in_flight=2 if backend.asynchronous and not config.disable_overlap_schedule else 1,
             warnings=[*warnings, *spec.warnings, *source.warnings],
         )
 
     def launch(self, plan: StepPlan) -> PendingStep:
-        started = time.perf_counter()
-        for join in plan.joins:
-            self._slots.fill(join.slot, join.tokens)
-            self._sampler.join(join)
-            if join.score_from < join.prompt_len:
-                self._scored[join.slot] = join
-        for run in plan.page_runs:
-            self._slots.map_pages(run)
-        result = StepResult([0] * len(plan.slots), 0.0)
+        """Never waits for this step's own work on the device."""
+        step = LaunchedStep(plan, self.backend, self._sampler, self._in_flight)
+        self._apply(plan)
         try:
             if plan.slots:
-                self._run(plan, result)
+                batch = self._slots.batch(plan)
+                self._sample(step, batch, self._forward(step, batch))
+            for copy in plan.snapshots:
+                self.backend.copy_state(copy.source, copy.target)
         except (MemoryError, RuntimeError) as error:
             if not _is_out_of_memory(error):
                 raise
-            message = (
+            step.failure = (
                 f"The server ran out of memory in a step of {sum(plan.counts)} tokens. "
                 "Try again, or start it with a lower --chunked-prefill-size or --max-total-tokens."
             )
-            result = StepResult(result.tokens, 0.0, failures=dict.fromkeys(range(len(plan.slots)), message))
-        result.seconds = time.perf_counter() - started
-        return _Finished(result)
+        step.close()
+        return step
 
     def vacate(self, slots: list[int]) -> None:
         for slot in slots:
             self._sampler.vacate(slot)
             self._scored.pop(slot, None)
 
-    def _run(self, plan: StepPlan, result: StepResult) -> None:
-        batch = self._slots.batch(plan)
-        prompt_tokens = self._prompt_tokens(plan) if self._scored else []
+    def _apply(self, plan: StepPlan) -> None:
+        for join in plan.joins:
+            self._slots.fill(join)
+            self._sampler.join(join)
+            if join.score_from < join.prompt_len:
+                self._scored[join.slot] = join
+        for run in plan.page_runs:
+            self._slots.map_pages(run)
+        for copy in plan.restores:
+            self.backend.copy_state(copy.source, copy.target)
+
+    def _forward(self, step: LaunchedStep, batch: Batch) -> torch.Tensor:
+        """The half that needs no earlier result on the host. Gives a hidden state for each row that samples."""
+        prompt_tokens = self._prompt_tokens(step.plan) if self._scored else []
         if not prompt_tokens:
-            self._sample(plan, batch, self._forward(batch), result)
-            return
+            return self._run_model(batch)
         predictors = np.array([token.output for token in prompt_tokens], np.int32)
         outputs = np.union1d(batch.outputs, predictors)
-        hidden = self._forward(batch._replace(outputs=outputs))
-        self._score_prompts(prompt_tokens, hidden, _find(predictors, outputs), result)
-        self._sample(plan, batch, hidden[_find(batch.outputs, outputs)], result)
+        hidden = self._run_model(batch._replace(outputs=outputs))
+        for first in range(0, len(prompt_tokens), self._slice_rows):
+            part = slice(first, first + self._slice_rows)
+            rows, _, ids, samplings = zip(*prompt_tokens[part], strict=True)
+            logits = self.backend.logits(self._pick(hidden, outputs, predictors[part]), self._head)
+            step.scorings.append((rows, Scoring(self.backend, logits, np.array(ids, np.int32), samplings)))
+        return self._pick(hidden, outputs, batch.outputs)
 
-    def _sample(self, plan: StepPlan, batch: Batch, hidden: torch.Tensor, result: StepResult) -> None:
-        """`hidden` has one row for each row of the plan that samples."""
-        rows = [row for row, samples in enumerate(plan.samples) if samples]
+    def _sample(self, step: LaunchedStep, batch: Batch, hidden: torch.Tensor) -> None:
+        rows = [row for row, samples in enumerate(step.plan.samples) if samples]
         slots, positions = batch.slots, batch.starts + batch.counts
         if len(rows) < len(slots):
             slots, positions = slots[rows], positions[rows]
+        # Grammars and penalties need the last token on the host. The device has our forward pass to go on with.
+        if self._in_flight and self._sampler.reads_tokens(slots.tolist()):
+            self._in_flight[-1].wait()
         for first in range(0, len(rows), self._slice_rows):
             part = slice(first, first + self._slice_rows)
-            logits = self._backend.logits(hidden[part], self._head)
-            sampled = self._sampler.sample(logits, slots[part], positions[part])
-            for row, token in zip(rows[part], sampled.tokens.tolist(), strict=True):
-                result.tokens[row] = token
-            for index, logprobs in sampled.logprobs.items():
-                result.logprobs[rows[first + index]] = logprobs
-            for index, message in sampled.failures.items():
-                result.failures[rows[first + index]] = message
+            logits = self.backend.logits(hidden[part], self._head)
+            step.drawings.append((rows[part], self._sampler.draw(logits, slots[part], positions[part])))
+
+    def _pick(self, hidden: torch.Tensor, outputs: Ints, wanted: Ints) -> torch.Tensor:
+        return hidden[self.backend.upload(np.searchsorted(outputs, wanted))]
 
     def _prompt_tokens(self, plan: StepPlan) -> list[_PromptToken]:
         found, offset = [], 0
@@ -148,25 +162,6 @@ class Worker:
             offset += count
         return found
 
-    def _score_prompts(
-        self, tokens: list[_PromptToken], hidden: torch.Tensor, hidden_rows: torch.Tensor, result: StepResult
-    ) -> None:
-        for first in range(0, len(tokens), self._slice_rows):
-            part = slice(first, first + self._slice_rows)
-            rows, _, ids, samplings = zip(*tokens[part], strict=True)
-            logits = self._backend.logits(hidden[hidden_rows[part]], self._head)
-            for row, logprobs in zip(rows, score(self._backend, logits, ids, samplings), strict=True):
-                if logprobs is None:
-                    result.failures[row] = NOT_FINITE
-                else:
-                    result.prompt_logprobs.setdefault(row, []).append(logprobs)
-        for row in result.failures:
-            result.prompt_logprobs.pop(row, None)
-
-
-def _find(wanted: Ints, ascending: Ints) -> torch.Tensor:
-    return torch.from_numpy(np.searchsorted(ascending, wanted))
-
 
 @contextmanager
 def _refusing_if_out_of_memory() -> Iterator[None]:
@@ -177,11 +172,13 @@ def _refusing_if_out_of_memory() -> Iterator[None]:
         if not _is_out_of_memory(error):
             raise
         raise ConfigError(
-            "The system refused the memory for the weights, the KV pool or the sequences' slots. "
-            "Lower --max-total-tokens or --max-running-requests, free some memory, or check `ulimit -v`."
+            "The system refused the memory for the weights, the pools, a step or the sequences' slots. Lower "
+            "--max-total-tokens, --chunked-prefill-size or --max-running-requests, free some memory, or check "
+            "`ulimit -v`."
         ) from error
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    # Torch's CPU allocator raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+    # Torch's CPU allocator and cuBLAS raise a plain RuntimeError.
+    named = "DefaultCPUAllocator" in str(error) or "CUBLAS_STATUS_ALLOC_FAILED" in str(error)
+    return named or isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -13,7 +13,8 @@ BACKENDS = ("reference", "cpu")
 
 
 def load_worker(folder, backend="auto", progress=lambda done, total: None, **settings):
-    config = Config(**{"kernel_backend": backend, "max_total_tokens": 8192, "cpu_threads": 2} | settings)
+    # On a busy machine, torch's spinning threads make tiny operations a hundred times slower.
+    config = Config(**{"kernel_backend": backend, "max_total_tokens": 8192, "cpu_threads": 1} | settings)
     return Worker(config, read_model_spec(folder, config), folder, folder, progress)
 
 
@@ -42,10 +43,13 @@ def run_jobs(worker, jobs, *, chunk=512, page_size=16, rejoin_after=None):
 
     With `rejoin_after`, a job starts again from its tokens once it has that many, as after a retraction.
     """
-    free = random.Random(len(jobs)).sample(range(worker.info.kv_pages), worker.info.kv_pages)
+    pool = min(worker.info.kv_pages, 8192)
+    free = random.Random(len(jobs)).sample(range(pool), pool)
+    states = list(reversed(range(len(jobs)))) if worker.info.state_slots else [None] * len(jobs)
     outcomes, joins, runs = [Outcome() for _ in jobs], [], []
     for slot, job in enumerate(jobs):
-        joins.append(Join(slot, job.prompt, len(job.prompt), job.sampling, job.score_from or len(job.prompt)))
+        score_from = job.score_from or len(job.prompt)
+        joins.append(Join(slot, job.prompt, len(job.prompt), job.sampling, score_from, states[slot]))
         pages = -(-(len(job.prompt) + job.new_tokens) // page_size)
         runs.append(PageRun(slot, 0, [free.pop() for _ in range(pages)]))
     tables, cursors = list(runs), dict.fromkeys(range(len(jobs)), 0)
@@ -65,7 +69,8 @@ def run_jobs(worker, jobs, *, chunk=512, page_size=16, rejoin_after=None):
                 del cursors[slot]
             elif samples[row] and len(outcome.tokens) == rejoin_after:
                 worker.vacate([slot])
-                joins.append(Join(slot, job.prompt + outcome.tokens, len(job.prompt), job.sampling, len(job.prompt)))
+                tokens, prompt_len = job.prompt + outcome.tokens, len(job.prompt)
+                joins.append(Join(slot, tokens, prompt_len, job.sampling, prompt_len, states[slot]))
                 runs.append(PageRun(slot, 0, tables[slot].pages[::-1]))
                 cursors[slot] = 0
     return outcomes

@@ -1,19 +1,24 @@
 """What a worker needs of a back end, besides the operations that models are written in.
 
-A back end is made as `Backend(config, spec)`, which allocates nothing large. The worker then plans memory from
-`matrix_bytes` and `kv_bytes_per_token`, loads the weights, calls `allocate_kv`, and compiles the model's forward pass.
-Running out of memory raises MemoryError, and leaves the back end usable.
+A back end is made as `Backend(config, spec)`, which allocates nothing large. The worker then plans memory, loads the
+weights, allocates the pools, and compiles the model's forward pass. Running out of memory raises MemoryError or
+torch.OutOfMemoryError, and leaves the back end usable.
+
+Calls take effect in order, but on a device they may return first. So the arrays that a call gives may be read only
+after a later `Mark` has been waited for. Those that it is given may be changed as soon as it returns.
 """
 
+import time
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ledgerserve.model_executor.backends.ops import A, Attention, Batch, Floats, Ints, M, Ops, Rotary  # noqa: F401
+from ledgerserve.model_executor.backends.ops import A, Batch, Floats, Ints, M, Ops
+from ledgerserve.model_executor.host_memory import available_bytes
 from ledgerserve.protocol.errors import ConfigError
 
 FAILED = -1  # What `sample` gives for a row that has no distribution.
@@ -84,23 +89,73 @@ class Scores(NamedTuple):
     top: Floats  # [rows, top]
 
 
+class Mark:
+    """A point in a back end's work. This one is for those whose calls have taken effect when they return."""
+
+    def __init__(self) -> None:
+        self._reached_s = time.perf_counter()
+
+    def wait(self) -> None:
+        """Returns once everything that was asked for before the mark is done."""
+
+    def seconds_since(self, earlier: Self) -> float:
+        """By the device's clock. Only after `wait`."""
+        return self._reached_s - earlier._reached_s
+
+
 class Backend(Ops[A, M]):
-    name: str  # As --kernel-backend spells it.
     detail: str  # For people, such as "avx2, 8 threads".
     device: str
+    attention_backend: str | None = None
     deterministic: bool  # Whether every operation gives a row the same bits whatever else is in the batch.
+    asynchronous = False  # Whether calls return before they have taken effect.
+    dedicated_memory = False  # Whether the device's memory is there for us to fill, unlike the host's.
     kv_dtype: str
-    kv_bytes_per_token: int  # Over all layers, with any padding.
+    kv_bytes_per_token: int  # Over all layers, with any padding. 0 for a model without attention.
+
+    # Memory.
+
+    def available_bytes(self) -> int:
+        return available_bytes()
+
+    def measure_step(self, forward: Callable[[], A], head: M, logit_rows: int) -> int | None:
+        """What the largest step needs beside weights and pools, if that can be measured. Before the pools exist."""
+        return None
 
     @abstractmethod
     def allocate_kv(self, pages: int) -> None:
         """Makes room for pages 0 to `pages` - 1 of --page-size tokens. On a CPU, only used pages become resident."""
 
+    def kv_pools(self) -> list[torch.Tensor]:
+        """All stored KV, as uint8 views [pages, kv_heads, ...] with any strides, in the order of the layers."""
+        raise self._lacks("copies of KV")
+
+    def state_pools(self) -> list[torch.Tensor]:
+        """All stored states, as uint8 views [slots, ...] with any strides, in the order of the layers."""
+        raise self._lacks("copies of states")
+
+    # Between the host and the device.
+
+    def upload(self, values: NDArray[Any]) -> torch.Tensor:
+        """An operand for logits or hidden states. It may share the array's memory."""
+        return torch.from_numpy(values)
+
+    def mark(self) -> Mark:
+        return Mark()
+
+    def stand_ins(self, sampled: Ints) -> Ints:
+        """Numbers that can be read at once, and mean the tokens that `sample` has just given (0 where it FAILED).
+
+        They may be put in `Batch.tokens` and in the `ids` of `logprobs` until the tokens themselves can be read.
+        """
+        return np.maximum(sampled, 0)
+
     @abstractmethod
     def compile(self, forward: Callable[[], A]) -> Callable[[Batch], torch.Tensor]:
         """`forward` makes the same calls every time, so it may be traced once and replayed for any batch.
 
-        The callable gives its result, [len(batch.outputs), hidden_size], which is valid until the next call.
+        The callable gives its result, which is valid until the next call. That has a row for each of `batch.outputs`,
+        or for each token if the pass never narrows to the outputs. A back end may hold several passes.
         """
 
     # From hidden states to tokens. Logits are float32 [rows >= 1, vocab_size]; only their rows need be contiguous.

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ledgerserve.model_executor.backends.base import Backend, BackendUnavailableError
+from ledgerserve.model_executor.backends.cpu import CpuBackend
 from ledgerserve.model_executor.backends.reference import ReferenceBackend
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
@@ -23,7 +24,7 @@ def choose_backend(config: Config, spec: ModelSpec) -> tuple[Backend[Any, Any], 
             )
         return ReferenceBackend(config, spec), []
     try:
-        backend = _cpu_backend(config, spec)
+        backend = CpuBackend(config, spec)
     except BackendUnavailableError as error:
         if config.kernel_backend == "cpu":
             raise
@@ -45,11 +46,3 @@ def _needs_cpu_backend(config: Config) -> str | None:
     if config.cpu_isa != "auto":
         return f"--cpu-isa {config.cpu_isa}"
     return "--enable-deterministic-inference" if config.enable_deterministic_inference else None
-
-
-def _cpu_backend(config: Config, spec: ModelSpec) -> Backend[Any, Any]:
-    try:
-        from ledgerserve.model_executor.backends.cpu import CpuBackend
-    except ImportError as error:
-        raise BackendUnavailableError("The cpu back end is not installed.") from error
-    return CpuBackend(config, spec)

@@ -1,0 +1,61 @@
+"""A step between its launch and its result."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from ledgerserve.model_executor.backends.base import Backend
+from ledgerserve.model_executor.sampler import Drawing, Sampler
+from ledgerserve.model_executor.scoring import NOT_FINITE, Scoring
+from ledgerserve.protocol.step import StepPlan, StepResult
+
+
+class LaunchedStep:
+    """Holds what the device will fill in. It is in `in_flight` from `close` until its result has been read."""
+
+    def __init__(
+        self, plan: StepPlan, backend: Backend[Any, Any], sampler: Sampler, in_flight: "deque[LaunchedStep]"
+    ) -> None:
+        self.plan, self._backend, self._sampler, self._in_flight = plan, backend, sampler, in_flight
+        self.drawings: list[tuple[list[int], Drawing]] = []  # Each with the plan's rows that it is about.
+        self.scorings: list[tuple[Sequence[int], Scoring]] = []  # Of prompt tokens.
+        self.failure: str | None = None  # Of the whole step.
+        self._result: StepResult | None = None
+        self._start = self._end = backend.mark()
+
+    def close(self) -> None:
+        self._end = self._backend.mark()
+        self._in_flight.append(self)
+
+    def wait(self) -> StepResult:
+        """May be called again. Earlier steps are read first, so that the slots' tokens have no gaps."""
+        while self._result is None:
+            oldest = self._in_flight.popleft()
+            oldest._result = oldest._read()
+        return self._result
+
+    def _read(self) -> StepResult:
+        self._end.wait()
+        result = StepResult([0] * len(self.plan.slots), self._end.seconds_since(self._start))
+        for scored_rows, scoring in self.scorings:
+            for row, scores in zip(scored_rows, scoring.read(), strict=True):
+                if scores is None:
+                    result.failures[row] = NOT_FINITE
+                else:
+                    result.prompt_logprobs.setdefault(row, []).append(scores)
+        for row in result.failures:
+            result.prompt_logprobs.pop(row, None)
+        for rows, drawing in self.drawings:
+            sampled = self._sampler.read(drawing)
+            for row, token in zip(rows, sampled.tokens, strict=True):
+                result.tokens[row] = token
+            for index, logprobs in sampled.logprobs.items():
+                result.logprobs[rows[index]] = logprobs
+            for index, message in sampled.failures.items():
+                result.failures[rows[index]] = message
+        # Only now: what was drawn before the failure had to be read, or its stand-ins would stay in the slots.
+        if self.failure:
+            return StepResult(
+                result.tokens, result.seconds, failures=dict.fromkeys(range(len(result.tokens)), self.failure)
+            )
+        return result
