@@ -7,11 +7,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, islice
+from pathlib import Path
 from random import Random
 from statistics import median
 
 from benchmark.harness import model_folder, positive, run_script, script_parser
-from ledgerserve.model_executor.models.llama import layout
+from ledgerserve.model_executor.models.source import ModelSource
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.model_spec import ModelSpec, read_model_spec
@@ -31,7 +32,8 @@ class Step:
     sampling: Sampling = GREEDY
 
     def operations(self, spec: ModelSpec) -> float:
-        body = sum(math.prod(shape) for name, shape in layout(spec).items() if "_proj" in name)
+        layout = ModelSource(Config(load_format="dummy"), spec, Path()).layout
+        body = sum(math.prod(shape) for name, shape in layout.items() if "_proj" in name)
         attention = 2 * spec.layers * spec.heads * spec.head_dim * (self.start + (self.tokens + 1) / 2)
         return 2 * self.rows * (self.tokens * (body + attention) + spec.vocab_size * spec.hidden_size)
 

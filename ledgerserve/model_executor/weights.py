@@ -2,9 +2,10 @@
 
 import math
 import re
-from abc import ABC, abstractmethod
+import zlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -23,95 +24,121 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {
 }
 _LFS_POINTER = b"version https://git-lfs"
 _AGAIN = "Download or copy the model again."
+# Families and versions of transformers spell the same tensors differently. Models ask for the spelling on the right.
+_SPELLINGS = [
+    (re.compile(theirs), ours)
+    for theirs, ours in {
+        r"^model\.language_model\.": "model.",
+        r"^backbone\.embeddings?\.": "model.embed_tokens.",
+        r"^backbone\.norm_f\.": "model.norm.",
+        r"^backbone\.layers\.(\d+)\.norm\.": r"model.layers.\1.input_layernorm.",
+        r"^backbone\.layers\.(\d+)\.mixer\.": r"model.layers.\1.mamba.",
+        r"\.block_sparse_moe\.router(\.layer)?\.": ".mlp.gate.",
+        r"\.block_sparse_moe\.(input_linear\.weight|experts\.gate_up_proj)": ".mlp.experts.gate_up_proj",
+        r"\.block_sparse_moe\.(output_linear\.weight|experts\.down_proj)": ".mlp.experts.down_proj",
+    }.items()
+]
+# Tables that we compute, the encoder of images, and the layers that predict further tokens.
+_NOT_OURS = re.compile(r"rotary_emb|^model\.visual\.|^mtp\.")
 
 
-class Weights(ABC):
-    """Hands out each tensor of `layout` once, in fresh memory."""
+class Weights(Protocol):
+    def has(self, name: str) -> bool:
+        """For choosing among the layouts that a family is published in."""
 
-    def __init__(self, layout: Layout, dtype: DType, progress: Progress) -> None:
-        self.layout, self._dtype, self._progress = layout, TORCH_DTYPES[dtype], progress
-        self.warnings: list[str] = []
-        self._done_bytes, self._total_bytes = 0, sum(map(math.prod, layout.values())) * self._dtype.itemsize
+    def has_own_head(self) -> bool:
+        """A tied matrix may be saved under either name, or both. Two that differ were trained apart."""
 
-    def read(self, name: str) -> torch.Tensor:
-        tensor = self._fetch(name).to(self._dtype)
-        self._done_bytes += tensor.nbytes
-        self._progress(self._done_bytes, self._total_bytes)
-        return tensor
+    def check(self, layout: Layout) -> list[str]:
+        """Refuses what does not fit the layout before the long part of loading, and gives warnings."""
 
-    def read_linear(self, modules: list[str]) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The weight and bias of one linear layer that gives these modules' outputs side by side."""
+    def read(self, name: str, shape: tuple[int, ...], *, lazily: bool) -> torch.Tensor:
+        """In fresh memory; or `lazily`, so that only the parts that are then copied from it are read."""
 
-        def stack(kind: str) -> torch.Tensor:
-            parts = [self.read(f"{module}.{kind}") for module in modules]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
-
-        return stack("weight"), stack("bias") if f"{modules[0]}.bias" in self.layout else None
-
-    @abstractmethod
-    def _fetch(self, name: str) -> torch.Tensor: ...
+    def unmap(self) -> None:
+        """Ends the lazy reads."""
 
 
-class RandomWeights(Weights):
-    """Scaled so that activations stay near 1 through any number of layers."""
+class RandomWeights:
+    """Scaled so that activations stay near 1 through any number of layers. A tensor depends only on name and seed."""
 
     # Drawing billions of numbers takes minutes, so a block repeats. Its length is prime, so that rows still differ.
     _BLOCK = 262139
 
-    def __init__(self, layout: Layout, dtype: DType, progress: Progress, seed: int) -> None:
-        super().__init__(layout, dtype, progress)
-        self._generator = torch.Generator().manual_seed(seed)
+    def __init__(self, dtype: DType, seed: int) -> None:
+        self._dtype, self._seed = TORCH_DTYPES[dtype], seed
 
-    def _fetch(self, name: str) -> torch.Tensor:
-        shape = self.layout[name]
+    def has(self, name: str) -> bool:
+        return False
+
+    def has_own_head(self) -> bool:
+        return False
+
+    def check(self, layout: Layout) -> list[str]:
+        return []
+
+    def read(self, name: str, shape: tuple[int, ...], *, lazily: bool) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
         if name.endswith("norm.weight"):
             return torch.ones(shape)
+        if name.endswith("A_log"):  # A state that fades slowly, so that a wrong one shows.
+            return torch.empty(shape).uniform_(0.005, 0.05, generator=generator).log()
         size = math.prod(shape)
-        block = (torch.randn(min(size, self._BLOCK), generator=self._generator) / math.sqrt(shape[-1])).to(self._dtype)
+        block = (torch.randn(min(size, self._BLOCK), generator=generator) / math.sqrt(shape[-1])).to(self._dtype)
         whole, rest = divmod(size, len(block))
         return torch.cat([block] * whole + [block[:rest]]).view(shape)
 
+    def unmap(self) -> None:
+        pass
 
-class Checkpoint(Weights):
-    """Checks every name, shape and type when it is made, so that a bad file fails before the long part of loading."""
 
-    def __init__(self, layout: Layout, dtype: DType, progress: Progress, folder: Path) -> None:
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._stored: dict[str, tuple[safe_open, str]] = {}
-        for path in _weight_files(folder):
-            file = _open(path)
-            self._stored |= {name: (file, name) for name in file.keys()}  # noqa: SIM118 (it is not iterable)
-        super().__init__(self._settle_head(layout), dtype, progress)
-        self._check_needed()
-        self._check_unused()
+        # A mapped file counts as resident beside the packed weights, so it is mapped only for reading a part.
+        self._files = {path: _open(path, "pread") for path in _weight_files(folder)}
+        self._mapped: dict[Path, safe_open] = {}
+        self._stored = {_respell(key): (path, key) for path, file in self._files.items() for key in file.keys()}  # noqa: SIM118
 
-    def _fetch(self, name: str) -> torch.Tensor:
-        file, key = self._stored[name]
+    def has(self, name: str) -> bool:
+        return name in self._stored
+
+    def has_own_head(self) -> bool:
+        if HEAD not in self._stored or EMBEDDING not in self._stored:
+            return False
+        return not torch.equal(self._fetch(EMBEDDING, lazily=False), self._fetch(HEAD, lazily=False))
+
+    def check(self, layout: Layout) -> list[str]:
+        if HEAD not in layout and HEAD in self._stored:
+            self._stored.setdefault(EMBEDDING, self._stored[HEAD])
+        self._check_needed(layout)
+        return self._check_unused(layout)
+
+    def read(self, name: str, shape: tuple[int, ...], *, lazily: bool) -> torch.Tensor:
+        return self._fetch(name, lazily=lazily)
+
+    def unmap(self) -> None:
+        self._mapped.clear()
+
+    def _fetch(self, name: str, *, lazily: bool) -> torch.Tensor:
+        path, key = self._stored[name]
+        if lazily and path not in self._mapped:
+            self._mapped[path] = _open(path, "mmap")
         try:
-            tensor: torch.Tensor = file.get_tensor(key)
+            tensor: torch.Tensor = (self._mapped if lazily else self._files)[path].get_tensor(key)
         except (SafetensorError, OSError) as error:
             raise ConfigError(f"Cannot read {key} from {self._folder}: {error}. {_AGAIN}") from error
         return tensor
 
-    def _settle_head(self, layout: Layout) -> Layout:
-        """A tied matrix may be saved under either name, or both. Two that differ were trained apart: both are used."""
-        if HEAD in layout or HEAD not in self._stored:
-            return layout
-        if EMBEDDING not in self._stored:
-            self._stored[EMBEDDING] = self._stored[HEAD]
-        elif not torch.equal(self._fetch(EMBEDDING), self._fetch(HEAD)):
-            return layout | {HEAD: layout[EMBEDDING]}
-        return layout
-
-    def _check_needed(self) -> None:
-        if missing := [name for name in self.layout if name not in self._stored]:
+    def _check_needed(self, layout: Layout) -> None:
+        if missing := [name for name in layout if name not in self._stored]:
             raise ConfigError(
-                f"{self._folder} lacks {len(missing)} of the {len(self.layout)} tensors that its config.json calls "
+                f"{self._folder} lacks {len(missing)} of the {len(layout)} tensors that its config.json calls "
                 f"for, such as {missing[0]}. {_AGAIN}"
             )
-        for name, shape in self.layout.items():
-            file, key = self._stored[name]
-            stored = file.get_slice(key)
+        for name, shape in layout.items():
+            path, key = self._stored[name]
+            stored = self._files[path].get_slice(key)
             if stored.get_dtype() not in ("BF16", "F16", "F32"):
                 raise ConfigError(
                     f"{key} is stored as {stored.get_dtype()}, and we read only BF16, F16 and F32. "
@@ -123,24 +150,29 @@ class Checkpoint(Weights):
                     "Use the config.json that came with these weights, and check --json-model-override-args."
                 )
 
-    def _check_unused(self) -> None:
+    def _check_unused(self, layout: Layout) -> list[str]:
         """A bias, norm or scale that we skipped would give fluent nonsense."""
         unused = sorted(
-            name for name in self._stored if name not in self.layout and name != HEAD and "rotary_emb" not in name
+            name for name in self._stored if name not in layout and name != HEAD and not _NOT_OURS.search(name)
         )
-        layers = {_layer_of(name) for name in self.layout} - {None}
+        layers = {_layer_of(name) for name in layout} - {None}
         if within := [name for name in unused if _layer_of(name) in layers]:
             raise ConfigError(
                 f"The layers in {self._folder} hold {len(within)} tensors that config.json has no place for, such as "
                 f"{within[0]}. Use the config.json that came with these weights, or choose another model."
             )
-        if unused:
-            self.warnings.append(f"{len(unused)} tensors of the checkpoint are not used, such as {unused[0]}.")
+        return [f"{len(unused)} tensors of the checkpoint are not used, such as {unused[0]}."] if unused else []
 
 
-def _layer_of(name: str) -> str | None:
+def _layer_of(name: str) -> int | None:
     match = re.match(r"model\.layers\.(\d+)\.", name)
-    return match[1] if match else None
+    return int(match[1]) if match else None
+
+
+def _respell(name: str) -> str:
+    for theirs, ours in _SPELLINGS:
+        name = theirs.sub(ours, name)
+    return name
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -161,13 +193,12 @@ def _weight_files(folder: Path) -> list[Path]:
     )
 
 
-def _open(path: Path) -> safe_open:
+def _open(path: Path, backend: Literal["pread", "mmap"]) -> safe_open:
     try:
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise ConfigError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
-        # A mapped file would count as resident beside the packed weights, for as long as any tensor of it lives.
-        return safe_open(path, "pt", backend="pread")
+        return safe_open(path, "pt", backend=backend)
     except FileNotFoundError as error:
         raise ConfigError(f"The weights file {path} is missing. {_AGAIN}") from error
     except OSError as error:

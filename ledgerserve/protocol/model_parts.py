@@ -42,7 +42,7 @@ class KvShape(msgspec.Struct, frozen=True):
 
 
 class Recurrence(msgspec.Struct, frozen=True, kw_only=True):
-    """The recurrent layers. Mamba2 calls q, k and v C, B and x; key heads are its groups, and key_dim its state size."""
+    """The recurrent layers. Mamba2 calls q, k and v C, B and x; key heads its groups, and key_dim its state size."""
 
     kind: Literal["delta_net", "mamba2"]
     layers: int

@@ -2,13 +2,14 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_parts import KvShape, Layer, Mixture, Positive, Recurrence, Rope, Shard, Size
+from ledgerserve.protocol.model_families import FAMILIES, Family, Fields
+from ledgerserve.protocol.model_parts import KvShape, Layer, Mixture, Recurrence, Rope, Shard
 
 T = TypeVar("T")
 DType = Literal["bfloat16", "float16", "float32"]
@@ -27,6 +28,7 @@ _ROPE_NEEDS = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (),
 }
+_ROPE_KEPT = ("rope_theta", "partial_rotary_factor")  # When an override replaces the scaling.
 _OVERRIDE = "--json-model-override-args"
 
 
@@ -53,12 +55,30 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     layer_kinds: tuple[Layer, ...]
     recurrence: Recurrence | None = None
     mixture: Mixture | None = None
+    gated_attention: bool = False
+    norm_offset: float = 0.0  # Added to the stored weight of every norm, except those of recurrent layers.
+    attention_scale: float | None = None  # Unless it is head_dim ** -0.5.
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # On what each mixer and MLP adds.
+    logits_scale: float = 1.0
     shard: Shard = Shard()  # The sizes above are the whole model's. `kv` and `state` are the shard's.
     warnings: tuple[str, ...] = ()
 
     @property
     def own_layers(self) -> range:
         return range(self.layers)[self.shard.first_layer : self.shard.end_layer]
+
+    @property
+    def widest_row(self) -> int:
+        """The most floats that one operation takes or gives for a token, at any sharding."""
+        widths = [self.hidden_size, (self.heads * (1 + self.gated_attention) + 2 * self.kv_heads) * self.head_dim]
+        if any(layer.mlp == "dense" for layer in self.layer_kinds):
+            widths.append(2 * self.intermediate_size)
+        if recurrence := self.recurrence:
+            widths.append(recurrence.channels + recurrence.values + 2 * recurrence.value_heads)
+        if mixture := self.mixture:
+            widths += [mixture.chosen * max(2 * mixture.size, self.hidden_size), 2 * mixture.shared_size]
+        return max(widths)
 
     @property
     def kv(self) -> KvShape:
@@ -81,87 +101,47 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.structs.replace(self.recurrence, layers=layers, key_heads=len(keys), value_heads=len(values))
 
 
-class _Fields(msgspec.Struct, kw_only=True):
-    """The keys that we read. The defaults are those of transformers."""
-
-    vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Size
-    num_attention_heads: Size
-    max_position_embeddings: Size
-    num_key_value_heads: Size | None = None
-    head_dim: Size | None = None
-    hidden_act: str = "silu"
-    rms_norm_eps: Positive = 1e-6
-    tie_word_embeddings: bool = False
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    sliding_window: Annotated[int, msgspec.Meta(ge=0)] | None = 4096
-    use_sliding_window: bool = False
-    max_window_layers: int = 28
-    layer_types: list[str] | None = None
-
-
-class _Family(msgspec.Struct, frozen=True):
-    model_type: str
-    defaults: dict[str, Any]  # For keys that config.json leaves out.
-    fixed: dict[str, Any]  # Keys that this family's own code ignores.
-
-
-_FAMILIES = {
-    "LlamaForCausalLM": _Family("llama", {"max_position_embeddings": 2048}, {"use_sliding_window": False}),
-    "MistralForCausalLM": _Family(
-        "mistral",
-        {"max_position_embeddings": 131072, "num_key_value_heads": 8},
-        {"attention_bias": False, "mlp_bias": False, "use_sliding_window": True, "max_window_layers": 0},
-    ),
-    "Qwen2ForCausalLM": _Family(
-        "qwen2",
-        {"max_position_embeddings": 32768, "num_key_value_heads": 32},
-        {"attention_bias": False, "mlp_bias": False},
-    ),
-    "Qwen3ForCausalLM": _Family(
-        "qwen3", {"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128}, {"mlp_bias": False}
-    ),
-}
-
-
 def read_model_spec(folder: Path, config: Config) -> ModelSpec:
     """Raises ConfigError for a model that we cannot run, or would run wrongly."""
-    saved, overrides = read_json_object(folder / "config.json"), config.json_model_override_args or {}
+    saved, overrides = (
+        _text_model(source)
+        for source in (read_json_object(folder / "config.json"), config.json_model_override_args or {})
+    )
     raw = saved | overrides
-    architecture = _architecture(raw)
-    family = _FAMILIES[architecture]
     _refuse_variants(raw)
-    fields = _convert(family.defaults | raw | family.fixed, _Fields)
-    kv_heads = fields.num_key_value_heads or fields.num_attention_heads
-    head_dim = fields.head_dim or fields.hidden_size // fields.num_attention_heads
-    _check_layers(fields, kv_heads, head_dim)
-    rope = _rope(saved, overrides, fields.max_position_embeddings)
-    context_length, warnings = _context_length(fields, rope, config.context_length)
+    architecture, family = _architecture(raw)
+    fields = _convert(family.defaults | _own_spelling(raw, family), Fields)
+    fields.check(family)
+    rope = _rope(saved, overrides, fields)
     return ModelSpec(
         architecture=architecture,
         model_type=family.model_type,
         vocab_size=fields.vocab_size,
-        context_length=context_length,
+        context_length=_context_length(fields.max_position_embeddings, rope, config.context_length),
         eos_token_ids=_eos_token_ids(folder, raw, fields.vocab_size),
         dtype=_dtype(config, overrides, saved),
         layers=fields.num_hidden_layers,
         hidden_size=fields.hidden_size,
         intermediate_size=fields.intermediate_size,
         heads=fields.num_attention_heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
+        kv_heads=fields.kv_heads,
+        head_dim=fields.head_size,
         norm_eps=fields.rms_norm_eps,
         rope=rope,
         qkv_bias=fields.attention_bias or family.model_type == "qwen2",
         output_bias=fields.attention_bias,
         mlp_bias=fields.mlp_bias,
-        qk_norm=family.model_type == "qwen3",
+        qk_norm=family.model_type.startswith("qwen3"),
         tied_head=fields.tie_word_embeddings,
-        layer_kinds=(Layer(),) * fields.num_hidden_layers,
-        warnings=warnings,
+        layer_kinds=fields.layers(family),
+        recurrence=fields.recurrence(family),
+        mixture=fields.mixture(family),
+        gated_attention=family.recurrence == "delta_net",
+        norm_offset=float(family.recurrence == "delta_net"),
+        attention_scale=fields.attention_multiplier,
+        embedding_scale=fields.embedding_multiplier,
+        residual_scale=fields.residual_multiplier,
+        logits_scale=1 / fields.logits_scaling,
     )
 
 
@@ -187,14 +167,27 @@ def _convert(value: object, kind: type[T], where: str = "config.json") -> T:
         raise ConfigError(f"The model's {where} cannot be used: {error}. Mend it, or use {_OVERRIDE}.") from error
 
 
-def _architecture(raw: dict[str, Any]) -> str:
+def _text_model(raw: dict[str, Any]) -> dict[str, Any]:
+    """A model that also sees images nests what we need."""
+    text = _convert(raw.get("text_config") or {}, dict[str, Any], "`text_config`")
+    nested = raw | _present(text, *text) | _present(raw, "architectures", "model_type")
+    return nested | ({"tie_word_embeddings": True} if raw.get("tie_word_embeddings") and text else {})
+
+
+def _architecture(raw: dict[str, Any]) -> tuple[str, Family]:
     names = _convert(raw.get("architectures") or [], list[str], "`architectures`")
     model_type = raw.get("model_type")
-    for name, family in _FAMILIES.items():
+    for name, family in FAMILIES.items():
         if name in names or (not names and model_type == family.model_type):
-            return name
+            return name, family
     found = ", ".join(names) or model_type or "(none named in config.json)"
-    raise ConfigError(f"The architecture {found} is not supported. Choose a model of {', '.join(_FAMILIES)}.")
+    raise ConfigError(f"The architecture {found} is not supported. Choose a model of {', '.join(FAMILIES)}.")
+
+
+def _own_spelling(raw: dict[str, Any], family: Family) -> dict[str, Any]:
+    """Only the keys that this family's own code reads, under the names that `Fields` has for them."""
+    keys = {key: raw[key] for key in family.keys if key in raw}
+    return keys | {ours: raw[theirs] for theirs, ours in family.spellings.items() if raw.get(theirs) is not None}
 
 
 def _refuse_variants(raw: dict[str, Any]) -> None:
@@ -209,38 +202,31 @@ def _refuse_variants(raw: dict[str, Any]) -> None:
         raise ConfigError("`rope_interleaved` is not supported. Choose a checkpoint in transformers' own layout.")
 
 
-def _check_layers(fields: _Fields, kv_heads: int, head_dim: int) -> None:
-    if fields.hidden_act not in ("silu", "swish"):
-        raise ConfigError(f"The activation {fields.hidden_act} is not supported. Choose a model that uses silu.")
-    if fields.num_attention_heads % kv_heads:
-        raise ConfigError(
-            f"{fields.num_attention_heads} attention heads cannot share {kv_heads} KV heads evenly. "
-            "Mend num_key_value_heads in config.json."
-        )
-    if head_dim % 2 or head_dim == 0:
-        raise ConfigError(f"Rotary embeddings need an even head size, not {head_dim}. Mend head_dim in config.json.")
-    if other := set(fields.layer_types or ()) - {"full_attention", "sliding_attention"}:
-        raise ConfigError(f"Layers of type {', '.join(sorted(other))} are not supported. Choose a dense model.")
-
-
-def _rope(saved: dict[str, Any], overrides: dict[str, Any], max_positions: int) -> Rope:
+def _rope(saved: dict[str, Any], overrides: dict[str, Any], fields: Fields) -> Rope:
     """Reads `rope_scaling` beside `rope_theta`, or `rope_parameters`. An override may use the other form."""
-    given: dict[str, Any] = {}
+    max_positions = fields.max_position_embeddings
+    if fields.position_embedding_type != "rope":
+        return Rope(original_max_position_embeddings=max_positions, partial_rotary_factor=0)
+    given: dict[str, Any] = {"partial_rotary_factor": fields.turning or 1}
     for source in (saved, overrides):
         if "rope_scaling" in source or "rope_parameters" in source:
-            given = {key: given[key] for key in ("rope_theta", "partial_rotary_factor") if key in given}
-        given |= _present(source, "rope_theta", "partial_rotary_factor")
-        given |= _present(_convert(source.get("rope_parameters") or {}, dict[str, Any]), "rope_theta")
+            given = {key: given[key] for key in _ROPE_KEPT if key in given}
+        given |= _present(source, *_ROPE_KEPT)
+        given |= _present(_convert(source.get("rope_parameters") or {}, dict[str, Any]), *_ROPE_KEPT)
         scaling = _convert(source.get("rope_scaling") or source.get("rope_parameters") or {}, dict[str, Any])
         given |= _present(scaling, *scaling) | _present(source, "original_max_position_embeddings")
     kind = str(given.get("rope_type", given.get("type", "default")))
     if kind not in _ROPE_NEEDS:
         raise ConfigError(f"The rope type {kind} is not supported. Choose a model with {', '.join(_ROPE_NEEDS)}.")
-    if given.get("partial_rotary_factor", 1) != 1 or any(isinstance(value, dict) for value in given.values()):
+    if (given["partial_rotary_factor"] != 1 and not fields.turning) or any(
+        isinstance(value, dict) for value in given.values()
+    ):
         raise ConfigError("Rotary embeddings on part of a head, or by layer, are not supported. Choose another model.")
     if missing := [key for key in _ROPE_NEEDS[kind] if key not in given]:
         raise ConfigError(f"The rope type {kind} needs {', '.join(missing)}. Mend config.json, or use {_OVERRIDE}.")
     rope = _convert({"original_max_position_embeddings": max_positions} | given | {"rope_type": kind}, Rope, "rope")
+    if (turning := int(fields.head_size * rope.partial_rotary_factor)) % 2:
+        raise ConfigError(f"Rotary embeddings need an even head size, not {turning}. Mend head_dim in config.json.")
     if kind == "yarn" and "factor" not in given:
         return msgspec.structs.replace(rope, factor=max_positions / rope.original_max_position_embeddings)
     return rope
@@ -250,32 +236,17 @@ def _present(source: dict[str, Any], *keys: str) -> dict[str, Any]:
     return {key: source[key] for key in keys if source.get(key) is not None}
 
 
-def _context_length(fields: _Fields, rope: Rope, asked: int | None) -> tuple[int, tuple[str, ...]]:
-    # Dynamic scaling starts beyond this limit, where it would change the keys that are already cached.
-    limit = fields.max_position_embeddings
+def _context_length(limit: int, rope: Rope, asked: int | None) -> int:
+    # Dynamic scaling starts beyond the limit, where it would change the keys that are already cached.
     if rope.rope_type == "yarn":
         limit = max(limit, min(int(rope.original_max_position_embeddings * rope.factor), 2**31 - 1))
-    if fields.layer_types is None:
-        slides = fields.use_sliding_window and fields.max_window_layers < fields.num_hidden_layers
-    else:
-        slides = fields.use_sliding_window and "sliding_attention" in fields.layer_types
-    window = fields.sliding_window if slides and fields.sliding_window else limit
-    if asked is not None and asked > window < limit:
-        raise ConfigError(
-            f"--context-length {asked} is above the model's sliding window of {window} tokens, and attention beyond "
-            f"the window is not supported. Give {window} or less."
-        )
     if asked is not None and asked > limit:
+        longer = "a yarn `rope_scaling`" if rope.partial_rotary_factor else "`max_position_embeddings`"
         raise ConfigError(
             f"--context-length {asked} is above the model's {limit} tokens. Give {limit} or less, or extend the model "
-            f"with a yarn `rope_scaling` in {_OVERRIDE}."
+            f"with {longer} in {_OVERRIDE}."
         )
-    if asked is None and window < limit:
-        return window, (
-            f"The context is {window} tokens, not {limit}: attention beyond the model's sliding window is not "
-            "supported.",
-        )
-    return asked or limit, ()
+    return asked or limit
 
 
 def _eos_token_ids(folder: Path, raw: dict[str, Any], vocab_size: int) -> tuple[int, ...]:

@@ -8,8 +8,12 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from ledgerserve.protocol.model_families import FAMILIES
+
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
+# With recurrent layers. Those that end in _text are as transformers saves them; the two before those, as published.
+HYBRIDS = ("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "granitemoehybrid", "mamba2")
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 EOS = 2
 TOKENIZER_SIZE = 320
@@ -22,14 +26,57 @@ _CORPUS = (
     "system user assistant. The ledger counts every page, and the server answers the question in order. "
     'Hello there, what is the weather in the north today? {"name": "value", "answer": true, "count": 12}'
 )
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "partial_rotary_factor": 0.25,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+}
+_DELTA_NET_EXPERTS = _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 48}
+_OWN_KEYS = {
+    "mistral": {"sliding_window": None},
+    "qwen3": {"head_dim": 32},
+    "qwen3_moe": _EXPERTS,
+    "qwen3_5": _DELTA_NET,
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe": _DELTA_NET_EXPERTS,
+    "qwen3_5_moe_text": _DELTA_NET_EXPERTS,
+    "qwen3_next": _DELTA_NET_EXPERTS | {"mlp_only_layers": [1]},
+    "granitemoehybrid": {
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "mamba", "attention"],
+        "position_embedding_type": "nope",
+        "intermediate_size": 32,
+        "shared_intermediate_size": 48,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "mamba_n_groups": 1,
+        "mamba_n_heads": 8,
+        "mamba_d_head": 16,
+        "mamba_d_state": 32,
+        "mamba_d_conv": 4,
+        "mamba_chunk_size": 32,
+        "attention_multiplier": 0.15,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.7,
+        "logits_scaling": 0.8,
+    },
+    "mamba2": {"n_groups": 2, "num_heads": 8, "head_dim": 16, "state_size": 16, "conv_kernel": 4, "chunk_size": 32},
+}
 
 
 def tiny_checkpoint(folder, architecture="llama", *, seed=0, shards=1, **config_overrides) -> Path:
-    """`architecture` is "qwen3" or "Qwen3ForCausalLM". Weights are float32 unless `torch_dtype` says otherwise."""
+    """`architecture` is a model type, such as "qwen3". Weights are float32 unless `torch_dtype` says otherwise."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     config = _config(architecture.removesuffix("ForCausalLM").lower()) | config_overrides
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(_as_published(config)))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": config["eos_token_id"]}))
     (folder / "tokenizer.json").write_text(_tokenizer_json(), encoding="utf-8")
     tokenizer_config = {
@@ -43,13 +90,11 @@ def tiny_checkpoint(folder, architecture="llama", *, seed=0, shards=1, **config_
     return folder
 
 
-def real_checkpoint() -> Path:
+def real_checkpoint(name=REAL_MODEL) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
-    download = functools.partial(
-        snapshot_download, REAL_MODEL, allow_patterns=["config.json", "gen*", "tok*", "model.*"]
-    )
+    download = functools.partial(snapshot_download, name, allow_patterns=["config.json", "gen*", "tok*", "model.*"])
     try:
         folder = Path(download(local_files_only=True))
     except LocalEntryNotFoundError:
@@ -59,7 +104,7 @@ def real_checkpoint() -> Path:
 
 def _config(model_type):
     config = {
-        "architectures": [f"{model_type.capitalize()}ForCausalLM"],
+        "architectures": [next(name for name, family in FAMILIES.items() if family.model_type == model_type)],
         "model_type": model_type,
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 64,
@@ -76,45 +121,150 @@ def _config(model_type):
         "eos_token_id": EOS,
         "torch_dtype": "float32",
     }
-    return config | {"mistral": {"sliding_window": None}, "qwen3": {"head_dim": 32}}.get(model_type, {})
+    return config | _OWN_KEYS.get(model_type, {})
+
+
+def _as_published(config):
+    if config["model_type"] not in ("qwen3_5", "qwen3_5_moe"):
+        return config
+    outer = {key: config[key] for key in ("architectures", "model_type", "tie_word_embeddings")}
+    text = {key: value for key, value in config.items() if key != "architectures"}
+    return outer | {"text_config": text | {"model_type": f"{config['model_type']}_text"}, "vision_config": {"depth": 1}}
 
 
 def _weights(config, seed):
-    """The usual initialisation is so faint that attention is uniform, and norms and biases do nothing."""
-    generator = torch.Generator().manual_seed(seed)
-    hidden, inner, family = config["hidden_size"], config["intermediate_size"], config["model_type"]
-    head_dim = config.get("head_dim") or hidden // config["num_attention_heads"]
-    queries, keys = config["num_attention_heads"] * head_dim, config["num_key_value_heads"] * head_dim
-    attention_bias, mlp_bias = config.get("attention_bias", False), config.get("mlp_bias", False)
-    weights = {}
-
-    def linear(name, outputs, inputs, bias=False, gain=1.0):
-        weights[f"{name}.weight"] = torch.randn(outputs, inputs, generator=generator) * gain / inputs**0.5
-        if bias:
-            weights[f"{name}.bias"] = torch.randn(outputs, generator=generator) * 0.5
-
-    def norm(name, size):
-        weights[f"{name}.weight"] = torch.rand(size, generator=generator) + 0.5
-
-    linear("model.embed_tokens", config["vocab_size"], hidden, gain=2.0)
-    for index in range(config["num_hidden_layers"]):
-        layer = f"model.layers.{index}"
-        norm(f"{layer}.input_layernorm", hidden)
-        norm(f"{layer}.post_attention_layernorm", hidden)
-        for name, size in (("q", queries), ("k", keys), ("v", keys)):
-            linear(f"{layer}.self_attn.{name}_proj", size, hidden, attention_bias or family == "qwen2", gain=1.5)
-        linear(f"{layer}.self_attn.o_proj", hidden, queries, attention_bias)
-        if family == "qwen3":
-            norm(f"{layer}.self_attn.q_norm", head_dim)
-            norm(f"{layer}.self_attn.k_norm", head_dim)
-        linear(f"{layer}.mlp.gate_proj", inner, hidden, mlp_bias)
-        linear(f"{layer}.mlp.up_proj", inner, hidden, mlp_bias)
-        linear(f"{layer}.mlp.down_proj", hidden, inner, mlp_bias)
-    norm("model.norm", hidden)
-    if not config["tie_word_embeddings"]:
-        linear("lm_head", config["vocab_size"], hidden, gain=2.0)
+    weights = _Weights(config, seed).tensors
+    if config["model_type"] in ("qwen3_5", "qwen3_5_moe"):
+        weights = {name.replace("model.", "model.language_model."): weight for name, weight in weights.items()}
+        weights |= {"model.visual.pos_embed.weight": torch.ones(4, 4), "mtp.fc.weight": torch.ones(4, 4)}
     dtype = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}[config["torch_dtype"]]
     return {name: weight.to(dtype) for name, weight in weights.items()}
+
+
+class _Weights:
+    """The usual initialisation is so faint that attention is uniform, and norms, biases and states do nothing."""
+
+    def __init__(self, config, seed):
+        self.config, self.family, self.hidden = config, config["model_type"], config["hidden_size"]
+        self.generator, self.tensors = torch.Generator().manual_seed(seed), {}
+        plain_mamba = self.family == "mamba2"
+        self.linear("backbone.embeddings" if plain_mamba else "model.embed_tokens", config["vocab_size"], gain=2.0)
+        for index in range(config["num_hidden_layers"]):
+            if plain_mamba:
+                self.norm(f"backbone.layers.{index}.norm")
+                sizes = (config[key] for key in ("n_groups", "num_heads", "head_dim", "state_size", "conv_kernel"))
+                self.mamba(
+                    f"backbone.layers.{index}.mixer", *sizes, config.get("use_bias"), config.get("use_conv_bias")
+                )
+            else:
+                self.layer(f"model.layers.{index}", index)
+        self.norm("backbone.norm_f" if plain_mamba else "model.norm")
+        if not config["tie_word_embeddings"]:
+            self.linear("lm_head", config["vocab_size"], gain=2.0)
+
+    def normal(self, name, *shape, deviation=None):
+        self.tensors[name] = torch.randn(shape, generator=self.generator) * (deviation or shape[-1] ** -0.5)
+
+    def uniform(self, size, low, high):
+        return torch.rand(size, generator=self.generator) * (high - low) + low
+
+    def linear(self, name, outputs, inputs=None, bias=False, gain=1.0):
+        inputs = inputs or self.hidden
+        self.tensors[f"{name}.weight"] = torch.randn(outputs, inputs, generator=self.generator) * gain / inputs**0.5
+        if bias:
+            self.normal(f"{name}.bias", outputs, deviation=0.5)
+
+    def norm(self, name, size=None):
+        around_zero = "linear_key_head_dim" in self.config and "linear_attn" not in name
+        self.tensors[f"{name}.weight"] = self.uniform(size or self.hidden, 0.5, 1.5) - float(around_zero)
+
+    def layer(self, name, index):
+        config = self.config
+        self.norm(f"{name}.input_layernorm")
+        self.norm(f"{name}.post_attention_layernorm")
+        kind = config["layer_types"][index] if config.get("layer_types") else "attention"
+        if kind == "linear_attention":
+            self.delta_net(f"{name}.linear_attn")
+        elif kind == "mamba":
+            sizes = (config[f"mamba_{key}"] for key in ("n_groups", "n_heads", "d_head", "d_state", "d_conv"))
+            self.mamba(f"{name}.mamba", *sizes, config.get("mamba_proj_bias"), config.get("mamba_conv_bias"))
+        else:
+            self.attention(f"{name}.self_attn")
+        if self.family == "granitemoehybrid":
+            self.granite_mlp(name)
+        elif "num_experts" in config and index not in config.get("mlp_only_layers", ()):
+            self.experts(f"{name}.mlp")
+        else:
+            self.mlp(f"{name}.mlp", config["intermediate_size"])
+
+    def attention(self, name):
+        config, bias = self.config, self.config.get("attention_bias", False)
+        head_dim = config.get("head_dim") or self.hidden // config["num_attention_heads"]
+        queries, keys = config["num_attention_heads"] * head_dim, config["num_key_value_heads"] * head_dim
+        for part, size in (("q", queries * (2 if "linear_key_head_dim" in config else 1)), ("k", keys), ("v", keys)):
+            self.linear(f"{name}.{part}_proj", size, bias=bias or self.family == "qwen2", gain=1.5)
+        self.linear(f"{name}.o_proj", self.hidden, queries, bias)
+        if self.family.startswith("qwen3"):
+            self.norm(f"{name}.q_norm", head_dim)
+            self.norm(f"{name}.k_norm", head_dim)
+
+    def recurrence(self, name, channels, width, heads, values):
+        self.normal(f"{name}.conv1d.weight", channels, 1, width, deviation=0.5)
+        self.tensors[f"{name}.A_log"] = self.uniform(heads, 0.005, 0.05).log()
+        self.tensors[f"{name}.dt_bias"] = self.uniform(heads, -1.5, -0.5)
+        self.linear(f"{name}.out_proj", self.hidden, values, self.tensors.get(f"{name}.in_proj.bias") is not None)
+
+    def delta_net(self, name):
+        config, heads = self.config, self.config["linear_num_value_heads"]
+        values = heads * config["linear_value_head_dim"]
+        channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + values
+        parts = {"qkv": channels, "z": values, "b": heads, "a": heads}
+        for part, size in (
+            {"qkvz": channels + values, "ba": 2 * heads} if self.family == "qwen3_next" else parts
+        ).items():
+            self.linear(f"{name}.in_proj_{part}", size)
+        self.recurrence(name, channels, config["linear_conv_kernel_dim"], heads, values)
+        self.norm(f"{name}.norm", config["linear_value_head_dim"])
+
+    def mamba(self, name, groups, heads, head_dim, state, width, bias, conv_bias):
+        values = heads * head_dim
+        channels = values + 2 * groups * state
+        self.linear(f"{name}.in_proj", values + channels + heads, bias=bias)
+        self.recurrence(name, channels, width, heads, values)
+        if conv_bias is not False:
+            self.normal(f"{name}.conv1d.bias", channels, deviation=0.2)
+        self.tensors[f"{name}.D"] = self.uniform(heads, 0.5, 1.5)
+        self.norm(f"{name}.norm", values)
+
+    def mlp(self, name, size):
+        bias = self.config.get("mlp_bias", False)
+        self.linear(f"{name}.gate_proj", size, bias=bias)
+        self.linear(f"{name}.up_proj", size, bias=bias)
+        self.linear(f"{name}.down_proj", self.hidden, size, bias)
+
+    def experts(self, name):
+        count, size = self.config["num_experts"], self.config["moe_intermediate_size"]
+        self.linear(f"{name}.gate", count, gain=2.0)
+        if self.family == "qwen3_5_moe":
+            self.normal(f"{name}.experts.gate_up_proj", count, 2 * size, self.hidden)
+            self.normal(f"{name}.experts.down_proj", count, self.hidden, size)
+        else:
+            for expert in range(count):
+                self.mlp(f"{name}.experts.{expert}", size)
+        if shared := self.config.get("shared_expert_intermediate_size"):
+            self.mlp(f"{name}.shared_expert", shared)
+            self.linear(f"{name}.shared_expert_gate", 1)
+
+    def granite_mlp(self, name):
+        count, size, shared = (
+            self.config[key] for key in ("num_local_experts", "intermediate_size", "shared_intermediate_size")
+        )
+        self.linear(f"{name}.shared_mlp.input_linear", 2 * shared)
+        self.linear(f"{name}.shared_mlp.output_linear", self.hidden, shared)
+        if count:
+            self.linear(f"{name}.block_sparse_moe.router.layer", count, gain=2.0)
+            self.normal(f"{name}.block_sparse_moe.input_linear.weight", count, 2 * size, self.hidden)
+            self.normal(f"{name}.block_sparse_moe.output_linear.weight", count, self.hidden, size)
 
 
 def _save(folder, weights, shards):

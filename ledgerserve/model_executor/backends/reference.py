@@ -83,6 +83,14 @@ class ReferenceBackend(Backend[Tensor, Matrix]):
     def copy_state(self, source: int, target: int) -> None:
         self._states.copy(source, target)
 
+    def kv_pools(self) -> list[Tensor]:
+        halves = self._kv.flatten(0, 1) if self._shape.layers else []
+        return [half.unflatten(0, (-1, self._page_size)).view(torch.uint8).transpose(1, 2) for half in halves]
+
+    def state_pools(self) -> list[Tensor]:
+        layers = zip(self._states.inputs, self._states.matrices, strict=True) if self._spec.state else ()
+        return [pool.view(torch.uint8) for layer in layers for pool in layer]
+
     def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
         return table.weight[self._step.tokens].float() * scale
 

@@ -1,1 +1,1 @@
-"""One file for each family of models, written in the operations of `backends.base`."""
+"""Models, written in the operations of `backends.ops`. A worker gets one from `source.open_model`."""

@@ -7,9 +7,9 @@ import torch
 from ledgerserve.protocol.model_parts import Rope
 
 
-def rotary_frequencies(rope: Rope, head_dim: int) -> tuple[torch.Tensor, float]:
-    """The angle per position of each pair in a head, and the factor on cos and sin."""
-    plain = 1.0 / rope.rope_theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+def rotary_frequencies(rope: Rope, turning: int) -> tuple[torch.Tensor, float]:
+    """The angle per position of each pair among a head's `turning` elements, and the factor on cos and sin."""
+    plain = 1.0 / rope.rope_theta ** (torch.arange(0, turning, 2, dtype=torch.float32) / turning)
     match rope.rope_type:
         case "default" | "dynamic":  # Dynamic scaling changes nothing within the context that we allow.
             return plain, 1.0
@@ -18,7 +18,7 @@ def rotary_frequencies(rope: Rope, head_dim: int) -> tuple[torch.Tensor, float]:
         case "llama3":
             return _slow_down(plain, rope.factor, _llama3_share(plain, rope)), 1.0
         case "yarn":
-            return _slow_down(plain, rope.factor, _yarn_share(head_dim, rope)), _yarn_scale(rope)
+            return _slow_down(plain, rope.factor, _yarn_share(turning, rope)), _yarn_scale(rope)
     raise AssertionError(f"read_model_spec let the rope type {rope.rope_type} through")
 
 
@@ -33,15 +33,15 @@ def _llama3_share(plain: torch.Tensor, rope: Rope) -> torch.Tensor:
     return (rope.high_freq_factor - turns) / max(rope.high_freq_factor - rope.low_freq_factor, 1e-9)
 
 
-def _yarn_share(head_dim: int, rope: Rope) -> torch.Tensor:
+def _yarn_share(turning: int, rope: Rope) -> torch.Tensor:
     def pair_that_makes(turns: float) -> float:
-        return head_dim / 2 * math.log(rope.original_max_position_embeddings / (turns * math.tau), rope.rope_theta)
+        return turning / 2 * math.log(rope.original_max_position_embeddings / (turns * math.tau), rope.rope_theta)
 
     first, last = pair_that_makes(rope.beta_fast), pair_that_makes(rope.beta_slow)
     if rope.truncate:
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, head_dim - 1)
-    return (torch.arange(head_dim // 2, dtype=torch.float32) - first) / (last - first or 1e-3)
+    first, last = max(first, 0), min(last, turning - 1)
+    return (torch.arange(turning // 2, dtype=torch.float32) - first) / (last - first or 1e-3)
 
 
 def _yarn_scale(rope: Rope) -> float:

@@ -1,33 +1,62 @@
 """The one way to a model, whatever its family."""
 
-import math
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
+from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.ops import A, M, Ops
-from ledgerserve.model_executor.models import llama
-from ledgerserve.model_executor.weights import Checkpoint, Progress, RandomWeights, Weights
+from ledgerserve.model_executor.models.collectives import Collectives
+from ledgerserve.model_executor.models.decoder import Decoder, Taps
+from ledgerserve.model_executor.models.loader import Packer, Survey
+from ledgerserve.model_executor.models.model import Model
+from ledgerserve.model_executor.weights import TORCH_DTYPES, Checkpoint, Progress, RandomWeights, Weights
 from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.model_parts import Shard
 from ledgerserve.protocol.model_spec import ModelSpec
 
 
 class ModelSource:
-    """Checks the checkpoint when it is made, and reads the weights only in `load`."""
+    """Checks the checkpoint when it is made, and reads the weights of `spec.shard` only in `load`."""
 
     def __init__(self, config: Config, spec: ModelSpec, folder: Path) -> None:
-        self._config, self._spec, self._folder = config, spec, folder
-        weights = self._open(lambda done, total: None)
-        self._layout, self.warnings = weights.layout, weights.warnings
+        dummy = config.load_format == "dummy"
+        self._weights: Weights = RandomWeights(spec.dtype, config.random_seed or 0) if dummy else Checkpoint(folder)
+        self._spec = replace(spec, tied_head=spec.tied_head and not self._weights.has_own_head())
+        self._own = self._survey(spec.shard)
+        self.layout = (self._own if spec.shard == Shard() else self._survey(Shard())).layout
+        self.warnings = self._weights.check(self.layout)
 
     def weight_bytes(self, ops: Ops[Any, Any]) -> int:
-        shapes = self._layout.values()
-        return sum(ops.matrix_bytes(*shape) if len(shape) == 2 else 4 * math.prod(shape) for shape in shapes)
+        return self._own.bytes_on(ops)
 
-    def load(self, ops: Ops[A, M], progress: Progress) -> llama.Llama[A, M]:
-        return llama.Llama(self._spec, ops, self._open(progress))
+    def layer_bytes(self, ops: Ops[Any, Any]) -> list[int]:
+        """What each of the model's layers would take on this rank as a stage of a pipeline, with embedding or head."""
+        stages = (replace(self._spec.shard, first_layer=i, end_layer=i + 1) for i in range(self._spec.layers))
+        return [self._survey(stage).bytes_on(ops) for stage in stages]
 
-    def _open(self, progress: Progress) -> Weights:
-        spec = self._spec
-        if self._config.load_format == "dummy":
-            return RandomWeights(llama.layout(spec), spec.dtype, progress, self._config.random_seed or 0)
-        return Checkpoint(llama.layout(spec), spec.dtype, progress, self._folder)
+    def load(
+        self,
+        backend: Backend[A, M],
+        progress: Progress,
+        collectives: Collectives | None = None,
+        taps: Taps | None = None,
+    ) -> Model[A, M]:
+        packer = Packer(self._weights, backend, TORCH_DTYPES[self._spec.dtype], progress, self._own.elements)
+        try:
+            decoder = Decoder(self._spec, packer)
+        finally:
+            self._weights.unmap()
+        forward = partial(decoder.forward, backend, collectives, taps or {})
+        return Model(partial(backend.compile, forward), forward, decoder.embedding, decoder.head)
+
+    def _survey(self, shard: Shard) -> Survey:
+        survey = Survey(self._weights)
+        Decoder(replace(self._spec, shard=shard), survey)
+        return survey
+
+
+def open_model(config: Config, spec: ModelSpec, folder: Path) -> ModelSource:
+    return ModelSource(config, spec, folder)
