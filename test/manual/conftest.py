@@ -1,0 +1,19 @@
+"""Checks with outside clients and data. README.md in this folder says how to run them."""
+
+import os
+from pathlib import Path
+
+# Before the clients are imported: none of them may report to its maker.
+os.environ.update(
+    OPENAI_AGENTS_DISABLE_TRACING="1",
+    LANGSMITH_TRACING="false",
+    LANGCHAIN_TRACING_V2="false",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_DATASETS_OFFLINE="1",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--openai-schema", type=Path, help="OpenAI's OpenAPI document, in JSON or YAML")
+    parser.addoption("--fuzz-seed", default="1")
+    parser.addoption("--fuzz-examples", default="100", help="for each route")
