@@ -4,6 +4,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 FLAGS ?=
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+# The GPU code and the NIXL transport are checked against these. With their dependencies, they would bring CUDA's torch.
+CHECKED_AGAINST := triton "flashinfer-python<0.8" apache-tvm-ffi nvidia-ml-py cuda-bindings cuda-pathfinder nixl nixl-cu13
 
 BIN := .venv/bin
 BUILT_FROM := pyproject.toml setup.py $(shell find ledgerserve -path '*/csrc/*' -type f)
@@ -14,7 +16,7 @@ serve: .venv/installed
 	$(BIN)/ledgerserve serve "$(MODEL)" $(FLAGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest $(FLAGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(FLAGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -30,5 +32,6 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: $(BUILT_FROM) | $(BIN)/python
-	$(BIN)/pip install "$(TORCH)" -e ".[dev]"
+	$(BIN)/pip install "$(TORCH)" -e ".[dev]" requests tabulate einops
+	[ "$$(uname)" != Linux ] || $(BIN)/pip install --no-deps $(CHECKED_AGAINST)
 	touch .venv/installed $@

@@ -12,6 +12,7 @@ from benchmark.harness import BenchmarkError, positive, run_script, verdict
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.messages import Submit, Work
 from ledgerserve.runtime.simulate import DEFAULT_COST
+from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.scheduler import Scheduler
 from ledgerserve.simulator.executor import Clock, TimedExecutor
 from ledgerserve.simulator.world import ScriptedMailbox, turns
@@ -41,7 +42,8 @@ class SteadyState:
         self._waiting, self._ids, self._rng = waiting, itertools.count(), np.random.default_rng(0)
         clock = Clock()
         self._mailbox = ScriptedMailbox([], clock, lambda report: None)
-        self._turns = turns(self.scheduler, TimedExecutor(clock, DEFAULT_COST), self._mailbox, clock)
+        loop = StepLoop(self.scheduler, TimedExecutor(clock, DEFAULT_COST), self._mailbox, lambda: clock.now_s)
+        self._turns = turns(loop, self.scheduler, self._mailbox)
         while self.scheduler.books().pools["kv"].free > pool_tokens // 100:
             self._step(output_tokens=(1, 1))
         for _ in range(SETTLING_STEPS):

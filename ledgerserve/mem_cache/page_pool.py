@@ -1,4 +1,4 @@
-"""The free list of a pool of pages."""
+"""The free list of a pool of pages, or of state slots."""
 
 
 class PagePool:
@@ -6,6 +6,7 @@ class PagePool:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
+        self.drafted: set[int] = set()  # The pages whose lane a standalone draft model has filled.
         self._returned: list[int] = []
         self._untouched_from = 0
 
@@ -25,6 +26,17 @@ class PagePool:
 
     def give_back(self, pages: list[int]) -> None:
         self._returned += pages
+        if self.drafted:
+            self.drafted.difference_update(pages)
+
+    def resize(self, capacity: int) -> dict[int, int]:
+        """Gives the new id of each page in use that lay beyond the new end."""
+        stranded = sorted(set(range(capacity, self._untouched_from)).difference(self._returned))
+        self._returned = [page for page in self._returned if page < capacity]
+        self.capacity, self._untouched_from = capacity, min(self._untouched_from, capacity)
+        moves = dict(zip(stranded, self.take(len(stranded)), strict=True))
+        self.drafted = {moves.get(page, page) for page in self.drafted}
+        return moves
 
     def free_pages(self) -> list[int]:
         """Every free id. For audits."""

@@ -3,20 +3,38 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta
 
 from ledgerserve.protocol.errors import ConfigError
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Bytes = Annotated[int, Meta(ge=1, le=2**62)]
+Ranks = Annotated[int, Meta(ge=1, le=1024)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 
+MAX_DRAFT_DEPTH = 32
+
 MODEL, COMPUTE, MEMORY, SCHEDULING = "model", "compute", "memory", "scheduling"
+SPECULATION, PARALLELISM, TIERS, DISAGGREGATION = "speculation", "scale-out", "cache tiers", "disaggregation"
 API, OPERATIONS, ALWAYS_ON = "API", "operations", "always on (accepted for SGLang's launch scripts)"
 
 
-def setting(group: str, default: Any, help: str, *, alias: str | None = None, unit: str | None = None) -> Any:
-    """`unit` is the flag's placeholder; TOKENS and BYTES also take suffixes such as 32k or 4GiB."""
-    return field(default=default, metadata={"group": group, "help": help, "alias": alias, "unit": unit})
+def setting(group: str, default: Any, help: str, *, alias: str = "", unit: str | None = None) -> Any:
+    """`alias` lists other spellings. `unit` is the placeholder; TOKENS and BYTES take suffixes, as in 32k or 4GiB."""
+    return field(default=default, metadata={"group": group, "help": help, "aliases": alias.split(), "unit": unit})
+
+
+class KvEventsConfig(msgspec.Struct, frozen=True):
+    publisher: Literal["null", "zmq"] = "null"
+    endpoint: str = "tcp://*:5557"
+    replay_endpoint: str | None = None
+    bind: bool | None = None
+    buffer_steps: Count = 10_000
+    hwm: Count = 100_000
+    max_queue_size: Count = 100_000
+    topic: str = ""
+    format: Literal["default", "dynamo"] = "default"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,8 +73,8 @@ class Config:
         COMPUTE, False, "make output independent of load on a GPU, as it always is on the cpu back end"
     )
 
-    memory_budget: Annotated[int, Meta(ge=1, le=2**62)] | None = setting(
-        MEMORY, None, "weights + KV pool (default: the pool takes a quarter of the available memory)", unit="BYTES"
+    memory_budget: Bytes | None = setting(
+        MEMORY, None, "weights + pools (default: pools get 25% of available memory, or 90% of a GPU's)", unit="BYTES"
     )
     mem_fraction_static: Annotated[float, Meta(gt=0, le=1)] | None = setting(
         MEMORY, None, "the same budget, as a share of the available memory", unit="SHARE"
@@ -66,6 +84,9 @@ class Config:
     max_mamba_cache_size: Count | None = setting(MEMORY, None, "recurrent states, live and cached", unit="N")
     mamba_full_memory_ratio: Annotated[float, Meta(gt=0, le=1000)] | None = setting(
         MEMORY, None, "the states' memory over the KV pool's (default: 0.9)", unit="RATIO"
+    )
+    kv_cache_dtype: Literal["auto", "bfloat16", "bf16", "float16", "int16", "float32", "fp8_e4m3"] = setting(
+        MEMORY, "auto", "how KV is stored; auto is as wide as the weights"
     )
     disable_radix_cache: bool = setting(MEMORY, False, "never reuse a prefix")
 
@@ -87,6 +108,66 @@ class Config:
     schedule_low_priority_values_first: bool = setting(SCHEDULING, False, "a smaller `priority` runs first")
     schedule_aging_timeout: Seconds = setting(
         SCHEDULING, 30.0, "nothing overtakes a request that has waited this long", unit="SECONDS"
+    )
+
+    speculative_algorithm: Literal["NGRAM", "STANDALONE", "EAGLE3"] | None = setting(
+        SPECULATION, None, "what proposes tokens: earlier text, a smaller model, or a trained head"
+    )
+    speculative_draft_model_path: str | None = setting(
+        SPECULATION, None, "the smaller model or the head", alias="--speculative-draft-model", unit="MODEL"
+    )
+    speculative_num_steps: Annotated[int, Meta(ge=1, le=MAX_DRAFT_DEPTH)] | None = setting(
+        SPECULATION, None, "proposals in a step (default: adapts to acceptance and load)", unit="N"
+    )
+
+    dp_size: Ranks = setting(
+        PARALLELISM, 1, "replicas, each with its cache", alias="--dp --data-parallel-size", unit="N"
+    )
+    tp_size: Ranks = setting(
+        PARALLELISM, 1, "ranks that share each layer", alias="--tp --tensor-parallel-size", unit="N"
+    )
+    pp_size: Ranks = setting(PARALLELISM, 1, "pipeline stages", alias="--pp --pipeline-parallel-size", unit="N")
+    pp_layer_partition: str | None = setting(PARALLELISM, None, "layers in each stage (default: planned)", unit="N,N")
+    enable_dp_attention: bool = setting(PARALLELISM, False, "--dp-size counts attention groups inside the TP group")
+    attn_dp_size: Ranks = setting(
+        PARALLELISM, 1, "the same, in one flag", alias="--attention-data-parallel-size", unit="N"
+    )
+    load_balance_method: Literal[
+        "auto", "cache_aware", "round_robin", "total_requests", "total_tokens", "follow_bootstrap_room"
+    ] = setting(PARALLELISM, "auto", "which rank gets a request; auto is cache_aware")
+    nnodes: Ranks = setting(PARALLELISM, 1, "machines; each runs this command with its --node-rank", unit="N")
+    node_rank: Annotated[int, Meta(ge=0, le=1023)] = setting(PARALLELISM, 0, "node 0 serves the API", unit="N")
+    dist_init_addr: str | None = setting(
+        PARALLELISM, None, "where the nodes meet, on node 0", alias="--nccl-init-addr", unit="HOST:PORT"
+    )
+    dist_timeout: Seconds = setting(PARALLELISM, 300.0, "how long a rank may be missing or silent", unit="SECONDS")
+    kv_events_config: KvEventsConfig | None = setting(PARALLELISM, None, "publish the cache's changes", unit="JSON")
+
+    enable_hierarchical_cache: bool = setting(
+        TIERS, False, "keep the cache in host memory too", alias="--enable-hicache"
+    )
+    hicache_ratio: Annotated[float, Meta(gt=0, le=1e6)] | None = setting(
+        TIERS, None, "the host pool over the device's (default: 2, within half of the available memory)", unit="RATIO"
+    )
+    hicache_size: Annotated[float, Meta(ge=0, le=1e9)] = setting(TIERS, 0.0, "each rank's host pool instead", unit="GB")
+    hicache_storage_backend: Literal["file"] | None = setting(TIERS, None, "keep the cache on disk too")
+    hicache_storage_dir: str | None = setting(TIERS, None, "its folder (default: ~/.cache/ledgerserve/kv)", unit="DIR")
+    hicache_storage_size: Bytes | None = setting(TIERS, None, "the folder's cap (default: 16GiB)", unit="BYTES")
+
+    disaggregation_mode: Literal["null", "prefill", "decode"] = setting(DISAGGREGATION, "null", "this server's side")
+    disaggregation_bootstrap_port: Annotated[int, Meta(ge=0, le=65535)] = setting(
+        DISAGGREGATION, 8998, "on the prefill server; 0 picks a free one", unit="PORT"
+    )
+    disaggregation_transfer_backend: Literal["tcp", "nixl"] = setting(DISAGGREGATION, "tcp", "what carries the KV")
+    disaggregation_allowed_hosts: str | None = setting(
+        DISAGGREGATION, None, "the prefill hosts and networks that decode may dial (default: any)", unit="HOST,CIDR"
+    )
+    disaggregation_timeout: Seconds = setting(DISAGGREGATION, 300.0, "how long a hand-off may take", unit="SECONDS")
+    disaggregation_decode_enable_radix_cache: bool = setting(
+        DISAGGREGATION, False, "decode keeps a prefix cache, and asks only for what it lacks"
+    )
+    disaggregation_decode_enable_offload_kvcache: bool = setting(
+        DISAGGREGATION, False, "decode writes its answers to the storage tier, for prefill to reuse"
     )
 
     host: str = setting(API, "127.0.0.1", "the address to listen on", unit="HOST")
@@ -142,6 +223,29 @@ class Config:
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model_path
+
+    @property
+    def uses_radix_cache(self) -> bool:
+        off_for_decode = self.disaggregation_mode == "decode" and not self.disaggregation_decode_enable_radix_cache
+        return not (self.disable_radix_cache or off_for_decode)
+
+    @property
+    def fetches_from_storage(self) -> bool:
+        return self.hicache_storage_backend is not None and self.uses_radix_cache
+
+    @property
+    def stores_to_storage(self) -> bool:
+        wanted = self.disaggregation_mode != "decode" or self.disaggregation_decode_enable_offload_kvcache
+        return self.hicache_storage_backend is not None and wanted
+
+    @property
+    def keeps_snapshots(self) -> bool:
+        return self.uses_radix_cache or self.stores_to_storage
+
+    @property
+    def kv_events(self) -> KvEventsConfig | None:
+        """None unless they are published."""
+        return self.kv_events_config if self.kv_events_config and self.kv_events_config.publisher == "zmq" else None
 
     def chunk_tokens(self, context_length: int) -> int:
         """The most prompt tokens in one step. Each running sequence may add one more token."""

@@ -5,6 +5,9 @@ from typing import Literal
 
 import msgspec
 
+from ledgerserve.protocol.copies import CopyDone, CopyKind, Handoff
+from ledgerserve.protocol.kv_events import KvEvent
+from ledgerserve.protocol.maintenance import Job, Outcome
 from ledgerserve.protocol.sampling import Logprobs, Sampling
 
 PauseMode = Literal["abort", "retract", "in_place"]
@@ -20,6 +23,7 @@ class Work(msgspec.Struct, kw_only=True, gc=False):
     score_from: int | None = None  # Prompt tokens from this position (at least 1) on get logprobs.
     cache_salt: str = ""
     priority: int = 0
+    handoff: Handoff | None = None
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -51,14 +55,32 @@ class Resume(msgspec.Struct, tag=True):
     ticket: int
 
 
-Command = Submit | Abort | Flush | Pause | Resume
+class Resize(msgspec.Struct, tag=True):
+    """Gives the pools these sizes. Refused, with nothing changed, below the floor."""
+
+    ticket: int
+    kv_pages: int
+    state_slots: int
+
+
+class Maintain(msgspec.Struct, tag=True):
+    """Has the workers do a job. With `discard`, its success retracts all running sequences and empties the cache."""
+
+    ticket: int
+    job: Job
+    discard: bool = False
+
+
+Command = Submit | Abort | Flush | Pause | Resume | Resize | Maintain | CopyDone
 
 
 class Started(msgspec.Struct, tag=0, array_like=True, gc=False):
-    """The sequence was admitted for the first time."""
+    """The sequence was admitted for the first time, and has all of its prefix that could be had."""
 
     id: int
     cached_tokens: int
+    from_host: int = 0  # These two are parts of `cached_tokens`.
+    from_storage: int = 0
 
 
 class PromptScores(msgspec.Struct, tag=1, array_like=True, gc=False):
@@ -74,6 +96,17 @@ class Token(msgspec.Struct, tag=2, array_like=True, gc=False):
     logprobs: Logprobs | None = None
 
 
+class Acceptance(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Counts the rows that verified proposals."""
+
+    rows: int = 0
+    proposed: int = 0
+    accepted: int = 0
+
+    def plus(self, proposed: int, accepted: int) -> "Acceptance":
+        return Acceptance(self.rows + 1, self.proposed + proposed, self.accepted + accepted)
+
+
 class Finished(msgspec.Struct, tag=3, array_like=True, gc=False):
     """Every sequence's last event, sent once. With "stop", the `Token` just before it was the stop token."""
 
@@ -81,9 +114,18 @@ class Finished(msgspec.Struct, tag=3, array_like=True, gc=False):
     reason: FinishReason
     retractions: int = 0
     message: str = ""
+    acceptance: Acceptance = Acceptance()
 
 
 Event = Started | PromptScores | Token | Finished
+
+
+class Floor(msgspec.Struct, gc=False):
+    """The pools cannot shrink below any of these."""
+
+    promised_pages: int  # Held or committed.
+    largest_request_pages: int
+    state_slots: int
 
 
 class Answer(msgspec.Struct, gc=False):
@@ -91,6 +133,8 @@ class Answer(msgspec.Struct, gc=False):
 
     ticket: int
     refusal: str | None = None
+    floor: Floor | None = None  # For `Resize` and `Maintain`,
+    outcome: Outcome | None = None  # and this too if the workers were asked.
 
 
 class PoolBooks(msgspec.Struct, gc=False):
@@ -104,7 +148,7 @@ class PoolBooks(msgspec.Struct, gc=False):
 
 
 class Books(msgspec.Struct, gc=False):
-    """One rank of `GET /ledger`. The `kv` pool is counted in tokens."""
+    """One rank of `GET /ledger`. `kv` and `host` are counted in tokens, `state` and `host_state` in slots."""
 
     dp_rank: int
     running: int
@@ -124,6 +168,10 @@ class Report(msgspec.Struct, tag=True, gc=False):
     computed_tokens: int  # Since the start.
     waiting_tokens: int
     paused: bool
+    acceptance: Acceptance = Acceptance()  # Since the start.
+    copying: dict[CopyKind, int] = {}  # The copies in flight.
+    copied: list[CopyDone] = []  # Those that have ended, unless they were cancelled.
+    kv_events: list[KvEvent] = []
 
 
 class WorkerInfo(msgspec.Struct, kw_only=True):

@@ -17,7 +17,7 @@ from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 
 _FIELDS = {field.name: field for field in dataclasses.fields(Config)}
-_ALIASES = {f.metadata["alias"][2:]: name for name, f in _FIELDS.items() if f.metadata["alias"]}
+_ALIASES = {alias[2:].replace("-", "_"): name for name, f in _FIELDS.items() for alias in f.metadata["aliases"]}
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
@@ -46,13 +46,17 @@ def add_settings(parser: Parser, names: Collection[str] = tuple(_FIELDS)) -> Non
         about = field.metadata
         if about["group"] not in groups:
             groups[about["group"]] = parser.add_argument_group(about["group"])
-        options: dict[str, Any] = {"dest": field.name, "default": argparse.SUPPRESS, "help": about["help"]}
+        options: dict[str, Any] = {
+            "dest": field.name,
+            "default": argparse.SUPPRESS,
+            "help": about["help"].replace("%", "%%"),
+        }
         if field.type is bool:
             options["action"] = "store_true"
         else:
             options["metavar"] = about["unit"] or "{" + ",".join(_choices(field.type)) + "}"
             options["help"] += f" (default: {field.default})" if field.default else ""
-        groups[about["group"]].add_argument(_flag(field.name), *filter(None, [about["alias"]]), **options)
+        groups[about["group"]].add_argument(_flag(field.name), *about["aliases"], **options)
 
 
 def add_model(parser: Parser) -> None:

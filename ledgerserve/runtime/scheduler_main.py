@@ -56,8 +56,9 @@ def main(address: str) -> None:
         cost = measure_step_cost(
             worker, max_tokens=max_tokens, chunk_tokens=config.chunk_tokens(context), page_size=config.page_size
         )
-    scheduler = Scheduler(config, worker.info.kv_pages, context, cost)
-    loop = StepLoop(scheduler, worker, ChannelMailbox(channel, worker.grammars.compile), time.monotonic)
+    scheduler = Scheduler(config, worker.info.kv_pages, context, cost, state_slots=worker.info.state_slots)
+    mailbox = ChannelMailbox(channel, worker.grammars.compile)
+    loop = StepLoop(scheduler, worker, mailbox, time.monotonic, worker.info.steps_in_flight)
     gc.freeze()  # A full collection would otherwise walk all of torch's objects in the middle of a step.
     channel.send(Ready(worker.info, scheduler.books()))
     while True:

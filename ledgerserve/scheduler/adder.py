@@ -1,13 +1,15 @@
 """Admission: which waiting requests start, and what they are promised."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from ledgerserve.mem_cache.ledger import Ledger
 from ledgerserve.mem_cache.radix_tree import Match
+from ledgerserve.protocol.step import StateCopy
 from ledgerserve.scheduler.request import Request, Run
+from ledgerserve.scheduler.snapshots import snapshot_positions
 from ledgerserve.scheduler.waiting import WaitingQueue
 
-DECODE_HEADROOM_TOKENS = 64
+DECODE_HEADROOM_TOKENS = 64  # It covers the deepest lookahead of a draft too.
 # A pass looks past at most this many requests that wait for a shared prefix, so that its cost is bounded.
 MAX_SKIPPED = 32
 
@@ -30,30 +32,26 @@ PROMISES: dict[str, Promise] = {"ledger": promise_prompt, "strict": promise_ever
 class PrefillAdder:
     """Made for one pass. It asks the ledger each time, and so has no figure of its own that could go stale."""
 
-    def __init__(self, ledger: Ledger, promise: Promise, prefilling: Iterable[Run], chunk_tokens: int) -> None:
-        self._ledger, self._promise, self._chunk_tokens = ledger, promise, chunk_tokens
+    def __init__(
+        self, ledger: Ledger, promise: Promise, prefilling: Iterable[Run], chunk_tokens: int, *, use_cache: bool
+    ) -> None:
+        self._ledger, self._promise, self._chunk_tokens, self._use_cache = ledger, promise, chunk_tokens, use_cache
         self._prefilling = list(prefilling)
+        self.restores: list[StateCopy] = []  # From the snapshot of each hit to the sequence's own slot.
         self.waiting_for: str | None = None  # Why the first request that it left was left.
 
-    def admit(self, queue: WaitingQueue, free_slots: list[int], now_s: float, *, use_cache: bool) -> list[Run]:
+    def admit(self, queue: WaitingQueue, free_slots: list[int], now_s: float) -> Iterator[Run]:
         """Admits in the queue's order, until one does not fit. Takes their slots out of `free_slots`."""
         ledger = self._ledger
-
-        def reusable(request: Request) -> int:
-            return request.reusable_tokens if use_cache else 0
-
-        def match(request: Request) -> Match:
-            return ledger.match(request.tokens, request.salt, reusable(request))
-
-        admitted: list[Run] = []
         skipped = 0
-        for request in queue.in_order(now_s, lambda request: match(request).depth):
+        for request in queue.in_order(now_s, lambda request: ledger.tree.resumable(self._match(request)).depth):
             if not free_slots:
                 self._note("slots: --max-running-requests are running")
                 break
-            prefix = match(request)
+            match = self._match(request)
+            prefix = ledger.tree.resumable(match)
             cached = prefix.depth * ledger.page_size
-            if cached + ledger.page_size <= reusable(request) and self._is_being_computed(request, cached):
+            if any(self._will_extend(run, request, cached) for run in self._prefilling):
                 self._note("prefix: a running request is computing the next request's prefix")
                 skipped += 1
                 if skipped == MAX_SKIPPED or queue.is_overdue(request, now_s):
@@ -62,37 +60,57 @@ class PrefillAdder:
             commit = ledger.pages_for(self._promise(request, cached))
             if not self._has_room(prefix, commit) or not self._has_turn(len(request.tokens) - cached):
                 break
-            lease = ledger.admit(request.id, request.salt, prefix, commit)
-            run = Run(request, free_slots.pop(), lease, len(request.tokens), computed=cached, scheduled=cached)
-            self._prefilling.append(run)
-            admitted.append(run)
-        return admitted
+            yield self._start(request, free_slots.pop(), prefix, commit, match.depth)
 
-    def _is_being_computed(self, request: Request, cached: int) -> bool:
-        """Whether the page after the `cached` tokens will enter the cache without this request's help."""
+    def _start(self, request: Request, slot: int, prefix: Match, commit: int, matched_pages: int) -> Run:
+        ledger, snapshot = self._ledger, prefix.node.state
+        cached = prefix.depth * ledger.page_size
+        lease = ledger.admit(request.id, request.salt, prefix, commit, live_state=ledger.recurrent)
+        run = Run(request, slot, lease, len(request.tokens), computed=cached, scheduled=cached, cached=cached)
+        if lease.state is not None:
+            # The snapshot needs no pin: whoever gets its slot next writes it after this copy. It may be this very run.
+            if snapshot is not None and snapshot != lease.state:
+                self.restores.append(StateCopy(snapshot, lease.state))
+            run.stops = snapshot_positions(request, matched_pages, self._prefilling, ledger.page_size)
+        self._prefilling.append(run)
+        return run
+
+    def _reusable(self, request: Request) -> int:
+        return request.prefix_limit(self._ledger.page_size) if self._use_cache else 0
+
+    def _match(self, request: Request) -> Match:
+        return self._ledger.match(request.tokens, request.salt, self._reusable(request))
+
+    def _will_extend(self, run: Run, request: Request, cached: int) -> bool:
+        """Whether `run` is about to give the cache a longer prefix of the request than the `cached` tokens."""
         end = cached + self._ledger.page_size
-        page = request.tokens[cached:end]
-        return any(
-            run.computed < end <= run.prefill_end
-            and run.request.tokens[cached:end] == page
+        if self._ledger.recurrent:
+            end = next((stop for stop in run.stops if stop > max(cached, run.computed)), 0)
+        return (
+            run.computed < end <= min(run.prefill_end, self._reusable(request))
+            and run.request.tokens[cached:end] == request.tokens[cached:end]
             and run.request.salt == request.salt
             and run.request.tokens[:cached] == request.tokens[:cached]
-            for run in self._prefilling
         )
 
     def _has_room(self, prefix: Match, commit: int) -> bool:
+        """In every pool, before anything is taken from one."""
         price, available = self._ledger.price(prefix, commit), self._ledger.available
         if price > available:
             size = self._ledger.page_size
             self._note(f"kv: the next request needs {price * size} tokens, {available * size} are available")
-        return price <= available
+            return False
+        if self._ledger.recurrent and not self._ledger.available_states:
+            self._note(f"state: the next request needs a slot, and all {self._ledger.states.capacity} are held")
+            return False
+        return True
 
     def _has_turn(self, uncached: int) -> bool:
         """Whether it would be computed at once. If not, it waits in the queue, where it ties up no memory.
 
         With the step already full, that takes being much shorter than the prompts under way: see `share_budget`.
         """
-        backlog = [tokens for run in self._prefilling if (tokens := run.unscheduled_prompt)]
+        backlog = [tokens for run in self._prefilling if not run.loading and (tokens := run.unscheduled_prompt)]
         if sum(backlog) < self._chunk_tokens or 2 * uncached <= min(backlog):
             return True
         self._note(f"compute: {sum(backlog)} prompt tokens are ahead of the next request")
@@ -102,20 +120,20 @@ class PrefillAdder:
         self.waiting_for = self.waiting_for or reason
 
 
-def share_budget(prefilling: list[Run], budget: int) -> dict[Run, int]:
+def share_budget(wanted: dict[Run, int], budget: int) -> dict[Run, int]:
     """Splits a step's prompt tokens: half in the order of admission, and half to the shortest remainders.
 
     So a short prompt does not wait out a long one, a long one is never starved, and equal ones run one by one.
     """
     chunks: dict[Run, int] = {}
 
-    def spend(order: list[Run], tokens: int) -> int:
+    def spend(order: Iterable[Run], tokens: int) -> int:
         for run in order:
-            if count := min(tokens, run.unscheduled_prompt - chunks.get(run, 0)):
+            if count := min(tokens, wanted[run] - chunks.get(run, 0)):
                 chunks[run] = chunks.get(run, 0) + count
                 tokens -= count
         return tokens
 
-    unspent = spend(prefilling, budget - budget // 2)
-    spend(sorted(prefilling, key=lambda run: run.unscheduled_prompt), budget // 2 + unspent)
+    unspent = spend(wanted, budget - budget // 2)
+    spend(sorted(wanted, key=lambda run: run.unscheduled_prompt), budget // 2 + unspent)
     return chunks

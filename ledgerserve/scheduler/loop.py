@@ -4,8 +4,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
+from ledgerserve.protocol.copies import Copier
+from ledgerserve.protocol.maintenance import Maintainer
 from ledgerserve.protocol.messages import Command, Report
 from ledgerserve.protocol.step import Executor, PendingStep
+from ledgerserve.scheduler.control import Control
 from ledgerserve.scheduler.scheduler import Scheduler
 
 
@@ -17,13 +20,21 @@ class Mailbox(Protocol):
 
 
 class StepLoop:
-    """`depth` is the number of steps in flight: 1 is synchronous, 2 plans a step while the last one runs."""
+    """`depth` is the number of steps in flight: 1 is synchronous, 2 overlaps, and more fills a pipeline."""
 
     def __init__(
-        self, scheduler: Scheduler, executor: Executor, mailbox: Mailbox, clock: Callable[[], float], depth: int = 1
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        mailbox: Mailbox,
+        clock: Callable[[], float],
+        depth: int = 1,
+        *,
+        copier: Copier | None = None,
+        maintainer: Maintainer | None = None,
     ) -> None:
         self._scheduler, self._executor, self._mailbox, self._clock = scheduler, executor, mailbox, clock
-        self._depth = depth
+        self._depth, self._copier, self._control = depth, copier, Control(scheduler, maintainer)
         self._in_flight: deque[PendingStep] = deque()
         self.idle = True
 
@@ -32,15 +43,31 @@ class StepLoop:
         commands = self._mailbox.drain(block=self.idle)
         now_s = self._clock()
         for command in commands:
-            scheduler.apply(command, now_s)
+            self._control.apply(command, now_s)
+        self._control.run_jobs()
         plan = scheduler.plan(now_s)
-        if commands or scheduler.has_news:
-            self._mailbox.send(scheduler.report())  # Admissions and answers need not wait for a long step.
+        if commands or scheduler.has_news or self._control.has_news:
+            self._report()  # Admissions and answers need not wait for a long step.
         if slots := scheduler.take_vacated():
             self._executor.vacate(slots)
+        if plan is None or not plan.restores:
+            self._start_copies()  # Beside the step, unless they may need a state that it puts in place.
         if plan is not None:
             self._in_flight.append(self._executor.launch(plan))
+            self._start_copies()
         self.idle = not self._in_flight
         if self._in_flight and (plan is None or len(self._in_flight) == self._depth):
             scheduler.commit(self._in_flight.popleft().wait())
-            self._mailbox.send(scheduler.report())
+            self._report()
+
+    def _report(self) -> None:
+        self._mailbox.send(self._scheduler.report(self._control.take_answers()))
+
+    def _start_copies(self) -> None:
+        transfers = self._scheduler.transfers
+        while transfers.unstarted or transfers.cancelled:
+            assert self._copier is not None
+            if transfers.unstarted:
+                self._copier.start(transfers.unstarted.pop(0))
+            else:
+                self._copier.cancel(transfers.cancelled.pop())

@@ -32,11 +32,11 @@ class StepCost:
 
 
 def measure_step_cost(executor: Executor, *, max_tokens: int, chunk_tokens: int, page_size: int) -> StepCost:
-    """Times five steps on slot 0 and the first pages, before any request has them."""
+    """Times five steps on slot 0, state 0 and the first pages, before any request has them."""
     context = min(max_tokens, PROBE_CONTEXT_TOKENS)
     large = max(min(PROBE_CHUNK_TOKENS, chunk_tokens, context // 2), 1)
     small = max(large // 4, 1)
-    join = Join(0, [0] * context, context, Sampling(), score_from=context)
+    join = Join(0, [0] * context, context, Sampling(), score_from=context, state=0)
     pages = PageRun(0, 0, list(range(-(-context // page_size))))
     executor.launch(StepPlan([join], [pages], [0], [0], [large], [False])).wait()
 

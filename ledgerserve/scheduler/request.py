@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ledgerserve.mem_cache.ledger import Lease
-from ledgerserve.mem_cache.radix_tree import Tokens
-from ledgerserve.protocol.messages import Submit
+from ledgerserve.mem_cache.node import Tokens
+from ledgerserve.protocol.copies import CopyKind, Handoff
+from ledgerserve.protocol.messages import Acceptance, Submit
 from ledgerserve.protocol.sampling import Sampling
 
 
@@ -26,7 +27,11 @@ class Request:
     limit: int  # Prompt + output limit.
     span: int  # The most tokens that it will compute. Its last output token is never fed back.
     score_from: int  # The next prompt position that is owed a logprob; `prompt_len` if none is.
+    handoff: Handoff | None  # Until it is done with. On the prefill side, `first_page` is the next page to send.
     retractions: int = 0
+    acceptance: Acceptance = field(default_factory=Acceptance)
+    avoids_tiers: bool = False  # A load failed.
+    started: bool = False
     finished: bool = False
     run: Run | None = None
 
@@ -47,12 +52,21 @@ class Request:
             limit=limit,
             span=max(limit - 1, prompt_len),
             score_from=prompt_len if work.score_from is None else min(work.score_from, prompt_len),
+            handoff=work.handoff,
         )
 
     @property
     def reusable_tokens(self) -> int:
         """How much may come from the cache, which holds no logits: those are needed to score, and to sample."""
         return (self.score_from if self.score_from < self.prompt_len else len(self.tokens)) - 1
+
+    def prefix_limit(self, page_size: int) -> int:
+        barrier = self.barrier(page_size)
+        return self.reusable_tokens if barrier is None else min(self.reusable_tokens, barrier)
+
+    def barrier(self, page_size: int) -> int | None:
+        """On the prefill side: where it must stop until decode has all that it asked for. A state cannot rewind."""
+        return self.handoff.end_page * page_size if self.handoff and self.handoff.asked else None
 
 
 @dataclass(slots=True, eq=False)
@@ -65,11 +79,38 @@ class Run:
     prefill_end: int  # The tokens known at admission. Beyond them, each step samples the next one's input.
     computed: int  # Confirmed by a finished step.
     scheduled: int  # Handed to a step, finished or not.
+    cached: int  # How much of the prompt it did not have to compute.
+    draft_computed: int = 0  # A standalone draft model's own cursor.
+    stops: list[int] = field(default_factory=list)  # Where a chunk must end, for a snapshot of the state. Ascending.
+    rolling: int | None = None  # The depth of the snapshot that decoding moves along.
+    sources: list[CopyKind] = field(default_factory=list)  # Where it has yet to look for more of its prefix.
+    from_host: int = 0
+    from_storage: int = 0
+    loading: bool = False
+    copies: int = 0  # In flight. Like a step, each keeps the lease from being released.
+    saved: bool = False  # The tiers have been offered what it computed.
     mapped: int = 0  # The tokens that the worker's copy of the page table covers.
     last_step: int = -1  # The last step that it was put in; -1 before it has joined the worker.
-    stopped: bool = False  # It gets no more steps, and is released when its last one ends.
+    stopped: bool = False  # It gets no more steps, and is released when its last step and copy have ended.
     failed: bool = False  # Nothing beyond `computed` can be trusted.
 
     @property
     def unscheduled_prompt(self) -> int:
         return max(self.prefill_end - self.scheduled, 0)
+
+    @property
+    def confirmed(self) -> int:
+        """After a finish, steps in flight compute tokens that never became part of the request."""
+        return min(self.computed, len(self.request.tokens))
+
+    @property
+    def decode_end(self) -> int:
+        """Where its next decode row ends. It has several tokens if a recurrent state lags behind accepted proposals."""
+        return max(len(self.request.tokens), self.scheduled + 1)
+
+    def longest_chunk(self, page_size: int) -> int:
+        if self.loading:
+            return 0
+        end = next((stop for stop in self.stops if stop > self.scheduled), self.prefill_end)
+        barrier = self.request.barrier(page_size)
+        return max((end if barrier is None else min(end, barrier)) - self.scheduled, 0)

@@ -5,17 +5,29 @@ import sys
 from collections import Counter
 from functools import partial
 
-from ledgerserve.protocol.messages import Abort, Command, Finished, Pause, PromptScores, Report, Started, Submit, Token
+from ledgerserve.protocol.copies import CopyDone
+from ledgerserve.protocol.messages import (
+    Abort,
+    Command,
+    Finished,
+    Maintain,
+    Pause,
+    PromptScores,
+    Report,
+    Started,
+    Submit,
+    Token,
+)
 from ledgerserve.scheduler.adder import promise_prompt
 from ledgerserve.scheduler.request import Request
 from ledgerserve.scheduler.scheduler import Scheduler
-from ledgerserve.simulator.audit import Auditor
-from ledgerserve.simulator.executor import CheckingExecutor, Clock
-from ledgerserve.simulator.scenario import COST, Scenario, make_scenario, right_output
+from ledgerserve.simulator.model import right_output
+from ledgerserve.simulator.scenario import Scenario, make_scenario
+from ledgerserve.simulator.testbed import Pools, Testbed
 from ledgerserve.simulator.violation import require
-from ledgerserve.simulator.world import ScriptedMailbox, turns
+from ledgerserve.simulator.world import turns
 
-MAX_TURNS = 50_000  # Over ten times what the largest scenario needs.
+MAX_TURNS = 20_000  # Several times what the largest scenario needs.
 
 
 def run_seed(seed: int) -> Counter[str]:
@@ -30,28 +42,23 @@ def run_seed(seed: int) -> Counter[str]:
 
 
 def _run(scenario: Scenario, rng: random.Random) -> Counter[str]:
-    config, clock = scenario.config, Clock()
-    scheduler = Scheduler(config, scenario.pages, scenario.capacity, COST)
+    config, clients = scenario.config, _Clients(scenario)
+    pools = Pools(scenario.pages, scenario.states, scenario.host_pages, scenario.host_states)
+    bench = Testbed(config, pools, scenario.works, scenario.script, clients.hear, rng, depth=scenario.depth)
+    scheduler, clock, mailbox = bench.scheduler, bench.clock, bench.mailbox
     if config.admission == "ledger":
         scheduler.promise = partial(promise_prompt, headroom_tokens=scenario.headroom_tokens)
-    executor = CheckingExecutor(clock, COST, pages=scenario.pages, page_size=config.page_size, rng=rng)
-    auditor, clients = Auditor(scheduler, config.max_running_requests), _Clients(scenario)
     fairness = _Fairness(scheduler, scenario, clients.seen)
-    executor.failure_rate = scenario.failure_rate
-    mailbox = ScriptedMailbox(scenario.script, clock, clients.hear)
-    for turn in turns(scheduler, executor, mailbox, clock, scenario.depth):
-        auditor.check(executor.pages_in_use())
+    for turn in turns(bench.loop, scheduler, mailbox):
+        bench.check()
         fairness.check(mailbox.delivered, clock.now_s)
         require(turn < MAX_TURNS, "the loop turns, but requests do not end")
-        if clock.now_s >= scenario.calm_from_s:
-            executor.failure_rate = 0
-        elif rng.random() < scenario.abort_rate * (10 if scheduler.draining else 1):
+        failure_rate = scenario.failure_rate if (stormy := clock.now_s < scenario.calm_from_s) else 0
+        bench.executor.failure_rate, bench.copier.failure_rate = failure_rate, 4 * failure_rate
+        if stormy and rng.random() < min(scenario.abort_rate * (10 if scheduler.draining else 1), 0.5):
             mailbox.injected.append(clients.abort_one(scheduler, rng))
-    clients.check_all_ended()
-    ledger = scheduler.ledger
-    require(ledger.held == ledger.committed == 0 and not executor.slots, "something is still held at the end")
-    ledger.flush()
-    require(sorted(ledger.pool.free_pages()) == list(range(scenario.pages)), "not every page came back")
+    clients.check_all_ended(bench.copier.sent)
+    bench.check_all_returned()
     return clients.seen + Counter(steps=scheduler.report().steps)
 
 
@@ -64,9 +71,11 @@ class _Clients:
         commands = [command for _, command in scenario.script]
         self._outputs: dict[int, list[int]] = {id: [] for id in range(len(scenario.works))}  # Of the open ones.
         self._scores: dict[int, list[float]] = {}  # Of the started ones.
-        self._tickets = {command.ticket for command in commands if not isinstance(command, Submit | Abort)}
+        self._tickets = {command.ticket for command in commands if not isinstance(command, Submit | Abort | CopyDone)}
         aborts_all = any(isinstance(command, Pause) and command.mode == "abort" for command in commands)
         self._abortable = set(self._outputs if aborts_all else ())
+        self._completed: list[int] = []
+        self._capacity = self._earlier_capacity = scenario.pages * scenario.config.page_size
 
     def abort_one(self, scheduler: Scheduler, rng: random.Random) -> Abort:
         """Picks a state first, so that the brief ones are hit as often as the long ones."""
@@ -79,6 +88,9 @@ class _Clients:
         return Abort(id)
 
     def hear(self, report: Report) -> None:
+        self._earlier_capacity, self._capacity = self._capacity, report.books.pools["kv"].capacity
+        self.seen["shrinks"] += self._capacity < self._earlier_capacity and report.books.running > 0
+        self.seen.update(f"{done.kind} {'failed' if done.error else 'done'}" for done in report.copied)
         for answer in report.answers:
             require(answer.ticket in self._tickets, "a command was answered twice")
             self._tickets.remove(answer.ticket)
@@ -89,6 +101,9 @@ class _Clients:
                     require(event.id not in self._scores, f"sequence {event.id} started twice")
                     self._scores[event.id] = []
                     self.seen["cache hits"] += event.cached_tokens > 0
+                    self.seen["state hits"] += event.cached_tokens > 0 and self._scenario.states > 0
+                    self.seen["host hits"] += event.from_host > 0
+                    self.seen["storage hits"] += event.from_storage > 0
                 case PromptScores():
                     self._scores[event.id] += [logprobs.logprob for logprobs in event.logprobs]
                 case Token():
@@ -96,20 +111,26 @@ class _Clients:
                 case Finished():
                     self._check_end(event)
 
-    def check_all_ended(self) -> None:
+    def check_all_ended(self, sent: dict[int, int]) -> None:
         require(not self._outputs and not self._tickets, "a request never ended, or a command got no answer")
+        for id in self._completed:
+            handoff = self._scenario.works[id].handoff
+            require(not (handoff and handoff.asked) or sent.get(id) == handoff.end_page, "a hand-off was left undone")
 
     def _check_end(self, event: Finished) -> None:
         work, output = self._scenario.works[event.id], self._outputs.pop(event.id)
         right = right_output(work)
         self.seen[f"ended by {event.reason}"] += 1
+        self.seen["accepted proposals"] += event.acceptance.accepted
+        self.seen["rejected proposals"] += event.acceptance.proposed - event.acceptance.accepted
         require(output == right[: len(output)], f"sequence {event.id} got other tokens than it would alone")
         if event.reason == "abort":
             require(event.id in self._abortable, f"sequence {event.id} was aborted unasked")
         elif event.reason == "error":
-            too_large = len(work.tokens) + work.max_new_tokens > self._scenario.capacity
+            too_large = len(work.tokens) + work.max_new_tokens > self._earlier_capacity
             require(too_large or event.message == "injected", f"sequence {event.id} failed: {event.message}")
         else:
+            self._completed.append(event.id)
             stopped = bool(right) and right[-1] in work.sampling.stop_token_ids
             require(output == right and stopped == (event.reason == "stop"), f"sequence {event.id} ended wrongly")
             owed = [-position for position in range(work.score_from or len(work.tokens), len(work.tokens))]
@@ -123,12 +144,15 @@ class _Fairness:
         self._scheduler, self._config, self._seen = scheduler, scenario.config, seen
         self._running: dict[Request, int] = {}  # With their retractions so far.
         self._overdue: set[Request] = set()
+        self._was_settling = False
 
     def check(self, commands: list[Command], now_s: float) -> None:
         scheduler = self._scheduler
         running = {run.request: run.request.retractions for run in scheduler.running}
         retracted = [request for request, before in self._running.items() if request.retractions > before]
-        if retracted and not any(isinstance(command, Pause) for command in commands):
+        ordered = self._was_settling or any(isinstance(command, Pause | Maintain) for command in commands)
+        self._was_settling = scheduler.settling
+        if retracted and not ordered:
             self._seen["retractions"] += len(retracted)
             require(self._config.admission != "strict", "strict admission retracted a request")
             oldest = min(self._running | running, key=lambda request: request.age_rank)
@@ -146,6 +170,8 @@ def _state(request: Request) -> str:
         return "retracted" if request.retractions else "queued"
     if run.stopped:
         return "draining"
+    if run.copies:
+        return "under a copy"
     if run.computed >= run.prefill_end:
         return "decoding"
     return "between chunks" if run.unscheduled_prompt else "in its last chunk"

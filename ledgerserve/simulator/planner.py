@@ -8,6 +8,7 @@ import numpy as np
 
 from ledgerserve.protocol.messages import Command, Finished, Report, Started, Submit, Token, Work
 from ledgerserve.protocol.traces import BLOCK_TOKENS, TraceRequest
+from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.pacing import StepCost
 from ledgerserve.scheduler.scheduler import Scheduler
 from ledgerserve.simulator.audit import Auditor
@@ -44,10 +45,12 @@ def replay(
     """`ended` is called for each request that ends."""
     clock = Clock()
     tally = _Tally(trace, clock, ended)
-    for turn in turns(scheduler, TimedExecutor(clock, cost), ScriptedMailbox(_script(trace), clock, tally.hear), clock):
+    mailbox = ScriptedMailbox(_script(trace), clock, tally.hear)
+    loop = StepLoop(scheduler, TimedExecutor(clock, cost), mailbox, lambda: clock.now_s)
+    for turn in turns(loop, scheduler, mailbox):
         if turn % AUDIT_EVERY_TURNS == 0:
-            auditor.check([])
-    auditor.check([])
+            auditor.check()
+    auditor.check()
     return tally.forecast(scheduler.report())
 
 

@@ -3,21 +3,24 @@
 import itertools
 import random
 from dataclasses import dataclass
+from typing import Any
 
-from ledgerserve.protocol.config import Config
-from ledgerserve.protocol.messages import Command, Flush, Pause, Resume, Submit, Work
+from ledgerserve.protocol.config import Config, KvEventsConfig
+from ledgerserve.protocol.copies import Handoff
+from ledgerserve.protocol.maintenance import LoadWeights
+from ledgerserve.protocol.messages import Command, Flush, Maintain, Pause, Resize, Resume, Submit, Work
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.scheduler.adder import DECODE_HEADROOM_TOKENS
-from ledgerserve.scheduler.pacing import StepCost
-from ledgerserve.simulator.executor import VOCAB_SIZE, extend_kv, sample
-
-COST = StepCost(per_step=1.0, per_token=0.05, per_context_token=0.001, per_pair=0.0001)
+from ledgerserve.simulator.model import VOCAB_SIZE, right_output
 
 
 @dataclass(frozen=True)
 class Scenario:
     config: Config
     pages: int
+    states: int
+    host_pages: int
+    host_states: int
     depth: int
     headroom_tokens: int  # Mostly less than the server's, so that short answers already cause retractions.
     abort_rate: float  # These two are chances in each turn.
@@ -26,37 +29,30 @@ class Scenario:
     works: list[Work]  # By id.
     script: list[tuple[float, Command]]
 
-    @property
-    def capacity(self) -> int:
-        return self.pages * self.config.page_size
-
 
 def make_scenario(rng: random.Random) -> Scenario:
-    page_size, cached = rng.choice([1, 2, 3, 4, 8, 16]), rng.random() < 0.9
-    config = Config(
-        page_size=page_size,
-        chunked_prefill_size=rng.choice([-1, 3, 7, 16, 32, 64]) if rng.random() < 0.95 else 1,
-        max_running_requests=rng.choice([1, 2, 4, 8, 32, 32]),
-        admission=rng.choice(["ledger", "ledger", "ledger", "strict"]),
-        schedule_policy="lpm" if cached and rng.random() < 0.4 else "fcfs",
-        schedule_aging_timeout=rng.choice([5.0, 50.0, 1e6]),
-        disable_radix_cache=not cached,
-        target_itl_ms=rng.choice([None, None, 2000.0]),
-    )
-    pages = max(rng.choice([20, 48, 64, 100, 240]) // page_size, 1)
+    config = _make_config(rng)
+    pages = max(rng.choice([20, 48, 64, 100, 240]) // config.page_size, 1)
+    states = rng.choice([1, 2, 4, 4, 8, 40]) if rng.random() < 0.4 else 0
+    tiered = config.uses_radix_cache and rng.random() < 0.3
     works: list[Work] = []
     for _ in range(rng.randint(4, 20)):
-        works.append(_make_work(rng, works, pages * page_size))
+        works.append(_make_work(rng, works, pages * config.page_size))
+    for work in works if config.disaggregation_mode != "null" else ():
+        _hand_off(rng, work, config)
     span_s = rng.choice([1, 10, 50, 200])
     arrivals = sorted(rng.uniform(0, span_s) for _ in works)
     calm_from_s = span_s + rng.choice([10, 100, 300])
     script: list[tuple[float, Command]] = [(at, Submit(id, works[id])) for id, at in enumerate(arrivals)]
-    script += _make_faults(rng, calm_from_s)
+    script += _make_faults(rng, calm_from_s, pages, states)
     script.sort(key=lambda entry: entry[0])
     return Scenario(
         config=config,
         pages=pages,
-        depth=rng.choice([1, 2, 2, 4]),
+        states=states,
+        host_pages=max(round(pages * rng.choice([0.5, 2, 4])), 1) * tiered,
+        host_states=states * rng.choice([1, 4]) * tiered,
+        depth=max(rng.choice([1, 2, 2, 4]), config.pp_size),
         headroom_tokens=rng.choice([0, 0, 1, 4, DECODE_HEADROOM_TOKENS]),
         abort_rate=rng.choice([0, 0.03, 0.15]),
         failure_rate=rng.choice([0, 0, 0.01, 0.05]),
@@ -66,15 +62,37 @@ def make_scenario(rng: random.Random) -> Scenario:
     )
 
 
-def right_output(work: Work) -> list[int]:
-    """What the fake model says with no scheduler, no cache and no company."""
-    tokens, kv = list(work.tokens), list[int]()
-    for _ in range(work.max_new_tokens):
-        extend_kv(kv, tokens, work.sampling)
-        tokens.append(sample(kv[-1], work.sampling))
-        if tokens[-1] in work.sampling.stop_token_ids:
-            break
-    return tokens[len(work.tokens) :]
+def _make_config(rng: random.Random) -> Config:
+    settings: dict[str, Any] = {}
+    if rng.random() < 0.35:
+        settings["speculative_algorithm"] = algorithm = rng.choice(["NGRAM", "STANDALONE", "STANDALONE"])
+        settings["speculative_draft_model_path"] = "draft" if algorithm == "STANDALONE" else None
+        settings["speculative_num_steps"] = rng.choice([None, 1, 3, 9])
+    elif rng.random() < 0.2:
+        settings["pp_size"] = rng.choice([2, 3])
+    if rng.random() < 0.1:
+        settings["disable_radix_cache"] = True
+    else:
+        if rng.random() < 0.3:
+            settings["kv_events_config"] = KvEventsConfig("zmq", format=rng.choice(["default", "dynamo"]))
+        if rng.random() < 0.25:
+            settings["hicache_storage_backend"] = "file"
+        if rng.random() < 0.25:
+            settings["disaggregation_mode"] = rng.choice(["prefill", "decode"])
+    if settings.get("disaggregation_mode") == "decode":
+        settings["disaggregation_decode_enable_radix_cache"] = rng.random() < 0.5
+        settings["disaggregation_decode_enable_offload_kvcache"] = "hicache_storage_backend" in settings
+    elif "disable_radix_cache" not in settings and rng.random() < 0.4:
+        settings["schedule_policy"] = "lpm"
+    return Config(
+        page_size=rng.choice([1, 2, 3, 4, 8, 16]),
+        chunked_prefill_size=rng.choice([-1, 3, 7, 16, 32, 64]) if rng.random() < 0.95 else 1,
+        max_running_requests=rng.choice([1, 2, 4, 8, 32, 32]),
+        admission=rng.choice(["ledger", "ledger", "ledger", "strict"]),
+        schedule_aging_timeout=rng.choice([5.0, 50.0, 1e6]),
+        target_itl_ms=rng.choice([None, None, 2000.0]),
+        **settings,
+    )
 
 
 def _make_work(rng: random.Random, earlier: list[Work], capacity: int) -> Work:
@@ -89,19 +107,28 @@ def _make_work(rng: random.Random, earlier: list[Work], capacity: int) -> Work:
     del tokens[capacity:]
     room, kind = capacity - len(tokens), rng.random()
     wanted = rng.choice([0, 1, rng.randint(2, 12), rng.randint(2, 30), rng.randint(20, 40), rng.randint(2, 90)])
-    salt = rng.choice([0, 0, 0, 1])
     stops = frozenset([0] if rng.random() < 0.2 else [])
     return Work(
         tokens=tokens,
         max_new_tokens=room + 1 if kind < 0.02 else room if kind < 0.05 else min(wanted, room),
-        sampling=Sampling(seed=rng.choice([0, 0, 1, 2]), choice=salt, stop_token_ids=stops),
+        sampling=Sampling(seed=rng.choice([0, 0, 1, 2]), stop_token_ids=stops),
         score_from=rng.randint(1, len(tokens)) if rng.random() < 0.15 else None,
-        cache_salt=str(salt),
+        cache_salt=rng.choice(["", "", "", "1"]),
         priority=rng.choice([0, 0, 0, 1, -1]),
     )
 
 
-def _make_faults(rng: random.Random, calm_from_s: float) -> list[tuple[float, Command]]:
+def _hand_off(rng: random.Random, work: Work, config: Config) -> None:
+    if config.disaggregation_mode == "decode":
+        work.handoff = Handoff(room=0)
+        return
+    end = (len(work.tokens) - 1) // config.page_size
+    end = rng.choice([end, end, rng.randint(0, end)])
+    work.handoff = Handoff(room=0, asked=True, first_page=rng.choice([0, 0, rng.randint(0, end), end]), end_page=end)
+    work.max_new_tokens = min(work.max_new_tokens, 1)
+
+
+def _make_faults(rng: random.Random, calm_from_s: float, pages: int, states: int) -> list[tuple[float, Command]]:
     faults: list[tuple[float, Command]] = []
     tickets = itertools.count()
     for _ in range(rng.choice([0, 1, 4])):
@@ -111,4 +138,9 @@ def _make_faults(rng: random.Random, calm_from_s: float) -> list[tuple[float, Co
         until = min(at + rng.choice([0, 2, 20]), calm_from_s)
         faults.append((at, Pause(next(tickets), rng.choice(["abort", *["retract", "in_place"] * 3]))))
         faults += [(rng.uniform(at, until), Flush(next(tickets))), (until, Resume(next(tickets)))]
+    for _ in range(rng.choice([0, 0, 0, 2, 12])):
+        sizes = rng.randint(pages // 3, 2 * pages), rng.randint(states // 3, 2 * states)
+        faults.append((rng.uniform(0, calm_from_s), Resize(next(tickets), *sizes)))
+    if rng.random() < 0.15:
+        faults.append((rng.uniform(0, calm_from_s), Maintain(next(tickets), LoadWeights(""), discard=True)))
     return faults

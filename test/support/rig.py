@@ -1,17 +1,12 @@
-"""The real scheduler and loop on the simulator's checking executor, turned by hand and audited after every turn."""
+"""The real scheduler and loop on the simulator's testbed, turned by hand and audited after every turn."""
 
-import itertools
 import random
 from collections import defaultdict
 
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.messages import Finished, Started, Submit, Token, Work
-from ledgerserve.scheduler.loop import StepLoop
-from ledgerserve.scheduler.scheduler import Scheduler
-from ledgerserve.simulator.audit import Auditor
-from ledgerserve.simulator.executor import CheckingExecutor, Clock
-from ledgerserve.simulator.scenario import COST, right_output
-from ledgerserve.simulator.world import ScriptedMailbox
+from ledgerserve.simulator.model import right_output
+from ledgerserve.simulator.testbed import COST, Pools, Testbed
 
 
 def prompt(mark, length):
@@ -19,32 +14,33 @@ def prompt(mark, length):
 
 
 class Rig:
-    def __init__(self, pool_tokens, *, depth=1, cost=COST, **settings):
-        config, self.clock = Config(**settings), Clock()
-        pages = pool_tokens // config.page_size
-        self.scheduler = Scheduler(config, pages, pool_tokens, cost)
-        self.executor = CheckingExecutor(
-            self.clock, cost, pages=pages, page_size=config.page_size, rng=random.Random(0)
-        )
-        self._mailbox = ScriptedMailbox([], self.clock, self._hear)
-        self._loop = StepLoop(self.scheduler, self.executor, self._mailbox, lambda: self.clock.now_s, depth)
-        self._auditor = Auditor(self.scheduler, config.max_running_requests)
-        self._ids = itertools.count()
-        self.works, self.cached, self.ended, self.answers = {}, {}, {}, {}  # In order of submission, start and end.
-        self.tokens, self.token_times = defaultdict(list), defaultdict(list)
+    def __init__(self, pool_tokens, *, depth=1, cost=COST, states=0, host_tokens=0, **settings):
+        config, self.works = Config(**settings), []
+        host_pages = host_tokens // config.page_size
+        pools = Pools(pool_tokens // config.page_size, states, host_pages, 4 * states * (host_pages > 0))
+        self._bed = Testbed(config, pools, self.works, [], self._hear, random.Random(0), depth=depth, cost=cost)
+        self.clock, self.scheduler, self.executor = self._bed.clock, self._bed.scheduler, self._bed.executor
+        self.cached, self.started, self.ended, self.answers = {}, {}, {}, {}  # In order of start and end.
+        self.tokens, self.token_times, self.kv_events = defaultdict(list), defaultdict(list), []
 
     def send(self, command):
-        self._mailbox.injected.append(command)
+        self._bed.mailbox.injected.append(command)
 
     def submit(self, tokens, max_new_tokens, **fields):
-        self.works[id := next(self._ids)] = Work(tokens=tokens, max_new_tokens=max_new_tokens, **fields)
-        self.send(Submit(id, self.works[id]))
+        self.works.append(Work(tokens=tokens, max_new_tokens=max_new_tokens, **fields))
+        self.send(Submit(len(self.works) - 1, self.works[-1]))
+        return len(self.works) - 1
+
+    def run(self, tokens, max_new_tokens, **fields):
+        """One request to its end. Gives its id."""
+        id = self.submit(tokens, max_new_tokens, **fields)
+        self.finish()
         return id
 
     def turn(self, times=1):
         for _ in range(times):
-            self._loop.turn()
-            self._auditor.check(self.executor.pages_in_use())
+            self._bed.loop.turn()
+            self._bed.check()
 
     def until(self, condition, most_turns=5000):
         for _ in range(most_turns):
@@ -54,18 +50,19 @@ class Rig:
         raise AssertionError(f"still not after {most_turns} turns: {self.scheduler.books()}")
 
     def finish(self):
-        self.until(lambda: self._loop.idle)
-        assert self.ended.keys() == self.works.keys()
+        self.until(lambda: self._bed.loop.idle and not self._bed.copier.in_flight)
+        assert len(self.ended) == len(self.works)
         assert self.scheduler.ledger.held == self.scheduler.ledger.committed == 0
         for id, end in self.ended.items():
             assert end.reason in ("abort", "error") or self.tokens[id] == right_output(self.works[id])
 
     def _hear(self, report):
         self.answers |= {answer.ticket: answer.refusal for answer in report.answers}
+        self.kv_events += report.kv_events
         for event in report.events:
             assert event.id not in self.ended
             if isinstance(event, Started):
-                self.cached[event.id] = event.cached_tokens
+                self.cached[event.id], self.started[event.id] = event.cached_tokens, event
             elif isinstance(event, Token):
                 self.tokens[event.id].append(event.token)
                 self.token_times[event.id].append(self.clock.now_s)

@@ -1,0 +1,49 @@
+"""A node of the prefix tree, and the walks that need nothing else."""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+Tokens: TypeAlias = "array[int]"
+Key = tuple[str, bytes]  # The salt, and a node's first page of tokens.
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Node:
+    parent: Node | None
+    key: Key
+    tokens: Tokens
+    pages: list[int]
+    depth: int  # Pages from the root to this node's end.
+    locks: int = 0  # A lock covers the whole path, so a parent has at least as many as its children together.
+    children: dict[Key, Node] = field(default_factory=dict)
+    state: int | None = None  # The slot with the recurrent state at its end. Without one it is a tombstone.
+    state_pins: int = 0  # Copies that are reading that slot. Each also has a lock.
+    digests: list[bytes] = field(default_factory=list)  # Of its pages, where events are published.
+
+    def path(self, above: Node | None = None) -> Iterator[Node]:
+        """From here up to, but without, the ancestor `above` or the root."""
+        node = self
+        while node is not above and node.parent is not None:
+            yield node
+            node = node.parent
+
+    def descendants(self) -> list[Node]:
+        """Parents first."""
+        nodes = list(self.children.values())
+        for node in nodes:
+            nodes += node.children.values()
+        return nodes
+
+
+def shared_pages(ours: Tokens, theirs: Tokens, offset: int, most: int, page_size: int) -> int:
+    """How many pages, up to `most`, `ours` has in common with `theirs` from token `offset` on."""
+
+    def differs(pages: int) -> bool:
+        return ours[: pages * page_size] != theirs[offset : offset + pages * page_size]
+
+    return bisect_left(range(most), True, key=differs) - 1 if differs(most) else most

@@ -1,0 +1,67 @@
+"""Copies between the device's pools and somewhere else. They run beside the steps, and differ only in the transport.
+
+The scheduler holds both ends from before a copy starts until its one `CopyDone`, which speaks for all ranks.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+import msgspec
+
+# Out and back in: the host tier, the disk, and the other side of a prefill/decode pair.
+CopyKind = Literal["backup", "load", "store", "fetch", "send", "receive"]
+
+
+class Handoff(msgspec.Struct, frozen=True, kw_only=True):
+    """Ties a sequence on a decode server to its twin on a prefill server."""
+
+    room: int
+    host: str = ""
+    port: int = 0
+    prefill_rank: int | None = None
+    asked: bool = False  # On the prefill side: decode has committed its memory, and wants these pages.
+    first_page: int = 0
+    end_page: int = 0
+
+
+class Copy(msgspec.Struct, kw_only=True):
+    """A depth counts pages from the start of the sequence. A recurrent state belongs to the depth where it was taken."""
+
+    id: int
+    kind: CopyKind
+    sequence: int
+    first_page: int  # The depth at which `pages` begin.
+    pages: list[int]  # May be empty.
+    # Slots by depth. A copy inwards has one, at its end; a fetch fills it from the depth that it reaches.
+    states: dict[int, int] = {}
+    drafted: int = 0  # Outwards: the depth up to which a standalone draft's lane is filled.
+    host_pages: list[int] = []  # For backup and load: the other ends of `pages` and `states`.
+    host_states: dict[int, int] = {}
+    tokens: Sequence[int] = ()  # For store, fetch and receive: from the start of the sequence to the copy's end.
+    salt: str = ""
+    handoff: Handoff | None = None
+    last: bool = False  # The send that completes a hand-off.
+    cached_tokens: int = 0  # What the sender found in its own cache.
+
+
+class CopyDone(msgspec.Struct, tag=True, kw_only=True):
+    """After an error, nothing that the copy was to write can be trusted."""
+
+    id: int
+    kind: CopyKind
+    pages: int = 0  # How many were moved. Only a fetch may stop short; a miss moves none, and leaves the state alone.
+    drafted: int = 0  # For fetch and receive: the `Copy.drafted` of what came in.
+    cached_tokens: int = 0  # For receive.
+    moved_bytes: int = 0
+    seconds: float = 0.0
+    error: str | None = None
+
+
+class Copier(Protocol):
+    """Each copy's `CopyDone` reaches the scheduler's mailbox, within a deadline."""
+
+    def start(self, copy: Copy) -> None:
+        """It sees the pools as the steps launched so far leave them."""
+
+    def cancel(self, id: int) -> None:
+        """Asks a copy to end soon. It may have ended already."""

@@ -1,0 +1,71 @@
+"""Writes the rows that the scheduler chose into a plan, and moves the runs' cursors past them."""
+
+from typing import NamedTuple
+
+from ledgerserve.mem_cache.ledger import Ledger
+from ledgerserve.protocol.step import Draft, Join, PageRun, StateCopy, StepPlan
+from ledgerserve.scheduler.request import Run
+from ledgerserve.scheduler.snapshots import add_snapshots
+
+
+class Rows(NamedTuple):
+    """Their pages have been taken."""
+
+    decodes: list[Run]
+    chunks: dict[Run, int]
+    drafts: list[Draft]
+
+
+class Step(NamedTuple):
+    number: int
+    plan: StepPlan
+    runs: list[Run]  # By row.
+    decodes: int  # The rows after these are prefill chunks.
+
+    @property
+    def foreseeable(self) -> bool:
+        """Whether the next step can be planned without its result."""
+        return not (self.plan.drafts or self.plan.kept)
+
+
+def make_step(number: int, rows: Rows, restores: list[StateCopy], ledger: Ledger, *, snapshots: bool) -> Step:
+    decodes, chunks, size = rows.decodes, rows.chunks, ledger.page_size
+    runs = [*decodes, *chunks]
+    counts = [run.decode_end - run.scheduled for run in decodes] if ledger.recurrent else [1] * len(decodes)
+    plan = StepPlan(
+        joins=[_join(run) for run in chunks if run.last_step < 0],
+        page_runs=[_map_pages(run, size) for run in runs if run.mapped < len(run.lease.pages) * size],
+        slots=[run.slot for run in runs],
+        starts=[run.scheduled for run in runs],
+        counts=counts + list(chunks.values()),
+        samples=[True] * len(decodes) + [_samples(run, count) for run, count in chunks.items()],
+        restores=restores,
+        drafts=rows.drafts,
+    )
+    if ledger.recurrent and snapshots:
+        add_snapshots(plan, runs, len(decodes), ledger)
+    for run, count in zip(runs, advances(plan), strict=True):
+        run.scheduled += count
+        run.last_step = number
+    return Step(number, plan, runs, len(decodes))
+
+
+def advances(plan: StepPlan) -> list[int]:
+    """How far each row moves its cursor, apart from accepted proposals."""
+    return [plan.kept.get(row, count) for row, count in enumerate(plan.counts)] if plan.kept else plan.counts
+
+
+def _join(run: Run) -> Join:
+    request, lease = run.request, run.lease
+    tokens = request.tokens[:]
+    return Join(run.slot, tokens, request.prompt_len, request.sampling, request.score_from, lease.state, lease.salt)
+
+
+def _map_pages(run: Run, page_size: int) -> PageRun:
+    """The part of the page table that the worker has not seen."""
+    index, run.mapped = run.mapped // page_size, len(run.lease.pages) * page_size
+    return PageRun(run.slot, index, run.lease.pages[index:])
+
+
+def _samples(run: Run, count: int) -> bool:
+    return run.scheduled + count == run.prefill_end < run.request.limit

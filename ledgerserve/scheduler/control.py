@@ -1,0 +1,110 @@
+"""Commands, and the answers to those that must wait for steps and copies in flight: pause, flush and maintenance."""
+
+from collections import deque
+
+from ledgerserve.protocol.copies import CopyDone
+from ledgerserve.protocol.maintenance import Maintainer, Reshape
+from ledgerserve.protocol.messages import Abort, Answer, Command, Floor, Flush, Maintain, Pause, Resize, Resume, Submit
+from ledgerserve.scheduler.scheduler import Scheduler
+
+
+class Control:
+    def __init__(self, scheduler: Scheduler, maintainer: Maintainer | None) -> None:
+        self._scheduler, self._maintainer = scheduler, maintainer
+        self._unanswered: list[Flush | Pause | Resume] = []
+        self._jobs: deque[Resize | Maintain] = deque()
+        self._answers: list[Answer] = []
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._answers)
+
+    def apply(self, command: Command, now_s: float) -> None:
+        scheduler = self._scheduler
+        match command:
+            case Submit():
+                scheduler.arrive(command, now_s)
+            case Abort():
+                if request := scheduler.requests.get(command.id):
+                    scheduler.finish(request, "error" if command.error else "abort", command.error or "")
+            case CopyDone():
+                scheduler.end_copy(command)
+            case Pause():
+                self._pause(command)
+                self._unanswered.append(command)
+            case Resume():
+                scheduler.paused = False
+                self._unanswered.append(command)
+            case Flush():
+                self._unanswered.append(command)
+            case Resize() | Maintain():
+                scheduler.settling = True
+                self._jobs.append(command)
+
+    def run_jobs(self) -> None:
+        """Once nothing is in flight."""
+        if self._jobs and self._scheduler.is_still:
+            while self._jobs:
+                job = self._jobs.popleft()
+                self._answers.append(self._resize(job) if isinstance(job, Resize) else self._maintain(job))
+            self._scheduler.settling = False
+
+    def take_answers(self) -> list[Answer]:
+        answers, self._answers = self._answers, []
+        if ready := [answer for command in self._unanswered if (answer := self._answer(command))]:
+            answered = {answer.ticket for answer in ready}
+            self._unanswered = [command for command in self._unanswered if command.ticket not in answered]
+        return answers + ready
+
+    def _pause(self, command: Pause) -> None:
+        scheduler = self._scheduler
+        scheduler.paused = True
+        if command.mode == "abort":
+            for request in list(scheduler.requests.values()):
+                scheduler.finish(request, "abort")
+        elif command.mode == "retract":
+            scheduler.retract_all()
+
+    def _answer(self, command: Flush | Pause | Resume) -> Answer | None:
+        """None while the command must wait."""
+        scheduler = self._scheduler
+        if isinstance(command, Pause) and scheduler.paused and scheduler.in_flight:
+            return None
+        if isinstance(command, Flush):
+            if scheduler.running or (scheduler.waiting and not scheduler.paused):
+                busy = f"{len(scheduler.running)} requests are running and {len(scheduler.waiting)} are waiting"
+                return Answer(command.ticket, f"The cache was not flushed: {busy}. Try again when they have ended.")
+            if scheduler.draining:
+                return None
+            scheduler.flush()
+        return Answer(command.ticket)
+
+    def _floor(self) -> Floor:
+        ledger = self._scheduler.ledger
+        largest = max((request.limit for request in self._scheduler.requests.values()), default=1)
+        states = max(ledger.state_books().held, 1) if ledger.recurrent else 0
+        return Floor(ledger.held + ledger.committed, ledger.pages_for(largest), states)
+
+    def _maintain(self, command: Maintain) -> Answer:
+        assert self._maintainer is not None
+        outcome = self._maintainer.maintain(command.job)
+        if command.discard and outcome.refusal is None:
+            self._scheduler.retract_all()
+            self._scheduler.flush()
+        return Answer(command.ticket, outcome.refusal, self._floor(), outcome)
+
+    def _resize(self, command: Resize) -> Answer:
+        """Shrinks the books before the memory, and grows them after it, so that they never promise what is not there."""
+        assert self._maintainer is not None
+        ledger, floor, runs = self._scheduler.ledger, self._floor(), self._scheduler.running
+        pages, states = command.kv_pages, command.state_slots if ledger.recurrent else 0
+        if pages < max(floor.promised_pages, floor.largest_request_pages) or states < floor.state_slots:
+            return Answer(command.ticket, "The pools cannot shrink below what accepted requests need.", floor)
+        shrunk = min(pages, ledger.pool.capacity), min(states, ledger.states.capacity)
+        page_moves, state_moves = ledger.resize(*shrunk, [run.lease for run in runs])
+        outcome = self._maintainer.maintain(Reshape(pages, states, page_moves, state_moves))
+        if outcome.refusal is None:
+            ledger.resize(pages, states, [])
+        for run in runs:
+            run.mapped = 0
+        return Answer(command.ticket, outcome.refusal, floor, outcome)

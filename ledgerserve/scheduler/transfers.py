@@ -1,0 +1,232 @@
+"""Which copies to make, and holding both their ends. Every copy belongs to a run, whose lease is the device's end.
+
+The host tier is a second ledger with a tree of its own, so the other end of a backup or a load is a lease too.
+"""
+
+import itertools
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from ledgerserve.mem_cache.ledger import Lease, Ledger
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.copies import Copy, CopyDone, CopyKind
+from ledgerserve.protocol.step import StateCopy
+from ledgerserve.scheduler.request import Run
+
+# A slow disk may hold up this much of the pool, and of the slots, before stores are skipped.
+STORE_SHARE = 0.5
+LEARNING_RATE = 0.2
+
+
+@dataclass(slots=True)
+class Flight:
+    copy: Copy
+    run: Run
+    host_lease: Lease | None
+    cancelled: bool = False
+
+
+class Transfers:
+    def __init__(self, config: Config, ledger: Ledger, host: Ledger | None) -> None:
+        self.in_flight: dict[int, Flight] = {}
+        self.unstarted: list[Copy] = []  # These three are for the step loop to take.
+        self.cancelled: list[int] = []
+        self.ended: list[CopyDone] = []
+        self._ledger, self._host, self._slots = ledger, host, config.max_running_requests
+        self._fetches, self._stores = config.fetches_from_storage, config.stores_to_storage
+        self._keeps_snapshots = config.keeps_snapshots
+        self._ids = itertools.count()
+        self._seconds_per_token: dict[str, float] = {}  # Measured: of "prefill", and of each kind of load.
+
+    def counts(self) -> dict[CopyKind, int]:
+        return dict(Counter(flight.copy.kind for flight in self.in_flight.values())) if self.in_flight else {}
+
+    def sources(self, run: Run) -> list[CopyKind]:
+        """Where a run that was just admitted may find more of its prefix, nearest first."""
+        request = run.request
+        has: dict[CopyKind, bool] = {
+            "load": self._host is not None and not request.avoids_tiers,
+            "fetch": self._fetches and not request.avoids_tiers,
+            "receive": request.handoff is not None and not request.handoff.asked,
+        }
+        return [kind for kind in has if has[kind]]
+
+    def load(self, run: Run) -> bool:
+        """Starts a copy from the run's next source that has anything to give. False once there is none."""
+        request, size = run.request, self._ledger.page_size
+        first, end = run.computed // size, request.prefix_limit(size) // size
+        while run.sources:
+            kind = run.sources.pop(0)
+            if kind == "receive":
+                # Even with nothing to ask for: the prefill side is waiting to hear.
+                self._start_inward(kind, run, end, tokens=request.tokens[: end * size], handoff=request.handoff)
+                request.handoff = None
+                return True
+            if first < end and self._beats_computing(kind):
+                if kind == "fetch":
+                    self._start_inward(kind, run, end, tokens=request.tokens[: end * size])
+                    return True
+                if self._load_from_host(run, first, end):
+                    return True
+        return False
+
+    def send(self, run: Run) -> None:
+        """On the prefill side: passes on the pages that are complete."""
+        request, handoff = run.request, run.request.handoff
+        if handoff is None or not handoff.asked:
+            return
+        end = run.computed // self._ledger.page_size
+        if (last := end == handoff.end_page) or end > handoff.first_page:
+            first = min(handoff.first_page, end)
+            # The state goes with the last page. A send with no page at all means that decode has both.
+            states = self._live_state(run, end) if last and first < end else {}
+            self._start("send", run, first, end, states=states, handoff=handoff, last=last, cached_tokens=run.cached)
+            request.handoff = msgspec.structs.replace(handoff, first_page=end)
+
+    def save(self, run: Run) -> None:
+        """Writes a stopped run's pages through to the tiers. Until it stopped, nothing could evict them."""
+        stores = self._stores and self._has_room_to_store()
+        if not (self._host or stores):
+            return
+        depth, states = run.confirmed // self._ledger.page_size, {}
+        if self._ledger.recurrent:
+            states = self._pin_snapshots(run, depth)
+            depth = max(states, default=0)
+        if depth and self._host:
+            self._back_up(run, self._host, depth, states)
+        if depth and stores:
+            self._start(
+                "store", run, 0, depth, states=states, tokens=run.request.tokens[: depth * self._ledger.page_size]
+            )
+
+    def cancel(self, run: Run) -> None:
+        """Of a stopped run. Sends go on after a retraction, because decode is counting on them."""
+        for id, flight in self.in_flight.items():
+            kind = flight.copy.kind
+            unwanted = kind in ("load", "fetch", "receive") or (kind == "send" and run.request.finished)
+            if flight.run is run and unwanted and not flight.cancelled:
+                flight.cancelled = True
+                self.cancelled.append(id)
+
+    def finish(self, done: CopyDone) -> Flight:
+        """Lets go of the far end. The run is the caller's to move on."""
+        flight = self.in_flight.pop(done.id)
+        copy, run, lease = flight.copy, flight.run, flight.host_lease
+        run.copies -= 1
+        if not flight.cancelled:
+            self.ended.append(done)
+        if lease is not None:
+            assert self._host is not None
+            if copy.kind == "backup" and done.error is None:
+                self._host.pool.drafted.update(lease.pages[copy.first_page : copy.drafted])
+                self._host.publish(lease, run.request.tokens, len(lease.pages) * self._host.page_size, in_use=False)
+            self._host.release(lease)
+        if copy.kind in ("load", "fetch") and done.pages and done.error is None:
+            self.observe(copy.kind, done.pages * self._ledger.page_size, done.seconds)
+        return flight
+
+    def take_in(self, flight: Flight, done: CopyDone) -> list[StateCopy]:
+        """Moves a run past what a copy brought. Gives the copy that keeps its state for others too."""
+        copy, run, lease = flight.copy, flight.run, flight.run.lease
+        depth, tokens = copy.first_page + done.pages, done.pages * self._ledger.page_size
+        run.scheduled = run.computed = run.computed + tokens
+        run.cached = max(run.cached, done.cached_tokens) if copy.kind == "receive" else run.computed
+        run.from_host += tokens * (copy.kind == "load")
+        run.from_storage += tokens * (copy.kind == "fetch")
+        drafted = copy.drafted if copy.kind == "load" else done.drafted
+        self._ledger.pool.drafted.update(lease.pages[copy.first_page : min(drafted, depth)])
+        if not (tokens and self._keeps_snapshots) or lease.state is None:
+            return []
+        slot = self._ledger.reserve_snapshot(lease, depth)
+        return [] if slot is None else [StateCopy(lease.state, slot)]
+
+    def observe(self, what: str, tokens: int, seconds: float) -> None:
+        earlier = self._seconds_per_token.get(what, seconds / tokens)
+        self._seconds_per_token[what] = earlier + LEARNING_RATE * (seconds / tokens - earlier)
+
+    def _beats_computing(self, kind: CopyKind) -> bool:
+        rates = self._seconds_per_token
+        if kind not in rates or "prefill" not in rates or rates[kind] <= rates["prefill"]:
+            return True
+        rates[kind] *= 1 - LEARNING_RATE  # Or one slow load would be the last.
+        return False
+
+    def _load_from_host(self, run: Run, first: int, most: int) -> bool:
+        host, request = self._host, run.request
+        assert host is not None
+        prefix = host.tree.resumable(host.match(request.tokens, request.salt, most * host.page_size))
+        if prefix.depth <= first or host.price(prefix, 0) > host.available:
+            return False
+        lease, states = host.admit(request.id, request.salt, prefix, 0), {}
+        if lease.node.state is not None:
+            host.pin_snapshot(lease, lease.node)
+            states = {prefix.depth: lease.node.state}
+        drafted = host.drafted_pages(lease, first)
+        self._start_inward(
+            "load", run, prefix.depth, lease, host_pages=lease.pages[first:], host_states=states, drafted=drafted
+        )
+        return True
+
+    def _back_up(self, run: Run, host: Ledger, depth: int, states: dict[int, int]) -> None:
+        request = run.request
+        prefix = host.match(request.tokens, request.salt, depth * host.page_size)
+        if host.price(prefix, depth - prefix.depth) > host.available or (states and not host.available_states):
+            return
+        lease = host.admit(request.id, request.salt, prefix, depth - prefix.depth)
+        there = {node.depth for node in lease.node.path() if node.state is not None}
+        slots = {at: host.reserve_snapshot(lease, at) for at in sorted(states.keys() - there, reverse=True)}
+        host_states = {at: slot for at, slot in slots.items() if slot is not None}
+        if prefix.depth == depth and not host_states:
+            host.release(lease)  # It is all there, and now counts as recently used.
+            return
+        host.grow(lease, depth * host.page_size)
+        states, pages = {at: states[at] for at in host_states}, lease.pages[prefix.depth :]
+        self._start("backup", run, prefix.depth, depth, lease, states=states, host_pages=pages, host_states=host_states)
+
+    def _pin_snapshots(self, run: Run, max_depth: int) -> dict[int, int]:
+        """Slots are never committed, so a cached one can always be pinned."""
+        lease = run.lease
+        states = {depth: slot for depth, slot in lease.snapshots.items() if depth <= max_depth}
+        for node in lease.node.path():
+            if node.state is not None:
+                self._ledger.pin_snapshot(lease, node)
+                states[node.depth] = node.state
+        return states
+
+    def _has_room_to_store(self) -> bool:
+        stores = [len(flight.copy.pages) for flight in self.in_flight.values() if flight.copy.kind == "store"]
+        return len(stores) <= STORE_SHARE * self._slots and sum(stores) <= STORE_SHARE * self._ledger.pool.capacity
+
+    def _live_state(self, run: Run, depth: int) -> dict[int, int]:
+        return {} if run.lease.state is None else {depth: run.lease.state}
+
+    def _start_inward(self, kind: CopyKind, run: Run, end: int, host_lease: Lease | None = None, **fields: Any) -> None:
+        size = self._ledger.page_size
+        first, covered = run.computed // size, self._ledger.grow(run.lease, end * size)
+        assert covered, "admission commits the whole prompt"
+        self._start(
+            kind, run, first, end, host_lease, states=self._live_state(run, end) if first < end else {}, **fields
+        )
+
+    def _start(
+        self, kind: CopyKind, run: Run, first: int, end: int, host_lease: Lease | None = None, **fields: Any
+    ) -> None:
+        request, lease = run.request, run.lease
+        if kind in ("backup", "store", "send"):
+            fields["drafted"] = min(self._ledger.drafted_pages(lease, first), end)
+        pages = lease.pages[first:end]
+        copy = Copy(
+            id=next(self._ids),
+            kind=kind,
+            sequence=request.id,
+            first_page=first,
+            pages=pages,
+            salt=request.salt,
+            **fields,
+        )
+        self.in_flight[copy.id] = Flight(copy, run, host_lease)
+        self.unstarted.append(copy)
+        run.copies += 1

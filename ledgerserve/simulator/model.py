@@ -1,0 +1,61 @@
+"""The fake model, and the memory that it runs in.
+
+Its KV for a position is a hash of all that leads there. Its recurrent state, and a draft's KV, are that same number.
+"""
+
+from collections.abc import Sequence
+
+from ledgerserve.protocol.messages import Work
+from ledgerserve.protocol.sampling import Sampling
+
+VOCAB_SIZE = 6  # Small, so that sequences often agree by chance.
+
+Cell = int | None  # None is garbage.
+
+
+def extend_kv(kv: list[int], tokens: Sequence[int], salt: str) -> list[int]:
+    """The salt is part of it, so that a hit across salts reads as foreign."""
+    for token in tokens[len(kv) :]:
+        kv.append(hash((kv[-1] if kv else int(salt or 0), token)))
+    return kv
+
+
+def sample(kv: int, sampling: Sampling) -> int:
+    return hash((kv, sampling.seed)) % VOCAB_SIZE
+
+
+def right_output(work: Work) -> list[int]:
+    """What it says with no scheduler, no cache and no company."""
+    tokens, kv = list(work.tokens), list[int]()
+    for _ in range(work.max_new_tokens):
+        tokens.append(sample(extend_kv(kv, tokens, work.cache_salt)[-1], work.sampling))
+        if tokens[-1] in work.sampling.stop_token_ids:
+            break
+    return tokens[len(work.tokens) :]
+
+
+class Memory:
+    def __init__(self, page_size: int, pages: int, states: int) -> None:
+        self.page_size = page_size
+        self.kv: list[list[Cell]] = []
+        self.lanes: list[list[Cell]] = []
+        self.states: list[Cell] = []
+        self.resize(pages, states)
+
+    def resize(self, pages: int, states: int) -> None:
+        for pool in self.kv, self.lanes:
+            pool[pages:] = []
+            pool += [[None] * self.page_size for _ in range(pages - len(pool))]
+        self.states = (self.states + [None] * states)[:states]
+
+    def wipe(self) -> None:
+        sizes = len(self.kv), len(self.states)
+        self.resize(0, 0)
+        self.resize(*sizes)
+
+    def write(self, pool: list[list[Cell]], pages: list[int], start: int, cells: Sequence[Cell]) -> None:
+        for position, cell in enumerate(cells, start):
+            pool[pages[position // self.page_size]][position % self.page_size] = cell
+
+    def read(self, pool: list[list[Cell]], pages: list[int], count: int) -> list[Cell]:
+        return [cell for page in pages[: -(-count // self.page_size)] for cell in pool[page]][:count]

@@ -1,0 +1,160 @@
+"""An executor that runs the fake model through the page tables that it is given, and fails at any wrong read."""
+
+import random
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ledgerserve.protocol.maintenance import Job, Outcome, Reshape
+from ledgerserve.protocol.sampling import Logprobs
+from ledgerserve.protocol.step import Draft, Join, StateCopy, StepPlan, StepResult, Verdict
+from ledgerserve.scheduler.pacing import StepCost
+from ledgerserve.simulator.executor import Clock, TimedExecutor
+from ledgerserve.simulator.model import VOCAB_SIZE, Memory, extend_kv, sample
+from ledgerserve.simulator.violation import require
+
+
+class Use(NamedTuple):
+    """What a row in flight touches."""
+
+    slot: int
+    pages: list[int]
+
+
+@dataclass
+class _Slot:
+    join: Join
+    tokens: list[int]
+    state: int | None
+    kv: list[int] = field(default_factory=list)  # What its pages ought to hold.
+    pages: list[int] = field(default_factory=list)
+    failed: bool = False
+
+
+class CheckingExecutor(TimedExecutor):
+    def __init__(self, clock: Clock, cost: StepCost, memory: Memory, rng: random.Random, *, stages: int = 1) -> None:
+        super().__init__(clock, cost)
+        self.failure_rate = 0.0  # Of steps. Half of the failures take one row, and half take all.
+        self.slots: dict[int, _Slot] = {}
+        self._memory, self._rng, self._stages = memory, rng, stages
+        self._in_flight: deque[list[Use]] = deque()
+
+    def compute(self, plan: StepPlan, result: StepResult) -> None:
+        self._prepare(plan)
+        rows = range(len(plan.slots))
+        if rows and self._rng.random() < self.failure_rate:
+            result.failures = dict.fromkeys(rows if self._rng.random() < 0.5 else [self._rng.choice(rows)], "injected")
+        self._copy_states(plan.restores)
+        proposals = {draft.row: self._propose(draft, plan) for draft in plan.drafts}
+        # All rows write before any reads, as on a device: a page that two rows share by mistake then shows.
+        ends = [self._write(plan, row, proposals.get(row, []), result) for row in rows]
+        self._in_flight.append([self._read(plan.slots[row], ends[row]) for row in rows])
+        self._copy_states(plan.snapshots)
+        for draft in plan.drafts:
+            if draft.depth and draft.row not in result.failures:
+                result.verdicts[draft.row] = self._verify(self.slots[plan.slots[draft.row]], proposals[draft.row])
+        result.draft_seconds = self._cost.per_token * max((draft.depth for draft in plan.drafts), default=0)
+        result.seconds += result.draft_seconds + self._cost.per_token * sum(map(len, proposals.values()))
+
+    def finish(self, done_s: float) -> None:
+        super().finish(done_s)
+        self._in_flight.popleft()
+
+    def vacate(self, slots: list[int]) -> None:
+        require(not set(slots) & {use.slot for use in self.in_use()}, "a slot was vacated under a step in flight")
+        for slot in slots:
+            require(self.slots.pop(slot, None), f"slot {slot} was vacated twice")
+
+    def maintain(self, job: Job) -> Outcome:
+        require(not self._in_flight, "maintenance began under a step in flight")
+        memory, fails = self._memory, self._rng.random() < 0.2
+        if not isinstance(job, Reshape):
+            if not fails:
+                memory.wipe()  # What the old weights computed is worthless.
+            return Outcome("injected" if fails else None)
+        for source, target in job.page_moves.items():
+            memory.kv[target], memory.lanes[target] = memory.kv[source], memory.lanes[source]
+        self._copy_states([StateCopy(*move) for move in job.state_moves.items()])
+        for slot in self.slots.values():
+            slot.state = slot.state if slot.state is None else job.state_moves.get(slot.state, slot.state)
+        memory.resize(min(job.kv_pages, len(memory.kv)), min(job.state_slots, len(memory.states)))
+        if fails and (job.kv_pages, job.state_slots) != (len(memory.kv), len(memory.states)):
+            return Outcome("injected")
+        memory.resize(job.kv_pages, job.state_slots)
+        return Outcome()
+
+    def in_use(self) -> list[Use]:
+        return [use for step in self._in_flight for use in step]
+
+    def _prepare(self, plan: StepPlan) -> None:
+        for join in plan.joins:
+            require(join.slot not in self.slots, f"slot {join.slot} was filled before it was vacated")
+            self.slots[join.slot] = _Slot(join, list(join.tokens), join.state)
+        for run in plan.page_runs:
+            pages = self.slots[run.slot].pages
+            require(run.index <= len(pages), f"slot {run.slot} has a gap in its page table")
+            pages[run.index : run.index + len(run.pages)] = run.pages
+        require(len(set(plan.slots)) == len(plan.slots), "a slot has two rows in one step")
+        require(set(plan.slots) <= self.slots.keys(), "an empty slot was given a row")
+        busy = {use.slot for use in self.in_use()}
+        require(not any(plan.slots[draft.row] in busy for draft in plan.drafts), "a draft was planned ahead")
+        for slot, start in zip(plan.slots, plan.starts, strict=True):
+            fed_back = slot in busy and start >= len(self.slots[slot].join.tokens)
+            require(not (fed_back and self._stages > 1), "a pipeline was fed a token that is still in it")
+
+    def _copy_states(self, copies: list[StateCopy]) -> None:
+        for copy in copies:
+            self._memory.states[copy.target] = self._memory.states[copy.source]
+
+    def _propose(self, draft: Draft, plan: StepPlan) -> list[int]:
+        """Mostly right. A draft with a cursor computes its known tokens, and all of its proposals but the last."""
+        slot, memory = self.slots[plan.slots[draft.row]], self._memory
+        known, tokens, kv = len(slot.tokens), slot.tokens[:], extend_kv(slot.kv, slot.tokens, slot.join.salt)[:]
+        require(known + draft.depth <= len(slot.pages) * memory.page_size, "a draft has no pages to look ahead in")
+        for _ in range(draft.depth if draft.count else self._rng.randint(0, draft.depth)):
+            tokens.append((sample(kv[-1], slot.join.sampling) + (self._rng.random() < 0.25)) % VOCAB_SIZE)
+            extend_kv(kv, tokens, slot.join.salt)
+        if draft.count:
+            end = draft.start + draft.count
+            require(end == known or (end < known and not draft.depth), "a draft proposed before it had caught up")
+            memory.write(memory.lanes, slot.pages, draft.start, kv[draft.start : end + max(draft.depth - 1, 0)])
+            require(memory.read(memory.lanes, slot.pages, end) == kv[:end], "a draft read a stale or foreign lane")
+        return tokens[known:]
+
+    def _write(self, plan: StepPlan, row: int, proposals: list[int], result: StepResult) -> int:
+        """Gives the end of its known tokens."""
+        slot, start, memory = self.slots[plan.slots[row]], plan.starts[row], self._memory
+        end, join = start + plan.counts[row], slot.join
+        require(
+            start < end <= min(len(slot.tokens), len(slot.pages) * memory.page_size), "a row has no tokens or no pages"
+        )
+        slot.failed |= row in result.failures
+        kv = extend_kv(slot.kv, slot.tokens, join.salt)
+        cells = extend_kv(kv[:], slot.tokens + proposals, join.salt)[start:] if proposals else kv[start:end]
+        memory.write(memory.kv, slot.pages, start, [None] * len(cells) if slot.failed else cells)
+        if slot.state is not None:
+            sound = slot.failed or not start or memory.states[slot.state] == kv[start - 1]
+            require(sound, f"slot {join.slot} went on from a stale or foreign state")
+            memory.states[slot.state] = None if slot.failed else kv[start + plan.kept.get(row, end - start) - 1]
+        scored = range(max(start + 1, join.score_from), min(end + 1, join.prompt_len))
+        if scored and not slot.failed:
+            result.prompt_logprobs[row] = [Logprobs(-position, [], []) for position in scored]
+        if plan.samples[row]:
+            require(end == len(slot.tokens), "a row sampled before its sequence's end")
+            result.tokens[row] = sample(kv[-1], join.sampling)
+            slot.tokens.append(result.tokens[row])
+        return end
+
+    def _read(self, number: int, end: int) -> Use:
+        slot, memory = self.slots[number], self._memory
+        sound = slot.failed or memory.read(memory.kv, slot.pages, end) == slot.kv[:end]
+        require(sound, f"slot {number} read a stale or foreign page")
+        return Use(number, slot.pages[: -(-end // memory.page_size)])
+
+    def _verify(self, slot: _Slot, proposals: list[int]) -> Verdict:
+        known = len(slot.tokens)
+        for proposal in proposals:
+            if proposal != slot.tokens[-1]:
+                break
+            slot.tokens.append(sample(extend_kv(slot.kv, slot.tokens, slot.join.salt)[-1], slot.join.sampling))
+        return Verdict(len(proposals), slot.tokens[known:], [])
