@@ -16,7 +16,7 @@ from ledgerserve.model_executor.grammars import Grammars
 from ledgerserve.model_executor.host_memory import return_freed_memory
 from ledgerserve.model_executor.launched import LaunchedStep
 from ledgerserve.model_executor.memory_plan import Needs, logits_slice_rows, plan_pools, step_bytes
-from ledgerserve.model_executor.models.source import ModelSource
+from ledgerserve.model_executor.models.source import open_model
 from ledgerserve.model_executor.sampler import Sampler
 from ledgerserve.model_executor.scoring import Scoring
 from ledgerserve.model_executor.slots import Slots
@@ -46,19 +46,20 @@ class Worker:
         self.backend, dedicated = backend, backend.dedicated_memory
         self._slice_rows = logits_slice_rows(spec.vocab_size, dedicated=dedicated)
         with _refusing_if_out_of_memory():
-            source, available = ModelSource(config, spec, model_folder), backend.available_bytes()
+            source, available = open_model(config, spec, model_folder), backend.available_bytes()
             step = 0 if dedicated else step_bytes(config, spec)
             state_bytes = 4 * spec.state.slot_floats if spec.state else 0
             needs = Needs(source.weight_bytes(backend), step, backend.kv_bytes_per_token, state_bytes, dedicated)
             pools = plan_pools(config, needs, available, spec.context_length)
             self.grammars = Grammars(tokenizer_folder, spec)
             model = source.load(backend, progress)
-            if (measured := backend.measure_step(model.forward, model.head, self._slice_rows)) is not None:
+            measured = backend.measure_step(model.forward, model.head, self._slice_rows) if model.forward else None
+            if measured is not None:
                 pools = plan_pools(config, replace(needs, step_bytes=measured), available, spec.context_length)
             backend.allocate_kv(pools.pages)
             if pools.state_slots:
                 backend.allocate_states(pools.state_slots)
-            self._head, self._run_model = model.head, backend.compile(model.forward)
+            self._head, self._run_model = model.head, model.compile()
             longest = min(spec.context_length, pools.pages * config.page_size)
             self._slots = Slots(config.max_running_requests, longest, config.page_size, states=pools.state_slots > 0)
         if refusal := self.grammars.refusal():
@@ -67,12 +68,13 @@ class Worker:
         self._sampler = Sampler(backend, self.grammars, self._slots.tokens, spec.vocab_size)
         self._scored: dict[int, Join] = {}  # By slot: the sequences that want prompt logprobs.
         self._in_flight: deque[LaunchedStep] = deque()
+        native = model.forward is not None  # Transformers' code varies with the batch, and cannot read stand-ins.
         self.info = WorkerInfo(
             device=backend.device,
             kernel_backend=backend.name,
             kernel_detail=backend.detail,
             attention_backend=backend.attention_backend,
-            deterministic=backend.deterministic,
+            deterministic=backend.deterministic and native,
             dtype=spec.dtype,
             kv_cache_dtype=backend.kv_dtype,
             weight_bytes=needs.weight_bytes,
@@ -80,7 +82,7 @@ class Worker:
             kv_pages=pools.pages,
             state_bytes=needs.state_bytes,
             state_slots=pools.state_slots,
-            steps_in_flight=2 if backend.asynchronous and not config.disable_overlap_schedule else 1,
+            steps_in_flight=2 if backend.asynchronous and native and not config.disable_overlap_schedule else 1,
             warnings=[*warnings, *spec.warnings, *source.warnings],
         )
 
