@@ -57,7 +57,7 @@ async def _events(stream: ChatStream, head: Json) -> AsyncGenerator[bytes, None]
         events = []
         if not has_started:  # Not sooner: its usage tells how much of the prompt was cached.
             usage = _usage(stream.usage) | {"output_tokens": 0}
-            message = {**head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+            message: Json = {**head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
             events.append(_event("message_start", message=message))
             has_started = True
         events += _block_events(blocks.feed(delta))

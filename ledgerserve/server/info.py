@@ -109,6 +109,7 @@ def _settings(frontend: Frontend) -> Json:
         "tokenizer_path": config.tokenizer_path or config.model_path,
         "served_model_name": config.model_name,
         "context_length": frontend.spec.context_length,
+        "model_impl": frontend.spec.implementation,
         "max_total_tokens": frontend.client.capacity_tokens,
         "max_prefill_tokens": config.chunk_tokens(frontend.spec.context_length),
         "device": worker.device,

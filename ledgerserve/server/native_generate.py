@@ -3,7 +3,7 @@
 import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 
@@ -24,7 +24,6 @@ from ledgerserve.server.grammar import output_grammar
 from ledgerserve.server.prepare import Prepared
 from ledgerserve.server.stream import Stream
 
-T = TypeVar("T")
 Json = dict[str, Any]
 StartLength = Annotated[int, msgspec.Meta(ge=-1, le=2**31 - 1)]
 
@@ -142,7 +141,7 @@ def _refuse_what_we_lack(body: GenerateRequest) -> None:
 async def _generations(
     body: GenerateRequest, prompts: Sequence[str | list[int]], names: dict[str, str]
 ) -> list[Generation]:
-    def each(value: T | list[T], param: str) -> list[T]:
+    def each(value: object, param: str) -> list[Any]:
         if not isinstance(value, list):
             return [value] * len(prompts)
         if len(value) != len(prompts):
@@ -219,7 +218,7 @@ class _ReplyWriter:
             self._text, self._token_ids, self._logprobs = "", [], {}
         # New lists each time: a caller in this process may keep the replies.
         self._text, self._token_ids = self._text + delta.text, self._token_ids + delta.token_ids
-        meta = {
+        meta: Json = {
             "id": self._prompt.rid,
             "finish_reason": None if delta.finish is None else _finish_reason(delta.finish, delta.completion_tokens),
             "prompt_tokens": len(self._prompt.tokens),

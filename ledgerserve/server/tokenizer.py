@@ -132,14 +132,14 @@ class Tokenizer:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         conversations: Any = [list(messages)]
-        rendered, _ = render_jinja_template(
+        rendered: Any = render_jinja_template(
             conversations,
             tools=tools or None,
             chat_template=template,
             continue_final_message=continue_final_message,
             **{"add_generation_prompt": not continue_final_message, **self._variables, **variables},
         )
-        return str(rendered[0])
+        return str(rendered[0][0])
 
     def _check_template(self, config: Config) -> None:
         if reserved := sorted(_RESERVED.intersection(self._variables)):

@@ -100,7 +100,7 @@ def _parameters(grammar: Grammar, tool: Tool, text: str) -> str:
         elif _is_bare_string(schema):
             value = text
         else:
-            alone = {"allOf": [moved(schema, "#/$defs/root")]}
+            alone: Schema = {"allOf": [moved(schema, "#/$defs/root")]}
             if '"$ref"' in _dump(schema):
                 alone |= {"$defs": {"root": moved(root, "#/$defs/root")}}
             value = rf'{grammar.json(alone, tool.param)} "\n</parameter>\n"'
