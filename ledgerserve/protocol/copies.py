@@ -25,7 +25,7 @@ class Handoff(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Copy(msgspec.Struct, kw_only=True):
-    """A depth counts pages from the start of the sequence. A recurrent state belongs to the depth where it was taken."""
+    """A depth counts pages from the start of the sequence. A recurrent state has the depth where it was taken."""
 
     id: int
     kind: CopyKind

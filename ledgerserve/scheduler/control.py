@@ -94,7 +94,7 @@ class Control:
         return Answer(command.ticket, outcome.refusal, self._floor(), outcome)
 
     def _resize(self, command: Resize) -> Answer:
-        """Shrinks the books before the memory, and grows them after it, so that they never promise what is not there."""
+        """Shrinks the books before the memory, and grows them after it, so they never promise what is not there."""
         assert self._maintainer is not None
         ledger, floor, runs = self._scheduler.ledger, self._floor(), self._scheduler.running
         pages, states = command.kv_pages, command.state_slots if ledger.recurrent else 0

@@ -16,7 +16,7 @@ Cell = int | None  # None is garbage.
 def extend_kv(kv: list[int], tokens: Sequence[int], salt: str) -> list[int]:
     """The salt is part of it, so that a hit across salts reads as foreign."""
     for token in tokens[len(kv) :]:
-        kv.append(hash((kv[-1] if kv else int(salt or 0), token)))
+        kv.append(hash((kv[-1] if kv else sum(salt.encode()), token)))
     return kv
 
 

@@ -128,6 +128,7 @@ class CheckingExecutor(TimedExecutor):
         require(
             start < end <= min(len(slot.tokens), len(slot.pages) * memory.page_size), "a row has no tokens or no pages"
         )
+        require(max(slot.pages) < len(memory.kv), "a row has a page beyond the pool")
         slot.failed |= row in result.failures
         kv = extend_kv(slot.kv, slot.tokens, join.salt)
         cells = extend_kv(kv[:], slot.tokens + proposals, join.salt)[start:] if proposals else kv[start:end]

@@ -9,12 +9,17 @@ import inspect
 import pytest
 
 from ledgerserve.mem_cache import ledger, page_pool, radix_tree
-from ledgerserve.scheduler import adder, scheduler, waiting
+from ledgerserve.scheduler import adder, control, scheduler, snapshots, speculation, transfers, waiting
 from ledgerserve.simulator.fuzz import run_seed
 from ledgerserve.simulator.violation import Violation
 
-MODULES = adder, ledger, page_pool, radix_tree, scheduler, waiting
+MODULES = adder, control, ledger, page_pool, radix_tree, scheduler, snapshots, speculation, transfers, waiting
 OVERPROMISED = "more pages are promised|strict admission retracted|went to sleep with requests open"
+UNRECLAIMED = """
+            node, _ = self._snapshots.popitem(last=False)
+            self.states.give_back([node.state])
+            node.state = None
+"""
 
 # Each is what the simulator must say, then edits of (module, old text, new text).
 BUGS = {
@@ -39,7 +44,7 @@ BUGS = {
             scheduler,
             "        self.ledger.release(run.lease)\n",
             "        self.ledger.release(run.lease)\n"
-            "        if run.computed < run.prefill_end:\n"
+            "        if run.computed < run.prefill_end and not self.ledger.recurrent:\n"
             "            node = run.lease.node\n"
             "            self.ledger.tree.lock(self.ledger.tree.root, self.ledger.tree.match(node, [], '', 0))\n",
         ),
@@ -50,12 +55,37 @@ BUGS = {
     ),
     "a page freed under a step in flight": (
         "in flight",
-        (
-            scheduler,
-            "        if run.last_step < self._steps:\n            self._rel",
-            "        if True:\n            self._rel",
-        ),
+        (scheduler, "if run.last_step >= self._steps or run.copies:", "if run.copies:"),
     ),
+    "a page freed under a copy": (
+        "a copy in flight uses a page that was let go",
+        (scheduler, "if run.last_step >= self._steps or run.copies:", "if run.last_step >= self._steps:"),
+    ),
+    "a tombstone leaf is not reclaimed": (
+        "tombstone leaf",
+        (radix_tree, "            self._drop_state(next(iter(self._snapshots)))", UNRECLAIMED),
+    ),
+    "a snapshot is stored at the wrong position": (
+        "stale or foreign state",
+        (snapshots, "slot = ledger.reserve_snapshot(run.lease, depth)", "slot = ledger.reserve_snapshot(run.lease, 1)"),
+    ),
+    "rejected proposals stay in the state": (
+        "stale or foreign state",
+        (scheduler, "if not self.ledger.recurrent:", "if True:"),
+    ),
+    "draft and target share one cursor": (
+        "stale or foreign lane",
+        (speculation, "start = self._skip_cached(run)", "start = run.computed"),
+    ),
+    "a reused page is taken to have its draft lane": (
+        "stale or foreign lane",
+        (page_pool, "self.drafted.difference_update(pages)", "pass"),
+    ),
+    "a shrink does not tell the worker of moved pages": (
+        "stale|in flight|beyond the pool",
+        (control, "run.mapped = 0", "pass"),
+    ),
+    "an eviction emits no event": ("events drifted", (radix_tree, "self.log.removed(leaf, kept)", "pass")),
     "a pin takes pages which back a commitment": (
         OVERPROMISED,
         (ledger, "return prefix.unlocked + commit", "return commit"),
@@ -71,18 +101,25 @@ BUGS = {
 }
 
 
+def define(module, function):
+    defined = {}
+    exec(compile(ast.Module([function], []), module.__file__, "exec", optimize=1), vars(module), defined)
+    return defined[function.name]
+
+
 def plant(monkeypatch, edits):
-    """Gives every method of the scheduler and the cache its edited code, without assertions."""
+    """Gives every function of the scheduler and the cache its edited code, without assertions."""
     for module in MODULES:
         source = inspect.getsource(module)
         for _, old, new in (edit for edit in edits if edit[0] is module):
             assert source.count(old) == 1, f"{module.__name__} no longer has exactly one {old!r}"
             source = source.replace(old, new)
-        for kind in (node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)):
-            for method in (node for node in kind.body if isinstance(node, ast.FunctionDef)):
-                defined = {}
-                exec(compile(ast.Module([method], []), module.__file__, "exec", optimize=1), vars(module), defined)
-                monkeypatch.setattr(vars(module)[kind.name], method.name, defined[method.name])
+        for node in ast.parse(source).body:
+            if isinstance(node, ast.FunctionDef):
+                monkeypatch.setattr(vars(module)[node.name], "__code__", define(module, node).__code__)
+            for method in node.body if isinstance(node, ast.ClassDef) else ():
+                if isinstance(method, ast.FunctionDef):
+                    monkeypatch.setattr(vars(module)[node.name], method.name, define(module, method))
 
 
 @pytest.mark.parametrize("bug", BUGS)

@@ -9,7 +9,16 @@ def test_300_seeds_break_no_rule_and_reach_the_hard_cases():
     endings = "stop", "length", "abort", "error"
     for case in (
         "cache hits",
+        "state hits",
+        "host hits",
+        "storage hits",
         "retractions",
+        "shrinks",
+        "accepted proposals",
+        "rejected proposals",
+        "abort when under a copy",
+        *(f"{kind} done" for kind in ("backup", "load", "store", "fetch", "send", "receive")),
+        *(f"{kind} failed" for kind in ("backup", "store", "fetch", "send", "receive")),
         *(f"abort when {s}" for s in states),
         *(f"ended by {e}" for e in endings),
     ):

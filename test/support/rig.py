@@ -20,6 +20,7 @@ class Rig:
         pools = Pools(pool_tokens // config.page_size, states, host_pages, 4 * states * (host_pages > 0))
         self._bed = Testbed(config, pools, self.works, [], self._hear, random.Random(0), depth=depth, cost=cost)
         self.clock, self.scheduler, self.executor = self._bed.clock, self._bed.scheduler, self._bed.executor
+        self.copier, self.floor = self._bed.copier, None
         self.cached, self.started, self.ended, self.answers = {}, {}, {}, {}  # In order of start and end.
         self.tokens, self.token_times, self.kv_events = defaultdict(list), defaultdict(list), []
 
@@ -58,6 +59,7 @@ class Rig:
 
     def _hear(self, report):
         self.answers |= {answer.ticket: answer.refusal for answer in report.answers}
+        self.floor = next((answer.floor for answer in report.answers), self.floor)
         self.kv_events += report.kv_events
         for event in report.events:
             assert event.id not in self.ended

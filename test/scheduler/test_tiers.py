@@ -1,0 +1,70 @@
+"""What the scheduler asks of the copier, on the testbed's fake tiers."""
+
+import pytest
+from support.rig import Rig, prompt
+
+from ledgerserve.protocol.copies import Handoff
+from ledgerserve.protocol.messages import Abort, Flush, Started
+
+
+@pytest.mark.parametrize("states", [0, 4])
+def test_a_prefix_that_the_device_lost_comes_back_from_the_host(states):
+    rig = Rig(256, host_tokens=2048, states=states)
+    for mark in 1, 2, 3:
+        rig.run(prompt(mark, 200), 1)
+    assert rig.started[id := rig.run(prompt(1, 200), 1)] == Started(id, 192, from_host=192)
+    assert rig.started[id := rig.run(prompt(1, 200), 1)] == Started(id, 192)
+
+
+@pytest.mark.parametrize("states", [0, 4])
+def test_a_flush_empties_the_host_tier_and_leaves_the_disk(states):
+    rig = Rig(256, host_tokens=2048, states=states, hicache_storage_backend="file")
+    rig.run(prompt(1, 200), 1)
+    rig.send(Flush(0))
+    rig.turn()
+    assert rig.started[id := rig.run(prompt(1, 200), 1)] == Started(id, 192, from_storage=192)
+
+
+def test_a_failed_load_means_computing_again():
+    rig = Rig(256, host_tokens=2048, states=4)
+    for mark in 1, 2:
+        rig.run(prompt(mark, 200), 1)
+    rig.copier.failure_rate = 1.0
+    id = rig.run(prompt(1, 200), 5)
+    assert (rig.cached[id], rig.ended[id].reason, rig.ended[id].retractions) == (0, "length", 0)
+
+
+def test_a_tier_slower_than_computing_is_passed_over_and_tried_again_later():
+    rig = Rig(256, host_tokens=2048)
+    for mark in 1, 2:
+        rig.run(prompt(mark, 200), 1)
+    rig.scheduler.transfers.observe("load", tokens=1, seconds=0.12)
+    hits = [rig.started[rig.run(prompt(1 + turn % 2, 200), 1)].from_host for turn in range(8)]
+    assert hits[0] == 0 and any(hits)
+
+
+def test_decode_commits_the_whole_prompt_before_it_asks_and_holds_it_under_an_abort():
+    rig = Rig(256, disaggregation_mode="decode")
+    first, second = (rig.submit(prompt(mark, 150), 10, handoff=Handoff(room=mark)) for mark in (1, 2))
+    rig.turn()
+    assert [(copy.sequence, len(copy.pages)) for copy in rig.copier.in_flight.values()] == [(first, 9)]
+    rig.send(Abort(first))
+    rig.turn()
+    assert rig.ended[first].reason == "abort" and rig.scheduler.books().pools["kv"].held == 144
+    rig.finish()
+    assert rig.ended[second].reason == "length"
+
+
+def test_a_failed_transfer_is_an_error_to_the_client():
+    rig = Rig(256, disaggregation_mode="decode")
+    rig.copier.failure_rate = 1.0
+    assert rig.ended[rig.run(prompt(1, 150), 10, handoff=Handoff(room=1))].reason == "error"
+
+
+def test_prefill_sends_pages_as_chunks_finish():
+    rig = Rig(256, disaggregation_mode="prefill", chunked_prefill_size=32)
+    id = rig.submit(prompt(1, 150), 1, handoff=Handoff(room=1, asked=True, first_page=1, end_page=9))
+    rig.until(lambda: id in rig.copier.sent)
+    assert rig.copier.sent[id] == 2
+    rig.finish()
+    assert rig.copier.sent[id] == 9
