@@ -4,10 +4,15 @@ import ctypes
 import enum
 import functools
 import importlib.util
+import weakref
 from ctypes import POINTER, Structure, c_bool, c_char_p, c_float, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any
 
+from numpy.typing import NDArray
+from torch import Tensor
+
 from ledgerserve.model_executor.backends.base import BackendUnavailableError
+from ledgerserve.protocol.errors import ConfigError
 
 ISAS = ("avx512", "avx2", "portable")  # Fastest first.
 MAX_HEAD_DIM = 256
@@ -18,11 +23,15 @@ _REINSTALL = "Install a C++ compiler (g++ or clang++), then install ledgerserve 
 
 
 class Format(enum.IntEnum):
-    FLOAT32, FLOAT16, BFLOAT16, INT8, INT16 = range(5)
+    FLOAT32, FLOAT16, BFLOAT16, INT8, INT16, FLOAT8 = range(6)
 
 
 class OpKind(enum.IntEnum):
-    EMBED, NORM, LINEAR, ATTENTION, SELECT = range(5)
+    EMBED, FED, NORM, LINEAR, ATTENTION, RECURRENT, EXPERTS, COPY, SELECT, RESULT = range(10)
+
+
+class RowKind(enum.IntEnum):
+    TOKENS, OUTPUTS, EXCHANGED = range(3)
 
 
 def _fields(kind: Any, *names: str) -> list[tuple[str, Any]]:
@@ -52,29 +61,46 @@ class Attention(Structure):
     _fields_ = (
         *_fields(c_void_p, "kv", "inverse_frequencies"),
         *_fields(Norm, "q_norm", "k_norm"),
-        ("rotary_scale", c_float),
-        *_fields(c_int32, "heads", "kv_heads", "head_dim", "strips", "kv_format"),
+        *_fields(c_float, "rotary_scale", "scale"),
+        *_fields(c_int32, "rotary_pairs", "heads", "kv_heads", "head_dim"),
+        *_fields(c_int32, "window", "first_position", "gated", "strips", "kv_format"),
     )
+
+
+class Recurrence(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "inputs", "matrices", "conv", "conv_bias", "dt_bias", "rate", "skip"),
+        ("norm", Norm),
+        *_fields(c_int32, "key_heads", "value_heads", "key_dim", "value_dim", "conv_width"),
+    )
+
+
+class Experts(Structure):
+    _fields_ = (*_fields(Matrix, "gate_up", "down"), *_fields(c_int32, "count", "chosen", "normalize"))
 
 
 class Op(Structure):
     _fields_ = (
-        *_fields(c_int32, "kind", "outputs_only", "width"),
-        *_fields(Rows, "input", "residual", "result"),
+        *_fields(c_int32, "kind", "rows", "width"),
+        ("scale", c_float),
+        *_fields(Rows, "result", "input", "residual", "scores", "shared"),
         ("norm", Norm),
         ("matrix", Matrix),
         ("attention", Attention),
+        ("recurrence", Recurrence),
+        ("experts", Experts),
     )
 
 
 class Program(Structure):
-    _fields_ = (("ops", POINTER(Op)), *_fields(c_int32, "op_count", "max_tokens", "page_size"))
+    _fields_ = (("ops", POINTER(Op)), ("op_count", c_int32))
 
 
 class Batch(Structure):
     _fields_ = (
-        *_fields(c_void_p, "tokens", "slots", "starts", "counts", "outputs", "page_table"),
-        *_fields(c_int32, "row_count", "output_count", "pages_per_slot"),
+        *_fields(c_void_p, "tokens", "slots", "starts", "counts", "outputs", "page_table", "states", "kept"),
+        *_fields(Rows, "fed", "result"),
+        *_fields(c_int32, "row_count", "output_count", "pages_per_slot", "page_size", "slice_tokens"),
     )
 
 
@@ -93,7 +119,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ls_destroy": (None, _ENGINE),
     "ls_matrix_bytes": (c_size_t, _ENGINE, POINTER(Matrix)),
     "ls_pack": (None, _ENGINE, POINTER(Source), POINTER(Matrix)),
-    "ls_forward": (c_bool, _ENGINE, POINTER(Program), POINTER(Batch), POINTER(Rows)),
+    "ls_forward": (c_bool, _ENGINE, POINTER(Program), POINTER(Batch)),
+    "ls_resume": (c_bool, _ENGINE, POINTER(Program), c_int32),
     "ls_linear": (c_bool, _ENGINE, POINTER(Op), c_int32),
     "ls_sample": (None, _ENGINE, POINTER(Rows), c_int32, c_int32, POINTER(Draws), c_void_p),
     "ls_logprobs": (c_bool, _ENGINE, POINTER(Rows), c_int32, c_int32, POINTER(Scores)),
@@ -116,8 +143,33 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+class Engine:
+    """The kernels of one instruction set, and the threads that run them."""
+
+    def __init__(self, isa: str, threads: int) -> None:
+        self.library = library()
+        self.handle: int | None = self.library.ls_create(isa.encode(), threads)
+        if not self.handle:
+            raise ConfigError(f"The system would not start {threads} compute threads. Lower --cpu-threads.")
+        # Not at exit, when another thread may still be in a step.
+        weakref.finalize(self, self.library.ls_destroy, self.handle).atexit = False
+
+
 def supported_isas() -> list[str]:
     return [isa for isa in ISAS if library().ls_supports(isa.encode())]
+
+
+def address(array: NDArray[Any] | None) -> int | None:
+    return None if array is None else array.ctypes.data
+
+
+def rows_of(tensor: Tensor) -> Rows:
+    return Rows(tensor.data_ptr(), tensor.stride(0))
+
+
+def check(had_memory: bool) -> None:
+    if not had_memory:
+        raise MemoryError("The kernels could not get their scratch memory.")
 
 
 def padded(count: int) -> int:

@@ -5,8 +5,9 @@
 
 namespace ledgerserve {
 
-// A checkpoint holds one of the first three. Matrices and KV are stored in kFloat32 or one of the last two.
-enum class Format : int32_t { kFloat32, kFloat16, kBfloat16, kInt8, kInt16 };
+// Checkpoints come in the first three. Matrices are stored in kFloat32, kInt16 or kInt8, KV in kFloat32,
+// kInt16 or kFloat8.
+enum class Format : int32_t { kFloat32, kFloat16, kBfloat16, kInt8, kInt16, kFloat8 };
 
 // Row-major floats. A kernel that writes rows may fill them up to the next multiple of 32.
 struct Rows {
@@ -39,39 +40,63 @@ struct Norm {
   float eps;
 };
 
+// backends/ops.py defines what these three compute.
 struct Attention {
   char* kv;  // This layer's part of the pool: see kernels/kv.h.
   const float* inverse_frequencies;
   Norm q_norm, k_norm;
-  float rotary_scale;
+  float rotary_scale, scale;
+  int32_t rotary_pairs;
   int32_t heads, kv_heads, head_dim;
+  int32_t window, first_position, gated;
   int32_t strips;  // For each KV head.
   Format kv_format;
 };
 
-enum class OpKind : int32_t { kEmbed, kNorm, kLinear, kAttention, kSelect };
+struct Recurrence {
+  float* inputs;    // [slots, conv_width - 1, channels]
+  float* matrices;  // [slots, value_heads, key_dim, value_dim]
+  const float *conv, *conv_bias, *dt_bias, *rate;
+  const float* skip;  // Mamba2 has it, and Gated DeltaNet does not.
+  Norm norm;
+  int32_t key_heads, value_heads, key_dim, value_dim, conv_width;
+};
+
+struct Experts {
+  Matrix gate_up, down;  // Of the first expert. The others follow it in memory.
+  int32_t count, chosen, normalize;
+};
+
+enum class OpKind : int32_t { kEmbed, kFed, kNorm, kLinear, kAttention, kRecurrent, kExperts, kCopy, kSelect, kResult };
+
+// What an operation has a row for: each token, each of Batch::outputs, or each row that an exchange gave.
+enum class RowKind : int32_t { kTokens, kOutputs, kExchanged };
 
 struct Op {
   OpKind kind;
-  int32_t outputs_only;  // The result has only the rows of Batch::outputs.
-  int32_t width;         // Of the result.
-  Rows input, residual, result;
-  Norm norm;  // Applied to the input of kNorm and kLinear.
+  RowKind rows;
+  int32_t width;  // Of the result.
+  float scale;    // On the result of kEmbed.
+  Rows result, input, residual, scores, shared;
+  Norm norm;  // Applied to the input of kNorm, kLinear and kExperts.
   Matrix matrix;
   Attention attention;
+  Recurrence recurrence;
+  Experts experts;
 };
 
-// A traced forward pass. The last operation's result is the pass's.
+// A traced forward pass, or its part between two exchanges.
 struct Program {
   const Op* ops;
   int32_t op_count;
-  int32_t max_tokens;  // The rows that its buffers hold.
-  int32_t page_size;
 };
 
 struct Batch {
   const int32_t *tokens, *slots, *starts, *counts, *outputs, *page_table;
-  int32_t row_count, output_count, pages_per_slot;
+  const int32_t *states, *kept;  // Null without recurrent layers.
+  Rows fed, result;
+  int32_t row_count, output_count, pages_per_slot, page_size;
+  int32_t slice_tokens;  // A larger batch is run in slices.
 };
 
 struct Draws {

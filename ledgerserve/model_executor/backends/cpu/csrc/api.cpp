@@ -56,8 +56,12 @@ LS_EXPORT void ls_pack(Engine* engine, const Source* source, const Matrix* matri
   engine->kernels.pack(engine->pool, *source, *matrix);
 }
 
-LS_EXPORT bool ls_forward(Engine* engine, const Program* program, const Batch* batch, const Rows* hidden) {
-  return guarded([&] { engine->replay.run(*program, *batch, *hidden); });
+LS_EXPORT bool ls_forward(Engine* engine, const Program* program, const Batch* batch) {
+  return guarded([&] { engine->replay.run(*program, *batch); });
+}
+
+LS_EXPORT bool ls_resume(Engine* engine, const Program* program, int exchanged_rows) {
+  return guarded([&] { engine->replay.resume(*program, exchanged_rows); });
 }
 
 LS_EXPORT bool ls_linear(Engine* engine, const Op* op, int rows) {

@@ -18,6 +18,12 @@
 
 namespace ledgerserve {
 
+// The tokens of one sequence, as a recurrent layer takes them.
+struct Run {
+  int first_row, count, kept, state;
+  bool fresh;  // It begins at position 0.
+};
+
 struct Kernels {
   size_t (*matrix_bytes)(const Matrix&);
   void (*pack)(Pool&, const Source&, const Matrix&);
@@ -25,9 +31,11 @@ struct Kernels {
   void (*norm)(Pool&, const Op&, int rows);
   // `next` is the matrix that will be needed after this one, or null.
   void (*linear)(Pool&, const Op&, int rows, const Matrix* next);
-  // `turns` holds for each row head_dim / 2 scaled cosines, then as many sines.
+  // `turns` holds for each row rotary_pairs scaled cosines, then as many sines.
   void (*store_kv)(Pool&, const Op&, const std::vector<Token>&, Rows turns);
   void (*attend)(Pool&, const Op&, const AttentionPlan&, Rows turns);
+  void (*recur)(Pool&, const Op&, const std::vector<Run>&, int rows);
+  void (*experts)(Pool&, const Op&, int rows);
   void (*sample)(Pool&, Rows logits, int rows, int vocab, const Draws&, int32_t* tokens);
   void (*logprobs)(Pool&, Rows logits, int rows, int vocab, const Scores&);
 };
@@ -43,8 +51,8 @@ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 // Where part `index` begins when `total` is cut into `parts` of nearly equal size.
 constexpr int cut(int total, int parts, int index) { return static_cast<int>(int64_t{total} * index / parts); }
 
-// Brings the `top` likeliest of `count` ids to the front. It is not in kernels/, as std::partial_sort could not inline a
-// comparison that was compiled for another target.
+// Brings the `top` likeliest of `count` ids to the front. It is not in kernels/, as std::partial_sort could not inline
+// a comparison that was compiled for another target.
 inline void order_by_logit(const float* logits, int32_t* ids, int top, int count) {
   std::partial_sort(ids, ids + top, ids + count,
                     [=](int32_t a, int32_t b) { return logits[a] > logits[b] || (logits[a] == logits[b] && a < b); });

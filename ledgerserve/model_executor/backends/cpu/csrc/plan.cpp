@@ -1,7 +1,5 @@
 #include "plan.h"
 
-#include <algorithm>
-
 namespace ledgerserve {
 namespace {
 
@@ -41,6 +39,10 @@ void AttentionPlan::make(const std::vector<Token>& queries, int max_group_tokens
   }
 }
 
+bool AttentionPlan::sees_block(const Token& token, int position) const {
+  return std::max(position, oldest(token)) <= std::min(position + kBlock - 1, token.position);
+}
+
 void AttentionPlan::add_group(int first, int end) {
   const int first_visit = static_cast<int>(visits.size());
   int last_position = 0;
@@ -49,8 +51,8 @@ void AttentionPlan::add_group(int first, int end) {
   for (int position = 0; position <= last_position; position += kBlock) {
     for (int from = first, to; from < end; from = to) {
       to = from + 1;
-      if (tokens[from].position < position) continue;
-      while (to < end && share_block(tokens[to - 1], tokens[to], position)) ++to;
+      if (!sees_block(tokens[from], position)) continue;
+      while (to < end && sees_block(tokens[to], position) && share_block(tokens[to - 1], tokens[to], position)) ++to;
       add_visit(from, to, position);
     }
   }

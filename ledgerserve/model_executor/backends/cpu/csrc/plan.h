@@ -1,6 +1,7 @@
-// Which queries meet which stored positions, and in what order. Made once for a step, and used by all its layers.
+// Which queries meet which stored positions, and in what order. Made once for a step, and used by all layers alike.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -36,6 +37,7 @@ struct Group {
 struct AttentionPlan {
   static constexpr int kScattered = -1;
 
+  int window = 0, first_position = 0;
   std::vector<Token> tokens;
   std::vector<Group> groups;
   std::vector<Visit> visits;
@@ -44,7 +46,11 @@ struct AttentionPlan {
   // `queries` holds each sequence's tokens together and in order.
   void make(const std::vector<Token>& queries, int max_group_tokens);
 
+  // The first position that a token sees. If that is past its own, it sees nothing.
+  int oldest(const Token& token) const { return std::max(first_position, window ? token.position - window + 1 : 0); }
+
  private:
+  bool sees_block(const Token& token, int position) const;
   void add_group(int first, int end);
   void add_visit(int first, int end, int position);
 };

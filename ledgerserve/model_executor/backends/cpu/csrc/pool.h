@@ -34,6 +34,7 @@ class Pool {
 
   // Scratch is aligned to a cache line, and is asked for between jobs. Asking for more loses what it held.
   char* shared_scratch(size_t bytes) { return shared_.reserve(bytes); }
+  char* outer_scratch(size_t bytes) { return outer_.reserve(bytes); }  // For an operation that calls others.
   void reserve_scratch(size_t bytes_for_each_thread);
   char* scratch(int thread) const { return own_.data() + thread * own_stride_; }
 
@@ -79,7 +80,7 @@ class Pool {
 
   std::vector<Seat> seats_;
   std::vector<std::thread> workers_;
-  Scratch shared_, own_;
+  Scratch shared_, outer_, own_;
   size_t own_stride_ = 0;
 
   alignas(128) std::atomic<uint64_t> posted_{0};  // Counts the jobs.

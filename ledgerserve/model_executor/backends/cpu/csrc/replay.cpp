@@ -11,83 +11,106 @@ const Matrix* next_matrix(const Op* op, const Op* end) {
   return next == end ? nullptr : &next->matrix;
 }
 
+void copy_rows(Rows from, Rows to, int rows, int width) {
+  if (from.data == to.data) return;
+  for (int row = 0; row < rows; ++row) std::copy_n(from[row], width, to[row]);
+}
+
 }  // namespace
 
 // A large batch is run in slices, which bounds the buffers. Like any other cut, this one changes no bit.
-void Replay::run(const Program& program, const Batch& batch, Rows hidden) {
+void Replay::run(const Program& program, const Batch& batch) {
+  batch_ = batch;
   const int total = std::accumulate(batch.counts, batch.counts + batch.row_count, 0);
-  const int slices = ceil_div(total, program.max_tokens);
-  int row = 0, offset = 0, output = 0;
-  for (int slice = 0; slice < slices; ++slice) {
-    const int first = cut(total, slices, slice), count = cut(total, slices, slice + 1) - first;
-    const Rows results{hidden[output], hidden.stride};
-    tokens_.clear();
-    outputs_.clear();
-    for (int i = 0; i < count; ++i) {
-      const int32_t* pages = batch.page_table + int64_t{batch.slots[row]} * batch.pages_per_slot;
-      const int position = batch.starts[row] + offset;
-      tokens_.push_back({pages, program.page_size, position, i, i});
-      if (output < batch.output_count && batch.outputs[output] == first + i) {
-        outputs_.push_back({pages, program.page_size, position, i, static_cast<int>(outputs_.size())});
-        ++output;
-      }
-      if (++offset == batch.counts[row]) ++row, offset = 0;
+  const int slices = std::max(1, ceil_div(total, batch.slice_tokens));
+  first_output_ = 0;
+  outputs_.clear();
+  for (int slice = 0, row = 0, offset = 0; slice < slices; ++slice) {
+    first_token_ = cut(total, slices, slice);
+    first_output_ += static_cast<int>(outputs_.size());
+    tokens_.clear(), outputs_.clear(), runs_.clear();
+    plan_count_ = 0, turned_ = nullptr;
+    for (int left = cut(total, slices, slice + 1) - first_token_; left > 0;) {
+      const int count = std::min(left, batch.counts[row] - offset);
+      add_to_slice(row, offset, count);
+      left -= count, offset += count;
+      if (offset == batch.counts[row]) ++row, offset = 0;
     }
-    run_slice(program, batch.tokens + first);
+    resume(program, 0);
+  }
+}
 
-    const Op& last = program.ops[program.op_count - 1];
-    for (const Token& token : outputs_) {
-      std::copy_n(last.result[token.result_row], last.width, results[token.result_row]);
+void Replay::add_to_slice(int row, int offset, int count) {
+  const int32_t* pages = batch_.page_table + int64_t{batch_.slots[row]} * batch_.pages_per_slot;
+  const int first = static_cast<int>(tokens_.size()), start = batch_.starts[row] + offset;
+  if (batch_.states) {
+    runs_.push_back({first, count, std::clamp(batch_.kept[row] - offset, 0, count), batch_.states[row], start == 0});
+  }
+  for (int i = 0; i < count; ++i) {
+    tokens_.push_back({pages, batch_.page_size, start + i, first + i, first + i});
+    const int output = static_cast<int>(outputs_.size()), wanted = first_output_ + output;
+    if (wanted < batch_.output_count && batch_.outputs[wanted] == first_token_ + first + i) {
+      outputs_.push_back({pages, batch_.page_size, start + i, first + i, output});
     }
   }
 }
 
-void Replay::run_slice(const Program& program, const int32_t* ids) {
-  planned_ = nullptr;
-  turned_ = nullptr;
+void Replay::resume(const Program& program, int exchanged_rows) {
+  const int rows[] = {static_cast<int>(tokens_.size()), static_cast<int>(outputs_.size()), exchanged_rows};
   for (const Op *op = program.ops, *end = op + program.op_count; op != end; ++op) {
-    const int rows = static_cast<int>((op->outputs_only ? outputs_ : tokens_).size());
-    switch (op->kind) {
-      case OpKind::kEmbed:
-        kernels_.embed(pool_, *op, ids, rows);
-        break;
-      case OpKind::kNorm:
-        kernels_.norm(pool_, *op, rows);
-        break;
-      case OpKind::kLinear:
-        kernels_.linear(pool_, *op, rows, next_matrix(op, end));
-        break;
-      case OpKind::kAttention:
-        attention(*op);
-        break;
-      case OpKind::kSelect:
-        for (const Token& token : outputs_) {
-          std::copy_n(op->input[token.input_row], op->width, op->result[token.result_row]);
-        }
-        break;
-    }
+    run_op(*op, rows[static_cast<int>(op->rows)], next_matrix(op, end));
   }
 }
 
-void Replay::attention(const Op& op) {
-  const Attention& layer = op.attention;
-  const std::vector<Token>& queries = op.outputs_only ? outputs_ : tokens_;
-  if (planned_ != &queries) {
-    // Large groups read KV the fewest times, but each thread needs a few tasks for the work to come out even.
-    const int even = ceil_div(static_cast<int>(queries.size()) * layer.kv_heads, 4 * pool_.threads());
-    plan_.make(queries, std::max(1, std::min(even, kGroupQueries / (layer.heads / layer.kv_heads))));
-    planned_ = &queries;
+void Replay::run_op(const Op& op, int rows, const Matrix* next) {
+  switch (op.kind) {
+    case OpKind::kEmbed:
+      return kernels_.embed(pool_, op, batch_.tokens + first_token_, rows);
+    case OpKind::kFed:
+      return copy_rows({batch_.fed[first_token_], batch_.fed.stride}, op.result, rows, op.width);
+    case OpKind::kNorm:
+      return kernels_.norm(pool_, op, rows);
+    case OpKind::kLinear:
+      return kernels_.linear(pool_, op, rows, next);
+    case OpKind::kAttention:
+      kernels_.store_kv(pool_, op, tokens_, turns(op.attention));
+      return kernels_.attend(pool_, op, plan(op), turns(op.attention));
+    case OpKind::kRecurrent:
+      return kernels_.recur(pool_, op, runs_, rows);
+    case OpKind::kExperts:
+      return kernels_.experts(pool_, op, rows);
+    case OpKind::kCopy:
+      return copy_rows(op.input, op.result, rows, op.width);
+    case OpKind::kSelect:
+      for (const Token& token : outputs_) std::copy_n(op.input[token.input_row], op.width, op.result[token.result_row]);
+      return;
+    case OpKind::kResult:
+      const int first = op.rows == RowKind::kOutputs ? first_output_ : first_token_;
+      return copy_rows(op.input, {batch_.result[first], batch_.result.stride}, rows, op.width);
   }
-  const Rows angles = turns(layer);
-  kernels_.store_kv(pool_, op, tokens_, angles);
-  kernels_.attend(pool_, op, plan_, angles);
+}
+
+const AttentionPlan& Replay::plan(const Op& op) {
+  const Attention& layer = op.attention;
+  for (size_t i = 0; i < plan_count_; ++i) {
+    const auto& [rows, plan] = plans_[i];
+    if (rows == op.rows && plan.window == layer.window && plan.first_position == layer.first_position) return plan;
+  }
+  if (plan_count_ == plans_.size()) plans_.emplace_back();
+  auto& [rows, plan] = plans_[plan_count_++];
+  rows = op.rows, plan.window = layer.window, plan.first_position = layer.first_position;
+  const std::vector<Token>& queries = rows == RowKind::kOutputs ? outputs_ : tokens_;
+  // Large groups read KV the fewest times, but each thread needs a few tasks for the work to come out even.
+  const int even = ceil_div(static_cast<int>(queries.size()) * layer.kv_heads, 4 * pool_.threads());
+  plan.make(queries, std::max(1, std::min(even, kGroupQueries / (layer.heads / layer.kv_heads))));
+  return plan;
 }
 
 Rows Replay::turns(const Attention& layer) {
-  const int half = layer.head_dim / 2;
-  turns_.resize(tokens_.size() * layer.head_dim);
-  const Rows table{turns_.data(), layer.head_dim};
-  if (turned_ && turned_->inverse_frequencies == layer.inverse_frequencies &&
+  const int half = layer.rotary_pairs;
+  turns_.resize(tokens_.size() * 2 * half);
+  const Rows table{turns_.data(), 2 * half};
+  if (turned_ && turned_->inverse_frequencies == layer.inverse_frequencies && turned_->rotary_pairs == half &&
       turned_->rotary_scale == layer.rotary_scale) {
     return table;
   }

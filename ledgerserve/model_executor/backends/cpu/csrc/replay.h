@@ -9,21 +9,32 @@ class Replay {
  public:
   Replay(const Kernels& kernels, Pool& pool) : kernels_(kernels), pool_(pool) {}
 
-  // Writes a row of `hidden` for each of the batch's outputs.
-  void run(const Program& program, const Batch& batch, Rows hidden);
+  void run(const Program& program, const Batch& batch);
+
+  // Goes on with the last batch, which was a single slice, after an exchange.
+  void resume(const Program& program, int exchanged_rows);
 
  private:
-  void run_slice(const Program& program, const int32_t* ids);
-  void attention(const Op& op);
+  struct Planned {
+    RowKind rows;
+    AttentionPlan plan;
+  };
+
+  void add_to_slice(int row, int offset, int count);
+  void run_op(const Op& op, int rows, const Matrix* next);
+  const AttentionPlan& plan(const Op& op);
   Rows turns(const Attention& layer);
 
   const Kernels& kernels_;
   Pool& pool_;
+  Batch batch_{};
 
-  // Of the slice being run. They are members so that a step allocates nothing.
+  // Of the slice being run. They are members so that a step allocates little.
+  int first_token_ = 0, first_output_ = 0;
   std::vector<Token> tokens_, outputs_;
-  AttentionPlan plan_;
-  const std::vector<Token>* planned_ = nullptr;  // Which of the two plan_ is for.
+  std::vector<Run> runs_;
+  std::vector<Planned> plans_;  // One for each kind of attention layer.
+  size_t plan_count_ = 0;
   std::vector<float> turns_;
   const Attention* turned_ = nullptr;  // The layer that turns_ was made for.
 };

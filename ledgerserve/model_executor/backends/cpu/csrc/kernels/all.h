@@ -6,6 +6,8 @@
 #include "linear.h"
 #include "kv.h"
 #include "attention.h"
+#include "recurrent.h"
+#include "experts.h"
 #include "sampling.h"
 
-constexpr Kernels kKernels{matrix_bytes, pack, embed, norm, linear, store_kv, attend, sample, logprobs};
+constexpr Kernels kKernels{matrix_bytes, pack, embed, norm, linear, store_kv, attend, recur, experts, sample, logprobs};

@@ -4,10 +4,12 @@
 // summed over the head's elements in order, and a result over positions in order. Blocks lie at fixed positions, and a
 // position that a query may not see adds an exact zero. So a query's bits do not depend on what it is tiled with.
 
-template <class N>
+// It computes in N, from KV that is stored as Stored.
+template <class N, class Stored>
 class AttentionTask {
   using Element = typename N::Element;
   static constexpr int kWord = N::kPerWord;
+  static constexpr bool kWidened = !std::is_same_v<N, Stored>;
 
   struct Query {
     Element q[kMaxHeadDim];
@@ -15,7 +17,7 @@ class AttentionTask {
     Floats total;               // Of 2^(score - largest), spread over the lanes.
     float largest;              // Of the scores so far.
     float scale;                // Turns a product with `q` into a score, in powers of 2.
-    int position;
+    int oldest, position;       // The first and the last that it sees.
   };
 
   // What one query makes of one block.
@@ -32,8 +34,8 @@ class AttentionTask {
   };
 
  public:
-  static size_t gather_bytes(int dim) { return round_up(kBlockStrips * HeadKv<N>(nullptr, dim).strip_bytes(), kCacheLine); }
-  static size_t scratch_bytes(int dim, int queries) { return gather_bytes(dim) + queries * sizeof(Query); }
+  static size_t block_bytes(int dim) { return kBlockStrips * HeadKv<N>(nullptr, dim).strip_bytes(); }
+  static size_t scratch_bytes(int dim, int queries) { return 2 * block_bytes(dim) + queries * sizeof(Query); }
 
   AttentionTask(const Op& op, const AttentionPlan& plan, int head, char* scratch)
       : op_(op),
@@ -43,7 +45,8 @@ class AttentionTask {
         fan_(op.attention.heads / op.attention.kv_heads),
         kv_(op.attention, head),
         gathered_(scratch, dim_),
-        queries_(reinterpret_cast<Query*>(scratch + gather_bytes(dim_))) {}
+        widened_(scratch + block_bytes(dim_), dim_),
+        queries_(reinterpret_cast<Query*>(scratch + 2 * block_bytes(dim_))) {}
 
   void run(const Group& group, Rows turns) {
     const Token* tokens = &plan_.tokens[group.first_token];
@@ -61,23 +64,28 @@ class AttentionTask {
 
  private:
   void begin(const Token& token, Rows turns, Query* queries) const {
-    const float scale = kLog2E / std::sqrt(static_cast<float>(dim_));
+    const float scale = kLog2E * op_.attention.scale;
     for (int i = 0; i < fan_; ++i) {
       Query& query = queries[i];
       const float* q = op_.input[token.input_row] + (head_ * fan_ + i) * dim_;
-      query.scale = scale * turn_head<N>(q, dim_, op_.attention.q_norm, turns[token.input_row], query.q);
+      query.scale = scale * turn_head<N>(q, op_.attention, op_.attention.q_norm, turns[token.input_row], query.q);
       std::fill_n(query.result, round_up(dim_, kPair), 0.0f);
       query.largest = -kInfinity;
       query.total = Floats{};
-      query.position = token.position;
+      query.oldest = plan_.oldest(token), query.position = token.position;
     }
   }
 
   void finish(const Token& token, const Query* queries) const {
+    const Attention& layer = op_.attention;
+    const float* gates = op_.input[token.input_row] + (layer.heads + 2 * layer.kv_heads) * dim_;
     for (int i = 0; i < fan_; ++i) {
-      const Floats inverse = 1.0f / sum_lanes(queries[i].total);
-      float* to = op_.result[token.result_row] + (head_ * fan_ + i) * dim_;
-      for (int d = 0; d < dim_; d += kLanes) store_first(to + d, dim_ - d, load(queries[i].result + d) * inverse);
+      const Floats inverse = queries[i].oldest > token.position ? Floats{} : 1.0f / sum_lanes(queries[i].total);
+      for (int d = 0, at = (head_ * fan_ + i) * dim_; d < dim_; d += kLanes, at += kLanes) {
+        Floats y = load(queries[i].result + d) * inverse;
+        if (layer.gated) y = times_sigmoid(y, load_first(gates + at, dim_ - d));
+        store_first(op_.result[token.result_row] + at, dim_ - d, y);
+      }
     }
   }
 
@@ -88,10 +96,12 @@ class AttentionTask {
       const int index = plan_.strips[visit.first_strip + s];
       const char* data = index == AttentionPlan::kScattered ? gather(visit, s) : kv_.strip(index);
       const char* later = planned_strip(visit.first_strip + s + kBlockStrips);
-      strips_[s].data = data, ahead[s] = later - data;
+      strips_[s].data = kWidened ? widen(data, later, s) : data;
+      ahead[s] = kWidened ? 0 : later - data;
       prefetch(later + kv_.scales_offset()), prefetch(later + kv_.scales_offset() + kCacheLine);
-      std::memcpy(key_scales_ + s * kStrip, data + kv_.scales_offset(), kStrip * sizeof(float));
-      std::memcpy(value_scales_ + s * kStrip, data + kv_.scales_offset() + kStrip * sizeof(float), kStrip * sizeof(float));
+      const float* scales = reinterpret_cast<const float*>(data + kv_.scales_offset());
+      std::memcpy(key_scales_ + s * kStrip, scales, kStrip * sizeof(float));
+      std::memcpy(value_scales_ + s * kStrip, scales + kStrip, kStrip * sizeof(float));
     }
     // A pair of vectors may span two strips. Scores from a strip that is not there are masked.
     if (strips % 2) strips_[strips] = {strips_[strips - 1].data, 0};
@@ -110,7 +120,7 @@ class AttentionTask {
   const char* planned_strip(int at) const {
     const int count = static_cast<int>(plan_.strips.size());
     const int head = std::min(head_ + at / count, op_.attention.kv_heads - 1);
-    return HeadKv<N>(op_.attention, head).strip(std::max(0, plan_.strips[at % count]));
+    return HeadKv<Stored>(op_.attention, head).strip(std::max(0, plan_.strips[at % count]));
   }
 
   const char* gather(const Visit& visit, int strip) const {
@@ -121,17 +131,33 @@ class AttentionTask {
     return gathered_.strip(strip);
   }
 
+  const char* widen(const char* data, const char* later, int strip) const {
+    int16_t* to = reinterpret_cast<int16_t*>(widened_.strip(strip));
+    for (int line = 0, end = kv_.scales_offset(); line < end; line += kCacheLine) {
+      prefetch(later + line);
+      LS_UNROLL
+      for (int i = 0; i < kCacheLine; i += kLanes) Float8::widen(data + line + i, to + line + i);
+    }
+    return widened_.strip(strip);
+  }
+
   void attend_tile(Query* queries, int rows, int position) const {
-    // The last query sees the most. What lies beyond may never have been written.
+    // The last query sees the furthest. What no query sees may never have been written.
     const int length = std::min(kBlock, queries[rows - 1].position + 1 - position);
+    int skipped = kBlock;
+    bool masked = queries[0].position + 1 - position < kBlock;
+    for (int r = 0; r < rows; ++r) {
+      skipped = std::min(skipped, std::max(0, queries[r].oldest - position));
+      masked |= queries[r].oldest > position;
+    }
     Weights weights[N::kTileRows];
     with_rows<N::kTileRows>(rows, [&](auto n) { score<n()>(queries, length, weights); });
-    if (queries[0].position + 1 - position >= kBlock) {
-      soften<false>(queries, rows, position, kBlock, weights);
-    } else {
+    if (masked) {
       soften<true>(queries, rows, position, length, weights);
+    } else {
+      soften<false>(queries, rows, position, kBlock, weights);
     }
-    with_rows<N::kTileRows>(rows, [&](auto n) { mix<n()>(queries, length, weights); });
+    with_rows<N::kTileRows>(rows, [&](auto n) { mix<n()>(queries, skipped / kWord * kWord, length, weights); });
   }
 
   template <int kRows>
@@ -162,8 +188,10 @@ class AttentionTask {
   LS_NOINLINE void soften(Query* queries, int rows, int position, int length, Weights* weights) const {
     const int end = kMasked ? length : kBlock;
     const auto seen = [=](int row, int first, Floats visible, float hidden) LS_INLINE_LAMBDA {
-      if constexpr (kMasked) visible = lane_numbers() <= queries[row].position - position - first ? visible : splat(hidden);
-      return visible;
+      if constexpr (!kMasked) return visible;
+      const Query& query = queries[row];
+      const Words after_oldest = Words(lane_numbers() + (position + first - query.oldest));
+      return after_oldest <= uint32_t(query.position - query.oldest) ? visible : splat(hidden);
     };
     alignas(kCacheLine) float gaps[round_up(N::kTileRows, kLanes)] = {};
     for (int r = 0; r < rows; ++r) {
@@ -195,15 +223,16 @@ class AttentionTask {
 
   // Adds the weighted values to each result. Lanes past the head's end gather rubbish, unused.
   template <int kRows>
-  LS_NOINLINE void mix(Query* queries, int length, const Weights* weights) const {
+  LS_NOINLINE void mix(Query* queries, int start, int length, const Weights* weights) const {
     const int step_bytes = dim_ * 4;
     for (int d = 0; d < dim_; d += kPair) {
       Tile<N, kRows> tile;
       tile.clear();
-      for (int first = 0; first < length; first += kStrip) {
+      for (int first = start, last; first < length; first = last) {
+        last = std::min(length, (first / kStrip + 1) * kStrip);
         const Strip strip = strips_[first / kStrip];
-        const char* value = strip.data + kv_.values_offset() + d * 4;
-        const Element *weight = weights->rounded + first, *end = weights->rounded + std::min(length, first + kStrip);
+        const char* value = strip.data + widened_.values_offset() + first % kStrip / kWord * step_bytes + d * 4;
+        const Element *weight = weights->rounded + first, *end = weights->rounded + last;
         do {
           prefetch(value + strip.ahead);
           if (sizeof(Words) == kCacheLine) prefetch(value + strip.ahead + kCacheLine);
@@ -224,7 +253,8 @@ class AttentionTask {
   const Op& op_;
   const AttentionPlan& plan_;
   const int head_, dim_, fan_;  // fan_ query heads share the KV head.
-  const HeadKv<N> kv_, gathered_;
+  const HeadKv<Stored> kv_, gathered_;
+  const HeadKv<N> widened_;
   Query* const queries_;
 
   // Of the block being read.
@@ -232,18 +262,21 @@ class AttentionTask {
   alignas(kCacheLine) float key_scales_[kBlock] = {}, value_scales_[kBlock] = {};
 };
 
-template <class N>
+template <class N, class Stored>
 void attend_in(Pool& pool, const Op& op, const AttentionPlan& plan, Rows turns) {
+  using Task = AttentionTask<N, Stored>;
   const Attention& layer = op.attention;
   int tokens = 0;
   for (const Group& group : plan.groups) tokens = std::max(tokens, group.token_count);
-  pool.reserve_scratch(AttentionTask<N>::scratch_bytes(layer.head_dim, tokens * (layer.heads / layer.kv_heads)));
+  pool.reserve_scratch(Task::scratch_bytes(layer.head_dim, tokens * (layer.heads / layer.kv_heads)));
   const int groups = static_cast<int>(plan.groups.size());
   pool.run(layer.kv_heads * groups, [&](int task, int thread) {
-    AttentionTask<N>(op, plan, task / groups, pool.scratch(thread)).run(plan.groups[task % groups], turns);
+    Task(op, plan, task / groups, pool.scratch(thread)).run(plan.groups[task % groups], turns);
   });
 }
 
 void attend(Pool& pool, const Op& op, const AttentionPlan& plan, Rows turns) {
-  (op.attention.kv_format == Format::kFloat32 ? attend_in<Float32> : attend_in<Int16>)(pool, op, plan, turns);
+  if (op.attention.kv_format == Format::kFloat32) return attend_in<Float32, Float32>(pool, op, plan, turns);
+  if (op.attention.kv_format == Format::kInt16) return attend_in<Int16, Int16>(pool, op, plan, turns);
+  attend_in<Int16, Float8>(pool, op, plan, turns);
 }

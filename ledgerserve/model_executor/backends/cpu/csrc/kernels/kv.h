@@ -12,7 +12,7 @@ constexpr int kMaxHeadDim = 256;
 template <class N>
 struct HeadKv {
   using Element = typename N::Element;
-  static constexpr int kWord = N::kPerWord;
+  static constexpr int kWord = N::kPerWord, kWordBytes = kWord * sizeof(Element);
 
   char* data;
   int dim;
@@ -38,11 +38,12 @@ struct HeadKv {
     const int lane = place % kStrip;
     Element *keys = reinterpret_cast<Element*>(start), *values = keys + kStrip * dim;
     float* scales = reinterpret_cast<float*>(start + scales_offset());
-    return {keys + lane * kWord, values + lane / kWord * kWord * dim + lane % kWord, scales + lane, scales + kStrip + lane};
+    return {keys + lane * kWord, values + lane / kWord * kWord * dim + lane % kWord, scales + lane,
+            scales + kStrip + lane};
   }
 
   void copy(const Cell& from, const Cell& to) const {
-    for (int d = 0; d < dim; d += kWord) store(to.key + d * kStrip, load<int32_t>(from.key + d * kStrip));
+    for (int d = 0; d < dim; d += kWord) std::memcpy(to.key + d * kStrip, from.key + d * kStrip, kWordBytes);
     for (int d = 0; d < dim; ++d) to.value[d * kWord] = from.value[d * kWord];
     *to.key_scale = *from.key_scale, *to.value_scale = *from.value_scale;
   }
@@ -50,11 +51,11 @@ struct HeadKv {
 
 // Norms one head of a query or key, turns it to its position, and rounds it. Returns its scale.
 template <class N>
-float turn_head(const float* head, int dim, Norm norm, const float* turn, typename N::Element* to) {
+float turn_head(const float* head, const Attention& layer, Norm norm, const float* turn, typename N::Element* to) {
+  const int dim = layer.head_dim, half = layer.rotary_pairs;
   const NormedRow x(head, dim, norm);
-  const int half = dim / 2;
   alignas(kCacheLine) float turned[kMaxHeadDim];
-  store(turned + round_up(dim, kLanes) - kLanes, Floats{});
+  x.read(0, dim, turned);
   for (int i = 0; i < half; i += kLanes) {
     const Floats a = x.at(i), b = x.at(half + i);
     const Floats cos = load_first(turn + i, half - i), sin = load_first(turn + half + i, half - i);
@@ -74,9 +75,9 @@ void store_token(const Op& op, const Token& token, int head, Rows turns) {
   const float* key = op.input[token.input_row] + (layer.heads + head) * dim;
 
   alignas(kCacheLine) typename N::Element rounded[kMaxHeadDim];
-  *cell.key_scale = turn_head<N>(key, dim, layer.k_norm, turns[token.input_row], rounded);
+  *cell.key_scale = turn_head<N>(key, layer, layer.k_norm, turns[token.input_row], rounded);
   LS_UNROLL
-  for (int d = 0; d < dim; d += N::kPerWord) store(cell.key + d * kStrip, load<int32_t>(rounded + d));
+  for (int d = 0; d < dim; d += N::kPerWord) std::memcpy(cell.key + d * kStrip, rounded + d, HeadKv<N>::kWordBytes);
 
   alignas(kCacheLine) float value[kMaxHeadDim];
   NormedRow(key + layer.kv_heads * dim, dim, Norm{}).read(0, dim, value);
@@ -89,8 +90,10 @@ void store_token(const Op& op, const Token& token, int head, Rows turns) {
 void store_kv(Pool& pool, const Op& op, const std::vector<Token>& tokens, Rows turns) {
   const Attention& layer = op.attention;
   const int count = static_cast<int>(tokens.size()), parts = ceil_div(count, 2 * kStrip);
-  const auto store_one = op.attention.kv_format == Format::kFloat32 ? store_token<Float32> : store_token<Int16>;
-  pool.run(op.attention.kv_heads * parts, [&](int task, int) {
+  const auto store_one = layer.kv_format == Format::kFloat32 ? store_token<Float32>
+                         : layer.kv_format == Format::kInt16 ? store_token<Int16>
+                                                             : store_token<Float8>;
+  pool.run(layer.kv_heads * parts, [&](int task, int) {
     const int head = task / parts, part = task % parts;
     const int first = cut(count, parts, part), end = cut(count, parts, part + 1);
     for (int i = first; i < end; ++i) {

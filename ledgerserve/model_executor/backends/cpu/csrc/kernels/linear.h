@@ -19,7 +19,8 @@ struct Staged {
     round_group<N>(values, count, scale, elements);
     if constexpr (N::kOffset != 0) {
       Ints sum{};
-      for (int i = 0; i < count; i += sizeof sum) sum = dot4(sum, Ints{} + int32_t(kOffsetBits<N>), load<Ints>(elements + i));
+      for (int i = 0; i < count; i += sizeof sum)
+        sum = dot4(sum, Ints{} + int32_t(kOffsetBits<N>), load<Ints>(elements + i));
       start = -static_cast<int32_t>(sum_lanes(to_floats(sum))[0]);
     }
   }
@@ -56,7 +57,8 @@ class Product {
   int first_row(int tile) const { return cut(rows_, tiles_, tile); }
 
   void stage(int row) const {
-    const int tile = ceil_div((row + 1) * tiles_, rows_) - 1, first = first_row(tile), rows = first_row(tile + 1) - first;
+    const int tile = ceil_div((row + 1) * tiles_, rows_) - 1, first = first_row(tile),
+              rows = first_row(tile + 1) - first;
     if (row + 1 < rows_) prefetch(op_.input[row + 1] + first_input_, inputs_ * sizeof(float));
     const NormedRow x(op_.input[row], matrix_.inputs, op_.norm);
     Staged<N>* to = staged_ + first * groups_ + row - first;
@@ -74,7 +76,8 @@ class Product {
       end = first_row(tile + 1);
       for (int r = first; r < end; ++r) prefetch_to_write(op_.result[r] + output, panel_outputs(matrix_));
       TileSums sums;
-      with_rows<N::kTileRows>(end - first, [&](auto rows) { multiply<rows()>(staged_ + first * groups_, weights, sums, ahead); });
+      with_rows<N::kTileRows>(end - first,
+                              [&](auto rows) { multiply<rows()>(staged_ + first * groups_, weights, sums, ahead); });
       finish(first, end - first, sums, output);
     }
   }

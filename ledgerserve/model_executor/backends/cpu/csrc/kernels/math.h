@@ -45,19 +45,23 @@ LS_INLINE Floats exp2(Floats x) {
   return fma(p, r, splat(1)) * Floats(Words(rounded) << 23);
 }
 
-LS_INLINE Floats silu(Floats x) { return x / (1.0f + exp2(max(splat(-64), x) * -kLog2E)); }
+LS_INLINE Floats times_sigmoid(Floats x, Floats gate) { return x / (1.0f + exp2(max(splat(-64), gate) * -kLog2E)); }
+LS_INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
+
+LS_INLINE float sum_of_squares(const float* x, int count) {
+  Floats squares{};
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats v = load_first(x + i, count - i);
+    squares = fma(v, v, squares);
+  }
+  return sum_lanes(squares)[0];
+}
 
 // A row as its norm leaves it, to be read a vector at a time. Past its end it reads as zeros.
 class NormedRow {
  public:
   NormedRow(const float* x, int width, Norm norm) : x_(x), weight_(norm.weight), width_(width) {
-    if (!weight_) return;
-    Floats squares{};
-    for (int i = 0; i < width; i += kLanes) {
-      const Floats v = load_first(x + i, width - i);
-      squares = fma(v, v, squares);
-    }
-    scale_ = 1 / std::sqrt(sum_lanes(squares)[0] / width + norm.eps);
+    if (weight_) scale_ = 1 / std::sqrt(sum_of_squares(x, width) / width + norm.eps);
   }
 
   LS_INLINE Floats at(int i) const {
@@ -88,7 +92,6 @@ void for_each_row(Pool& pool, int rows, const Body& body) {
 }
 
 void norm(Pool& pool, const Op& op, int rows) {
-  for_each_row(pool, rows, [&](int row) {
-    NormedRow(op.input[row], op.width, op.norm).read(0, op.width, op.result[row]);
-  });
+  for_each_row(pool, rows,
+               [&](int row) { NormedRow(op.input[row], op.width, op.norm).read(0, op.width, op.result[row]); });
 }

@@ -48,7 +48,9 @@ struct Int16 {
     return std::max(std::sqrt(sum_lanes(squares)[0]) * (1.0f / 46300), max_lanes(largest)[0] * (1.0f / 32767));
   }
 
-  static LS_INLINE void round(Floats v, Element* to) { store(to, __builtin_convertvector(Words(v + kRounder), Halves)); }
+  static LS_INLINE void round(Floats v, Element* to) {
+    store(to, __builtin_convertvector(Words(v + kRounder), Halves));
+  }
 };
 
 template <int kDistance = kLanes / 2>
@@ -97,6 +99,28 @@ struct Int8 {
   }
 
   static LS_INLINE void round(Floats v, Element* to) { store(to, low_bytes(Ints(v + kRounder))); }
+};
+
+// E4M3, for storing KV. An element stands for 128 times its value, so that it widens to an Int16 of the same scale.
+struct Float8 {
+  using Element = uint8_t;
+  static constexpr int kPerWord = Int16::kPerWord;
+
+  // Rounding may add a sixteenth.
+  static LS_INLINE float scale(const float* values, int count) { return Int16::scale(values, count) * 1.07f; }
+
+  static LS_INLINE void round(Floats v, Element* to) {
+    const Words size = Words(abs(v));
+    const Words normal = ((size + 0x7ffff + (size >> 20 & 1)) >> 20) - (127 << 3);  // Ties go to even.
+    const Words subnormal = Words(fma(abs(v), splat(4), splat(kRounder)));
+    store(to, low_bytes(Ints(((abs(v) < 2.0f ? subnormal : normal) & 0x7f) | (Words(v) >> 24 & 0x80))));
+  }
+
+  // Shifted into the fields of a float16, the bits stand for a 256th of their value.
+  static LS_INLINE void widen(const char* from, int16_t* to) {
+    const Halves bits = __builtin_convertvector(load<Bytes>(from), Halves);  // This copies the sign to the top.
+    Int16::round(from_halves(bits << 7 & 0xbf80) * (256.0f * 128), to);
+  }
 };
 
 template <class N>

@@ -81,13 +81,12 @@ void pack_panel(const Source& source, const Matrix& m, int panel) {
 }
 
 void pack(Pool& pool, const Source& source, const Matrix& m) {
-  pool.run(panel_count(m), [&](int panel, int) {
-    with_numbers(m.format, [&](auto n) { pack_panel<decltype(n)>(source, m, panel); });
-  });
+  pool.run(panel_count(m),
+           [&](int panel, int) { with_numbers(m.format, [&](auto n) { pack_panel<decltype(n)>(source, m, panel); }); });
 }
 
 template <class N>
-void read_row(const Matrix& table, int id, float* row) {
+void read_row(const Matrix& table, int id, float factor, float* row) {
   const int lane = id % kPair;
   for (int first = 0; first < table.inputs; first += N::kGroup) {
     const char* group = panel_at(table, id / kPair) + panel_bytes<N>(first);
@@ -98,7 +97,7 @@ void read_row(const Matrix& table, int id, float* row) {
     }
     const uint32_t scale = uint32_t{load<uint16_t>(group + scale_offset(lane))} << 16;
     float values[N::kGroup];
-    for (int i = 0; i < count; ++i) values[i] = rounded[i] * load<float>(&scale);
+    for (int i = 0; i < count; ++i) values[i] = rounded[i] * (load<float>(&scale) * factor);
     N::mix(values, count);
     std::copy_n(values, std::min(count, table.inputs - first), row + first);
   }
@@ -106,6 +105,7 @@ void read_row(const Matrix& table, int id, float* row) {
 
 void embed(Pool& pool, const Op& op, const int32_t* ids, int rows) {
   for_each_row(pool, rows, [&](int row) {
-    with_numbers(op.matrix.format, [&](auto n) { read_row<decltype(n)>(op.matrix, ids[row], op.result[row]); });
+    with_numbers(op.matrix.format,
+                 [&](auto n) { read_row<decltype(n)>(op.matrix, ids[row], op.scale, op.result[row]); });
   });
 }

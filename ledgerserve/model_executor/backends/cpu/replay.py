@@ -1,0 +1,80 @@
+"""Runs a traced pass: in one call to the library, or in one for each stretch between its exchanges."""
+
+import torch
+
+from ledgerserve.model_executor.backends.cpu import native
+from ledgerserve.model_executor.backends.cpu.buffers import Buffers, Results
+from ledgerserve.model_executor.backends.cpu.native import Op, OpKind, RowKind
+from ledgerserve.model_executor.backends.cpu.trace import Call, Trace, Value
+from ledgerserve.model_executor.backends.ops import Batch
+
+SLICE_TOKENS = 768  # A larger batch is run in slices where it can be, which keeps its activations in the cache.
+_NO_ROWS = native.Rows()
+
+
+class Replay:
+    def __init__(self, engine: native.Engine, buffers: Buffers, trace: Trace, result: Value, page_size: int) -> None:
+        trace.add(Op(OpKind.RESULT), Value(result.width, result.rows), input=result)
+        self._engine, self._buffers, self._page_size = engine, buffers, page_size
+        self._calls, self._ids = trace.calls, trace.assign_buffers()
+        self._exchanges = [call for call in self._calls if call.exchange]
+        self._narrows, self._results = result.rows == RowKind.OUTPUTS, Results(result.width, contiguous=True)
+        self._bind()
+
+    def run(self, batch: Batch) -> torch.Tensor:
+        engine, tokens, outputs = self._engine, len(batch.tokens), len(batch.outputs)
+        whole = tokens > SLICE_TOKENS and self._must_run_whole(batch)
+        if whole and tokens > self._buffers.rows:
+            self._buffers.grow(2 * tokens, keep=0)
+        if self._bound_rows != self._buffers.rows:
+            self._bind()
+        result, result_rows = self._results.first(outputs if self._narrows else tokens)
+        fed = None if batch.fed is None else batch.fed.contiguous()
+        pointers = native.Batch(
+            *map(native.address, batch[:8]),
+            _NO_ROWS if fed is None else native.rows_of(fed),
+            result_rows,
+            len(batch.slots),
+            outputs,
+            batch.page_table.shape[1],
+            self._page_size,
+            tokens if whole else SLICE_TOKENS,
+        )
+        native.check(engine.library.ls_forward(engine.handle, self._programs[0], pointers))
+        rows = tokens
+        for stretch, call in enumerate(self._exchanges, 1):
+            rows = self._exchange(call, rows, tokens)
+            native.check(engine.library.ls_resume(engine.handle, self._programs[stretch], rows))
+        return result
+
+    def _must_run_whole(self, batch: Batch) -> bool:
+        """An exchange takes all rows at once, and a state that is not kept would not last from slice to slice."""
+        return bool(self._exchanges or (batch.kept is not None and (batch.kept < batch.counts).any()))
+
+    def _exchange(self, call: Call, rows: int, tokens: int) -> int:
+        """Gives the number of rows that came back."""
+        assert call.exchange is not None
+        buffer, width = self._ids[call.result], call.result.width
+        sent = torch.from_numpy(self._buffers.get(buffer)[:rows, :width])
+        received = call.exchange(sent)
+        assert call.result.rows == RowKind.EXCHANGED or len(received) == tokens, "an exchange lost the batch's rows"
+        if received is not sent:
+            if len(received) > self._buffers.rows:
+                self._buffers.grow(2 * len(received), keep=tokens)
+                self._bind()
+            # Unlike torch, numpy copies correctly between views that overlap.
+            self._buffers.get(buffer)[: len(received), :width] = received.numpy()
+        return len(received)
+
+    def _bind(self) -> None:
+        """Points the operations at the buffers, where they are now."""
+        stretches: list[list[Op]] = [[]]
+        for call in self._calls:
+            for field, value in {"result": call.result, **call.reads}.items():
+                array = self._buffers.get(self._ids[value])
+                setattr(call.op, field, native.Rows(native.address(array), array.shape[1]))
+            stretches[-1].append(call.op)
+            if call.exchange:
+                stretches.append([])
+        self._programs = [native.Program((Op * len(ops))(*ops), len(ops)) for ops in stretches]
+        self._bound_rows = self._buffers.rows
