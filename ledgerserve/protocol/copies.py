@@ -55,6 +55,7 @@ class CopyDone(msgspec.Struct, tag=True, kw_only=True):
     moved_bytes: int = 0
     seconds: float = 0.0
     error: str | None = None
+    in_bootstrap: bool = False  # The error came before the two sides had agreed on a transfer.
 
 
 class Copier(Protocol):

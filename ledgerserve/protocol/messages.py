@@ -172,6 +172,7 @@ class Report(msgspec.Struct, tag=True, gc=False):
     copying: dict[CopyKind, int] = {}  # The copies in flight.
     copied: list[CopyDone] = []  # Those that have ended, unless they were cancelled.
     kv_events: list[KvEvent] = []
+    awaiting_peer: int = 0  # On a prefill server: sequences that its mailbox holds until decode asks for them.
 
 
 class WorkerInfo(msgspec.Struct, kw_only=True):

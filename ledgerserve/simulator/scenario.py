@@ -8,10 +8,12 @@ from typing import Any
 from ledgerserve.protocol.config import Config, KvEventsConfig
 from ledgerserve.protocol.copies import Handoff
 from ledgerserve.protocol.maintenance import LoadWeights
-from ledgerserve.protocol.messages import Command, Flush, Maintain, Pause, Resize, Resume, Submit, Work
+from ledgerserve.protocol.messages import Command, Flush, Maintain, Pause, PauseMode, Resize, Resume, Submit, Work
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.scheduler.adder import DECODE_HEADROOM_TOKENS
 from ledgerserve.simulator.model import VOCAB_SIZE, right_output
+
+_PAUSE_MODES: list[PauseMode] = ["abort", "retract", "retract", "retract", "in_place", "in_place", "in_place"]
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,7 @@ def _make_faults(rng: random.Random, calm_from_s: float, pages: int, states: int
     for _ in range(rng.choice([0, 0, 1, 3])):
         at = rng.uniform(0, calm_from_s)
         until = min(at + rng.choice([0, 2, 20]), calm_from_s)
-        faults.append((at, Pause(next(tickets), rng.choice(["abort", *["retract", "in_place"] * 3]))))
+        faults.append((at, Pause(next(tickets), rng.choice(_PAUSE_MODES))))
         faults += [(rng.uniform(at, until), Flush(next(tickets))), (until, Resume(next(tickets)))]
     for _ in range(rng.choice([0, 0, 0, 2, 12])):
         sizes = rng.randint(pages // 3, 2 * pages), rng.randint(states // 3, 2 * states)

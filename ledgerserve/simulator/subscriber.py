@@ -1,6 +1,7 @@
 """Applies KV events as a router would, and compares what it then believes with the trees."""
 
 from ledgerserve.mem_cache.ledger import Ledger
+from ledgerserve.mem_cache.node import Node
 from ledgerserve.protocol.kv_events import (
     BlockRemoved,
     BlockStored,
@@ -42,10 +43,8 @@ class Subscriber:
 
     def _walk(self, ledger: Ledger) -> Blocks:
         blocks: Blocks = {}
-        size, stack = (
-            ledger.page_size,
-            [(node, root_digest(node.key[0]), None) for node in ledger.tree.root.children.values()],
-        )
+        size, roots = ledger.page_size, ledger.tree.root.children.values()
+        stack: list[tuple[Node, bytes, int | None]] = [(node, root_digest(node.key[0]), None) for node in roots]
         while stack:
             node, digest, parent = stack.pop()
             digests = page_digests(digest, node.tokens, size)
