@@ -10,6 +10,7 @@ from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_families import FAMILIES, Family, Fields
 from ledgerserve.protocol.model_parts import KvShape, Layer, Mixture, Recurrence, Rope, Shard
+from ledgerserve.protocol.transformers_config import refuse_settings, sizes, transformers_config
 
 T = TypeVar("T")
 DType = Literal["bfloat16", "float16", "float32"]
@@ -34,6 +35,7 @@ _OVERRIDE = "--json-model-override-args"
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     architecture: str
+    implementation: Literal["native", "transformers"]  # Transformers' code needs only the sizes that follow.
     model_type: str
     vocab_size: int
     context_length: int  # Prompt + output, with --context-length applied.
@@ -103,18 +105,25 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
 
 def read_model_spec(folder: Path, config: Config) -> ModelSpec:
     """Raises ConfigError for a model that we cannot run, or would run wrongly."""
-    saved, overrides = (
-        _text_model(source)
-        for source in (read_json_object(folder / "config.json"), config.json_model_override_args or {})
-    )
+    given = read_json_object(folder / "config.json"), config.json_model_override_args or {}
+    saved, overrides = map(_text_model, given)
     raw = saved | overrides
     _refuse_variants(raw)
-    architecture, family = _architecture(raw)
-    fields = _convert(family.defaults | _own_spelling(raw, family), Fields)
+    warnings: tuple[str, ...] = ()
+    if native := _native_family(raw, config):
+        architecture, family = native
+        keys = family.defaults | _own_spelling(raw, family)
+    else:
+        architecture, theirs = transformers_config(given[0] | given[1])
+        refuse_settings(config, architecture)
+        keys, warnings = sizes(theirs)
+        family, keys = Family(theirs.model_type, (), {}), keys | {"position_embedding_type": None}
+    fields = _convert(keys, Fields)
     fields.check(family)
     rope = _rope(saved, overrides, fields)
     return ModelSpec(
         architecture=architecture,
+        implementation="native" if native else "transformers",
         model_type=family.model_type,
         vocab_size=fields.vocab_size,
         context_length=_context_length(fields.max_position_embeddings, rope, config.context_length),
@@ -142,6 +151,7 @@ def read_model_spec(folder: Path, config: Config) -> ModelSpec:
         embedding_scale=fields.embedding_multiplier,
         residual_scale=fields.residual_multiplier,
         logits_scale=1 / fields.logits_scaling,
+        warnings=warnings,
     )
 
 
@@ -174,14 +184,21 @@ def _text_model(raw: dict[str, Any]) -> dict[str, Any]:
     return nested | ({"tie_word_embeddings": True} if raw.get("tie_word_embeddings") and text else {})
 
 
-def _architecture(raw: dict[str, Any]) -> tuple[str, Family]:
+def _native_family(raw: dict[str, Any], config: Config) -> tuple[str, Family] | None:
     names = _convert(raw.get("architectures") or [], list[str], "`architectures`")
     model_type = raw.get("model_type")
+    if config.model_impl == "transformers":
+        return None
     for name, family in FAMILIES.items():
         if name in names or (not names and model_type == family.model_type):
             return name, family
+    if config.model_impl == "auto":
+        return None
     found = ", ".join(names) or model_type or "(none named in config.json)"
-    raise ConfigError(f"The architecture {found} is not supported. Choose a model of {', '.join(FAMILIES)}.")
+    raise ConfigError(
+        f"--model-impl {config.model_impl} does not have the architecture {found}. "
+        f"Drop it, or choose a model of {', '.join(FAMILIES)}."
+    )
 
 
 def _own_spelling(raw: dict[str, Any], family: Family) -> dict[str, Any]:
@@ -241,10 +258,9 @@ def _context_length(limit: int, rope: Rope, asked: int | None) -> int:
     if rope.rope_type == "yarn":
         limit = max(limit, min(int(rope.original_max_position_embeddings * rope.factor), 2**31 - 1))
     if asked is not None and asked > limit:
-        longer = "a yarn `rope_scaling`" if rope.partial_rotary_factor else "`max_position_embeddings`"
+        extend = f", or extend the model with a yarn `rope_scaling` in {_OVERRIDE}" * (rope.partial_rotary_factor > 0)
         raise ConfigError(
-            f"--context-length {asked} is above the model's {limit} tokens. Give {limit} or less, or extend the model "
-            f"with {longer} in {_OVERRIDE}."
+            f"--context-length {asked} is above the model's {limit} tokens. Give {limit} or less{extend}."
         )
     return asked or limit
 

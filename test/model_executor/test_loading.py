@@ -96,17 +96,20 @@ def test_progress_rises_to_its_total(tiny_model):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "half"])
-def test_dtype_narrows_a_float32_checkpoint(tmp_path, tiny_model, dtype):
+def test_dtype_narrows_a_float32_checkpoint_but_for_its_norms(tmp_path, tiny_model, dtype):
     narrow, wide = load_worker(tiny_model, dtype=dtype), load_worker(tiny_model)
-    saved_narrow = load_worker(tiny_checkpoint(tmp_path, torch_dtype=narrow.info.dtype))
+    norms = {name: one for name, one in load_file(tiny_model / "model.safetensors").items() if "norm" in name}
+    rewrite(tiny_checkpoint(tmp_path, torch_dtype=narrow.info.dtype) / "model.safetensors", norms)
+    saved_narrow = load_worker(tmp_path)
     assert run_job(narrow, JOB) == run_job(saved_narrow, JOB) != run_job(wide, JOB)
     assert narrow.info.weight_bytes < 0.55 * wide.info.weight_bytes
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "qwen3_next"])
 def test_dummy_weights_need_no_file_and_follow_the_seed(tmp_path, architecture):
     (tiny_checkpoint(tmp_path, architecture) / "model.safetensors").unlink()
-    deep = {"load_format": "dummy", "dtype": "float16", "json_model_override_args": {"num_hidden_layers": 24}}
+    layers = {"num_hidden_layers": 24, "layer_types": None}
+    deep = {"load_format": "dummy", "dtype": "float16", "json_model_override_args": layers}
     first, again, other = (run_job(load_worker(tmp_path, random_seed=seed, **deep), JOB) for seed in (1, 1, 2))
     assert first == again != other
     assert len(first.logprobs) == 8 and all(math.isfinite(one.logprob) for one in first.logprobs)
@@ -118,6 +121,18 @@ def test_dummy_weights_need_no_file_and_follow_the_seed(tmp_path, architecture):
 def test_reference_refuses_what_it_would_ignore(tiny_model, setting):
     with pytest.raises(ConfigError, match=f"--{next(iter(setting)).replace('_', '-')}.*needs the cpu back end"):
         load_worker(tiny_model, "reference", **setting)
+
+
+def test_reference_stores_kv_as_asked_or_refuses(tiny_model):
+    wide, narrow = load_worker(tiny_model, "reference"), load_worker(tiny_model, "reference", kv_cache_dtype="bf16")
+    assert (narrow.info.kv_cache_dtype, 2 * narrow.info.kv_bytes_per_token) == (
+        "bfloat16",
+        wide.info.kv_bytes_per_token,
+    )
+    exact, rounded = (run_job(worker, JOB).logprobs[0].logprob for worker in (wide, narrow))
+    assert 0 < abs(exact - rounded) < 0.1
+    with pytest.raises(ConfigError, match="--kv-cache-dtype fp8_e4m3 cannot go with --kernel-backend reference"):
+        load_worker(tiny_model, "reference", kv_cache_dtype="fp8_e4m3")
 
 
 def test_the_default_is_the_cpu_back_end(tiny_model):

@@ -3,10 +3,12 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 from transformers import AutoConfig
 
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.model_families import FAMILIES
 from ledgerserve.protocol.model_spec import read_model_spec
 
 LEAST = {
@@ -17,7 +19,9 @@ LEAST = {
     "num_hidden_layers": 4,
     "num_attention_heads": 64,
 }
+NESTED = ("qwen3_5", "qwen3_5_moe")
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.0], "long_factor": [2.0, 4.0]}
 QWEN_WINDOW = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 100}
 
 
@@ -30,21 +34,48 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("model_type", [one.model_type for one in FAMILIES.values() if one.model_type not in NESTED])
 def test_missing_keys_default_as_in_transformers(tmp_path, read, model_type):
-    spec, theirs = read({"model_type": model_type}), AutoConfig.from_pretrained(tmp_path).to_dict()
-    assert spec.context_length == (theirs.get("sliding_window") or theirs["max_position_embeddings"])
-    assert (spec.kv_heads, spec.head_dim) == (theirs["num_key_value_heads"], theirs.get("head_dim", 4))
-    assert (spec.norm_eps, spec.tied_head) == (theirs["rms_norm_eps"], theirs["tie_word_embeddings"])
-    assert spec.rope.rope_theta == theirs["rope_parameters"]["rope_theta"]
+    least = {"model_type": model_type, "eos_token_id": 5} | ({"hidden_size": 4096} if model_type == "mamba2" else {})
+    spec = read(least)
+    AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    assert len(json.loads((tmp_path / "config.json").read_text())) > len(LEAST) + 8
+    assert read_model_spec(tmp_path, Config()) == spec
+
+
+@pytest.mark.parametrize("model_type", NESTED)
+def test_the_text_model_is_found_in_a_published_config(tmp_path, read, model_type):
+    flat = read({"model_type": f"{model_type}_text", "tie_word_embeddings": True, "eos_token_id": 9})
+    text = LEAST | {"model_type": f"{model_type}_text", "eos_token_id": 9, "tie_word_embeddings": False}
+    nested = {"model_type": model_type, "text_config": text, "tie_word_embeddings": True, "hidden_size": 7}
+    spec = read(nested)
+    assert replace(spec, architecture=flat.architecture, model_type=flat.model_type) == flat
+    for override in ({"num_hidden_layers": 2}, {"text_config": {"num_hidden_layers": 2}}):
+        assert read(nested, json_model_override_args=override).layers == 2
+
+
+def test_the_implementation_is_ours_where_we_have_one(read):
+    assert [read({}, model_impl=name).implementation for name in ("auto", "native", "sglang")] == ["native"] * 3
+    assert read({}, model_impl="transformers").implementation == "transformers"
+    assert read({"model_type": "gemma"}).implementation == "transformers"
+    with pytest.raises(ConfigError, match=r"--model-impl sglang does not have the architecture gemma.*LlamaFor"):
+        read({"model_type": "gemma"}, model_impl="sglang")
 
 
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not supported.*LlamaForCausalLM"),
+        ({"architectures": ["NovelForCausalLM"], "model_type": "novel"}, "NovelForCausalLM is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification is not supported"),
-        ({"model_type": "gemma"}, "gemma is not supported"),
+        ({"model_type": "t5"}, "t5 is not supported"),
+        ({"model_type": "gemma", "hidden_size": "wide"}, "cannot use.*hidden_size"),
+        ({"model_type": "lfm2", "layer_types": ["conv"] * 4}, "type conv"),
+        ({"model_type": "qwen3_moe", "num_experts": 4}, "8 of 4 experts"),
+        ({"model_type": "qwen3_next", "linear_num_key_heads": 5}, "32 recurrent heads cannot share 5"),
+        ({"model_type": "qwen3_next", "layer_types": ["linear_attention"]}, "names 1 of 4 layers"),
+        ({"model_type": "qwen3_next", "head_dim": 12}, "even head size, not 3"),
+        ({"model_type": "mamba2", "time_step_limit": [0, 5]}, "time_step_limit"),
+        ({"text_config": 3}, "text_config"),
         ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
         ({"is_causal": False}, "both directions"),
         ({"hidden_act": "gelu"}, "gelu is not supported"),
@@ -70,29 +101,38 @@ def test_refused(read, keys, message):
 
 
 @pytest.mark.parametrize(
-    ("keys", "context", "capped"),
+    ("keys", "windows"),
     [
-        ({"model_type": "mistral", "sliding_window": 100}, 100, True),
-        ({"model_type": "mistral", "sliding_window": None}, 131072, False),
-        ({"model_type": "mistral", "sliding_window": 200000}, 131072, False),
-        ({"model_type": "mistral", "sliding_window": 100, "layer_types": ["full_attention"] * 4}, 131072, False),
-        (QWEN_WINDOW | {"max_window_layers": 3}, 100, True),
-        (QWEN_WINDOW | {"max_window_layers": 4}, 32768, False),
-        (QWEN_WINDOW | {"max_window_layers": 0, "use_sliding_window": False}, 32768, False),
-        (QWEN_WINDOW | {"layer_types": ["full_attention", "sliding_attention"] * 2}, 100, True),
-        (QWEN_WINDOW | {"layer_types": ["full_attention"] * 4, "max_window_layers": 0}, 32768, False),
-        ({"sliding_window": 100}, 2048, False),
-        ({"rope_scaling": YARN}, 8192, False),
-        ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, 2048, False),
+        ({"model_type": "mistral"}, [4096] * 4),
+        ({"model_type": "mistral", "sliding_window": None}, [0] * 4),
+        ({"model_type": "mistral", "sliding_window": 100, "layer_types": ["full_attention"] * 4}, [0] * 4),
+        (QWEN_WINDOW | {"max_window_layers": 3}, [0, 0, 0, 100]),
+        (QWEN_WINDOW | {"max_window_layers": 0, "use_sliding_window": False}, [0] * 4),
+        (QWEN_WINDOW | {"layer_types": ["full_attention", "sliding_attention"] * 2}, [0, 100] * 2),
+        ({"sliding_window": 100, "use_sliding_window": True, "max_window_layers": 0}, [0] * 4),
     ],
     ids=str,
 )
-def test_context_ends_where_our_attention_would_differ(read, keys, context, capped):
+def test_which_layers_slide(read, keys, windows):
+    assert [layer.window for layer in read(keys).layer_kinds] == windows
+
+
+@pytest.mark.parametrize(
+    ("keys", "context"),
+    [
+        ({"model_type": "mistral", "sliding_window": 100}, 131072),
+        ({"rope_scaling": YARN}, 8192),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, 2048),
+        ({"model_type": "gpt2", "n_positions": 77}, 77),
+        ({"model_type": "phi3", "original_max_position_embeddings": 512, "rope_scaling": LONGROPE}, 512),
+    ],
+    ids=str,
+)
+def test_context_ends_where_our_attention_would_differ(read, keys, context):
     spec = read(keys)
-    assert (spec.context_length, bool(spec.warnings)) == (context, capped)
-    assert read(keys, context_length=context).warnings == ()
+    assert (spec.context_length, bool(spec.warnings)) == (context, keys.get("rope_scaling") == LONGROPE)
     assert read(keys, context_length=50).context_length == 50
-    with pytest.raises(ConfigError, match="sliding window of 100" if capped else f"model's {context} tokens"):
+    with pytest.raises(ConfigError, match=f"model's {context} tokens"):
         read(keys, context_length=context + 1)
 
 

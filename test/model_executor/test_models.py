@@ -3,16 +3,15 @@
 import json
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
-from support.checkpoints import ARCHITECTURES, VOCAB_SIZE, real_checkpoint, tiny_checkpoint
-from support.workers import BACKENDS, Job, load_worker, random_tokens, run_job
+from support.accuracy import assert_matches_transformers, assert_real_model_matches, small_worker
+from support.checkpoints import ARCHITECTURES, HYBRIDS, real_checkpoint, tiny_checkpoint
+from support.workers import Job, load_worker, random_tokens, run_job
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 from ledgerserve.protocol.sampling import Sampling
 
-EVERY_TOKEN = Sampling(logprobs=True, token_ids_logprob=tuple(range(VOCAB_SIZE)))
 TRAINED_ON_64 = {"factor": 4.0, "original_max_position_embeddings": 64}
 VARIANTS = {
     "sharded": ("qwen2", {"shards": 3}),
@@ -24,7 +23,37 @@ VARIANTS = {
         "llama",
         {"hidden_size": 70, "intermediate_size": 101, "num_attention_heads": 7, "num_key_value_heads": 7},
     ),
-    "full window": ("mistral", {"sliding_window": 154}),
+    "window": ("mistral", {"sliding_window": 37}),
+    "window of one": ("mistral", {"sliding_window": 1}),
+    "window in later layers": ("qwen2", {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1}),
+    "window by layer type": (
+        "qwen3",
+        {"use_sliding_window": True, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "experts in one layer": (
+        "qwen3_moe",
+        {"mlp_only_layers": [0], "norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 20},
+    ),
+    "all experts, of an odd size": ("qwen3_moe", {"num_experts_per_tok": 6, "moe_intermediate_size": 20}),
+    "delta net of odd sizes": (
+        "qwen3_next",
+        {"linear_num_key_heads": 3, "linear_num_value_heads": 9, "linear_key_head_dim": 20, "linear_value_head_dim": 12}
+        | {"linear_conv_kernel_dim": 2, "norm_topk_prob": False, "attention_bias": True},
+    ),
+    "yarn on part of a head": (
+        "qwen3_5",
+        {"rope_scaling": {"type": "yarn", **TRAINED_ON_64}, "partial_rotary_factor": 0.5, "tie_word_embeddings": True},
+    ),
+    "granite without experts": (
+        "granitemoehybrid",
+        {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope", "mamba_n_groups": 4}
+        | {"mamba_proj_bias": True, "mamba_conv_bias": False, "tie_word_embeddings": True},
+    ),
+    "granite's own multipliers": (
+        "granitemoehybrid",
+        {"embedding_multiplier": 12, "residual_multiplier": 0.22, "logits_scaling": 6, "rms_norm_eps": 0.5},
+    ),
+    "mamba2 with biases": ("mamba2", {"use_bias": True, "tie_word_embeddings": True, "state_size": 7}),
     "linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 3}}),
     "dynamic": ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}, "max_position_embeddings": 154}),
     "llama3": (
@@ -43,25 +72,7 @@ VARIANTS = {
 }
 
 
-def transformers_logprobs(folder, tokens):
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-    assert not report["missing_keys"] and not report["unexpected_keys"]
-    with torch.inference_mode():
-        return model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
-
-
-def assert_matches_transformers(folder, tolerance=1e-3, page_size=16, **settings):
-    """Over the whole vocabulary, at each position of a chunked prompt and of the decode steps after it."""
-    job = Job(random_tokens(150), 4, EVERY_TOKEN, score_from=1)
-    for backend in BACKENDS:
-        worker = load_worker(folder, backend, page_size=page_size, **settings)
-        outcome = run_job(worker, job, chunk=67, page_size=page_size)
-        ours = torch.tensor([one.of_token_ids for one in outcome.prompt_logprobs + outcome.logprobs])
-        expected = transformers_logprobs(folder, job.prompt + outcome.tokens)
-        torch.testing.assert_close(ours, expected, atol=tolerance, rtol=0, msg=lambda text, b=backend: f"{b}: {text}")
-
-
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "qwen3_moe", *HYBRIDS])
 def test_architecture(tmp_path, architecture):
     assert_matches_transformers(tiny_checkpoint(tmp_path, architecture))
 
@@ -78,8 +89,9 @@ def test_page_size(tmp_path, page_size):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_16_bit_checkpoint(tmp_path, dtype):
-    folder = tiny_checkpoint(tmp_path, "qwen2", torch_dtype=dtype)
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3_5", "mamba2"])
+def test_16_bit_checkpoint(tmp_path, architecture, dtype):
+    folder = tiny_checkpoint(tmp_path, architecture, torch_dtype=dtype)
     assert_matches_transformers(folder, tolerance=0.05)
     assert_matches_transformers(folder, dtype="float32")
 
@@ -90,6 +102,16 @@ def test_checkpoint_as_transformers_saves_it(tmp_path):
     assert "rope_parameters" in json.loads((tmp_path / "new/config.json").read_text())
     assert (tmp_path / "new/model.safetensors.index.json").exists()
     assert_matches_transformers(tmp_path / "new")
+
+
+@pytest.mark.parametrize("original_format", [True, False])
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "qwen3_5_moe", "granitemoehybrid", "mamba2"])
+def test_hybrid_as_transformers_saves_it(tmp_path, architecture, original_format):
+    """It renames tensors, splits or stacks the experts, and spells config.json its own way."""
+    first, second = tiny_checkpoint(tmp_path / "first", architecture), tmp_path / "second"
+    AutoModelForCausalLM.from_pretrained(first).save_pretrained(second, save_original_format=original_format)
+    job = Job(random_tokens(20), 2, Sampling(logprobs=True))
+    assert run_job(small_worker(second, "reference"), job) == run_job(small_worker(first, "reference"), job)
 
 
 @pytest.mark.parametrize("saved", ["only as the head", "twice", "trained apart"])
@@ -113,12 +135,4 @@ def test_real_model_at_2000_tokens():
     )
     prompt = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids[:2000]
     assert len(prompt) == 2000
-    job = Job(prompt, 8, Sampling(logprobs=True, top_logprobs=5), score_from=1)
-    outcome = run_job(load_worker(folder, "cpu", cpu_threads=2), job)
-    tokens = prompt + outcome.tokens
-    expected = transformers_logprobs(folder, tokens)
-    scores = outcome.prompt_logprobs + outcome.logprobs
-    ids = torch.tensor([[token, *dict(one.top)] for token, one in zip(tokens[1:], scores, strict=True)])
-    ours = torch.tensor([[one.logprob, *dict(one.top).values()] for one in scores])
-    torch.testing.assert_close(ours, expected.gather(1, ids), atol=0.05, rtol=0)
-    torch.testing.assert_close(ours[:, 1:], expected.topk(5).values, atol=0.05, rtol=0)
+    assert_real_model_matches(load_worker(folder, "cpu", cpu_threads=2), folder, prompt, tolerance=0.05)

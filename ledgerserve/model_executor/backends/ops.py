@@ -146,19 +146,19 @@ class Ops(ABC, Generic[A, M]):
     ) -> M:
         """For `swiglu`. Both biases are given, or neither."""
 
+    @abstractmethod
     def expert_matrix(self, weights: torch.Tensor, up: torch.Tensor | None) -> M:
         """From [experts, outputs, inputs]. With `up`, of the same shape, `weights` are the gates of a gated matrix."""
-        raise self._lacks("experts")
 
     # Recurrent states. A slot takes 4 * `state.slot_floats` bytes, and may hold anything, NaN included.
 
+    @abstractmethod
     def allocate_states(self, slots: int) -> None:
         """Called before `compile`, if the shard has recurrent layers. On a CPU, only used slots become resident."""
-        raise self._lacks("recurrent layers")
 
+    @abstractmethod
     def copy_state(self, source: int, target: int) -> None:
         """Between passes, and in order with them."""
-        raise self._lacks("recurrent layers")
 
     # The forward pass. These are called only from within the function given to `compile`.
 
@@ -166,9 +166,9 @@ class Ops(ABC, Generic[A, M]):
     def embed(self, table: M, scale: float = 1.0) -> A:
         """The table's row for each token of the batch, times `scale`."""
 
+    @abstractmethod
     def fed(self, width: int) -> A:
         """`Batch.fed`, which must stay as it is. At most once in a pass."""
-        raise self._lacks("activations from outside")
 
     @abstractmethod
     def rms_norm(self, x: A, weight: torch.Tensor, eps: float) -> A:
@@ -191,14 +191,15 @@ class Ops(ABC, Generic[A, M]):
         only the rows of `Batch.outputs`.
         """
 
+    @abstractmethod
     def recurrent(self, x: A, layer: DeltaNet | Mamba2) -> A:
         """Takes each row's tokens one after the other, and gives [value_heads * value_dim] for each. Uses up `x`.
 
         A row that starts at position 0 starts from zeros, and any other from its slot in `Batch.states`. The slot gets
         the state after `Batch.kept` tokens; the tokens after those go on from there, and leave no trace.
         """
-        raise self._lacks("recurrent layers")
 
+    @abstractmethod
     def experts(self, x: A, scores: A, layer: Experts[M], residual: A | None, shared: A | None) -> A:
         """The weighted sum of linear(swiglu(x, gate_up[e]), down[e]) over a token's chosen experts, by ascending e.
 
@@ -206,8 +207,8 @@ class Ops(ABC, Generic[A, M]):
         `count` scores, or with `normalize` of the chosen ones. Then sigmoid(scores[count]) * shared is added, and then
         the residual, which is used up. A token whose scores hold NaN may have any experts, and harms no other token.
         """
-        raise self._lacks("experts")
 
+    @abstractmethod
     def exchange(self, x: A, function: Callable[[torch.Tensor], torch.Tensor], *, same_rows: bool = True) -> A:
         """Leaves the back end, for a collective or to record `x`. Each pass calls `function` once, with all of `x`.
 
@@ -218,7 +219,6 @@ class Ops(ABC, Generic[A, M]):
         Without `same_rows` it may give any number of rows, even none. Only `rms_norm`, `linear`, `swiglu` and `experts`
         follow, on those rows alone, until another exchange gives the batch's own rows again.
         """
-        raise self._lacks("exchanges")
 
     @abstractmethod
     def outputs(self, x: A) -> A:

@@ -18,8 +18,10 @@ from ledgerserve.model_executor.backends.reference_recurrence import States
 from ledgerserve.model_executor.host_memory import lazy_zeros
 from ledgerserve.model_executor.weights import TORCH_DTYPES
 from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_spec import ModelSpec
 
+_KV_TYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _WIDENED_AT_ONCE = 2**20  # Elements of a 16-bit matrix: few enough to stay in cache, and never a second copy.
 _QUERIES_AT_ONCE = 256  # Bounds the causal mask.
 
@@ -50,10 +52,15 @@ class ReferenceBackend(Backend[Tensor, Matrix]):
         torch.set_num_threads(config.cpu_threads or usable_cpus())
         self._spec, self._shape, self._page_size = spec, spec.kv, config.page_size
         self.detail = f"PyTorch, {torch.get_num_threads()} threads"
-        self.kv_dtype = "float32" if spec.dtype == "float32" else "float16"
-        self.kv_bytes_per_token = (
-            spec.kv.layers * 2 * spec.kv.kv_heads * spec.head_dim * np.dtype(self.kv_dtype).itemsize
-        )
+        auto = "float32" if spec.dtype == "float32" else "float16"
+        self.kv_dtype = {"auto": auto, "bf16": "bfloat16"}.get(config.kv_cache_dtype, config.kv_cache_dtype)
+        if self.kv_dtype not in _KV_TYPES:
+            raise ConfigError(
+                f"--kv-cache-dtype {self.kv_dtype} cannot go with --kernel-backend reference. "
+                f"Give one of auto, {', '.join(_KV_TYPES)}."
+            )
+        self._head_bytes = spec.head_dim * _KV_TYPES[self.kv_dtype].itemsize
+        self.kv_bytes_per_token = spec.kv.layers * 2 * spec.kv.kv_heads * self._head_bytes
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         return outputs * inputs * TORCH_DTYPES[self._spec.dtype].itemsize
@@ -73,8 +80,8 @@ class ReferenceBackend(Backend[Tensor, Matrix]):
 
     def allocate_kv(self, pages: int) -> None:
         if self._shape.layers:
-            shape = (self._shape.layers, 2, pages * self._page_size, self._shape.kv_heads, self._shape.head_dim)
-            self._kv = torch.from_numpy(lazy_zeros(shape, np.dtype(self.kv_dtype).type))
+            shape = (self._shape.layers, 2, pages * self._page_size, self._shape.kv_heads, self._head_bytes)
+            self._kv = torch.from_numpy(lazy_zeros(shape, np.uint8)).view(_KV_TYPES[self.kv_dtype])
 
     def allocate_states(self, slots: int) -> None:
         assert self._spec.state is not None

@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -16,6 +16,9 @@ from ledgerserve.model_executor.weights import TORCH_DTYPES, Checkpoint, Progres
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.model_parts import Shard
 from ledgerserve.protocol.model_spec import ModelSpec
+
+if TYPE_CHECKING:
+    from ledgerserve.model_executor.models.transformers_source import TransformersSource
 
 
 class ModelSource:
@@ -58,5 +61,10 @@ class ModelSource:
         return survey
 
 
-def open_model(config: Config, spec: ModelSpec, folder: Path) -> ModelSource:
-    return ModelSource(config, spec, folder)
+def open_model(config: Config, spec: ModelSpec, folder: Path) -> "ModelSource | TransformersSource":
+    if spec.implementation == "native":
+        return ModelSource(config, spec, folder)
+    # Importing transformers' models takes seconds.
+    from ledgerserve.model_executor.models.transformers_source import TransformersSource
+
+    return TransformersSource(config, spec, folder)

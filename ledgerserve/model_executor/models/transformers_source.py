@@ -1,0 +1,130 @@
+"""A model that runs on transformers' own code in PyTorch, with the back end's paged attention, head and sampling."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.utils import logging
+
+from ledgerserve.model_executor.backends.base import Backend
+from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
+from ledgerserve.model_executor.backends.ops import A, Attention, Batch, M, Ops, Rotary
+from ledgerserve.model_executor.models.collectives import Collectives
+from ledgerserve.model_executor.models.decoder import Taps
+from ledgerserve.model_executor.models.model import Model
+from ledgerserve.model_executor.models.transformers_probe import UnfitError, Wanted, probe, run
+from ledgerserve.model_executor.weights import TORCH_DTYPES, Checkpoint, Progress
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.model_parts import Shard
+from ledgerserve.protocol.model_spec import ModelSpec, read_json_object
+from ledgerserve.protocol.transformers_config import transformers_config
+
+
+class TransformersSource:
+    def __init__(self, config: Config, spec: ModelSpec, folder: Path) -> None:
+        self._config, self._spec, self._folder, self._dtype = config, spec, folder, TORCH_DTYPES[spec.dtype]
+        logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        if config.load_format != "dummy":
+            Checkpoint(folder)  # It names a file that is missing or damaged.
+        raw = read_json_object(folder / "config.json") | (config.json_model_override_args or {})
+        _, self._settings = transformers_config(raw)
+        with torch.device("meta"):
+            self._outline = self._initialized()
+        if not self._outline.is_backend_compatible():  # type: ignore[no-untyped-call]
+            raise UnfitError(spec, "its code in transformers takes no other attention than its own")
+        self.warnings = [f"{spec.architecture} runs on transformers' code: slowly, and its output may vary with load."]
+
+    def weight_bytes(self, ops: Ops[Any, Any]) -> int:
+        head = self._head(self._outline).weight
+        tied = head is self._outline.get_input_embeddings().weight
+        body = sum(tensor.nbytes for tensor in self._outline.parameters() if tied or tensor is not head)
+        return body + ops.matrix_bytes(*head.shape)
+
+    def load(
+        self,
+        backend: Backend[A, M],
+        progress: Progress,
+        collectives: Collectives | None = None,
+        taps: Taps | None = None,
+    ) -> Model[A, M]:
+        assert self._spec.shard == Shard() and not taps, "`refuse_settings` must name the flag that asked for this"
+        total = self.weight_bytes(backend)
+        progress(0, total)
+        torch.set_num_threads(self._config.cpu_threads or usable_cpus())  # Here it does most of the work.
+        torch.manual_seed(self._config.random_seed or 0)
+        network = self._initialized() if self._config.load_format == "dummy" else self._pretrained()
+        network.requires_grad_(False).train(False)
+        last = self._head(network)
+        wanted, factor = probe(network, self._spec)
+        # The model multiplies by the factor whatever stands where its head was, so only the bias still lacks it.
+        head = backend.matrix(last.weight.data.contiguous(), None if last.bias is None else last.bias.data * factor)
+        nn.Module.to(network, backend.device)
+        progress(total, total)
+        return Model(partial(_Passes, backend, network, self._spec, wanted, last.in_features), None, None, head)
+
+    def _initialized(self) -> PreTrainedModel:
+        try:
+            network: PreTrainedModel = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+                self._settings, dtype=self._dtype, trust_remote_code=False
+            )
+        except (ImportError, LookupError, ValueError) as error:
+            raise ConfigError(f"Transformers cannot build this model: {error}. Check its config.json.") from error
+        return network
+
+    def _pretrained(self) -> PreTrainedModel:
+        try:
+            network, report = type(self._outline).from_pretrained(  # type: ignore[misc]
+                self._folder, config=self._settings, dtype=self._dtype, use_safetensors=True, output_loading_info=True
+            )
+        except (OSError, RuntimeError, SafetensorError, ValueError) as error:
+            raise ConfigError(f"Transformers cannot load the weights in {self._folder}: {error}") from error
+        if missing := sorted(report["missing_keys"]):  # Transformers would go on with random ones.
+            raise ConfigError(
+                f"{self._folder} lacks {len(missing)} tensors that its config.json calls for, such as {missing[0]}. "
+                "Download or copy the model again."
+            )
+        if unused := sorted(report["unexpected_keys"]):
+            self.warnings.append(f"{len(unused)} tensors of the checkpoint are not used, such as {unused[0]}.")
+        assert isinstance(network, PreTrainedModel)
+        return network
+
+    def _head(self, network: PreTrainedModel) -> nn.Linear:
+        head = network.get_output_embeddings()  # type: ignore[no-untyped-call]
+        if type(head) is not nn.Linear or head.out_features != self._spec.vocab_size:
+            raise UnfitError(self._spec, "its head is not one matrix with a row for each token")
+        return head
+
+
+class _Passes:
+    """Each layer's attention is a pass of its own, which is fed the layer's q, k and v."""
+
+    def __init__(
+        self, backend: Backend[Any, Any], network: PreTrainedModel, spec: ModelSpec, wanted: list[Wanted], width: int
+    ) -> None:
+        unturned, qkv = Rotary(backend.vector(torch.empty(0)), 1.0), (spec.heads + 2 * spec.kv_heads) * spec.head_dim
+
+        def compile_layer(layer: Attention) -> Callable[[Batch], Tensor]:
+            return backend.compile(lambda: backend.attention(backend.fed(qkv), layer))
+
+        self._upload, self._network = backend.upload, network
+        self._layers = [compile_layer(Attention(i, unturned, None, None, 0.0, *one)) for i, one in enumerate(wanted)]
+        self._outputs = backend.compile(lambda: backend.outputs(backend.fed(width)))
+
+    def __call__(self, batch: Batch) -> Tensor:
+        layers = iter(self._layers)
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, mask: object, options: object) -> Tensor:
+            return next(layers)(batch._replace(fed=torch.cat([q, k, v], dim=1).flatten(1).float()))
+
+        positions = np.arange(len(batch.tokens)) + (batch.starts + batch.counts - batch.counts.cumsum()).repeat(
+            batch.counts
+        )
+        hidden = run(self._network, self._upload(batch.tokens).long(), self._upload(positions), attend)
+        return self._outputs(batch._replace(fed=hidden.float().contiguous()))

@@ -1,0 +1,66 @@
+"""A config.json as transformers understands it, for the models that run on its code. Reading one imports it."""
+
+from typing import TYPE_CHECKING, Any
+
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.errors import ConfigError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+_SIZES = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "max_position_embeddings"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim"),
+)
+
+
+def transformers_config(raw: dict[str, Any]) -> tuple[str, "PreTrainedConfig"]:
+    """Also gives the architecture. Only transformers' own classes are looked at, never code in the model's folder."""
+    from huggingface_hub.errors import StrictDataclassError
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    model_type, names = str(raw.get("model_type")), raw.get("architectures") or []
+    architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+    if architecture is None or (names and architecture not in names):
+        raise ConfigError(
+            f"The architecture {', '.join(names) or model_type} is not supported: neither we nor the installed "
+            "transformers have it as a model that generates text. Choose another model, or upgrade transformers."
+        )
+    try:
+        return architecture, CONFIG_MAPPING[model_type].from_dict(dict(raw))
+    except (StrictDataclassError, ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise ConfigError(f"Transformers cannot use the model's config.json: {error}. Mend it.") from error
+
+
+def sizes(config: "PreTrainedConfig") -> tuple[dict[str, Any], tuple[str, ...]]:
+    """The keys of `Fields` that size the pools, and warnings."""
+    text = config.get_text_config()
+    keys = text.to_dict()
+    keys |= {usual: keys[own] for usual, own in text.attribute_map.items() if own in keys}
+    if other := set(keys.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
+        raise ConfigError(f"Layers of type {min(other)} cannot run on transformers' code here. Choose another model.")
+    found = {"intermediate_size": 4 * keys.get("hidden_size", 1)} | {key: keys[key] for key in _SIZES if keys.get(key)}
+    rope = keys.get("rope_parameters") or {}
+    kinds = [kind for kind in (rope, *rope.values()) if isinstance(kind, dict)]
+    # Longrope picks its frequencies by the longest sequence in the batch, for all that are in it.
+    short = [kind["original_max_position_embeddings"] for kind in kinds if kind.get("rope_type") == "longrope"]
+    if not short:
+        return found, ()
+    warning = f"The context is {min(short)} tokens: beyond it, longrope would change the keys that are already cached."
+    return found | {"max_position_embeddings": min(short)}, (warning,)
+
+
+def refuse_settings(config: Config, architecture: str) -> None:
+    """These need a model that is written in our own operations."""
+    for flag, given in {
+        f"--quantization {config.quantization}": config.quantization,
+        "--enable-deterministic-inference": config.enable_deterministic_inference,
+        f"--tp-size {config.tp_size}": config.tp_size > 1,
+        f"--pp-size {config.pp_size}": config.pp_size > 1,
+        "--speculative-algorithm EAGLE3": config.speculative_algorithm == "EAGLE3",
+    }.items():
+        if given:
+            raise ConfigError(
+                f"{flag} cannot go with --model-impl transformers, which {architecture} runs on. Drop it."
+            )
