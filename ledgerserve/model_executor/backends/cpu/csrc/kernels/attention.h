@@ -52,7 +52,7 @@ class AttentionTask {
     const Token* tokens = &plan_.tokens[group.first_token];
     for (int t = 0, width = fan_ * dim_; t < group.token_count; ++t) {
       prefetch(op_.input[tokens[t].input_row] + head_ * width, width * sizeof(float));
-      prefetch_to_write(op_.result[tokens[t].result_row] + head_ * width, width);
+      prefetch_to_write(op_.result[tokens[t].result_row] + head_ * width, width * sizeof(float));
     }
     for (int t = 0; t < group.token_count; ++t) begin(tokens[t], turns, queries_ + t * fan_);
     for (int v = 0; v < group.visit_count; ++v) {

@@ -13,15 +13,16 @@ struct Staged {
 
   LS_INLINE void fill(const NormedRow& row, int first, int count) {
     alignas(kCacheLine) float values[N::kGroup];
+    prefetch_to_write(this, sizeof *this);
     row.read(first, count, values);
     N::mix(values, count);
     scale = N::scale(values, count);
     round_group<N>(values, count, scale, elements);
     if constexpr (N::kOffset != 0) {
-      Ints sum{};
-      for (int i = 0; i < count; i += sizeof sum)
-        sum = dot4(sum, Ints{} + int32_t(kOffsetBits<N>), load<Ints>(elements + i));
-      start = -static_cast<int32_t>(sum_lanes(to_floats(sum))[0]);
+      // Rounded once more, as reading the bytes back would wait until they are all in the cache.
+      Floats sum{};
+      for (int i = 0; i < count; i += kLanes) sum += (load(values + i) * (1 / scale) + kRounder) - kRounder;
+      start = -N::kOffset * static_cast<int32_t>(sum_lanes(sum)[0]);
     }
   }
 };
@@ -74,7 +75,8 @@ class Product {
     Prefetcher ahead = prefetcher(task, thread, end_tile - first_tile);
     for (int tile = first_tile, first = first_row(tile), end; tile < end_tile; ++tile, first = end) {
       end = first_row(tile + 1);
-      for (int r = first; r < end; ++r) prefetch_to_write(op_.result[r] + output, panel_outputs(matrix_));
+      for (int r = first; r < end; ++r)
+        prefetch_to_write(op_.result[r] + output, panel_outputs(matrix_) * sizeof(float));
       TileSums sums;
       with_rows<N::kTileRows>(end - first,
                               [&](auto rows) { multiply<rows()>(staged_ + first * groups_, weights, sums, ahead); });

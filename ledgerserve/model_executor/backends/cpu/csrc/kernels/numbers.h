@@ -64,7 +64,7 @@ LS_INLINE Floats hadamard_lanes(Floats v) {
 struct Int8 {
   using Element = int8_t;
   using Sum = Ints;
-  static constexpr int kPerWord = 4, kGroup = 128, kTileRows = kInt8Rows, kOffset = kInt8Offset, kMixGain = kPiece;
+  static constexpr int kPerWord = 4, kGroup = 256, kTileRows = kInt8Rows, kOffset = kInt8Offset, kMixGain = kPiece;
 
   static LS_INLINE Sum add(Sum sum, Ints weights, Ints x) { return dot4(sum, weights, x); }
   static LS_INLINE Floats total(Sum sum) { return to_floats(sum); }

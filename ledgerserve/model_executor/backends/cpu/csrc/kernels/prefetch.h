@@ -7,8 +7,8 @@ LS_INLINE void prefetch(const void* from, size_t bytes) {
 }
 
 // Taking a line over from the core that last read it can cost more than a read from memory.
-LS_INLINE void prefetch_to_write(float* to, int count) {
-  for (int i = 0; i < count; i += kCacheLine / sizeof(float)) __builtin_prefetch(to + i, 1);
+LS_INLINE void prefetch_to_write(void* to, size_t bytes) {
+  for (size_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(static_cast<char*>(to) + i, 1);
 }
 
 // Walks through a range, a little in each round of a loop.
