@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.tier_rules import check_tier_flags
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Bytes = Annotated[int, Meta(ge=1, le=2**62)]
@@ -219,6 +220,7 @@ class Config:
             raise ConfigError("--schedule-policy lpm needs the cache that --disable-radix-cache turns off. Drop one.")
         if "" in (self.api_key, self.admin_api_key):
             raise ConfigError("--api-key and --admin-api-key cannot be empty. Give a key, or leave the flag out.")
+        check_tier_flags(self)
 
     @property
     def model_name(self) -> str:

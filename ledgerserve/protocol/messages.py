@@ -24,6 +24,7 @@ class Work(msgspec.Struct, kw_only=True, gc=False):
     cache_salt: str = ""
     priority: int = 0
     handoff: Handoff | None = None
+    dp_rank: int | None = None  # Pins it to a rank.
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -173,6 +174,7 @@ class Report(msgspec.Struct, tag=True, gc=False):
     copied: list[CopyDone] = []  # Those that have ended, unless they were cancelled.
     kv_events: list[KvEvent] = []
     awaiting_peer: int = 0  # On a prefill server: sequences that its mailbox holds until decode asks for them.
+    unmet_handoffs: int = 0  # How many of those have given up since the last report.
 
 
 class WorkerInfo(msgspec.Struct, kw_only=True):
@@ -191,6 +193,7 @@ class WorkerInfo(msgspec.Struct, kw_only=True):
     state_slots: int = 0
     attention_backend: str | None = None
     steps_in_flight: int = 1  # 2 if `launch` returns while the step runs.
+    stage_layers: list[int] = []  # A pipeline's split.
     warnings: list[str] = []
 
 
