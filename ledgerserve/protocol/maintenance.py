@@ -1,8 +1,16 @@
 """Work on a worker's memory and weights. It is done between steps, with no step or copy in flight."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Literal, Protocol
 
 import msgspec
+
+Part = Literal["weights", "kv_cache"]  # The second is every pool: KV, the draft's lane and recurrent states.
+PARTS: frozenset[Part] = frozenset(("weights", "kv_cache"))
+
+
+class Measure(msgspec.Struct, tag=True):
+    """Changes nothing, so copies may be in flight."""
 
 
 class Reshape(msgspec.Struct, tag=True):
@@ -17,19 +25,65 @@ class Reshape(msgspec.Struct, tag=True):
     state_moves: dict[int, int]
 
 
-class LoadWeights(msgspec.Struct, tag=True):
+class Release(msgspec.Struct, tag=True):
+    """Gives these parts' memory back. No step may run until all have been restored."""
+
+    parts: frozenset[Part]
+
+
+class Restore(msgspec.Struct, tag=True):
+    """Reads the weights again, and gives the pools their sizes, with anything in them."""
+
+    parts: frozenset[Part]
+
+
+class CheckWeights(msgspec.Struct, tag=True):
+    """Reads a checkpoint through, and refuses one that could not take the place of the weights."""
+
     folder: str
 
 
-Job = Reshape | LoadWeights
+class LoadWeights(msgspec.Struct, tag=True):
+    """Writes over the weights. If they are released, it only says where `Restore` will find them."""
+
+    folder: str
+
+
+class RevertWeights(msgspec.Struct, tag=True):
+    """Goes back to the weights that were in place at the last `CheckWeights`."""
+
+
+Job = Measure | Reshape | Release | Restore | CheckWeights | LoadWeights | RevertWeights
+
+
+class Footprint(msgspec.Struct, frozen=True):
+    """The most memory that one rank takes: its weights, its fixed buffers, and so much for each page and state."""
+
+    weight_bytes: int
+    fixed_bytes: int
+    page_bytes: int
+    state_bytes: int
 
 
 class Outcome(msgspec.Struct):
-    """Sizes are measured, and None where they could not be."""
+    """Sizes are those of weights and pools. They are measured, and None where they could not be."""
 
     refusal: str | None = None
-    resident_bytes: int | None = None
-    released_bytes: int | None = None
+    resident_bytes: int | None = None  # On the fullest rank.
+    released_bytes: int | None = None  # By all ranks together.
+    footprints: frozenset[Footprint] = frozenset()
+
+
+def joined(outcomes: Sequence[Outcome]) -> Outcome:
+    """What several ranks did, as one outcome."""
+    resident = [outcome.resident_bytes for outcome in outcomes if outcome.resident_bytes is not None]
+    released = [outcome.released_bytes for outcome in outcomes if outcome.released_bytes is not None]
+    return Outcome(
+        next((outcome.refusal for outcome in outcomes if outcome.refusal), None),
+        max(resident) if len(resident) == len(outcomes) else None,
+        sum(released) if len(released) == len(outcomes) else None,
+        frozenset(footprint for outcome in outcomes for footprint in outcome.footprints),
+    )
 
 
 class Maintainer(Protocol):
