@@ -89,6 +89,12 @@ class Config:
     kv_cache_dtype: Literal["auto", "bfloat16", "bf16", "float16", "int16", "float32", "fp8_e4m3"] = setting(
         MEMORY, "auto", "how KV is stored; auto is as wide as the weights"
     )
+    sleep_after_idle: Seconds | None = setting(
+        MEMORY, None, "give weights and pools back when idle this long; a request wakes the model", unit="SECONDS"
+    )
+    tenant_dwell: Seconds = setting(
+        MEMORY, 5.0, "with several models, how long one keeps its memory before another may take it", unit="SECONDS"
+    )
     disable_radix_cache: bool = setting(MEMORY, False, "never reuse a prefix")
 
     chunked_prefill_size: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = setting(
@@ -198,6 +204,9 @@ class Config:
         OPERATIONS, 300.0, "exit if work is pending and no step finishes for this long", unit="SECONDS"
     )
     pause_timeout: Seconds = setting(OPERATIONS, 3600.0, "how long a pause holds off the watchdog", unit="SECONDS")
+    load_timeout: Seconds = setting(
+        OPERATIONS, 1800.0, "how long waking, new weights or a resize may take", unit="SECONDS"
+    )
     drain_timeout: Seconds = setting(OPERATIONS, 30.0, "how long open requests get after SIGTERM", unit="SECONDS")
     log_level: Literal["debug", "info", "warning", "error"] = setting(OPERATIONS, "info", "the least that is logged")
 
