@@ -1,8 +1,10 @@
 """Grammars, compiled off the step loop, and the tokens that each allows next."""
 
+import copy
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -88,6 +90,11 @@ class Matcher:
             token for token in self._stops if token in self._model_ends or grammar.tokenizer.is_special_token(token)
         ]
         self._no_text = {*self._stops, *self._model_ends}
+
+    def fork(self) -> Self:
+        forked = copy.copy(self)
+        forked._matcher = self._matcher.deep_copy()
+        return forked
 
     def allowed(self, output: Ints, *, may_stop: bool) -> NDArray[np.bool_]:
         """Raises RequestError if the grammar allows nothing, or has run into one of llguidance's limits.

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from ledgerserve.model_executor.backends.base import Backend
+from ledgerserve.model_executor.backends.base import Backend, Mark
 from ledgerserve.model_executor.sampler import Drawing, Sampler
 from ledgerserve.model_executor.scoring import NOT_FINITE, Scoring
 from ledgerserve.protocol.step import StepPlan, StepResult
@@ -20,7 +20,9 @@ class LaunchedStep:
         self.drawings: list[tuple[list[int], Drawing]] = []  # Each with the plan's rows that it is about.
         self.scorings: list[tuple[Sequence[int], Scoring]] = []  # Of prompt tokens.
         self.failure: str | None = None  # Of the whole step.
-        self._result: StepResult | None = None
+        self.drafted: Mark | None = None  # When the drafter was done.
+        self.result = StepResult([0] * len(plan.slots), 0.0)  # Complete only once it has been read.
+        self._is_read = False
         self._start = self._end = backend.mark()
 
     def close(self) -> None:
@@ -29,14 +31,16 @@ class LaunchedStep:
 
     def wait(self) -> StepResult:
         """May be called again. Earlier steps are read first, so that the slots' tokens have no gaps."""
-        while self._result is None:
-            oldest = self._in_flight.popleft()
-            oldest._result = oldest._read()
-        return self._result
+        while not self._is_read:
+            self._in_flight.popleft()._read()
+        return self.result
 
-    def _read(self) -> StepResult:
+    def _read(self) -> None:
         self._end.wait()
-        result = StepResult([0] * len(self.plan.slots), self._end.seconds_since(self._start))
+        result, self._is_read = self.result, True
+        result.seconds = self._end.seconds_since(self._start)
+        if self.drafted:
+            result.draft_seconds = self.drafted.seconds_since(self._start)
         for scored_rows, scoring in self.scorings:
             for row, scores in zip(scored_rows, scoring.read(), strict=True):
                 if scores is None:
@@ -53,9 +57,9 @@ class LaunchedStep:
                 result.logprobs[rows[index]] = logprobs
             for index, message in sampled.failures.items():
                 result.failures[rows[index]] = message
+        for row in result.failures:
+            result.verdicts.pop(row, None)
         # Only now: what was drawn before the failure had to be read, or its stand-ins would stay in the slots.
         if self.failure:
-            return StepResult(
-                result.tokens, result.seconds, failures=dict.fromkeys(range(len(result.tokens)), self.failure)
-            )
-        return result
+            failures = dict.fromkeys(range(len(result.tokens)), self.failure)
+            self.result = StepResult(result.tokens, result.seconds, failures=failures)

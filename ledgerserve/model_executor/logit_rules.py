@@ -3,7 +3,8 @@
 Everything follows from the sequence's tokens, so a sequence that rejoins after a retraction loses nothing.
 """
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -38,6 +39,12 @@ class LogitRules:
         self._stops = np.array(sorted(sampling.stop_token_ids), np.int64)
         self._grammars, self._upload = grammars, backend.upload
         self._matcher: Matcher | None = None  # Made on first use, where a bad grammar fails only its own row.
+
+    def fork(self) -> Self:
+        """Tokens that the copy reads leave no trace in this one."""
+        forked = copy.copy(self)
+        forked._matcher = self._matcher and self._matcher.fork()
+        return forked
 
     def apply(self, logits: torch.Tensor, tokens: Ints) -> None:
         """Edits one row in place; `tokens` is the prompt and all output. Raises RequestError for a grammar."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_spec import ModelSpec
+from ledgerserve.protocol.speculation_rules import most_proposals
 
 _MOST_TOKENS = 2**31 - 2**11  # Back ends index the pool with 32 bits, and may add a page of their own.
 _STATES_OVER_KV = 0.9
@@ -32,18 +33,20 @@ def logits_slice_rows(vocab_size: int, *, dedicated: bool = False) -> int:
 
 
 def step_tokens(config: Config, spec: ModelSpec) -> int:
-    """The most that one batch can hold."""
-    return min(
-        config.chunk_tokens(spec.context_length) + config.max_running_requests,
-        config.max_running_requests * spec.context_length,
-        config.max_total_tokens or _MOST_TOKENS,
-    )
+    """The most that one batch can hold, the target's or a draft's."""
+    tokens = config.chunk_tokens(spec.context_length) + config.max_running_requests
+    if proposals := most_proposals(config):
+        # A recurrent state lags by what up to two steps accepted. Drafts may share pages, so no pool bounds them.
+        tokens += proposals * (3 if spec.recurrence else 1) + config.max_running_requests
+    elif config.max_total_tokens:
+        tokens = min(tokens, config.max_total_tokens)
+    return min(tokens, config.max_running_requests * spec.context_length, _MOST_TOKENS)
 
 
 def step_bytes(config: Config, spec: ModelSpec) -> int:
     """An upper estimate: one layer's float32 activations for the largest batch, and a slice of logits with copies."""
     tokens = step_tokens(config, spec)
-    width = 4 * spec.hidden_size + 3 * (spec.heads + 2 * spec.kv_heads) * spec.head_dim + 3 * spec.intermediate_size
+    width = 4 * spec.hidden_size + 3 * spec.widest_row
     return 4 * (tokens * width + 4 * min(tokens, logits_slice_rows(spec.vocab_size)) * spec.vocab_size)
 
 

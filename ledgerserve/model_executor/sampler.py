@@ -1,5 +1,7 @@
 """From logits to each sequence's next token. Only sequences with rules or logprobs cost any Python of their own."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,12 +86,7 @@ class Sampler:
         # Logprobs are those of the model, so they need a copy from before the rules.
         copied = reported and (ruled or len(reported) < len(slots))
         untouched = logits[backend.upload(np.array(reported))] if copied else logits
-        failures = {}
-        for row in ruled:
-            try:
-                self._rules[slots[row]].apply(logits[row], self._histories[slots[row], : positions[row]])
-            except RequestError as error:
-                failures[row] = str(error)
+        failures = self._apply_rules(logits, slots, positions, ruled)
         tokens = backend.sample(logits, self._draws(slots, positions))
         stand_ins = backend.stand_ins(tokens)
         scoring = None
@@ -112,6 +109,38 @@ class Sampler:
             return Sampled(tokens, {}, failures)
         scores = zip(reported, scoring.read(), strict=True)
         return Sampled(tokens, {row: one for row, one in scores if one and row not in failures}, failures)
+
+    def guess(self, logits: torch.Tensor, slots: Ints, positions: Ints) -> list[tuple[int, float]]:
+        """Draws from a drafter's logits with the same rules and noise. Gives each token, or FAILED, and its logprob."""
+        backend = self._backend
+        failures = self._apply_rules(logits, slots, positions, _rows_in(self._rules, slots))
+        tokens = backend.sample(logits, self._draws(slots, positions))
+        scores = backend.logprobs(logits, backend.stand_ins(tokens)[:, None], 0)
+        backend.mark().wait()
+        self._histories[slots, positions] = np.maximum(tokens, 0)
+        if failures:
+            tokens[list(failures)] = FAILED
+        return list(zip(tokens.tolist(), scores.of_ids[:, 0].tolist(), strict=True))
+
+    @contextmanager
+    def supposing(self, slots: list[int]) -> Iterator[None]:
+        """Within it, these slots' rules may read tokens that will turn out to be wrong."""
+        true = {slot: self._rules[slot] for slot in self._reading.intersection(slots)}
+        self._rules |= {slot: rules.fork() for slot, rules in true.items()}
+        try:
+            yield
+        finally:
+            self._rules |= true
+
+    def _apply_rules(self, logits: torch.Tensor, slots: Ints, positions: Ints, rows: list[int]) -> dict[int, str]:
+        """Gives the rows that fail."""
+        failures = {}
+        for row in rows:
+            try:
+                self._rules[slots[row]].apply(logits[row], self._histories[slots[row], : positions[row]])
+            except RequestError as error:
+                failures[row] = str(error)
+        return failures
 
     def _draws(self, slots: Ints, positions: Ints) -> Draws:
         keys = noise_keys(self._streams.take(slots), positions) if self._random else self._no_keys[: len(slots)]

@@ -23,20 +23,35 @@ class Slots:
     def map_pages(self, run: PageRun) -> None:
         self._page_table[run.slot, run.index : run.index + len(run.pages)] = run.pages
 
-    def batch(self, plan: StepPlan) -> Batch:
-        """Its outputs are the last tokens of the rows that sample."""
-        slots, starts, counts = np.array((plan.slots, plan.starts, plan.counts), np.int32)
+    def batch(self, plan: StepPlan, proposals: dict[int, list[int]]) -> Batch:
+        """Proposals, by row, extend their rows. They are outputs, as are the last known tokens of rows that sample."""
+        slots, starts, known = np.array((plan.slots, plan.starts, plan.counts), np.int32)
+        counts = known.copy() if proposals else known
+        for row, tokens in proposals.items():
+            end = plan.starts[row] + plan.counts[row]
+            self.tokens[plan.slots[row], end : end + len(tokens)] = tokens
+            counts[row] += len(tokens)
+        batch = self.cut(slots, starts, counts)
+        if proposals:
+            wanted = counts - known + plan.samples
+            outputs = np.arange(wanted.sum()) + (batch.outputs + 1 - wanted.cumsum()).repeat(wanted)
+            batch = batch._replace(outputs=outputs.astype(np.int32))
+        elif not all(plan.samples):
+            batch = batch._replace(outputs=batch.outputs[plan.samples])
+        if self._states is None:
+            return batch
+        kept = known
+        if plan.kept:
+            kept = known.copy()
+            kept[list(plan.kept)] = list(plan.kept.values())
+        return batch._replace(states=self._states[slots], kept=kept)
+
+    def cut(self, slots: Ints, starts: Ints, counts: Ints) -> Batch:
+        """Its outputs are the last tokens of all rows."""
         ends = counts.cumsum(dtype=np.int32)
         if ends[-1] == len(slots):
             tokens = self.tokens[slots, starts]
         else:
             positions = np.arange(ends[-1]) + (starts + counts - ends).repeat(counts)
             tokens = self.tokens[slots.repeat(counts), positions]
-        outputs: Ints = ends - 1 if all(plan.samples) else ends[plan.samples] - 1
-        if self._states is None:
-            return Batch(tokens, slots, starts, counts, outputs, self._page_table)
-        kept = counts
-        if plan.kept:
-            kept = counts.copy()
-            kept[list(plan.kept)] = list(plan.kept.values())
-        return Batch(tokens, slots, starts, counts, outputs, self._page_table, self._states[slots], kept)
+        return Batch(tokens, slots, starts, counts, ends - 1, self._page_table)

@@ -1,32 +1,24 @@
-"""Loads a model, and runs the steps that the scheduler plans."""
+"""Runs the steps that the scheduler plans."""
 
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.backends.ops import Batch, Ints
-from ledgerserve.model_executor.grammars import Grammars
-from ledgerserve.model_executor.host_memory import return_freed_memory
+from ledgerserve.model_executor.drafters.base import Drafter, Proposals
+from ledgerserve.model_executor.group.seat import ALONE, Seat
 from ledgerserve.model_executor.launched import LaunchedStep
-from ledgerserve.model_executor.memory_plan import Needs, logits_slice_rows, plan_pools, step_bytes
-from ledgerserve.model_executor.models.source import open_model
-from ledgerserve.model_executor.sampler import Sampler
+from ledgerserve.model_executor.loading import Folders, is_out_of_memory, load
 from ledgerserve.model_executor.scoring import Scoring
-from ledgerserve.model_executor.slots import Slots
+from ledgerserve.model_executor.verifier import Verifier
 from ledgerserve.model_executor.weights import Progress
 from ledgerserve.protocol.config import Config
-from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.messages import WorkerInfo
 from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.protocol.sampling import Sampling
-from ledgerserve.protocol.step import Join, PendingStep, StepPlan
+from ledgerserve.protocol.step import Join, PendingStep, StepPlan, Verdict
 
 
 class _PromptToken(NamedTuple):
@@ -40,64 +32,38 @@ class _PromptToken(NamedTuple):
 
 class Worker:
     def __init__(
-        self, config: Config, spec: ModelSpec, model_folder: Path, tokenizer_folder: Path, progress: Progress
+        self,
+        config: Config,
+        spec: ModelSpec,
+        model_folder: Path,
+        tokenizer_folder: Path,
+        progress: Progress,
+        *,
+        seat: Seat = ALONE,
+        draft_folder: Path | None = None,
     ) -> None:
-        backend, warnings = choose_backend(config, spec)
-        self.backend, dedicated = backend, backend.dedicated_memory
-        self._slice_rows = logits_slice_rows(spec.vocab_size, dedicated=dedicated)
-        with _refusing_if_out_of_memory():
-            source, available = open_model(config, spec, model_folder), backend.available_bytes()
-            step = 0 if dedicated else step_bytes(config, spec)
-            state_bytes = 4 * spec.state.slot_floats if spec.state else 0
-            needs = Needs(source.weight_bytes(backend), step, backend.kv_bytes_per_token, state_bytes, dedicated)
-            pools = plan_pools(config, needs, available, spec.context_length)
-            self.grammars = Grammars(tokenizer_folder, spec)
-            model = source.load(backend, progress)
-            measured = backend.measure_step(model.forward, model.head, self._slice_rows) if model.forward else None
-            if measured is not None:
-                pools = plan_pools(config, replace(needs, step_bytes=measured), available, spec.context_length)
-            backend.allocate_kv(pools.pages)
-            if pools.state_slots:
-                backend.allocate_states(pools.state_slots)
-            self._head, self._run_model = model.head, model.compile()
-            longest = min(spec.context_length, pools.pages * config.page_size)
-            self._slots = Slots(config.max_running_requests, longest, config.page_size, states=pools.state_slots > 0)
-        if refusal := self.grammars.refusal():
-            warnings.append(refusal)
-        return_freed_memory()
-        self._sampler = Sampler(backend, self.grammars, self._slots.tokens, spec.vocab_size)
+        loaded = load(config, spec, Folders(model_folder, tokenizer_folder, draft_folder), progress, seat)
+        self.backend, self.grammars, self.info = loaded.backend, loaded.grammars, loaded.info
+        self.drafter, self.draft_folder = loaded.drafter, draft_folder
+        self._run_model, self._head, self._slice_rows = loaded.run, loaded.model.head, loaded.slice_rows
+        self._slots, self._sampler = loaded.slots, loaded.sampler
+        self._verifier = Verifier(self.backend, self._head, self._sampler, self._slice_rows)
         self._scored: dict[int, Join] = {}  # By slot: the sequences that want prompt logprobs.
         self._in_flight: deque[LaunchedStep] = deque()
-        native = model.forward is not None  # Transformers' code varies with the batch, and cannot read stand-ins.
-        self.info = WorkerInfo(
-            device=backend.device,
-            kernel_backend=backend.name,
-            kernel_detail=backend.detail,
-            attention_backend=backend.attention_backend,
-            deterministic=backend.deterministic and native,
-            dtype=spec.dtype,
-            kv_cache_dtype=backend.kv_dtype,
-            weight_bytes=needs.weight_bytes,
-            kv_bytes_per_token=needs.kv_bytes_per_token,
-            kv_pages=pools.pages,
-            state_bytes=needs.state_bytes,
-            state_slots=pools.state_slots,
-            steps_in_flight=2 if backend.asynchronous and native and not config.disable_overlap_schedule else 1,
-            warnings=[*warnings, *spec.warnings, *source.warnings],
-        )
 
     def launch(self, plan: StepPlan) -> PendingStep:
-        """Never waits for this step's own work on the device."""
+        """Waits for this step's own work on the device only if it has drafts."""
+        if plan.drafts and self._in_flight:
+            self._in_flight[-1].wait()
         step = LaunchedStep(plan, self.backend, self._sampler, self._in_flight)
         self._apply(plan)
         try:
             if plan.slots:
-                batch = self._slots.batch(plan)
-                self._sample(step, batch, self._forward(step, batch))
+                self._compute(step)
             for copy in plan.snapshots:
                 self.backend.copy_state(copy.source, copy.target)
         except (MemoryError, RuntimeError) as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             step.failure = (
                 f"The server ran out of memory in a step of {sum(plan.counts)} tokens. "
@@ -110,6 +76,16 @@ class Worker:
         for slot in slots:
             self._sampler.vacate(slot)
             self._scored.pop(slot, None)
+            if self.drafter:
+                self.drafter.vacate(slot)
+
+    def append(self, slots: list[int], positions: list[int], tokens: list[int]) -> None:
+        """Tokens that the last stage of a pipeline sampled."""
+        self._slots.tokens[slots, positions] = tokens
+
+    def lane_pools(self) -> list[tuple[torch.Tensor, range]]:
+        """The drafter's part of the pages, as uint8 views [pages, heads, ...]. Every rank has all of its heads."""
+        return [(pool, range(pool.shape[1])) for pool in self.drafter.lane_pools()] if self.drafter else []
 
     def _apply(self, plan: StepPlan) -> None:
         for join in plan.joins:
@@ -117,14 +93,45 @@ class Worker:
             self._sampler.join(join)
             if join.score_from < join.prompt_len:
                 self._scored[join.slot] = join
+            if self.drafter:
+                self.drafter.join(join)
         for run in plan.page_runs:
             self._slots.map_pages(run)
         for copy in plan.restores:
             self.backend.copy_state(copy.source, copy.target)
 
+    def _compute(self, step: LaunchedStep) -> None:
+        plan, drafter = step.plan, self.drafter
+        proposals = self._propose(step, drafter) if drafter and plan.drafts else {}
+        batch = self._slots.batch(plan, proposals)
+        hidden = self._forward(step, batch)
+        if proposals:
+            self._verifier.verify(plan, proposals, hidden, step.result)
+        else:
+            self._sample(step, batch, hidden)
+        if drafter:
+            self._let_follow(drafter, step, batch, proposals)
+
+    def _propose(self, step: LaunchedStep, drafter: Drafter) -> Proposals:
+        """Leaves out the rows that got none."""
+        proposals = drafter.propose(step.plan)
+        step.drafted = self.backend.mark()
+        step.result.verdicts = {row: Verdict(len(tokens), [], []) for row, tokens in proposals.items()}
+        return {row: tokens for row, tokens in proposals.items() if tokens}
+
+    def _let_follow(self, drafter: Drafter, step: LaunchedStep, batch: Batch, proposals: Proposals) -> None:
+        if drafter.follows_tokens and self.backend.asynchronous and not proposals:
+            if self._in_flight:  # Only the target's back end knows what its stand-ins mean.
+                self._in_flight[-1].wait()
+            batch = self._slots.batch(step.plan, {})
+        ends = batch.starts + batch.counts
+        for row, tokens in proposals.items():
+            ends[row] -= len(tokens) - len(step.result.verdicts[row].tokens)
+        drafter.follow(batch, ends)
+
     def _forward(self, step: LaunchedStep, batch: Batch) -> torch.Tensor:
-        """The half that needs no earlier result on the host. Gives a hidden state for each row that samples."""
-        prompt_tokens = self._prompt_tokens(step.plan) if self._scored else []
+        """The half that needs no earlier result on the host. Gives a hidden state for each of `batch.outputs`."""
+        prompt_tokens = self._prompt_tokens(batch) if self._scored else []
         if not prompt_tokens:
             return self._run_model(batch)
         predictors = np.array([token.output for token in prompt_tokens], np.int32)
@@ -153,9 +160,9 @@ class Worker:
     def _pick(self, hidden: torch.Tensor, outputs: Ints, wanted: Ints) -> torch.Tensor:
         return hidden[self.backend.upload(np.searchsorted(outputs, wanted))]
 
-    def _prompt_tokens(self, plan: StepPlan) -> list[_PromptToken]:
+    def _prompt_tokens(self, batch: Batch) -> list[_PromptToken]:
         found, offset = [], 0
-        for row, (slot, start, count) in enumerate(zip(plan.slots, plan.starts, plan.counts, strict=True)):
+        for row, (slot, start, count) in enumerate(np.stack([batch.slots, batch.starts, batch.counts], 1).tolist()):
             if (join := self._scored.get(slot)) is not None:
                 found += [
                     _PromptToken(row, offset + position - start - 1, self._slots.tokens[slot, position], join.sampling)
@@ -163,24 +170,3 @@ class Worker:
                 ]
             offset += count
         return found
-
-
-@contextmanager
-def _refusing_if_out_of_memory() -> Iterator[None]:
-    """The plan cannot see every limit: there is `ulimit -v`, and other programs may have grown since."""
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if not _is_out_of_memory(error):
-            raise
-        raise ConfigError(
-            "The system refused the memory for the weights, the pools, a step or the sequences' slots. Lower "
-            "--max-total-tokens, --chunked-prefill-size or --max-running-requests, free some memory, or check "
-            "`ulimit -v`."
-        ) from error
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # Torch's CPU allocator and cuBLAS raise a plain RuntimeError.
-    named = "DefaultCPUAllocator" in str(error) or "CUBLAS_STATUS_ALLOC_FAILED" in str(error)
-    return named or isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.config import Config
@@ -15,7 +16,12 @@ BACKENDS = ("reference", "cpu")
 def load_worker(folder, backend="auto", progress=lambda done, total: None, **settings):
     # On a busy machine, torch's spinning threads make tiny operations a hundred times slower.
     config = Config(**{"kernel_backend": backend, "max_total_tokens": 8192, "cpu_threads": 1} | settings)
-    return Worker(config, read_model_spec(folder, config), folder, folder, progress)
+    return make_worker(folder, config, progress)
+
+
+def make_worker(folder, config, progress=lambda done, total: None):
+    draft = config.speculative_draft_model_path and Path(config.speculative_draft_model_path)
+    return Worker(config, read_model_spec(folder, config), folder, folder, progress, draft_folder=draft)
 
 
 def random_tokens(count, seed=0, below=300):

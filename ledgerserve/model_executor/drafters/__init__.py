@@ -1,0 +1,1 @@
+"""What proposes tokens for speculation. `base` is the contract."""

@@ -1,0 +1,63 @@
+"""The one interface of a drafter. Whatever it proposes, the output stays the same: only the speed depends on it."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ledgerserve.model_executor.backends.base import Backend
+from ledgerserve.model_executor.backends.ops import Batch, Ints
+from ledgerserve.model_executor.memory_plan import Needs
+from ledgerserve.model_executor.models.decoder import Taps
+from ledgerserve.model_executor.models.model import Model
+from ledgerserve.model_executor.sampler import Sampler
+from ledgerserve.model_executor.slots import Slots
+from ledgerserve.model_executor.weights import Progress
+from ledgerserve.protocol.step import Join, StepPlan
+
+Proposals = dict[int, list[int]]  # By row of the plan.
+
+
+def known_tokens(plan: StepPlan, row: int) -> int:
+    """Of a row that samples."""
+    return plan.starts[row] + plan.counts[row]
+
+
+class Drafter:
+    """Making one checks its files and allocates nothing large. `load` and `start` follow, in that order."""
+
+    _slots: Slots
+    _sampler: Sampler
+
+    def __init__(self) -> None:
+        self.backend: Backend[Any, Any] | None = None  # Its own, if it has a model.
+        self.needs = Needs(0, 0, 0)
+        self.taps: Taps = {}  # For the target's pass.
+        self.follows_tokens = False  # Whether `follow` reads `Batch.tokens`, which then holds no stand-ins.
+        self.warnings: list[str] = []
+
+    def load(self, target: Model[Any, Any], progress: Progress) -> int:
+        """Gives what its largest step needs on a device that can measure that, and else 0."""
+        return 0
+
+    def start(self, pages: int, slots: Slots, sampler: Sampler) -> None:
+        self._slots, self._sampler = slots, sampler
+
+    def lane_pools(self) -> list[Tensor]:
+        """All that a page id indexes, as uint8 views [pages, heads, ...]."""
+        return []
+
+    def join(self, join: Join) -> None:
+        """After the slot has been filled."""
+
+    def vacate(self, slot: int) -> None:
+        """While the slot still has its tokens."""
+
+    def propose(self, plan: StepPlan) -> Proposals:
+        """Up to `depth` tokens for each of `plan.drafts` that has a depth. No earlier step is in flight.
+
+        It may overwrite a slot's tokens beyond those that are known.
+        """
+        raise NotImplementedError
+
+    def follow(self, batch: Batch, ends: Ints) -> None:
+        """After each of the target's passes. A row's positions from its end on held rejected proposals."""

@@ -1,0 +1,137 @@
+"""Plans a worker's memory, loads its models and allocates its pools."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ledgerserve.model_executor.backends.base import Backend
+from ledgerserve.model_executor.backends.choice import choose_backend
+from ledgerserve.model_executor.backends.ops import Batch
+from ledgerserve.model_executor.drafters.base import Drafter
+from ledgerserve.model_executor.drafters.choice import choose_drafter
+from ledgerserve.model_executor.grammars import Grammars
+from ledgerserve.model_executor.group.seat import Seat
+from ledgerserve.model_executor.host_memory import return_freed_memory
+from ledgerserve.model_executor.memory_plan import Needs, Pools, logits_slice_rows, plan_pools, step_bytes
+from ledgerserve.model_executor.models.model import Model
+from ledgerserve.model_executor.models.source import open_model
+from ledgerserve.model_executor.sampler import Sampler
+from ledgerserve.model_executor.slots import Slots
+from ledgerserve.model_executor.weights import Progress
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.messages import WorkerInfo
+from ledgerserve.protocol.model_spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Folders:
+    model: Path
+    tokenizer: Path
+    draft: Path | None
+
+
+@dataclass(frozen=True)
+class Loaded:
+    backend: Backend[Any, Any]
+    model: Model[Any, Any]
+    run: Callable[[Batch], torch.Tensor]
+    drafter: Drafter | None
+    grammars: Grammars
+    slots: Slots
+    sampler: Sampler
+    slice_rows: int  # Of logits.
+    info: WorkerInfo
+
+
+def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, seat: Seat) -> Loaded:
+    backend, warnings = choose_backend(config, spec)
+    dedicated = backend.dedicated_memory
+    slice_rows = logits_slice_rows(spec.vocab_size, dedicated=dedicated)
+    with _refusing_if_out_of_memory():
+        source = open_model(config, spec, folders.model)
+        drafter = choose_drafter(config, spec, backend.name, folders.draft, folders.tokenizer)
+        available = backend.available_bytes() if dedicated or seat.host_bytes is None else seat.host_bytes
+        needs = _needs(config, spec, backend, source.weight_bytes(backend), drafter)
+        pools = plan_pools(config, needs, available, spec.context_length)
+        grammars = Grammars(folders.tokenizer, spec)
+        model = source.load(backend, progress, seat.collectives, drafter.taps if drafter else None)
+        drafting = drafter.load(model, progress) if drafter else 0
+        measured = backend.measure_step(model.forward, model.head, slice_rows) if model.forward else None
+        if measured is not None:
+            pools = plan_pools(config, replace(needs, step_bytes=measured + drafting), available, spec.context_length)
+        backend.allocate_kv(pools.pages)
+        if pools.state_slots:
+            backend.allocate_states(pools.state_slots)
+        run = seat.around(model.compile())
+        longest = min(spec.context_length, pools.pages * config.page_size)
+        slots = Slots(config.max_running_requests, longest, config.page_size, states=pools.state_slots > 0)
+        sampler = Sampler(backend, grammars, slots.tokens, spec.vocab_size)
+        if drafter:
+            drafter.start(pools.pages, slots, sampler)
+            warnings += drafter.warnings
+    if refusal := grammars.refusal():
+        warnings.append(refusal)
+    return_freed_memory()
+    info = _info(config, spec, backend, needs, pools, [*warnings, *spec.warnings, *source.warnings])
+    return Loaded(backend, model, run, drafter, grammars, slots, sampler, slice_rows, info)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # Torch's CPU allocator and cuBLAS raise a plain RuntimeError.
+    named = "DefaultCPUAllocator" in str(error) or "CUBLAS_STATUS_ALLOC_FAILED" in str(error)
+    return named or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def _needs(
+    config: Config, spec: ModelSpec, backend: Backend[Any, Any], weight_bytes: int, drafter: Drafter | None
+) -> Needs:
+    draft = drafter.needs if drafter else Needs(0, 0, 0)
+    return Needs(
+        weight_bytes + draft.weight_bytes,
+        0 if backend.dedicated_memory else step_bytes(config, spec) + draft.step_bytes,
+        backend.kv_bytes_per_token + draft.kv_bytes_per_token,
+        4 * spec.state.slot_floats if spec.state else 0,
+        backend.dedicated_memory,
+    )
+
+
+def _info(
+    config: Config, spec: ModelSpec, backend: Backend[Any, Any], needs: Needs, pools: Pools, warnings: list[str]
+) -> WorkerInfo:
+    native = spec.implementation == "native"  # Transformers' code varies with the batch, and cannot read stand-ins.
+    return WorkerInfo(
+        device=backend.device,
+        kernel_backend=backend.name,
+        kernel_detail=backend.detail,
+        attention_backend=backend.attention_backend,
+        deterministic=backend.deterministic and native,
+        dtype=spec.dtype,
+        kv_cache_dtype=backend.kv_dtype,
+        weight_bytes=needs.weight_bytes,
+        kv_bytes_per_token=needs.kv_bytes_per_token,
+        kv_pages=pools.pages,
+        state_bytes=needs.state_bytes,
+        state_slots=pools.state_slots,
+        steps_in_flight=2 if backend.asynchronous and native and not config.disable_overlap_schedule else 1,
+        warnings=warnings,
+    )
+
+
+@contextmanager
+def _refusing_if_out_of_memory() -> Iterator[None]:
+    """The plan cannot see every limit: there is `ulimit -v`, and other programs may have grown since."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise ConfigError(
+            "The system refused the memory for the weights, the pools, a step or the sequences' slots. Lower "
+            "--max-total-tokens, --chunked-prefill-size or --max-running-requests, free some memory, or check "
+            "`ulimit -v`."
+        ) from error
