@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -96,8 +96,8 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         # A mapped file counts as resident beside the packed weights, so it is mapped only for reading a part.
-        self._files = {path: _open(path, "pread") for path in _weight_files(folder)}
-        self._mapped: dict[Path, safe_open] = {}
+        self._files = {path: _open(path, "pread") for path in weight_files(folder)}
+        self._mapped: dict[Path, Any] = {}
         self._stored = {_respell(key): (path, key) for path, file in self._files.items() for key in file.keys()}  # noqa: SIM118
 
     def has(self, name: str) -> bool:
@@ -175,7 +175,7 @@ def _respell(name: str) -> str:
     return name
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     """Some folders also hold a second copy of the weights under other names, so the usual names come first."""
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if single.exists():
@@ -193,7 +193,8 @@ def _weight_files(folder: Path) -> list[Path]:
     )
 
 
-def _open(path: Path, backend: Literal["pread", "mmap"]) -> safe_open:
+def _open(path: Path, backend: Literal["pread", "mmap"]) -> Any:
+    """Gives a `safe_open`, whose methods have no types."""
     try:
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:

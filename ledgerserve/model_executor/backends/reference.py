@@ -91,8 +91,8 @@ class ReferenceBackend(Backend[Tensor, Matrix]):
         self._states.copy(source, target)
 
     def kv_pools(self) -> list[Tensor]:
-        halves = self._kv.flatten(0, 1) if self._shape.layers else []
-        return [half.unflatten(0, (-1, self._page_size)).view(torch.uint8).transpose(1, 2) for half in halves]
+        halves = self._kv.flatten(0, 1).unbind() if self._shape.layers else ()
+        return [torch.unflatten(half, 0, (-1, self._page_size)).view(torch.uint8).transpose(1, 2) for half in halves]
 
     def state_pools(self) -> list[Tensor]:
         layers = zip(self._states.inputs, self._states.matrices, strict=True) if self._spec.state else ()
@@ -110,7 +110,7 @@ class ReferenceBackend(Backend[Tensor, Matrix]):
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        blocks = matrix.weight.split(max(_WIDENED_AT_ONCE // x.shape[1], 1))
+        blocks = torch.split(matrix.weight, max(_WIDENED_AT_ONCE // x.shape[1], 1))
         y = torch.cat([x @ block.float().T for block in blocks], dim=1)
         if matrix.bias is not None:
             y += matrix.bias
@@ -125,7 +125,7 @@ class ReferenceBackend(Backend[Tensor, Matrix]):
         if not step.rows:
             return qkv.new_empty(0, shape.heads * shape.head_dim)
         parts = [shape.heads, shape.kv_heads, shape.kv_heads, shape.heads * layer.gated]
-        q, k, v, gate = qkv.unflatten(1, (-1, shape.head_dim)).split(parts, dim=1)
+        q, k, v, gate = torch.split(torch.unflatten(qkv, 1, (-1, shape.head_dim)), parts, dim=1)
         if layer.q_norm is not None:
             q = self.rms_norm(q, layer.q_norm, layer.norm_eps)
         if layer.k_norm is not None:
@@ -133,7 +133,7 @@ class ReferenceBackend(Backend[Tensor, Matrix]):
         q, k = _rotate(q, step.positions, layer.rotary), _rotate(k, step.positions, layer.rotary)
         kv = self._kv[layer.layer]
         kv[:, step.cells] = torch.stack([k, v]).to(kv.dtype)
-        queries = q.split([count for count, _ in step.rows])
+        queries = torch.split(q, [count for count, _ in step.rows])
         y = torch.cat([_attend(row, kv, cells, layer) for row, (_, cells) in zip(queries, step.rows, strict=True)])
         y = (y * gate.sigmoid() if layer.gated else y).flatten(1)
         return self.outputs(y) if outputs_only else y

@@ -27,7 +27,7 @@ class States:
         if not len(x):
             return x.new_empty(0, self._shape.values)
         assert batch.states is not None and batch.kept is not None
-        rows = zip(x.split(batch.counts.tolist()), batch.starts, batch.states, batch.kept, strict=True)
+        rows = zip(torch.split(x, batch.counts.tolist()), batch.starts, batch.states, batch.kept, strict=True)
         return torch.cat([self._row(row, layer, start == 0, int(slot), int(kept)) for row, start, slot, kept in rows])
 
     def _row(self, x: Tensor, layer: DeltaNet | Mamba2, fresh: bool, slot: int, kept: int) -> Tensor:
@@ -40,10 +40,10 @@ class States:
         u = torch.cat([inputs, u])
         inputs.copy_(u[kept : kept + len(inputs)])
         convolved = silu(layer.conv_bias + sum(tap * u[j : j + len(x)] for j, tap in enumerate(layer.conv)))
-        q, k, v = convolved.split([shape.keys, shape.keys, shape.values], dim=1)
+        q, k, v = torch.split(convolved, [shape.keys, shape.keys, shape.values], dim=1)
         sharing = shape.value_heads // shape.key_heads
-        q, k = (part.unflatten(1, (-1, shape.key_dim)).repeat_interleave(sharing, dim=1) for part in (q, k))
-        v, z = (part.unflatten(1, (-1, shape.value_dim)) for part in (v, z))
+        q, k = (torch.unflatten(part, 1, (-1, shape.key_dim)).repeat_interleave(sharing, dim=1) for part in (q, k))
+        v, z = (torch.unflatten(part, 1, (-1, shape.value_dim)) for part in (v, z))
         dt = softplus(a + layer.dt_bias)
         decay = torch.exp(layer.rate * dt)
         if isinstance(layer, DeltaNet):

@@ -50,7 +50,7 @@ def probe(network: PreTrainedModel, spec: ModelSpec) -> tuple[list[Wanted], floa
         AttentionInterface.register(name, _attention)
     head = nn.Identity()
     try:
-        network.set_output_embeddings(head)
+        network.set_output_embeddings(head)  # type: ignore[no-untyped-call]
         network.set_attn_implementation(_PROBED)
         wanted, factor = _try(network, head, spec)
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:

@@ -79,8 +79,9 @@ class TransformersSource:
         return network
 
     def _pretrained(self) -> PreTrainedModel:
+        kind: Any = type(self._outline)
         try:
-            network, report = type(self._outline).from_pretrained(  # type: ignore[misc]
+            network, report = kind.from_pretrained(
                 self._folder, config=self._settings, dtype=self._dtype, use_safetensors=True, output_loading_info=True
             )
         except (OSError, RuntimeError, SafetensorError, ValueError) as error:
