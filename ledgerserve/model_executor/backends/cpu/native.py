@@ -3,9 +3,11 @@
 import ctypes
 import enum
 import functools
+import hashlib
 import importlib.util
 import weakref
 from ctypes import POINTER, Structure, c_bool, c_char_p, c_float, c_int32, c_int64, c_size_t, c_void_p
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
@@ -153,6 +155,12 @@ class Engine:
             raise ConfigError(f"The system would not start {threads} compute threads. Lower --cpu-threads.")
         # Not at exit, when another thread may still be in a step.
         weakref.finalize(self, self.library.ls_destroy, self.handle).atexit = False
+
+
+@functools.cache
+def build_id() -> str:
+    """Another version of the kernels, or another compiler, may round differently."""
+    return hashlib.sha256(Path(library()._name).read_bytes()).hexdigest()[:16]
 
 
 def supported_isas() -> list[str]:
