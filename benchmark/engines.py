@@ -46,13 +46,12 @@ class Ledgerserve:
 @dataclass(frozen=True)
 class LlamaCpp:
     weights: str
-    flash_attention: str = "on"
     unified_kv: bool = False
 
     @contextmanager
     def start(self, cache: PeerCache, model: str) -> Iterator[Running]:
         command: list[str | Path] = [cache.llama_server(), "-m", cache.gguf_model(model, self.weights)]
-        flags = ["-fa", self.flash_attention, "-kvu" if self.unified_kv else "-no-kvu"]
+        flags = ["-fa", "on", "-kvu" if self.unified_kv else "-no-kvu"]
         command += ["-t", str(usable_cpus()), *flags]
 
         def measure(workload: Workload, seed: int) -> float:
@@ -74,7 +73,7 @@ class OpenVino:
     bits: int
     precision: str
     narrow_kv: bool = False
-    group_size: int = 32  # With int8 weights, this many activations are quantized with one scale.
+    group_size: int = 32  # With int8 weights, this many activations are quantized with one scale; 0 for none.
 
     @contextmanager
     def start(self, cache: PeerCache, model: str) -> Iterator[Running]:
@@ -99,9 +98,8 @@ class OpenVino:
                 return checked_rate(workload, **json.loads(line))
 
             measure(WARM_UP, 0)
-            products = (
-                f"int8 products in groups of {self.group_size}" if self.bits == 8 else f"{self.precision} products"
-            )
+            quantized = self.bits == 8 and self.group_size
+            products = f"int8 products in groups of {self.group_size}" if quantized else f"{self.precision} products"
             settings = f"{self.bits}-bit weights, {self.precision} activations, {products}, {kv_precision} KV"
             yield Running(measure, f"GenAI {OPENVINO_GENAI} in-process, {settings}")
 
@@ -111,11 +109,12 @@ Peer = LlamaCpp | OpenVino
 
 def settings_to_try(peer: str, bits: int) -> tuple[Peer, list[dict[str, Any]]]:
     """A first guess, and changes that may be faster. Only the weights' width is fixed, not their exactness."""
-    changes: list[dict[str, Any]]
     if peer == "llama.cpp":
         *others, weights = GGUF_TYPES[bits]
-        changes = [{"flash_attention": "off"}, {"unified_kv": True}]
-        return LlamaCpp(weights), [*({"weights": other} for other in others), *changes]
-    changes = [{"precision": "f32"}] if has_bf16() else []
-    changes += [{"narrow_kv": True}, {"group_size": 128}] if bits == 8 else [{"narrow_kv": True}]
-    return OpenVino(bits, "bf16" if has_bf16() else "f32"), changes
+        return LlamaCpp(weights), [*({"weights": other} for other in others), {"unified_kv": True}]
+    first = OpenVino(bits, "bf16" if has_bf16() else "f32")
+    changes: list[dict[str, Any]] = [{"precision": "f32"}] if has_bf16() else []
+    changes.append({"narrow_kv": True})
+    if bits == 8:
+        changes += [{"group_size": 128}, {"group_size": 0, "precision": first.precision}]
+    return first, changes

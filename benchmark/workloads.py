@@ -63,5 +63,9 @@ TRIAL_WORKLOADS = {
     "shared-prefix": replace(_SHARED, requests=16, shared_tokens=512, own_tokens=16, output_tokens=24),
 }
 
-# A token of the larger model costs 13 times as much, so it gets fewer requests of the same shape.
-WORKLOADS_BY_MODEL = {"135M": WORKLOADS, "1.7B": {"single": _SINGLE.one_wave(), "batch": _BATCH.one_wave()}}
+# A token of the larger model costs 13 times as much, so it gets one wave, with a quarter of the lengths.
+_SHORT = {
+    one.name: replace(one.one_wave(), own_tokens=one.own_tokens // 4, output_tokens=one.output_tokens // 4)
+    for one in (_SINGLE, _BATCH)
+}
+WORKLOADS_BY_MODEL = {"135M": WORKLOADS, "1.7B": _SHORT}
