@@ -42,7 +42,14 @@ def simulate(argv: list[str], prog: str) -> int:
     return main(argv, prog)
 
 
-COMMANDS: dict[str, Command] = {"serve": serve, "chat": chat, "bench": bench, "simulate": simulate}
+def doctor(argv: list[str], prog: str) -> int:
+    """Check that this machine's back ends compute correctly."""
+    from ledgerserve.runtime.doctor import main
+
+    return main(argv, prog)
+
+
+COMMANDS: dict[str, Command] = {"serve": serve, "chat": chat, "bench": bench, "simulate": simulate, "doctor": doctor}
 
 
 def dispatch(argv: list[str], prog: str) -> int:

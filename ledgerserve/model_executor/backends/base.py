@@ -96,7 +96,7 @@ class Mark:
         self._reached_s = time.perf_counter()
 
     def wait(self) -> None:
-        """Returns once everything that was asked for before the mark is done."""
+        """Returns once everything that was asked for before the mark is done. Any thread may call it."""
 
     def seconds_since(self, earlier: Self) -> float:
         """By the device's clock. Only after `wait`."""
@@ -110,6 +110,7 @@ class Backend(Ops[A, M]):
     deterministic: bool  # Whether every operation gives a row the same bits whatever else is in the batch.
     asynchronous = False  # Whether calls return before they have taken effect.
     dedicated_memory = False  # Whether the device's memory is there for us to fill, unlike the host's.
+    numerics = ""  # Whatever else than the types changes the bits of KV. Stored KV is keyed by it.
     kv_dtype: str
     kv_bytes_per_token: int  # Over all layers, with any padding. 0 for a model without attention.
 
@@ -118,7 +119,7 @@ class Backend(Ops[A, M]):
     def available_bytes(self) -> int:
         return available_bytes()
 
-    def measure_step(self, forward: Callable[[], A], head: M, logit_rows: int) -> int | None:
+    def measure_step(self, forward: Callable[[], A], head: M | None, logit_rows: int) -> int | None:
         """What the largest step needs beside weights and pools, if that can be measured. Before the pools exist."""
         return None
 

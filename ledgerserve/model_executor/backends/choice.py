@@ -6,6 +6,7 @@ import torch
 
 from ledgerserve.model_executor.backends.base import Backend, BackendUnavailableError
 from ledgerserve.model_executor.backends.cpu import CpuBackend
+from ledgerserve.model_executor.backends.cuda.opening import open_cuda
 from ledgerserve.model_executor.backends.reference import ReferenceBackend
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
@@ -16,6 +17,21 @@ def choose_backend(config: Config, spec: ModelSpec) -> tuple[Backend[Any, Any], 
     """Also gives the warnings that the user must see."""
     if config.quantization and spec.dtype == "float32":
         raise ConfigError(f"--quantization {config.quantization} cannot go with --dtype {config.dtype}. Drop one.")
+    if flag := _needs_cuda_backend(config):
+        if config.kernel_backend in ("cpu", "reference"):
+            raise ConfigError(f"{flag} cannot go with --kernel-backend {config.kernel_backend}. Drop one.")
+        return open_cuda(config, spec)
+    warnings = []
+    if config.device == config.kernel_backend == "auto" and torch.cuda.is_available():
+        try:
+            return open_cuda(config, spec)
+        except BackendUnavailableError as error:
+            warnings = [f"Running on the CPU, although there is a GPU. {error}"]
+    backend, fallback = _on_cpu(config, spec)
+    return backend, warnings + fallback
+
+
+def _on_cpu(config: Config, spec: ModelSpec) -> tuple[Backend[Any, Any], list[str]]:
     flag = _needs_cpu_backend(config)
     if config.kernel_backend == "reference":
         if flag:
@@ -38,6 +54,14 @@ def choose_backend(config: Config, spec: ModelSpec) -> tuple[Backend[Any, Any], 
     # Torch's threads spin after each operation, on the cores that the back end's own threads need.
     torch.set_num_threads(1)
     return backend, []
+
+
+def _needs_cuda_backend(config: Config) -> str | None:
+    if config.device == "cuda":
+        return "--device cuda"
+    if config.attention_backend != "auto":
+        return f"--attention-backend {config.attention_backend}"
+    return "--kernel-backend cuda" if config.kernel_backend == "cuda" else None
 
 
 def _needs_cpu_backend(config: Config) -> str | None:

@@ -1,0 +1,260 @@
+"""`base.Backend` on a GPU. Activations are contiguous tensors of the weights' type, and nothing here waits."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ledgerserve.model_executor.backends.base import Backend, Draws, Mark, Scores
+from ledgerserve.model_executor.backends.cuda.attention_choice import choose_flashinfer
+from ledgerserve.model_executor.backends.cuda.device import Device
+from ledgerserve.model_executor.backends.cuda.kernels import experts, kv, linear, recurrent, rows, sampling
+from ledgerserve.model_executor.backends.cuda.kernels.attention import TritonAttention
+from ledgerserve.model_executor.backends.cuda.passes import Pass, Stager, Survey, graph_sizes
+from ledgerserve.model_executor.backends.cuda.pools import KvPool, StatePool
+from ledgerserve.model_executor.backends.cuda.tables import Step, scratch_batch
+from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2
+from ledgerserve.model_executor.memory_plan import step_tokens
+from ledgerserve.model_executor.weights import TORCH_DTYPES
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.model_spec import ModelSpec
+
+_RECENT_TOKENS = 2**20  # Far more than the steps in flight can sample.
+_HEADROOM_BYTES = 256 * 2**20  # For kernels that load late, and for batches that fragment memory in other ways.
+
+
+class Matrix(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
+class CudaBackend(Backend[Tensor, Matrix]):
+    name, asynchronous = "cuda", True
+    _step: Step
+
+    def __init__(self, config: Config, spec: ModelSpec, device: Device) -> None:
+        self._config, self._spec, self._shape, self._device = config, spec, spec.kv, device
+        self._dtype, self.kv_dtype = TORCH_DTYPES[spec.dtype], _kv_dtype(config, spec)
+        kv_dtype = torch.uint8 if self.kv_dtype == "fp8_e4m3" else self._dtype
+        self.device, self.dedicated_memory = device.torch.type, device.torch.type == "cuda"
+        self.deterministic = config.enable_deterministic_inference
+        self.kv_bytes_per_token = spec.kv.layers * 2 * spec.kv.kv_heads * spec.kv.head_dim * kv_dtype.itemsize
+        self.weights = device.region()
+        self.kv = KvPool(device, spec.kv, config.page_size, kv_dtype)
+        self.states = None if spec.state is None else StatePool(device, spec.state)
+        sizes = [] if config.disable_cuda_graph else graph_sizes(config.max_running_requests)
+        self._triton = TritonAttention(spec.kv, self._dtype, device.processors, deterministic=self.deterministic)
+        self._stager = Stager(device, config.page_size, self._triton.tile_tokens, sizes, spec.context_length)
+        self._flashinfer, self.warnings = choose_flashinfer(config, spec, self._stager, self.kv)
+        self.attention_backend = "triton" if self._flashinfer is None else "flashinfer"
+        self.detail = f"{device.name}, {self.attention_backend} attention, {len(sizes) or 'no'} graphs"
+        self.numerics = f"{device.name}, {self.attention_backend}, deterministic: {self.deterministic}"
+        self._passes: dict[Callable[[], Tensor], Pass] = {}
+        self._survey: Survey | None = None  # While a pass is tried on scratch memory.
+        # A ring of the tokens sampled last. Stand-in ~i means entry i.
+        self._recent = torch.zeros(_RECENT_TOKENS, dtype=torch.int32, device=device.torch)
+        self._recent_end = 0
+
+    # Loading and memory.
+
+    def matrix_bytes(self, outputs: int, inputs: int) -> int:
+        return outputs * inputs * self._dtype.itemsize
+
+    def vector(self, values: Tensor) -> Tensor:
+        return self._store([values], torch.float32)
+
+    def matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        return Matrix(self._store([weight], self._dtype), None if bias is None else self._store([bias], self._dtype))
+
+    def gated_matrix(self, gate: Tensor, up: Tensor, gate_bias: Tensor | None, up_bias: Tensor | None) -> Matrix:
+        bias = None if gate_bias is None or up_bias is None else self._store([gate_bias, up_bias], self._dtype)
+        return Matrix(self._store([gate, up], self._dtype), bias)
+
+    def expert_matrix(self, weights: Tensor, up: Tensor | None) -> Matrix:
+        return self.matrix(weights if up is None else torch.cat([weights, up], dim=1), None)
+
+    def _store(self, parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+        stored, first = self.weights.append((sum(map(len, parts)), *parts[0].shape[1:]), dtype), 0
+        for part in parts:
+            stored[first : first + len(part)].copy_(part)
+            first += len(part)
+        return stored
+
+    def available_bytes(self) -> int:
+        return self._device.free_bytes()
+
+    def measure_step(self, forward: Callable[[], Tensor], head: Matrix | None, logit_rows: int) -> int | None:
+        """Graphs are captured here. Torch keeps what it has allocated, so the free memory afterwards shows the peak."""
+        if not self.dedicated_memory:
+            return None
+        torch.cuda.empty_cache()
+        before = self._device.free_bytes()
+        self.compile(forward)
+        self.rehearse(forward, head, logit_rows)
+        return max(before - self._device.free_bytes(), 0) + _HEADROOM_BYTES
+
+    def rehearse(self, forward: Callable[[], Tensor], head: Matrix | None, logit_rows: int) -> None:
+        """Runs the largest step on scratch memory, with every kernel that a step can need."""
+        tokens = step_tokens(self._config, self._spec)
+        decodes = min(self._config.max_running_requests, tokens) - 1
+        hidden, _ = self._try(forward, [1] * decodes + [tokens - decodes])
+        if head is not None:
+            logits = self.logits(hidden[:logit_rows], head)
+            untouched, zeros = logits.clone(), np.zeros(len(logits), np.float32)
+            self.sample(logits, Draws(zeros, zeros.view(np.int32), zeros + 1, zeros, zeros.view(np.uint32)))
+            for top in (0, 1):
+                self.logprobs(untouched, zeros.view(np.int32)[:, None], top)
+
+    def allocate_kv(self, pages: int) -> None:
+        """May be called again, with more pages or fewer."""
+        self.kv.resize(pages)
+
+    def allocate_states(self, slots: int) -> None:
+        assert self.states is not None
+        self.states.resize(slots)
+
+    def copy_state(self, source: int, target: int) -> None:
+        assert self.states is not None
+        self.states.copy(source, target)
+
+    def kv_pools(self) -> list[Tensor]:
+        return self.kv.as_bytes()
+
+    def state_pools(self) -> list[Tensor]:
+        return [] if self.states is None else self.states.as_bytes()
+
+    # The forward pass.
+
+    def compile(self, forward: Callable[[], Tensor]) -> Callable[[Batch], Tensor]:
+        if forward not in self._passes:
+            _, survey = self._try(forward, [1])
+            run, states = partial(self._run, forward), self.states is not None
+            self._passes[forward] = Pass(run, survey, self._stager, self._plan_replay, states=states)
+        return self._passes[forward]
+
+    def _run(self, forward: Callable[[], Tensor], step: Step) -> Tensor:
+        self._step = step
+        return forward()
+
+    def _try(self, forward: Callable[[], Tensor], counts: list[int]) -> tuple[Tensor, Survey]:
+        """Makes no exchange, so it needs nothing of other ranks."""
+        batch = scratch_batch(counts, self._config.page_size, states=self.states is not None)
+        self._survey = survey = Survey()
+        try:
+            return self._run(forward, self._stager.loose(batch)), survey
+        finally:
+            self._survey = None
+
+    def _plan_replay(self, step: Step) -> None:
+        if self._flashinfer is not None:
+            self._flashinfer.plan_replay(step)
+
+    def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
+        return rows.embed(table.weight, self._step.tables.tokens, self._recent, scale)
+
+    def fed(self, width: int) -> Tensor:
+        x = self._recent.new_empty(len(self._step.host.tokens), width, dtype=self._dtype)
+        if self._survey:
+            self._survey.fed_width = width
+            return x.zero_()
+        assert self._step.fed is not None
+        return x.copy_(self._step.fed)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return rows.rms_norm(x, weight, eps)
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        if self._survey:
+            self._survey.multiplies = True
+        if residual is x:  # The result would overwrite inputs that are still to be read.
+            residual = x.clone()
+        if self.deterministic:
+            return linear.linear(x, matrix.weight, matrix.bias, residual, self._dtype)
+        if residual is None:
+            return torch.nn.functional.linear(x, matrix.weight, matrix.bias)
+        residual.addmm_(x, matrix.weight.T)
+        return residual if matrix.bias is None else residual.add_(matrix.bias)
+
+    def swiglu(self, x: Tensor, gated: Matrix) -> Tensor:
+        return rows.swiglu(self.linear(x, gated))
+
+    def attention(self, qkv: Tensor, layer: Attention, *, outputs_only: bool = False) -> Tensor:
+        step, pool = self._step, self.kv.layers[layer.layer]
+        queries = kv.rotate_and_store(qkv, pool, step.tables, layer, self._shape.heads)
+        # FlashInfer has no mask for the first positions.
+        kernels = self._triton if self._flashinfer is None or layer.first_position else self._flashinfer
+        mixed = kernels.attend(queries, pool, step, layer).flatten(1)
+        if layer.gated:
+            mixed = rows.gate(mixed, qkv[:, -mixed.shape[1] :], silu=False)
+        return self.outputs(mixed) if outputs_only else mixed
+
+    def recurrent(self, x: Tensor, layer: DeltaNet | Mamba2) -> Tensor:
+        states = self.states
+        assert states is not None
+        inputs, matrices = states.inputs[layer.layer], states.matrices[layer.layer]
+        return recurrent.recurrent(x, inputs, matrices, self._step.tables, layer, states.shape)
+
+    def experts(
+        self, x: Tensor, scores: Tensor, layer: Experts[Matrix], residual: Tensor | None, shared: Tensor | None
+    ) -> Tensor:
+        weights = layer.gate_up.weight, layer.down.weight
+        return experts.experts(x, scores, *weights, residual, shared, chosen=layer.chosen, normalize=layer.normalize)
+
+    def exchange(self, x: Tensor, function: Callable[[Tensor], Tensor], *, same_rows: bool = True) -> Tensor:
+        if self._survey:
+            self._survey.changes_rows |= not same_rows
+            return x.float().to(self._dtype)
+        # Always a copy: the function may have kept what it gives, and a residual is overwritten.
+        return function(x.float()).to(self._dtype, memory_format=torch.contiguous_format, copy=True)
+
+    def outputs(self, x: Tensor) -> Tensor:
+        if self._survey:
+            self._survey.narrows = True
+        return x.index_select(0, self._step.tables.outputs)
+
+    # From hidden states to tokens.
+
+    def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
+        hidden = hidden.to(self._dtype)
+        if self.deterministic or self.device == "cpu":  # Only on a GPU can torch widen a product's result.
+            return linear.linear(hidden, head.weight, head.bias, None, torch.float32)
+        if self._dtype == torch.float32:
+            return self.linear(hidden, head)
+        logits = torch.mm(hidden, head.weight.T, out_dtype=torch.float32)
+        return logits if head.bias is None else logits.add_(head.bias)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Ints:
+        first = self._recent_end if self._recent_end + len(logits) <= _RECENT_TOKENS else 0
+        settings = self.upload(np.stack([field.view(np.int32) for field in draws], axis=1))
+        tokens = sampling.sample(logits, settings, self._recent, first)
+        self._recent_end = first + len(logits)
+        return self._device.download(tokens)
+
+    def stand_ins(self, sampled: Ints) -> Ints:
+        return ~np.arange(self._recent_end - len(sampled), self._recent_end, dtype=np.int32)
+
+    def logprobs(self, logits: Tensor, ids: Ints, top: int) -> Scores:
+        given = self.upload(ids)
+        real = torch.where(given < 0, self._recent[(~given).clamp_min(0)], given)
+        return Scores(*map(self._device.download, sampling.logprobs(logits, real, top)))
+
+    def upload(self, values: NDArray[Any]) -> Tensor:
+        return self._device.upload(values)
+
+    def mark(self) -> Mark:
+        return self._device.mark()
+
+
+def _kv_dtype(config: Config, spec: ModelSpec) -> str:
+    name = {"auto": spec.dtype, "bf16": "bfloat16"}.get(config.kv_cache_dtype, config.kv_cache_dtype)
+    if name not in (spec.dtype, "fp8_e4m3"):
+        raise ConfigError(
+            f"--kv-cache-dtype {config.kv_cache_dtype} cannot go with --dtype {spec.dtype} on the cuda back end. "
+            f"Give auto, {spec.dtype} or fp8_e4m3."
+        )
+    return name

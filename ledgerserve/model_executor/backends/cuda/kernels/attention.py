@@ -1,0 +1,129 @@
+"""Paged attention. A tile is some tokens of one row times the query heads that share a KV head.
+
+Keys are taken in blocks that start at fixed positions, and a block that a token cannot see leaves its sums exactly as
+they were. So with one tile shape and no splitting, prefill and decode give a token the same bits.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ledgerserve.model_executor.backends.cuda.kernels.kv import load_kv
+from ledgerserve.model_executor.backends.cuda.tables import Step
+from ledgerserve.model_executor.backends.ops import Attention
+from ledgerserve.protocol.model_parts import KvShape
+
+_MOST_SPLITS = 16
+
+
+class TritonAttention:
+    def __init__(self, shape: KvShape, dtype: torch.dtype, processors: int, *, deterministic: bool) -> None:
+        self._shape, self._processors, self._deterministic = shape, processors, deterministic
+        self._group = shape.heads // shape.kv_heads
+        self._columns = max(triton.next_power_of_2(shape.head_dim), 16)
+        # 16 KiB each of queries, keys and values fit the shared memory of every card.
+        self._block = min(max(2**14 // (self._columns * dtype.itemsize), 16), 64)
+        self._decode_lanes = max(triton.next_power_of_2(self._group), 16)
+        self._lanes = max(self._block, self._decode_lanes)
+        self.tile_tokens: int = self._lanes // self._group
+
+    def attend(self, queries: Tensor, pool: Tensor, step: Step, layer: Attention) -> Tensor:
+        out, tiles = torch.empty_like(queries), len(step.tables.tile_rows)
+        decodes = 0 if self._deterministic else step.decodes
+        if decodes:
+            self._decode(out, queries, pool, step, layer)
+        if tiles > decodes:
+            self._launch(out, None, queries, pool, step, layer, range(decodes, tiles), self._lanes, 1)
+        return out
+
+    def _decode(self, out: Tensor, queries: Tensor, pool: Tensor, step: Step, layer: Attention) -> None:
+        """A few long sequences would leave most of the device idle, so each is split among several programs."""
+        shape, rows = self._shape, step.decodes
+        # Rounded up, so that padding a batch does not change how it is split.
+        splits = min(2 * self._processors // (triton.next_power_of_2(rows) * shape.kv_heads), _MOST_SPLITS)
+        if splits < 2:
+            self._launch(out, None, queries, pool, step, layer, range(rows), self._decode_lanes, 1)
+            return
+        parts = queries.new_empty(rows, shape.heads, splits, shape.head_dim, dtype=torch.float32)
+        weights = parts.new_empty(rows, shape.heads, splits)
+        self._launch(parts, weights, queries, pool, step, layer, range(rows), self._decode_lanes, splits)
+        _merge[(rows * shape.heads,)](out, parts, weights, splits, shape.head_dim, self._columns, _MOST_SPLITS)
+
+    def _launch(
+        self, out: Tensor, weights: Tensor | None, queries: Tensor, pool: Tensor, step: Step, layer: Attention,
+        tiles: range, lanes: int, splits: int,
+    ) -> None:  # fmt: skip
+        shape, tables = self._shape, step.tables
+        _attend[len(tiles), shape.kv_heads, splits](
+            out, weights, queries, pool, tables.tile_rows, tables.tile_tokens, tables.firsts, tables.positions,
+            tables.page_firsts, tables.pages, tiles.start, layer.window or 2**31 - 1, layer.first_position,
+            layer.scale * math.log2(math.e), shape.kv_heads, self._group, shape.head_dim, pool.shape[2],
+            lanes, self._block, self._columns,
+        )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["first_tile", "window", "first_position"])
+def _attend(
+    out: tl.tensor, weights: tl.tensor, queries: tl.tensor, pool: tl.tensor, tile_rows: tl.tensor,
+    tile_tokens: tl.tensor, firsts: tl.tensor, positions: tl.tensor, page_firsts: tl.tensor, pages: tl.tensor,
+    first_tile: tl.tensor, window: tl.tensor, first_position: tl.tensor, scale: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    LANES: tl.constexpr, BLOCK: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """With `weights`, it takes one split of the keys, and also gives the log2 of that split's share of the softmax."""
+    tile, kv_head = first_tile + tl.program_id(0), tl.program_id(1)
+    split, splits = tl.program_id(2), tl.num_programs(2)
+    row, first_token = tl.load(tile_rows + tile), tl.load(tile_tokens + tile)
+    tokens = tl.minimum(tl.load(firsts + row + 1) - first_token, LANES // GROUP)
+    start, table = tl.load(positions + first_token), pages + tl.load(page_firsts + row)
+    lane, column = tl.arange(0, LANES), tl.arange(0, COLUMNS)[None, :]
+    real, position = lane // GROUP < tokens, (start + lane // GROUP)[:, None]
+    head = ((first_token + lane // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + lane % GROUP
+    q = tl.load(queries + head[:, None] * DIM + column, real[:, None] & (column < DIM), 0.0)
+
+    oldest, end = tl.maximum(start - window + 1, first_position), start + tokens
+    share = tl.maximum(tl.cdiv(end, BLOCK) - oldest // BLOCK + splits - 1, 0) // splits
+    first = (oldest // BLOCK + split * share) * BLOCK
+    stop = tl.minimum(first + share * BLOCK, end)
+    # Finite, so that a lane that has seen nothing yet gets no NaN from the difference of two infinities.
+    largest = tl.full((LANES,), -1e30, tl.float32)
+    total, mixed = tl.zeros((LANES,), tl.float32), tl.zeros((LANES, COLUMNS), tl.float32)
+    while first < stop:
+        key = first + tl.arange(0, BLOCK)
+        written = (key >= oldest) & (key < end)
+        page = tl.load(table + key // PAGE, written, 0).to(tl.int64)
+        cells = pool + ((page * (2 * PAGE) + key % PAGE) * KV_HEADS + kv_head)[:, None] * DIM + column
+        inside = written[:, None] & (column < DIM)
+        k = load_kv(cells, inside, q.dtype)
+        v = load_kv(cells + PAGE * KV_HEADS * DIM, inside, q.dtype)
+        age = position - key[None, :]
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        scores = tl.where(written[None, :] & (age >= 0) & (age < window), scores, float("-inf"))
+        raised = tl.maximum(largest, tl.max(scores, 1))
+        fade, p = tl.exp2(largest - raised), tl.exp2(scores - raised[:, None])
+        total = total * fade + tl.sum(p, 1)
+        mixed = tl.dot(p.to(q.dtype), v, mixed * fade[:, None], input_precision="ieee")
+        largest = raised
+        first += BLOCK
+
+    total = tl.where(total == 0, 1.0, total)
+    if weights is not None:
+        head = head * splits + split
+        tl.store(weights + head, largest + tl.log2(total), real)
+    tl.store(out + head[:, None] * DIM + column, mixed / total[:, None], real[:, None] & (column < DIM))
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    out: tl.tensor, parts: tl.tensor, weights: tl.tensor, splits: tl.tensor,
+    DIM: tl.constexpr, COLUMNS: tl.constexpr, SPLITS: tl.constexpr,
+) -> None:  # fmt: skip
+    head, split, column = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
+    weight = tl.load(weights + head * splits + split, split < splits, float("-inf"))
+    weight = tl.exp2(weight - tl.max(weight, 0))
+    inside = (split < splits)[:, None] & (column < DIM)[None, :]
+    part = tl.load(parts + (head * splits + split)[:, None] * DIM + column[None, :], inside, 0.0)
+    tl.store(out + head * DIM + column, tl.sum(part * weight[:, None], 0) / tl.sum(weight, 0), column < DIM)

@@ -1,0 +1,125 @@
+"""Experts, with no count read back by the host. Pair `token * chosen + i` is a token and the i-th of its experts."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ledgerserve.model_executor.backends.cuda.kernels.linear import TILE_OUTPUTS, product, tile_inputs
+from ledgerserve.model_executor.backends.cuda.kernels.rows import own_rows, sigmoid, swiglu, tile
+
+_TILE_PAIRS = 32
+
+
+def experts(
+    x: Tensor, scores: Tensor, gate_up: Tensor, down: Tensor, residual: Tensor | None, shared: Tensor | None,
+    *, chosen: int, normalize: bool,
+) -> Tensor:  # fmt: skip
+    (tokens, width), count = x.shape, len(down)
+    ids, weights = x.new_empty(tokens, chosen, dtype=torch.int32), x.new_empty(tokens, chosen, dtype=torch.float32)
+    rows, columns = tile(count)
+    _route[(triton.cdiv(tokens, rows),)](
+        ids, weights, scores, tokens, scores.shape[1], count, chosen, normalize, rows, columns
+    )
+    # Each expert's pairs. No token has an expert twice, so there are at most `tokens` of them.
+    members, sizes = ids.new_empty(count, tokens), ids.new_empty(count)
+    _group[(count,)](members, sizes, ids, tokens, chosen, 1024)
+    inner = swiglu(_products(x, gate_up, members, sizes, chosen, pairs_per_row=chosen))
+    results = _products(inner, down, members, sizes, chosen, pairs_per_row=1)
+    out, (rows, columns) = torch.empty_like(x), tile(width, 1024)
+    _combine[triton.cdiv(tokens, rows), triton.cdiv(width, columns)](
+        out, results, weights, scores, shared, residual, tokens, scores.shape[1], count, chosen, width, rows, columns
+    )
+    return out
+
+
+def _products(x: Tensor, weights: Tensor, members: Tensor, sizes: Tensor, chosen: int, *, pairs_per_row: int) -> Tensor:
+    (count, outputs, inputs), tokens = weights.shape, members.shape[1]
+    pairs = tokens * chosen
+    out = x.new_empty(pairs, outputs)
+    most_tiles = min(count, pairs) + pairs // _TILE_PAIRS  # Each expert in use may have one that is not full.
+    _product[most_tiles, triton.cdiv(outputs, TILE_OUTPUTS)](
+        out, x, weights, members, sizes, tokens, pairs_per_row, count, triton.next_power_of_2(count), outputs, inputs,
+        _TILE_PAIRS, TILE_OUTPUTS, tile_inputs(x), num_stages=4,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _route(
+    ids: tl.tensor, weights: tl.tensor, scores: tl.tensor, tokens: tl.tensor, WIDTH: tl.constexpr, COUNT: tl.constexpr,
+    CHOSEN: tl.constexpr, NORMALIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    token, real = own_rows(tokens, ROWS)
+    expert = tl.arange(0, COLUMNS)[None, :]
+    given = tl.load(scores + token * WIDTH + expert, real & (expert < COUNT), 0.0).to(tl.float32)
+    given = tl.where(expert < COUNT, given, float("-inf"))
+    score = tl.where(given == given, given, float("-inf"))  # With NaN, too, the chosen must be distinct and exist.
+    taken = tl.zeros((ROWS, COLUMNS), tl.int32)
+    for _ in range(CHOSEN):
+        best = tl.max(tl.where(taken == 0, score, float("-inf")), 1)[:, None]
+        winner = tl.min(tl.where((taken == 0) & (score == best), expert, COLUMNS), 1)[:, None]
+        taken += (expert == winner).to(tl.int32)
+    odds = tl.exp(given - tl.max(score, 1)[:, None])
+    if NORMALIZE:
+        odds = tl.where(taken == 1, odds, 0.0)
+    pair = token * CHOSEN + tl.cumsum(taken, 1) - 1
+    tl.store(ids + pair, expert + tl.zeros_like(taken), real & (taken == 1))
+    tl.store(weights + pair, odds / tl.sum(odds, 1)[:, None], real & (taken == 1))
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _group(
+    members: tl.tensor, sizes: tl.tensor, ids: tl.tensor, tokens: tl.tensor, CHOSEN: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    expert = tl.program_id(0)
+    first, size = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
+    while first < tokens * CHOSEN:
+        pair = first + tl.arange(0, BLOCK)
+        own = (tl.load(ids + pair, pair < tokens * CHOSEN, -1) == expert).to(tl.int32)
+        tl.store(members + expert.to(tl.int64) * tokens + size + tl.cumsum(own, 0) - 1, pair, own == 1)
+        size += tl.sum(own, 0)
+        first += BLOCK
+    tl.store(sizes + expert, size)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _product(
+    out: tl.tensor, x: tl.tensor, weights: tl.tensor, members: tl.tensor, sizes: tl.tensor, tokens: tl.tensor,
+    PAIRS_PER_ROW: tl.constexpr, COUNT: tl.constexpr, EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr, PAIRS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    every = tl.arange(0, EXPERTS)
+    tiles = (tl.load(sizes + every, every < COUNT, 0) + PAIRS - 1) // PAIRS
+    before = tl.cumsum(tiles, 0) <= tl.program_id(0)
+    expert = tl.sum(before.to(tl.int32), 0).to(tl.int64)
+    if expert < COUNT:
+        place = (tl.program_id(0) - tl.sum(tl.where(before, tiles, 0), 0)) * PAIRS + tl.arange(0, PAIRS)[:, None]
+        real = place < tl.load(sizes + expert)
+        pair = tl.load(members + expert * tokens + place, real, 0).to(tl.int64)
+        outputs = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        weight = weights + expert * OUTPUTS * INPUTS
+        total = product(x + pair // PAIRS_PER_ROW * INPUTS, real, weight, outputs, OUTPUTS, INPUTS, DEPTH)
+        tl.store(out + pair * OUTPUTS + outputs, total, real & (outputs < OUTPUTS))
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _combine(
+    out: tl.tensor, results: tl.tensor, weights: tl.tensor, scores: tl.tensor, shared: tl.tensor, residual: tl.tensor,
+    tokens: tl.tensor, SCORES: tl.constexpr, COUNT: tl.constexpr, CHOSEN: tl.constexpr, WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    token, real = own_rows(tokens, ROWS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = real & (column < WIDTH)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for i in range(CHOSEN):
+        pair = token * CHOSEN + i
+        result = tl.load(results + pair * WIDTH + column, inside, 0.0).to(tl.float32)
+        total += result * tl.load(weights + pair, real, 0.0)
+    if shared is not None:
+        opening = sigmoid(tl.load(scores + token * SCORES + COUNT, real, 0.0).to(tl.float32))
+        total += opening * tl.load(shared + token * WIDTH + column, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        total += tl.load(residual + token * WIDTH + column, inside, 0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + column, total, inside)

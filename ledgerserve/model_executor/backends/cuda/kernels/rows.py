@@ -1,0 +1,108 @@
+"""Kernels that treat each row by itself."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+def tile(width: int, most: int = 2**30) -> tuple[int, int]:
+    """The rows and columns that one program takes. Narrow rows go several at a time."""
+    columns = min(triton.next_power_of_2(width), most)
+    return min(max(2048 // columns, 1), 32), columns
+
+
+@triton.jit
+def own_rows(count: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's rows as a column, and which of them exist."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    return rows, rows < count
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    return tl.where(x < 0, small, 1.0) / (1 + small)
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    """The ratio undoes the rounding of the sum. libdevice has this function, but the interpreter has not."""
+    rounded = 1 + x
+    gained = rounded - 1
+    return tl.where(gained == 0, x, tl.log(rounded) * (x / tl.where(gained == 0, 1.0, gained)))
+
+
+def embed(table: Tensor, tokens: Tensor, sampled: Tensor, scale: float) -> Tensor:
+    """A negative token t stands for `sampled[~t]`."""
+    count, width = len(tokens), table.shape[1]
+    out, (rows, columns) = table.new_empty(count, width), tile(width, 1024)
+    grid = (triton.cdiv(count, rows), triton.cdiv(width, columns))
+    _embed[grid](out, table, tokens, sampled, count, float(scale), width, rows, columns)
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _embed(
+    out: tl.tensor, table: tl.tensor, tokens: tl.tensor, sampled: tl.tensor, count: tl.tensor, scale: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    rows, real = own_rows(count, ROWS)
+    token = tl.load(tokens + rows, real, 0)
+    token = tl.where(token < 0, tl.load(sampled + (-1 - token), token < 0, 0), token)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = real & (columns < WIDTH)
+    values = tl.load(table + token.to(tl.int64) * WIDTH + columns, inside, 0.0)
+    tl.store(out + rows * WIDTH + columns, values.to(tl.float32) * scale, inside)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    count, width = x.shape
+    out, (rows, columns) = torch.empty_like(x), tile(width)
+    warps = 8 if columns >= 4096 else 4
+    _rms_norm[(triton.cdiv(count, rows),)](out, x, weight, count, eps, width, rows, columns, num_warps=warps)
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _rms_norm(
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, count: tl.tensor, eps: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    rows, real = own_rows(count, ROWS)
+    columns = tl.arange(0, COLUMNS)[None, :]
+    inside = real & (columns < WIDTH)
+    values = tl.load(x + rows * WIDTH + columns, inside, 0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + eps)
+    tl.store(out + rows * WIDTH + columns, values * scale * tl.load(weight + columns, columns < WIDTH, 0.0), inside)
+
+
+def gate(x: Tensor, gates: Tensor, *, silu: bool) -> Tensor:
+    """x * sigmoid(gates), or x * silu(gates). Both may be columns of wider tensors."""
+    count, width = x.shape
+    out, (rows, columns) = x.new_empty(count, width), tile(width, 1024)
+    grid = (triton.cdiv(count, rows), triton.cdiv(width, columns))
+    _gate[grid](out, x, gates, count, x.stride(0), gates.stride(0), silu, width, rows, columns)
+    return out
+
+
+def swiglu(both: Tensor) -> Tensor:
+    """A row is the gates, then as many values."""
+    half = both.shape[1] // 2
+    return gate(both[:, half:], both[:, :half], silu=True)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _gate(
+    out: tl.tensor, x: tl.tensor, gates: tl.tensor, count: tl.tensor, x_stride: tl.tensor, gates_stride: tl.tensor,
+    SILU: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    rows, real = own_rows(count, ROWS)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = real & (columns < WIDTH)
+    g = tl.load(gates + rows * gates_stride + columns, inside, 0.0).to(tl.float32)
+    factor = sigmoid(g)
+    if SILU:
+        factor *= g
+    values = tl.load(x + rows * x_stride + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + rows * WIDTH + columns, values * factor, inside)

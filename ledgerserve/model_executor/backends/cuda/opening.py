@@ -1,0 +1,78 @@
+"""Finds the device, or says what is missing. Unlike its neighbours, this module needs no extra."""
+
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from ledgerserve.model_executor.backends.base import Backend, BackendUnavailableError
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.model_spec import ModelSpec
+
+_OLDEST_CAPABILITY = (8, 0)
+
+
+def open_cuda(config: Config, spec: ModelSpec) -> tuple[Backend[Any, Any], list[str]]:
+    """Also gives the warnings that the user must see."""
+    if obstacle := cuda_obstacle(config):
+        raise BackendUnavailableError(obstacle)
+    _refuse_settings(config, spec)
+    from ledgerserve.model_executor.backends.cuda.backend import CudaBackend
+    from ledgerserve.model_executor.backends.cuda.device import Device, Gpu
+
+    if config.cpu_threads:
+        torch.set_num_threads(config.cpu_threads)
+    backend = CudaBackend(config, spec, Device("cpu") if config.device == "cpu" else Gpu(config.base_gpu_id))
+    return backend, backend.warnings
+
+
+def cuda_obstacle(config: Config) -> str | None:
+    """Why this machine cannot run the cuda back end on the config's device."""
+    if config.device != "cpu" and (obstacle := _gpu_obstacle(config.base_gpu_id)):
+        return obstacle
+    if not (find_spec("triton") and find_spec("cuda") and find_spec("cuda.bindings")):
+        return "The cuda back end needs Triton and cuda-bindings. Install ledgerserve[cuda]."
+    import triton
+
+    if triton.knobs.runtime.interpret == (config.device == "cpu"):
+        return None
+    if config.device == "cpu":
+        return (
+            "With --device cpu, the cuda back end and its --attention-backend run only under Triton's interpreter, "
+            "which is slow and meant for tests. Drop the flag that asks for them, or set TRITON_INTERPRET=1."
+        )
+    return "TRITON_INTERPRET is set, so Triton's kernels would not run on the GPU. Unset it, or give --device cpu."
+
+
+def _gpu_obstacle(index: int) -> str | None:
+    if torch.version.cuda is None:
+        return (
+            f"The cuda back end needs an NVIDIA GPU and a CUDA build of PyTorch, and this one is {torch.__version__}. "
+            "Install a CUDA build and ledgerserve[cuda], or use --device cpu."
+        )
+    if not torch.cuda.is_available():
+        return "PyTorch finds no NVIDIA GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu."
+    if index >= (count := torch.cuda.device_count()):
+        raise ConfigError(
+            f"GPU {index} is needed, counting from 0, but PyTorch finds {count}. "
+            "Lower --base-gpu-id or the number of ranks, or check CUDA_VISIBLE_DEVICES."
+        )
+    if (capability := torch.cuda.get_device_capability(index)) < _OLDEST_CAPABILITY:
+        return (
+            f"The cuda back end needs compute capability 8.0 or above, and {torch.cuda.get_device_name(index)} has "
+            f"{capability[0]}.{capability[1]}. Use a newer GPU, or --device cpu."
+        )
+    return None
+
+
+def _refuse_settings(config: Config, spec: ModelSpec) -> None:
+    if config.quantization or config.cpu_isa != "auto":
+        flag = f"--quantization {config.quantization}" if config.quantization else f"--cpu-isa {config.cpu_isa}"
+        raise ConfigError(
+            f"{flag} needs the cpu back end, and cannot go with cuda. Drop it, or give --kernel-backend cpu."
+        )
+    if config.device == "cpu" and config.attention_backend == "flashinfer":
+        raise ConfigError("--attention-backend flashinfer needs a GPU, and cannot go with --device cpu. Drop one.")
+    if config.device == "cpu" and spec.dtype == "bfloat16":
+        raise ConfigError("Triton's interpreter multiplies bfloat16 wrongly. With --device cpu, give --dtype float32.")

@@ -1,0 +1,98 @@
+"""Runs a forward pass on a batch: a decode batch from a graph, and any other kernel by kernel."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ledgerserve.model_executor.backends.cuda.device import Device, Replay
+from ledgerserve.model_executor.backends.cuda.tables import Step, Tables, look_up, pack, scratch_batch, unpack
+from ledgerserve.model_executor.backends.ops import Batch, Ints
+
+_MOST_GRAPH_ROWS = 512  # Beyond this, launches are a small part of a step.
+
+
+@dataclass
+class Survey:
+    """What a pass turned out to do when it was tried on scratch memory."""
+
+    fed_width: int = 0
+    narrows: bool = False  # To the rows of the outputs.
+    multiplies: bool = False  # A pass without any matrix product is too short to gain from a graph.
+    changes_rows: bool = False  # In an exchange, which no graph can hold.
+
+
+def graph_sizes(most_rows: int) -> list[int]:
+    """Padding wastes at most a third of a batch, and never crosses a power of two."""
+    most = min(most_rows, _MOST_GRAPH_ROWS)
+    sizes = [1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, *range(128, _MOST_GRAPH_ROWS, 32)]
+    return [*(size for size in sizes if size < most), most]
+
+
+class Stager:
+    """Takes batches to the device."""
+
+    def __init__(self, device: Device, page_size: int, tile_tokens: int, sizes: list[int], longest: int) -> None:
+        """`sizes` are those of the graphs, and `longest` is the most tokens in a sequence."""
+        self.device, self.sizes, self.page_size, self._tile_tokens = device, sizes, page_size, tile_tokens
+        rows = max(sizes, default=0)
+        # All graphs read this one buffer. It is refilled on their stream, so never under a graph that still runs.
+        room = len(Tables._fields) * (rows + 4) + rows * (longest // page_size + 1)
+        self._fixed = torch.zeros(room, dtype=torch.int32, device=device.torch)
+
+    def loose(self, batch: Batch) -> Step:
+        host = look_up(batch, self.page_size, self._tile_tokens)
+        packed, offsets = pack(host)
+        decodes = int(np.append(batch.counts > 1, True).argmax())
+        return Step(host, unpack(self.device.upload(packed), offsets, host), decodes, batch.fed, fixed=False)
+
+    def fixed(self, batch: Batch, rows: int, fed: Tensor | None) -> Step:
+        """Pads a decode batch to `rows`. Its tables then lie where those of every other such batch do."""
+        outputs: Ints = np.zeros(rows, np.int32)
+        outputs[: len(batch.outputs)] = batch.outputs
+        host = look_up(batch._replace(outputs=outputs), self.page_size, self._tile_tokens, rows - len(batch.slots))
+        packed, offsets = pack(host)
+        self._fixed[: len(packed)].copy_(self.device.pinned(packed), non_blocking=True)
+        if fed is not None and batch.fed is not None:
+            fed[: len(batch.fed)] = batch.fed
+        return Step(host, unpack(self._fixed, offsets, host), rows, None if fed is None else fed[:rows], fixed=True)
+
+
+class Pass:
+    def __init__(
+        self,
+        run: Callable[[Step], Tensor],
+        survey: Survey,
+        stager: Stager,
+        plan_replay: Callable[[Step], None],
+        *,
+        states: bool,
+    ) -> None:
+        self._run, self._narrows, self._stager, self._plan_replay = run, survey.narrows, stager, plan_replay
+        self._sizes = stager.sizes if survey.multiplies and not survey.changes_rows else []
+        self._fed = None
+        if survey.fed_width and self._sizes:
+            self._fed = torch.zeros(self._sizes[-1], survey.fed_width, device=stager.device.torch)
+        runs: list[Replay] = []
+        for rows in reversed(self._sizes):
+            step = self._stage(scratch_batch([1] * rows, stager.page_size, states=states), rows)
+            runs.append(partial(run, step))
+            run(step)  # Whatever compiles or sets itself up on first use must not do so during a capture.
+        self._graphs = dict(zip(reversed(self._sizes), stager.device.capture(runs), strict=True))
+
+    def __call__(self, batch: Batch) -> Tensor:
+        rows = len(batch.slots)
+        if len(batch.tokens) != rows or not 0 < rows <= max(self._sizes, default=0):
+            return self._run(self._stager.loose(batch))
+        size = self._sizes[bisect_left(self._sizes, rows)]
+        self._stage(batch, size)
+        return self._graphs[size]()[: len(batch.outputs) if self._narrows else rows]
+
+    def _stage(self, batch: Batch, rows: int) -> Step:
+        step = self._stager.fixed(batch, rows, self._fed)
+        self._plan_replay(step)
+        return step

@@ -1,0 +1,104 @@
+"""A batch as the kernels read it: a few tables of int32, which reach the device in one copy.
+
+Page 0 and state slot 0 of the pools are scratch, for padding. The scheduler's ids are stored one further on.
+"""
+
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from ledgerserve.model_executor.backends.ops import Batch, Ints
+
+T = TypeVar("T")
+
+
+class Tables(NamedTuple, Generic[T]):
+    tokens: T
+    token_rows: T
+    positions: T
+    cells: T  # Where a token's KV goes: page * page_size + entry.
+    outputs: T
+    firsts: T  # Each row's first token, and then the number of tokens.
+    states: T  # By row, as is
+    kept: T
+    tile_rows: T  # Attention cuts each row into tiles.
+    tile_tokens: T  # A tile's first token.
+    last_page_sizes: T  # By row: from 1 to the page size.
+    page_firsts: T  # Where each row's pages begin, and then the number of pages.
+    pages: T  # Last, because it alone changes size between two batches of one graph.
+
+
+class Step(NamedTuple):
+    host: Tables[Ints]
+    tables: Tables[Tensor]
+    decodes: int  # The rows before this one have one token each.
+    fed: Tensor | None
+    fixed: bool  # Whether a graph may hold its addresses.
+
+
+def look_up(batch: Batch, page_size: int, tile_tokens: int, padding: int = 0) -> Tables[Ints]:
+    """`padding` adds rows that each hold token 0 at position 0, on the scratch page and in the scratch state."""
+
+    def padded(values: Ints, filler: int, more: int = padding) -> Ints:
+        return np.concatenate([values, np.full(more, filler, np.int32)]) if more else values
+
+    page_counts = -(-(batch.starts + batch.counts) // page_size)
+    page_rows, page_places = _spread(page_counts)
+    pages = padded(batch.page_table[batch.slots[page_rows], page_places] + 1, 0)
+    starts, counts = padded(batch.starts, 0), padded(batch.counts, 1)
+    firsts, page_firsts = _firsts(counts), _firsts(padded(page_counts, 1))
+    token_rows, token_places = _spread(counts)
+    positions = starts[token_rows] + token_places
+    tile_rows, tile_places = _spread(-(-counts // tile_tokens))
+    none = np.empty(0, np.int32)
+    return Tables(
+        tokens=padded(batch.tokens, 0),
+        token_rows=token_rows,
+        positions=positions,
+        cells=pages[page_firsts[token_rows] + positions // page_size] * page_size + positions % page_size,
+        outputs=batch.outputs,
+        firsts=firsts,
+        states=none if batch.states is None else padded(batch.states + 1, 0),
+        kept=none if batch.kept is None else padded(batch.kept, 1),
+        tile_rows=tile_rows,
+        tile_tokens=firsts[tile_rows] + tile_places * tile_tokens,
+        last_page_sizes=(starts + counts - 1) % page_size + 1,
+        page_firsts=page_firsts,
+        pages=pages,
+    )
+
+
+def pack(tables: Tables[Ints]) -> tuple[Ints, list[int]]:
+    """One array, and where each table begins. Triton would compile again for a table that was not 16-byte aligned."""
+    *offsets, size = np.cumsum([0, *(-(-len(table) // 4) * 4 for table in tables)]).tolist()
+    packed = np.zeros(size, np.int32)
+    for offset, table in zip(offsets, tables, strict=True):
+        packed[offset : offset + len(table)] = table
+    return packed, offsets
+
+
+def unpack(packed: Tensor, offsets: list[int], host: Tables[Ints]) -> Tables[Tensor]:
+    """`pages` runs to the end of `packed`."""
+    views = [packed[offset : offset + len(table)] for offset, table in zip(offsets[:-1], host[:-1], strict=True)]
+    return Tables._make([*views, packed[offsets[-1] :]])
+
+
+def scratch_batch(counts: list[int], page_size: int, *, states: bool) -> Batch:
+    """Rows of these sizes that touch only scratch memory. Every token is an output."""
+    sizes, tokens = np.array(counts, np.int32), sum(counts)
+    zeros, table = np.zeros_like(sizes), np.full((1, max(counts) // page_size + 1), -1, np.int32)
+    batch = Batch(np.zeros(tokens, np.int32), zeros, zeros, sizes, np.arange(tokens, dtype=np.int32), table)
+    return batch._replace(states=zeros - 1, kept=sizes) if states else batch
+
+
+def _firsts(counts: Ints) -> Ints:
+    firsts = np.zeros(len(counts) + 1, np.int32)
+    np.cumsum(counts, out=firsts[1:])
+    return firsts
+
+
+def _spread(counts: Ints) -> tuple[Ints, Ints]:
+    """For each of the items that the rows hold between them: its row, and its place in that row."""
+    rows = np.arange(len(counts), dtype=np.int32).repeat(counts)
+    return rows, np.arange(len(rows), dtype=np.int32) - _firsts(counts)[:-1].repeat(counts)

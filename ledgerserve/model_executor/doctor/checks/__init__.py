@@ -1,0 +1,1 @@
+"""Every module here is found and run, in the order of their names."""

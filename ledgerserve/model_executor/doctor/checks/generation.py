@@ -1,0 +1,41 @@
+"""A short generation on each back end. On cuda, also graphs against eager, and overlap against none."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ledgerserve.model_executor.doctor.clinic import DENSE, HYBRID, Clinic, Finding, Setup
+from ledgerserve.model_executor.doctor.driver import disagreement, generate, mixed_jobs
+
+
+def check(clinic: Clinic) -> Iterator[Finding]:
+    for setup in clinic.setups:
+        for name, model in (("dense", DENSE), ("hybrid", HYBRID)):
+            for finding in check_model(clinic, setup, model):
+                yield finding._replace(subject=f"{setup.name}: {name}, {finding.subject}")
+
+
+def check_model(clinic: Clinic, setup: Setup, model: dict[str, Any]) -> Iterator[Finding]:
+    jobs, worker = mixed_jobs(), clinic.worker(setup, model)
+    answers = generate(worker, jobs)
+
+    def judged_by(judge: Setup, subject: str) -> Finding:
+        distance = disagreement(clinic.worker(judge, model), jobs, answers)
+        limit = 1e-4 if worker.info.dtype == "float32" else 0.05
+        return Finding(subject, f"logprobs differ by {distance:.1e} on average; {limit:g} is allowed", distance < limit)
+
+    yield judged_by(setup.reference, "against reference")
+    if setup.config.kernel_backend != "cuda":
+        return
+    # Padding changes the order of cuBLAS's and FlashInfer's sums, so here the bits may differ.
+    yield judged_by(setup.but(disable_cuda_graph=True), "graphs against eager")
+    yield _same_bits("overlap against none", generate(worker, jobs, depth=2) == answers)
+    if setup.config.attention_backend == "triton":
+        exact = setup.but(enable_deterministic_inference=True)
+        crowded = generate(clinic.worker(exact, model), jobs, depth=2)
+        eager = clinic.worker(exact.but(disable_cuda_graph=True), model)
+        apart = generate(eager, jobs[:2], chunk=512) + generate(eager, jobs[2:], chunk=512)
+        yield _same_bits("deterministic, batched in graphs against apart and eager", crowded == apart)
+
+
+def _same_bits(subject: str, same: bool) -> Finding:
+    return Finding(subject, "the same bits" if same else "tokens or logprobs differ", same)

@@ -1,0 +1,153 @@
+"""Each back end's operations against the reference's, on the same inputs."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ledgerserve.model_executor.backends.base import Backend, Draws
+from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Mamba2, Rotary
+from ledgerserve.model_executor.doctor.clinic import HYBRID, Clinic, Finding, Setup
+from ledgerserve.model_executor.weights import TORCH_DTYPES
+from ledgerserve.protocol.model_spec import ModelSpec
+
+_LIMITS = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
+# The tokens that each of three sequences adds in each step: prefill, then a mixed batch, then decode.
+_LONG, _SHORT = ((70, 1, 15), (1, 1, 40), (1, 1, 1)), ((5, 1, 2), (1, 1, 3))
+
+
+class Trial:
+    """Gives every back end the same random numbers, which the model's type can hold exactly."""
+
+    def __init__(self, backend: Backend[Any, Any], spec: ModelSpec) -> None:
+        self.ops, self.spec, self._random = backend, spec, torch.Generator().manual_seed(0)
+        backend.allocate_kv(3 * 8)
+        if spec.state:
+            backend.allocate_states(3)
+
+    def randn(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return (torch.randn(shape, generator=self._random) * scale).to(TORCH_DTYPES[self.spec.dtype])
+
+    def weight(self, *shape: int) -> Tensor:
+        return self.randn(*shape, scale=shape[-1] ** -0.5)
+
+    def vector(self, *shape: int) -> Tensor:
+        return self.ops.vector(self.randn(*shape))
+
+    def run(self, forward: Callable[[], Any], width: int, steps: tuple[tuple[int, ...], ...] = _SHORT) -> Tensor:
+        """Feeds random rows of this width to a pass that gives a row for each token."""
+        run, results = self.ops.compile(forward), []
+        slots, starts = np.arange(3, dtype=np.int32), np.zeros(3, np.int32)
+        table = np.random.default_rng(0).permutation(3 * 8).astype(np.int32).reshape(3, 8)
+        for sizes in steps:
+            counts, tokens = np.array(sizes, np.int32), np.arange(sum(sizes), dtype=np.int32)
+            fed = self.ops.upload(self.randn(len(tokens), width).float().numpy())
+            results.append(
+                run(Batch(tokens, slots, starts, counts, tokens, table, slots, counts, fed)).float().cpu().clone()
+            )
+            starts = starts + counts
+        return torch.cat(results)
+
+
+def dense(trial: Trial) -> Tensor:
+    ops, width, inner = trial.ops, 96, 200
+    table, norm = ops.matrix(trial.randn(50, width), None), trial.vector(width)
+    gated = ops.gated_matrix(
+        trial.weight(inner, width), trial.weight(inner, width), trial.randn(inner), trial.randn(inner)
+    )
+    down = ops.matrix(trial.weight(width, inner), trial.randn(width))
+
+    def forward() -> Any:
+        x = ops.rms_norm(ops.exchange(ops.fed(width), torch.abs), norm, 0.1)
+        return ops.linear(ops.swiglu(x, gated), down, ops.embed(table, 0.5))
+
+    return trial.run(forward, width)
+
+
+def attention(trial: Trial, *, variant: bool = False, first_position: int = 0) -> Tensor:
+    """The variant has head norms, a partial rotation, a window and a gate."""
+    ops, shape = trial.ops, trial.spec.kv
+    rotary = Rotary(ops.vector(0.8 ** torch.arange(shape.head_dim // (8 if variant else 2))), 1.1)
+    q_norm, k_norm = (trial.vector(shape.head_dim) if variant else None for _ in range(2))
+    layer = Attention(0, rotary, q_norm, k_norm, 1e-3, shape.head_dim**-0.5, 21 * variant, first_position, variant)
+    width = (shape.heads * (1 + variant) + 2 * shape.kv_heads) * shape.head_dim
+    return trial.run(lambda: ops.attention(ops.fed(width), layer), width, _LONG)
+
+
+def recurrent(trial: Trial, *, delta: bool) -> Tensor:
+    ops, shape = trial.ops, trial.spec.state
+    assert shape is not None
+    heads, conv = shape.value_heads, trial.vector(shape.conv_width, shape.channels)
+    shared = 0, conv, trial.vector(shape.channels), trial.vector(heads), ops.vector(-trial.weight(heads).abs()), 1e-5
+    layer = (
+        DeltaNet(*shared, trial.vector(shape.value_dim))
+        if delta
+        else Mamba2(*shared, trial.vector(heads), trial.vector(shape.values))
+    )
+    width = shape.channels + shape.values + heads * (1 + delta)
+    return trial.run(lambda: ops.recurrent(ops.fed(width), layer), width)
+
+
+def experts(trial: Trial, *, normalize: bool, steps: tuple[tuple[int, ...], ...] = _SHORT) -> Tensor:
+    ops, width, inner, count = trial.ops, 48, 32, 5
+    gate_up = ops.expert_matrix(trial.weight(count, inner, width), trial.weight(count, inner, width))
+    layer = Experts(count, 2, normalize, gate_up, ops.expert_matrix(trial.weight(count, width, inner), None))
+    other = ops.matrix(trial.weight(width, width), None)
+    # Scores are copies of inputs, or rounding could send a token to other experts.
+    router = ops.matrix(torch.eye(count + 1, width, dtype=TORCH_DTYPES[trial.spec.dtype]), None)
+
+    def forward() -> Any:
+        x = ops.fed(width)
+        extras = (ops.linear(x, other) if normalize else None for _ in range(2))
+        return ops.experts(x, ops.linear(x, router), layer, *extras)
+
+    return trial.run(forward, width, steps)
+
+
+def sampling(trial: Trial) -> Tensor:
+    """Each row's token, and its logprobs and likeliest tokens. The tokens are spread out so that no other is near."""
+    ops, vocab = trial.ops, 5000
+    settings = [(0, 0, 1, 0), (1, 0, 1, 0), (2, 5, 1, 0), (1, 0, 0.3, 0), (1.5, 0, 1, 0.2), (0.7, 50, 0.8, 0.01)]
+    temperature, top_k, top_p, min_p = np.array(settings, np.float32).T.copy()
+    keys = np.random.default_rng(0).integers(2**32, size=len(settings), dtype=np.uint32)
+    logits = ops.upload(trial.randn(len(settings), vocab).float().numpy())
+    tokens = ops.sample(logits, Draws(temperature, top_k.astype(np.int32), top_p, min_p, keys))
+    scores = ops.logprobs(logits, ops.stand_ins(tokens)[:, None], 3)
+    ops.mark().wait()
+    ids = np.concatenate([tokens[:, None], scores.top_ids], axis=1)
+    digits = (ids[:, :, None] >> np.arange(13) & 1).reshape(len(ids), -1) * 10
+    return torch.from_numpy(np.concatenate([digits, scores.of_ids, scores.top], axis=1))
+
+
+OPERATIONS: dict[str, Callable[[Trial], Tensor]] = {
+    "embedding, norm and products": dense,
+    "attention": attention,
+    "attention with norms, window and gate": partial(attention, variant=True),
+    "attention from position 1": partial(attention, first_position=1),
+    "Gated DeltaNet": partial(recurrent, delta=True),
+    "Mamba2": partial(recurrent, delta=False),
+    "experts": partial(experts, normalize=False),
+    "experts with a shared one": partial(experts, normalize=True),
+    "sampling and logprobs": sampling,
+}
+
+
+def check(clinic: Clinic) -> Iterator[Finding]:
+    for setup in clinic.setups:
+        for name, operation in OPERATIONS.items():
+            yield compare(clinic, setup, operation)._replace(subject=f"{setup.name}: {name}")
+
+
+def compare(
+    clinic: Clinic, setup: Setup, operation: Callable[[Trial], Tensor], model: dict[str, Any] = HYBRID
+) -> Finding:
+    ours, expected = (
+        operation(Trial(clinic.backend(one, model), clinic.spec(one, model))) for one in (setup, setup.reference)
+    )
+    sizes = expected.norm(dim=1)
+    error = float(((ours - expected).norm(dim=1) / sizes.clamp_min(sizes.median())).max())
+    limit = _LIMITS[clinic.spec(setup, model).dtype]
+    return Finding(setup.name, f"the worst row is off by {error:.1e} of its size; {limit:g} is allowed", error < limit)

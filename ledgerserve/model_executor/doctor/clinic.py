@@ -1,0 +1,112 @@
+"""What checks share: the back ends that this machine can run, and small models with random weights."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ledgerserve.model_executor.backends.base import Backend, BackendUnavailableError
+from ledgerserve.model_executor.backends.choice import choose_backend
+from ledgerserve.model_executor.backends.cpu.native import library
+from ledgerserve.model_executor.backends.cuda.opening import cuda_obstacle
+from ledgerserve.model_executor.worker import Worker
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.model_spec import ModelSpec, read_model_spec
+
+VOCAB_SIZE = 500
+# Heads are as wide as the 8B model's, so that FlashInfer builds its kernels once for both.
+_SMALL = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "max_position_embeddings": 1024,
+}
+# As config.json would describe them.
+DENSE = _SMALL | {"architectures": ["LlamaForCausalLM"]}
+HYBRID = _SMALL | {
+    "architectures": ["Qwen3NextForCausalLM"],
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 48,
+    "linear_conv_kernel_dim": 4,
+    "mlp_only_layers": [0, 1],
+}
+_SETTINGS = Config(load_format="dummy", max_running_requests=4, max_total_tokens=2048, cpu_threads=1)
+
+
+class Finding(NamedTuple):
+    subject: str
+    text: str
+    passed: bool | None = None  # None for a fact that is neither good nor bad.
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One way to run models here."""
+
+    name: str
+    config: Config
+
+    def but(self, **settings: Any) -> "Setup":
+        return Setup(self.name, replace(self.config, **settings))
+
+    @property
+    def reference(self) -> "Setup":
+        """The same weights on the reference back end."""
+        return Setup("reference", replace(_SETTINGS, kernel_backend="reference", dtype=self.config.dtype))
+
+
+def find_setups(gpu: int) -> tuple[list[Setup], list[Finding]]:
+    """Also says why the others are missing."""
+    setups, missing = [], []
+    try:
+        library()
+        setups.append(Setup("cpu", replace(_SETTINGS, kernel_backend="cpu", dtype="bfloat16")))
+    except BackendUnavailableError as error:
+        missing.append(Finding("no cpu back end", str(error)))
+    cuda = replace(_SETTINGS, kernel_backend="cuda", dtype="bfloat16", base_gpu_id=gpu, attention_backend="triton")
+    if obstacle := cuda_obstacle(cuda):
+        missing.append(Finding("no GPU back end", obstacle))
+    else:
+        setups += [
+            Setup("cuda, triton", cuda),
+            Setup("cuda, flashinfer", replace(cuda, attention_backend="flashinfer")),
+        ]
+    if not cuda_obstacle(interpreted := replace(cuda, device="cpu", dtype="float32")):
+        setups.append(Setup("cuda, interpreted", interpreted))
+    return setups or [Setup("", _SETTINGS).reference], missing
+
+
+class Clinic:
+    def __init__(self, folder: Path, setups: list[Setup]) -> None:
+        self._folder, self.setups = folder, setups
+        self._models: list[dict[str, Any]] = []
+
+    @property
+    def cuda_setups(self) -> list[Setup]:
+        return [setup for setup in self.setups if setup.config.kernel_backend == "cuda"]
+
+    def folder(self, model: dict[str, Any]) -> Path:
+        """Holds the model's config.json, and no weights."""
+        if model not in self._models:
+            self._models.append(model)
+        folder = self._folder / str(self._models.index(model))
+        folder.mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(model))
+        return folder
+
+    def spec(self, setup: Setup, model: dict[str, Any]) -> ModelSpec:
+        return read_model_spec(self.folder(model), setup.config)
+
+    def backend(self, setup: Setup, model: dict[str, Any]) -> Backend[Any, Any]:
+        return choose_backend(setup.config, self.spec(setup, model))[0]
+
+    def worker(self, setup: Setup, model: dict[str, Any]) -> Worker:
+        folder = self.folder(model)
+        return Worker(setup.config, self.spec(setup, model), folder, folder, lambda done, total: None)

@@ -1,0 +1,97 @@
+"""Generates with a worker alone. No sequence stops early, so every plan is known before any result."""
+
+import random
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ledgerserve.model_executor.doctor.clinic import VOCAB_SIZE
+from ledgerserve.model_executor.worker import Worker
+from ledgerserve.protocol.sampling import Sampling
+from ledgerserve.protocol.step import Join, PageRun, PendingStep, StepPlan
+
+PAGE_SIZE = 16
+
+
+class Job(NamedTuple):
+    prompt: list[int]
+    new_tokens: int  # With 0, the prompt is scored instead.
+    sampling: Sampling = Sampling()
+
+
+@dataclass
+class Answer:
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+
+def mixed_jobs() -> list[Job]:
+    """They end one after the other, and between them are greedy, filtered and penalized."""
+    samplings = (
+        Sampling(logprobs=True),
+        Sampling(logprobs=True, temperature=1.0, top_k=20, top_p=0.9, seed=1),
+        Sampling(logprobs=True, temperature=0.2, frequency_penalty=-1.0, repetition_penalty=0.7, seed=2),
+    )
+    sizes = ((14, 6), (3, 7), (19, 3))
+    return [
+        Job(random.Random(prompt).choices(range(VOCAB_SIZE), k=prompt), new, sampling)
+        for (prompt, new), sampling in zip(sizes, samplings, strict=True)
+    ]
+
+
+def generate(worker: Worker, jobs: list[Job], *, chunk: int = 16, depth: int = 1) -> list[Answer]:
+    """`depth` steps are in flight. Raises RuntimeError if a row fails."""
+    answers = [Answer() for _ in jobs]
+    in_flight: deque[tuple[StepPlan, PendingStep]] = deque()
+    for plan in plans(jobs, chunk, states=worker.info.state_slots > 0):
+        in_flight.append((plan, worker.launch(plan)))
+        if len(in_flight) == depth:
+            _record(answers, *in_flight.popleft())
+    while in_flight:
+        _record(answers, *in_flight.popleft())
+    worker.vacate(list(range(len(jobs))))
+    return answers
+
+
+def disagreement(judge: Worker, jobs: list[Job], answers: list[Answer]) -> float:
+    """The mean distance between the answers' logprobs and those that `judge` gives their tokens as a prompt."""
+    whole = [Job(job.prompt + answer.tokens, 0) for job, answer in zip(jobs, answers, strict=True)]
+    distances = [
+        abs(given - expected)
+        for answer, scored in zip(answers, generate(judge, whole, chunk=512), strict=True)
+        for given, expected in zip(answer.logprobs, scored.logprobs[-len(answer.tokens) :], strict=True)
+    ]
+    return sum(distances) / len(distances)
+
+
+def plans(jobs: list[Job], chunk: int, *, states: bool) -> Iterator[StepPlan]:
+    """Job i has slot and state i. The jobs' pages are interleaved."""
+    joins, runs = [], []
+    for slot, (prompt, new_tokens, sampling) in enumerate(jobs):
+        joins.append(
+            Join(slot, prompt, len(prompt), sampling, len(prompt) if new_tokens else 1, slot if states else None)
+        )
+        pages = (len(prompt) + new_tokens) // PAGE_SIZE + 1
+        runs.append(PageRun(slot, 0, [slot + len(jobs) * page for page in reversed(range(pages))]))
+    cursors = [0] * len(jobs)
+    while slots := [slot for slot, job in enumerate(jobs) if cursors[slot] < len(job.prompt) + job.new_tokens - 1]:
+        starts = [cursors[slot] for slot in slots]
+        counts = [min(max(len(jobs[slot].prompt) - cursors[slot], 1), chunk) for slot in slots]
+        for slot, count in zip(slots, counts, strict=True):
+            cursors[slot] += count
+        samples = [jobs[slot].new_tokens > 0 and cursors[slot] >= len(jobs[slot].prompt) for slot in slots]
+        yield StepPlan(joins, runs, slots, starts, counts, samples)
+        joins, runs = [], []
+
+
+def _record(answers: list[Answer], plan: StepPlan, step: PendingStep) -> None:
+    result = step.wait()
+    for row, slot in enumerate(plan.slots):
+        if row in result.failures:
+            raise RuntimeError(result.failures[row])
+        answers[slot].logprobs += [scores.logprob for scores in result.prompt_logprobs.get(row, [])]
+        if plan.samples[row]:
+            answers[slot].tokens.append(result.tokens[row])
+        if row in result.logprobs:
+            answers[slot].logprobs.append(result.logprobs[row].logprob)

@@ -1,0 +1,116 @@
+"""A script that builds each kernel for one compute capability, with no GPU, and prints what it built as JSON.
+
+The back end runs on the meta device at real models' sizes, so Triton specializes just as it would when serving.
+Options such as an absent bias multiply the variants. Unless `all` is given, two of each kernel are built at most.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+from support.cuda import CUDA
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from ledgerserve.model_executor.backends.cuda.backend import CudaBackend
+from ledgerserve.model_executor.backends.cuda.device import Device
+from ledgerserve.model_executor.doctor.checks.speed import LLAMA_8B
+from ledgerserve.model_executor.doctor.clinic import Clinic
+from ledgerserve.model_executor.models.source import ModelSource
+from ledgerserve.model_executor.weights import RandomWeights
+
+LLAMA = LLAMA_8B | {"num_hidden_layers": 1}
+QWEN3_NEXT = {
+    "architectures": ["Qwen3NextForCausalLM"],
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 5120,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "max_position_embeddings": 262144,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+MAMBA2 = {
+    "architectures": ["Mamba2ForCausalLM"],
+    "vocab_size": 32768,
+    "hidden_size": 4096,
+    "num_hidden_layers": 1,
+    "num_heads": 128,
+    "head_dim": 64,
+    "n_groups": 8,
+    "state_size": 128,
+}
+USUAL = [
+    (QWEN3_NEXT, {"dtype": "bfloat16", "kv_cache_dtype": "fp8_e4m3", "enable_deterministic_inference": True}),
+    (LLAMA, {"dtype": "bfloat16"}),
+    (MAMBA2, {"dtype": "bfloat16"}),
+]
+OTHERS = [(model, {"dtype": dtype}) for model in (LLAMA, QWEN3_NEXT) for dtype in ("float16", "float32")]
+TWICE = ("_attend", "_rotate_and_store", "_scan")  # Their variants differ in more than a line.
+
+
+class NoCard:
+    """All that Triton asks of a driver in order to compile."""
+
+    def __init__(self, capability):
+        self._target = GPUTarget("cuda", capability, 32)
+
+    def get_current_target(self):
+        return self._target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def main(capability, everything):
+    triton.runtime.driver.set_active(NoCard(capability))
+    launch, built, seen = JITFunction.run, {}, set()
+
+    def build(kernel, *args, grid, warmup, **options):
+        name = kernel.__name__
+        assert grid[0] < 2**31 and all(size < 2**16 for size in grid[1:])
+        first = (name, name in TWICE and model["architectures"][0])
+        if everything or first not in seen:
+            seen.add(first)
+            binary = launch(kernel, *args, grid=grid, warmup=True, **options)
+            rough = "cos.approx" in binary.asm["ptx"] or "tf32" in binary.asm["ptx"]
+            built[binary.hash] = {
+                "name": name,
+                "cubin": len(binary.asm["cubin"]),
+                "shared": binary.metadata.shared,
+                "rough": rough,
+            }
+
+    JITFunction.run = build
+    RandomWeights.read = lambda weights, name, shape, lazily: torch.empty(shape, device="meta")
+    with tempfile.TemporaryDirectory() as folder:
+        clinic, device = Clinic(Path(folder), []), Device("meta")
+        device.processors = 132
+        for model, settings in USUAL + OTHERS * everything:
+            setup = CUDA.but(max_running_requests=256, disable_cuda_graph=True, **settings)
+            spec = clinic.spec(setup, model)
+            backend = CudaBackend(setup.config, spec, device)
+            loaded = ModelSource(setup.config, spec, clinic.folder(model)).load(backend, lambda done, total: None)
+            loaded.compile()
+            backend.rehearse(loaded.forward, loaded.head, 8)
+    print(json.dumps(list(built.values())))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), "all" in sys.argv)

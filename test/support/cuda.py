@@ -1,0 +1,43 @@
+"""The cuda back end where tests can reach it: on a GPU if there is one, and else under Triton's interpreter."""
+
+from unittest import mock
+
+import torch
+
+from ledgerserve.model_executor import worker
+from ledgerserve.model_executor.doctor.clinic import Setup
+from ledgerserve.protocol.config import Config
+
+HAS_GPU = torch.cuda.is_available()
+# The interpreter's time goes by the number of programs, and wide heads make many.
+NARROW = {"head_dim": 16}
+CUDA = Setup(
+    "cuda",
+    Config(
+        device="cuda" if HAS_GPU else "cpu",
+        attention_backend="triton",
+        kernel_backend="cuda",
+        dtype="float32",
+        load_format="dummy",
+        max_running_requests=4,
+        max_total_tokens=2048,
+        cpu_threads=1,
+    ),
+)
+
+
+def worker_on(kind, clinic, setup, model):
+    """On a device that the flags do not offer, or with settings that they refuse for it."""
+    from ledgerserve.model_executor.backends.cuda.backend import CudaBackend
+    from ledgerserve.model_executor.backends.cuda.device import Device
+
+    def choose(config, spec):
+        return CudaBackend(config, spec, Device(kind)), []
+
+    with mock.patch.object(worker, "choose_backend", choose):
+        return clinic.worker(setup, model)
+
+
+def assert_passed(findings):
+    findings = list(findings)
+    assert findings and all(finding.passed for finding in findings), findings
