@@ -7,14 +7,13 @@ import msgspec
 from msgspec import Meta
 
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.speculation_rules import MAX_DRAFT_DEPTH, check_speculation_flags
 from ledgerserve.protocol.tier_rules import check_tier_flags
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Bytes = Annotated[int, Meta(ge=1, le=2**62)]
 Ranks = Annotated[int, Meta(ge=1, le=1024)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
-
-MAX_DRAFT_DEPTH = 32
 
 MODEL, COMPUTE, MEMORY, SCHEDULING = "model", "compute", "memory", "scheduling"
 SPECULATION, PARALLELISM, TIERS, DISAGGREGATION = "speculation", "scale-out", "cache tiers", "disaggregation"
@@ -229,6 +228,7 @@ class Config:
             raise ConfigError("--schedule-policy lpm needs the cache that --disable-radix-cache turns off. Drop one.")
         if "" in (self.api_key, self.admin_api_key):
             raise ConfigError("--api-key and --admin-api-key cannot be empty. Give a key, or leave the flag out.")
+        check_speculation_flags(self)
         check_tier_flags(self)
 
     @property

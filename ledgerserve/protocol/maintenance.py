@@ -47,6 +47,7 @@ class LoadWeights(msgspec.Struct, tag=True):
     """Writes over the weights. If they are released, it only says where `Restore` will find them."""
 
     folder: str
+    cache_kept: bool = False
 
 
 class RevertWeights(msgspec.Struct, tag=True):

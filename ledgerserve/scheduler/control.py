@@ -3,7 +3,7 @@
 from collections import deque
 
 from ledgerserve.protocol.copies import CopyDone
-from ledgerserve.protocol.maintenance import Maintainer, Reshape
+from ledgerserve.protocol.maintenance import Maintainer, Measure, Reshape
 from ledgerserve.protocol.messages import Abort, Answer, Command, Floor, Flush, Maintain, Pause, Resize, Resume, Submit
 from ledgerserve.scheduler.scheduler import Scheduler
 
@@ -13,6 +13,7 @@ class Control:
         self._scheduler, self._maintainer = scheduler, maintainer
         self._unanswered: list[Flush | Pause | Resume] = []
         self._jobs: deque[Resize | Maintain] = deque()
+        self._readings: deque[Maintain] = deque()  # These wait for steps only: a hand-off may take minutes.
         self._answers: list[Answer] = []
 
     @property
@@ -37,17 +38,22 @@ class Control:
                 self._unanswered.append(command)
             case Flush():
                 self._unanswered.append(command)
+            case Maintain(job=Measure()):
+                self._readings.append(command)
             case Resize() | Maintain():
                 scheduler.settling = True
                 self._jobs.append(command)
 
     def run_jobs(self) -> None:
-        """Once nothing is in flight."""
-        if self._jobs and self._scheduler.is_still:
-            while self._jobs:
-                job = self._jobs.popleft()
-                self._answers.append(self._resize(job) if isinstance(job, Resize) else self._maintain(job))
-            self._scheduler.settling = False
+        """Once nothing is in flight. Until then it holds back new copies, and when those have ended, steps too."""
+        scheduler = self._scheduler
+        while self._jobs and scheduler.is_still:
+            job = self._jobs.popleft()
+            self._answers.append(self._resize(job) if isinstance(job, Resize) else self._maintain(job))
+        while self._readings and not scheduler.in_flight:
+            self._answers.append(self._maintain(self._readings.popleft()))
+        scheduler.settling = bool(self._jobs)
+        scheduler.held_back = bool(self._readings) or (scheduler.settling and not scheduler.transfers.in_flight)
 
     def take_answers(self) -> list[Answer]:
         answers, self._answers = self._answers, []

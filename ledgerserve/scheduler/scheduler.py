@@ -71,7 +71,7 @@ class Scheduler:
         self.in_flight: deque[Step] = deque()
         self.free_slots = list(reversed(range(config.max_running_requests)))
         self.paused = False
-        self.settling = False  # Maintenance is waiting for all that is in flight to end.
+        self.settling = self.held_back = False  # Maintenance is waiting for copies to end; for steps to end.
         self._pacer = None
         if config.target_itl_ms is not None:
             assert cost is not None
@@ -224,9 +224,7 @@ class Scheduler:
         if self.paused:
             self._waiting_for = "pause: generation is paused"
             return False
-        if self.settling and not self.transfers.in_flight:
-            return False
-        return all(step.foreseeable for step in self.in_flight)
+        return not self.held_back and all(step.foreseeable for step in self.in_flight)
 
     def _choose_rows(self, now_s: float) -> Rows:
         decodes, retractions = self._next_decodes(), self._retractions
@@ -242,6 +240,8 @@ class Scheduler:
         if short or self._retractions > retractions:
             decodes = [run for run in decodes if not run.stopped and run not in short]
             chunks = {run: count for run, count in chunks.items() if not run.stopped and run not in short}
+        if self._retractions > retractions and not (decodes or chunks):
+            return self._choose_rows(now_s)  # A pipeline's whole share was retracted, and no step would wake the loop.
         if not (self.speculation and decodes):
             return Rows(decodes, chunks, [])
         depths = self.speculation.policy.choose(decodes, sum(chunks.values()))

@@ -10,7 +10,7 @@ from ledgerserve.scheduler.request import Run
 
 class Speculation:
     def __init__(self, config: Config, ledger: Ledger, chunk_tokens: int) -> None:
-        self.policy = depth_policy(config)
+        self.policy = depth_policy(config, self._lag)
         self.acceptance = Acceptance()
         # An EAGLE3 head fills its lane in step with the target, and n-grams have none.
         self._has_cursor = config.speculative_algorithm == "STANDALONE"
@@ -50,6 +50,10 @@ class Speculation:
                 run.draft_computed = draft.start + draft.count + kept_proposals
                 size = self._ledger.page_size
                 self._ledger.pool.drafted.update(run.lease.pages[draft.start // size : run.draft_computed // size])
+
+    def _lag(self, run: Run) -> int:
+        """The known tokens that the draft must compute before it can propose."""
+        return len(run.request.tokens) - self._skip_cached(run) if self._has_cursor else 0
 
     def _skip_cached(self, run: Run) -> int:
         """The draft's cached prefix is the pages whose lane is filled. The target's may be longer."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from ledgerserve.protocol.config import Config, KvEventsConfig
 from ledgerserve.protocol.copies import Handoff
-from ledgerserve.protocol.maintenance import LoadWeights
+from ledgerserve.protocol.maintenance import LoadWeights, Measure
 from ledgerserve.protocol.messages import Command, Flush, Maintain, Pause, PauseMode, Resize, Resume, Submit, Work
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.scheduler.adder import DECODE_HEADROOM_TOKENS
@@ -143,6 +143,8 @@ def _make_faults(rng: random.Random, calm_from_s: float, pages: int, states: int
     for _ in range(rng.choice([0, 0, 0, 2, 12])):
         sizes = rng.randint(pages // 3, 2 * pages), rng.randint(states // 3, 2 * states)
         faults.append((rng.uniform(0, calm_from_s), Resize(next(tickets), *sizes)))
+    if rng.random() < 0.2:
+        faults.append((rng.uniform(0, calm_from_s), Maintain(next(tickets), Measure())))
     if rng.random() < 0.15:
         faults.append((rng.uniform(0, calm_from_s), Maintain(next(tickets), LoadWeights(""), discard=True)))
     return faults

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ledgerserve.protocol.maintenance import Job, Outcome, Reshape
+from ledgerserve.protocol.maintenance import Job, Measure, Outcome, Reshape
 from ledgerserve.protocol.sampling import Logprobs
 from ledgerserve.protocol.step import Draft, Join, StateCopy, StepPlan, StepResult, Verdict
 from ledgerserve.scheduler.pacing import StepCost
@@ -67,6 +67,8 @@ class CheckingExecutor(TimedExecutor):
 
     def maintain(self, job: Job) -> Outcome:
         require(not self._in_flight, "maintenance began under a step in flight")
+        if isinstance(job, Measure):
+            return Outcome()
         memory, fails = self._memory, self._rng.random() < 0.2
         if not isinstance(job, Reshape):
             if not fails:
