@@ -1,9 +1,15 @@
 """Servers to test against. After each test, every shared server that it used must have balanced books."""
 
 import itertools
+import os
+from pathlib import Path
 
 import pytest
 from support.server import MODEL, Server
+
+# Triton reads this when it is first imported, which transformers may do while tests are collected.
+if not Path("/dev/nvidiactl").exists():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session")
