@@ -1,11 +1,13 @@
 """A scheduler's mailbox: the channel, and a waiting room for sequences whose grammar is being compiled."""
 
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.protocol.messages import Abort, Command, Finished, Pause, Report, Submit
-from ledgerserve.transport.channel import SchedulerEnd
+from ledgerserve.transport.channel import RankEnd
+from ledgerserve.transport.kv_events import Publisher
 
 COMPILE_POLL_S = 0.002
 
@@ -13,11 +15,19 @@ COMPILE_POLL_S = 0.002
 class ChannelMailbox:
     """The scheduler sees a sequence only once its grammar is ready, so no step ever waits for a compiler."""
 
-    def __init__(self, channel: SchedulerEnd, compile_grammar: Callable[[str], Future[object]]) -> None:
-        self._channel, self._compile = channel, compile_grammar
+    def __init__(
+        self, channel: RankEnd, compile_grammar: Callable[[str], Future[object]], publisher: Publisher | None
+    ) -> None:
+        self._channel, self._compile, self._publisher = channel, compile_grammar, publisher
+        self._posted: deque[Command] = deque()
         self._compiling: dict[int, tuple[Submit, Future[object]]] = {}
         # The worker's cache of grammars is weak: these references keep one there while a sequence needs it.
         self._grammars: dict[int, object] = {}
+
+    def post(self, command: Command) -> None:
+        """From any thread of this process."""
+        self._posted.append(command)
+        self._channel.wake()
 
     def drain(self, *, block: bool) -> list[Command]:
         commands: list[Command] = []
@@ -32,6 +42,8 @@ class ChannelMailbox:
                 commands += [submit for submit, _ in self._compiling.values()]
                 self._compiling.clear()
             commands.append(command)
+        while self._posted:
+            commands.append(self._posted.popleft())
         return commands + self._compiled() if self._compiling else commands
 
     def send(self, report: Report) -> None:
@@ -39,6 +51,10 @@ class ChannelMailbox:
             for event in report.events:
                 if isinstance(event, Finished):
                     self._grammars.pop(event.id, None)
+        if report.kv_events:
+            assert self._publisher is not None
+            self._publisher.publish(report.kv_events)
+            report.kv_events = []
         self._channel.send(report)
 
     def _compiled(self) -> list[Command]:

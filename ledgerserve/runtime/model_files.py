@@ -21,16 +21,30 @@ def fetch_description(config: Config) -> tuple[Path, Path]:
     return model, _folder(config, config.tokenizer_path, None, "--tokenizer-path")
 
 
-def fetch_weights(config: Config, folder: Path) -> None:
-    """Completes the folder that `fetch_description` gave."""
-    if config.load_format == "dummy" or _is_local(config.model_path):
+def fetch_draft(config: Config) -> Path | None:
+    if (name := config.speculative_draft_model_path) is None:
+        return None
+    folder = _folder(config, name, None, "--speculative-draft-model-path")
+    fetch_weights(config, name, folder)
+    if config.speculative_algorithm == "EAGLE3" and _downloads(config, name) and not any(folder.glob("*.safetensors")):
+        _download(config, name, folder.name, ["pytorch_model.bin"], quiet=False)  # Many heads have only this.
+    return folder
+
+
+def fetch_weights(config: Config, model: str, folder: Path) -> None:
+    """Completes the folder that holds the model's description."""
+    if not _downloads(config, model):
         return
     names = ["model.safetensors"]
     if (folder / _INDEX).exists():
         names = sorted({str(name) for name in read_json_object(folder / _INDEX).get("weight_map", {}).values()})
     if not all((folder / name).exists() for name in names):
         # The folder is named after its commit, and the branch may have moved since.
-        _download(config, config.model_path, folder.name, names, quiet=False)
+        _download(config, model, folder.name, names, quiet=False)
+
+
+def _downloads(config: Config, model: str) -> bool:
+    return config.load_format != "dummy" and not _is_local(model)
 
 
 def _is_local(name: str) -> bool:

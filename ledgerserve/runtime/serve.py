@@ -15,9 +15,14 @@ from typing import Any
 
 import uvicorn
 import uvloop
+from starlette.applications import Starlette
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.runtime.node import joined_node
 from ledgerserve.runtime.stack import running_stack
 from ledgerserve.runtime.terminal import configure_logging, log_status, summary
 from ledgerserve.server.app import create_app
@@ -39,15 +44,12 @@ def serve(config: Config) -> int:
     # Until there is something to drain, Ctrl-C ends the process at once, even inside a download.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     _allow_many_connections()
-    return uvloop.run(_serve(config))
+    return uvloop.run(_serve_node(config) if config.node_rank else _serve(config))
 
 
 async def _serve(config: Config) -> int:
     async with listening(config) as (frontend, url):
-        client = frontend.client
-        signals: asyncio.Queue[int] = asyncio.Queue()
-        for number in STOP_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+        client, signals = frontend.client, _catch_signals()
         print(summary(frontend, url), flush=True)
         await _until_first(signals.get(), client.failed.wait(), log_status(client))
         if client.failure is None:
@@ -60,33 +62,67 @@ async def _serve(config: Config) -> int:
         return 1
 
 
+async def _serve_node(config: Config) -> int:
+    """It lives as long as node 0 does, and answers only health checks."""
+    health = Starlette(routes=[Route("/health", Response())])
+    with _bind(config.host, config.port) as listener:
+        config = dataclasses.replace(config, port=listener.getsockname()[1])
+        async with joined_node(config) as ended, _serving(health, listener, config):
+            signals = _catch_signals()
+            print(
+                f"\nledgerserve is node {config.node_rank} of {config.nnodes}\n  URL       {_url(config)}", flush=True
+            )
+            await _until_first(signals.get(), asyncio.wait([ended]))
+            if not ended.done():
+                # A service manager stops all nodes at once, and node 0 needs this one to finish its requests.
+                logger.info("Stopping with node 0, or in %g s; a second signal stops now.", config.drain_timeout)
+                await _until_first(signals.get(), asyncio.wait([ended], timeout=config.drain_timeout + LINGER_S))
+            if ended.done():
+                ended.result()
+            return 0
+
+
+def _catch_signals() -> "asyncio.Queue[int]":
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in STOP_SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    return signals
+
+
 @contextlib.asynccontextmanager
 async def listening(config: Config) -> AsyncIterator[tuple[Frontend, str]]:
     """A running server, and its URL."""
     with _bind(config.host, config.port) as listener:
         config = dataclasses.replace(config, port=listener.getsockname()[1])
-        async with running_stack(config) as frontend:
-            _listen(listener, config)
-            server = _Server(
-                uvicorn.Config(
-                    create_app(frontend),
-                    http="httptools",
-                    ws="none",
-                    log_config=None,
-                    access_log=False,
-                    proxy_headers=False,
-                    timeout_keep_alive=KEEP_ALIVE_S,
-                    timeout_graceful_shutdown=round(LINGER_S),
-                )
-            )
-            serving = asyncio.create_task(server.serve([listener]))
-            gc.freeze()  # Keeps full collections, which stall every stream, short.
+        async with running_stack(config) as frontend, _serving(create_app(frontend), listener, config):
             try:
                 yield frontend, _url(config)
             finally:
                 frontend.client.close()  # First, so that open requests get an error instead of a cut connection.
-                server.should_exit = True
-                await serving
+
+
+@contextlib.asynccontextmanager
+async def _serving(app: ASGIApp, listener: socket.socket, config: Config) -> AsyncIterator[None]:
+    _listen(listener, config)
+    server = _Server(
+        uvicorn.Config(
+            app,
+            http="httptools",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=KEEP_ALIVE_S,
+            timeout_graceful_shutdown=round(LINGER_S),
+        )
+    )
+    serving = asyncio.create_task(server.serve([listener]))
+    gc.freeze()  # Keeps full collections, which stall every stream, short.
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        await serving
 
 
 class _Server(uvicorn.Server):

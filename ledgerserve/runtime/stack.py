@@ -1,38 +1,50 @@
-"""Starts everything below HTTP: the scheduler process, the tokenizer and the front end."""
+"""Starts everything below HTTP: the ranks' processes, the tokenizer and the front end."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from pathlib import Path
 
 from ledgerserve.protocol.config import Config
-from ledgerserve.protocol.model_spec import read_model_spec
-from ledgerserve.runtime.model_files import fetch_description, fetch_weights
-from ledgerserve.runtime.scheduler_main import Launch
-from ledgerserve.runtime.scheduler_process import SchedulerProcess
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.layout import Layout
+from ledgerserve.runtime.fleet import Fleet
+from ledgerserve.runtime.launch import complete_model, describe_model
 from ledgerserve.runtime.terminal import loading_bar
+from ledgerserve.scheduler.dispatch import Dispatcher
 from ledgerserve.server.client import SchedulerClient
 from ledgerserve.server.frontend import Frontend
 from ledgerserve.server.tokenizer import Tokenizer
+from ledgerserve.transport.kv_events import check_endpoints
 
 logger = logging.getLogger(__name__)
 
 
 @asynccontextmanager
 async def running_stack(config: Config, *, bounded: bool = True) -> AsyncIterator[Frontend]:
-    """Raises ConfigError for what the user can mend, and UnavailableError if the scheduler dies while loading."""
-    with closing(SchedulerProcess()) as process:
-        model_folder, tokenizer_folder = await asyncio.to_thread(fetch_description, config)
-        spec = read_model_spec(model_folder, config)
-        tokenizer = asyncio.ensure_future(asyncio.to_thread(Tokenizer, config, tokenizer_folder))
+    """Raises ConfigError for what the user can mend, and UnavailableError if a rank dies while loading."""
+    dp_ranks = Layout.of(config).dp_ranks
+    if config.node_rank:
+        raise ConfigError(f"Only node 0 takes requests. Run `ledgerserve serve` for --node-rank {config.node_rank}.")
+    if config.kv_events:
+        check_endpoints(config.kv_events, dp_ranks)
+    async with AsyncExitStack() as stack:
+        fleet = stack.enter_context(Fleet(config))
+        if config.disaggregation_mode == "prefill":
+            from ledgerserve.transport.bootstrap import bootstrap_server  # Its imports would slow every other start.
+
+            config = await stack.enter_async_context(bootstrap_server(config))
+        launch = await describe_model(config)
+        tokenizer = asyncio.ensure_future(asyncio.to_thread(Tokenizer, config, Path(launch.tokenizer_folder)))
         try:
-            await asyncio.to_thread(fetch_weights, config, model_folder)
+            launch = await complete_model(launch)
             with loading_bar(config.model_path) as progress:
-                ready = await process.load(Launch(config, spec, str(model_folder), str(tokenizer_folder)), progress)
+                ready = await fleet.load(launch, progress)
         finally:
             await asyncio.gather(tokenizer, return_exceptions=True)
-        for warning in ready.worker.warnings:
+        for warning in dict.fromkeys(warning for rank in ready for warning in rank.worker.warnings):
             logger.warning("%s", warning)
-        with closing(SchedulerClient(config, process.channel, ready)) as client:
-            process.watch(client.fail)
-            yield Frontend(config, spec, model_folder, tokenizer.result(), client, bounded=bounded)
+        dispatcher = Dispatcher(config, dp_ranks) if dp_ranks > 1 else None
+        with closing(SchedulerClient(config, fleet, ready, dispatcher)) as client:
+            yield Frontend(config, launch.spec, Path(launch.model_folder), tokenizer.result(), client, bounded=bounded)

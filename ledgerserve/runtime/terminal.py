@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
 
+from ledgerserve.protocol.layout import Layout
 from ledgerserve.protocol.messages import Loading
 from ledgerserve.server.client import SchedulerClient
 from ledgerserve.server.frontend import Frontend
@@ -62,34 +63,46 @@ def summary(frontend: Frontend, url: str) -> str:
         f"  Weights   {_size(worker.weight_bytes)}, {config.quantization or worker.dtype}\n"
         f"  KV pool   {tokens:,} tokens, {_size(tokens * worker.kv_bytes_per_token)} when full\n"
         f"  Context   {min(frontend.spec.context_length, tokens):,} tokens\n"
+        f"{_ranks_line(frontend)}"
         f"  URL       {url}\n\n"
         f"curl {url}{route} -H 'Content-Type: application/json'{key} -d '{body}'\n"
     )
 
 
+def _ranks_line(frontend: Frontend) -> str:
+    layout, layers = Layout.of(frontend.config), frontend.client.worker.stage_layers
+    sizes = {"DP": layout.replicas, "TP": layout.tp_size, "attention DP": layout.attention_groups, "PP": layout.stages}
+    shape = ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
+    split = f" ({' + '.join(map(str, layers))} layers)" if layers else ""
+    nodes = f" on {layout.nodes} nodes" if layout.nodes > 1 else ""
+    each = "; weights and pool are those of each DP rank" if layout.dp_ranks > 1 else ""
+    return f"  Ranks     {layout.ranks}{nodes}: {shape}{split}{each}\n" if shape else ""
+
+
 async def log_status(client: SchedulerClient) -> None:
-    """One line each interval, and none while idle."""
-    last = client.report
+    """One line each interval for each DP rank, and none while it is idle."""
     while True:
+        last = list(client.reports)
         await asyncio.sleep(STATUS_INTERVAL_S)
-        now, books, kv = client.report, client.report.books, client.report.books.pools["kv"]
-        if now.steps != last.steps or client.open_sequences:
-            logger.info(
-                "running %d, waiting %d | %.0f tokens/s computed, %.0f out | hit rate %.0f%% | "
-                "kv held %d, committed %d, cached %d, free %d | retractions %d%s",
-                books.running,
-                books.waiting,
-                (now.computed_tokens - last.computed_tokens) / STATUS_INTERVAL_S,
-                client.throughput,
-                100 * client.hit_rate,
-                kv.held,
-                kv.committed,
-                kv.cached,
-                kv.free,
-                books.retractions,
-                f" | waiting for {books.waiting_for}" if books.waiting_for else "",
-            )
-        last = now
+        for rank, now in enumerate(client.reports):
+            books, kv = now.books, now.books.pools["kv"]
+            if now.steps != last[rank].steps or client.open_by_rank[rank]:
+                logger.info(
+                    "%srunning %d, waiting %d | %.0f tokens/s computed, %.0f out | hit rate %.0f%% | "
+                    "kv held %d, committed %d, cached %d, free %d | retractions %d%s",
+                    f"DP rank {rank} | " if len(last) > 1 else "",
+                    books.running,
+                    books.waiting,
+                    (now.computed_tokens - last[rank].computed_tokens) / STATUS_INTERVAL_S,
+                    client.metrics.throughput(rank),
+                    100 * client.metrics.hit_rate(rank),
+                    kv.held,
+                    kv.committed,
+                    kv.cached,
+                    kv.free,
+                    books.retractions,
+                    f" | waiting for {books.waiting_for}" if books.waiting_for else "",
+                )
 
 
 def _size(size_bytes: int) -> str:

@@ -1,11 +1,12 @@
-"""The front end's side of a scheduler: it bounds the queue, routes events, and notices when progress stops."""
+"""The front end's side of the schedulers: it bounds the queue, routes events, and notices when progress stops."""
 
 import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import msgspec
 
@@ -13,15 +14,17 @@ from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import UnavailableError
 from ledgerserve.protocol.messages import (
     Abort,
+    Answer,
     Command,
     Event,
     Finished,
     Flush,
-    Notice,
+    Maintain,
     Pause,
     PauseMode,
     Ready,
     Report,
+    Resize,
     Resume,
     Started,
     Submit,
@@ -30,7 +33,6 @@ from ledgerserve.protocol.messages import (
 )
 from ledgerserve.server.health import Watchdog
 from ledgerserve.server.metrics import Metrics
-from ledgerserve.transport.channel import FrontEnd
 
 logger = logging.getLogger(__name__)
 
@@ -39,10 +41,38 @@ RETRY_AFTER_S = 1
 STOPPING = "The server is shutting down. Send the request to another one."
 
 
+Question = Flush | Pause | Resume | Resize | Maintain
+
+
+class Schedulers(Protocol):
+    """One for each DP rank."""
+
+    @property
+    def hosts(self) -> list[str]: ...
+
+    def send(self, dp_rank: int, commands: list[Command], /) -> bool:
+        """False if it has gone, in which case a failure is about to be reported."""
+
+    def listen(self, receive: Callable[[Report], None], on_failure: Callable[[str], None]) -> None: ...
+
+    def fail(self, reason: str) -> None: ...
+
+
+class Dispatch(Protocol):
+    """`scheduler.dispatch.Dispatcher`."""
+
+    def place(self, id: int, work: Work, cache_tokens: Sequence[int]) -> int: ...
+
+    def hear(self, rank: int, events: Iterable[Event]) -> None: ...
+
+    def forget(self, rank: int) -> None: ...
+
+
 @dataclass(slots=True)
 class _Open:
     """A sequence that the scheduler has not finished. An aborted one stays until the scheduler confirms it."""
 
+    rank: int
     sink: Sink
     index: int
     streaming: bool
@@ -56,31 +86,45 @@ class _Open:
 
 
 class SchedulerClient:
-    """Lives on the event loop. Every submitted sequence gets exactly one `Finished`, even if the scheduler dies."""
+    """Lives on the event loop. Every submitted sequence gets exactly one `Finished`, even if a scheduler dies.
 
-    def __init__(self, config: Config, channel: FrontEnd, ready: Ready) -> None:
-        self.worker = ready.worker
-        self.capacity_tokens = ready.books.pools["kv"].capacity
-        self.report = Report([], [], ready.books, steps=0, computed_tokens=0, waiting_tokens=0, paused=False)
-        self.metrics = Metrics(config, lambda: self.report)
+    Lists are by DP rank. `dispatch` is needed if there are several.
+    """
+
+    def __init__(self, config: Config, schedulers: Schedulers, ready: list[Ready], dispatch: Dispatch | None) -> None:
+        self.workers, self.hosts = [rank.worker for rank in ready], schedulers.hosts
+        self.worker = self.workers[0]
+        self.reports = [Report([], [], rank.books, 0, 0, 0, paused=False) for rank in ready]
+        self.metrics = Metrics(config, self.worker, lambda: self.reports)
         self.failure: str | None = None
         self.failed = asyncio.Event()
-        self._config, self._channel = config, channel
+        self.open_by_rank = [0] * len(ready)
+        self._config, self._schedulers, self._dispatch = config, schedulers, dispatch
         self._ids = itertools.count()
         self._open: dict[int, _Open] = {}
-        self._tickets: dict[int, asyncio.Future[str | None]] = {}
+        self._tickets: list[dict[int, asyncio.Future[Answer]]] = [{} for _ in ready]
+        self._jobs: list[set[int]] = [set() for _ in ready]  # The tickets of `Resize` and `Maintain`.
         self._queued = self._queued_tokens = 0
         self._stopping = False
         self._watch_task = asyncio.create_task(self._watch())
-        channel.listen(self._receive)
+        schedulers.listen(self._receive, self.fail)
+
+    @property
+    def capacity_tokens(self) -> int:
+        """What fits any rank's pool."""
+        return min(report.books.pools["kv"].capacity for report in self.reports)
+
+    @property
+    def report(self) -> Report:
+        return self.reports[0]
 
     @property
     def throughput(self) -> float:
-        return self.metrics.throughput
+        return self.metrics.throughput()
 
     @property
     def hit_rate(self) -> float:
-        return self.metrics.hit_rate
+        return self.metrics.hit_rate()
 
     @property
     def open_sequences(self) -> int:
@@ -96,31 +140,57 @@ class SchedulerClient:
         tokens = sum(len(work.tokens) for work in works)
         self._check_room(len(works), tokens)
         ids = [next(self._ids) for _ in works]
-        self._send([Submit(id, work) for id, work in zip(ids, works, strict=True)])
-        now = time.monotonic()
+        now, by_rank = time.monotonic(), dict[int, list[Command]]()
+        cache_tokens = [_cache_tokens(report) for report in self.reports] if self._dispatch else []
         for index, (id, work) in enumerate(zip(ids, works, strict=True)):
-            self._open[id] = _Open(sink, index, streaming, len(work.tokens), now, now)
+            rank = self._dispatch.place(id, work, cache_tokens) if self._dispatch else 0
+            by_rank.setdefault(rank, []).append(Submit(id, work))
+            self._open[id] = _Open(rank, sink, index, streaming, len(work.tokens), now, now)
+            self.open_by_rank[rank] += 1
+        for rank, commands in by_rank.items():
+            self._schedulers.send(rank, commands)
         self._queued += len(works)
         self._queued_tokens += tokens
         return ids
+
+    def rank_of(self, id: int) -> int:
+        """Of a sequence that is open."""
+        return self._open[id].rank
 
     def abort(self, id: int, *, complete: bool = False) -> None:
         """The sink hears only the `Finished` after this. `complete` says that the answer is whole, as at a stop."""
         sequence = self._open.get(id)
         if sequence is not None and not sequence.aborted:
             sequence.aborted, sequence.complete = True, complete
-            # If the scheduler has gone, `fail` is about to end the sequence.
-            self._channel.send([Abort(id)])
+            self._schedulers.send(sequence.rank, [Abort(id)])
+
+    async def ask(self, rank: int, question: Callable[[int], Question]) -> Answer:
+        """`question` makes the command from its ticket. The deadline of a `Resize` or `Maintain` is the caller's."""
+        if self.failure or self._watch_task.done():
+            raise UnavailableError(self.failure or STOPPING)
+        command = question(next(self._ids))
+        self._schedulers.send(rank, [command])
+        if isinstance(command, Resize | Maintain):
+            self._jobs[rank].add(command.ticket)
+        self._tickets[rank][command.ticket] = waiting = asyncio.get_running_loop().create_future()
+        answer: Answer = await waiting
+        empties = isinstance(command, Flush) or (isinstance(command, Maintain) and command.discard)
+        if self._dispatch and empties and answer.refusal is None:
+            self._dispatch.forget(rank)
+        return answer
+
+    async def ask_all(self, question: Callable[[int], Question]) -> list[Answer]:
+        return await asyncio.gather(*(self.ask(rank, question) for rank in range(len(self.reports))))
 
     async def flush(self) -> str | None:
-        """Why the cache could not be flushed, or None if it was."""
-        return await self._ask(Flush(next(self._ids)))
+        """Why a cache could not be flushed, or None if all were."""
+        return next(filter(None, (answer.refusal for answer in await self.ask_all(Flush))), None)
 
     async def pause(self, mode: PauseMode) -> None:
-        await self._ask(Pause(next(self._ids), mode))
+        await self.ask_all(lambda ticket: Pause(ticket, mode))
 
     async def resume(self) -> None:
-        await self._ask(Resume(next(self._ids)))
+        await self.ask_all(Resume)
 
     def stop_accepting(self) -> None:
         self._stopping = True
@@ -132,10 +202,12 @@ class SchedulerClient:
         self._end_all(STOPPING)
 
     def fail(self, reason: str) -> None:
-        """The scheduler is dead or stuck."""
+        """A rank is dead or stuck."""
         if self.failure is None:
             self.failure = reason
-            logger.error("%s Last ledger: %s", reason, msgspec.json.encode(self.report.books).decode())
+            books = " ".join(msgspec.json.encode(report.books).decode() for report in self.reports)
+            logger.error("%s Last ledger: %s", reason, books)
+            self._schedulers.fail(reason)
             self._end_all(reason)
             self.failed.set()
 
@@ -152,22 +224,13 @@ class SchedulerClient:
         self.metrics.refused.inc()
         raise UnavailableError(f"The request queue is full: {full}. Try again shortly.", RETRY_AFTER_S)
 
-    def _send(self, commands: list[Command]) -> None:
-        if not self._channel.send(commands):
-            raise UnavailableError("The scheduler process has gone. Send the request to another server.", RETRY_AFTER_S)
-
-    async def _ask(self, command: Flush | Pause | Resume) -> str | None:
-        if self.failure or self._watch_task.done():
-            raise UnavailableError(self.failure or STOPPING)
-        self._send([command])
-        self._tickets[command.ticket] = answer = asyncio.get_running_loop().create_future()
-        return await answer
-
-    def _receive(self, report: Notice) -> None:
-        assert isinstance(report, Report), f"{report} arrived after start-up"
+    def _receive(self, report: Report) -> None:
         if self.failure or self._watch_task.cancelling():
             return
-        self.report = report
+        rank = report.books.dp_rank
+        self.reports[rank] = report
+        if self._dispatch:
+            self._dispatch.hear(rank, report.events)
         now, tokens = time.monotonic(), 0
         for event in report.events:
             sequence = self._open[event.id]
@@ -176,7 +239,7 @@ class SchedulerClient:
                 continue
             if isinstance(event, Started):
                 self._leave_queue(sequence)
-                self.metrics.count_admission(now - sequence.submitted_at, sequence.prompt_tokens, event.cached_tokens)
+                self.metrics.count_admission(rank, now - sequence.submitted_at, sequence.prompt_tokens, event)
             if sequence.aborted:
                 continue
             if isinstance(event, Token):
@@ -186,10 +249,13 @@ class SchedulerClient:
                 sequence.output_tokens += 1
                 tokens += 1
             sequence.sink(sequence.index, event)
-        self.metrics.count_step(now, tokens)
+        self.metrics.count_step(report, now, tokens)
+        for _ in range(report.unmet_handoffs):
+            self.metrics.count_unmet_handoff(rank)
         for answer in report.answers:
-            if not (asker := self._tickets.pop(answer.ticket)).cancelled():
-                asker.set_result(answer.refusal)
+            self._jobs[rank].discard(answer.ticket)
+            if not (asker := self._tickets[rank].pop(answer.ticket)).cancelled():
+                asker.set_result(answer)
 
     def _leave_queue(self, sequence: _Open) -> None:
         sequence.queued = False
@@ -198,6 +264,7 @@ class SchedulerClient:
 
     def _finish(self, event: Finished, now: float) -> None:
         sequence = self._open.pop(event.id)
+        self.open_by_rank[sequence.rank] -= 1
         prompt_tokens = 0 if sequence.queued else sequence.prompt_tokens
         if sequence.queued:
             self._leave_queue(sequence)
@@ -215,18 +282,23 @@ class SchedulerClient:
     def _end_all(self, reason: str) -> None:
         for id in list(self._open):
             self._finish(Finished(id, "error", message=reason), time.monotonic())
-        for asker in self._tickets.values():
-            if not asker.cancelled():
-                asker.set_exception(UnavailableError(reason))
-        self._tickets.clear()
+        for tickets in self._tickets:
+            while tickets:
+                if not (asker := tickets.popitem()[1]).cancelled():
+                    asker.set_exception(UnavailableError(reason))
 
     async def _watch(self) -> None:
-        watchdog = Watchdog(self._config)
+        watchdogs = [Watchdog(self._config) for _ in self.reports]
         while self.failure is None:
-            await asyncio.sleep(watchdog.tick_s)
-            # A paused scheduler still owes answers to commands, so those are never exempt.
-            paused = self.report.paused and not self._tickets
-            if wrong := watchdog.tick(
-                steps=self.report.steps, pending=bool(self._open or self._tickets), paused=paused
-            ):
-                self.fail(wrong)
+            await asyncio.sleep(watchdogs[0].tick_s)
+            for rank, watchdog in enumerate(watchdogs):
+                if self._jobs[rank]:
+                    continue
+                busy, asked = self.open_by_rank[rank] > 0, bool(self._tickets[rank])
+                if wrong := watchdog.tick(self.reports[rank], busy=busy, asked=asked):
+                    self.fail(f"DP rank {rank} is stuck. {wrong}" if len(watchdogs) > 1 else wrong)
+
+
+def _cache_tokens(report: Report) -> int:
+    pools = report.books.pools
+    return max(pools[tier].capacity for tier in ("kv", "host") if tier in pools)

@@ -8,10 +8,22 @@ import msgspec
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server import limits
 from ledgerserve.server.body import refuse_unsupported
-from ledgerserve.server.generation import Generation
+from ledgerserve.server.generation import Bootstrap, Generation
 from ledgerserve.server.grammar import OutputFormat
 
 WEIGHT_VERSION = "default"
+
+
+class BootstrapFields(msgspec.Struct, kw_only=True):
+    """Only a prefill or a decode server reads these."""
+
+    bootstrap_host: limits.Hosts | None = None
+    bootstrap_port: limits.Ports | None = None
+    bootstrap_room: limits.Rooms | None = None
+    disagg_prefill_dp_rank: limits.Count | None = None
+
+    def bootstrap(self) -> Bootstrap:
+        return Bootstrap(self.bootstrap_host, self.bootstrap_port, self.bootstrap_room, self.disagg_prefill_dp_rank)
 
 
 class SamplingFields(msgspec.Struct, kw_only=True):
@@ -82,6 +94,13 @@ def check_dp_rank(**ranks: int | None) -> None:
     for name, rank in ranks.items():
         if rank:
             raise RequestError(f"`{name}` is {rank}, but this server has only rank 0.", name)
+
+
+def pinned_rank(routed_dp_rank: int | None, data_parallel_rank: int | None) -> tuple[int | None, dict[str, str]]:
+    """`Generation.dp_rank`, and its name. The second field is the older spelling of the first."""
+    if routed_dp_rank is None:
+        return data_parallel_rank, {"dp_rank": "data_parallel_rank"}
+    return routed_dp_rank, {"dp_rank": "routed_dp_rank"}
 
 
 def split_prompts(prompt: str | Sequence[str | int | list[int]], param: str) -> list[str | list[int]]:

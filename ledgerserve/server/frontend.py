@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from ledgerserve.protocol.config import Config
-from ledgerserve.protocol.errors import RequestError
+from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.server.client import SchedulerClient
 from ledgerserve.server.generation import Generation
 from ledgerserve.server.limits import MAX_SEQUENCES
+from ledgerserve.server.pairing import Pairing
 from ledgerserve.server.prepare import Preparer, check_size, read_sampling_defaults
 from ledgerserve.server.stream import Stream
 from ledgerserve.server.tokenizer import Tokenizer
@@ -40,6 +41,7 @@ class Frontend:
         self.sampling_defaults = read_sampling_defaults(config, model_folder)
         self._seeds = random.Random(config.random_seed)
         self._live: dict[str, Stream] = {}
+        self._pairing = None if config.disaggregation_mode == "null" else Pairing(config)
         # Tokenizing takes some hundred bytes a character, so the very large take turns, in a line of their own.
         self._large_jobs = ThreadPoolExecutor(1, thread_name_prefix="large-prompts")
 
@@ -51,8 +53,19 @@ class Frontend:
         """Validates and submits all the prompts or none. Raises RequestError or UnavailableError."""
         if self.bounded:
             _check_counts(requests)
+        if self._pairing is None:
+            return await self._submit(requests, streaming=streaming)
+        requests = self._pairing.pair(requests)
+        try:
+            return await self._submit(requests, streaming=streaming)
+        except (RequestError, UnavailableError) as error:
+            self._pairing.decline((handoff for request in requests for handoff in request.handoffs), str(error))
+            raise
+
+    async def _submit(self, requests: Sequence[Generation], *, streaming: bool) -> Stream:
         preparer, seeds = self.preparer, [self._seeds.getrandbits(64) for _ in requests]
         for request in requests:
+            _check_rank(request, len(self.client.reports))
             if isinstance(request.prompt, str):
                 preparer.refuse_hopeless(len(request.prompt), request.name("prompt"))
         prompts = await self.run_sized(sum(map(_cost_in_chars, requests)), lambda: preparer.prepare(requests, seeds))
@@ -85,12 +98,20 @@ class Frontend:
     def _forget(self, stream: Stream) -> None:
         for rid in {prompt.rid for prompt in stream.prompts}:
             del self._live[rid]
+        if self._pairing is not None:
+            self._pairing.decline_unstarted(stream)
 
 
 def _check_counts(requests: Sequence[Generation]) -> None:
     if (sequences := sum(request.n for request in requests)) > MAX_SEQUENCES:
         param = requests[0].name("n")
         raise RequestError(f"Prompts times `{param}` is {sequences}, and the limit is {MAX_SEQUENCES}.", param)
+
+
+def _check_rank(request: Generation, ranks: int) -> None:
+    if request.dp_rank is not None and request.dp_rank >= ranks:
+        param, have = request.name("dp_rank"), f"ranks 0 to {ranks - 1}" if ranks > 1 else "only rank 0"
+        raise RequestError(f"`{param}` is {request.dp_rank}, but this server has {have}.", param)
 
 
 def _cost_in_chars(request: Generation) -> int:

@@ -6,7 +6,18 @@ from typing import Literal
 
 import msgspec
 
+from ledgerserve.protocol.copies import Handoff
 from ledgerserve.protocol.errors import LedgerserveError
+
+
+@dataclass(frozen=True)
+class Bootstrap:
+    """What a router adds for a prefill/decode pair. A list covers all the prompts, or sequences, of the request."""
+
+    host: str | list[str | None] | None = None
+    port: int | list[int | None] | None = None
+    room: int | list[int] | None = None
+    prefill_rank: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +62,10 @@ class Generation:
     stream_interval: int = 1  # The fewest tokens in a streamed delta, but for the last.
     rid: str | None = None  # What /abort_request knows it by. The prompts of one request may share one.
     priority: int | None = None
+    dp_rank: int | None = None  # Otherwise --load-balance-method chooses.
     cache_salt: str | None = None
+    bootstrap: Bootstrap = Bootstrap()
+    handoffs: tuple[Handoff, ...] = ()  # One for each choice, or none. `Pairing` makes them from `bootstrap`.
     # The dialect's names for the fields above, where they differ. Errors use them.
     names: Mapping[str, str] = field(default_factory=dict)
 
@@ -87,6 +101,7 @@ class Delta(msgspec.Struct, gc=False):
     completion_tokens: int  # So far.
     cached_tokens: int
     finish: Finish | None  # In the choice's last delta.
+    dp_rank: int = 0
 
     def logprob_count(self) -> int:
         """How many logprobs a dialect has to write out, at most."""

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
@@ -10,27 +10,33 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ledgerserve.protocol.config import Config
-from ledgerserve.protocol.messages import Report
+from ledgerserve.protocol.copies import CopyDone
+from ledgerserve.protocol.messages import Report, Started, WorkerInfo
+from ledgerserve.server.gauges import Reading, readings, real_pools
 
 FIRST_TOKEN_BUCKETS = (0.1, 0.2, 0.4, 0.6, 0.8, 1, 2, 4, 6, 8, 10, 20, 40, 60, 80, 100, 200, 400)
 REQUEST_BUCKETS = (*FIRST_TOKEN_BUCKETS, 600, 1200, 1800, 2400)
 GAP_BUCKETS_MS = (2, 4, 6, 8, 10, 15, 20, 25, 30, 35, 40, 60, 80, 100, 200, 400, 600, 800, 1e3, 2e3, 4e3, 6e3, 8e3)
+TRANSFER_BUCKETS_MS = (1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000)
+TRANSFER_BUCKETS_GB_S = (0.1, 0.5, 1, 5, 10, 25, 50, 100, 200, 400)
 THROUGHPUT_WINDOW_S = 5.0
 HIT_RATE_WINDOW_SEQUENCES = 100
 HTTP_METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
 
 
 class Metrics(Collector):
-    """Counters are fed as things happen. Gauges are read from the scheduler's latest report at each scrape."""
+    """Counters are fed as things happen. Gauges are read from the ranks' latest reports at each scrape."""
 
-    def __init__(self, config: Config, latest: Callable[[], Report]) -> None:
-        self._page_size, self._latest = config.page_size, latest
-        self._recent_tokens: deque[tuple[float, int]] = deque()
-        self._recent_prompts: deque[tuple[int, int]] = deque(maxlen=HIT_RATE_WINDOW_SEQUENCES)
+    def __init__(self, config: Config, worker: WorkerInfo, latest: Callable[[], Sequence[Report]]) -> None:
+        """`latest` gives a report for each rank."""
+        self._config, self._worker, self._latest, self._ranks = config, worker, latest, range(len(latest()))
+        self._recent_tokens = [deque[tuple[float, int]]() for _ in self._ranks]
+        self._recent_prompts = [deque[tuple[int, int]](maxlen=HIT_RATE_WINDOW_SEQUENCES) for _ in self._ranks]
         self._registry = registry = CollectorRegistry()
         registry.register(self)
-        model = {"model_name": config.model_name, "engine_type": "unified"}
-        self._rank = model | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
+        side = config.disaggregation_mode
+        self._model = model = {"model_name": config.model_name, "engine_type": "unified" if side == "null" else side}
+        rank = list(self._labels(0))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(name, meaning, labels, registry=registry)
@@ -54,10 +60,19 @@ class Metrics(Collector):
         gap_buckets = tuple(ms / 1000 for ms in GAP_BUCKETS_MS)
         gap = histogram("sglang:inter_token_latency_seconds", "Time between tokens.", gap_buckets, *model)
         self._gap = gap.labels(**model)
-        wait = histogram("sglang:queue_time_seconds", "Time to the first admission.", FIRST_TOKEN_BUCKETS, *self._rank)
-        self._wait = wait.labels(**self._rank)
+        wait = histogram("sglang:queue_time_seconds", "Time to the first admission.", FIRST_TOKEN_BUCKETS, *rank)
+        self._wait = [wait.labels(**self._labels(one)) for one in self._ranks]
         cached = counter("sglang:cached_tokens_total", "Prompt tokens found in the cache.", *model, "cache_source")
-        self._cached = cached.labels(**model, cache_source="device")
+        self._cached = {tier: cached.labels(**model, cache_source=tier) for tier in ("device", "host", "storage")}
+        self._copies = counter("ledgerserve:copies_total", "Copies that ended.", *rank, "kind", "outcome")
+        self._copied_bytes = counter("ledgerserve:copied_bytes_total", "What they moved.", *rank, "kind")
+        self._bootstrap_failed = counter("sglang:num_bootstrap_failed_reqs_total", "Hand-offs never begun.", *rank)
+        self._transfer_failed = counter("sglang:num_transfer_failed_reqs_total", "Hand-offs broken off.", *rank)
+        self._transfer_ms = histogram("sglang:kv_transfer_latency_ms", "A transfer's time.", TRANSFER_BUCKETS_MS, *rank)
+        self._transfer_speed = histogram("sglang:kv_transfer_speed_gb_s", "Its speed.", TRANSFER_BUCKETS_GB_S, *rank)
+        for one in self._ranks if side != "null" else ():
+            self._bootstrap_failed.labels(**self._labels(one))
+            self._transfer_failed.labels(**self._labels(one))
         self.aborted = counter("sglang:num_aborted_requests_total", "Aborted sequences.", *model).labels(**model)
         self.failed = counter("ledgerserve:failed_requests_total", "Failed sequences.", *model).labels(**model)
         self.refused = counter("ledgerserve:refused_requests_total", "Met a full queue.", *model).labels(**model)
@@ -70,18 +85,38 @@ class Metrics(Collector):
         self._http_in.labels(endpoint, method).inc()
         self._http_out.labels(endpoint, method, status).inc()
 
-    def count_admission(self, waited_s: float, prompt_tokens: int, cached_tokens: int) -> None:
-        self._wait.observe(waited_s)
-        self._cached.inc(cached_tokens)
-        self._recent_prompts.append((cached_tokens, prompt_tokens))
+    def count_admission(self, rank: int, waited_s: float, prompt_tokens: int, started: Started) -> None:
+        self._wait[rank].observe(waited_s)
+        self._cached["device"].inc(started.cached_tokens - started.from_host - started.from_storage)
+        self._cached["host"].inc(started.from_host)
+        self._cached["storage"].inc(started.from_storage)
+        self._recent_prompts[rank].append((started.cached_tokens, prompt_tokens))
 
     def count_token(self, waited_s: float, *, first: bool, streaming: bool) -> None:
         (self._first_token[streaming] if first else self._gap).observe(waited_s)
 
-    def count_step(self, now: float, output_tokens: int) -> None:
-        self._recent_tokens.append((now, output_tokens))
-        while self._recent_tokens[0][0] < now - THROUGHPUT_WINDOW_S:
-            self._recent_tokens.popleft()
+    def count_step(self, report: Report, now: float, output_tokens: int) -> None:
+        recent = self._recent_tokens[report.books.dp_rank]
+        recent.append((now, output_tokens))
+        while recent[0][0] < now - THROUGHPUT_WINDOW_S:
+            recent.popleft()
+        for done in report.copied:
+            self._count_copy(done, self._labels(report.books.dp_rank))
+
+    def count_unmet_handoff(self, rank: int) -> None:
+        """A prefill request whose decode side never came."""
+        self._bootstrap_failed.labels(**self._labels(rank)).inc()
+
+    def _count_copy(self, done: CopyDone, labels: dict[str, str]) -> None:
+        self._copies.labels(**labels, kind=done.kind, outcome="failed" if done.error else "done").inc()
+        self._copied_bytes.labels(**labels, kind=done.kind).inc(done.moved_bytes)
+        if done.kind not in ("send", "receive"):
+            return
+        if done.error:
+            (self._bootstrap_failed if done.in_bootstrap else self._transfer_failed).labels(**labels).inc()
+        elif done.moved_bytes and done.seconds:
+            self._transfer_ms.labels(**labels).observe(1000 * done.seconds)
+            self._transfer_speed.labels(**labels).observe(done.moved_bytes / done.seconds / 1e9)
 
     def count_end(self, took_s: float, prompt_tokens: int, output_tokens: int, *, streaming: bool) -> None:
         self._latency[streaming].observe(took_s)
@@ -89,46 +124,39 @@ class Metrics(Collector):
         self._prompt[streaming].inc(prompt_tokens)
         self._output[streaming].inc(output_tokens)
 
-    @property
-    def throughput(self) -> float:
-        since = time.monotonic() - THROUGHPUT_WINDOW_S
-        return sum(tokens for at, tokens in self._recent_tokens if at >= since) / THROUGHPUT_WINDOW_S
+    def throughput(self, rank: int | None = None) -> float:
+        """Of one rank, or of all."""
+        since, ranks = time.monotonic() - THROUGHPUT_WINDOW_S, self._ranks if rank is None else [rank]
+        return (
+            sum(tokens for one in ranks for at, tokens in self._recent_tokens[one] if at >= since) / THROUGHPUT_WINDOW_S
+        )
 
-    @property
-    def hit_rate(self) -> float:
-        prompt_tokens = sum(prompt for _, prompt in self._recent_prompts)
-        return sum(cached for cached, _ in self._recent_prompts) / max(prompt_tokens, 1)
+    def hit_rate(self, rank: int | None = None) -> float:
+        recent = [entry for one in (self._ranks if rank is None else [rank]) for entry in self._recent_prompts[one]]
+        return sum(cached for cached, _ in recent) / max(sum(prompt for _, prompt in recent), 1)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        report = self._latest()
-        books, kv = report.books, report.books.pools["kv"]
-        names, values = list(self._rank), list(self._rank.values())
-        readings = [
-            (GaugeMetricFamily, "sglang:num_running_reqs", "Admitted sequences.", books.running),
-            (GaugeMetricFamily, "sglang:num_queue_reqs", "Waiting sequences.", books.waiting),
-            (GaugeMetricFamily, "sglang:token_usage", "Held share of the KV pool.", round(kv.held / kv.capacity, 2)),
-            (GaugeMetricFamily, "sglang:page_size", "Tokens in a page.", self._page_size),
-            (GaugeMetricFamily, "sglang:num_pages", "Pages in the KV pool.", kv.capacity // self._page_size),
-            (GaugeMetricFamily, "sglang:gen_throughput", "Recent output tokens a second.", self.throughput),
-            (GaugeMetricFamily, "sglang:cache_hit_rate", "Cached share of recent prompts.", self.hit_rate),
-            (GaugeMetricFamily, "sglang:num_used_tokens", "Held KV tokens.", kv.held),
-            (GaugeMetricFamily, "sglang:max_total_num_tokens", "KV tokens in the pool.", kv.capacity),
-            (GaugeMetricFamily, "sglang:kv_available_tokens", "Free KV tokens.", kv.free),
-            (GaugeMetricFamily, "sglang:kv_evictable_tokens", "Cached KV tokens.", kv.cached),
-            (GaugeMetricFamily, "ledgerserve:paused", "1 while generation is paused.", report.paused),
-            (CounterMetricFamily, "sglang:num_retracted_requests_total", "Retractions.", books.retractions),
-            (CounterMetricFamily, "ledgerserve:steps_total", "Finished steps.", report.steps),
-            (CounterMetricFamily, "ledgerserve:computed_tokens_total", "Tokens computed.", report.computed_tokens),
-        ]
-        for kind, name, meaning, reading in readings:
-            family = kind(name, meaning, labels=names)
-            family.add_metric(values, reading)
-            yield family
+        families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
+        names = list(self._labels(0))
         ledger = GaugeMetricFamily("ledgerserve:ledger", "The figures of /ledger.", labels=[*names, "pool", "account"])
-        for pool, accounts in books.pools.items():
-            for account, size in msgspec.structs.asdict(accounts).items():
-                ledger.add_metric([*values, pool, account], size)
-        yield ledger
+        for report in self._latest():
+            rank = report.books.dp_rank
+            values = list(self._labels(rank).values())
+            recent = [
+                Reading("sglang:gen_throughput", "Recent output tokens a second.", self.throughput(rank)),
+                Reading("sglang:cache_hit_rate", "Cached share of recent prompts.", self.hit_rate(rank)),
+            ]
+            for name, meaning, value in (*readings(report, self._config, self._worker), *recent):
+                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                families.setdefault(name, kind(name, meaning, labels=names)).add_metric(values, value)
+            for pool, accounts in real_pools(report, self._worker).items():
+                for account, size in msgspec.structs.asdict(accounts).items():
+                    ledger.add_metric([*values, pool, account], size)
+        yield from (*families.values(), ledger)
+
+    def _labels(self, rank: int) -> dict[str, str]:
+        labels = self._model | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
+        return labels | {"dp_rank": str(rank)} if len(self._latest()) > 1 else labels

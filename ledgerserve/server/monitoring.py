@@ -8,6 +8,7 @@ from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from ledgerserve.server.client import SchedulerClient
+from ledgerserve.server.gauges import real_pools
 
 PAGE_POLICY = (
     "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; connect-src 'self'; img-src data:; "
@@ -34,7 +35,8 @@ def monitoring_router(client: SchedulerClient) -> APIRouter:
     @router.get("/ledger")
     async def ledger() -> Response:
         """The books of each rank, as of its last step."""
-        return Response(msgspec.json.encode({"ranks": [client.report.books]}), media_type="application/json")
+        ranks = [msgspec.structs.replace(r.books, pools=real_pools(r, client.worker)) for r in client.reports]
+        return Response(msgspec.json.encode({"ranks": ranks}), media_type="application/json")
 
     @router.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:

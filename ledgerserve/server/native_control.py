@@ -78,12 +78,17 @@ def probe_router(client: SchedulerClient) -> APIRouter:
 
 
 async def _probe(client: SchedulerClient) -> str | None:
-    steps, deadline = client.report.steps, time.monotonic() + PROBE_TIMEOUT_S
-    while not client.unhealthy() and client.report.steps == steps and not client.report.paused:
+    before, deadline = list(client.reports), time.monotonic() + PROBE_TIMEOUT_S
+    while not client.unhealthy():
+        unproven = [
+            rank for rank, now in enumerate(client.reports) if now.steps == before[rank].steps and not now.paused
+        ]
+        if not unproven:
+            break
         if time.monotonic() > deadline:
             return f"The model has finished no step for {PROBE_TIMEOUT_S} s."
-        # Anyone's step is proof. An earlier probe counts as open work too, so there is never more than one.
-        if not client.open_sequences:
-            client.submit([Work(tokens=[0], max_new_tokens=1)], lambda index, event: None, streaming=False)
+        # Anyone's step is proof. An earlier probe counts as open work too, so a rank never has more than one.
+        if works := [Work(tokens=[0], max_new_tokens=1, dp_rank=r) for r in unproven if not client.open_by_rank[r]]:
+            client.submit(works, lambda index, event: None, streaming=False)
         await asyncio.sleep(_PROBE_POLL_S)
     return client.unhealthy()

@@ -12,17 +12,17 @@ from ledgerserve.server import limits
 from ledgerserve.server.body import refuse_unsupported
 from ledgerserve.server.fields import (
     WEIGHT_VERSION,
+    BootstrapFields,
     SamplingFields,
     cache_namespace,
-    check_dp_rank,
+    pinned_rank,
     schema_format,
     split_prompts,
 )
 from ledgerserve.server.frontend import Frontend
 from ledgerserve.server.generation import Delta, Finish, Generation, Score
 from ledgerserve.server.grammar import output_grammar
-from ledgerserve.server.prepare import Prepared
-from ledgerserve.server.stream import Stream
+from ledgerserve.server.stream import Choice, Stream, cache_sources
 
 Json = dict[str, Any]
 StartLength = Annotated[int, msgspec.Meta(ge=-1, le=2**31 - 1)]
@@ -51,7 +51,7 @@ class SamplingParams(SamplingFields, kw_only=True):
     seed: limits.Unsupported = None
 
 
-class GenerateRequest(msgspec.Struct, kw_only=True):
+class GenerateRequest(BootstrapFields, kw_only=True):
     """Give `text` or `input_ids`. With a list of prompts, a field that takes a list may have one value for each."""
 
     text: str | list[str] | None = None
@@ -90,7 +90,7 @@ class Replies:
         self.stream = stream
         self._frontend = frontend
         self._many = batch or len(stream.choices) > 1
-        self._writers = [_ReplyWriter(frontend, body, choice.prompt, began) for choice in stream.choices]
+        self._writers = [_ReplyWriter(frontend, body, choice, began) for choice in stream.choices]
 
     async def whole(self) -> Json | list[Json]:
         """A list for a batch, or for `n` above 1."""
@@ -124,7 +124,6 @@ async def start(frontend: Frontend, body: GenerateRequest) -> Replies:
 
 
 def _refuse_what_we_lack(body: GenerateRequest) -> None:
-    check_dp_rank(routed_dp_rank=body.routed_dp_rank, data_parallel_rank=body.data_parallel_rank)
     refuse_unsupported(
         input_embeds=body.input_embeds,
         image_data=body.image_data,
@@ -157,6 +156,7 @@ async def _generations(
     rids, salts, keys = each(body.rid, "rid"), each(body.cache_salt, "cache_salt"), each(body.extra_key, "extra_key")
     scored, starts = each(body.return_logprob, "return_logprob"), each(body.logprob_start_len, "logprob_start_len")
     tops, ids = each(body.top_logprobs_num, "top_logprobs_num"), each(_id_lists(body), "token_ids_logprob")
+    dp_rank, its_name = pinned_rank(body.routed_dp_rank, body.data_parallel_rank)
     return [
         replace(
             sampled[at],
@@ -168,7 +168,9 @@ async def _generations(
             rid=rids[at],
             priority=body.priority,
             cache_salt=cache_namespace(salts[at], keys[at]),
-            names=names,
+            bootstrap=body.bootstrap(),
+            dp_rank=dp_rank,
+            names=names | its_name,
         )
         for at, prompt in enumerate(prompts)
     ]
@@ -205,9 +207,9 @@ async def _sampled(params: SamplingParams) -> Generation:
 class _ReplyWriter:
     """Turns one choice's deltas into replies, which hold everything so far unless the server streams increments."""
 
-    def __init__(self, frontend: Frontend, body: GenerateRequest, prompt: Prepared, began: float) -> None:
-        self._body, self._prompt, self._began = body, prompt, began
-        self._tokenizer = frontend.tokenizer
+    def __init__(self, frontend: Frontend, body: GenerateRequest, choice: Choice, began: float) -> None:
+        self._body, self._choice, self._prompt, self._began = body, choice, choice.prompt, began
+        self._tokenizer, self._config = frontend.tokenizer, frontend.config
         self._incremental = frontend.config.incremental_streaming_output
         self._text = ""
         self._token_ids: list[int] = []
@@ -225,9 +227,9 @@ class _ReplyWriter:
             "completion_tokens": delta.completion_tokens,
             "reasoning_tokens": 0,
             "cached_tokens": delta.cached_tokens,
-            "cached_tokens_details": {"device": delta.cached_tokens, "host": 0} if delta.cached_tokens else None,
+            "cached_tokens_details": cache_sources(self._config, [self._choice]),
             "weight_version": WEIGHT_VERSION,
-            "dp_rank": 0,
+            "dp_rank": delta.dp_rank,
         }
         if delta.finish is not None:
             meta |= {"num_retractions": delta.finish.retractions, "e2e_latency": time.monotonic() - self._began}

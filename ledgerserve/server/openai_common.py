@@ -12,9 +12,9 @@ from starlette.responses import Response
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server import limits
 from ledgerserve.server.body import refuse_unsupported
-from ledgerserve.server.fields import WEIGHT_VERSION, SamplingFields, cache_namespace, check_dp_rank
+from ledgerserve.server.fields import WEIGHT_VERSION, SamplingFields, cache_namespace, pinned_rank
 from ledgerserve.server.frontend import Frontend
-from ledgerserve.server.generation import Delta, Generation, Usage
+from ledgerserve.server.generation import Bootstrap, Delta, Generation, Usage
 from ledgerserve.server.grammar import OutputFormat
 from ledgerserve.server.stream import Stream
 from ledgerserve.server.wire import DONE, EventStream, json_response, sse
@@ -62,11 +62,15 @@ class OpenAIFields(SamplingFields, kw_only=True):
     extra_key: limits.Label | None = None
     routed_dp_rank: limits.Count | None = None
     data_parallel_rank: limits.Count | None = None
+    bootstrap_host: limits.Hosts | None = None
+    bootstrap_port: limits.Ports | None = None
+    bootstrap_room: limits.Rooms | None = None
+    disagg_prefill_dp_rank: limits.Count | None = None
+    return_cached_tokens_details: bool | None = None
     lora_path: limits.Unsupported = None
     custom_logit_processor: limits.Unsupported = None
     return_hidden_states: limits.Unsupported = None
     return_routed_experts: limits.Unsupported = None
-    return_cached_tokens_details: limits.Unsupported = None
 
     def openai_generation(self, id_prefix: str, prompt_name: str) -> Generation:
         """All but the prompt, the grammar and the logprobs."""
@@ -75,9 +79,8 @@ class OpenAIFields(SamplingFields, kw_only=True):
             custom_logit_processor=self.custom_logit_processor,
             return_hidden_states=self.return_hidden_states,
             return_routed_experts=self.return_routed_experts,
-            return_cached_tokens_details=self.return_cached_tokens_details,
         )
-        check_dp_rank(routed_dp_rank=self.routed_dp_rank, data_parallel_rank=self.data_parallel_rank)
+        dp_rank, its_name = pinned_rank(self.routed_dp_rank, self.data_parallel_rank)
         newer = self.max_completion_tokens is not None
         return replace(
             self.generation(),
@@ -87,7 +90,11 @@ class OpenAIFields(SamplingFields, kw_only=True):
             rid=self.rid or id_prefix + uuid.uuid4().hex,
             priority=self.priority,
             cache_salt=cache_namespace(self.cache_salt, self.extra_key),
-            names={"prompt": prompt_name, "max_tokens": "max_completion_tokens" if newer else "max_tokens"},
+            bootstrap=Bootstrap(
+                self.bootstrap_host, self.bootstrap_port, self.bootstrap_room, self.disagg_prefill_dp_rank
+            ),
+            dp_rank=dp_rank,
+            names={"prompt": prompt_name, "max_tokens": "max_completion_tokens" if newer else "max_tokens"} | its_name,
         )
 
     def asked_format(self, other: OutputFormat | None = None) -> OutputFormat | None:
@@ -101,7 +108,7 @@ class Reply:
         self, frontend: Frontend, body: OpenAIFields, stream: Stream, reasoning_tokens: Callable[[], int] = lambda: 0
     ) -> None:
         self._frontend, self._stream, self._reasoning_tokens = frontend, stream, reasoning_tokens
-        self._options = body.stream_options or StreamOptions()
+        self._options, self._shows_cache = body.stream_options or StreamOptions(), body.return_cached_tokens_details
         self._head = {
             "id": stream.prompts[0].rid,
             "created": int(time.time()),
@@ -114,7 +121,7 @@ class Reply:
         def render() -> Response:
             choices = [choice_of(delta) for delta in deltas]
             tail = {"usage": self._usage(), "metadata": {"weight_version": WEIGHT_VERSION}}
-            return json_response({"object": kind, **self._head, "choices": choices, **tail})
+            return json_response({"object": kind, **self._head, "choices": choices, **tail, **self._extension()})
 
         usage = self._stream.usage
         size = sum(delta.logprob_count() for delta in deltas) + (usage.prompt_tokens + usage.completion_tokens) // 4
@@ -135,8 +142,15 @@ class Reply:
         async for delta in self._stream:
             if chunks := await self._frontend.run_sized(delta.logprob_count(), render):
                 yield chunks
+        if extension := self._extension():
+            yield sse({**head, "choices": [], **extension})
         usage = sse({**head, "choices": [], "usage": self._usage()}) if self._options.include_usage else b""
         yield usage + DONE
+
+    def _extension(self) -> Json:
+        if not self._shows_cache:
+            return {}
+        return {"sglext": {"cached_tokens_details": self._stream.cache_sources(self._frontend.config)}}
 
     def _usage(self) -> Json:
         return usage_json(self._stream.usage, self._reasoning_tokens())

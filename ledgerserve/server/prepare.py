@@ -54,7 +54,7 @@ class Prepared:
     stops: Stops
 
     def works(self) -> list[Work]:
-        score_from = self.request.score_from
+        score_from, handoffs = self.request.score_from, self.request.handoffs
         return [
             Work(
                 tokens=self.tokens,
@@ -63,6 +63,8 @@ class Prepared:
                 score_from=None if score_from is None else min(max(score_from, 1), len(self.tokens)),
                 cache_salt=self.request.cache_salt or "",
                 priority=self.request.priority or 0,
+                dp_rank=self.request.dp_rank,
+                handoff=handoffs[choice] if handoffs else None,
             )
             for choice in range(self.request.n)
         ]

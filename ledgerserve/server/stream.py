@@ -5,6 +5,7 @@ import codecs
 import math
 from collections.abc import AsyncGenerator, Callable, Sequence
 
+from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.messages import Event, Finished, PromptScores, Started, Token
 from ledgerserve.protocol.sampling import Logprobs
 from ledgerserve.server.client import SchedulerClient
@@ -24,8 +25,9 @@ class Choice:
 
     def __init__(self, index: int, prompt: Prepared, tokenizer: Tokenizer) -> None:
         self.index, self.prompt = index, prompt
-        self.cached_tokens = 0
+        self.started: Started | None = None
         self.taken_tokens = 0
+        self.dp_rank = 0
         self.matched: int | str | None = None
         self.finish: Finish | None = None
 
@@ -40,6 +42,10 @@ class Choice:
         self._prompt_scores: list[Score] = []
         if request.score_from == 0:
             self._prompt_scores.append(Score(prompt.tokens[0], None, tokenizer.token_bytes(prompt.tokens[0]), [], []))
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.started.cached_tokens if self.started else 0
 
     @property
     def untaken_tokens(self) -> int:
@@ -89,6 +95,7 @@ class Choice:
             self.taken_tokens,
             self.cached_tokens,
             self.finish,
+            dp_rank=self.dp_rank,
         )
         self._pieces, self._token_ids, self._scores, self._prompt_scores = [], [], [], []
         return delta
@@ -129,11 +136,16 @@ class Stream:
         self._completion_tokens = 0
         works = [work for prompt in prompts for work in prompt.works()]
         self._running = dict(enumerate(client.submit(works, self._hear, streaming=streaming)))
+        for index, id in self._running.items():
+            self.choices[index].dp_rank = client.rank_of(id)
 
     @property
     def usage(self) -> Usage:
         """Of the deltas given out so far."""
         return Usage(self._prompt_tokens, sum(c.cached_tokens for c in self._first_choices), self._completion_tokens)
+
+    def cache_sources(self, config: Config) -> dict[str, int | str] | None:
+        return cache_sources(config, self._first_choices)
 
     async def __aiter__(self) -> AsyncGenerator[Delta, None]:
         try:
@@ -176,7 +188,7 @@ class Stream:
             if choice.matched is None and self._failure is None:
                 self._hear_token(choice, event)
         elif isinstance(event, Started):
-            choice.cached_tokens = event.cached_tokens
+            choice.started = event
         elif isinstance(event, PromptScores):
             choice.add_prompt_scores(event.logprobs)
         else:
@@ -214,6 +226,18 @@ class Stream:
             self._failure = failure
             self.abort()
             self._wake.set()
+
+
+def cache_sources(config: Config, choices: Sequence[Choice]) -> dict[str, int | str] | None:
+    """SGLang's `cached_tokens_details`. None without a hit."""
+    hits = [choice.started for choice in choices if choice.started and choice.started.cached_tokens]
+    if not hits:
+        return None
+    host, storage = sum(hit.from_host for hit in hits), sum(hit.from_storage for hit in hits)
+    sources: dict[str, int | str] = {"device": sum(hit.cached_tokens for hit in hits) - host - storage, "host": host}
+    if config.hicache_storage_backend:
+        sources |= {"storage": storage, "storage_backend": config.hicache_storage_backend}
+    return sources
 
 
 def _overflow(streaming: bool) -> GenerationError:

@@ -1,26 +1,51 @@
-"""The ZMQ channel between the front end and a scheduler: typed msgpack over a Unix socket."""
+"""The ZMQ channel between a rank and the process that started it: typed msgpack over a Unix socket."""
 
 import asyncio
+import contextlib
+import os
 import shutil
 import tempfile
 from collections.abc import Callable
+from typing import TypeVar
 
 import msgspec
 import zmq
 
 from ledgerserve.protocol.messages import Command, Notice
 
+T = TypeVar("T")
+
 # A scheduler that outruns the front end must not keep the event loop from its other tasks.
 NOTICES_PER_TURN = 32
 _POLLIN = int(zmq.POLLIN)  # Arithmetic on the enum costs microseconds.
 
 
-class FrontEnd:
+class Offer(msgspec.Struct, tag=True):
+    """A rank's part in a start-up exchange."""
+
+    value: bytes
+
+
+class Gathered(msgspec.Struct, tag=True):
+    values: list[bytes]
+
+
+class Failed(msgspec.Struct, tag=True):
+    """A rank cannot go on, so neither can the server."""
+
+    message: str
+
+
+Upward = Notice | Offer | Failed
+Downward = list[Command] | Gathered
+
+
+class ParentEnd:
     """Lives on one event loop. Binds in a folder that only this user may enter."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._encoder, self._decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(Notice)
+        self._encoder, self._decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(Upward)
         self._folder: str | None = _private_folder()
         self.address = f"ipc://{self._folder}/channel"
         self._context = zmq.Context()
@@ -29,18 +54,20 @@ class FrontEnd:
         self._socket.setsockopt(zmq.SNDHWM, 0)
         self._socket.bind(self.address)
 
-    def send(self, commands: list[Command]) -> bool:
-        """False if the scheduler has gone."""
+    def send(self, message: Downward) -> bool:
+        """False if the rank has gone."""
+        if self._socket.closed:
+            return False
         try:
-            self._socket.send(self._encoder.encode(commands), zmq.NOBLOCK)
+            self._socket.send(self._encoder.encode(message), zmq.NOBLOCK)
         except zmq.Again:
             return False
         finally:
             self._loop.call_soon(self._drain)  # Sending may have consumed the edge of a notice.
         return True
 
-    def listen(self, receive: Callable[[Notice], None]) -> None:
-        """Calls `receive` on the event loop with each notice, in place of any earlier listener."""
+    def listen(self, receive: Callable[[Upward], object]) -> None:
+        """Calls `receive` on the event loop with each notice."""
         self._receive = receive
         self._loop.add_reader(self._socket.fileno(), self._drain)
         self._loop.call_soon(self._drain)
@@ -65,22 +92,56 @@ class FrontEnd:
             self._folder = None
 
 
-class SchedulerEnd:
+class Bell:
+    """Lets any thread wake one that polls `fd`."""
+
+    def __init__(self) -> None:
+        self.fd, self._ringer = os.pipe()
+        os.set_blocking(self.fd, False)
+        os.set_blocking(self._ringer, False)
+
+    def ring(self) -> None:
+        with contextlib.suppress(BlockingIOError):  # It is ringing already.
+            os.write(self._ringer, b"\0")
+
+    def silence(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.read(self.fd, 2**16)
+
+    def close(self) -> None:
+        os.close(self.fd)
+        os.close(self._ringer)
+
+
+class RankEnd:
+    """Any thread may call `wake`, which makes the `drain` that waits, or else the next one to wait, return."""
+
     def __init__(self, address: str) -> None:
         self._encoder, self._decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(list[Command])
         self._socket = zmq.Context.instance().socket(zmq.PAIR)
         self._socket.connect(address)
+        self._bell, self._poller = Bell(), zmq.Poller()
+        self.wake = self._bell.ring
+        for source in self._socket, self._bell.fd:
+            self._poller.register(source, zmq.POLLIN)
+
+    def gather(self, value: T, kind: type[T], /) -> list[T]:
+        """A `layout.Gather`. The front end has the deadline."""
+        self.send(Offer(self._encoder.encode(value)))
+        gathered = msgspec.msgpack.decode(self._socket.recv(), type=Gathered)
+        return [msgspec.msgpack.decode(one, type=kind) for one in gathered.values]
 
     def drain(self, timeout_s: float | None) -> list[Command]:
         """All commands that have arrived, after waiting up to `timeout_s` (None: for ever) for the first."""
         commands: list[Command] = []
         if timeout_s != 0:
-            self._socket.poll(None if timeout_s is None else round(timeout_s * 1000))
+            self._poller.poll(None if timeout_s is None else round(timeout_s * 1000))
+            self._bell.silence()
         while _readable(self._socket):
             commands += self._decoder.decode(self._socket.recv())
         return commands
 
-    def send(self, notice: Notice) -> None:
+    def send(self, notice: Upward) -> None:
         self._socket.send(self._encoder.encode(notice))
 
 

@@ -25,7 +25,7 @@ def engine(tiny_model):
 def assert_aborted(engine, steps_before):
     client = engine._frontend.client
     wait_until(lambda: not client.open_sequences)
-    assert client.report.books.pools["kv"].held == 0 and client.report.steps - steps_before < 4000
+    assert client.reports[0].books.pools["kv"].held == 0 and client.reports[0].steps - steps_before < 4000
 
 
 def test_the_api_is_small_and_importing_it_is_light():
@@ -64,7 +64,7 @@ def test_streams_threads_and_coroutines_agree(engine):
 
 
 def test_leaving_a_stream_or_cancelling_aborts(engine):
-    steps = engine._frontend.client.report.steps
+    steps = engine._frontend.client.reports[0].steps
     stream = engine.generate("Hello", LONG, stream=True)
     next(stream), stream.close()
     assert_aborted(engine, steps)
@@ -75,7 +75,7 @@ def test_leaving_a_stream_or_cancelling_aborts(engine):
             await asyncio.sleep(0)
         task.cancel()
 
-    steps = engine._frontend.client.report.steps
+    steps = engine._frontend.client.reports[0].steps
     asyncio.run(cancelled())
     assert_aborted(engine, steps)
 

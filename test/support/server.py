@@ -1,5 +1,6 @@
 """Real servers for tests: separate processes on a free loopback port."""
 
+import contextlib
 import json
 import re
 import subprocess
@@ -53,18 +54,24 @@ class Server:
     def log(self):
         return self._log_path.read_text(errors="replace")
 
-    def scheduler(self):
-        """The scheduler's process, or None before it has started."""
+    def rank(self, number):
+        """A rank's process, or None before it has started."""
         for child in psutil.Process(self.process.pid).children():
-            try:
-                if "ledgerserve.runtime.scheduler_main" in child.cmdline():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if "ledgerserve.runtime.rank_main" in (words := child.cmdline()) and words[-1] == str(number):
                     return child
-            except psutil.NoSuchProcess:
-                continue
         return None
 
+    def scheduler(self):
+        return self.rank(0)
+
+    def ledger(self):
+        return self.http.get("/ledger").json()["ranks"]
+
     def books(self):
-        return self.http.get("/ledger").json()["ranks"][0]
+        """Of the first DP rank, but `running` and `waiting` count those of all."""
+        ranks = self.ledger()
+        return ranks[0] | {state: sum(books[state] for books in ranks) for state in ("running", "waiting")}
 
     def wait_for(self, condition):
         """Gives the first books that meet the condition."""
@@ -88,10 +95,11 @@ class Server:
 
     def assert_balanced(self):
         """Waits for all work to end. Then nothing may be held or promised."""
-        books = self.wait_for(lambda books: books["running"] + books["waiting"] == 0)
-        for pool in books["pools"].values():
-            assert pool["held"] == pool["committed"] == 0, books
-            assert pool["free"] + pool["cached"] == pool["capacity"], books
+        self.wait_for(lambda books: books["running"] + books["waiting"] == 0)
+        for books in self.ledger():
+            for pool in books["pools"].values():
+                assert pool["held"] == pool["committed"] == 0, books
+                assert pool["free"] + pool["cached"] == pool["capacity"], books
 
     def stop(self):
         if self.http is not None:

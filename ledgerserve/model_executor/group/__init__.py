@@ -1,0 +1,1 @@
+"""Several ranks that hold one model and obey one scheduler."""

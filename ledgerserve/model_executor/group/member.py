@@ -1,0 +1,70 @@
+"""A rank that does as its group's leader says. The leader's own process has one too."""
+
+from collections import deque
+from typing import NoReturn
+
+from ledgerserve.model_executor.group.messages import (
+    CancelCopy,
+    Collect,
+    DoJob,
+    EmptyPass,
+    JobDone,
+    Message,
+    Sampled,
+    StartCopy,
+    Step,
+    Stepped,
+    Vacate,
+)
+from ledgerserve.model_executor.group.shard import ShardRunner
+from ledgerserve.protocol.copies import Copier, CopyDone
+from ledgerserve.protocol.layout import Layout, Place
+from ledgerserve.protocol.maintenance import Maintainer
+from ledgerserve.protocol.step import PendingStep
+from ledgerserve.transport.mesh import Mesh
+
+
+class Member:
+    """`copier` and `maintainer` are this rank's own, and are set before the first order that needs them."""
+
+    def __init__(self, layout: Layout, place: Place, shard: ShardRunner, mesh: Mesh[Message]) -> None:
+        self.layout, self.place, self.shard, self.mesh = layout, place, shard, mesh
+        self.copier: Copier | None = None
+        self.maintainer: Maintainer | None = None
+        self.in_flight: deque[PendingStep] = deque()
+        self._leader = [layout.group(place.dp_rank)[0].rank]
+
+    def follow(self) -> NoReturn:
+        while True:
+            order = self.mesh.receive()
+            answer = self.obey(order)
+            if isinstance(order, Step) and self.layout.stages > 1:
+                answer = self.obey(Collect())  # Asked for, it would queue behind the next step.
+            if answer is not None:
+                self.mesh.send(self._leader, answer)
+
+    def obey(self, order: Message) -> Stepped | JobDone | None:
+        match order:
+            case Step():
+                self.in_flight.append(self.shard.launch(order.plan))
+            case Collect():
+                return Stepped(self.place.rank, self.in_flight.popleft().wait())
+            case EmptyPass():
+                self.shard.empty_pass()
+            case Sampled():
+                self.shard.worker.append(order.slots, order.positions, order.tokens)
+            case Vacate():
+                self.shard.worker.vacate(order.slots)
+            case StartCopy() if self.copier:
+                self.copier.start(order.copy)
+            case CancelCopy() if self.copier:
+                self.copier.cancel(order.id)
+            case DoJob() if self.maintainer:
+                return JobDone(self.place.rank, self.maintainer.maintain(order.job))
+            case _:
+                raise AssertionError(f"rank {self.place.rank} cannot obey a {type(order).__name__}")
+        return None
+
+    def end_copy(self, done: CopyDone) -> None:
+        """For this rank's copier, on any thread."""
+        self.mesh.send(self._leader, done)

@@ -1,0 +1,69 @@
+"""Makes one answer of those of a group's ranks."""
+
+from msgspec.structs import replace
+
+from ledgerserve.protocol.copies import Copy, CopyDone
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.messages import WorkerInfo
+from ledgerserve.protocol.step import StepPlan, StepResult
+
+DISAGREEMENT = "The tensor-parallel ranks sampled different tokens. Check that their devices and libraries are alike."
+
+
+def merge_results(plan: StepPlan, results: list[StepResult], stage_size: int) -> StepResult:
+    """By rank. Each of the last stage samples for itself. A row fails if it failed anywhere, or if they differ."""
+    stages = [results[first : first + stage_size] for first in range(0, len(results), stage_size)]
+    main, *others = stages[-1]
+    failures = {row: message for result in reversed(results) for row, message in result.failures.items()}
+    for other in others:
+        for row, samples in enumerate(plan.samples):
+            if samples and _drawn(other, row) != _drawn(main, row):
+                failures.setdefault(row, DISAGREEMENT)
+    for row in failures:
+        for by_row in (main.logprobs, main.prompt_logprobs, main.verdicts):
+            by_row.pop(row, None)
+    return replace(main, failures=failures, seconds=sum(max(one.seconds for one in stage) for stage in stages))
+
+
+def _drawn(result: StepResult, row: int) -> list[int]:
+    return [result.tokens[row], *(result.verdicts[row].tokens if row in result.verdicts else ())]
+
+
+def merge_copies(copy: Copy, parts: list[CopyDone]) -> CopyDone:
+    """In the order in which they ended. A page is of use only if every rank has moved its part of it."""
+    if failed := [part for part in parts if part.error]:
+        return failed[0]  # The later ones were cancelled because of it.
+    if copy.states and len({part.pages for part in parts}) > 1:
+        return CopyDone(id=copy.id, kind=copy.kind, error="The ranks found states of different prefixes.")
+    return replace(
+        parts[0],
+        pages=min(part.pages for part in parts),
+        drafted=min(part.drafted for part in parts),
+        moved_bytes=sum(part.moved_bytes for part in parts),
+        seconds=max(part.seconds for part in parts),
+    )
+
+
+def merge_infos(parts: list[WorkerInfo]) -> WorkerInfo:
+    """Capacity is the least among the ranks that have the pool, and sizes are those of all ranks together."""
+    with_kv = [part for part in parts if part.kv_bytes_per_token] or parts
+    return replace(
+        with_kv[0],
+        deterministic=all(part.deterministic for part in parts),
+        weight_bytes=sum(part.weight_bytes for part in parts),
+        kv_bytes_per_token=sum(part.kv_bytes_per_token for part in parts),
+        kv_pages=min(part.kv_pages for part in with_kv),
+        state_bytes=sum(part.state_bytes for part in parts),
+        state_slots=min((part.state_slots for part in parts if part.state_slots), default=0),
+        warnings=list(dict.fromkeys(warning for part in parts for warning in part.warnings)),
+    )
+
+
+def check_alike(by_rank: list[tuple[str, str]]) -> None:
+    """Each is a rank's device and back end."""
+    for rank, (device, backend) in enumerate(by_rank):
+        if (device, backend) != by_rank[0]:
+            raise ConfigError(
+                f"Rank 0 has the {by_rank[0][1]} back end on {by_rank[0][0]}, and rank {rank} has {backend} on "
+                f"{device}. Install alike on all nodes, or give --device and --kernel-backend."
+            )

@@ -1,0 +1,65 @@
+"""What a group's leader and its other ranks say to each other."""
+
+import msgspec
+
+from ledgerserve.protocol.copies import Copy, CopyDone
+from ledgerserve.protocol.maintenance import Job, Outcome
+from ledgerserve.protocol.step import StepPlan, StepResult
+
+
+class Step(msgspec.Struct, tag=True):
+    plan: StepPlan
+
+
+class Collect(msgspec.Struct, tag=True):
+    """Asks for the result of the oldest step. The stages of a pipeline give theirs unasked."""
+
+
+class EmptyPass(msgspec.Struct, tag=True):
+    """Under DP attention: another group has a step, and needs this one's part of the MLPs."""
+
+
+class Sampled(msgspec.Struct, tag=True):
+    """From the end of a pipeline, for its first stage."""
+
+    slots: list[int]
+    positions: list[int]
+    tokens: list[int]
+
+
+class Vacate(msgspec.Struct, tag=True):
+    slots: list[int]
+
+
+class StartCopy(msgspec.Struct, tag=True):
+    copy: Copy
+
+
+class CancelCopy(msgspec.Struct, tag=True):
+    id: int
+
+
+class DoJob(msgspec.Struct, tag=True):
+    job: Job
+
+
+Order = Step | Collect | EmptyPass | Sampled | Vacate | StartCopy | CancelCopy | DoJob
+
+
+class Stepped(msgspec.Struct, tag=True):
+    rank: int
+    result: StepResult
+
+
+class JobDone(msgspec.Struct, tag=True):
+    rank: int
+    outcome: Outcome
+
+
+class PassWanted(msgspec.Struct, tag=True):
+    """Under DP attention, from one leader to the others. Passes are numbered from 1."""
+
+    number: int
+
+
+Message = Order | Stepped | JobDone | CopyDone | PassWanted

@@ -1,0 +1,126 @@
+"""Finds one rank's share of the machine and of the model, and loads it. All ranks do this in step."""
+
+import dataclasses
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from msgspec.structs import replace
+
+from ledgerserve.model_executor.backends.base import Backend
+from ledgerserve.model_executor.backends.choice import choose_backend
+from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
+from ledgerserve.model_executor.group.member import Member
+from ledgerserve.model_executor.group.merge import check_alike, merge_infos
+from ledgerserve.model_executor.group.messages import Message
+from ledgerserve.model_executor.group.network import Network
+from ledgerserve.model_executor.group.partition import LayerNeeds, plan_partition
+from ledgerserve.model_executor.group.seat import ALONE, Seat
+from ledgerserve.model_executor.group.shard import ShardRunner
+from ledgerserve.model_executor.host_memory import available_bytes
+from ledgerserve.model_executor.memory_plan import step_bytes
+from ledgerserve.model_executor.models.source import ModelSource
+from ledgerserve.model_executor.worker import Worker
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.layout import LOOPBACK, Gather, Layout, Place, given_partition
+from ledgerserve.protocol.messages import WorkerInfo
+from ledgerserve.protocol.model_parts import Shard, Split
+from ledgerserve.protocol.model_spec import ModelSpec
+from ledgerserve.transport.mesh import Mesh
+
+Load = Callable[[Config, ModelSpec, Seat], Worker]
+
+_PLANNED_SHARE = 0.9  # Of a stage's memory. The worker plans it exactly, once it has its layers.
+
+
+class Rank(NamedTuple):
+    worker: Worker
+    spec: ModelSpec  # With this rank's shard.
+    info: WorkerInfo  # Of its whole group.
+    member: Member | None  # Unless it holds a whole model.
+
+
+def start_rank(config: Config, spec: ModelSpec, folder: Path, rank: int, host: str, gather: Gather, load: Load) -> Rank:
+    """`host` is this node's address, as the other nodes know it."""
+    layout = Layout.of(config)
+    if layout.ranks == 1:
+        worker = load(config, spec, ALONE)
+        return Rank(worker, spec, worker.info, None)
+    place = layout.place(rank)
+    threads = config.cpu_threads or max(usable_cpus() * layout.nodes // layout.ranks, 1)
+    config = dataclasses.replace(config, base_gpu_id=config.base_gpu_id + place.local, cpu_threads=threads)
+    # Everybody reads the available memory before anybody takes some.
+    own_name, available = socket.gethostname(), available_bytes()
+    host_bytes = available // gather(own_name, str).count(own_name)
+    if layout.ranks == layout.replicas:
+        worker = load(config, spec, Seat(host_bytes))
+        return Rank(worker, spec, worker.info, None)
+    if len({other.node for other in layout.places if other.replica == place.replica}) == 1:
+        host = LOOPBACK
+    mlp, mixer = Split(place.tp_rank, layout.tp_size), Split(place.attention_rank, layout.attention_tp_size)
+    spec = replace(spec, shard=Shard(mlp=mlp, mixer=mixer))
+    network, counts = _connect(config, spec, folder, place, host, host_bytes, gather)
+    first = sum(counts[: place.stage])
+    if layout.stages > 1:
+        whole, spec = (
+            spec,
+            replace(spec, shard=replace(spec.shard, first_layer=first, end_layer=first + counts[place.stage])),
+        )
+        config = _for_stage(config, whole, spec)
+    shard = ShardRunner(spec, network, host_bytes, lambda seat: load(config, spec, seat))
+    mesh = Mesh[Message](host, Message)
+    mesh.addresses, infos = zip(*gather((mesh.address, shard.worker.info), tuple[str, WorkerInfo]), strict=True)
+    info = merge_infos([infos[other.rank] for other in layout.group(place.dp_rank)])
+    if layout.stages > 1:
+        info = replace(info, stage_layers=counts, steps_in_flight=layout.stages)
+    return Rank(shard.worker, spec, info, Member(layout, place, shard, mesh))
+
+
+def _connect(
+    config: Config, spec: ModelSpec, folder: Path, place: Place, host: str, host_bytes: int, gather: Gather
+) -> tuple[Network, list[int]]:
+    """Also gives the layers of each stage."""
+    layout, (backend, _) = Layout.of(config), choose_backend(config, spec)
+    kind = torch.device(backend.device).type
+    check_alike(gather((kind, backend.name), tuple[str, str]))
+    device = torch.device(kind, config.base_gpu_id if kind == "cuda" else 0)
+    network = Network(config, layout, place, host, device, gather)
+    if layout.stages == 1 or config.pp_layer_partition:
+        return network, given_partition(config) or [spec.layers]
+    offer = _room(config, spec, backend, host_bytes), _layer_needs(config, spec, folder, backend)
+    offers = gather(offer, tuple[int, list[LayerNeeds]])
+    replica = [other for other in layout.places if other.replica == place.replica]
+    rooms = [min(offers[one.rank][0] for one in replica if one.stage == stage) for stage in range(layout.stages)]
+    wanted = config.max_total_tokens or layout.stages * spec.context_length  # A sequence for each step in flight.
+    return network, plan_partition(offers[replica[0].rank][1], rooms, wanted, config.page_size)
+
+
+def _room(config: Config, spec: ModelSpec, backend: Backend[Any, Any], host_bytes: int) -> int:
+    """For weights and pools."""
+    available = backend.available_bytes() if backend.dedicated_memory else host_bytes
+    if config.mem_fraction_static is not None:
+        return int(config.mem_fraction_static * available)
+    return config.memory_budget or int(_PLANNED_SHARE * (available - step_bytes(config, spec)))
+
+
+def _layer_needs(config: Config, spec: ModelSpec, folder: Path, backend: Backend[Any, Any]) -> list[LayerNeeds]:
+    kv_bytes = backend.kv_bytes_per_token // max(spec.kv.layers, 1)
+    state_bytes = 4 * spec.state.slot_floats // spec.state.layers if spec.state else 0
+    needs = [
+        LayerNeeds(size, size + state_bytes, 0) if kind.recurrent else LayerNeeds(size, size, kv_bytes)
+        for size, kind in zip(ModelSource(config, spec, folder).layer_bytes(backend), spec.layer_kinds, strict=True)
+    ]
+    # A step reads all of the head, but only a few rows of the embedding.
+    needs[0] = needs[0]._replace(read=needs[0].read - backend.matrix_bytes(spec.vocab_size, spec.hidden_size))
+    return needs
+
+
+def _for_stage(config: Config, whole: ModelSpec, own: ModelSpec) -> Config:
+    """A stage of a hybrid model may lack one of the pools, and a worker refuses flags for a pool that it lacks."""
+    if whole.kv.layers and not own.kv.layers:
+        return dataclasses.replace(config, max_total_tokens=None, mamba_full_memory_ratio=None)
+    if whole.state and not own.state:
+        return dataclasses.replace(config, max_mamba_cache_size=None, mamba_full_memory_ratio=None)
+    return config

@@ -1,0 +1,143 @@
+"""All the ranks of one server, as node 0 sees them."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Self
+
+from msgspec.structs import replace
+
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.errors import ConfigError, LedgerserveError, UnavailableError
+from ledgerserve.protocol.layout import LOOPBACK, Layout
+from ledgerserve.protocol.messages import Command, Loading, Ready, Refused, Report
+from ledgerserve.runtime.agreement import facts
+from ledgerserve.runtime.launch import Launch
+from ledgerserve.runtime.meeting import await_nodes
+from ledgerserve.runtime.rank_process import start_ranks
+from ledgerserve.transport.channel import Downward, Failed, Gathered, Offer, Upward
+from ledgerserve.transport.node_link import Bye, Down, NodeLink, Up, Welcome
+
+MIN_LOAD_TIMEOUT_S = 300.0
+
+
+class Fleet:
+    """Make it on a thread that lives as long as it should: Linux ties a child to the thread that started it."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._layout = config, Layout.of(config)
+        self._leaders = [place.rank for place in self._layout.places if place.leads]
+        self._hosts = [LOOPBACK] * config.nnodes
+        self._links: list[NodeLink] = []
+        self._starting: asyncio.Queue[tuple[int, Upward]] = asyncio.Queue()
+        self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._receive: Callable[[Report], None] | None = None
+        with ExitStack() as stack:
+            self._processes = start_ranks(self._layout, 0, stack)
+            self._stack = stack.pop_all()
+        self._senders: dict[int, Callable[[Downward], bool]] = {}
+        for rank, process in self._processes.items():
+            process.listen(self._hear)
+            self._senders[rank] = process.send
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        failure = self._failure.result() if self._failure.done() else None
+        if isinstance(error, Exception):
+            failure = str(error) if isinstance(error, LedgerserveError) else "Node 0 has failed. Its log has the cause."
+        for link in self._links:
+            link.send(Bye(failure, isinstance(error, ConfigError)))
+            link.close()
+        self._stack.close()
+
+    @property
+    def hosts(self) -> list[str]:
+        """Where each DP rank's scheduler is."""
+        return [self._hosts[self._layout.place(rank).node] for rank in self._leaders]
+
+    async def load(self, launch: Launch, progress: Callable[[Loading], None]) -> list[Ready]:
+        """Gives what each DP rank is ready with."""
+        if self._layout.nodes > 1:
+            await self._meet(launch)
+        for process in self._processes.values():
+            process.launch(replace(launch, host=self._hosts[0]))
+        loading: dict[int, Loading] = {}
+        offers: dict[int, bytes] = {}
+        ready: dict[int, Ready] = {}
+        while len(ready) < len(self._leaders):
+            rank, notice = await self._next_notice()
+            match notice:
+                case Loading():
+                    loading[rank] = notice
+                    parts = loading.values()
+                    progress(Loading(sum(part.done_bytes for part in parts), sum(part.total_bytes for part in parts)))
+                case Offer():
+                    offers[rank] = notice.value
+                    if len(offers) == self._layout.ranks:
+                        gathered = Gathered([offers.pop(rank) for rank in range(self._layout.ranks)])
+                        for send in self._senders.values():
+                            send(gathered)
+                case Ready():
+                    ready[rank] = notice
+                case Refused():
+                    where = f"{self._layout.describe(rank)} cannot start. " * (self._layout.ranks > 1)
+                    raise ConfigError(where + notice.message)
+                case Failed():
+                    raise UnavailableError(notice.message)
+        return [ready[rank] for rank in self._leaders]
+
+    def send(self, dp_rank: int, commands: list[Command]) -> bool:
+        return self._senders[self._leaders[dp_rank]](commands)
+
+    def listen(self, receive: Callable[[Report], None], on_failure: Callable[[str], None]) -> None:
+        self._receive = receive
+        self._failure.add_done_callback(lambda failure: on_failure(failure.result()))
+
+    def fail(self, reason: str) -> None:
+        if not self._failure.done():
+            self._failure.set_result(reason)
+            self._starting.put_nowait((0, Failed(reason)))
+
+    async def _next_notice(self) -> tuple[int, Upward]:
+        timeout_s = max(self._config.watchdog_timeout, MIN_LOAD_TIMEOUT_S)
+        try:
+            return await asyncio.wait_for(self._starting.get(), timeout_s)
+        except TimeoutError:
+            stalled = f"Loading made no progress for {timeout_s:g} s. If the disk is slow, raise --watchdog-timeout."
+            raise UnavailableError(stalled) from None
+
+    def _hear(self, rank: int, notice: Upward) -> None:
+        if isinstance(notice, Report):
+            if self._receive is not None:  # Before that, a scheduler that was woken has nothing to tell.
+                self._receive(notice)
+        elif isinstance(notice, Failed):
+            self.fail(notice.message)
+        else:
+            self._starting.put_nowait((rank, notice))
+
+    async def _meet(self, launch: Launch) -> None:
+        own_facts = await asyncio.to_thread(facts, replace(launch, config=self._config))
+        nodes = await await_nodes(self._config, own_facts, self._links)
+        self._hosts = [nodes[1].own_host, *(nodes[node].peer_host for node in sorted(nodes))]
+        for place in self._layout.places:
+            if place.node:
+                self._senders[place.rank] = partial(_send_down, nodes[place.node], place.rank)
+        for link in nodes.values():
+            link.send(Welcome({"disaggregation_bootstrap_port": launch.config.disaggregation_bootstrap_port}))
+            self._stack.callback(asyncio.create_task(self._hear_node(link)).cancel)
+
+    async def _hear_node(self, link: NodeLink) -> None:
+        try:
+            while True:
+                message = await link.receive()
+                assert isinstance(message, Up), f"a node sent a {type(message).__name__}"
+                self._hear(message.rank, message.notice)
+        except UnavailableError as error:
+            self.fail(str(error))
+
+
+def _send_down(link: NodeLink, rank: int, message: Downward) -> bool:
+    return link.send(Down(rank, message))

@@ -1,0 +1,38 @@
+"""What a rank is started with, and how a node comes by it."""
+
+import asyncio
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.layout import LOOPBACK, check_model
+from ledgerserve.protocol.model_spec import ModelSpec, read_model_spec
+from ledgerserve.runtime.model_files import fetch_description, fetch_draft, fetch_weights
+
+
+class Launch(msgspec.Struct, frozen=True):
+    """One line of JSON on standard input. It holds keys, which `ps` would show if they were arguments."""
+
+    config: Config
+    spec: ModelSpec
+    model_folder: str
+    tokenizer_folder: str
+    draft_folder: str | None = None
+    host: str = LOOPBACK  # This node's address, as the other nodes know it.
+
+
+async def describe_model(config: Config) -> Launch:
+    """Refuses a model that cannot run, before any weights are fetched."""
+    model_folder, tokenizer_folder = await asyncio.to_thread(fetch_description, config)
+    spec = read_model_spec(model_folder, config)
+    check_model(config, spec)
+    return Launch(config, spec, str(model_folder), str(tokenizer_folder))
+
+
+async def complete_model(launch: Launch) -> Launch:
+    config = launch.config
+    draft_folder = await asyncio.to_thread(fetch_draft, config)
+    await asyncio.to_thread(fetch_weights, config, config.model_path, Path(launch.model_folder))
+    return replace(launch, draft_folder=None if draft_folder is None else str(draft_folder))

@@ -1,0 +1,78 @@
+"""How the nodes find each other at --dist-init-addr."""
+
+import asyncio
+import contextlib
+import logging
+
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.errors import ConfigError, UnavailableError
+from ledgerserve.protocol.layout import meeting_address
+from ledgerserve.runtime.agreement import differences
+from ledgerserve.transport.node_link import MAX_GREETING_BYTES, Hello, NodeLink
+
+logger = logging.getLogger(__name__)
+
+RETRY_S = 0.2
+
+
+async def await_nodes(config: Config, facts: dict[str, str], links: list[NodeLink]) -> dict[int, NodeLink]:
+    """On node 0. Every node that greets us goes into `links`, so that the caller can tell it of a failure."""
+    greetings: asyncio.Queue[tuple[Hello, NodeLink]] = asyncio.Queue()
+
+    async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        link = NodeLink(reader, writer, config.dist_timeout)
+        with contextlib.suppress(UnavailableError):  # A port scan or a health check is no reason to give up.
+            if isinstance(hello := await link.receive(MAX_GREETING_BYTES), Hello):
+                links.append(link)
+                greetings.put_nowait((hello, link))
+                return
+        link.close()
+
+    try:
+        server = await asyncio.start_server(greet, *meeting_address(config))
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(
+            f"Node 0 cannot listen on --dist-init-addr {config.dist_init_addr}: {error}. Give an address of its own."
+        ) from error
+    logger.info("Waiting for the other nodes at %s", config.dist_init_addr)
+    nodes: dict[int, NodeLink] = {}
+    with contextlib.closing(server), contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(config.dist_timeout):
+            while len(nodes) < config.nnodes - 1:
+                _admit(config, facts, nodes, *await greetings.get())
+    if missing := [str(node) for node in range(1, config.nnodes) if node not in nodes]:
+        raise UnavailableError(
+            f"Node {', '.join(missing)} did not come to {config.dist_init_addr} within --dist-timeout "
+            f"{config.dist_timeout:g}. Start it, and check that it can reach this address."
+        )
+    return nodes
+
+
+def _admit(config: Config, facts: dict[str, str], nodes: dict[int, NodeLink], hello: Hello, link: NodeLink) -> None:
+    if difference := differences(facts, hello.facts, hello.node):
+        raise ConfigError(difference)
+    if hello.node in nodes or not 0 < hello.node < config.nnodes:
+        raise ConfigError(f"Two nodes have --node-rank {hello.node}. Number them from 0 to {config.nnodes - 1}.")
+    link.peer = f"Node {hello.node} ({link.peer_host})"
+    nodes[hello.node] = link
+
+
+async def join_node_0(config: Config, facts: dict[str, str]) -> NodeLink:
+    logger.info("Joining node 0 at %s", config.dist_init_addr)
+    cause = "no answer"
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(config.dist_timeout):
+            while True:
+                try:
+                    link = NodeLink(*await asyncio.open_connection(*meeting_address(config)), config.dist_timeout)
+                except (OSError, UnicodeError) as error:
+                    cause = str(error)
+                    await asyncio.sleep(RETRY_S)
+                    continue
+                link.peer = f"Node 0 ({link.peer_host})"
+                link.send(Hello(config.node_rank, facts))
+                return link
+    raise UnavailableError(
+        f"Node 0 could not be reached at {config.dist_init_addr} within --dist-timeout {config.dist_timeout:g}: "
+        f"{cause}. Start it, and check --dist-init-addr."
+    )

@@ -1,0 +1,101 @@
+"""Wires one rank: its worker, its group and, if it leads that, the scheduler and the publisher of its KV events."""
+
+import gc
+import time
+from pathlib import Path
+from typing import NoReturn
+
+from ledgerserve.model_executor.group.leader import Leader
+from ledgerserve.model_executor.group.seat import Seat
+from ledgerserve.model_executor.group.start import Rank, start_rank
+from ledgerserve.model_executor.worker import Worker
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.copies import Copier
+from ledgerserve.protocol.layout import Layout
+from ledgerserve.protocol.maintenance import Maintainer
+from ledgerserve.protocol.messages import Loading, Ready
+from ledgerserve.protocol.model_spec import ModelSpec
+from ledgerserve.protocol.step import Executor
+from ledgerserve.protocol.tier_rules import uses_copies
+from ledgerserve.runtime.launch import Launch
+from ledgerserve.runtime.mailbox import ChannelMailbox
+from ledgerserve.scheduler.loop import Mailbox, StepLoop
+from ledgerserve.scheduler.pacing import measure_step_cost
+from ledgerserve.scheduler.scheduler import Scheduler
+from ledgerserve.transport.channel import RankEnd
+from ledgerserve.transport.kv_events import Publisher
+
+
+def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
+    config, place = launch.config, Layout.of(launch.config).place(number)
+    # Before the model loads, so that a busy port costs no wait, and subscribers have time to connect.
+    publisher = Publisher(config.kv_events, place.dp_rank) if config.kv_events and place.leads else None
+    rank = _load(launch, number, channel)
+    folder, pools = Path(launch.model_folder), (rank.info.kv_pages, rank.info.state_slots)
+    mailbox: Mailbox
+    mailbox = inbox = ChannelMailbox(channel, rank.worker.grammars.compile, publisher)
+    tiers = None
+    if uses_copies(config):
+        from ledgerserve.runtime.tiers import RankTiers  # Its imports would slow every other start.
+
+        report = rank.member.end_copy if rank.member else inbox.post
+        tiers = RankTiers(config, rank.worker, rank.spec, folder, place, *pools, channel.gather, report)
+        rank.info.warnings += tiers.warnings
+    executor: Executor = rank.worker
+    copier: Copier | None = tiers
+    maintainer: Maintainer | None = None
+    leader = None
+    gc.freeze()  # A full collection would otherwise walk all of torch's objects in the middle of a step.
+    if member := rank.member:
+        member.copier, member.maintainer = copier, maintainer
+        if not place.leads:
+            member.follow()
+        executor = copier = maintainer = leader = Leader(member, config.dist_timeout, inbox.post, channel.wake)
+    if tiers:
+        mailbox = tiers.mailbox(inbox, channel.wake)
+    host_pools = (tiers.host_pages, tiers.host_states) if tiers else (0, 0)
+    scheduler = _scheduler(config, rank, executor, place.dp_rank, *host_pools)
+    depth = rank.info.steps_in_flight
+    loop = StepLoop(scheduler, executor, mailbox, time.monotonic, depth, copier=copier, maintainer=maintainer)
+    if publisher:
+        publisher.publish(scheduler.report().kv_events)
+    channel.send(Ready(rank.info, scheduler.books()))
+    while True:
+        loop.turn()
+        if leader:
+            leader.tend(idle=loop.idle)
+
+
+def _load(launch: Launch, number: int, channel: RankEnd) -> Rank:
+    folder, draft_folder = Path(launch.model_folder), Path(launch.draft_folder) if launch.draft_folder else None
+
+    def progress(done_bytes: int, total_bytes: int) -> None:
+        channel.send(Loading(done_bytes, total_bytes))
+
+    def load(config: Config, spec: ModelSpec, seat: Seat) -> Worker:
+        return Worker(
+            config, spec, folder, Path(launch.tokenizer_folder), progress, seat=seat, draft_folder=draft_folder
+        )
+
+    return start_rank(launch.config, launch.spec, folder, number, launch.host, channel.gather, load)
+
+
+def _scheduler(
+    config: Config, rank: Rank, executor: Executor, dp_rank: int, host_pages: int, host_states: int
+) -> Scheduler:
+    info, context, cost = rank.info, rank.spec.context_length, None
+    if config.target_itl_ms is not None:
+        max_tokens = min(context, info.kv_pages * config.page_size)
+        cost = measure_step_cost(
+            executor, max_tokens=max_tokens, chunk_tokens=config.chunk_tokens(context), page_size=config.page_size
+        )
+    return Scheduler(
+        config,
+        info.kv_pages,
+        context,
+        cost,
+        state_slots=info.state_slots,
+        host_pages=host_pages,
+        host_states=host_states,
+        dp_rank=dp_rank,
+    )

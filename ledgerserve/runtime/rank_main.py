@@ -1,0 +1,70 @@
+"""One rank's process. It loads its share of the model, then schedules or obeys until it is killed."""
+
+import ctypes
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+
+import msgspec
+
+from ledgerserve.protocol.errors import ConfigError, UnavailableError
+from ledgerserve.protocol.layout import Layout
+from ledgerserve.protocol.messages import Loading, Refused
+from ledgerserve.transport.channel import Failed, RankEnd
+
+_PR_SET_PDEATHSIG = 1
+# A rank that loses touch with another holds its complaint back, so that the other's death is named as the cause.
+COMPLAINT_DELAY_S = 1.0
+
+
+def main(address: str, rank: int) -> None:
+    launches = _live_with_parent()
+    threading.excepthook = _die_of
+    channel = RankEnd(address)
+    channel.send(Loading(0, 0))
+    # Imported before the launch is read, so that torch loads while the parent fetches the model.
+    from ledgerserve.runtime.launch import Launch
+    from ledgerserve.runtime.rank import run_rank
+
+    launch = msgspec.json.decode(launches.get(), type=Launch)
+    try:
+        run_rank(launch, rank, channel)
+    except ConfigError as error:
+        channel.send(Refused(str(error)))
+    except UnavailableError as error:
+        time.sleep(COMPLAINT_DELAY_S)
+        channel.send(Failed(f"{Layout.of(launch.config).describe(rank)} cannot go on. {error}"))
+    threading.Event().wait()  # Exiting could overtake the message. The parent ends this process.
+
+
+def _live_with_parent() -> "queue.SimpleQueue[bytes]":
+    """Makes this process end when its parent does, however that happens. Gives the lines of standard input."""
+    # A terminal or a service manager signals the whole group, but the parent drains first, and needs us for that.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Works even if this process is frozen.
+    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def read_until_parent_ends() -> None:
+        with open(0, "rb", closefd=False) as stdin:
+            for line in stdin:
+                lines.put(line)
+        os._exit(1)
+
+    threading.Thread(target=read_until_parent_ends, daemon=True).start()
+    return lines
+
+
+def _die_of(failure: threading.ExceptHookArgs) -> None:
+    """A rank that has lost a thread would look healthy, and would not be."""
+    traceback.print_exception(failure.exc_value)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))

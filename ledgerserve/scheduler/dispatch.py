@@ -1,0 +1,115 @@
+"""`--load-balance-method`: which DP rank gets a sequence. The front end and the simulator run the same policy."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.messages import Event, Finished, Token, Work
+
+BLOCK_TOKENS = 64  # A shorter prefix is not worth following.
+# Cache-aware dispatch weighs everything in prompt tokens that wait for prefill. A cached token counts for several,
+# since computing it again also delays what comes later, and takes room in a second cache.
+CACHED_TOKEN_WEIGHT = 8
+OPEN_SEQUENCE_WEIGHT = 256
+
+
+def resolve_method(config: Config) -> str:
+    if config.load_balance_method != "auto":
+        return config.load_balance_method
+    if config.disaggregation_mode == "prefill":
+        return "follow_bootstrap_room"
+    return "cache_aware" if config.uses_radix_cache else "total_tokens"
+
+
+class _Prefixes:
+    """A guess at one rank's cache: the prompts that were sent to it last, computed yet or not."""
+
+    def __init__(self) -> None:
+        self.blocks: OrderedDict[int, None] = OrderedDict()
+
+    def match(self, keys: list[int]) -> int:
+        return BLOCK_TOKENS * sum(1 for _ in itertools.takewhile(self.blocks.__contains__, keys))
+
+    def add(self, keys: list[int], capacity_tokens: int) -> None:
+        for key in reversed(keys):  # A prompt's end is forgotten first, as in the cache.
+            self.blocks[key] = None
+            self.blocks.move_to_end(key)
+        while len(self.blocks) * BLOCK_TOKENS > capacity_tokens:
+            self.blocks.popitem(last=False)
+
+
+@dataclass(slots=True)
+class _Load:
+    sequences: int = 0
+    tokens: int = 0  # Of their prompts and their output so far.
+    backlog: int = 0  # Uncached prompt tokens of those that have no output yet.
+
+    def add(self, other: "_Load", sign: int) -> None:
+        self.sequences += sign * other.sequences
+        self.tokens += sign * other.tokens
+        self.backlog += sign * other.backlog
+
+
+class Dispatcher:
+    """Counts what it has sent, and not what ranks report, which would be a step late for a burst."""
+
+    def __init__(self, config: Config, ranks: int) -> None:
+        self._method = resolve_method(config)
+        self._loads = [_Load() for _ in range(ranks)]
+        self._prefixes = [_Prefixes() for _ in range(ranks)]
+        self._open: dict[int, _Load] = {}
+        self._next = 0  # Ties go round.
+
+    def place(self, id: int, work: Work, cache_tokens: Sequence[int]) -> int:
+        """`cache_tokens` is how much each rank can cache."""
+        keys = _block_keys(work) if self._method == "cache_aware" else []
+        cached = [prefixes.match(keys) for prefixes in self._prefixes]
+        rank = self._choose(work, cached) if work.dp_rank is None else work.dp_rank
+        self._prefixes[rank].add(keys, cache_tokens[rank])
+        self._open[id] = own = _Load(1, len(work.tokens), len(work.tokens) - cached[rank])
+        self._loads[rank].add(own, 1)
+        return rank
+
+    def hear(self, rank: int, events: Iterable[Event]) -> None:
+        load = self._loads[rank]
+        for event in events:
+            if isinstance(event, Token):
+                own = self._open[event.id]
+                load.backlog -= own.backlog
+                load.tokens += 1
+                own.backlog, own.tokens = 0, own.tokens + 1
+            elif isinstance(event, Finished):
+                load.add(self._open.pop(event.id), -1)
+
+    def forget(self, rank: int) -> None:
+        """Its cache has been emptied."""
+        self._prefixes[rank].blocks.clear()
+
+    def _choose(self, work: Work, cached: list[int]) -> int:
+        ranks = len(self._loads)
+        if self._method == "follow_bootstrap_room" and work.handoff is not None:
+            return work.handoff.room % ranks
+        in_turn = [(self._next + offset) % ranks for offset in range(ranks)]
+        chosen = min(in_turn, key=lambda rank: self._cost(self._loads[rank], cached[rank]))
+        self._next = chosen + 1
+        return chosen
+
+    def _cost(self, load: _Load, cached: int) -> int:
+        match self._method:
+            case "cache_aware":
+                return load.backlog + OPEN_SEQUENCE_WEIGHT * load.sequences - CACHED_TOKEN_WEIGHT * cached
+            case "total_requests":
+                return load.sequences
+            case "total_tokens":
+                return load.tokens
+        return 0
+
+
+def _block_keys(work: Work) -> list[int]:
+    """Each stands for the prompt up to the end of one whole block."""
+    keys, key = [], hash(work.cache_salt) if work.cache_salt else 0
+    for block in zip(*[iter(work.tokens)] * BLOCK_TOKENS, strict=False):
+        keys.append(key := hash((key, block)))
+    return keys

@@ -1,0 +1,45 @@
+"""Typed messages between ranks. Unlike a collective, waiting for one has no deadline and takes no CPU."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import zmq
+
+M = TypeVar("M")
+
+
+class Mesh(Generic[M]):
+    """What one rank sends to another arrives in order. Any thread may send, and one may receive."""
+
+    def __init__(self, host: str, kind: Any) -> None:
+        self._decoder: msgspec.msgpack.Decoder[M] = msgspec.msgpack.Decoder(kind)
+        self._context, self._ipv6 = zmq.Context.instance(), ":" in host
+        self._inbox = self._socket(zmq.PULL)
+        self._inbox.bind(f"tcp://[{host}]:*" if self._ipv6 else f"tcp://{host}:*")
+        self.address = self._inbox.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.addresses: Sequence[str] = ()  # By rank. To be set before the first `send`.
+        self._outboxes: dict[int, zmq.Socket[bytes]] = {}
+        self._sending = threading.Lock()
+
+    def send(self, ranks: Iterable[int], message: M) -> None:
+        data = msgspec.msgpack.encode(message)
+        with self._sending:
+            for rank in ranks:
+                if rank not in self._outboxes:
+                    self._outboxes[rank] = self._socket(zmq.PUSH)
+                    self._outboxes[rank].connect(self.addresses[rank])
+                self._outboxes[rank].send(data)
+
+    def receive(self) -> M:
+        return self._decoder.decode(self._inbox.recv())
+
+    def _socket(self, kind: int) -> "zmq.Socket[bytes]":
+        socket: zmq.Socket[bytes] = self._context.socket(kind)
+        socket.setsockopt(zmq.IPV6, self._ipv6)
+        # Sending never blocks. The steps and copies in flight bound what can pile up.
+        socket.setsockopt(zmq.SNDHWM, 0)
+        socket.setsockopt(zmq.TCP_KEEPALIVE, 1)  # A firewall would forget an idle connection.
+        socket.setsockopt(zmq.TCP_KEEPALIVE_IDLE, 60)
+        return socket
