@@ -1,7 +1,7 @@
 """Paged attention on the cpu back end, for each instruction set and type of KV. The pool begins full of NaN."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -82,6 +82,7 @@ def test_matches_reference_with_the_same_bits_however_it_is_cut(isa, kv, case):
     expected = torch.cat(run_sequences(case.compile(case.reference()), sequences, table, [300]))
     assert_near(ours, expected, KV_ERRORS[kv])
     assert (ours - expected).norm() < expected.norm() * KV_ERRORS[kv] / 10
+    case = replace(case, page_size=3 if case.page_size == 16 else 16)
     run = case.compile(case.backend(isa, kv, threads=3))
     assert_same_bits(torch.cat(run_sequences(run, sequences, case.page_table(3, 1), [1, 1, 2, 5, 17, 70])), ours)
 
@@ -129,6 +130,10 @@ def test_pages_can_be_copied_to_other_places_of_another_pool(kv):
         theirs[there[0, :3].tolist()] = ours[here[0, :3].tolist()]
     assert sum(pool.numel() for pool in source.kv_pools()) == POOL_TOKENS * source.kv_bytes_per_token
     assert_same_bits(run_sequences(case.compile(target), [x], there, [100], starts=[96])[0], expected[96:])
+
+
+def test_stored_kv_is_keyed_by_instruction_set_and_not_by_threads():
+    assert len({cpu(isa, threads).numerics for isa in ISAS for threads in (1, 2)}) == len(ISAS)
 
 
 def test_refusals():

@@ -39,4 +39,4 @@ class KvPool:
                 f"{self._page_size} to another tier or server. Give a multiple of {STRIP}."
             )
         page_bytes = self._page_size * self._head_bytes
-        return [torch.from_numpy(layer).unflatten(1, (-1, page_bytes)).transpose(0, 1) for layer in self.layers]
+        return [torch.from_numpy(layer).view(len(layer), -1, page_bytes).transpose(0, 1) for layer in self.layers]
