@@ -115,18 +115,6 @@ class SchedulerClient:
         return min(report.books.pools["kv"].capacity for report in self.reports)
 
     @property
-    def report(self) -> Report:
-        return self.reports[0]
-
-    @property
-    def throughput(self) -> float:
-        return self.metrics.throughput()
-
-    @property
-    def hit_rate(self) -> float:
-        return self.metrics.hit_rate()
-
-    @property
     def open_sequences(self) -> int:
         return len(self._open)
 

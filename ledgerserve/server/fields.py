@@ -90,12 +90,6 @@ def cache_namespace(cache_salt: str | None, extra_key: str | None) -> str | None
     return f"{cache_salt or ''}\0{extra_key}\0{len(extra_key)}" if extra_key else cache_salt
 
 
-def check_dp_rank(**ranks: int | None) -> None:
-    for name, rank in ranks.items():
-        if rank:
-            raise RequestError(f"`{name}` is {rank}, but this server has only rank 0.", name)
-
-
 def pinned_rank(routed_dp_rank: int | None, data_parallel_rank: int | None) -> tuple[int | None, dict[str, str]]:
     """`Generation.dp_rank`, and its name. The second field is the older spelling of the first."""
     if routed_dp_rank is None:

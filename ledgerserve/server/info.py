@@ -9,11 +9,15 @@ import msgspec
 from fastapi import APIRouter, Query, Response
 
 from ledgerserve.protocol.errors import RequestError
+from ledgerserve.protocol.layout import Layout, balance_method
+from ledgerserve.protocol.messages import Report
 from ledgerserve.protocol.version import VERSION
 from ledgerserve.server.chat_template import ChatTemplate
-from ledgerserve.server.fields import WEIGHT_VERSION, check_dp_rank
+from ledgerserve.server.fields import WEIGHT_VERSION
 from ledgerserve.server.frontend import Frontend
+from ledgerserve.server.gauges import accept_length, usage
 from ledgerserve.server.wire import json_response
+from ledgerserve.transport.kv_events import discovery
 
 Json = dict[str, Any]
 
@@ -51,22 +55,24 @@ def info_router(frontend: Frontend, template: ChatTemplate) -> APIRouter:
 
     @router.get("/v1/loads")
     async def loads(
-        dp_rank: Annotated[int, Query(ge=0)] = 0, include: str = "all", format: Literal["json"] = "json"
+        dp_rank: Annotated[int | None, Query(ge=0)] = None, include: str = "all", format: Literal["json"] = "json"
     ) -> Response:
-        check_dp_rank(dp_rank=dp_rank)
+        reports = [report for report in frontend.client.reports if dp_rank in (None, report.books.dp_rank)]
+        if not reports:
+            raise RequestError(
+                f"`dp_rank` must be below {len(frontend.client.reports)}, this server's ranks.", "dp_rank"
+            )
         sections = {section.strip() for section in include.split(",")} - {""}
         if not sections.issubset(_LOAD_SECTIONS):
             raise RequestError(f"`include` is a comma-separated list of {', '.join(_LOAD_SECTIONS)}.", "include")
         head = {"timestamp": datetime.now(UTC).isoformat(), "version": VERSION}
-        device = {"accelerator": frontend.client.worker.device, "num_accelerators": 1}
-        return json_response(head | device | {"loads": [_load(frontend, sections or {"all"})]})
+        device = {"accelerator": frontend.client.worker.device, "num_accelerators": Layout.of(frontend.config).ranks}
+        sections = set(_LOAD_SECTIONS) if not sections or "all" in sections else sections
+        return json_response(head | device | {"loads": [_load(frontend, report, sections) for report in reports]})
 
     @router.get("/get_load")
     async def get_load() -> Response:
-        load = _load(frontend, set())
-        running, waiting = load["num_running_reqs"], load["num_waiting_reqs"]
-        counts = {"num_reqs": running + waiting, "num_waiting_reqs": waiting, "num_tokens": load["num_total_tokens"]}
-        return json_response([{"dp_rank": load["dp_rank"], **counts}])
+        return json_response([_short_load(report) for report in frontend.client.reports])
 
     return router
 
@@ -93,7 +99,7 @@ def _model_info(frontend: Frontend) -> Json:
         "preferred_sampling_params": msgspec.to_builtins(frontend.sampling_defaults) or None,
         "weight_version": WEIGHT_VERSION,
         "load_format": config.load_format,
-        "disaggregation_mode": "null",
+        "disaggregation_mode": config.disaggregation_mode,
         "has_image_understanding": False,
         "has_audio_understanding": False,
         "model_type": spec.model_type,
@@ -102,7 +108,7 @@ def _model_info(frontend: Frontend) -> Json:
 
 
 def _settings(frontend: Frontend) -> Json:
-    config, worker = frontend.config, frontend.client.worker
+    config, worker, layout = frontend.config, frontend.client.worker, Layout.of(frontend.config)
     return {
         **dataclasses.asdict(config),
         **dict.fromkeys(_SECRETS),
@@ -118,10 +124,15 @@ def _settings(frontend: Frontend) -> Json:
         "kernel_backend": worker.kernel_backend,
         "kernel_detail": worker.kernel_detail,
         "deterministic": worker.deterministic,
-        "tp_size": 1,
-        "pp_size": 1,
-        "dp_size": 1,
-        "disaggregation_mode": "null",
+        "attention_backend": worker.attention_backend,
+        "disable_overlap_schedule": worker.steps_in_flight == 1,
+        "max_mamba_cache_size": frontend.client.reports[0].books.pools["state"].capacity
+        if worker.state_bytes
+        else None,
+        "dp_size": layout.dp_ranks,  # Routers make one worker of each, so attention groups count.
+        "attn_dp_size": layout.attention_groups,
+        "pp_layer_partition": ",".join(map(str, worker.stage_layers)) or None,
+        "load_balance_method": balance_method(config),
         "is_embedding": False,
         "weight_version": WEIGHT_VERSION,
     }
@@ -129,46 +140,70 @@ def _settings(frontend: Frontend) -> Json:
 
 def _server_info(frontend: Frontend, settings: Json) -> Json:
     client = frontend.client
-    rank = {
-        "last_gen_throughput": client.throughput,
-        "effective_max_running_requests_per_dp": frontend.config.max_running_requests,
-        "memory_usage": {
-            "weight": client.worker.weight_bytes / _GIB,
-            "kvcache": client.worker.kv_bytes_per_token * client.capacity_tokens / _GIB,
-            "token_capacity": client.capacity_tokens,
-        },
-    }
     return settings | {
         "status": "ready",
         "version": VERSION,
         "max_total_num_tokens": client.capacity_tokens,
         "max_req_input_len": frontend.preparer.max_tokens - 1,
-        "kv_events": None,
-        "internal_states": [settings | rank],
+        "kv_events": discovery(frontend.config, len(client.reports), client.hosts),
+        "internal_states": [settings | _rank_state(frontend, report) for report in client.reports],
     }
 
 
-def _load(frontend: Frontend, sections: set[str]) -> Json:
-    client, books = frontend.client, frontend.client.report.books
-    pool = books.pools["kv"]
-    load = {
+def _rank_state(frontend: Frontend, report: Report) -> Json:
+    memory = _memory(frontend, report)
+    state = {
+        "last_gen_throughput": frontend.client.metrics.throughput(report.books.dp_rank),
+        "effective_max_running_requests_per_dp": frontend.config.max_running_requests,
+        "memory_usage": {
+            "weight": memory["weight_gb"],
+            "kvcache": memory["kv_cache_gb"],
+            "token_capacity": memory["token_capacity"],
+        },
+    }
+    length = accept_length(report.acceptance)
+    return state if length is None else state | {"avg_spec_accept_length": length}
+
+
+def _memory(frontend: Frontend, report: Report) -> Json:
+    worker, tokens = frontend.client.workers[report.books.dp_rank], report.books.pools["kv"].capacity
+    return {
+        "weight_gb": worker.weight_bytes / _GIB,
+        "kv_cache_gb": worker.kv_bytes_per_token * tokens / _GIB,
+        "token_capacity": tokens,
+    }
+
+
+def _short_load(report: Report) -> Json:
+    books = report.books
+    return {
+        "dp_rank": books.dp_rank,
+        "num_reqs": books.running + books.waiting,
+        "num_waiting_reqs": books.waiting,
+        "num_tokens": books.pools["kv"].held + report.waiting_tokens,
+    }
+
+
+def _load(frontend: Frontend, report: Report, sections: set[str]) -> Json:
+    client, books, pool = frontend.client, report.books, report.books.pools["kv"]
+    load: Json = {
         "timestamp": time.time(),
         "dp_rank": books.dp_rank,
         "num_running_reqs": books.running,
         "num_waiting_reqs": books.waiting,
         "num_used_tokens": pool.held,
-        "num_total_tokens": pool.held + client.report.waiting_tokens,
+        "num_total_tokens": pool.held + report.waiting_tokens,
         "max_total_num_tokens": pool.capacity,
         "max_running_requests": frontend.config.max_running_requests,
-        "token_usage": pool.held / pool.capacity,
+        "token_usage": usage(report, client.worker),
         "utilization": (pool.held + pool.committed) / pool.capacity,
-        "gen_throughput": client.throughput,
-        "cache_hit_rate": client.hit_rate,
+        "gen_throughput": client.metrics.throughput(books.dp_rank),
+        "cache_hit_rate": client.metrics.hit_rate(books.dp_rank),
     }
-    memory = {
-        "weight_gb": client.worker.weight_bytes / _GIB,
-        "kv_cache_gb": client.worker.kv_bytes_per_token * pool.capacity / _GIB,
-        "graph_gb": 0.0,
-        "token_capacity": pool.capacity,
-    }
-    return load | {"memory": memory} if sections & {"memory", "all"} else load
+    if "memory" in sections:
+        # What graphs take on a GPU is not measured apart from the rest of a step.
+        load["memory"] = _memory(frontend, report) | ({"graph_gb": 0.0} if client.worker.device == "cpu" else {})
+    if "spec" in sections and (length := accept_length(report.acceptance)):
+        rate = report.acceptance.accepted / report.acceptance.proposed
+        load["speculative"] = {"accept_length": length, "accept_rate": rate}
+    return load
