@@ -45,7 +45,7 @@ def replay(
     """`ended` is called for each request that ends."""
     clock = Clock()
     tally = _Tally(trace, clock, ended)
-    mailbox = ScriptedMailbox(_script(trace), clock, tally.hear)
+    mailbox = ScriptedMailbox(trace_script(trace), clock, tally.hear)
     loop = StepLoop(scheduler, TimedExecutor(clock, cost), mailbox, lambda: clock.now_s)
     for turn in turns(loop, scheduler, mailbox):
         if turn % AUDIT_EVERY_TURNS == 0:
@@ -54,7 +54,7 @@ def replay(
     return tally.forecast(scheduler.report())
 
 
-def _script(trace: Sequence[TraceRequest]) -> Iterator[tuple[float, Command]]:
+def trace_script(trace: Sequence[TraceRequest]) -> Iterator[tuple[float, Command]]:
     """Each block of a prompt is one token, repeated. Output is token 0, which no block is."""
     tokens_of: dict[object, int] = {}
     for id, request in enumerate(trace):
