@@ -96,6 +96,14 @@ class Layout:
         return f"Rank {rank} on node {self.place(rank).node}" if self.nodes > 1 else f"Rank {rank}"
 
 
+def balance_method(config: Config) -> str:
+    if config.load_balance_method != "auto":
+        return config.load_balance_method
+    if config.disaggregation_mode == "prefill":
+        return "follow_bootstrap_room"
+    return "cache_aware" if config.uses_radix_cache else "total_tokens"
+
+
 def given_partition(config: Config) -> list[int] | None:
     if config.pp_layer_partition is None:
         return None

@@ -131,10 +131,9 @@ class Fleet:
 
     async def _hear_node(self, link: NodeLink) -> None:
         try:
-            while True:
-                message = await link.receive()
-                assert isinstance(message, Up), f"a node sent a {type(message).__name__}"
+            while isinstance(message := await link.receive(), Up):
                 self._hear(message.rank, message.notice)
+            self.fail(f"{link.peer} sent a {type(message).__name__} out of turn.")
         except UnavailableError as error:
             self.fail(str(error))
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.layout import balance_method
 from ledgerserve.protocol.messages import Event, Finished, Token, Work
 
 BLOCK_TOKENS = 64  # A shorter prefix is not worth following.
@@ -13,14 +14,6 @@ BLOCK_TOKENS = 64  # A shorter prefix is not worth following.
 # since computing it again also delays what comes later, and takes room in a second cache.
 CACHED_TOKEN_WEIGHT = 8
 OPEN_SEQUENCE_WEIGHT = 256
-
-
-def resolve_method(config: Config) -> str:
-    if config.load_balance_method != "auto":
-        return config.load_balance_method
-    if config.disaggregation_mode == "prefill":
-        return "follow_bootstrap_room"
-    return "cache_aware" if config.uses_radix_cache else "total_tokens"
 
 
 class _Prefixes:
@@ -56,7 +49,7 @@ class Dispatcher:
     """Counts what it has sent, and not what ranks report, which would be a step late for a burst."""
 
     def __init__(self, config: Config, ranks: int) -> None:
-        self._method = resolve_method(config)
+        self._method = balance_method(config)
         self._loads = [_Load() for _ in range(ranks)]
         self._prefixes = [_Prefixes() for _ in range(ranks)]
         self._open: dict[int, _Load] = {}

@@ -26,25 +26,29 @@ def encode_batch(timestamp: float, events: list[KvEvent], rank: int) -> bytes:
 
 
 def check_endpoints(settings: KvEventsConfig, ranks: int) -> None:
-    ports = [
-        _tcp(_offset(endpoint, ranks - 1)) for endpoint in (settings.endpoint, settings.replay_endpoint) if endpoint
-    ]
-    if not settings.endpoint:
-        raise ConfigError(f"The `endpoint` of {_FLAG} is empty. Give one such as tcp://*:5557.")
-    if len(ports) == 2 and ports[0] and ports[1] and _binds(settings) and abs(ports[0][1] - ports[1][1]) < ranks:
+    live = _tcp(_offset(settings.endpoint, ranks - 1))
+    replay = _tcp(_offset(settings.replay_endpoint, ranks - 1)) if settings.replay_endpoint else None
+    if live and replay and _binds(settings) and abs(live[1] - replay[1]) < ranks:
         raise ConfigError(
             f"In {_FLAG}, `endpoint` and `replay_endpoint` each take a port for every DP rank, and they overlap. "
             f"Put them at least {ranks} apart."
         )
 
 
-def discovery(config: Config, ranks: int) -> dict[str, Any] | None:
-    """`kv_events` in /server_info."""
+def discovery(config: Config, ranks: int, hosts: list[str]) -> dict[str, Any] | None:
+    """`kv_events` in /server_info. `hosts` has each DP rank's node."""
     settings = config.kv_events
     if settings is None or (live := _tcp(settings.endpoint)) is None:
         return None
-    found = {"publisher": "zmq", "endpoint_host": live[0], "endpoint_port_base": live[1], "topic": settings.topic}
+    found: dict[str, Any] = {
+        "publisher": "zmq",
+        "endpoint_host": live[0],
+        "endpoint_port_base": live[1],
+        "topic": settings.topic,
+    }
     found |= {"block_size": config.page_size, "dp_size": ranks}
+    if config.nnodes > 1:
+        found["rank_hosts"] = hosts
     replay = _tcp(settings.replay_endpoint or "")
     return found | {"replay_endpoint_port_base": replay[1]} if replay else found
 

@@ -1,6 +1,7 @@
 """Typed messages between ranks. Unlike a collective, waiting for one has no deadline and takes no CPU."""
 
 import threading
+from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -24,7 +25,7 @@ class Mesh(Generic[M]):
         self._sending = threading.Lock()
 
     def send(self, ranks: Iterable[int], message: M) -> None:
-        data = msgspec.msgpack.encode(message)
+        data = msgspec.msgpack.encode(message, enc_hook=_tokens_as_list)
         with self._sending:
             for rank in ranks:
                 if rank not in self._outboxes:
@@ -43,3 +44,7 @@ class Mesh(Generic[M]):
         socket.setsockopt(zmq.TCP_KEEPALIVE, 1)  # A firewall would forget an idle connection.
         socket.setsockopt(zmq.TCP_KEEPALIVE_IDLE, 60)
         return socket
+
+
+def _tokens_as_list(tokens: "array[int]") -> list[int]:
+    return tokens.tolist()

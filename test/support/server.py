@@ -13,6 +13,7 @@ import psutil
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START_TIMEOUT_S = 240
+COMMAND = sys.executable, "-m", "ledgerserve.launch_server"
 
 
 def wait_until(condition, timeout_s=60, what="the condition"):
@@ -27,23 +28,25 @@ def wait_until(condition, timeout_s=60, what="the condition"):
 class Server:
     """`http` is a client with the server's base URL, and with its API key if it has one."""
 
-    def __init__(self, log_path: Path, model, *flags, env=None, wait=True):
+    def __init__(self, log_path: Path, model, *flags, env=None, wait=True, command=COMMAND):
         flags = [str(flag) for flag in flags]
-        command = [sys.executable, "-m", "ledgerserve.launch_server", "--model-path", str(model), "--port", "0", *flags]
+        command = [*command, "--model-path", str(model), "--port", "0", *flags]
         self.model, self._log_path, self.http = str(model), log_path, None
+        self._key = flags[flags.index("--api-key") + 1] if "--api-key" in flags else None
         with log_path.open("wb") as log:
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env)
-        if not wait:
-            return
+        if wait:
+            self.wait_for_start()
+
+    def wait_for_start(self):
         try:
             self.url = wait_until(self._announced_url, START_TIMEOUT_S, "the start")
         except BaseException:
             self.stop()
             raise
-        key = flags[flags.index("--api-key") + 1] if "--api-key" in flags else None
-        self.http = httpx.Client(
-            base_url=self.url, timeout=240, headers={"Authorization": f"Bearer {key}"} if key else {}
-        )
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        self.http = httpx.Client(base_url=self.url, timeout=240, headers=headers)
+        return self
 
     def _announced_url(self):
         assert self.process.poll() is None, f"the server exited:\n{self.log}"
