@@ -56,6 +56,7 @@ def refuse_settings(config: Config, architecture: str) -> None:
     for flag, given in {
         f"--quantization {config.quantization}": config.quantization,
         "--enable-deterministic-inference": config.enable_deterministic_inference,
+        "--speculative-algorithm EAGLE3": config.speculative_algorithm == "EAGLE3",
         f"--tp-size {config.tp_size}": config.tp_size > 1,
         f"--pp-size {config.pp_size}": config.pp_size > 1,
         "--speculative-algorithm EAGLE3": config.speculative_algorithm == "EAGLE3",

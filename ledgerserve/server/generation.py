@@ -8,6 +8,7 @@ import msgspec
 
 from ledgerserve.protocol.copies import Handoff
 from ledgerserve.protocol.errors import LedgerserveError
+from ledgerserve.protocol.messages import Acceptance
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class Finish(msgspec.Struct, gc=False):
     matched: int | str | None = None  # The stop token, or the text that a stop string or regex matched.
     retractions: int = 0
     message: str = ""  # Why it was aborted.
+    acceptance: Acceptance = Acceptance()
 
 
 class Delta(msgspec.Struct, gc=False):

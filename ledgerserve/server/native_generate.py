@@ -20,6 +20,7 @@ from ledgerserve.server.fields import (
     split_prompts,
 )
 from ledgerserve.server.frontend import Frontend
+from ledgerserve.server.gauges import accept_length
 from ledgerserve.server.generation import Delta, Finish, Generation, Score
 from ledgerserve.server.grammar import output_grammar
 from ledgerserve.server.stream import Choice, Stream, cache_sources
@@ -233,6 +234,12 @@ class _ReplyWriter:
         }
         if delta.finish is not None:
             meta |= {"num_retractions": delta.finish.retractions, "e2e_latency": time.monotonic() - self._began}
+            if (acceptance := delta.finish.acceptance).rows:
+                meta |= {
+                    "spec_verify_ct": acceptance.rows,
+                    "spec_accept_length": accept_length(acceptance),
+                    "spec_accept_rate": acceptance.accepted / acceptance.proposed,
+                }
         if self._prompt.request.logprobs:
             gained = self._columns("input", _blank_first(delta.prompt_scores)) | self._columns("output", delta.scores)
             self._logprobs = {name: self._logprobs.get(name, []) + column for name, column in gained.items()}

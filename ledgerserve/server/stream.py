@@ -79,10 +79,10 @@ class Choice:
             withheld = "" if self._scanner is None else self._scanner.withheld()
             self._pieces.append(withheld + self._utf8.decode(b"", final=True))
         if self.matched is not None:
-            self.finish = Finish("stop", self.matched, event.retractions)
+            self.finish = Finish("stop", self.matched, event.retractions, acceptance=event.acceptance)
         else:
             reason = "abort" if event.reason == "error" else event.reason
-            self.finish = Finish(reason, None, event.retractions, event.message)
+            self.finish = Finish(reason, None, event.retractions, event.message, event.acceptance)
 
     def take(self) -> Delta:
         self.taken_tokens += len(self._token_ids)
