@@ -1,8 +1,32 @@
+import dataclasses
+from importlib.util import find_spec
+
 import pytest
+import torch
 from support.workers import BACKENDS, load_worker
+
+from ledgerserve.model_executor.doctor.clinic import Clinic
+
+collect_ignore_glob = [] if find_spec("triton") else ["*/test_cuda_*.py"]  # Triton exists only for Linux.
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("PyTorch finds no NVIDIA GPU")
 
 
 @pytest.fixture(scope="session", params=BACKENDS)
 def worker(request, tiny_model):
     """`tiny_model` on each back end. A test leaves its slots empty."""
     return load_worker(tiny_model, request.param)
+
+
+@pytest.fixture(scope="session")
+def clinic(tmp_path_factory):
+    """The doctor's models and back ends."""
+    if find_spec("triton"):
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        # The interpreter spends half its time on overflow checks whose outcome it ignores.
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    return Clinic(tmp_path_factory.mktemp("clinic"), [])

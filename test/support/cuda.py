@@ -4,7 +4,7 @@ from unittest import mock
 
 import torch
 
-from ledgerserve.model_executor import worker
+from ledgerserve.model_executor import loading
 from ledgerserve.model_executor.doctor.clinic import Setup
 from ledgerserve.protocol.config import Config
 
@@ -34,7 +34,7 @@ def worker_on(kind, clinic, setup, model):
     def choose(config, spec):
         return CudaBackend(config, spec, Device(kind)), []
 
-    with mock.patch.object(worker, "choose_backend", choose):
+    with mock.patch.object(loading, "choose_backend", choose):
         return clinic.worker(setup, model)
 
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,10 +75,11 @@ def find_setups(gpu: int) -> tuple[list[Setup], list[Finding]]:
     if obstacle := cuda_obstacle(cuda):
         missing.append(Finding("no GPU back end", obstacle))
     else:
-        setups += [
-            Setup("cuda, triton", cuda),
-            Setup("cuda, flashinfer", replace(cuda, attention_backend="flashinfer")),
-        ]
+        setups.append(Setup("cuda, triton", cuda))
+        if find_spec("flashinfer"):
+            setups.append(Setup("cuda, flashinfer", replace(cuda, attention_backend="flashinfer")))
+        else:
+            missing.append(Finding("no FlashInfer", "Install ledgerserve[cuda]."))
     if not cuda_obstacle(interpreted := replace(cuda, device="cpu", dtype="float32")):
         setups.append(Setup("cuda, interpreted", interpreted))
     return setups or [Setup("", _SETTINGS).reference], missing

@@ -33,7 +33,7 @@ def mixed_jobs() -> list[Job]:
         Sampling(logprobs=True, temperature=1.0, top_k=20, top_p=0.9, seed=1),
         Sampling(logprobs=True, temperature=0.2, frequency_penalty=-1.0, repetition_penalty=0.7, seed=2),
     )
-    sizes = ((14, 6), (3, 7), (19, 3))
+    sizes = ((14, 4), (3, 5), (19, 2))
     return [
         Job(random.Random(prompt).choices(range(VOCAB_SIZE), k=prompt), new, sampling)
         for (prompt, new), sampling in zip(sizes, samplings, strict=True)

@@ -56,7 +56,7 @@ def _start(spec: ModelSpec, stager: Stager, pool: KvPool) -> "FlashInferAttentio
     attention = FlashInferAttention(
         stager.device, shape, stager.page_size, dtype, kv.dtype, max(stager.sizes, default=0)
     )
-    step = stager.loose(scratch_batch([1, 2], stager.page_size, states=False))
+    step = stager.loose(scratch_batch([1, 2], stager.page_size))
     queries, no_rotary = kv.new_zeros(3, shape.heads, shape.head_dim, dtype=dtype), Rotary(torch.empty(0), 1.0)
     for window in {kind.window for kind in spec.layer_kinds if not kind.recurrent}:
         attention.attend(queries, kv, step, Attention(0, no_rotary, None, None, 0.0, shape.head_dim**-0.5, window))

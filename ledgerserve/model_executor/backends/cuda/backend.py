@@ -133,8 +133,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
     def compile(self, forward: Callable[[], Tensor]) -> Callable[[Batch], Tensor]:
         if forward not in self._passes:
             _, survey = self._try(forward, [1])
-            run, states = partial(self._run, forward), self.states is not None
-            self._passes[forward] = Pass(run, survey, self._stager, self._plan_replay, states=states)
+            self._passes[forward] = Pass(partial(self._run, forward), survey, self._stager, self._plan_replay)
         return self._passes[forward]
 
     def _run(self, forward: Callable[[], Tensor], step: Step) -> Tensor:
@@ -143,7 +142,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
 
     def _try(self, forward: Callable[[], Tensor], counts: list[int]) -> tuple[Tensor, Survey]:
         """Makes no exchange, so it needs nothing of other ranks."""
-        batch = scratch_batch(counts, self._config.page_size, states=self.states is not None)
+        batch = scratch_batch(counts, self._config.page_size)
         self._survey = survey = Survey()
         try:
             return self._run(forward, self._stager.loose(batch)), survey
@@ -221,11 +220,12 @@ class CudaBackend(Backend[Tensor, Matrix]):
 
     def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
         hidden = hidden.to(self._dtype)
-        if self.deterministic or self.device == "cpu":  # Only on a GPU can torch widen a product's result.
+        if self.deterministic:
             return linear.linear(hidden, head.weight, head.bias, None, torch.float32)
-        if self._dtype == torch.float32:
-            return self.linear(hidden, head)
-        logits = torch.mm(hidden, head.weight.T, out_dtype=torch.float32)
+        if self._dtype == torch.float32 or self.device == "cpu":  # Only on a GPU can torch widen a product's result.
+            logits = hidden.float() @ head.weight.float().T
+        else:
+            logits = torch.mm(hidden, head.weight.T, out_dtype=torch.float32)
         return logits if head.bias is None else logits.add_(head.bias)
 
     def sample(self, logits: Tensor, draws: Draws) -> Ints:

@@ -100,8 +100,9 @@ class Gpu(Device):
         return MappedRegion(self.torch, int(self._total_bytes * share))
 
     def pinned(self, values: NDArray[Any]) -> Tensor:
-        source = torch.from_numpy(values)
-        return torch.empty(source.shape, dtype=source.dtype, pin_memory=True).copy_(source)
+        target = torch.empty(values.shape, dtype=torch.from_numpy(values).dtype, pin_memory=True)
+        target.numpy()[...] = values  # Torch's own copy would wake its threads.
+        return target
 
     def download(self, tensor: Tensor) -> NDArray[Any]:
         target = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
@@ -138,7 +139,7 @@ def _graph(run: Replay, pool: Any) -> Replay:
 
 class _Event(Mark):
     def __init__(self) -> None:
-        self._event = torch.cuda.Event(enable_timing=True)
+        self._event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
         self._event.record()
 
     def wait(self) -> None:

@@ -18,9 +18,12 @@ def open_cuda(config: Config, spec: ModelSpec) -> tuple[Backend[Any, Any], list[
     if obstacle := cuda_obstacle(config):
         raise BackendUnavailableError(obstacle)
     _refuse_settings(config, spec)
+    import triton
+
     from ledgerserve.model_executor.backends.cuda.backend import CudaBackend
     from ledgerserve.model_executor.backends.cuda.device import Device, Gpu
 
+    triton.knobs.language.default_fp_fusion = True  # Otherwise it would vary with the version, and so would the bits.
     if config.cpu_threads:
         torch.set_num_threads(config.cpu_threads)
     backend = CudaBackend(config, spec, Device("cpu") if config.device == "cpu" else Gpu(config.base_gpu_id))

@@ -27,7 +27,7 @@ class Survey:
 
 
 def graph_sizes(most_rows: int) -> list[int]:
-    """Padding wastes at most a third of a batch, and never crosses a power of two."""
+    """Padding never crosses a power of two, by which attention decides how to split a batch."""
     most = min(most_rows, _MOST_GRAPH_ROWS)
     sizes = [1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, *range(128, _MOST_GRAPH_ROWS, 32)]
     return [*(size for size in sizes if size < most), most]
@@ -64,13 +64,7 @@ class Stager:
 
 class Pass:
     def __init__(
-        self,
-        run: Callable[[Step], Tensor],
-        survey: Survey,
-        stager: Stager,
-        plan_replay: Callable[[Step], None],
-        *,
-        states: bool,
+        self, run: Callable[[Step], Tensor], survey: Survey, stager: Stager, plan_replay: Callable[[Step], None]
     ) -> None:
         self._run, self._narrows, self._stager, self._plan_replay = run, survey.narrows, stager, plan_replay
         self._sizes = stager.sizes if survey.multiplies and not survey.changes_rows else []
@@ -79,7 +73,7 @@ class Pass:
             self._fed = torch.zeros(self._sizes[-1], survey.fed_width, device=stager.device.torch)
         runs: list[Replay] = []
         for rows in reversed(self._sizes):
-            step = self._stage(scratch_batch([1] * rows, stager.page_size, states=states), rows)
+            step = self._stage(scratch_batch([1] * rows, stager.page_size), rows)
             runs.append(partial(run, step))
             run(step)  # Whatever compiles or sets itself up on first use must not do so during a capture.
         self._graphs = dict(zip(reversed(self._sizes), stager.device.capture(runs), strict=True))

@@ -51,7 +51,9 @@ def look_up(batch: Batch, page_size: int, tile_tokens: int, padding: int = 0) ->
     token_rows, token_places = _spread(counts)
     positions = starts[token_rows] + token_places
     tile_rows, tile_places = _spread(-(-counts // tile_tokens))
-    none = np.empty(0, np.int32)
+    # Even where they are not given, so that the places of the tables depend only on the numbers of rows and tokens.
+    states = np.zeros_like(counts) if batch.states is None else padded(batch.states + 1, 0)
+    kept = counts if batch.kept is None else padded(batch.kept, 1)
     return Tables(
         tokens=padded(batch.tokens, 0),
         token_rows=token_rows,
@@ -59,8 +61,8 @@ def look_up(batch: Batch, page_size: int, tile_tokens: int, padding: int = 0) ->
         cells=pages[page_firsts[token_rows] + positions // page_size] * page_size + positions % page_size,
         outputs=batch.outputs,
         firsts=firsts,
-        states=none if batch.states is None else padded(batch.states + 1, 0),
-        kept=none if batch.kept is None else padded(batch.kept, 1),
+        states=states,
+        kept=kept,
         tile_rows=tile_rows,
         tile_tokens=firsts[tile_rows] + tile_places * tile_tokens,
         last_page_sizes=(starts + counts - 1) % page_size + 1,
@@ -84,12 +86,11 @@ def unpack(packed: Tensor, offsets: list[int], host: Tables[Ints]) -> Tables[Ten
     return Tables._make([*views, packed[offsets[-1] :]])
 
 
-def scratch_batch(counts: list[int], page_size: int, *, states: bool) -> Batch:
+def scratch_batch(counts: list[int], page_size: int) -> Batch:
     """Rows of these sizes that touch only scratch memory. Every token is an output."""
     sizes, tokens = np.array(counts, np.int32), sum(counts)
     zeros, table = np.zeros_like(sizes), np.full((1, max(counts) // page_size + 1), -1, np.int32)
-    batch = Batch(np.zeros(tokens, np.int32), zeros, zeros, sizes, np.arange(tokens, dtype=np.int32), table)
-    return batch._replace(states=zeros - 1, kept=sizes) if states else batch
+    return Batch(np.zeros(tokens, np.int32), zeros, zeros, sizes, np.arange(tokens, dtype=np.int32), table)
 
 
 def _firsts(counts: Ints) -> Ints:

@@ -29,12 +29,17 @@ def check_model(clinic: Clinic, setup: Setup, model: dict[str, Any]) -> Iterator
     # Padding changes the order of cuBLAS's and FlashInfer's sums, so here the bits may differ.
     yield judged_by(setup.but(disable_cuda_graph=True), "graphs against eager")
     yield _same_bits("overlap against none", generate(worker, jobs, depth=2) == answers)
-    if setup.config.attention_backend == "triton":
-        exact = setup.but(enable_deterministic_inference=True)
-        crowded = generate(clinic.worker(exact, model), jobs, depth=2)
-        eager = clinic.worker(exact.but(disable_cuda_graph=True), model)
-        apart = generate(eager, jobs[:2], chunk=512) + generate(eager, jobs[2:], chunk=512)
-        yield _same_bits("deterministic, batched in graphs against apart and eager", crowded == apart)
+    # The interpreter multiplies with numpy, where a row's bits depend on its place in the tile.
+    if setup.config.attention_backend == "triton" and setup.config.device != "cpu":
+        yield check_determinism(clinic, setup, model)
+
+
+def check_determinism(clinic: Clinic, setup: Setup, model: dict[str, Any]) -> Finding:
+    jobs, exact = mixed_jobs(), setup.but(enable_deterministic_inference=True)
+    crowded = generate(clinic.worker(exact, model), jobs, depth=2)
+    eager = clinic.worker(exact.but(disable_cuda_graph=True), model)
+    reordered = generate(eager, jobs[::-1], chunk=512)[::-1]
+    return _same_bits("deterministic, in graphs against eager with other batches", crowded == reordered)
 
 
 def _same_bits(subject: str, same: bool) -> Finding:

@@ -15,7 +15,7 @@ from ledgerserve.model_executor.weights import TORCH_DTYPES
 from ledgerserve.protocol.model_spec import ModelSpec
 
 _LIMITS = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
-# The tokens that each of three sequences adds in each step: prefill, then a mixed batch, then decode.
+Steps = tuple[tuple[int, ...], ...]  # The tokens that each of three sequences adds in each step.
 _LONG, _SHORT = ((70, 1, 15), (1, 1, 40), (1, 1, 1)), ((5, 1, 2), (1, 1, 3))
 
 
@@ -27,6 +27,8 @@ class Trial:
         backend.allocate_kv(3 * 8)
         if spec.state:
             backend.allocate_states(3)
+        for pool in backend.kv_pools() + backend.state_pools():
+            pool.fill_(255)  # NaN, so that reading what was never written shows.
 
     def randn(self, *shape: int, scale: float = 1.0) -> Tensor:
         return (torch.randn(shape, generator=self._random) * scale).to(TORCH_DTYPES[self.spec.dtype])
@@ -37,7 +39,7 @@ class Trial:
     def vector(self, *shape: int) -> Tensor:
         return self.ops.vector(self.randn(*shape))
 
-    def run(self, forward: Callable[[], Any], width: int, steps: tuple[tuple[int, ...], ...] = _SHORT) -> Tensor:
+    def run(self, forward: Callable[[], Any], width: int, steps: Steps = _SHORT) -> Tensor:
         """Feeds random rows of this width to a pass that gives a row for each token."""
         run, results = self.ops.compile(forward), []
         slots, starts = np.arange(3, dtype=np.int32), np.zeros(3, np.int32)
@@ -67,14 +69,14 @@ def dense(trial: Trial) -> Tensor:
     return trial.run(forward, width)
 
 
-def attention(trial: Trial, *, variant: bool = False, first_position: int = 0) -> Tensor:
+def attention(trial: Trial, *, variant: bool = False, first_position: int = 0, steps: Steps = _LONG) -> Tensor:
     """The variant has head norms, a partial rotation, a window and a gate."""
     ops, shape = trial.ops, trial.spec.kv
     rotary = Rotary(ops.vector(0.8 ** torch.arange(shape.head_dim // (8 if variant else 2))), 1.1)
     q_norm, k_norm = (trial.vector(shape.head_dim) if variant else None for _ in range(2))
     layer = Attention(0, rotary, q_norm, k_norm, 1e-3, shape.head_dim**-0.5, 21 * variant, first_position, variant)
     width = (shape.heads * (1 + variant) + 2 * shape.kv_heads) * shape.head_dim
-    return trial.run(lambda: ops.attention(ops.fed(width), layer), width, _LONG)
+    return trial.run(lambda: ops.attention(ops.fed(width), layer), width, steps)
 
 
 def recurrent(trial: Trial, *, delta: bool) -> Tensor:
@@ -91,7 +93,7 @@ def recurrent(trial: Trial, *, delta: bool) -> Tensor:
     return trial.run(lambda: ops.recurrent(ops.fed(width), layer), width)
 
 
-def experts(trial: Trial, *, normalize: bool, steps: tuple[tuple[int, ...], ...] = _SHORT) -> Tensor:
+def experts(trial: Trial, *, normalize: bool, steps: Steps = _SHORT) -> Tensor:
     ops, width, inner, count = trial.ops, 48, 32, 5
     gate_up = ops.expert_matrix(trial.weight(count, inner, width), trial.weight(count, inner, width))
     layer = Experts(count, 2, normalize, gate_up, ops.expert_matrix(trial.weight(count, width, inner), None))
@@ -108,7 +110,7 @@ def experts(trial: Trial, *, normalize: bool, steps: tuple[tuple[int, ...], ...]
 
 
 def sampling(trial: Trial) -> Tensor:
-    """Each row's token, and its logprobs and likeliest tokens. The tokens are spread out so that no other is near."""
+    """Each row's token, likeliest tokens and logprobs. Ids are spelt in binary, so that a wrong one is never near."""
     ops, vocab = trial.ops, 5000
     settings = [(0, 0, 1, 0), (1, 0, 1, 0), (2, 5, 1, 0), (1, 0, 0.3, 0), (1.5, 0, 1, 0.2), (0.7, 50, 0.8, 0.01)]
     temperature, top_k, top_p, min_p = np.array(settings, np.float32).T.copy()

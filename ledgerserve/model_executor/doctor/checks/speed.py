@@ -95,7 +95,7 @@ def _transformers(model: dict[str, Any], spec: ModelSpec, sizes: Sizes, device: 
     import transformers
 
     with device:
-        network = transformers.AutoModelForCausalLM.from_config(
+        network = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
             transformers.LlamaConfig(**model), dtype=TORCH_DTYPES[spec.dtype]
         ).eval()
 

@@ -1,6 +1,6 @@
 """Norms and rotates queries and keys, and stores keys and values, in one launch.
 
-A pool of uint8 holds e4m3 floats. They are converted by hand, because Triton's own type needs a card newer than an A100.
+A pool of uint8 holds e4m3 floats. We convert them by hand, since an A100 has no instruction for it.
 """
 
 import triton

@@ -1,0 +1,104 @@
+"""`ledgerserve doctor`, and the errors of asking for a GPU that is not there."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from support.cuda import CUDA, HAS_GPU
+from support.workers import load_worker
+
+from ledgerserve.model_executor.backends.cpu import CpuBackend
+from ledgerserve.model_executor.doctor.checks import speed
+from ledgerserve.model_executor.doctor.clinic import DENSE
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.runtime import commands
+
+no_gpu = pytest.mark.skipif(HAS_GPU, reason="there is a GPU")
+
+
+@pytest.fixture
+def doctor(monkeypatch, capsys):
+    """Without the interpreter, which is slow, and whose checks the cuda back end's tests make."""
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    return lambda *checks: (commands.dispatch(["doctor", *checks], "ledgerserve"), capsys.readouterr().out)
+
+
+@no_gpu
+def test_the_doctor_says_what_it_found_and_checks_the_cpu(doctor):
+    status, report = doctor()
+    assert status == 0 and "FAILED" not in report, report
+    for line in (
+        r"packages: .*torch \d",
+        "no GPU back end: ",
+        "ok +cpu: attention:",
+        "ok +cpu: hybrid, against reference",
+    ):
+        assert re.search(line, report), report
+
+
+@no_gpu
+def test_the_doctor_finds_a_wrong_kernel(doctor, monkeypatch):
+    norm = CpuBackend.rms_norm
+    monkeypatch.setattr(CpuBackend, "rms_norm", lambda self, x, weight, eps: norm(self, x, weight * 1.1, eps))
+    status, report = doctor("operations", "generation")
+    assert status == 1 and re.search("FAILED +cpu: embedding, norm", report) and re.search("FAILED +cpu: dense", report)
+    with pytest.raises(ConfigError, match=r"no check sped\. Choose from .*speed"):
+        doctor("sped")
+
+
+def test_the_speed_check_runs_at_a_small_size(clinic):
+    findings = speed.measure(clinic, CUDA.reference, DENSE, speed.Sizes(32, 4, 2**16, 32), torch.device("cpu"))
+    report = "\n".join(f"{finding.subject}: {finding.text}" for finding in findings)
+    assert re.search(r"decode at batch 1: [\d,.]+ tokens/s, .* times transformers' .*% of the bandwidth limit", report)
+    assert re.search(r"prefill of 32 tokens: [\d,]+ tokens/s, .*% of the FLOP/s limit", report)
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(900)
+def test_the_doctor_passes_on_a_gpu():
+    command = [sys.executable, "-m", "ledgerserve", "doctor"]
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=False
+    )
+    assert done.returncode == 0 and "cuda, flashinfer: dense, graphs against eager" in done.stdout, done
+
+
+@pytest.mark.gpu
+def test_a_gpu_is_chosen_by_itself_and_its_pool_stays_within_the_share(tiny_model):
+    free = torch.cuda.mem_get_info()[0]
+    info = load_worker(tiny_model, mem_fraction_static=0.5, max_total_tokens=None).info
+    assert (info.device, info.kernel_backend, info.steps_in_flight) == ("cuda", "cuda", 2)
+    assert 0.4 * free < info.weight_bytes + 16 * info.kv_pages * info.kv_bytes_per_token <= 0.5 * free
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only for Linux")
+@no_gpu
+@pytest.mark.parametrize(
+    ("settings", "interpret", "message"),
+    [
+        ({"device": "cuda"}, "0", "NVIDIA GPU.*--device cpu"),
+        ({"kernel_backend": "cuda"}, "0", "NVIDIA GPU.*--device cpu"),
+        ({"attention_backend": "flashinfer"}, "0", "NVIDIA GPU.*--device cpu"),
+        ({"device": "cuda", "kernel_backend": "cpu"}, "0", "--device cuda cannot go with --kernel-backend cpu"),
+        ({"device": "cpu", "attention_backend": "triton"}, "0", "TRITON_INTERPRET=1"),
+        ({"device": "cpu", "attention_backend": "flashinfer"}, "1", "flashinfer needs a GPU"),
+        ({"device": "cpu", "kernel_backend": "cuda", "dtype": "bfloat16"}, "1", "--dtype float32"),
+        ({"device": "cpu", "kernel_backend": "cuda", "quantization": "int8"}, "1", "int8 needs the cpu back end"),
+        ({"device": "cpu", "kernel_backend": "cuda", "kv_cache_dtype": "int16"}, "1", "int16 cannot go with --dtype"),
+    ],
+    ids=str,
+)
+def test_what_cannot_run_is_refused(tiny_model, monkeypatch, settings, interpret, message):
+    monkeypatch.setenv("TRITON_INTERPRET", interpret)
+    with pytest.raises(ConfigError, match=message):
+        load_worker(tiny_model, **settings)
+
+
+@no_gpu
+def test_a_missing_extra_is_named(tiny_model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(ConfigError, match=r"Install ledgerserve\[cuda\]"):
+        load_worker(tiny_model, "cuda", device="cpu")
