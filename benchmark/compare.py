@@ -65,8 +65,6 @@ def main() -> None:
         trials.trials_file(cache).unlink(missing_ok=True)
     resumes = args.resume and (args.output_dir / "compare.json").exists()
     machine, rows = read_results(args.output_dir) if resumes else (measure_machine(), [])
-    if rows and set(rows[0].rates) != {OURS, *args.peers}:
-        raise BenchmarkError(f"The rows in {args.output_dir} have other --peers. Leave out --resume.")
     if rows and len(rows[0].rates[OURS]) != args.rounds:
         raise BenchmarkError(f"The rows in {args.output_dir} have other --rounds. Leave out --resume.")
     print(machine.describe(), flush=True)

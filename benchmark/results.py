@@ -58,7 +58,7 @@ def write_results(folder: Path, machine: Machine, rows: Sequence[Row]) -> None:
 
 
 def markdown(machine: Machine, rows: Sequence[Row]) -> str:
-    names, rounds = list(rows[0].rates), len(rows[0].rates[OURS])
+    names, rounds = _engines(rows), len(rows[0].rates[OURS])
     header = ["Workload", *names, "To the faster peer", "Limit (our share)"]
     lines = [
         f"{machine.describe()}.\n",
@@ -70,12 +70,17 @@ def markdown(machine: Machine, rows: Sequence[Row]) -> str:
     return "\n".join(lines) + "\n" + "".join(shapes)
 
 
+def _engines(rows: Sequence[Row]) -> list[str]:
+    return [name for name in _COLOURS if any(name in row.rates for row in rows)]
+
+
 def _cells(row: Row, names: Sequence[str]) -> list[str]:
     ours, ratio = row.rates[OURS], "-"
     if peer := row.faster_peer:
         by_round = [mine / theirs for mine, theirs in zip(ours, row.rates[peer], strict=True)]
         ratio = f"{row.ratio(peer):.2f}x ({min(by_round):.2f} to {max(by_round):.2f})"
-    rates = [median_and_range(row.rates[name], digits=int(median(ours) < 100)) for name in names]
+    digits = int(median(ours) < 100)
+    rates = [median_and_range(row.rates[name], digits) if name in row.rates else "not run" for name in names]
     return [row.label, *rates, ratio, f"{row.limit:.0f} ({median(ours) / row.limit:.0%})"]
 
 
@@ -94,19 +99,23 @@ def chart(machine: Machine, rows: Sequence[Row]) -> Figure:
     figure = Figure(figsize=(max(3 * columns, 7), 1.5 * lines + 0.5), layout="constrained")
     figure.suptitle(f"Tokens/s, median and range. {machine.processor}, {machine.threads} threads", fontsize=10)
     for index, row in enumerate(rows):
-        _panel(figure.add_subplot(lines, columns, index + 1), row, with_names=index % columns == 0)
+        _panel(figure.add_subplot(lines, columns, index + 1), row, _engines(rows), with_names=index % columns == 0)
     return figure
 
 
-def _panel(axes: Axes, row: Row, *, with_names: bool) -> None:
-    for position, (name, rates) in enumerate(row.rates.items()):
+def _panel(axes: Axes, row: Row, names: Sequence[str], *, with_names: bool) -> None:
+    for position, name in enumerate(names):
+        if not (rates := row.rates.get(name)):
+            axes.text(0, position, " not run", va="center", fontsize=9, color="#666666")
+            continue
         middle = median(rates)
-        axes.barh(name, middle, xerr=[[middle - min(rates)], [max(rates) - middle]], color=_COLOURS[name])
+        axes.barh(position, middle, xerr=[[middle - min(rates)], [max(rates) - middle]], color=_COLOURS[name])
         axes.text(max(rates), position, f" {middle:.{int(middle < 100)}f}", va="center", fontsize=9)
     ratio = f": {row.ratio(peer):.2f}x" if (peer := row.faster_peer) else ""
     axes.set_title(row.label + ratio, fontsize=9, loc="left")
     axes.set_xlim(0, 1.25 * max(map(max, row.rates.values())))
     axes.set_xticks([])
-    axes.invert_yaxis()
+    axes.set_yticks(range(len(names)), names)
+    axes.set_ylim(len(names) - 0.5, -0.5)
     axes.tick_params(left=False, labelleft=with_names, labelsize=9)
     axes.spines[["top", "right", "bottom"]].set_visible(False)

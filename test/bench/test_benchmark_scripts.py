@@ -66,9 +66,11 @@ def test_the_limit_is_the_slower_of_reading_and_computing():
 def test_the_ratio_is_to_the_peer_with_the_higher_median(tmp_path):
     rates = {"ledgerserve": [300, 330, 240], "llama.cpp": [100, 290, 110], "openvino": [200, 150, 200]}
     rows = [Row("135M", 16, WORKLOADS["batch"], 600, rates)]
+    rows.append(Row("135M", 8, WORKLOADS["batch"], 600, {"ledgerserve": [300], "openvino": [100]}))
     write_results(tmp_path, MACHINE, rows)
     cells = "300 (240 to 330) | 110 (100 to 290) | 200 (150 to 200) | 1.50x (1.20 to 2.20) | 600 (50%)"
     assert f"| 135M, 16-bit, batch | {cells} |" in (tmp_path / "compare.md").read_text()
+    assert "| 300 (300 to 300) | not run | 100 (100 to 100) | 3.00x" in (tmp_path / "compare.md").read_text()
     assert "135M, 16-bit, batch: 1.50x" in (tmp_path / "compare.svg").read_text()
     assert read_results(tmp_path) == (MACHINE, rows)
 
