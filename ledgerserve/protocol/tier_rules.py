@@ -39,8 +39,6 @@ def check_tier_flags(config: "Config") -> None:
             f"--load-balance-method {config.load_balance_method} cannot go with {_PREFILL}: decode finds a request's "
             "rank by its room. Drop it."
         )
-    if mode == "prefill" and config.nnodes > 1 and not config.disaggregation_bootstrap_port:
-        raise ConfigError("With --nnodes, the other nodes cannot know --disaggregation-bootstrap-port 0. Give a port.")
     AllowedHosts(config.disaggregation_allowed_hosts)
 
 

@@ -1,0 +1,1 @@
+"""Copies of pages and states between the pools and host memory, the disk or another server."""

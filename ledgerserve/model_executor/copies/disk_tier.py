@@ -1,0 +1,150 @@
+"""The disk tier: an entry for each page and each state, under the key of the prefix that it ends."""
+
+import asyncio
+import hashlib
+import itertools
+import logging
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.copies import Copy, CopyDone
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.transport.disk_store import DiskStore, Entry, stored_bytes
+from ledgerserve.transport.records import CopyError, Pool, Records, deadline, prefix_keys, slices
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+DEFAULT_FOLDER, DEFAULT_CAP_BYTES = "~/.cache/ledgerserve/kv", 16 * 2**30
+TIMEOUT_S = 60.0
+DRAFTED = 1  # The flag of a page whose draft lane is filled.
+_TOO_SLOW = f"The storage tier did not finish a copy in {TIMEOUT_S:g} s."
+
+
+class DiskTier:
+    """Its threads touch only buffers, so a disk that hangs cannot keep a copy from ending."""
+
+    def __init__(self, config: Config, pages: Pool, states: Pool) -> None:
+        self.root = b""  # Stands for all that KV depends on, besides salt and tokens.
+        self._page_size, self._pages, self._states = config.page_size, pages, states
+        cap, least = (
+            config.hicache_storage_size or DEFAULT_CAP_BYTES,
+            sum(stored_bytes(p.width) for p in (pages, states)),
+        )
+        if cap < least:
+            raise ConfigError(
+                f"--hicache-storage-size is {cap} bytes, but the shortest prefix takes {least}. Raise it."
+            )
+        self._store = DiskStore(Path(config.hicache_storage_dir or DEFAULT_FOLDER).expanduser(), cap)
+        self._reader, self._writer = (ThreadPoolExecutor(1, thread_name_prefix=name) for name in ("fetch", "store"))
+        self._failing = False
+
+    async def store(self, copy: Copy) -> CopyDone:
+        pages, states = self._entries(copy)
+        try:
+            async with deadline(TIMEOUT_S, _TOO_SLOW):
+                moved = await self._store_new(self._pages, copy.pages, pages) if self._pages.width else 0
+                # A stage without recurrent layers stores empty states, so that its fetches end where the others' do.
+                moved += await self._store_new(self._states, [*copy.states.values()], [*map(states, copy.states)])
+        except CopyError as error:
+            if not self._failing:
+                logger.warning("%s Requests go on without it.", error)
+            self._failing = True
+            raise
+        self._failing = self._failing and not moved
+        return CopyDone(id=copy.id, kind=copy.kind, pages=len(copy.pages), moved_bytes=moved)
+
+    async def fetch(self, copy: Copy) -> CopyDone:
+        pages, states = self._entries(copy)
+        async with deadline(TIMEOUT_S, _TOO_SLOW):
+            count = await _on(self._reader, lambda: self._count_present(pages))
+            ends = [states(copy.first_page + index + 1) for index in range(count if copy.states else 0)]
+            if copy.states:
+                count = await _on(self._reader, lambda: self._count_resumable(ends))
+            flags = await self._fetch_pages(copy.pages[:count], pages[:count])
+            count = len(flags)
+            for slot in copy.states.values():
+                count = await self._fetch_state(slot, ends[:count])
+        drafted = sum(1 for _ in itertools.takewhile(lambda flag: flag & DRAFTED, flags[:count]))
+        moved = count * self._pages.width + bool(count) * len(copy.states) * self._states.width
+        return CopyDone(id=copy.id, kind=copy.kind, pages=count, drafted=copy.first_page + drafted, moved_bytes=moved)
+
+    def _entries(self, copy: Copy) -> tuple[list[Entry], Callable[[int], Entry]]:
+        """Those of the copy's pages, and that of the state at any depth."""
+        keys, now_ns = prefix_keys(self.root, copy.salt, copy.tokens, self._page_size), time.time_ns()
+
+        def used_ns(depth: int) -> int:
+            return now_ns - 1000 * depth  # A page is useless without those before it, so the deeper goes first.
+
+        pages = [
+            Entry(keys[depth], used_ns(depth), DRAFTED * (depth <= copy.drafted))
+            for depth in range(copy.first_page + 1, len(keys))
+        ]
+        return pages, lambda depth: Entry(hashlib.sha256(keys[depth] + b"state").digest(), used_ns(depth))
+
+    async def _store_new(self, pool: Pool, ids: list[int], entries: list[Entry]) -> int:
+        """Gives the bytes written."""
+        if not ids:
+            return 0
+        new = await _on(self._writer, lambda: [at for at, entry in enumerate(entries) if not self._renew(entry, pool)])
+        for part in slices(len(new), pool.at_once):
+            records = await pool.read([ids[at] for at in new[part]])
+            await _on(self._writer, self._store.write, [entries[at] for at in new[part]], records)
+        return len(new) * pool.width
+
+    def _renew(self, entry: Entry, pool: Pool) -> bool:
+        flags = self._store.flags(entry.key, pool.width)
+        if kept := flags is not None and flags >= entry.flags:
+            self._store.touch(entry)
+        return kept
+
+    def _count_present(self, pages: list[Entry]) -> int:
+        missing = (at for at, entry in enumerate(pages) if self._store.flags(entry.key, self._pages.width) is None)
+        return next(missing, len(pages)) if self._pages.width else len(pages)
+
+    def _count_resumable(self, ends: list[Entry]) -> int:
+        """How many pages lead up to the deepest of these states that is there."""
+        counts = range(len(ends), 0, -1)
+        return next((n for n in counts if self._store.flags(ends[n - 1].key, self._states.width) is not None), 0)
+
+    async def _fetch_pages(self, ids: list[int], entries: list[Entry]) -> list[int]:
+        """Gives the flags of those before the first that is gone or damaged."""
+        if not self._pages.width:
+            return [0] * len(ids)
+        flags: list[int] = []
+        for part in slices(len(ids), self._pages.at_once):
+            records = self._pages.buffer(len(ids[part]))
+            found = await _on(self._reader, self._read, entries[part], records)
+            await self._pages.write(ids[part][: len(found)], records)
+            flags += found
+            if len(found) < len(records):
+                break
+        return flags
+
+    async def _fetch_state(self, slot: int, ends: list[Entry]) -> int:
+        """Takes the deepest that is sound, and gives the number of pages before it."""
+        records = self._states.buffer(1)
+        while count := await _on(self._reader, self._count_resumable, ends):
+            if await _on(self._reader, self._read, ends[count - 1 : count], records):
+                await self._states.write([slot], records)
+                break
+            ends = ends[: count - 1]
+        return count
+
+    def _read(self, entries: Sequence[Entry], records: Records) -> list[int]:
+        found = []
+        for entry, record in zip(entries, records, strict=True):
+            if (flags := self._store.read(entry.key, record)) is None:
+                break
+            self._store.touch(entry)
+            found.append(flags)
+        return found
+
+
+async def _on(thread: ThreadPoolExecutor, job: Callable[..., T], *arguments: object) -> T:
+    return await asyncio.get_running_loop().run_in_executor(thread, job, *arguments)

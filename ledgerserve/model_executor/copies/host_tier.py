@@ -1,0 +1,76 @@
+"""The host tier's memory, and how much of it a rank may take. Which records it holds is the scheduler's business."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+
+import msgspec
+
+from ledgerserve.model_executor.copies.copier import DevicePool
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.copies import Copy, CopyDone
+from ledgerserve.protocol.errors import ConfigError
+
+DEFAULT_RATIO = 2
+GIB = 2**30
+
+
+class Claim(msgspec.Struct, frozen=True):
+    """What a rank tells all the others before any of them allocates."""
+
+    machine: str
+    available_bytes: int
+    pool_bytes: int  # Pages, with the draft's lane, and states.
+    dedicated: bool  # Otherwise the pools will come out of `available_bytes` too, as they fill.
+
+
+def host_bytes(config: Config, claim: Claim, everyone: Sequence[Claim]) -> int:
+    """A rank's share. It may be 0."""
+    neighbours = [other for other in everyone if other.machine == claim.machine]
+    promised = sum(other.pool_bytes for other in neighbours if not other.dedicated)
+    available = max(min(other.available_bytes for other in neighbours) - promised, 0)
+    if not config.hicache_size and config.hicache_ratio is None:
+        return min(DEFAULT_RATIO * claim.pool_bytes, available // 2 // len(neighbours))
+    if (asked := sum(_asked_bytes(config, other) for other in neighbours)) > available:
+        flag = "--hicache-size" if config.hicache_size else "--hicache-ratio"
+        raise ConfigError(
+            f"{flag} asks for {asked / GIB:.1f} GiB over the {len(neighbours)} ranks on {claim.machine}, but only "
+            f"{available / GIB:.1f} GiB are available there. Lower it, or leave it out."
+        )
+    return _asked_bytes(config, claim)
+
+
+def host_ratio(config: Config, group: Sequence[Claim], everyone: Sequence[Claim]) -> Fraction:
+    """The host tier over the device's pools. A group has one ledger, so its poorest rank decides."""
+    return min(Fraction(host_bytes(config, claim, everyone), claim.pool_bytes) for claim in group)
+
+
+def _asked_bytes(config: Config, claim: Claim) -> int:
+    return round(config.hicache_ratio * claim.pool_bytes if config.hicache_ratio else config.hicache_size * 1e9)
+
+
+class HostTier:
+    def __init__(self, pages: DevicePool, states: DevicePool, host_pages: int, host_states: int) -> None:
+        self._pages, self._states = pages, states
+        try:
+            self._host_pages, self._host_states = pages.reserve(host_pages), states.reserve(host_states)
+        except MemoryError as error:
+            size = (host_pages * pages.width + host_states * states.width) / GIB
+            raise ConfigError(
+                f"The system refused {size:.1f} GiB for the host tier. Give a lower --hicache-size, or check `ulimit`."
+            ) from error
+
+    async def backup(self, copy: Copy) -> CopyDone:
+        await self._pages.gather(copy.pages, self._host_pages, copy.host_pages)
+        for depth, slot in copy.states.items():
+            await self._states.gather([slot], self._host_states, [copy.host_states[depth]])
+        return self._done(copy)
+
+    async def load(self, copy: Copy) -> CopyDone:
+        await self._pages.scatter(copy.pages, self._host_pages, copy.host_pages)
+        for depth, slot in copy.states.items():
+            await self._states.scatter([slot], self._host_states, [copy.host_states[depth]])
+        return self._done(copy)
+
+    def _done(self, copy: Copy) -> CopyDone:
+        moved = len(copy.pages) * self._pages.width + len(copy.states) * self._states.width
+        return CopyDone(id=copy.id, kind=copy.kind, pages=len(copy.pages), moved_bytes=moved)

@@ -1,0 +1,91 @@
+"""Gathers rows of the pools into records in host memory, and scatters them back. A call ends before it returns."""
+
+import math
+import weakref
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ledgerserve.transport.records import Records
+
+Numbers = Sequence[int]
+
+
+class Port:
+    """For pools in host memory. It uses numpy, as torch's threads would spin on the cores that the steps need."""
+
+    slice_bytes = 4 << 20
+
+    def buffer(self, count: int, width: int) -> Records:
+        """For records on their way."""
+        return np.empty((count, width), np.uint8)
+
+    def reserve(self, count: int, width: int) -> Records:
+        """For records that stay. Raises MemoryError."""
+        return np.empty((count, width), np.uint8)
+
+    def gather(self, pools: list[Tensor], ids: Numbers, records: Records, rows: Numbers) -> None:
+        sources, targets = np.array(ids), np.array(rows)
+        for pool, columns in _columns(pools):
+            records[targets, columns] = pool.numpy()[sources].reshape(len(ids), -1)
+
+    def scatter(self, pools: list[Tensor], ids: Numbers, records: Records, rows: Numbers) -> None:
+        sources, targets = np.array(rows), np.array(ids)
+        for pool, columns in _columns(pools):
+            pool.numpy()[targets] = records[sources, columns].reshape(len(ids), *pool.shape[1:])
+
+
+class CudaPort(Port):
+    """Records are put together on the device, on a stream of their own, and cross the bus to or from pinned memory."""
+
+    slice_bytes = 16 << 20
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+    def buffer(self, count: int, width: int) -> Records:
+        with torch.cuda.device(self._device):
+            return torch.empty((count, width), dtype=torch.uint8, pin_memory=True).numpy()
+
+    def reserve(self, count: int, width: int) -> Records:
+        # Torch's allocator of pinned memory rounds up to a power of two, which could take twice our share.
+        records, runtime = super().reserve(count, width), torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        if records.size:
+            if int(runtime.cudaHostRegister(records.ctypes.data, records.size, 0)):
+                raise MemoryError(f"cannot pin {records.size} bytes")
+            weakref.finalize(records, runtime.cudaHostUnregister, records.ctypes.data).atexit = False
+        return records
+
+    def gather(self, pools: list[Tensor], ids: Numbers, records: Records, rows: Numbers) -> None:
+        with torch.cuda.stream(self._stream):
+            index = torch.tensor(ids).to(self._device)
+            staged = torch.cat([pool.index_select(0, index).flatten(1) for pool in pools], dim=1)
+            for record, row in zip(staged, rows, strict=True):
+                torch.from_numpy(records[row]).copy_(record, non_blocking=True)
+            self._stream.synchronize()
+
+    def scatter(self, pools: list[Tensor], ids: Numbers, records: Records, rows: Numbers) -> None:
+        with torch.cuda.stream(self._stream):
+            index = torch.tensor(ids).to(self._device)
+            staged = torch.empty((len(ids), records.shape[1]), dtype=torch.uint8, device=self._device)
+            for record, row in zip(staged, rows, strict=True):
+                record.copy_(torch.from_numpy(records[row]), non_blocking=True)
+            for pool, columns in _columns(pools):
+                pool.index_copy_(0, index, staged[:, columns].unflatten(1, pool.shape[1:]))  # type: ignore[no-untyped-call]
+            self._stream.synchronize()
+
+
+def open_port(device: torch.device) -> Port:
+    return CudaPort(device) if device.type == "cuda" else Port()
+
+
+def row_bytes(pool: Tensor) -> int:
+    return math.prod(pool.shape[1:])
+
+
+def _columns(pools: list[Tensor]) -> Iterator[tuple[Tensor, slice]]:
+    offset = 0
+    for pool in pools:
+        yield pool, slice(offset, offset := offset + row_bytes(pool))
