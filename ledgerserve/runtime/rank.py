@@ -39,7 +39,7 @@ def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
         from ledgerserve.runtime.tiers import RankTiers  # Its imports would slow every other start.
 
         report = rank.member.end_copy if rank.member else inbox.post
-        tiers = RankTiers(config, rank.worker, rank.spec, folder, place, *pools, channel.gather, report)
+        tiers = RankTiers(config, rank.worker, rank.spec, folder, place, launch.host, *pools, channel.gather, report)
         rank.info.warnings += tiers.warnings
     executor: Executor = rank.worker
     copier: Copier | None = tiers

@@ -19,6 +19,7 @@ from ledgerserve.server.conversation import (
     refuse_stored,
     unsupported_type,
 )
+from ledgerserve.server.fields import BootstrapFields
 from ledgerserve.server.generation import Generation
 from ledgerserve.server.grammar import OutputFormat, Schema
 
@@ -110,7 +111,7 @@ class OutputOptions(msgspec.Struct):
     effort: limits.Label | None = None
 
 
-class CountTokensBody(msgspec.Struct, kw_only=True):
+class CountTokensBody(BootstrapFields, kw_only=True):
     model: limits.Label | None = None
     messages: list[Turn]
     system: str | list[TextBlock] | None = None
@@ -181,6 +182,7 @@ class MessagesBody(CountTokensBody, kw_only=True):
             rid=message_id,
             priority=self.priority,
             cache_salt=self.cache_salt,
+            bootstrap=self.bootstrap(),
             names={"stop": "stop_sequences"},
         )
 

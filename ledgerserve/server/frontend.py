@@ -13,7 +13,6 @@ from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.server.client import SchedulerClient
 from ledgerserve.server.generation import Generation
 from ledgerserve.server.limits import MAX_SEQUENCES
-from ledgerserve.server.pairing import Pairing
 from ledgerserve.server.prepare import Preparer, check_size, read_sampling_defaults
 from ledgerserve.server.stream import Stream
 from ledgerserve.server.tokenizer import Tokenizer
@@ -41,7 +40,11 @@ class Frontend:
         self.sampling_defaults = read_sampling_defaults(config, model_folder)
         self._seeds = random.Random(config.random_seed)
         self._live: dict[str, Stream] = {}
-        self._pairing = None if config.disaggregation_mode == "null" else Pairing(config)
+        self._pairing = None
+        if config.disaggregation_mode != "null":
+            from ledgerserve.server.pairing import Pairing  # Its imports would slow every other start.
+
+            self._pairing = Pairing(config)
         # Tokenizing takes some hundred bytes a character, so the very large take turns, in a line of their own.
         self._large_jobs = ThreadPoolExecutor(1, thread_name_prefix="large-prompts")
 

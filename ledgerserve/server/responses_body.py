@@ -23,6 +23,7 @@ from ledgerserve.server.conversation import (
     text_of,
     unsupported_type,
 )
+from ledgerserve.server.fields import BootstrapFields
 from ledgerserve.server.generation import Generation
 from ledgerserve.server.grammar import OutputFormat, Schema
 
@@ -102,7 +103,7 @@ class ReasoningOptions(msgspec.Struct):
     effort: limits.Label | None = None
 
 
-class ResponsesBody(msgspec.Struct, kw_only=True):
+class ResponsesBody(BootstrapFields, kw_only=True):
     model: limits.Label | None = None
     input: str | list[Item] | None = None
     instructions: str | None = None
@@ -159,6 +160,7 @@ class ResponsesBody(msgspec.Struct, kw_only=True):
             rid=response_id,
             priority=self.priority,
             cache_salt=self.cache_salt,
+            bootstrap=self.bootstrap(),
             names={"max_tokens": "max_output_tokens"},
         )
 

@@ -1,0 +1,211 @@
+"""One hand-off's TCP connection from a decode rank to a prefill rank, and what is said on it.
+
+Pages travel on the connection that asked for them, and it closes with its copy. So nothing can arrive late.
+"""
+
+import asyncio
+import socket
+import struct
+import sys
+from contextlib import suppress
+from typing import Annotated, Protocol, TypeVar
+
+import msgspec
+
+from ledgerserve.transport.records import CopyError, Records, Span
+
+Natural = Annotated[int, msgspec.Meta(ge=0)]
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+
+MAX_MESSAGE_BYTES = 4 << 20
+MAX_UNHEARD = 4
+KEEPALIVE_S, KEEPALIVE_MISSES = 5, 2
+_LENGTH = struct.Struct("<I")
+
+
+class Ask(msgspec.Struct, tag=True, kw_only=True):
+    """Decode has committed its memory, and wants these pages and the state at their end."""
+
+    room: int
+    ticket: int  # Unlike a room, which a client picks, it is never used twice.
+    generation: int  # Of the prefill rank, as the bootstrap server gave it.
+    first_page: Natural
+    end_page: Natural
+    prefix: bytes  # The key of the salt and the tokens up to `end_page`.
+    receiver: Natural
+    receivers: Positive  # How many decode ranks ask this prefill rank.
+    pages_at_once: Positive
+    page_spans: list[Span]
+    state_spans: list[Span]
+
+
+class Decline(msgspec.Struct, tag=True):
+    """In place of an ask: the other half of this room's request has ended, and will never come."""
+
+    room: int
+    message: str
+
+
+class Failure(msgspec.Struct, tag=True):
+    message: str
+
+
+class Pages(msgspec.Struct, tag=True):
+    """The bytes of the next pages follow."""
+
+    count: Positive
+
+
+class State(msgspec.Struct, tag=True):
+    """The bytes of the state follow."""
+
+
+class End(msgspec.Struct, tag=True):
+    drafted: Natural
+    cached_tokens: Natural
+
+
+class Want(msgspec.Struct, tag=True):
+    """These three move bytes over NIXL."""
+
+
+class Offer(msgspec.Struct, tag=True):
+    address: Natural
+
+
+class Got(msgspec.Struct, tag=True):
+    pass
+
+
+Message = Ask | Decline | Failure | Pages | State | End | Want | Offer | Got
+M = TypeVar("M", bound=Message)
+_DECODER = msgspec.msgpack.Decoder(Message)
+
+
+class Link:
+    """Every method raises CopyError once the other side has gone."""
+
+    def __init__(self, connection: socket.socket, peer: str) -> None:
+        self._socket, self._peer, self._loop = connection, peer, asyncio.get_running_loop()
+        self._heard: asyncio.Queue[Message | CopyError] | None = None
+        self._torn = False  # A write is under way or was cancelled, so the next bytes would not be read as a message.
+        connection.setblocking(False)
+        with suppress(OSError):  # A connection that is already reset fails at its first use.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            if sys.platform == "linux":
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_S)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, KEEPALIVE_S)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, KEEPALIVE_MISSES)
+
+    async def say(self, message: Message) -> None:
+        await self.write(memoryview(_frame(message)))
+
+    async def hear(self, *kinds: type[M]) -> M:
+        message = await (self._next() if self._heard is None else self._heard.get())
+        if isinstance(message, CopyError):
+            raise message
+        if isinstance(message, Failure):
+            raise CopyError(message.message)
+        if not isinstance(message, kinds):
+            raise self.broken()
+        return message
+
+    async def listen(self) -> None:
+        """Reads ahead of `hear`, and returns as soon as the other side hangs up."""
+        heard: asyncio.Queue[Message | CopyError] = asyncio.Queue()
+        self._heard = heard
+        with suppress(CopyError):
+            while heard.qsize() < MAX_UNHEARD:
+                heard.put_nowait(await self._next())
+        heard.put_nowait(self._lost())
+
+    async def write(self, data: memoryview) -> None:
+        self._torn = True
+        try:
+            await self._loop.sock_sendall(self._socket, data)
+        except OSError as error:
+            raise self._lost() from error
+        self._torn = False
+
+    async def read(self, into: memoryview) -> None:
+        while len(into):
+            try:
+                count = await self._loop.sock_recv_into(self._socket, into)
+            except OSError as error:
+                raise self._lost() from error
+            if not count:
+                raise self._lost()
+            into = into[count:]
+
+    def hang_up(self, why: str) -> None:
+        """Says why if that is possible at once, and wakes whoever is using the link."""
+        if not self._torn:
+            with suppress(OSError):
+                self._socket.send(_frame(Failure(why)))
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def broken(self) -> CopyError:
+        return CopyError(f"The {self._peer} does not follow the protocol of hand-offs. Run one version on both sides.")
+
+    def _lost(self) -> CopyError:
+        return CopyError(f"The connection to the {self._peer} was lost during the hand-off. Send the request again.")
+
+    async def _next(self) -> Message:
+        await self.read(memoryview(length := bytearray(_LENGTH.size)))
+        if (size := _LENGTH.unpack(length)[0]) > MAX_MESSAGE_BYTES:
+            raise self.broken()
+        await self.read(memoryview(body := bytearray(size)))
+        try:
+            message: Message = _DECODER.decode(body)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise self.broken() from error
+        return message
+
+
+async def dial(host: str, port: int) -> Link:
+    loop, cause = asyncio.get_running_loop(), ""
+    try:
+        addresses = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        addresses, cause = [], str(error)
+    for family, kind, protocol, _, address in addresses:
+        connection = socket.socket(family, kind, protocol)
+        try:
+            connection.setblocking(False)
+            await loop.sock_connect(connection, address)
+            return Link(socket.socket(fileno=connection.detach()), "prefill server")
+        except OSError as error:
+            cause = str(error)
+        finally:
+            connection.close()
+    raise CopyError(f"Cannot reach the prefill rank at {host}, port {port}: {cause}. Check that it is running.")
+
+
+def _frame(message: Message) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+class Carrier(Protocol):
+    """Moves the bytes that a message has announced. They are contiguous, and there may be none."""
+
+    card: bytes  # What the other side needs to know of this one.
+
+    async def send(self, link: Link, data: Records) -> None: ...
+
+    async def receive(self, link: Link, card: bytes, into: Records) -> None: ...
+
+
+class TcpCarrier:
+    card = b""
+
+    async def send(self, link: Link, data: Records) -> None:
+        await link.write(data.reshape(-1).data)
+
+    async def receive(self, link: Link, card: bytes, into: Records) -> None:
+        await link.read(into.reshape(-1).data)

@@ -1,0 +1,172 @@
+import os
+import shutil
+import struct
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.torch import load_file, save_file
+from support.workers import random_tokens
+
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.transport import disk_store
+from ledgerserve.transport.disk_store import DiskStore, Entry
+from ledgerserve.transport.records import CopyError
+
+PROMPT = random_tokens(100)
+
+
+def entries(disk):
+    """From the start of the prompt on."""
+    return sorted(Path(disk["hicache_storage_dir"]).glob("*/*.kv"), key=lambda path: -path.stat().st_mtime_ns)
+
+
+def from_disk(server, prompt=PROMPT, **fields):
+    return server.generate(prompt, **fields).started.from_storage
+
+
+def test_the_stored_format_is_the_documented_one(tmp_path):
+    key, payload = bytes(range(32)), np.arange(200, dtype=np.uint8)
+    DiskStore(tmp_path, 2**20).write([Entry(key, 10**18, 1)], payload[None])
+    fields = b"LSKV" + struct.pack("<HHQ", 1, 1, 200) + key
+    checksum = struct.pack("<I", zlib.crc32(fields + payload.tobytes()))
+    assert (tmp_path / "00" / f"{key.hex()}.kv").read_bytes() == fields + checksum + payload.tobytes()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["00", "usage"]
+
+
+def test_any_change_to_an_entry_is_a_miss(tmp_path):
+    store, key, payload = DiskStore(tmp_path, 2**20), bytes(32), np.arange(20, dtype=np.uint8)
+    store.write([Entry(key, 0)], payload[None])
+    path = next(tmp_path.glob("*/*.kv"))
+    sound = path.read_bytes()
+    assert store.read(key, np.empty(20, np.uint8)) == 0
+    for at in range(len(sound)):
+        for damaged in (sound[:at], sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :]):
+            path.write_bytes(damaged)
+            assert store.read(key, np.empty(20, np.uint8)) is None
+            assert not path.exists()
+
+
+def test_servers_that_share_a_folder_keep_to_its_cap_and_to_their_own_files(tmp_path):
+    (bystander := tmp_path / "ab" / "notes.kv").parent.mkdir()
+    bystander.write_bytes(b"mine")
+
+    def write(number):
+        store = DiskStore(tmp_path, 40 * 4096)
+        for at in range(60):
+            store.write([Entry(bytes([at, number]) * 16, at)], np.full((1, 4000), at, np.uint8))
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(write, range(3)))
+    kept = [path for path in tmp_path.glob("*/*.kv") if path != bystander]
+    assert 36 <= len(kept) <= 40 and int((tmp_path / "usage").read_text()) == 4096 * len(kept)
+    assert sum(path.parent.name == f"{59:02x}" for path in kept) == 3
+    assert bystander.read_bytes() == b"mine"
+
+
+def test_a_writer_that_never_lets_go_costs_only_the_write(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk_store, "LOCK_TIMEOUT_S", 0.01)
+    store = DiskStore(tmp_path, 2**20)
+    with (tmp_path / "usage").open() as usage, pytest.raises(CopyError, match="locked"):
+        disk_store.fcntl.flock(usage, disk_store.fcntl.LOCK_EX)
+        store.write([Entry(bytes(32), 0)], np.zeros((1, 1), np.uint8))
+
+
+def test_running_servers_share_what_each_stores(local, disk):
+    first, second = local(**disk), local(**disk)
+    expected = first.generate(PROMPT).bits
+    reply = second.generate(PROMPT)
+    assert (reply.bits, reply.started.from_storage) == (expected, 96)
+    assert sum(done.moved_bytes for done in second.copied if done.kind == "store") == 0
+
+
+def test_a_torn_page_is_a_miss_from_there_on_and_is_written_again(local, disk):
+    expected = local(**disk).generate(PROMPT).bits
+    torn = entries(disk)[3]
+    torn.write_bytes(torn.read_bytes()[:-1000] + bytes(1000))
+    replies = [local(**disk).generate(PROMPT) for _ in range(2)]
+    assert [(reply.bits, reply.started.from_storage) for reply in replies] == [(expected, 48), (expected, 96)]
+
+
+def test_a_hybrid_falls_back_to_the_deepest_sound_state(local, disk):
+    first = local("qwen3_5_text", **disk)
+    first.generate(PROMPT[:40], 1)
+    expected = first.generate(PROMPT, 1).bits
+    state = [path for path in entries(disk) if path.stat().st_size == 52 + first.worker.info.state_bytes][-1]
+    state.write_bytes(state.read_bytes()[:-4] + b"torn")
+    reply = local("qwen3_5_text", **disk).generate(PROMPT, 1)
+    assert (reply.bits, reply.started.from_storage) == (expected, 32)
+
+
+def test_the_cap_keeps_the_start_of_the_latest_prompt(local, disk):
+    server = local(hicache_storage_size=60_000, **disk)
+    for prompt in (random_tokens(100, 1), PROMPT):
+        server.generate(prompt)
+    assert sum(path.stat().st_size for path in entries(disk)) <= 60_000
+    assert len(entries(disk)) == 4 and from_disk(local(**disk)) >= 48
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_is_a_miss(local, disk, caplog):
+    server = local(**disk)
+    Path(disk["hicache_storage_dir"], "incoming").symlink_to("/dev/full")
+    expected = server.generate(PROMPT).bits
+    assert "No space left on device" in server.copied[-1].error and "Requests go on without it" in caplog.text
+    reply = local(**disk).generate(PROMPT)
+    assert (reply.bits, reply.started.from_storage) == (expected, 0)
+    assert from_disk(local(**disk)) == 96  # There is room again.
+
+
+def test_the_folder_may_be_removed_at_any_time(local, disk):
+    server = local(**disk)
+    shutil.rmtree(disk["hicache_storage_dir"])
+    server.generate(PROMPT)
+    assert from_disk(local(**disk)) == 96
+
+
+def test_a_folder_or_cap_that_cannot_work_is_refused(local, disk):
+    with pytest.raises(ConfigError, match="--hicache-storage-size is 100 bytes"):
+        local(hicache_storage_size=100, **disk)
+    Path(disk["hicache_storage_dir"]).write_text("a file")
+    with pytest.raises(ConfigError, match="Give another --hicache-storage-dir"):
+        local(**disk)
+
+
+def test_nothing_that_changes_kv_can_hit(local, disk, checkpoint):
+    first = local(**disk)
+    first.generate(PROMPT)
+    draft = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(checkpoint("llama"))}
+    others = [
+        {"quantization": "int8"},
+        {"dtype": "bfloat16"},
+        {"dtype": "float16"},
+        {"kv_cache_dtype": "int16"},
+        {"kv_cache_dtype": "fp8_e4m3"},
+        {"page_size": 32},
+        {"kernel_backend": "reference"},
+        {"json_model_override_args": {"rope_theta": 6000.0}},
+        {"load_format": "dummy"},
+        {"load_format": "dummy", "random_seed": 1},
+        draft,
+        draft | {"speculative_draft_model_path": str(checkpoint("llama", 1))},
+    ]
+    if not first.worker.info.kernel_detail.startswith("portable"):
+        others.append({"cpu_isa": "portable"})
+    assert [from_disk(local(**disk, **settings)) for settings in others] == [0] * len(others)
+    same = local(kv_cache_dtype="float32", context_length=512, max_total_tokens=512, **disk)
+    assert (from_disk(same, cache_salt="other"), from_disk(same)) == (0, 96)
+
+
+def test_weights_are_known_by_every_byte_and_not_by_their_path(local, disk, checkpoint, tmp_path):
+    local(**disk).generate(PROMPT)
+    copy = shutil.copytree(checkpoint("llama"), tmp_path / "copy")
+    assert from_disk(local(copy, **disk)) == 96
+    file = copy / "model.safetensors"
+    weights, before = load_file(file), file.stat()
+    weights["model.layers.0.self_attn.k_proj.weight"][5, 7] += 1
+    save_file({name: weight.clone() for name, weight in weights.items()}, tmp_path / "changed")
+    (tmp_path / "changed").replace(file)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert from_disk(local(copy, **disk)) == 0
