@@ -264,7 +264,7 @@ class SchedulerClient:
             self.metrics.aborted.inc()
         if sequence.aborted and event.reason in ("stop", "length"):
             # It ended by itself before the abort arrived, but its last tokens were withheld.
-            event = Finished(event.id, "abort", event.retractions)
+            event = Finished(event.id, "abort", event.retractions, acceptance=event.acceptance)
         sequence.sink(sequence.index, event)
 
     def _end_all(self, reason: str) -> None:

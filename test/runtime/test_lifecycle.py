@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from support.ranks import is_gone
 from support.server import wait_until
 
 ENDLESS = {"input_ids": [5], "sampling_params": {"max_new_tokens": 500_000, "ignore_eos": True}}
@@ -24,13 +25,6 @@ loop.StepLoop.idle = property(lambda self: False, lambda self, idle: None)
 def start(launch, tiny_model):
     flags = "--json-model-override-args", LONG_CONTEXT, "--max-total-tokens", "512Ki", "--cpu-threads", 1
     return lambda *more, **options: launch(*flags, *more, model=tiny_model, **options)
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def assert_fails_openly(server, child, cause):
@@ -117,7 +111,7 @@ def test_a_full_queue_refuses_at_once_and_an_idle_server_sleeps(start):
         accepted = []
         for bound, queued, overflow in (("--max-queued-tokens", 2, [5] * 99), ("--max-queued-requests", 3, [5])):
             accepted += [pool.submit(server.generate, [5], max_new_tokens=2) for _ in range(queued - len(accepted))]
-            server.wait_for(lambda books: books["waiting"] == len(accepted))
+            server.wait_for(lambda books, queued=queued: books["waiting"] == queued)
             reply = server.http.post("/v1/completions", json={"prompt": overflow, "stream": True})
             assert (reply.status_code, reply.headers["retry-after"]) == (503, "1") and bound in reply.text
         server.http.post("/continue_generation", json={}).raise_for_status()

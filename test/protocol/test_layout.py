@@ -1,0 +1,68 @@
+"""The numbering of ranks, and the scale-out flags that cannot go together."""
+
+import pytest
+from msgspec.structs import replace
+
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.layout import Layout, check_model
+from ledgerserve.protocol.model_spec import read_model_spec
+
+NODES = {"nnodes": 2, "dist_init_addr": "[::1]:5000"}
+
+
+@pytest.mark.parametrize(
+    "flags", [{"dp_size": 2, "enable_dp_attention": True}, {"attn_dp_size": 2}], ids=["switch", "one flag"]
+)
+def test_each_attention_group_has_one_leader_whichever_node_it_is_on(flags):
+    layout = Layout.of(Config(tp_size=4, **NODES, **flags))
+    assert [(place.node, place.dp_rank, place.leads) for place in layout.places] == [
+        (0, 0, True),
+        (0, 0, False),
+        (1, 1, True),
+        (1, 1, False),
+    ]
+
+
+def test_a_stage_stays_on_one_node_where_it_can():
+    layout = Layout.of(Config(dp_size=2, pp_size=2, tp_size=2, **NODES | {"nnodes": 4}))
+    assert [(place.node, place.local, place.stage) for place in layout.group(1)] == [
+        (2, 0, 0),
+        (2, 1, 0),
+        (3, 0, 1),
+        (3, 1, 1),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"enable_dp_attention": True, "tp_size": 2}, "--enable-dp-attention needs --dp-size"),
+        ({"enable_dp_attention": True, "dp_size": 2, "tp_size": 3}, "--dp-size 2 cannot split --tp-size 3"),
+        ({"attn_dp_size": 2, "dp_size": 2, "tp_size": 2}, "--attn-dp-size 2 cannot go with --dp-size 2"),
+        ({"attn_dp_size": 2, "tp_size": 2, "pp_size": 2}, "--attn-dp-size 2 cannot go with --pp-size 2"),
+        ({"dp_size": 1024, "tp_size": 2}, "2048 ranks"),
+        ({"load_balance_method": "follow_bootstrap_room"}, "needs --disaggregation-mode"),
+        ({"load_balance_method": "cache_aware", "disable_radix_cache": True}, "--disable-radix-cache"),
+        ({"pp_layer_partition": "1,1"}, "does not suit --pp-size 1"),
+        ({"pp_layer_partition": "2,0", "pp_size": 2}, "at least 1"),
+        ({"pp_layer_partition": "2,1", "pp_size": 2}, "adds up to 3 layers, and the model has 2"),
+        ({"pp_size": 3}, "more than the model's 2 layers"),
+        ({"node_rank": 1}, "less than --nnodes 1"),
+        ({"tp_size": 3, **NODES}, "cannot share evenly the 3 ranks"),
+        ({"tp_size": 2, "nnodes": 2}, "needs --dist-init-addr HOST:PORT"),
+        ({"tp_size": 2, "nnodes": 2, "dist_init_addr": "host:99999"}, "needs --dist-init-addr HOST:PORT"),
+        ({"dist_init_addr": "host:5000"}, "Give --nnodes too"),
+    ],
+)
+def test_what_cannot_work_is_refused(tiny_model, settings, named):
+    with pytest.raises(ConfigError, match=named):
+        Layout.of(config := Config(**settings))
+        check_model(config, read_model_spec(tiny_model, config))
+
+
+def test_a_model_on_the_code_of_transformers_cannot_be_split(tiny_model):
+    spec = replace(read_model_spec(tiny_model, Config()), implementation="transformers")
+    check_model(Config(dp_size=2), spec)
+    with pytest.raises(ConfigError, match="--tp-size cannot go with --model-impl transformers"):
+        check_model(Config(tp_size=2), spec)

@@ -1,0 +1,57 @@
+"""A hybrid model with experts on four ranks, as two attention groups, with a draft model. The last test ends it."""
+
+import pytest
+from support import ranks
+from support.checkpoints import tiny_checkpoint
+from support.ranks import assert_mirrored, assert_near_transformers, mirrors_of, on_rank
+from support.workers import random_tokens
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("hybrid"), "qwen3_5_moe_text")
+
+
+@pytest.fixture(scope="module")
+def groups(launch_for_module, folder, tiny_model):
+    flags = "--tp", 4, "--dp", 2, "--enable-dp-attention", "--cpu-threads", 1, "--chunked-prefill-size", 40
+    pools = "--max-total-tokens", 256, "--max-mamba-cache-size", 8
+    draft = (
+        "--speculative-algorithm",
+        "STANDALONE",
+        "--speculative-draft-model",
+        tiny_model,
+        "--speculative-num-steps",
+        2,
+    )
+    return launch_for_module(*flags, *pools, *draft, *ranks.event_flags(2), model=folder)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_an_idle_group_joins_the_passes_and_keeps_its_books(groups, folder, rank):
+    before = groups.ledger()[1 - rank]
+    [reply] = assert_near_transformers(groups, folder, [(rank, random_tokens(50, seed=rank))], 8)
+    assert reply["meta_info"]["dp_rank"] == rank and reply["meta_info"]["spec_verify_ct"] > 0
+    assert groups.ledger()[1 - rank] == before
+
+
+def test_unequal_groups_match_transformers_and_each_publishes_its_own_events(groups, folder):
+    shared = random_tokens(64, seed=5)
+    loads = (0, 3), (0, 90), (0, 41), (1, 1), (1, 100)
+    with mirrors_of(groups) as mirrors:
+        for turn in range(2):
+            requests = [(rank, shared + random_tokens(own, seed=own + turn)) for rank, own in loads]
+            replies = assert_near_transformers(groups, folder, requests, 10)
+            assert_mirrored(groups, mirrors)
+        assert any(reply["meta_info"]["cached_tokens"] for reply in replies)
+        assert all(mirror.blocks for mirror in mirrors) and mirrors[0].blocks != mirrors[1].blocks
+
+
+def test_all_sleep_when_all_are_idle_and_nothing_listens_beyond_loopback(groups):
+    ranks.assert_asleep(groups, 1)
+    ranks.assert_only_loopback(groups)
+    assert len(on_rank(groups, 1, [5], 2)["output_ids"]) == 2
+
+
+def test_a_killed_rank_of_the_idle_group_ends_the_server(groups):
+    ranks.assert_all_fail([groups], groups.rank(3).kill, "Rank 3 was killed", {"routed_dp_rank": 0})

@@ -1,0 +1,63 @@
+"""TP 2 as two nodes on loopback. test/manual/test_multi_node.py has a real network between them."""
+
+import socket
+
+import pytest
+from support import ranks
+from support.checkpoints import tiny_checkpoint
+from support.ranks import assert_near_transformers, on_rank
+from support.server import wait_until
+from support.workers import random_tokens
+
+TIMEOUT_S = 10
+
+
+def node_flags(port):
+    return "--tp", 2, "--nnodes", 2, "--dist-init-addr", f"127.0.0.1:{port}", "--cpu-threads", 1
+
+
+@pytest.fixture(scope="module")
+def nodes(launch_for_module, tiny_model):
+    flags = *node_flags(ranks.free_ports(1)), "--dist-timeout", TIMEOUT_S
+    flags += "--speculative-algorithm", "NGRAM", "--speculative-num-steps", 3
+    started = [
+        launch_for_module(*flags, "--node-rank", node, "--memory-budget", budget, model=tiny_model, wait=False)
+        for node, budget in enumerate(("64MiB", "4MiB"))  # The poorer rank decides the capacity.
+    ]
+    return [server.wait_for_start() for server in started]
+
+
+def test_it_matches_transformers_with_speculation(nodes, tiny_model):
+    requests = [(0, [5]), (0, random_tokens(20) * 5), (0, random_tokens(700, below=12))]
+    replies = assert_near_transformers(nodes[0], tiny_model, requests, 60)
+    assert sum(reply["meta_info"]["spec_verify_ct"] for reply in replies) > 0
+    assert 4096 < nodes[0].books()["pools"]["kv"]["capacity"] < 4 * 2**20 // 256
+    assert nodes[1].http.get("/health").status_code == 200
+
+
+def test_each_rank_holds_a_sequence_to_its_grammar(nodes):
+    reply = nodes[0].generate([5], regex="[a-c]{12}", temperature=1.0)
+    assert len(reply["text"]) == 12 and set(reply["text"]) <= set("abc")
+
+
+def test_ranks_sleep_past_the_deadline_and_then_go_on(nodes):
+    nodes[0].assert_balanced()
+    for node, seconds in zip(nodes, (TIMEOUT_S, 1), strict=True):
+        ranks.assert_asleep(node, seconds)
+    assert len(on_rank(nodes[0], 0, [5], 3)["output_ids"]) == 3
+
+
+def test_a_frozen_rank_ends_both_nodes(nodes):
+    ranks.assert_all_fail(nodes, nodes[1].rank(1).suspend, f"silent past --dist-timeout {TIMEOUT_S}")
+    assert "--dist-timeout" in nodes[1].log
+
+
+def test_nodes_that_disagree_both_name_what_differs(launch, tiny_model, tmp_path):
+    flags, other = node_flags(port := ranks.free_ports(1)), tiny_checkpoint(tmp_path, seed=1)
+    first = launch(*flags, model=tiny_model, wait=False)
+    wait_until(lambda: "Waiting for the other nodes" in first.log, 240)
+    with socket.create_connection(("127.0.0.1", port)) as health_check:
+        health_check.sendall(b"GET / HTTP/1.1\r\n\r\n")
+    for node in first, launch(*flags, "--node-rank", 1, "--page-size", 32, model=other, wait=False):
+        assert node.process.wait(240) == 2
+        assert "--page-size is 16 on node 0 and 32 on node 1; the weights' digest is" in node.log

@@ -1,0 +1,77 @@
+"""Which rank each method picks."""
+
+import pytest
+
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.copies import Handoff
+from ledgerserve.protocol.messages import Finished, Token, Work
+from ledgerserve.scheduler.dispatch import Dispatcher
+
+
+class Ranks:
+    def __init__(self, method="auto", cache_tokens=4096, **settings):
+        self.dispatcher = Dispatcher(Config(load_balance_method=method, **settings), 3)
+        self._cache_tokens, self.placed = [cache_tokens] * 3, []
+
+    def send(self, tokens, **fields):
+        work = Work(tokens=tokens, max_new_tokens=1, **fields)
+        self.placed.append(self.dispatcher.place(len(self.placed), work, self._cache_tokens))
+        return self.placed[-1]
+
+    def end(self, id):
+        self.dispatcher.hear(self.placed[id], [Token(id, 0), Finished(id, "length")])
+
+    def serve(self, tokens, **fields):
+        self.send(tokens, **fields)
+        self.end(len(self.placed) - 1)
+        return self.placed[-1]
+
+
+def test_round_robin_ignores_load_and_a_pinned_request_takes_no_turn():
+    ranks = Ranks("round_robin")
+    assert [ranks.send([1] * 999), ranks.send([1], dp_rank=0), *(ranks.serve([1]) for _ in range(3))] == [0, 0, 1, 2, 0]
+
+
+@pytest.mark.parametrize(("method", "expected"), [("total_requests", 0), ("total_tokens", 2)])
+def test_the_least_loaded_rank_by_requests_or_by_tokens_with_their_output(method, expected):
+    ranks = Ranks(method)
+    for rank, length in (0, 100), (1, 1), (1, 1), (2, 5), (2, 5):
+        ranks.send([1] * length, dp_rank=rank)
+    ranks.dispatcher.hear(1, [Token(1, 0)] * 20)
+    assert ranks.serve([1]) == expected
+    ranks.end(1), ranks.end(2)
+    assert ranks.send([1]) == 1
+
+
+def test_the_longest_prefix_wins_but_not_across_salts_or_a_flush():
+    ranks, prompt = Ranks(), list(range(600))
+    ranks.serve(prompt[:200], dp_rank=1), ranks.serve(prompt[:400], dp_rank=2)
+    assert [ranks.serve([*prompt, ending]) for ending in range(3)] == [2, 2, 2]
+    assert ranks.serve(prompt, cache_salt="other") == 0
+    ranks.dispatcher.forget(2)
+    assert ranks.serve(prompt) == 1
+
+
+def test_a_burst_stays_with_its_prefix_until_that_rank_is_overloaded():
+    ranks = Ranks()
+    placed = [ranks.send([7] * 1024 + [own] * 32) for own in range(120)]
+    assert set(placed[:8]) == {0}
+    assert max(map(placed.count, range(3))) <= 45
+
+
+def test_a_short_prefix_is_not_worth_a_long_queue():
+    ranks = Ranks()
+    assert ranks.send([7] * 64 + [1] * 4000) != ranks.send([7] * 64 + [2] * 4000)
+
+
+def test_what_a_cache_cannot_hold_any_more_is_forgotten_from_the_end():
+    ranks, old = Ranks(cache_tokens=512), [1] * 512
+    ranks.serve(old, dp_rank=0), ranks.serve(old[:256], dp_rank=1), ranks.serve([2] * 384, dp_rank=0)
+    assert ranks.serve(old[:256]) == 1
+    ranks.dispatcher.forget(1), ranks.serve([3])
+    assert ranks.serve(old) == 0
+
+
+def test_a_prefill_server_follows_the_room():
+    ranks = Ranks(disaggregation_mode="prefill")
+    assert [ranks.send([1], handoff=Handoff(room=room)) for room in (5, 5, 9)] == [2, 2, 0]
