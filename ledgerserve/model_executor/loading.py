@@ -68,7 +68,7 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
         if pools.state_slots:
             backend.allocate_states(pools.state_slots)
         run = seat.around(model.compile())
-        longest = min(spec.context_length, pools.pages * config.page_size)
+        longest = min(spec.context_length, backend.most_pages * config.page_size)  # The pool may grow.
         slots = Slots(config.max_running_requests, longest, config.page_size, states=pools.state_slots > 0)
         sampler = Sampler(backend, grammars, slots.tokens, spec.vocab_size)
         if drafter:
@@ -91,9 +91,10 @@ def _needs(
     config: Config, spec: ModelSpec, backend: Backend[Any, Any], weight_bytes: int, drafter: Drafter | None
 ) -> Needs:
     draft = drafter.needs if drafter else Needs(0, 0, 0)
+    measured_later = backend.dedicated_memory and spec.implementation == "native"
     return Needs(
         weight_bytes + draft.weight_bytes,
-        0 if backend.dedicated_memory else step_bytes(config, spec) + draft.step_bytes,
+        0 if measured_later else step_bytes(config, spec) + draft.step_bytes,
         backend.kv_bytes_per_token + draft.kv_bytes_per_token,
         4 * spec.state.slot_floats if spec.state else 0,
         backend.dedicated_memory,

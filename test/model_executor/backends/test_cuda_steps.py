@@ -45,6 +45,14 @@ def test_a_served_model_matches_transformers(launch, tiny_model):
     server.assert_balanced()
 
 
+def test_a_model_that_runs_on_transformers_code(tiny_model, clinic):
+    job = Job(random_tokens(18), 2, Sampling(logprobs=True))
+    worker = load_worker(tiny_model, model_impl="transformers", **ON_CUDA)
+    (ours,), (expected,) = (run_jobs(one, [job], chunk=16) for one in (worker, load_worker(tiny_model, "reference")))
+    assert (worker.info.kernel_backend, worker.info.steps_in_flight, ours.tokens) == ("cuda", 1, expected.tokens)
+    assert [s.logprob for s in ours.logprobs] == pytest.approx([s.logprob for s in expected.logprobs], abs=1e-4)
+
+
 def test_padding_changes_no_bit_and_writes_only_to_scratch(clinic):
     jobs = [driver.Job([5 + i] * (i + 1), 2, Sampling(logprobs=True)) for i in range(3)]
     setup, outcomes = CUDA.but(enable_deterministic_inference=True, max_total_tokens=64, max_mamba_cache_size=4), []
