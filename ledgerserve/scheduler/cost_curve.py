@@ -7,6 +7,7 @@ _FIRST_GUESS = (1.0, 1 / 8, 1 / 20_000)  # Only its shape counts: the first meas
 _FIRST_VARIANCE = 2.0  # These three are of logarithms.
 _DRIFT = 0.0005
 NOISE = 0.03
+_STRIDE = 0.5
 
 
 class CostCurve:
@@ -39,16 +40,25 @@ class CostCurve:
             scale = seconds / sum(self._parts(passes))
             self._terms = [term * scale for term in self._terms]
         parts = self._parts(passes)
-        expected = sum(parts)
-        shares = [part / expected for part in parts]
-        spread = noise + sum(variance * share**2 for variance, share in zip(self._variances, shares, strict=True))
         # Bounded, so that one step which lost its processor is soon forgotten.
-        bound = 2 * math.sqrt(spread)
-        error = min(max(math.log(seconds / expected), -bound), bound)
-        for index, share in enumerate(shares):
-            gain = self._variances[index] * share / spread
-            self._terms[index] *= math.exp(gain * error)
-            self._variances[index] = min(self._variances[index] * (1 - gain * share) + _DRIFT, _FIRST_VARIANCE)
+        bound = 2 * math.sqrt(self._spread(parts, noise))
+        error = min(max(math.log(seconds / sum(parts)), -bound), bound)
+        # Far from the truth, the blame moves from term to term on the way there.
+        for _ in range(strides := int(abs(error) / _STRIDE) + 1):
+            spread, expected = self._spread(parts, noise), sum(parts)
+            gains = [variance * part / expected / spread for variance, part in zip(self._variances, parts, strict=True)]
+            self._terms = [
+                term * math.exp(gain * error / strides) for term, gain in zip(self._terms, gains, strict=True)
+            ]
+            if strides > 1:
+                parts = self._parts(passes)
+        for index, gain in enumerate(gains):
+            learned = gain * parts[index] / expected if strides == 1 else 0  # A surprise is no reason to be surer.
+            self._variances[index] = min(self._variances[index] * (1 - learned) + _DRIFT, _FIRST_VARIANCE)
+
+    def _spread(self, parts: list[float], noise: float) -> float:
+        """The variance of the logarithm of their sum."""
+        return noise + sum(v * part**2 for v, part in zip(self._variances, parts, strict=True)) / sum(parts) ** 2
 
     def _parts(self, passes: Sequence[tuple[float, float]]) -> list[float]:
         """The seconds that are due to each term."""

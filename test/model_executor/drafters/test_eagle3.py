@@ -1,0 +1,155 @@
+"""A random head's proposals, against a plain forward pass that keeps nothing."""
+
+import os
+
+import pytest
+import torch
+from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
+from support.checkpoints import VOCAB_SIZE, tiny_checkpoint
+from support.speculation import Engine, tiny_head, totals
+from support.workers import random_tokens
+from torch.nn import functional
+
+from ledgerserve.model_executor.backends.base import noise_keys, noise_stream
+from ledgerserve.model_executor.backends.reference import gumbel_noise
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.messages import Work
+from ledgerserve.protocol.sampling import Sampling
+
+# Hot enough for a random head to be right now and then, and cool enough for its logits to matter.
+WORK = Work(tokens=random_tokens(33), max_new_tokens=60, sampling=Sampling(temperature=2.0, seed=1))
+
+
+class PlainHead:
+    """As its authors write it: entry i pairs the hidden states of position i with token i + 1."""
+
+    def __init__(self, target, head, layers):
+        from transformers import AutoModelForCausalLM
+
+        self.target, self.layers = AutoModelForCausalLM.from_pretrained(target), layers
+        safe = head / "model.safetensors"
+        self.weights = load_file(safe) if safe.exists() else torch.load(head / "pytorch_model.bin")
+        self.embedding = self.weights.get("embed_tokens.weight", self.target.get_input_embeddings().weight)
+
+    def linear(self, name, x):
+        return x @ self.weights[f"{name}.weight"].T
+
+    def norm(self, name, x):
+        return functional.rms_norm(x, x.shape[-1:], self.weights[f"{name}.weight"], 1e-5)
+
+    def layer(self, tokens, hidden):
+        token_half = self.norm("midlayer.input_layernorm", self.embedding[tokens])
+        x = torch.cat([token_half, self.norm("midlayer.hidden_norm", hidden)], dim=1)
+        q, k, v = (self.linear(f"midlayer.self_attn.{n}_proj", x).unflatten(1, (-1, 16)).transpose(0, 1) for n in "qkv")
+        angles = (torch.arange(len(x))[:, None] / 1000.0 ** (torch.arange(8) / 8)).repeat(1, 2)
+        q, k = (y * angles.cos() + torch.cat([-y[..., 8:], y[..., :8]], dim=-1) * angles.sin() for y in (q, k))
+        mixed = functional.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True, enable_gqa=True)[0]
+        hidden = hidden + self.linear("midlayer.self_attn.o_proj", mixed.transpose(0, 1).flatten(1))
+        x = self.norm("midlayer.post_attention_layernorm", hidden)
+        gate, up = self.linear("midlayer.mlp.gate_proj", x), self.linear("midlayer.mlp.up_proj", x)
+        return hidden + self.linear("midlayer.mlp.down_proj", functional.silu(gate) * up)
+
+    def draw(self, state, sampling, position):
+        ids = self.weights["d2t"] + torch.arange(len(self.weights["d2t"]))
+        stream = torch.tensor([noise_stream(sampling.seed, 0)], dtype=torch.uint64).numpy()
+        noise = gumbel_noise(noise_keys(stream, torch.tensor([position]).numpy())[0], VOCAB_SIZE)
+        return int(ids[(self.linear("lm_head", self.norm("norm", state)) / sampling.temperature + noise[ids]).argmax()])
+
+    @torch.no_grad()
+    def assert_proposed(self, work, reply):
+        text = [*work.tokens, *reply.tokens]
+        inputs = self.target(torch.tensor([text]), output_hidden_states=True, use_cache=False).hidden_states
+        fused = self.linear("fc", torch.cat([inputs[layer][0] for layer in self.layers], dim=1))
+        assert len(reply.proposals) > 10
+        for known, chain in reply.proposals.items():
+            tokens, hidden = text[:known], fused[: known - 1]
+            for _ in chain:
+                state = self.layer(tokens[1:], hidden)[-1:]
+                tokens, hidden = [*tokens, self.draw(state[0], work.sampling, len(tokens))], torch.cat([hidden, state])
+            assert chain == tokens[known:], known
+
+
+@pytest.mark.parametrize(
+    ("backend", "options"), [("cpu", {}), ("reference", {"hidden": 48, "own_embedding": True, "pickled": True})]
+)
+def test_proposals_are_those_of_a_plain_pass(tmp_path, backend, options):
+    target, head = tiny_checkpoint(tmp_path / "target", num_hidden_layers=8), tiny_head(tmp_path / "head", **options)
+    [reply] = Engine(target, "EAGLE3", head, steps=3, kernel_backend=backend).serve(WORK)
+    PlainHead(target, head, [2, 4, 5]).assert_proposed(WORK, reply)
+    assert totals([reply])[1] > 5
+
+
+@pytest.mark.parametrize("architecture", ["llama", "granitemoehybrid"])
+def test_proposals_are_the_same_cold_cached_chunked_and_retracted(tmp_path, drafts, architecture):
+    target = tiny_checkpoint(tmp_path, architecture, num_hidden_layers=3)
+    plain = PlainHead(target, drafts["EAGLE3"], [0, 1, 2])
+
+    def start(**settings):
+        states = {} if architecture == "llama" else {"max_mamba_cache_size": 16}
+        return Engine(target, "EAGLE3", drafts["EAGLE3"], steps=3, **states, **settings)
+
+    engine = start()
+    [cold], [chunked] = engine.serve(WORK), start(chunked_prefill_size=5, in_flight=2).serve(WORK)
+    plain.assert_proposed(WORK, cold)
+    [cached] = engine.serve(WORK)
+    assert cached.cached == 32 and cached.proposals == cold.proposals == chunked.proposals
+    # Its first entry pairs a cached hidden state with another token than the one that came next before.
+    text = [*WORK.tokens, *cold.tokens]
+    for branch in (replace(WORK, tokens=[*text[:32], 7]), replace(WORK, tokens=[*text[:80], 7])):
+        [reply] = engine.serve(branch)
+        assert reply.cached == len(branch.tokens) - 1
+        plain.assert_proposed(branch, reply)
+    works = [replace(WORK, tokens=random_tokens(9, seed), max_new_tokens=90) for seed in range(3)]
+    replies = start(max_total_tokens=224).serve(*works)
+    work, reply = max(zip(works, replies, strict=True), key=lambda pair: pair[1].finished.retractions)
+    assert reply.finished.retractions
+    plain.assert_proposed(work, reply)
+
+
+def test_the_lane_is_written_at_depth_zero_too(target, drafts):
+    engine = Engine(target, "EAGLE3", drafts["EAGLE3"], steps=3, in_flight=2)
+    policy = engine.scheduler.speculation.policy
+    policy.choose = lambda decodes, prompt_tokens: {run: 3 for run in decodes if run.scheduled % 20 < 8}
+    [reply] = engine.serve(WORK)
+    PlainHead(target, drafts["EAGLE3"], [0, 1, 2]).assert_proposed(WORK, reply)
+
+
+def test_the_lane_has_all_the_bytes_that_are_planned_for_it(target, drafts):
+    worker, alone = Engine(target, "EAGLE3", drafts["EAGLE3"]).worker, Engine(target).worker
+    lane_bytes = 16 * (worker.info.kv_bytes_per_token - alone.info.kv_bytes_per_token)
+    assert sum(pool[0].numel() for pool, _ in worker.lane_pools()) == lane_bytes
+    assert all(len(pool) >= worker.info.kv_pages for pool, _ in worker.lane_pools())
+
+
+@pytest.mark.parametrize(
+    ("options", "tensors", "cause"),
+    [
+        ({"layer_ids": [0, 1]}, {}, "eagle_aux_hidden_state_layer_ids"),
+        ({"layer_ids": [0, 1, 2]}, {}, r"layers \[0, 1, 2\], and needs three of the model's 3"),
+        ({"vocab_size": 400}, {}, "400 tokens"),
+        ({"hidden": 48}, {}, "lacks the tensor embed_tokens.weight"),
+        ({"speculators_config": {}}, {}, "speculators"),
+        ({}, {"fc.weight": torch.ones(64, 128)}, r"fc.weight has the shape \[64, 128\]"),
+        ({}, {"fc.bias": torch.ones(64)}, "no place for, such as fc.bias"),
+        ({}, {"d2t": torch.full([250], 100)}, "d2t does not give 250 different ids"),
+        ({}, {"d2t": None}, "no d2t"),
+    ],
+)
+def test_a_head_that_does_not_fit_is_refused(target, tmp_path, options, tensors, cause):
+    file = tiny_head(tmp_path, **{"layer_ids": [-1, 0, 1]} | options) / "model.safetensors"
+    save_file({name: t.clone() for name, t in (load_file(file) | tensors).items() if t is not None}, file)
+    with pytest.raises(ConfigError, match=f"--speculative-draft-model-path .*--speculative-algorithm EAGLE3.*{cause}"):
+        Engine(target, "EAGLE3", tmp_path)
+
+
+def test_a_pickle_that_names_code_is_refused(target, tmp_path):
+    head = tiny_head(tmp_path, layer_ids=[-1, 0, 1], pickled=True)
+    torch.save({"fc.weight": os.getpid}, head / "pytorch_model.bin")
+    with pytest.raises(ConfigError, match="weights cannot be read"):
+        Engine(target, "EAGLE3", head)
+
+
+def test_transformers_code_has_no_taps(target, drafts):
+    with pytest.raises(ConfigError, match="--speculative-algorithm EAGLE3 cannot go with --model-impl transformers"):
+        Engine(target, "EAGLE3", drafts["EAGLE3"], model_impl="transformers")
