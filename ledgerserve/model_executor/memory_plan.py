@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ledgerserve.model_executor.backends.base import MOST_TOKENS
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.protocol.speculation_rules import most_proposals
 
-_MOST_TOKENS = 2**31 - 2**11  # Back ends index the pool with 32 bits, and may add a page of their own.
 _STATES_OVER_KV = 0.9
 _DEDICATED_SHARE = 0.9  # Of the room on a device. The rest is for fragmentation, and for libraries that load late.
 
@@ -40,7 +40,7 @@ def step_tokens(config: Config, spec: ModelSpec) -> int:
         tokens += proposals * (3 if spec.recurrence else 1) + config.max_running_requests
     elif config.max_total_tokens:
         tokens = min(tokens, config.max_total_tokens)
-    return min(tokens, config.max_running_requests * spec.context_length, _MOST_TOKENS)
+    return min(tokens, config.max_running_requests * spec.context_length, MOST_TOKENS)
 
 
 def step_bytes(config: Config, spec: ModelSpec) -> int:
@@ -72,7 +72,7 @@ def plan_pools(config: Config, needs: Needs, available: int, context_length: int
                 f"{limit.reason}{states}, which leaves {_size(left)}. "
                 f"Lower it to {left // page_bytes * config.page_size} or less, or {limit.remedy}."
             )
-    return Pools(min(pages, _MOST_TOKENS // config.page_size), slots)
+    return Pools(min(pages, MOST_TOKENS // config.page_size), slots)
 
 
 class _Limit(NamedTuple):

@@ -20,6 +20,10 @@ class Slots:
             assert join.state is not None, f"slot {join.slot} joined without a state"
             self._states[join.slot] = join.state
 
+    def move_states(self, moves: dict[int, int]) -> None:
+        assert self._states is not None
+        self._states[:] = [moves.get(state, state) for state in self._states.tolist()]
+
     def map_pages(self, run: PageRun) -> None:
         self._page_table[run.slot, run.index : run.index + len(run.pages)] = run.pages
 

@@ -83,6 +83,12 @@ class Worker:
         """Tokens that the last stage of a pipeline sampled."""
         self._slots.tokens[slots, positions] = tokens
 
+    def move_states(self, moves: dict[int, int]) -> None:
+        """Copies each state to its target. A sequence whose live state it is follows it."""
+        for source, target in moves.items():
+            self.backend.copy_state(source, target)
+        self._slots.move_states(moves)
+
     def lane_pools(self) -> list[tuple[torch.Tensor, range]]:
         """The drafter's part of the pages, as uint8 views [pages, heads, ...]. Every rank has all of its heads."""
         return [(pool, range(pool.shape[1])) for pool in self.drafter.lane_pools()] if self.drafter else []

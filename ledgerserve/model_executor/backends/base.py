@@ -22,6 +22,8 @@ from ledgerserve.model_executor.host_memory import available_bytes
 from ledgerserve.protocol.errors import ConfigError
 
 FAILED = -1  # What `sample` gives for a row that has no distribution.
+_MOVED_AT_ONCE = 4 << 20
+MOST_TOKENS = 2**31 - 2**11  # Back ends index the pool with 32 bits, and may add a page of their own.
 
 
 class BackendUnavailableError(ConfigError):
@@ -81,6 +83,14 @@ def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return x ^ (x >> np.uint64(31))
 
 
+def move_rows(pools: list[torch.Tensor], moves: dict[int, int]) -> None:
+    """A few at a time: the rows pass through memory of their own, just when there is little."""
+    for pool in pools if moves else ():
+        pairs = torch.tensor(list(moves.items())).to(pool.device)
+        for part in pairs.split(max(_MOVED_AT_ONCE // pool[0].nbytes, 1)):
+            pool[part[:, 1]] = pool[part[:, 0]]
+
+
 class Scores(NamedTuple):
     """Log-softmax values. A row whose logits hold NaN or +inf, or are all -inf, has NaN throughout `of_ids`."""
 
@@ -113,6 +123,7 @@ class Backend(Ops[A, M]):
     numerics = ""  # Whatever else than the types changes the bits of KV. Stored KV is keyed by it.
     kv_dtype: str
     kv_bytes_per_token: int  # Over all layers, with any padding. 0 for a model without attention.
+    most_pages: int  # What the KV pool can ever grow to. Known once it is allocated.
 
     # Memory.
 
@@ -124,8 +135,36 @@ class Backend(Ops[A, M]):
         return None
 
     @abstractmethod
+    def store(self, values: torch.Tensor) -> torch.Tensor:
+        """A contiguous copy, in the memory that holds the results of `vector` and `matrix` too."""
+
+    @abstractmethod
+    def release_weights(self) -> None:
+        """Gives that memory back. The same loading calls then fill the same addresses, so passes stay valid."""
+
+    @abstractmethod
+    def constant_bytes(self) -> int:
+        """The weights as they are stored, and the most that the pools take beyond their pages and slots."""
+
+    @abstractmethod
+    def resident_bytes(self) -> int | None:
+        """What weights and pools take now, if it can be measured."""
+
+    @abstractmethod
     def allocate_kv(self, pages: int) -> None:
-        """Makes room for pages 0 to `pages` - 1 of --page-size tokens. On a CPU, only used pages become resident."""
+        """Makes room for pages 0 to `pages` - 1 of --page-size tokens. On a CPU, only used pages become resident.
+
+        It may be called again, as may `allocate_states`. What stays keeps its content and its address, and the memory
+        of the rest is given back.
+        """
+
+    @abstractmethod
+    def page_rows(self, width: int, before: int = 0) -> torch.Tensor:
+        """Float32: `before` rows of zeros, then a row for each page that the pool has, which moves with the page."""
+
+    @abstractmethod
+    def move_pages(self, moves: dict[int, int]) -> None:
+        """Copies each page to its target. No page is both."""
 
     def kv_pools(self) -> list[torch.Tensor]:
         """All stored KV, as uint8 views [pages, kv_heads, ...] with any strides, in the order of the layers."""

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ledgerserve.model_executor.backends.base import FAILED, Backend, Draws, Scores
+from ledgerserve.model_executor.backends.base import FAILED, MOST_TOKENS, Draws, Scores
 from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
+from ledgerserve.model_executor.backends.host import HostBackend
+from ledgerserve.model_executor.backends.host_store import HostPool
 from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2, Rotary
-from ledgerserve.model_executor.backends.reference_recurrence import States
-from ledgerserve.model_executor.host_memory import lazy_zeros
 from ledgerserve.model_executor.weights import TORCH_DTYPES
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
@@ -42,10 +42,9 @@ class _Step(NamedTuple):
     rows: list[tuple[int, Tensor]]  # Each row's token count, and the cells of its whole sequence.
 
 
-class ReferenceBackend(Backend[Tensor, Matrix]):
-    name, device, deterministic = "reference", "cpu", False
+class ReferenceBackend(HostBackend[Tensor, Matrix]):
+    name, deterministic = "reference", False
     _kv: Tensor  # [layers, 2, cells, kv_heads, head_dim]
-    _states: States
     _step: _Step
 
     def __init__(self, config: Config, spec: ModelSpec) -> None:
@@ -59,44 +58,35 @@ class ReferenceBackend(Backend[Tensor, Matrix]):
                 f"--kv-cache-dtype {self.kv_dtype} cannot go with --kernel-backend reference. "
                 f"Give one of auto, {', '.join(_KV_TYPES)}."
             )
-        self._head_bytes = spec.head_dim * _KV_TYPES[self.kv_dtype].itemsize
-        self.kv_bytes_per_token = spec.kv.layers * 2 * spec.kv.kv_heads * self._head_bytes
+        half_bytes = spec.kv.kv_heads * spec.head_dim * _KV_TYPES[self.kv_dtype].itemsize
+        self.kv_bytes_per_token = spec.kv.layers * 2 * half_bytes
+        page_bytes = config.page_size * half_bytes
+        self._kv_pool = HostPool(2 * spec.kv.layers, lambda pages: pages * page_bytes, MOST_TOKENS // config.page_size)
+        super().__init__(spec, self._kv_pool)
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         return outputs * inputs * TORCH_DTYPES[self._spec.dtype].itemsize
 
-    def vector(self, values: Tensor) -> Tensor:
-        return values.float().contiguous()
-
     def matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        return Matrix(weight, None if bias is None else bias.float())
+        return Matrix(self.store(weight), None if bias is None else self.vector(bias))
 
     def gated_matrix(self, gate: Tensor, up: Tensor, gate_bias: Tensor | None, up_bias: Tensor | None) -> Matrix:
         bias = None if gate_bias is None or up_bias is None else torch.cat([gate_bias, up_bias])
         return self.matrix(torch.cat([gate, up]), bias)
 
     def expert_matrix(self, weights: Tensor, up: Tensor | None) -> Matrix:
-        return Matrix(weights if up is None else torch.cat([weights, up], dim=1), None)
+        return self.matrix(weights if up is None else torch.cat([weights, up], dim=1), None)
 
     def allocate_kv(self, pages: int) -> None:
+        super().allocate_kv(pages)
         if self._shape.layers:
-            shape = (self._shape.layers, 2, pages * self._page_size, self._shape.kv_heads, self._head_bytes)
-            self._kv = torch.from_numpy(lazy_zeros(shape, np.uint8)).view(_KV_TYPES[self.kv_dtype])
-
-    def allocate_states(self, slots: int) -> None:
-        assert self._spec.state is not None
-        self._states = States(self._spec.state, slots)
-
-    def copy_state(self, source: int, target: int) -> None:
-        self._states.copy(source, target)
+            reserved = torch.from_numpy(self._kv_pool.reserved).view(_KV_TYPES[self.kv_dtype])
+            shape = (self._shape.layers, 2, -1, self._shape.kv_heads, self._shape.head_dim)
+            self._kv = reserved.view(shape)[:, :, : pages * self._page_size]
 
     def kv_pools(self) -> list[Tensor]:
         halves = self._kv.flatten(0, 1).unbind() if self._shape.layers else ()
         return [torch.unflatten(half, 0, (-1, self._page_size)).view(torch.uint8).transpose(1, 2) for half in halves]
-
-    def state_pools(self) -> list[Tensor]:
-        layers = zip(self._states.inputs, self._states.matrices, strict=True) if self._spec.state else ()
-        return [pool.view(torch.uint8) for layer in layers for pool in layer]
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
         return table.weight[self._step.tokens].float() * scale

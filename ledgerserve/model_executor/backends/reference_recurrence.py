@@ -1,23 +1,35 @@
 """The reference back end's recurrent layers, token by token, as `ops.Recurrent` states them."""
 
+import math
+from functools import partial
+from operator import mul
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu, softplus
 
+from ledgerserve.model_executor.backends.host_store import HostPool
 from ledgerserve.model_executor.backends.ops import Batch, DeltaNet, Mamba2
-from ledgerserve.model_executor.host_memory import lazy_zeros
 from ledgerserve.protocol.model_parts import Recurrence
 
 
 class States:
-    def __init__(self, shape: Recurrence, slots: int) -> None:
-        def pool(*sizes: int) -> Tensor:
-            return torch.from_numpy(lazy_zeros((shape.layers, slots, *sizes), np.float32))
+    inputs: Tensor  # [layers, slots, conv_width - 1, channels], the oldest first.
+    matrices: Tensor  # [layers, slots, value_heads, key_dim, value_dim]
 
+    def __init__(self, shape: Recurrence) -> None:
         self._shape = shape
-        self.inputs = pool(shape.conv_width - 1, shape.channels)  # The oldest first.
-        self.matrices = pool(shape.value_heads, shape.key_dim, shape.value_dim)
+        self._sizes = (shape.conv_width - 1, shape.channels), (shape.value_heads, shape.key_dim, shape.value_dim)
+        self.pools = [HostPool(shape.layers, partial(mul, 4 * math.prod(sizes))) for sizes in self._sizes]
+
+    def resize(self, slots: int) -> None:
+        for pool in self.pools:
+            pool.resize(slots)
+        self.inputs, self.matrices = (
+            torch.from_numpy(pool.reserved).view(torch.float32).unflatten(1, (-1, *sizes))[:, :slots]
+            for pool, sizes in zip(self.pools, self._sizes, strict=True)
+        )
 
     def copy(self, source: int, target: int) -> None:
         for pool in (self.inputs, self.matrices):

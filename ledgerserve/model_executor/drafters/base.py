@@ -39,6 +39,9 @@ class Drafter:
         """Gives what its largest step needs on a device that can measure that, and else 0."""
         return 0
 
+    def reload(self) -> None:
+        """Makes the loading calls again, after its back end has released the weights."""
+
     def start(self, pages: int, slots: Slots, sampler: Sampler) -> None:
         self._slots, self._sampler = slots, sampler
 

@@ -24,6 +24,7 @@ from ledgerserve.model_executor.sampler import Sampler
 from ledgerserve.model_executor.slots import Slots
 from ledgerserve.model_executor.weights import Progress
 from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.protocol.step import StepPlan
 
@@ -39,7 +40,8 @@ class Eagle3Drafter(ChainDrafter):
     _own: Tensor  # The head's states in its last pass, before their norm.
 
     def __init__(self, config: Config, target: ModelSpec, folder: Path) -> None:
-        self._source = source = Eagle3Source(config, target, folder)
+        self._open = partial(Eagle3Source, config, target, folder)
+        self._source = source = self._open()
         super().__init__(config, target, source.spec)
         self._page_size, self._slot_count = config.page_size, config.max_running_requests
         self._width = source.spec.hidden_size
@@ -55,11 +57,20 @@ class Eagle3Drafter(ChainDrafter):
         )
 
     def load(self, target: Model[Any, Any], progress: Progress) -> int:
+        self._target_embedding = target.embedding
         self._head = head = self._source.load(self.backend, target.embedding, progress)
         self._passes = [partial(forward, self.backend) for forward in (head.fuse, head.layer, head.norm)]
         self._target_ids = self.backend.upload(self._source.target_ids)
         self._tapped = self._zeros(*self._tapped_shape)
         return self.backend.measure_step(self._passes[1], head.logits, self._slice_rows) or 0
+
+    def reload(self) -> None:
+        source = self._open()
+        if source.spec != self._source.spec or source.weight_bytes(self.backend) != self._source.weight_bytes(
+            self.backend
+        ):
+            raise ConfigError("The files of the EAGLE3 head have changed since it was loaded. Put them back.")
+        source.load(self.backend, self._target_embedding, lambda done, total: None)
 
     def start(self, pages: int, slots: Slots, sampler: Sampler) -> None:
         super().start(pages, slots, sampler)
@@ -67,10 +78,11 @@ class Eagle3Drafter(ChainDrafter):
         # Row 0 stays zero. Each slot has the state at its last verified position, and then that at the last one which
         # its recurrent state has seen. Each page has the state at its last position, for whoever resumes after it.
         self._verified, self._kept, self._page_ends = 1, 1 + self._slot_count, 1 + 2 * self._slot_count
-        self._fused = self._zeros(self._page_ends + pages, self._width)
+        self._fused = self.backend.page_rows(self._width, before=self._page_ends)
 
     def lane_pools(self) -> list[Tensor]:
-        return [*super().lane_pools(), self._fused[self._page_ends :, None].view(torch.uint8)]
+        kv = super().lane_pools()
+        return [*kv, self._fused[self._page_ends :, None][: len(kv[0])].view(torch.uint8)]
 
     def propose(self, plan: StepPlan) -> Proposals:
         rows = [(plan.slots[draft.row], known_tokens(plan, draft.row) - 1, 1) for draft in plan.drafts]

@@ -50,6 +50,9 @@ class StandaloneDrafter(ChainDrafter):
         assert model.forward is not None
         return self.backend.measure_step(model.forward, model.head, self._slice_rows) or 0
 
+    def reload(self) -> None:
+        self._source.load(self.backend, lambda done, total: None)
+
     def start(self, pages: int, slots: Slots, sampler: Sampler) -> None:
         super().start(pages, slots, sampler)
         self._run = self._model.compile()

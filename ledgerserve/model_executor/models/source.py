@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from msgspec.structs import replace
 
 from ledgerserve.model_executor.backends.base import Backend
@@ -14,6 +15,7 @@ from ledgerserve.model_executor.models.loader import Packer, Survey
 from ledgerserve.model_executor.models.model import Model
 from ledgerserve.model_executor.weights import TORCH_DTYPES, Checkpoint, Progress, RandomWeights, Weights
 from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_parts import Shard
 from ledgerserve.protocol.model_spec import ModelSpec
 
@@ -54,6 +56,15 @@ class ModelSource:
             self._weights.unmap()
         forward = partial(decoder.forward, backend, collectives, taps or {})
         return Model(partial(backend.compile, forward), forward, decoder.embedding, decoder.head)
+
+    def read_through(self) -> None:
+        """Refuses what would fail halfway through `load`, or give no output afterwards."""
+        for name, shape in self._own.layout.items():
+            extremes = torch.stack(self._weights.read(name, shape, lazily=False).aminmax())
+            if not extremes.to(TORCH_DTYPES[self._spec.dtype]).isfinite().all():
+                raise ConfigError(
+                    f"{name} holds a number that is not finite in {self._spec.dtype}. Check its training."
+                )
 
     def _survey(self, shard: Shard) -> Survey:
         survey = Survey(self._weights)

@@ -65,7 +65,8 @@ class TransformersSource:
         wanted, factor = probe(network, self._spec)
         # The model multiplies by the factor whatever stands where its head was, so only the bias still lacks it.
         head = backend.matrix(last.weight.data.contiguous(), None if last.bias is None else last.bias.data * factor)
-        nn.Module.to(network, backend.device)
+        for tensor in (*network.parameters(), *network.buffers()):
+            tensor.data = backend.store(tensor.data)
         progress(total, total)
         return Model(partial(_Passes, backend, network, self._spec, wanted, last.in_features), None, None, head)
 

@@ -7,17 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ledgerserve.model_executor.backends.base import Backend, BackendUnavailableError, Draws, Scores
+from ledgerserve.model_executor.backends.base import BackendUnavailableError, Draws, Scores
 from ledgerserve.model_executor.backends.cpu import native
-from ledgerserve.model_executor.backends.cpu.arena import Arena
 from ledgerserve.model_executor.backends.cpu.buffers import Buffers, Results
 from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
 from ledgerserve.model_executor.backends.cpu.kv import KvPool
 from ledgerserve.model_executor.backends.cpu.native import Format, Matrix, Op, OpKind, RowKind, address, check, rows_of
 from ledgerserve.model_executor.backends.cpu.replay import SLICE_TOKENS, Replay
 from ledgerserve.model_executor.backends.cpu.trace import Activations, Exchange, Normed, Trace, Value
+from ledgerserve.model_executor.backends.host import HostBackend
 from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2
-from ledgerserve.model_executor.backends.reference_recurrence import States
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_spec import ModelSpec
@@ -25,10 +24,9 @@ from ledgerserve.protocol.model_spec import ModelSpec
 _SOURCE_FORMATS = {torch.float32: Format.FLOAT32, torch.float16: Format.FLOAT16, torch.bfloat16: Format.BFLOAT16}
 
 
-class CpuBackend(Backend[Activations, Matrix]):
-    name, device, deterministic = "cpu", "cpu", True
+class CpuBackend(HostBackend[Activations, Matrix]):
+    name, deterministic = "cpu", True
     _trace: Trace
-    _states: States
 
     def __init__(self, config: Config, spec: ModelSpec) -> None:
         isa, threads = _choose_isa(config.cpu_isa), config.cpu_threads or usable_cpus()
@@ -44,7 +42,8 @@ class CpuBackend(Backend[Activations, Matrix]):
         self._format = Format.INT8 if config.quantization else unquantized
         self.kv_dtype = unquantized.name.lower() if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
         self._kv = KvPool(spec.kv, self.kv_dtype, config.page_size)
-        self._arena, self._buffers = Arena(), Buffers(SLICE_TOKENS)
+        super().__init__(spec, self._kv.pool)
+        self._buffers = Buffers(SLICE_TOKENS)
         self._kept: list[Tensor] = []  # The vectors that operations point to.
         self._logits: dict[int, Results] = {}  # By the head's width.
         self.detail = f"{isa}, {threads} thread{'s' * (threads > 1)}"
@@ -53,9 +52,6 @@ class CpuBackend(Backend[Activations, Matrix]):
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         return int(self._library.ls_matrix_bytes(self._handle, Matrix(None, None, None, outputs, inputs, self._format)))
-
-    def vector(self, values: Tensor) -> Tensor:
-        return values.float().contiguous()
 
     def matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         return self._pack(weight[None], None, bias, None)
@@ -71,7 +67,7 @@ class CpuBackend(Backend[Activations, Matrix]):
         count, outputs, inputs = weights.shape
         matrix = Matrix(None, self._bias(bias), self._bias(up_bias), outputs, inputs, self._format, up is not None)
         size = self._library.ls_matrix_bytes(self._handle, matrix)
-        start = self._arena.take(count * size)
+        start = address(self._arena.take(count * size))
         for index in reversed(range(count)):
             matrix.data = start + index * size
             halves = weights[index].data_ptr(), None if up is None else up[index].data_ptr()
@@ -79,7 +75,7 @@ class CpuBackend(Backend[Activations, Matrix]):
         return matrix
 
     def _bias(self, bias: Tensor | None) -> int | None:
-        return None if bias is None else self._keep(torch.cat([bias.float(), torch.zeros(native.PADDING)]))
+        return None if bias is None else self.store(torch.cat([bias.float(), torch.zeros(native.PADDING)])).data_ptr()
 
     def _keep(self, vector: Tensor | None) -> int | None:
         if vector is None:
@@ -87,22 +83,11 @@ class CpuBackend(Backend[Activations, Matrix]):
         self._kept.append(vector)
         return vector.data_ptr()
 
-    def allocate_kv(self, pages: int) -> None:
-        self._kv.allocate(pages)
-
-    def allocate_states(self, slots: int) -> None:
-        assert self._state_shape is not None
-        self._states = States(self._state_shape, slots)
-
-    def copy_state(self, source: int, target: int) -> None:
-        self._states.copy(source, target)
+    def _move_kv(self, moves: dict[int, int]) -> None:
+        self._kv.move(moves)
 
     def kv_pools(self) -> list[Tensor]:
         return self._kv.by_page()
-
-    def state_pools(self) -> list[Tensor]:
-        layers = zip(self._states.inputs, self._states.matrices, strict=True) if self._state_shape else ()
-        return [pool.view(torch.uint8) for layer in layers for pool in layer]
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Activations:
         return self._trace.add(Op(OpKind.EMBED, scale=scale, matrix=table), Value(table.inputs, RowKind.TOKENS))
@@ -124,7 +109,7 @@ class CpuBackend(Backend[Activations, Matrix]):
     def attention(self, qkv: Activations, layer: Attention, *, outputs_only: bool = False) -> Activations:
         shape = self._kv.shape
         attention = native.Attention(
-            kv=address(self._kv.layers[layer.layer]),
+            kv=address(self._kv.pool.reserved[layer.layer * shape.kv_heads]),
             inverse_frequencies=self._keep(layer.rotary.inverse_frequencies),
             q_norm=native.Norm(self._keep(layer.q_norm), layer.norm_eps),
             k_norm=native.Norm(self._keep(layer.k_norm), layer.norm_eps),

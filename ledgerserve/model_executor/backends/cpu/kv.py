@@ -1,10 +1,10 @@
 """The KV pool. csrc/kernels/kv.h says how a layer of it is laid out."""
 
-import numpy as np
 import torch
 
+from ledgerserve.model_executor.backends.base import MOST_TOKENS, move_rows
 from ledgerserve.model_executor.backends.cpu.native import STRIP, Format
-from ledgerserve.model_executor.host_memory import lazy_zeros
+from ledgerserve.model_executor.backends.host_store import Bytes, HostPool
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_parts import KvShape
 
@@ -23,14 +23,39 @@ class KvPool:
         self.format, element_bytes = _TYPES[dtype]
         self._head_bytes = 2 * (shape.head_dim * element_bytes + _SCALE_BYTES)  # For one token.
         self.bytes_per_token = shape.layers * shape.kv_heads * self._head_bytes
-        self.strips = 0
-        self.layers = np.empty((0, 0, 0), np.uint8)
+        strip_bytes = STRIP * self._head_bytes
+        self.pool = HostPool(
+            shape.layers * shape.kv_heads,
+            lambda pages: -(-pages * page_size // STRIP) * strip_bytes,
+            MOST_TOKENS // page_size,
+        )
 
-    def allocate(self, pages: int) -> None:
-        if self.shape.layers:
-            self.strips = -(-pages * self._page_size // STRIP)
-            head = self.strips * STRIP * self._head_bytes
-            self.layers = lazy_zeros((self.shape.layers, self.shape.kv_heads, head), np.uint8)
+    @property
+    def strips(self) -> int:
+        """From one head to the next."""
+        return int(self.pool.reserved.shape[1]) // (STRIP * self._head_bytes)
+
+    @property
+    def layers(self) -> Bytes:
+        return self.pool.bytes.reshape(self.shape.layers, self.shape.kv_heads, self.pool.bytes.shape[1])
+
+    def move(self, moves: dict[int, int]) -> None:
+        if self._page_size % STRIP == 0:
+            move_rows(self.by_page(), moves)
+            return
+        # Pages share strips, so each place moves by itself.
+        places = torch.tensor(list(moves.items())).long().view(-1, 2).T[..., None] * self._page_size
+        source, target = (places + torch.arange(self._page_size)).flatten(1)
+        dim, word = self.shape.head_dim, 1 if self.format == Format.FLOAT32 else 2
+        half = STRIP * (self._head_bytes // 2 - _SCALE_BYTES)
+        for head in self.pool.bytes:
+            strips = torch.from_numpy(head).view(-1, STRIP * self._head_bytes)
+            keys, values, scales = strips.tensor_split([half, 2 * half], dim=1)
+            for part in (keys.unflatten(1, (dim // word, STRIP, -1)), scales.unflatten(1, (2, STRIP, -1))):
+                part[target // STRIP, :, target % STRIP] = part[source // STRIP, :, source % STRIP]
+            values = values.unflatten(1, (STRIP // word, dim, word, -1))
+            moved = values[source // STRIP, source % STRIP // word, :, source % word]
+            values[target // STRIP, target % STRIP // word, :, target % word] = moved
 
     def by_page(self) -> list[torch.Tensor]:
         if self.shape.layers and self._page_size % STRIP:

@@ -9,13 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ledgerserve.model_executor.backends.base import Backend, Draws, Mark, Scores
+from ledgerserve.model_executor.backends.base import MOST_TOKENS, Backend, Draws, Mark, Scores, move_rows
 from ledgerserve.model_executor.backends.cuda.attention_choice import choose_flashinfer
 from ledgerserve.model_executor.backends.cuda.device import Device
 from ledgerserve.model_executor.backends.cuda.kernels import experts, kv, linear, recurrent, rows, sampling
 from ledgerserve.model_executor.backends.cuda.kernels.attention import TritonAttention
 from ledgerserve.model_executor.backends.cuda.passes import Pass, Stager, Survey, graph_sizes
 from ledgerserve.model_executor.backends.cuda.pools import KvPool, StatePool
+from ledgerserve.model_executor.backends.cuda.regions import Region
 from ledgerserve.model_executor.backends.cuda.tables import Step, scratch_batch
 from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2
 from ledgerserve.model_executor.memory_plan import step_tokens
@@ -47,6 +48,9 @@ class CudaBackend(Backend[Tensor, Matrix]):
         self.weights = device.region()
         self.kv = KvPool(device, spec.kv, config.page_size, kv_dtype)
         self.states = None if spec.state is None else StatePool(device, spec.state)
+        self.most_pages = min([MOST_TOKENS // config.page_size, *(len(layer) - 1 for layer in self.kv.layers)])
+        self._pages = 0
+        self._page_rows: list[tuple[Region, Tensor, int]] = []
         sizes = [] if config.disable_cuda_graph else graph_sizes(config.max_running_requests)
         self._triton = TritonAttention(spec.kv, self._dtype, device.processors, deterministic=self.deterministic)
         self._stager = Stager(device, config.page_size, self._triton.tile_tokens, sizes, spec.context_length)
@@ -85,6 +89,25 @@ class CudaBackend(Backend[Tensor, Matrix]):
             first += len(part)
         return stored
 
+    def store(self, values: Tensor) -> Tensor:
+        return self.weights.append(tuple(values.shape), values.dtype).copy_(values)
+
+    def release_weights(self) -> None:
+        self.weights.resize(0)
+
+    def constant_bytes(self) -> int:
+        scratch = self._config.page_size * self.kv_bytes_per_token
+        scratch += 4 * self.states.shape.slot_floats if self.states else 0
+        leading = sum(table[:before].nbytes for _, table, before in self._page_rows)
+        return self.weights.resident_bytes + scratch + leading + sum(pool.slack_bytes for pool in self._pool_regions())
+
+    def resident_bytes(self) -> int | None:
+        return sum(region.resident_bytes for region in (self.weights, *self._pool_regions()))
+
+    def _pool_regions(self) -> list[Region]:
+        states = [self.states.region] if self.states else []
+        return [*self.kv.regions, *states, *(region for region, _, _ in self._page_rows)]
+
     def available_bytes(self) -> int:
         return self._device.free_bytes()
 
@@ -111,8 +134,21 @@ class CudaBackend(Backend[Tensor, Matrix]):
                 self.logprobs(untouched, zeros.view(np.int32)[:, None], top)
 
     def allocate_kv(self, pages: int) -> None:
-        """May be called again, with more pages or fewer."""
         self.kv.resize(pages)
+        for region, table, before in self._page_rows:
+            region.resize((before + pages) * table[0].nbytes)
+        self._pages = pages
+
+    def page_rows(self, width: int, before: int = 0) -> Tensor:
+        region = self._device.region()
+        table = region.rows((width,), torch.float32)
+        self._page_rows.append((region, table, before))
+        self.allocate_kv(self._pages)
+        table[:before].zero_()
+        return table
+
+    def move_pages(self, moves: dict[int, int]) -> None:
+        move_rows([*self.kv_pools(), *(table[before:] for _, table, before in self._page_rows)], moves)
 
     def allocate_states(self, slots: int) -> None:
         assert self.states is not None

@@ -16,8 +16,14 @@ _ALIGNMENT = 256
 class Region:
     """`bytes` spans all that it can ever hold. Only the first `size` may be touched."""
 
+    slack_bytes = 0  # The most that it takes beyond its size.
+
     def __init__(self, memory: Tensor) -> None:
         self.bytes, self.size = memory, 0
+
+    @property
+    def resident_bytes(self) -> int:
+        return self.size
 
     def resize(self, size: int) -> None:
         """What stays keeps its content. What is added may hold anything."""
@@ -38,6 +44,8 @@ class Region:
 
 
 class MappedRegion(Region):
+    slack_bytes = _PIECE_BYTES
+
     def __init__(self, device: torch.device, capacity: int) -> None:
         self._device, self._range = device, AddressRange(device.index, capacity)
         self._range.back(1)  # Torch asks the driver which device an address is on, and only a mapped one has any.

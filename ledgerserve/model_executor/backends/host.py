@@ -1,0 +1,77 @@
+"""What the back ends in host memory share: where their weights, KV and recurrent states are kept."""
+
+import torch
+from torch import Tensor
+
+from ledgerserve.model_executor.backends.base import Backend, move_rows
+from ledgerserve.model_executor.backends.host_store import Arena, HostPool, total
+from ledgerserve.model_executor.backends.ops import A, M
+from ledgerserve.model_executor.backends.reference_recurrence import States
+from ledgerserve.protocol.model_spec import ModelSpec
+
+
+class HostBackend(Backend[A, M]):
+    device = "cpu"
+
+    def __init__(self, spec: ModelSpec, kv: HostPool) -> None:
+        """The units of `kv` are pages."""
+        self._arena, self._paged, self._pages = Arena(), [kv], 0
+        self._page_rows: list[Tensor] = []
+        self._state_pool = None if spec.state is None else States(spec.state)
+
+    @property
+    def _states(self) -> States:
+        assert self._state_pool is not None
+        return self._state_pool
+
+    @property
+    def _pools(self) -> list[HostPool]:
+        return [*self._paged, *(self._state_pool.pools if self._state_pool else ())]
+
+    def store(self, values: Tensor) -> Tensor:
+        if not values.numel():
+            return values
+        return torch.from_numpy(self._arena.take(values.nbytes)).view(values.dtype).view(values.shape).copy_(values)
+
+    def vector(self, values: Tensor) -> Tensor:
+        return self.store(values.float())
+
+    def release_weights(self) -> None:
+        self._arena.release()
+
+    def constant_bytes(self) -> int:
+        return self._arena.size + sum(pool.constant_bytes for pool in self._pools)
+
+    def resident_bytes(self) -> int | None:
+        return total([self._arena.resident_bytes(), *(pool.resident_bytes() for pool in self._pools)])
+
+    def allocate_kv(self, pages: int) -> None:
+        self._arena.trim()
+        for pool in self._paged:
+            pool.resize(pages)
+        self._pages, self.most_pages = pages, self._paged[0].most
+
+    def page_rows(self, width: int, before: int = 0) -> Tensor:
+        pool = HostPool(1, lambda pages: 4 * width * (before + pages))
+        pool.resize(self._pages)
+        rows = torch.from_numpy(pool.reserved).view(torch.float32).view(-1, width)
+        self._paged.append(pool)
+        self._page_rows.append(rows[before:])
+        return rows
+
+    def move_pages(self, moves: dict[int, int]) -> None:
+        self._move_kv(moves)
+        move_rows(self._page_rows, moves)
+
+    def _move_kv(self, moves: dict[int, int]) -> None:
+        move_rows(self.kv_pools(), moves)
+
+    def allocate_states(self, slots: int) -> None:
+        self._states.resize(slots)
+
+    def copy_state(self, source: int, target: int) -> None:
+        self._states.copy(source, target)
+
+    def state_pools(self) -> list[Tensor]:
+        layers = zip(self._states.inputs, self._states.matrices, strict=True) if self._state_pool else ()
+        return [pool.view(torch.uint8) for layer in layers for pool in layer]

@@ -1,0 +1,206 @@
+"""Resizes a worker's pools, gives its memory back, and loads its weights again."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import torch
+
+from ledgerserve.model_executor.backends.host_store import total
+from ledgerserve.model_executor.host_memory import return_freed_memory
+from ledgerserve.model_executor.loading import is_out_of_memory
+from ledgerserve.model_executor.memory_plan import Pools
+from ledgerserve.model_executor.models.source import ModelSource, open_model
+from ledgerserve.model_executor.weights import weight_files
+from ledgerserve.model_executor.worker import Worker
+from ledgerserve.protocol import maintenance
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.layout import Layout
+from ledgerserve.protocol.maintenance import Footprint, Job, Outcome, Part, Reshape
+from ledgerserve.protocol.model_spec import ModelSpec
+
+
+class OnWeights(Protocol):
+    def __call__(self, folder: Path | None, *, cache_kept: bool) -> None:
+        """None stands for dummy weights."""
+
+
+class _Origin(NamedTuple):
+    """Where the weights can be read again."""
+
+    folder: Path
+    files: list[tuple[str, int, int]] | None  # Each one's name, size and time of change. None for dummy weights.
+    cache_kept: bool = False
+
+
+class WorkerMaintainer:
+    def __init__(
+        self,
+        config: Config,
+        spec: ModelSpec,
+        folder: Path,
+        worker: Worker,
+        kv_pages: int,
+        state_slots: int,
+        on_weights: OnWeights | None = None,
+    ) -> None:
+        """The sizes are those that the group agreed on, which may be below this worker's."""
+        self._config, self._spec, self._worker, self._on_weights = config, spec, worker, on_weights
+        self._backend, info, layout = worker.backend, worker.info, Layout.of(config)
+        self._backends = [worker.backend, *filter(None, [worker.drafter and worker.drafter.backend])]
+        self._neighbours = 1 if worker.backend.dedicated_memory else layout.ranks // layout.nodes
+        self._origin = self._previous = _Origin(folder, None if config.load_format == "dummy" else _files(folder))
+        self._released: set[Part] = set()
+        self._pools = Pools(kv_pages, state_slots)
+        self._allocate(self._pools)
+        self._own_weight_bytes = info.weight_bytes - (worker.drafter.needs.weight_bytes if worker.drafter else 0)
+        # What the plan counts as weights includes a drafter's buffers, and not the back ends' rounding.
+        weights = min(info.weight_bytes, self._resident_bytes() or info.weight_bytes)
+        fixed = max(sum(backend.constant_bytes() for backend in self._backends), info.weight_bytes) - weights
+        self._footprint = Footprint(weights, fixed, info.kv_bytes_per_token * config.page_size, info.state_bytes)
+
+    def maintain(self, job: Job) -> Outcome:
+        before, refusal = self._resident_bytes(), None
+        try:
+            self._do(job)
+        except ConfigError as error:
+            refusal = str(error)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            refusal = "The system refused the memory. Free some, or ask for a lower budget."
+        after = before if isinstance(job, maintenance.Measure) else self._resident_bytes()
+        released = None if before is None or after is None else max(before - after, 0)
+        return Outcome(refusal, after, released, frozenset([self._footprint]))
+
+    def _do(self, job: Job) -> None:
+        match job:
+            case Reshape():
+                self._reshape(job)
+            case maintenance.Release():
+                self._release(job.parts)
+            case maintenance.Restore():
+                self._restore(job.parts & self._released)
+            case maintenance.CheckWeights():
+                self._previous = self._origin
+                self._check(Path(job.folder))
+            case maintenance.LoadWeights():
+                self._switch_to(_Origin(Path(job.folder), _files(Path(job.folder)), job.cache_kept))
+            case maintenance.RevertWeights():
+                self._switch_to(self._previous)
+
+    def _resident_bytes(self) -> int | None:
+        return total([backend.resident_bytes() for backend in self._backends])
+
+    def _allocate(self, pools: Pools) -> None:
+        for backend in self._backends:
+            backend.allocate_kv(pools.pages)
+        if self._spec.state is not None:
+            self._backend.allocate_states(pools.state_slots)
+
+    def _reshape(self, job: Reshape) -> None:
+        wanted = Pools(job.kv_pages, job.state_slots)
+        self._pools = Pools(min(wanted.pages, self._pools.pages), min(wanted.state_slots, self._pools.state_slots))
+        if "kv_cache" not in self._released:
+            self._move(job)
+            self._allocate(self._pools)
+        if wanted.pages > self._backend.most_pages:
+            most = self._backend.most_pages * self._config.page_size
+            raise ConfigError(f"There are addresses for a pool of {most} tokens. Ask for less, or check `ulimit -v`.")
+        if "kv_cache" not in self._released and wanted != self._pools:
+            self._check_room(wanted, weights="weights" not in self._released)
+            self._grow(self._pools, wanted)
+        self._pools = wanted
+
+    def _move(self, job: Reshape) -> None:
+        for backend in self._backends if job.page_moves else ():
+            backend.move_pages(job.page_moves)
+        if self._spec.state is not None:
+            self._worker.move_states(job.state_moves)
+
+    def _grow(self, current: Pools, wanted: Pools) -> None:
+        try:
+            self._allocate(wanted)
+        except MemoryError:
+            self._allocate(current)
+            raise
+
+    def _check_room(self, pools: Pools, *, weights: bool) -> None:
+        """A CPU would hand out the addresses, and kill us when they are used."""
+        size = self._footprint
+        wanted = weights * size.weight_bytes + pools.pages * size.page_bytes + pools.state_slots * size.state_bytes
+        more, available = wanted - (self._resident_bytes() or 0), self._backend.available_bytes() // self._neighbours
+        if more > available:
+            raise ConfigError(
+                f"That would take {more >> 20} MiB more than is resident, and {available >> 20} MiB are available. "
+                "Free some memory, or ask for a lower budget."
+            )
+
+    def _release(self, parts: frozenset[Part]) -> None:
+        self._released |= parts
+        if "kv_cache" in parts:
+            self._allocate(Pools(0, 0))
+        for backend in self._backends if "weights" in parts else ():
+            backend.release_weights()
+        torch.cuda.empty_cache()  # What past steps took. The graphs keep theirs.
+        return_freed_memory()
+
+    def _restore(self, parts: frozenset[Part]) -> None:
+        """All of them or none."""
+        absent = self._released - parts
+        self._check_room(Pools(0, 0) if "kv_cache" in absent else self._pools, weights="weights" not in absent)
+        try:
+            if "weights" in parts:
+                self._load(self._origin)
+                if self._worker.drafter:
+                    self._worker.drafter.reload()
+            if "kv_cache" in parts:
+                self._allocate(self._pools)
+        except BaseException:
+            self._release(parts)
+            raise
+        self._released = absent
+
+    def _check(self, folder: Path) -> None:
+        source = open_model(replace(self._config, load_format="auto"), self._spec, folder)
+        if (size := source.weight_bytes(self._backend)) != self._own_weight_bytes:
+            raise ConfigError(
+                f"The weights in {folder} take {size} bytes, and those in place {self._own_weight_bytes}: one of them "
+                "has a head of its own. Start a new server for them."
+            )
+        if isinstance(source, ModelSource):
+            source.read_through()
+
+    def _switch_to(self, origin: _Origin) -> None:
+        if "weights" not in self._released:
+            self._load(origin)
+        self._origin = origin
+        if self._on_weights:
+            self._on_weights(None if origin.files is None else origin.folder, cache_kept=origin.cache_kept)
+
+    def _load(self, origin: _Origin) -> None:
+        """Into the addresses that the compiled passes point to, so the model that comes of it is not needed."""
+        _check_unchanged(origin)
+        config = replace(self._config, load_format="dummy" if origin.files is None else "auto")
+        source = open_model(config, self._spec, origin.folder)
+        self._backend.release_weights()
+        source.load(self._backend, lambda done, total: None)
+        _check_unchanged(origin)
+        return_freed_memory()
+
+
+def _files(folder: Path) -> list[tuple[str, int, int]]:
+    try:
+        found = [(path.name, path.stat()) for path in weight_files(folder)]
+    except OSError as error:
+        raise ConfigError(f"Cannot read the weights in {folder}: {error.strerror}. Check the folder.") from error
+    return [(name, status.st_size, status.st_mtime_ns) for name, status in found]
+
+
+def _check_unchanged(origin: _Origin) -> None:
+    if origin.files is not None and _files(origin.folder) != origin.files:
+        raise ConfigError(
+            f"The weights in {origin.folder} have changed since they were loaded. To serve the new ones, name that "
+            "folder to /update_weights_from_disk."
+        )
