@@ -179,7 +179,7 @@ class Config:
     host: str = setting(API, "127.0.0.1", "the address to listen on", unit="HOST")
     port: Annotated[int, Meta(ge=0, le=65535)] = setting(API, 30000, "0 picks a free one", unit="PORT")
     api_key: str | None = setting(API, None, "required on every route but health and metrics", unit="KEY")
-    admin_api_key: str | None = setting(API, None, "the only key that may flush, abort and pause", unit="KEY")
+    admin_api_key: str | None = setting(API, None, "the only key that may flush, abort, pause and resize", unit="KEY")
     chat_template: str | None = setting(API, None, "a Jinja file to use in place of the model's", unit="FILE")
     default_chat_template_kwargs: dict[str, Any] | None = setting(
         API, None, "template variables that a request may override", unit="JSON"
@@ -204,7 +204,7 @@ class Config:
     )
     pause_timeout: Seconds = setting(OPERATIONS, 3600.0, "how long a pause holds off the watchdog", unit="SECONDS")
     load_timeout: Seconds = setting(
-        OPERATIONS, 1800.0, "how long waking, new weights or a resize may take", unit="SECONDS"
+        OPERATIONS, 1800.0, "how long waking or loading new weights may take", unit="SECONDS"
     )
     drain_timeout: Seconds = setting(OPERATIONS, 30.0, "how long open requests get after SIGTERM", unit="SECONDS")
     log_level: Literal["debug", "info", "warning", "error"] = setting(OPERATIONS, "info", "the least that is logged")

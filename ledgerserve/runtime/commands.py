@@ -5,20 +5,20 @@ from collections.abc import Callable
 
 from ledgerserve.protocol.errors import ConfigError, LedgerserveError
 from ledgerserve.protocol.version import VERSION
-from ledgerserve.runtime.flags import Parser, add_model, add_settings, config_from_flags
+from ledgerserve.runtime.flags import Parser, add_model, add_settings, configs_from_flags
 
 Command = Callable[[list[str], str], int]  # Takes the arguments and its own name, and gives the exit status.
 
 
 def serve(argv: list[str], prog: str) -> int:
     """Serve a model over HTTP."""
-    parser = Parser(prog, "Serve a model over HTTP.", usage="%(prog)s MODEL [flags]")
-    add_model(parser)
+    parser = Parser(prog, "Serve a model over HTTP, or several.", usage="%(prog)s MODEL [MODEL ...] [flags]")
+    add_model(parser, several=True)
     add_settings(parser)
-    config = config_from_flags(parser.parse(argv))
+    configs = configs_from_flags(parser.parse(argv))
     from ledgerserve.runtime.serve import serve
 
-    return serve(config)
+    return serve(configs)
 
 
 def chat(argv: list[str], prog: str) -> int:

@@ -20,7 +20,7 @@ Params = Json | list[Json] | None
 
 # The caller already holds its whole batch, so a bound on the queue would protect nothing.
 _DEFAULTS = {"max_queued_requests": 2**31 - 1, "max_queued_tokens": 2**31 - 1}
-_ONLY_FOR_SERVERS = ("host", "port", "api_key", "admin_api_key", "drain_timeout", "log_level")
+_ONLY_FOR_SERVERS = ("host", "port", "api_key", "admin_api_key", "drain_timeout", "log_level", "tenant_dwell")
 
 
 class Engine:

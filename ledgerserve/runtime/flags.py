@@ -19,6 +19,11 @@ from ledgerserve.protocol.errors import ConfigError
 _FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 _ALIASES = {alias[2:].replace("-", "_"): name for name, f in _FIELDS.items() for alias in f.metadata["aliases"]}
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_FOR_ONE_MODEL = (
+    *("served_model_name", "tokenizer_path", "revision", "json_model_override_args", "speculative_draft_model_path"),
+    *("max_total_tokens", "max_mamba_cache_size", "pp_layer_partition"),
+    *("nnodes", "kv_events_config", "disaggregation_mode"),
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -59,8 +64,10 @@ def add_settings(parser: Parser, names: Collection[str] = tuple(_FIELDS)) -> Non
         groups[about["group"]].add_argument(_flag(field.name), *about["aliases"], **options)
 
 
-def add_model(parser: Parser) -> None:
+def add_model(parser: Parser, *, several: bool = False) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="a Hugging Face model name or a folder")
+    if several:
+        parser.add_argument("others", nargs="*", metavar="MODEL", help="more models, which share --memory-budget")
     parser.add_argument("--config", metavar="FILE", help="YAML, keyed by flag names; the command line wins")
 
 
@@ -73,6 +80,24 @@ def config_from_flags(given: Mapping[str, Any]) -> Config:
     if not config.model_path:
         raise ConfigError("Name a model, such as: ledgerserve serve HuggingFaceTB/SmolLM2-135M-Instruct")
     return config
+
+
+def configs_from_flags(given: Mapping[str, Any]) -> list[Config]:
+    """One for each model. They differ in nothing else."""
+    first, usual = config_from_flags(given), Config()
+    models = [first.model_path, *given["others"]]
+    if len(models) == 1:
+        if first.tenant_dwell != usual.tenant_dwell:
+            raise ConfigError("--tenant-dwell is for several models, and only one is named. Drop it.")
+        return [first]
+    if first.memory_budget is None:
+        raise ConfigError(f"{len(models)} models were named, and need a budget to share. Give --memory-budget.")
+    for model in (model for model in models if models.count(model) > 1):
+        raise ConfigError(f"{model} is named twice. For replicas of one model, use --dp-size.")
+    settings, defaults = vars(first), vars(usual)
+    for name in (name for name in _FOR_ONE_MODEL if settings[name] != defaults[name]):
+        raise ConfigError(f"{_flag(name)} is for one model, and cannot go with {len(models)}. Drop it, or serve one.")
+    return [dataclasses.replace(first, model_path=model) for model in models]
 
 
 def make_config(settings: Mapping[str, Any]) -> Config:

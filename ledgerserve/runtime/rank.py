@@ -8,6 +8,7 @@ from typing import NoReturn
 from ledgerserve.model_executor.group.leader import Leader
 from ledgerserve.model_executor.group.seat import Seat
 from ledgerserve.model_executor.group.start import Rank, start_rank
+from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.copies import Copier
@@ -43,7 +44,8 @@ def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
         rank.info.warnings += tiers.warnings
     executor: Executor = rank.worker
     copier: Copier | None = tiers
-    maintainer: Maintainer | None = None
+    on_weights = tiers.weights_changed if tiers else None
+    maintainer: Maintainer = WorkerMaintainer(config, rank.spec, folder, rank.worker, *pools, on_weights)
     leader = None
     gc.freeze()  # A full collection would otherwise walk all of torch's objects in the middle of a step.
     if member := rank.member:

@@ -10,7 +10,7 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from typing import Any
 
 import uvicorn
@@ -24,8 +24,9 @@ from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.runtime.node import joined_node
 from ledgerserve.runtime.stack import running_stack
-from ledgerserve.runtime.terminal import configure_logging, log_status, summary
-from ledgerserve.server.app import create_app
+from ledgerserve.runtime.tenancy import running_tenancy
+from ledgerserve.runtime.terminal import configure_logging, joint_summary, log_status, summary
+from ledgerserve.server.app import create_app, create_joint_app
 from ledgerserve.server.client import SchedulerClient
 from ledgerserve.server.frontend import Frontend
 
@@ -38,25 +39,29 @@ UNREAD_TIMEOUT_S = 300
 MAX_OPEN_FILES = 65536
 
 
-def serve(config: Config) -> int:
-    """Serves until stopped. Gives the exit status."""
+def serve(configs: Sequence[Config]) -> int:
+    """Serves a model for each config until stopped. Gives the exit status."""
+    config = configs[0]
     configure_logging(config.log_level)
     # Until there is something to drain, Ctrl-C ends the process at once, even inside a download.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     _allow_many_connections()
-    return uvloop.run(_serve_node(config) if config.node_rank else _serve(config))
+    return uvloop.run(_serve_node(config) if config.node_rank else _serve(configs))
 
 
-async def _serve(config: Config) -> int:
-    async with listening(config) as (frontend, url):
-        client, signals = frontend.client, _catch_signals()
-        print(summary(frontend, url), flush=True)
-        await _until_first(signals.get(), client.failed.wait(), log_status(client))
-        if client.failure is None:
-            client.stop_accepting()
-            logger.info("Stopping. Open requests get %g s; a second signal ends them now.", config.drain_timeout)
-            await _until_first(_drained(client), signals.get(), asyncio.sleep(config.drain_timeout))
-        if client.failure is None:
+async def _serve(configs: Sequence[Config]) -> int:
+    async with listening(*configs) as (frontends, url):
+        clients, signals, drain_s = [one.client for one in frontends], _catch_signals(), configs[0].drain_timeout
+        several = len(frontends) > 1
+        print(joint_summary(frontends, url) if several else summary(frontends[0], url), flush=True)
+        statuses = (log_status(one.client, f"{one.config.model_name} | " * several) for one in frontends)
+        await _until_first(signals.get(), *(client.failed.wait() for client in clients), *statuses)
+        if not any(client.failure for client in clients):
+            for client in clients:
+                client.stop_accepting()
+            logger.info("Stopping. Open requests get %g s; a second signal ends them now.", drain_s)
+            await _until_first(_drained(clients), signals.get(), asyncio.sleep(drain_s))
+        if not any(client.failure for client in clients):
             return 0
         await asyncio.sleep(LINGER_S)
         return 1
@@ -90,15 +95,21 @@ def _catch_signals() -> "asyncio.Queue[int]":
 
 
 @contextlib.asynccontextmanager
-async def listening(config: Config) -> AsyncIterator[tuple[Frontend, str]]:
+async def listening(*configs: Config) -> AsyncIterator[tuple[Sequence[Frontend], str]]:
     """A running server, and its URL."""
-    with _bind(config.host, config.port) as listener:
-        config = dataclasses.replace(config, port=listener.getsockname()[1])
-        async with running_stack(config) as frontend, _serving(create_app(frontend), listener, config):
-            try:
-                yield frontend, _url(config)
-            finally:
-                frontend.client.close()  # First, so that open requests get an error instead of a cut connection.
+    async with contextlib.AsyncExitStack() as stack:
+        listener = stack.enter_context(_bind(configs[0].host, configs[0].port))
+        config, *others = (dataclasses.replace(config, port=listener.getsockname()[1]) for config in configs)
+        if others:
+            tenancy = await stack.enter_async_context(running_tenancy([config, *others]))
+            frontends, app = tenancy.frontends, create_joint_app(tenancy.frontends, tenancy)
+        else:
+            frontends = [await stack.enter_async_context(running_stack(config))]
+            app = create_app(frontends[0])
+        await stack.enter_async_context(_serving(app, listener, config))
+        for frontend in frontends:
+            stack.callback(frontend.client.close)  # First, so that open requests get an error, not a cut connection.
+        yield frontends, _url(config)
 
 
 @contextlib.asynccontextmanager
@@ -176,8 +187,8 @@ def _allow_many_connections() -> None:
             logger.warning("Only about %d connections can be open. Raise the limit with `ulimit -n`.", soft)
 
 
-async def _drained(client: SchedulerClient) -> None:
-    while client.open_sequences:
+async def _drained(clients: list[SchedulerClient]) -> None:
+    while any(client.open_sequences for client in clients):
         await asyncio.sleep(0.05)
 
 

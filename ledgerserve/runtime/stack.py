@@ -11,10 +11,12 @@ from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.layout import Layout
 from ledgerserve.runtime.fleet import Fleet
 from ledgerserve.runtime.launch import complete_model, describe_model
+from ledgerserve.runtime.model_files import fetch_description, fetch_weights
 from ledgerserve.runtime.terminal import loading_bar
 from ledgerserve.scheduler.dispatch import Dispatcher
 from ledgerserve.server.client import SchedulerClient
 from ledgerserve.server.frontend import Frontend
+from ledgerserve.server.sole_keeper import sleep_when_idle
 from ledgerserve.server.tokenizer import Tokenizer
 from ledgerserve.transport.kv_events import check_endpoints
 
@@ -22,8 +24,11 @@ logger = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def running_stack(config: Config, *, bounded: bool = True) -> AsyncIterator[Frontend]:
-    """Raises ConfigError for what the user can mend, and UnavailableError if a rank dies while loading."""
+async def running_stack(config: Config, *, bounded: bool = True, tenant: bool = False) -> AsyncIterator[Frontend]:
+    """Raises ConfigError for what the user can mend, and UnavailableError if a rank dies while loading.
+
+    A `tenant` is put to sleep and woken from outside.
+    """
     dp_ranks = Layout.of(config).dp_ranks
     if config.node_rank:
         raise ConfigError(f"Only node 0 takes requests. Run `ledgerserve serve` for --node-rank {config.node_rank}.")
@@ -46,5 +51,16 @@ async def running_stack(config: Config, *, bounded: bool = True) -> AsyncIterato
         for warning in dict.fromkeys(warning for rank in ready for warning in rank.worker.warnings):
             logger.warning("%s", warning)
         dispatcher = Dispatcher(config, dp_ranks) if dp_ranks > 1 else None
-        with closing(SchedulerClient(config, fleet, ready, dispatcher)) as client:
-            yield Frontend(config, launch.spec, Path(launch.model_folder), tokenizer.result(), client, bounded=bounded)
+        client = stack.enter_context(closing(SchedulerClient(config, fleet, ready, dispatcher)))
+        folder = Path(launch.model_folder)
+        frontend = Frontend(config, launch.spec, folder, tokenizer.result(), client, _fetch, bounded=bounded)
+        await frontend.memory.start()
+        if config.sleep_after_idle and not tenant:
+            stack.callback(asyncio.create_task(sleep_when_idle(frontend, config.sleep_after_idle)).cancel)
+        yield frontend
+
+
+def _fetch(config: Config) -> Path:
+    folder, _ = fetch_description(config)
+    fetch_weights(config, config.model_path, folder)
+    return folder

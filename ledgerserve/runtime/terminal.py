@@ -3,8 +3,9 @@
 import asyncio
 import json
 import logging
+import shlex
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -79,7 +80,24 @@ def _ranks_line(frontend: Frontend) -> str:
     return f"  Ranks     {layout.ranks}{nodes}: {shape}{split}{each}\n" if shape else ""
 
 
-async def log_status(client: SchedulerClient) -> None:
+def joint_summary(frontends: Sequence[Frontend], url: str) -> str:
+    config, worker = frontends[0].config, frontends[0].client.worker
+    key = ' -H "Authorization: Bearer $KEY"' if config.api_key else ""
+    body = shlex.quote(json.dumps({"model": config.model_name, "prompt": "Hello"}))
+    models = "".join(
+        f"  Model     {one.config.model_name}: weights {_size(one.client.worker.weight_bytes)}, "
+        f"context {one.preparer.max_tokens:,} tokens{', asleep' * bool(one.memory.released)}\n"
+        for one in frontends
+    )
+    return (
+        f"\nledgerserve is serving {len(frontends)} models within {_size(config.memory_budget or 0)}\n"
+        f"  Back end  {worker.kernel_backend} ({worker.kernel_detail})\n"
+        f"{models}  URL       {url}\n\n"
+        f"curl {url}/v1/completions -H 'Content-Type: application/json'{key} -d {body}\n"
+    )
+
+
+async def log_status(client: SchedulerClient, prefix: str = "") -> None:
     """One line each interval for each DP rank, and none while it is idle."""
     while True:
         last = list(client.reports)
@@ -90,7 +108,7 @@ async def log_status(client: SchedulerClient) -> None:
                 logger.info(
                     "%srunning %d, waiting %d | %.0f tokens/s computed, %.0f out | hit rate %.0f%% | "
                     "kv held %d, committed %d, cached %d, free %d | retractions %d%s",
-                    f"DP rank {rank} | " if len(last) > 1 else "",
+                    prefix + (f"DP rank {rank} | " if len(last) > 1 else ""),
                     books.running,
                     books.waiting,
                     (now.computed_tokens - last[rank].computed_tokens) / STATUS_INTERVAL_S,

@@ -1,26 +1,31 @@
 """Puts the routes together, and answers every failure in the shape of its route's dialect."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.utils import get_openapi
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
 from ledgerserve.protocol.errors import LedgerserveError, RequestError
 from ledgerserve.protocol.version import VERSION
 from ledgerserve.server.anthropic_messages import messages_router
 from ledgerserve.server.chat import Chat
 from ledgerserve.server.frontend import Frontend
-from ledgerserve.server.gate import Gate
+from ledgerserve.server.gate import AdminRoutes, Gate
 from ledgerserve.server.info import info_router
+from ledgerserve.server.memory_routes import Keeper, memory_admin_router, memory_router, update_router
 from ledgerserve.server.monitoring import monitoring_router
 from ledgerserve.server.native import native_router
 from ledgerserve.server.native_control import admin_router, probe_router
 from ledgerserve.server.openai_chat import chat_router
 from ledgerserve.server.openai_completions import completions_router
 from ledgerserve.server.responses import responses_router
+from ledgerserve.server.sole_keeper import SoleKeeper
+from ledgerserve.server.switchboard import Switchboard, joint_router
 from ledgerserve.server.wire import SCHEMAS_KEY, error_response
 
 _ERROR_SCHEMA = {
@@ -58,7 +63,20 @@ class _App(FastAPI):
         return self.openapi_schema
 
 
-def create_app(frontend: Frontend) -> FastAPI:
+def create_app(frontend: Frontend) -> ASGIApp:
+    app, admin_routes = _model_app(frontend, SoleKeeper(frontend), APIRouter())
+    app.add_middleware(Gate, config=frontend.config, client=frontend.client, admin_routes=admin_routes)
+    return app
+
+
+def create_joint_app(frontends: Sequence[Frontend], keeper: Keeper) -> ASGIApp:
+    joint, apps, first = joint_router(frontends), {}, frontends[0]
+    for frontend in frontends:
+        apps[frontend.config.model_name], admin_routes = _model_app(frontend, keeper, joint)
+    return Gate(Switchboard(apps), first.config, first.client, admin_routes)
+
+
+def _model_app(frontend: Frontend, keeper: Keeper, ahead: APIRouter) -> tuple[FastAPI, AdminRoutes]:
     app = _App(
         title="ledgerserve",
         version=VERSION,
@@ -69,8 +87,9 @@ def create_app(frontend: Frontend) -> FastAPI:
         responses={"4XX": _FAILURE, "5XX": _FAILURE},
         exception_handlers=dict.fromkeys((LedgerserveError, HTTPException, RequestValidationError, Exception), _answer),
     )
-    admin, chat = admin_router(frontend), Chat(frontend)
+    admin, chat = (admin_router(frontend), memory_admin_router(keeper), update_router(frontend)), Chat(frontend)
     for router in (
+        ahead,
         chat_router(frontend, chat),
         completions_router(frontend),
         responses_router(frontend, chat),
@@ -79,12 +98,12 @@ def create_app(frontend: Frontend) -> FastAPI:
         info_router(frontend, chat.template),
         monitoring_router(frontend.client),
         probe_router(frontend.client),
-        admin,
+        memory_router(keeper),
+        *admin,
     ):
         app.include_router(router)
-    admin_paths = {route.path for route in admin.routes if isinstance(route, APIRoute)}
-    app.add_middleware(Gate, config=frontend.config, client=frontend.client, admin_paths=admin_paths)
-    return app
+    routes = [route for router in admin for route in router.routes if isinstance(route, APIRoute)]
+    return app, {(method, route.path) for route in routes for method in route.methods or ()}
 
 
 async def _answer(request: Request, error: Exception) -> Response:

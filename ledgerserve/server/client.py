@@ -12,6 +12,7 @@ import msgspec
 
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import UnavailableError
+from ledgerserve.protocol.maintenance import Measure
 from ledgerserve.protocol.messages import (
     Abort,
     Answer,
@@ -103,9 +104,11 @@ class SchedulerClient:
         self._ids = itertools.count()
         self._open: dict[int, _Open] = {}
         self._tickets: list[dict[int, asyncio.Future[Answer]]] = [{} for _ in ready]
-        self._jobs: list[set[int]] = [set() for _ in ready]  # The tickets of `Resize` and `Maintain`.
+        self._jobs: list[set[int]] = [set() for _ in ready]  # The tickets of `Resize` and `Maintain`,
+        self._readings: list[set[int]] = [set() for _ in ready]  # but for those that only measure.
         self._queued = self._queued_tokens = 0
         self._stopping = False
+        self.on_closed: Callable[[str], None] = lambda reason: None  # Told when no more is accepted.
         self._watch_task = asyncio.create_task(self._watch())
         schedulers.listen(self._receive, self.fail)
 
@@ -159,7 +162,8 @@ class SchedulerClient:
         command = question(next(self._ids))
         self._schedulers.send(rank, [command])
         if isinstance(command, Resize | Maintain):
-            self._jobs[rank].add(command.ticket)
+            measures = isinstance(command, Maintain) and isinstance(command.job, Measure)
+            (self._readings if measures else self._jobs)[rank].add(command.ticket)
         self._tickets[rank][command.ticket] = waiting = asyncio.get_running_loop().create_future()
         answer: Answer = await waiting
         empties = isinstance(command, Flush) or (isinstance(command, Maintain) and command.discard)
@@ -182,6 +186,7 @@ class SchedulerClient:
 
     def stop_accepting(self) -> None:
         self._stopping = True
+        self.on_closed(STOPPING)
 
     def close(self) -> None:
         """Ends whatever is still open."""
@@ -242,6 +247,7 @@ class SchedulerClient:
             self.metrics.count_unmet_handoff(rank)
         for answer in report.answers:
             self._jobs[rank].discard(answer.ticket)
+            self._readings[rank].discard(answer.ticket)
             if not (asker := self._tickets[rank].pop(answer.ticket)).cancelled():
                 asker.set_result(answer)
 
@@ -268,6 +274,7 @@ class SchedulerClient:
         sequence.sink(sequence.index, event)
 
     def _end_all(self, reason: str) -> None:
+        self.on_closed(reason)
         for id in list(self._open):
             self._finish(Finished(id, "error", message=reason), time.monotonic())
         for tickets in self._tickets:
@@ -282,7 +289,7 @@ class SchedulerClient:
             for rank, watchdog in enumerate(watchdogs):
                 if self._jobs[rank]:
                     continue
-                busy, asked = self.open_by_rank[rank] > 0, bool(self._tickets[rank])
+                busy, asked = self.open_by_rank[rank] > 0, len(self._tickets[rank]) > len(self._readings[rank])
                 if wrong := watchdog.tick(self.reports[rank], busy=busy, asked=asked):
                     self.fail(f"DP rank {rank} is stuck. {wrong}" if len(watchdogs) > 1 else wrong)
 

@@ -11,8 +11,6 @@ from ledgerserve.server.body import refuse_unsupported
 from ledgerserve.server.generation import Bootstrap, Generation
 from ledgerserve.server.grammar import OutputFormat
 
-WEIGHT_VERSION = "default"
-
 
 class BootstrapFields(msgspec.Struct, kw_only=True):
     """Only a prefill or a decode server reads these."""

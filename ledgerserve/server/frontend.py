@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,11 +12,14 @@ from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.server.client import SchedulerClient
+from ledgerserve.server.door import longest_of
 from ledgerserve.server.generation import Generation
 from ledgerserve.server.limits import MAX_SEQUENCES
 from ledgerserve.server.prepare import Preparer, check_size, read_sampling_defaults
+from ledgerserve.server.residence import Residence
 from ledgerserve.server.stream import Stream
 from ledgerserve.server.tokenizer import Tokenizer
+from ledgerserve.server.weight_update import Fetch, Weights
 
 T = TypeVar("T")
 
@@ -31,6 +35,7 @@ class Frontend:
         model_folder: Path,
         tokenizer: Tokenizer,
         client: SchedulerClient,
+        fetch: Fetch,
         *,
         bounded: bool = True,
     ) -> None:
@@ -38,6 +43,9 @@ class Frontend:
         self.bounded = bounded
         self.config, self.spec, self.tokenizer, self.client = config, spec, tokenizer, client
         self.sampling_defaults = read_sampling_defaults(config, model_folder)
+        self.memory = Residence(config, client)
+        self.weights = Weights(config, spec, client, self.memory, fetch)
+        self.created_s = int(time.time())
         self._seeds = random.Random(config.random_seed)
         self._live: dict[str, Stream] = {}
         self._pairing = None
@@ -50,7 +58,7 @@ class Frontend:
 
     @property
     def preparer(self) -> Preparer:
-        return Preparer(self.config, self.spec, self.tokenizer, self.sampling_defaults, self.client.capacity_tokens)
+        return Preparer(self.config, self.spec, self.tokenizer, self.sampling_defaults, self.memory.pool_tokens)
 
     async def generate(self, requests: Sequence[Generation], *, streaming: bool) -> Stream:
         """Validates and submits all the prompts or none. Raises RequestError or UnavailableError."""
@@ -74,6 +82,9 @@ class Frontend:
         prompts = await self.run_sized(sum(map(_cost_in_chars, requests)), lambda: preparer.prepare(requests, seeds))
         if self.bounded:
             check_size(prompts)
+        aborted = await self.memory.admit(prompts)
+        if longest_of(prompts) > self.memory.pool_tokens:  # The pool has shrunk meanwhile.
+            return await self._submit(requests, streaming=streaming)
         for prompt in prompts:
             if prompt.rid in self._live:
                 raise RequestError(f"A request with the `rid` {prompt.rid!r} is still running. Use another.", "rid")
@@ -81,13 +92,18 @@ class Frontend:
             prompts, self.tokenizer, self.client, streaming=streaming, bounded=self.bounded, on_end=self._forget
         )
         self._live.update((prompt.rid, stream) for prompt in prompts)
+        self.memory.door.enter(prompts)
+        for rid in aborted:
+            stream.abort(rid)
         return stream
 
     def abort(self, rid: str) -> None:
+        self.memory.door.abort(rid)
         if stream := self._live.get(rid):
             stream.abort(rid)
 
     def abort_all(self) -> None:
+        self.memory.door.abort(None)
         for stream in set(self._live.values()):
             stream.abort()
 
@@ -101,6 +117,7 @@ class Frontend:
     def _forget(self, stream: Stream) -> None:
         for rid in {prompt.rid for prompt in stream.prompts}:
             del self._live[rid]
+        self.memory.door.leave(stream.prompts)
         if self._pairing is not None:
             self._pairing.decline_unstarted(stream)
 

@@ -17,12 +17,14 @@ from ledgerserve.server.wire import error_response, status_of
 OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
 CLIENT_LEFT = 499
 
+AdminRoutes = Collection[tuple[str, str]]  # Method and path.
+
 
 class Gate:
     """Plain ASGI middleware: Starlette's BaseHTTPMiddleware hides disconnects and copies every chunk."""
 
-    def __init__(self, app: ASGIApp, config: Config, client: SchedulerClient, admin_paths: Collection[str]) -> None:
-        self._app, self._config, self._metrics, self._admin_paths = app, config, client.metrics, admin_paths
+    def __init__(self, app: ASGIApp, config: Config, client: SchedulerClient, admin_routes: AdminRoutes) -> None:
+        self._app, self._config, self._metrics, self._admin_routes = app, config, client.metrics, admin_routes
         # Bodies that are still arriving, or being tokenized, are in no queue that could bound them.
         self._held_bytes = 0
         tokens = config.max_queued_tokens + client.capacity_tokens
@@ -52,7 +54,7 @@ class Gate:
         chunks: list[bytes] = []
         try:
             # A route's pattern also matches its path with a line feed at the end.
-            self._check_access(scope["path"].removesuffix("\n"), headers)
+            self._check_access(scope["method"], scope["path"].removesuffix("\n"), headers)
             if await self._read_body(headers, receive, chunks):
                 chunks = [b"".join(chunks)]
                 await self._run_while_connected(scope, chunks[0], receive, send)
@@ -63,11 +65,12 @@ class Gate:
         finally:
             self._held_bytes -= sum(map(len, chunks))
 
-    def _check_access(self, path: str, headers: Headers) -> None:
+    def _check_access(self, method: str, path: str, headers: Headers) -> None:
+        commands = (method, path) in self._admin_routes
         # These need no JSON body, so a browser would send them for any page without asking us first.
-        if path in self._admin_paths and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+        if commands and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
             raise RequestError("Pages of other sites may not call this route. Call it directly.", status=403)
-        admin = path in self._admin_paths and self._config.admin_api_key is not None
+        admin = commands and self._config.admin_api_key is not None
         key = self._config.admin_api_key if admin else self._config.api_key
         if key is None or path in OPEN_PATHS:
             return

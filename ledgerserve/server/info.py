@@ -13,7 +13,6 @@ from ledgerserve.protocol.layout import Layout, balance_method
 from ledgerserve.protocol.messages import Report
 from ledgerserve.protocol.version import VERSION
 from ledgerserve.server.chat_template import ChatTemplate
-from ledgerserve.server.fields import WEIGHT_VERSION
 from ledgerserve.server.frontend import Frontend
 from ledgerserve.server.gauges import accept_length, usage
 from ledgerserve.server.wire import json_response
@@ -27,16 +26,17 @@ _GIB = 2**30
 
 
 def info_router(frontend: Frontend, template: ChatTemplate) -> APIRouter:
-    router, card = APIRouter(tags=["information"]), _model_card(frontend)
+    router = APIRouter(tags=["information"])
     reasoning_parser = None if template.reasoning_parser == "none" else template.reasoning_parser
     parsers = {"tool_call_parser": template.form.name, "reasoning_parser": reasoning_parser}
 
     @router.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": [model_card(frontend)]})
 
     @router.get("/v1/models/{model:path}")
     async def model(model: str) -> Response:
+        card = model_card(frontend)
         if model != card["id"]:
             message = f"The model {model[:200]!r} is not served here. This server has {card['id']!r}."
             raise RequestError(message, "model", status=404, code="model_not_found")
@@ -77,11 +77,11 @@ def info_router(frontend: Frontend, template: ChatTemplate) -> APIRouter:
     return router
 
 
-def _model_card(frontend: Frontend) -> Json:
+def model_card(frontend: Frontend) -> Json:
     return {
         "id": frontend.config.model_name,
         "object": "model",
-        "created": int(time.time()),
+        "created": frontend.created_s,
         "owned_by": "sglang",  # Routers choose their dialect by this.
         "root": frontend.config.model_name,
         "parent": None,
@@ -92,12 +92,12 @@ def _model_card(frontend: Frontend) -> Json:
 def _model_info(frontend: Frontend) -> Json:
     config, spec = frontend.config, frontend.spec
     return {
-        "model_path": config.model_path,
+        "model_path": frontend.weights.model_path,
         "served_model_name": config.model_name,
         "tokenizer_path": config.tokenizer_path or config.model_path,
         "is_generation": True,
         "preferred_sampling_params": msgspec.to_builtins(frontend.sampling_defaults) or None,
-        "weight_version": WEIGHT_VERSION,
+        "weight_version": frontend.weights.version,
         "load_format": config.load_format,
         "disaggregation_mode": config.disaggregation_mode,
         "has_image_understanding": False,
@@ -112,6 +112,7 @@ def _settings(frontend: Frontend) -> Json:
     return {
         **dataclasses.asdict(config),
         **dict.fromkeys(_SECRETS),
+        "model_path": frontend.weights.model_path,
         "tokenizer_path": config.tokenizer_path or config.model_path,
         "served_model_name": config.model_name,
         "context_length": frontend.spec.context_length,
@@ -134,7 +135,7 @@ def _settings(frontend: Frontend) -> Json:
         "pp_layer_partition": ",".join(map(str, worker.stage_layers)) or None,
         "load_balance_method": balance_method(config),
         "is_embedding": False,
-        "weight_version": WEIGHT_VERSION,
+        "weight_version": frontend.weights.version,
     }
 
 

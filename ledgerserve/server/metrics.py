@@ -32,7 +32,7 @@ class Metrics(Collector):
         self._config, self._worker, self._latest, self._ranks = config, worker, latest, range(len(latest()))
         self._recent_tokens = [deque[tuple[float, int]]() for _ in self._ranks]
         self._recent_prompts = [deque[tuple[int, int]](maxlen=HIT_RATE_WINDOW_SEQUENCES) for _ in self._ranks]
-        self._registry = registry = CollectorRegistry()
+        self.registry = registry = CollectorRegistry()
         registry.register(self)
         side = config.disaggregation_mode
         self._model = model = {"model_name": config.model_name, "engine_type": "unified" if side == "null" else side}
@@ -136,7 +136,7 @@ class Metrics(Collector):
         return sum(cached for cached, _ in recent) / max(sum(prompt for _, prompt in recent), 1)
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self.registry)
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}

@@ -53,13 +53,13 @@ def admin_router(frontend: Frontend) -> APIRouter:
     @router.post("/pause_generation", openapi_extra=takes(PauseRequest))
     async def pause_generation(request: Request) -> Response:
         """Stops computing. Open requests are aborted (the default), retracted, or kept in place."""
-        await client.pause((await read_body(request, PauseRequest)).mode or "abort")
+        await frontend.memory.pause((await read_body(request, PauseRequest)).mode or "abort")
         return json_response({"message": "Generation is paused.", "status": "ok"})
 
     @router.post("/continue_generation")
     async def continue_generation() -> Response:
         """Ends a pause."""
-        await client.resume()
+        await frontend.memory.resume()
         return json_response({"message": "Generation continues.", "status": "ok"})
 
     return router

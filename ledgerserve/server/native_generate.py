@@ -11,7 +11,6 @@ from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server import limits
 from ledgerserve.server.body import refuse_unsupported
 from ledgerserve.server.fields import (
-    WEIGHT_VERSION,
     BootstrapFields,
     SamplingFields,
     cache_namespace,
@@ -210,7 +209,7 @@ class _ReplyWriter:
 
     def __init__(self, frontend: Frontend, body: GenerateRequest, choice: Choice, began: float) -> None:
         self._body, self._choice, self._prompt, self._began = body, choice, choice.prompt, began
-        self._tokenizer, self._config = frontend.tokenizer, frontend.config
+        self._tokenizer, self._config, self._weights = frontend.tokenizer, frontend.config, frontend.weights
         self._incremental = frontend.config.incremental_streaming_output
         self._text = ""
         self._token_ids: list[int] = []
@@ -229,7 +228,7 @@ class _ReplyWriter:
             "reasoning_tokens": 0,
             "cached_tokens": delta.cached_tokens,
             "cached_tokens_details": cache_sources(self._config, [self._choice]),
-            "weight_version": WEIGHT_VERSION,
+            "weight_version": self._weights.version,
             "dp_rank": delta.dp_rank,
         }
         if delta.finish is not None:

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server import limits
 from ledgerserve.server.body import refuse_unsupported
-from ledgerserve.server.fields import WEIGHT_VERSION, SamplingFields, cache_namespace, pinned_rank
+from ledgerserve.server.fields import SamplingFields, cache_namespace, pinned_rank
 from ledgerserve.server.frontend import Frontend
 from ledgerserve.server.generation import Bootstrap, Delta, Generation, Usage
 from ledgerserve.server.grammar import OutputFormat
@@ -120,7 +120,7 @@ class Reply:
 
         def render() -> Response:
             choices = [choice_of(delta) for delta in deltas]
-            tail = {"usage": self._usage(), "metadata": {"weight_version": WEIGHT_VERSION}}
+            tail = {"usage": self._usage(), "metadata": {"weight_version": self._frontend.weights.version}}
             return json_response({"object": kind, **self._head, "choices": choices, **tail, **self._extension()})
 
         usage = self._stream.usage

@@ -81,3 +81,18 @@ def test_help_lists_every_setting_in_groups(capsys):
     text = capsys.readouterr().out
     assert all("--" + field.name.replace("_", "-") in text for field in dataclasses.fields(Config))
     assert "\nmemory:\n" in text and "\nscheduling:\n" in text
+
+
+@pytest.mark.parametrize(
+    ("argv", "said"),
+    [
+        ("a b", "Give --memory-budget"),
+        ("a b a --memory-budget 1GiB", "a is named twice"),
+        ("a b --memory-budget 1GiB --served-model-name c", "--served-model-name is for one model"),
+        ("a b --memory-budget 1GiB --max-total-tokens 4k", "--max-total-tokens is for one model"),
+        ("a --tenant-dwell 1", "--tenant-dwell is for several"),
+    ],
+)
+def test_flags_that_do_not_suit_the_number_of_models_are_refused(argv, said):
+    with pytest.raises(ConfigError, match=said):
+        dispatch(["serve", *argv.split()], "ledgerserve")

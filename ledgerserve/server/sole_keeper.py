@@ -1,0 +1,70 @@
+"""Keeps the memory of a server's only model: operators have the dial, and --sleep-after-idle the rest."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from typing import Any
+
+from ledgerserve.protocol.errors import RequestError, UnavailableError
+from ledgerserve.protocol.maintenance import PARTS, Part
+from ledgerserve.server.frontend import Frontend
+from ledgerserve.server.memory_routes import TenantState, tenant_row
+from ledgerserve.server.residence import Reading
+
+logger = logging.getLogger(__name__)
+
+
+class SoleKeeper:
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend, self._memory = frontend, frontend.memory
+
+    async def measure(self) -> Reading:
+        return await self._memory.measure()
+
+    async def set_budget(self, budget_bytes: int) -> Reading:
+        return await self._memory.set_budget(budget_bytes)
+
+    async def release(self, parts: frozenset[Part], model: str | None) -> None:
+        if parts:
+            await self._memory.release(parts, lend=True)
+
+    async def restore(self, parts: frozenset[Part], model: str | None) -> None:
+        await self._memory.restore(parts, lent_too=True)
+
+    def describe(self) -> dict[str, Any]:
+        memory = self._memory
+        asleep: TenantState = "released" if memory.lent else "waking" if memory.door.waiters else "asleep"
+        awake: TenantState = "warm" if memory.warm else "unconfirmed"
+        row = tenant_row(self._frontend, asleep if memory.released else awake, memory.budget_bytes)
+        return {"budget_bytes": memory.budget_bytes, "tenants": [row]}
+
+
+async def sleep_when_idle(frontend: Frontend, idle_s: float) -> None:
+    """Runs until it is cancelled, or the server fails."""
+    memory, door, changed = frontend.memory, frontend.memory.door, asyncio.Event()
+    door.on_change = changed.set
+    with suppress(UnavailableError):
+        while True:
+            changed.clear()
+            idle = not (memory.released or door.inside or door.waiters)
+            left_s = door.used_s + idle_s - time.monotonic()
+            if memory.released and door.waiters and not memory.lent:
+                await _wake(frontend)
+            elif idle and left_s <= 0:
+                with suppress(RequestError):  # A request was quicker.
+                    await memory.release(PARTS, lend=False)
+                    logger.info("Asleep after %g s without a request.", idle_s)
+            else:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(changed.wait(), left_s if idle else None)
+
+
+async def _wake(frontend: Frontend) -> None:
+    started_s = time.monotonic()
+    try:
+        await frontend.memory.restore(PARTS, lent_too=False)
+        logger.info("Woke in %.2f s.", time.monotonic() - started_s)
+    except RequestError as error:
+        logger.error("%s", error)
+        frontend.memory.door.turn_away(str(error))

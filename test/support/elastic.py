@@ -1,0 +1,60 @@
+"""Calls of the routes that move memory, and what the operating system says of it."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+from support.server import wait_until
+
+MIB = 2**20
+GREEDY = {"max_new_tokens": 20, "ignore_eos": True}
+
+
+def post(server, route, status=200, **body):
+    reply = server.http.post(route, json=body)
+    assert reply.status_code == status, reply.text
+    return reply.json()
+
+
+def dial(server, budget_bytes, status=200):
+    return post(server, "/memory_budget", status, budget_bytes=budget_bytes)
+
+
+def budget(server):
+    return server.http.get("/memory_budget").json()
+
+
+def tenants(server):
+    return {row["model"]: row for row in server.http.get("/tenants").json()["tenants"]}
+
+
+def cached(reply):
+    return reply["meta_info"]["cached_tokens"]
+
+
+def ranks_rss(server):
+    return sum(child.memory_info().rss for child in psutil.Process(server.process.pid).children())
+
+
+def under_the_dial(server, load):
+    """Runs the load at once, and every few steps takes the budget to its floor and back. Also counts those turns."""
+    whole, turns = budget(server)["budget_bytes"], 0
+    post(server, "/pause_generation", mode="in_place")
+    with ThreadPoolExecutor(len(load)) as pool:
+        replies = [pool.submit(server.generate, prompt, **params) for prompt, params in load]
+        server.wait_for(lambda books: books["waiting"] == len(load))
+
+        def turn():
+            nonlocal turns
+            post(server, "/continue_generation")
+            post(server, "/pause_generation", mode="in_place")
+            turns += server.books()["running"] > 0
+            floor = budget(server)["floor_bytes"]
+            assert dial(server, floor)["budget_bytes"] <= floor
+            if turns % 2:  # A few steps on the smallest pools.
+                post(server, "/continue_generation")
+            assert dial(server, whole)["budget_bytes"] == whole
+            return all(reply.done() for reply in replies)
+
+        wait_until(turn, timeout_s=240)
+        post(server, "/continue_generation")
+        return [reply.result() for reply in replies], turns
