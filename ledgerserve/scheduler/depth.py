@@ -14,6 +14,8 @@ from ledgerserve.scheduler.request import Run
 
 _GRADES = 25  # Sequences with about the same acceptance are planned as one.
 _CONVICTION = 8  # Text is easy in stretches: each accepted proposal weighs against this many earlier ones.
+_PRIOR_WEIGHT = 5  # In proposals: how far a sequence is taken to be like the others.
+_FADING_STEPS = 8
 _CAUTION = 1.1  # On what speculation is expected to cost.
 _FULL_LOAD = 0.85  # No proposal pays once one more token costs this share of the mean token.
 _LOST_OVERLAP_S = 0.001  # The host's turn, for which a device waits after a step with drafts.
@@ -50,11 +52,16 @@ class _Tally:
     judged: float = 0.0
 
     def add(self, verdict: Verdict, memory: float) -> None:
-        self.accepted = memory * self.accepted + len(verdict.tokens)
-        self.judged = memory * self.judged + min(len(verdict.tokens) + 1, verdict.proposed)
+        self.fade(memory)
+        self.accepted += len(verdict.tokens)
+        self.judged += min(len(verdict.tokens) + 1, verdict.proposed)
+
+    def fade(self, memory: float) -> None:
+        self.accepted *= memory
+        self.judged *= memory
 
     def rate(self, prior: float) -> float:
-        return (self.accepted + 2 * prior) / (self.judged + 2)
+        return (self.accepted + _PRIOR_WEIGHT * prior) / (self.judged + _PRIOR_WEIGHT)
 
 
 @dataclass(slots=True)
@@ -84,7 +91,7 @@ class AdaptiveDepth:
         self._records: dict[int, _Record] = {}  # By slot.
         self._everyone = _Tally()
         self._stall_s = 0.0
-        self._probe_turn = 0
+        self._steps = self._probe_turn = 0
         self._probe: tuple[Run, float, float] | None = None  # With its cost, and what an accepted token gives back.
         self._probe_credit_s = 0.0
         self._saving_up = False
@@ -115,6 +122,9 @@ class AdaptiveDepth:
         self._target.observe([(tokens, sum(plan.starts))], result.seconds - result.draft_seconds, noise)
         if self._saving_up:
             self._probe_credit_s += _PROBE_SHARE * result.seconds
+        self._steps += 1
+        if self._steps % _FADING_STEPS == 0:
+            self._fade([run for row, run in enumerate(runs) if row not in verdicts])
         if not plan.drafts:
             return
         self._draft.observe(_draft_passes(plan, verdicts), result.draft_seconds)
@@ -199,8 +209,15 @@ class AdaptiveDepth:
         record.offered = max(0.8 * record.offered + 0.2 * (verdict.proposed > 0), 0.05)
         if verdict.proposed:
             self._everyone.add(verdict, memory=0.99)
-            record.tally.add(verdict, memory=0.85)
+            record.tally.add(verdict, memory=0.9)
             record.grade = _grade(record.tally.rate(self._usual_rate))
+
+    def _fade(self, idle: list[Run]) -> None:
+        """Or bad luck would keep a sequence at depth zero while others like it gain."""
+        usual = self._usual_rate
+        for record in map(self._record, idle):
+            record.tally.fade(0.5)
+            record.grade = _grade(record.tally.rate(usual))
 
     @property
     def _usual_rate(self) -> float:
