@@ -29,7 +29,8 @@ class Pools(NamedTuple):
 
 def logits_slice_rows(vocab_size: int, *, dedicated: bool = False) -> int:
     """How many rows of logits exist at once, however many a step samples or scores. Each slice reads the whole head."""
-    return max((256 if dedicated else 32) * 2**20 // (4 * vocab_size), 1)
+    # Above 32 MiB, glibc maps a block by itself. In its heap, the scores that we keep would pin each freed slice.
+    return (256 if dedicated else 32) * 2**20 // (4 * vocab_size) + 1
 
 
 def step_tokens(config: Config, spec: ModelSpec) -> int:
@@ -47,7 +48,7 @@ def step_bytes(config: Config, spec: ModelSpec) -> int:
     """An upper estimate: one layer's float32 activations for the largest batch, and a slice of logits with copies."""
     tokens = step_tokens(config, spec)
     width = 4 * spec.hidden_size + 3 * spec.widest_row
-    return 4 * (tokens * width + 4 * min(tokens, logits_slice_rows(spec.vocab_size)) * spec.vocab_size)
+    return 4 * (tokens * width + 5 * min(tokens, logits_slice_rows(spec.vocab_size)) * spec.vocab_size)
 
 
 def plan_pools(config: Config, needs: Needs, available: int, context_length: int) -> Pools:

@@ -148,6 +148,7 @@ class Worker:
             rows, _, ids, samplings = zip(*prompt_tokens[part], strict=True)
             logits = self.backend.logits(self._pick(hidden, outputs, predictors[part]), self._head)
             step.scorings.append((rows, Scoring(self.backend, logits, np.array(ids, np.int32), samplings)))
+            del logits  # Before the next slice is made.
         return self._pick(hidden, outputs, batch.outputs)
 
     def _sample(self, step: LaunchedStep, batch: Batch, hidden: torch.Tensor) -> None:
