@@ -87,7 +87,7 @@ def move_rows(pools: list[torch.Tensor], moves: dict[int, int]) -> None:
     """A few at a time: the rows pass through memory of their own, just when there is little."""
     for pool in pools if moves else ():
         pairs = torch.tensor(list(moves.items())).to(pool.device)
-        for part in pairs.split(max(_MOVED_AT_ONCE // pool[0].nbytes, 1)):
+        for part in torch.split(pairs, max(_MOVED_AT_ONCE // pool[0].nbytes, 1)):
             pool[part[:, 1]] = pool[part[:, 0]]
 
 
