@@ -82,10 +82,10 @@ class RankTiers:
         """For the rank that has the scheduler. `wake` makes `inner.drain` return, from any thread."""
         return self._side.waiting_room(inner, wake) if isinstance(self._side, PrefillSide) else inner
 
-    def weights_changed(self, folder: Path, *, cache_kept: bool) -> None:
-        """With no copy in flight. A cache that is kept mixes old KV with new, which no other server may be given."""
+    def weights_changed(self, folder: Path | None, *, cache_kept: bool) -> None:
+        """With no copy in flight. None is dummy weights. A kept cache mixes old KV with new, so it is not shared."""
         if self._disk or self._side:
-            self._identity = self._identity | {WEIGHTS: weights_digest(folder)}
+            self._identity = self._identity | {WEIGHTS: weights_digest(self._config, folder)}
             self._announce(private=cache_kept)
 
     def _announce(self, *, private: bool) -> None:

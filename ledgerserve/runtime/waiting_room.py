@@ -17,8 +17,6 @@ from ledgerserve.transport.link import Ask, Decline
 from ledgerserve.transport.records import prefix_keys
 from ledgerserve.transport.sender import Dropped, News
 
-# The two halves of a request are sent at once, so the second is not far behind. A client may use the room again.
-REMEMBER_S = 30.0
 MAX_REMEMBERED = 2**16
 _IN_USE = "Another request is using this `bootstrap_room`. Give each its own."
 _OTHER_PROMPT = (
@@ -174,7 +172,7 @@ class WaitingRoom:
     def _remember(self, room: int, message: str) -> None:
         if len(self._ended) == MAX_REMEMBERED:
             del self._ended[next(iter(self._ended))]
-        self._ended[room] = _Ended(message[:1000], self._now_s + REMEMBER_S)
+        self._ended[room] = _Ended(message[:1000], self._now_s + self._config.disaggregation_timeout)
 
     def _recall(self, room: int) -> str | None:
         ended = self._ended.pop(room, None)

@@ -35,9 +35,10 @@ class DiskStore:
     def __init__(self, folder: Path, cap_bytes: int) -> None:
         self.folder, self._cap_bytes = folder, cap_bytes
         try:
-            with self._locked() as usage:
-                _write_count(usage, self._evict(cap_bytes))
-        except (OSError, CopyError) as error:
+            with suppress(CopyError), self._locked() as usage:  # If another server has it locked, it works.
+                if (used := _read_count(usage)) is None or used > cap_bytes:
+                    _write_count(usage, self._evict(cap_bytes))
+        except OSError as error:
             raise ConfigError(
                 f"Cannot keep a cache in {folder}: {error}. Give another --hicache-storage-dir."
             ) from error

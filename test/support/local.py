@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from support.server import wait_until
 from support.workers import make_worker
 
+from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.copies import Handoff
 from ledgerserve.protocol.layout import Layout
-from ledgerserve.protocol.messages import Finished, Flush, Pause, Resume, Started, Submit, Token, Work
+from ledgerserve.protocol.messages import Finished, Flush, Maintain, Pause, Resume, Started, Submit, Token, Work
 from ledgerserve.protocol.model_spec import read_model_spec
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.runtime.tiers import RankTiers
@@ -88,7 +89,8 @@ class Local:
         pools = {"state_slots": states, "host_pages": tiers.host_pages, "host_states": tiers.host_states}
         scheduler = Scheduler(config, pages, spec.context_length, **pools)
         self.report, mailbox = scheduler.report(), tiers.mailbox(self, lambda: self._inbox.put(None))
-        loop = StepLoop(scheduler, self.worker, mailbox, time.monotonic, copier=tiers)
+        maintainer = WorkerMaintainer(config, spec, folder, self.worker, pages, states, tiers.weights_changed)
+        loop = StepLoop(scheduler, self.worker, mailbox, time.monotonic, copier=tiers, maintainer=maintainer)
 
         def turn_until_closed():
             while self._open:
@@ -159,6 +161,9 @@ class Local:
 
     def resume(self):
         self._ask(Resume)
+
+    def maintain(self, job, *, discard=True):
+        assert self._ask(lambda ticket: Maintain(ticket, job, discard)).refusal is None
 
     def _ask(self, make):
         self.post(make(ticket := next(self._ids)))

@@ -28,7 +28,7 @@ def identify(config: Config, spec: ModelSpec, info: WorkerInfo, folder: Path, dr
     """Every value is the resolved one, so `auto` agrees with what it stands for."""
 
     def weights(folder: Path) -> str:
-        return f"dummy with seed {config.random_seed or 0}" if config.load_format == "dummy" else weights_digest(folder)
+        return weights_digest(config, None if config.load_format == "dummy" else folder)
 
     model: list[object] = [
         msgspec.structs.replace(spec, shard=Shard(), context_length=0, eos_token_ids=(), warnings=())
@@ -49,8 +49,10 @@ def identify(config: Config, spec: ModelSpec, info: WorkerInfo, folder: Path, dr
     }
 
 
-def weights_digest(folder: Path) -> str:
+def weights_digest(config: Config, folder: Path | None) -> str:
     """Of every byte: a fine-tune may change a few rows, and neither names nor dates say what a file holds."""
+    if folder is None:
+        return f"dummy with seed {config.random_seed or 0}"
     pickled = folder / "pytorch_model.bin"  # Many EAGLE3 heads have nothing else.
     files = [pickled] if pickled.exists() and not any(folder.glob("*.safetensors")) else weight_files(folder)
     with ThreadPoolExecutor(HASHING_THREADS) as threads:

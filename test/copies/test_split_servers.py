@@ -1,0 +1,93 @@
+"""Tiers and hand-offs of a hybrid on servers with several ranks, whose splits differ."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.local import DECODE, PREFILL
+from support.workers import random_tokens
+
+from ledgerserve.protocol.copies import Handoff
+
+MODEL = "qwen3_5_text"
+PROMPT = random_tokens(150)
+SAMPLING = {"temperature": 1.0, "sampling_seed": 0, "max_new_tokens": 12, "ignore_eos": True}
+SMALL = "--cpu-threads", 1, "--chunked-prefill-size", 48, "--max-total-tokens", 256, "--max-mamba-cache-size", 6
+
+
+@pytest.fixture(scope="module")
+def prefill(launch_for_module, checkpoint, tmp_path_factory):
+    tiers = "--enable-hierarchical-cache", "--hicache-ratio", 8, "--hicache-storage-backend", "file"
+    side = "--disaggregation-mode", "prefill", "--disaggregation-bootstrap-port", 0, "--dp", 2, "--tp", 2
+    folder = tmp_path_factory.mktemp("kv")
+    return launch_for_module(*SMALL, *side, *tiers, "--hicache-storage-dir", folder, model=checkpoint(MODEL))
+
+
+@pytest.fixture(scope="module")
+def decode(launch_for_module, checkpoint):
+    return launch_for_module(*SMALL, "--disaggregation-mode", "decode", "--tp", 2, "--pp", 2, model=checkpoint(MODEL))
+
+
+def port_of(prefill):
+    return prefill.http.get("/server_info").json()["disaggregation_bootstrap_port"]
+
+
+def ask(server, port, room, prompt=PROMPT, host="127.0.0.1", **fields):
+    fields |= {"bootstrap_host": host, "bootstrap_port": port, "bootstrap_room": room, "return_logprob": True}
+    reply = server.http.post("/generate", json={"input_ids": prompt, "sampling_params": SAMPLING, **fields})
+    assert reply.status_code == 200, reply.text
+    server.assert_balanced()
+    return reply.json()
+
+
+def bits(reply):
+    return reply["output_ids"], [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
+
+
+def assert_close(got, expected):
+    """Another TP size sums in another order."""
+    assert got[0] == expected[0] and got[1] == pytest.approx(expected[1], abs=1e-3)
+
+
+def test_two_ranks_hand_over_to_one(prefill, local):
+    decode, port = local(MODEL, **DECODE), port_of(prefill)
+    for room, fields in [(10, {}), (11, {}), (12, {"disagg_prefill_dp_rank": 1})]:
+        handoff = Handoff(room=room, host="127.0.0.1", port=port, prefill_rank=fields.get("disagg_prefill_dp_rank"))
+        reply = decode.submit(PROMPT, handoff=handoff)
+        assert ask(prefill, port, room, **fields)["meta_info"]["dp_rank"] == (room > 10)
+        assert_close(reply.bits, local(MODEL).generate(PROMPT).bits)
+
+
+def test_one_rank_hands_over_to_a_pipeline_of_pairs(decode, local):
+    prefill = local(MODEL, **PREFILL)
+    prefill.submit(PROMPT, 1, handoff=Handoff(room=20))
+    reply = ask(decode, prefill.config.disaggregation_bootstrap_port, 20)
+    assert_close(bits(reply), local(MODEL).generate(PROMPT).bits)
+
+
+def test_with_equal_tp_sizes_every_tier_gives_the_same_bits(prefill, decode):
+    port, prompt = port_of(prefill), random_tokens(150, 9)
+
+    def hand_over(room, prompt=prompt):
+        with ThreadPoolExecutor() as threads:
+            first, reply = threads.map(lambda server: ask(server, port, room, prompt), (prefill, decode))
+        return bits(reply), first["meta_info"]["cached_tokens_details"]
+
+    def source(name):
+        return {"device": 0, "host": 0, "storage": 0, "storage_backend": "file"} | {name: 144}
+
+    expected = bits(ask(decode, port, 0, prompt, host="2.2.2.2"))  # It serves this one alone.
+    assert hand_over(30) == (expected, None)
+    assert hand_over(32) == (expected, source("device"))
+    assert hand_over(31) == (expected, source("storage"))  # The other replica.
+    for seed in range(6):
+        hand_over(34 + 2 * seed, random_tokens(100, seed + 10))
+    assert hand_over(50) == (expected, source("host"))
+    body = {"prompt": prompt, "return_cached_tokens_details": True, "bootstrap_host": "2.2.2.2", "bootstrap_room": 0}
+    reply = prefill.http.post("/v1/completions", json=body | {"routed_dp_rank": 0}).json()
+    assert reply["sglext"] == {"cached_tokens_details": source("device")}
+
+
+def test_a_prefill_request_cannot_be_forced_onto_a_rank_where_decode_will_not_look(prefill):
+    for fields in ({"routed_dp_rank": 1}, {"disagg_prefill_dp_rank": 2}):
+        refusal = prefill.http.post("/generate", json={"input_ids": PROMPT, "bootstrap_room": 60, **fields})
+        assert refusal.status_code == 400 and next(iter(fields)) in refusal.text
