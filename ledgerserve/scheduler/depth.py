@@ -1,8 +1,7 @@
 """How many tokens each sequence should have proposed in the next step."""
 
-import heapq
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -51,8 +50,7 @@ class _Tally:
     accepted: float = 0.0
     judged: float = 0.0
 
-    def add(self, verdict: Verdict, memory: float) -> None:
-        self.fade(memory)
+    def add(self, verdict: Verdict) -> None:
         self.accepted += len(verdict.tokens)
         self.judged += min(len(verdict.tokens) + 1, verdict.proposed)
 
@@ -60,8 +58,8 @@ class _Tally:
         self.accepted *= memory
         self.judged *= memory
 
-    def rate(self, prior: float) -> float:
-        return (self.accepted + _PRIOR_WEIGHT * prior) / (self.judged + _PRIOR_WEIGHT)
+    def rate(self, prior: float, weight: float = _PRIOR_WEIGHT) -> float:
+        return (self.accepted + weight * prior) / (self.judged + weight)
 
 
 @dataclass(slots=True)
@@ -79,10 +77,33 @@ class _Load(NamedTuple):
     tokens: int
     context: int
     token_s: float  # What a decoded token costs, were there no prefill.
+    recurrent: bool
+
+
+@dataclass(slots=True)
+class _Group:
+    """The sequences of one grade."""
+
+    rate: float
+    runs: list[Run]
+    offered: float = 0.0
+    depth: int = 0
+    chance: float = 1.0  # That its proposals so far are all accepted.
+
+
+class _Option(NamedTuple):
+    """A step with proposals, as it is expected to go."""
+
+    token_s: float
+    drafting_s: float
+    groups: int = 0  # In the draft's last pass.
+    asked: int = 0
+    gained: float = 0.0
+    verified: float = 0.0
 
 
 class AdaptiveDepth:
-    """Takes the likeliest proposals, for as long as they raise the step's expected tokens per second."""
+    """Adds proposals, the likeliest first, for as long as they raise the step's expected tokens per second."""
 
     def __init__(self, config: Config, lag: Lag) -> None:
         """`lag` gives the tokens that a run's draft must compute before it can propose."""
@@ -98,7 +119,8 @@ class AdaptiveDepth:
 
     def choose(self, decodes: list[Run], prompt_tokens: int) -> dict[Run, int]:
         rows, context = len(decodes), sum([run.scheduled for run in decodes])
-        load = _Load(rows, rows + prompt_tokens, context, self._target.seconds(rows, context) / rows)
+        token_s, recurrent = self._target.seconds(rows, context) / rows, decodes[0].lease.state is not None
+        load = _Load(rows, rows + prompt_tokens, context, token_s, recurrent)
         if decodes[0].scheduled > decodes[0].computed:  # So steps overlap here, and one with drafts cannot.
             self._stall_s = _LOST_OVERLAP_S
         self._probe, self._saving_up = None, False
@@ -116,7 +138,8 @@ class AdaptiveDepth:
         if result.failures or not runs:
             return
         verdicts = result.verdicts
-        tokens = sum(plan.counts) + sum(verdict.proposed for verdict in verdicts.values())
+        proposals = sum(verdict.proposed for verdict in verdicts.values())
+        tokens = sum(plan.counts) + proposals
         # Prompt tokens need no logits, so they say less about what a proposal costs.
         noise = 4 * NOISE if plan.joins or not all(plan.samples) or max(plan.counts) > MAX_DRAFT_DEPTH else NOISE
         self._target.observe([(tokens, sum(plan.starts))], result.seconds - result.draft_seconds, noise)
@@ -128,47 +151,53 @@ class AdaptiveDepth:
         if not plan.drafts:
             return
         self._draft.observe(_draft_passes(plan, verdicts), result.draft_seconds)
+        if proposals:
+            self._everyone.fade(0.95)
         for row, verdict in verdicts.items():
             self._learn(self._record(runs[row]), verdict)
         for draft in plan.drafts if self._probe else ():
             self._pay_probe(runs[draft.row], verdicts.get(draft.row))
 
-    def _best(self, runs: Iterable[Run], load: _Load) -> tuple[dict[Run, int], float]:
+    def _best(self, runs: list[Run], load: _Load) -> tuple[dict[Run, int], float]:
         """Also gives the seconds that this saves on each token. Every draft is taken to have caught up."""
-        members: dict[int, list[Run]] = defaultdict(list)
-        offered: dict[int, float] = defaultdict(float)
-        recurrent = False
-        for run in runs:
-            if (record := self._record(run)).grade:
-                members[record.grade].append(run)
-                offered[record.grade] += record.offered
-                recurrent = run.lease.state is not None
-        # Each grade's next proposal, by its chance of being accepted with all before it.
-        next_ones = [(-grade / _GRADES, grade, 1) for grade in members]
-        heapq.heapify(next_ones)
-        rows_in_pass, plain_s = [0.0] * (MAX_DRAFT_DEPTH + 1), load.token_s * load.rows
-        asked, verified, gained, drafting_s, misses = 0, 0.0, 0.0, self._stall_s, 0
-        best_s, best, tried = load.token_s, {}, {}
-        # One that does not pay may open a pass of the draft that the other grades then share.
-        while next_ones and misses < len(members):
-            minus_chance, grade, depth = heapq.heappop(next_ones)
-            chance, rows, asked = -minus_chance, offered[grade], asked + len(members[grade])
-            if asked > self._most:
+        best, groups = _Option(load.token_s, self._stall_s), self._groups(runs)
+        going = groups
+        for depth in range(1, MAX_DRAFT_DEPTH + 1):
+            deeper = self._deepen(best, going, depth, load)
+            if deeper.token_s >= best.token_s:
                 break
-            tried[grade] = depth
-            gained += rows * chance
-            verified += rows * (1 + recurrent * chance)  # A recurrent state is fed what was accepted once more.
-            drafting_s -= self._drafting_s(load, rows_in_pass[depth])
-            rows_in_pass[depth] += rows
-            drafting_s += self._drafting_s(load, rows_in_pass[depth])
-            token_s = (plain_s + _CAUTION * (self._verifying_s(load, verified) + drafting_s)) / (load.rows + gained)
-            misses += 1
-            if token_s < best_s:
-                best_s, best, misses = token_s, dict(tried), 0
-            if depth < MAX_DRAFT_DEPTH:
-                following = (_CONVICTION * grade / _GRADES + depth) / (_CONVICTION + depth)
-                heapq.heappush(next_ones, (minus_chance * following, grade, depth + 1))
-        return {run: depth for grade, depth in best.items() for run in members[grade]}, load.token_s - best_s
+            best, going = deeper, going[: deeper.groups]
+            for group in going:
+                group.depth = depth
+        return {run: group.depth for group in groups if group.depth for run in group.runs}, load.token_s - best.token_s
+
+    def _deepen(self, before: _Option, groups: list[_Group], depth: int, load: _Load) -> _Option:
+        """One more pass of the draft, for as many of the groups as gain from it."""
+        option, rows = before._replace(groups=0, token_s=math.inf), 0.0
+        for group in groups:
+            group.chance *= (_CONVICTION * group.rate + depth - 1) / (_CONVICTION + depth - 1)
+            rows += group.offered
+            asked = option.asked + len(group.runs)
+            gained = option.gained + group.offered * group.chance
+            # A recurrent state is fed what was accepted once more.
+            verified = option.verified + group.offered * (1 + load.recurrent * group.chance)
+            drafting_s = before.drafting_s + self._drafting_s(load, rows)
+            step_s = load.token_s * load.rows + _CAUTION * (self._verifying_s(load, verified) + drafting_s)
+            if asked > self._most or (token_s := step_s / (load.rows + gained)) >= option.token_s:
+                break
+            option = _Option(token_s, drafting_s, option.groups + 1, asked, gained, verified)
+        return option
+
+    def _groups(self, runs: list[Run]) -> list[_Group]:
+        """The likeliest first."""
+        by_grade: dict[int, _Group] = {}
+        for run in runs:
+            record = self._record(run)
+            if (group := by_grade.get(record.grade)) is None:
+                group = by_grade[record.grade] = _Group(record.grade / _GRADES, [])
+            group.runs.append(run)
+            group.offered += record.offered
+        return [by_grade[grade] for grade in sorted(by_grade, reverse=True) if grade]
 
     def _add_probe(self, run: Run, depths: dict[Run, int], load: _Load) -> None:
         """Without proposals nothing is measured, and a sequence at depth zero would stay there."""
@@ -208,8 +237,9 @@ class AdaptiveDepth:
     def _learn(self, record: _Record, verdict: Verdict) -> None:
         record.offered = max(0.8 * record.offered + 0.2 * (verdict.proposed > 0), 0.05)
         if verdict.proposed:
-            self._everyone.add(verdict, memory=0.99)
-            record.tally.add(verdict, memory=0.9)
+            self._everyone.add(verdict)
+            record.tally.fade(0.9)
+            record.tally.add(verdict)
             record.grade = _grade(record.tally.rate(self._usual_rate))
 
     def _fade(self, idle: list[Run]) -> None:
@@ -221,7 +251,7 @@ class AdaptiveDepth:
 
     @property
     def _usual_rate(self) -> float:
-        return self._everyone.rate(prior=0.7)
+        return self._everyone.rate(prior=0.7, weight=2)
 
 
 def _grade(rate: float) -> int:

@@ -23,7 +23,7 @@ Pass = Callable[[Batch], Tensor]
 
 # A token to which the draft gives probability q is accepted with about this chance + (1 - this chance) * q.
 _BLIND_CHANCE = 0.25
-_LEAST_CHANCE = 0.3  # Unless the depth is fixed, a chain ends once its chance of being accepted whole is below this.
+_LEAST_CHANCE = 0.45  # Unless the depth is fixed, a chain ends once its chance of being accepted whole is below this.
 
 
 @dataclass(slots=True)
