@@ -11,16 +11,14 @@ from ledgerserve.model_executor.group.start import Rank, start_rank
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.config import Config
-from ledgerserve.protocol.copies import Copier
 from ledgerserve.protocol.layout import Layout
-from ledgerserve.protocol.maintenance import Maintainer
 from ledgerserve.protocol.messages import Loading, Ready
 from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.protocol.step import Executor
 from ledgerserve.protocol.tier_rules import uses_copies
 from ledgerserve.runtime.launch import Launch
 from ledgerserve.runtime.mailbox import ChannelMailbox
-from ledgerserve.scheduler.loop import Mailbox, StepLoop
+from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.pacing import measure_step_cost
 from ledgerserve.scheduler.scheduler import Scheduler
 from ledgerserve.transport.channel import RankEnd
@@ -33,39 +31,34 @@ def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
     publisher = Publisher(config.kv_events, place.dp_rank) if config.kv_events and place.leads else None
     rank = _load(launch, number, channel)
     folder, pools = Path(launch.model_folder), (rank.info.kv_pages, rank.info.state_slots)
-    mailbox: Mailbox
-    mailbox = inbox = ChannelMailbox(channel, rank.worker.grammars.compile, publisher)
-    tiers = None
+    inbox, member, tiers = ChannelMailbox(channel, rank.worker.grammars.compile, publisher), rank.member, None
     if uses_copies(config):
         from ledgerserve.runtime.tiers import RankTiers  # Its imports would slow every other start.
 
-        report = rank.member.end_copy if rank.member else inbox.post
+        report = member.end_copy if member else inbox.post
         tiers = RankTiers(config, rank.worker, rank.spec, folder, place, launch.host, *pools, channel.gather, report)
         rank.info.warnings += tiers.warnings
-    executor: Executor = rank.worker
-    copier: Copier | None = tiers
     on_weights = tiers.weights_changed if tiers else None
-    maintainer: Maintainer = WorkerMaintainer(config, rank.spec, folder, rank.worker, *pools, on_weights)
-    leader = None
+    maintainer = WorkerMaintainer(config, rank.spec, folder, rank.worker, *pools, on_weights)
     gc.freeze()  # A full collection would otherwise walk all of torch's objects in the middle of a step.
-    if member := rank.member:
-        member.copier, member.maintainer = copier, maintainer
+    if member:
+        member.copier, member.maintainer = tiers, maintainer
         if not place.leads:
             member.follow()
-        executor = copier = maintainer = leader = Leader(member, config.dist_timeout, inbox.post, channel.wake)
-    if tiers:
-        mailbox = tiers.mailbox(inbox, channel.wake)
+
+    group = Leader(member, config.dist_timeout, inbox.post, channel.wake) if member else None
+    executor, mailbox = group or rank.worker, tiers.mailbox(inbox, channel.wake) if tiers else inbox
     host_pools = (tiers.host_pages, tiers.host_states) if tiers else (0, 0)
     scheduler = _scheduler(config, rank, executor, place.dp_rank, *host_pools)
-    depth = rank.info.steps_in_flight
-    loop = StepLoop(scheduler, executor, mailbox, time.monotonic, depth, copier=copier, maintainer=maintainer)
+    depth, copier = rank.info.steps_in_flight, group or tiers
+    loop = StepLoop(scheduler, executor, mailbox, time.monotonic, depth, copier=copier, maintainer=group or maintainer)
     if publisher:
         publisher.publish(scheduler.report().kv_events)
     channel.send(Ready(rank.info, scheduler.books()))
     while True:
         loop.turn()
-        if leader:
-            leader.tend(idle=loop.idle)
+        if group:
+            group.tend(idle=loop.idle)
 
 
 def _load(launch: Launch, number: int, channel: RankEnd) -> Rank:

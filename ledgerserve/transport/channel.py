@@ -118,7 +118,7 @@ class RankEnd:
 
     def __init__(self, address: str) -> None:
         self._encoder, self._decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(list[Command])
-        self._socket = zmq.Context.instance().socket(zmq.PAIR)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
         self._socket.connect(address)
         self._bell, self._poller = Bell(), zmq.Poller()
         self.wake = self._bell.ring

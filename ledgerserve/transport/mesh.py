@@ -16,7 +16,7 @@ class Mesh(Generic[M]):
 
     def __init__(self, host: str, kind: Any) -> None:
         self._decoder: msgspec.msgpack.Decoder[M] = msgspec.msgpack.Decoder(kind)
-        self._context, self._ipv6 = zmq.Context.instance(), ":" in host
+        self._ipv6 = ":" in host
         self._inbox = self._socket(zmq.PULL)
         self._inbox.bind(f"tcp://[{host}]:*" if self._ipv6 else f"tcp://{host}:*")
         self.address = self._inbox.getsockopt_string(zmq.LAST_ENDPOINT)
@@ -37,7 +37,7 @@ class Mesh(Generic[M]):
         return self._decoder.decode(self._inbox.recv())
 
     def _socket(self, kind: int) -> "zmq.Socket[bytes]":
-        socket: zmq.Socket[bytes] = self._context.socket(kind)
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
         socket.setsockopt(zmq.IPV6, self._ipv6)
         # Sending never blocks. The steps and copies in flight bound what can pile up.
         socket.setsockopt(zmq.SNDHWM, 0)

@@ -2,9 +2,11 @@
 
 import pytest
 
+from benchmark.dispatch import Cluster
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.copies import Handoff
 from ledgerserve.protocol.messages import Finished, Token, Work
+from ledgerserve.protocol.traces import TraceRequest
 from ledgerserve.scheduler.dispatch import Dispatcher
 
 
@@ -75,3 +77,11 @@ def test_what_a_cache_cannot_hold_any_more_is_forgotten_from_the_end():
 def test_a_prefill_server_follows_the_room():
     ranks = Ranks(disaggregation_mode="prefill")
     assert [ranks.send([1], handoff=Handoff(room=room)) for room in (5, 5, 9)] == [2, 2, 0]
+
+
+@pytest.mark.parametrize(("method", "misses"), [("cache_aware", 3), ("round_robin", 12)])
+def test_in_the_simulator_each_prefix_is_computed_once_instead_of_on_every_rank(method, misses):
+    trace = [TraceRequest(id, 1100, 5, (id % 3, 10 + id % 3, 100 + id)) for id in range(24)]
+    cluster = Cluster(Config(dp_size=4, load_balance_method=method), pool_tokens=8192)
+    cluster.replay(trace)
+    assert len(cluster.ended_s) == 24 and cluster.cached_tokens == (24 - misses) * 1024

@@ -8,6 +8,7 @@ import random
 import re
 import socket
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from support.server import wait_until
 from ledgerserve.protocol.kv_events import block_hashes, page_digests
 
 _MANUAL = (Path(__file__).parents[2] / "docs" / "kv-events.md").read_text()
+_MEDIA = {"kv": "GPU", "host": "CPU_PINNED"}
 _names = {}
 exec(re.search(r"```python\n(.*?)```", _MANUAL, re.DOTALL)[1], _names)
 Mirror = _names["Mirror"]
@@ -109,11 +111,11 @@ def assert_mirrored(server, mirrors):
     with mirrors_of(server) as fresh:
         for rank, (mirror, late, books) in enumerate(zip(mirrors, fresh, server.ledger(), strict=True)):
 
-            def agree(mirror=mirror, late=late, cached=books["pools"]["kv"]["cached"]):
+            def agree(mirror=mirror, late=late, pools=books["pools"]):
                 mirror.listen(0), late.listen(0)
-                return (
-                    sum(len(tokens) for _, tokens in mirror.blocks.values()) == cached and mirror.blocks == late.blocks
-                )
+                held = Counter(medium for (medium, _), (_, tokens) in mirror.blocks.items() for _ in tokens)
+                cached = Counter({_MEDIA[name]: pools[name]["cached"] for name in pools.keys() & _MEDIA})
+                return held == cached and mirror.blocks == late.blocks
 
             wait_until(agree, what=f"the events of rank {rank}")
             assert mirror.dp_rank == late.dp_rank == rank

@@ -72,7 +72,7 @@ class Network:
     def reduce_scatter(self, x: Tensor) -> Tensor:
         tp, groups = self._layout.tp_size, self._layout.attention_groups
         rows = self._rows or [len(x) // groups] * groups
-        wanted = [part for part in x.split(rows) for _ in range(tp // groups)]  # By each rank.
+        wanted = [part for part in torch.split(x, rows) for _ in range(tp // groups)]  # By each rank.
         parts = x.new_empty((tp, rows[self._attention_group], x.shape[1]))
         with self._losing_touch():
             sizes = [parts.shape[1]] * tp, [len(part) for part in wanted]
@@ -114,7 +114,7 @@ class Network:
         if self._rank == 0:  # Left to itself, the store would listen on every interface.
             listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         address = gather((host, listener.getsockname()[1] if listener else 0), tuple[str, int])[place.rank - self._rank]
-        store = dist.TCPStore(
+        store = dist.TCPStore(  # type: ignore[attr-defined]
             *address,
             size,
             is_master=listener is not None,
