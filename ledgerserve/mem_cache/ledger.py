@@ -111,6 +111,10 @@ class Ledger:
         lease.snapshots[depth] = self._take_state()
         return lease.snapshots[depth]
 
+    def drop_snapshot(self, lease: Lease, depth: int) -> None:
+        self.states.give_back([lease.snapshots.pop(depth)])
+        self._private_states -= 1
+
     def pin_snapshot(self, lease: Lease, node: Node) -> None:
         """Keeps a snapshot on the lease's path until the release. It turns a cached slot into a held one."""
         self.tree.pin_state(node)

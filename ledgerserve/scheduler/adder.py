@@ -67,7 +67,7 @@ class PrefillAdder:
         cached = prefix.depth * ledger.page_size
         lease = ledger.admit(request.id, request.salt, prefix, commit, live_state=ledger.recurrent)
         run = Run(request, slot, lease, len(request.tokens), computed=cached, scheduled=cached, cached=cached)
-        if lease.state is not None:
+        if lease.state is not None and self._use_cache:
             # The snapshot needs no pin: whoever gets its slot next writes it after this copy. It may be this very run.
             if snapshot is not None and snapshot != lease.state:
                 self.restores.append(StateCopy(snapshot, lease.state))

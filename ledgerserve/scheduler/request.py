@@ -82,7 +82,7 @@ class Run:
     cached: int  # How much of the prompt it did not have to compute.
     draft_computed: int = 0  # A standalone draft model's own cursor.
     stops: list[int] = field(default_factory=list)  # Where a chunk must end, for a snapshot of the state. Ascending.
-    rolling: int | None = None  # The depth of the snapshot that decoding moves along.
+    rolling: list[int] = field(default_factory=list)  # The depths of the snapshots that decoding moves along.
     sources: list[CopyKind] = field(default_factory=list)  # Where it has yet to look for more of its prefix.
     from_host: int = 0
     from_storage: int = 0

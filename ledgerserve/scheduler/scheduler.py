@@ -357,10 +357,10 @@ class Scheduler:
 
     def _release_if_unused(self, run: Run) -> None:
         """The one way out. What was computed goes to the cache, so a retracted request resumes from it."""
+        self._publish(run)  # At once: the next turn may arrive while the last step is in flight.
         # Released under a step or a copy, its pages could be given to another request and overwritten.
         if run.last_step >= self._steps or run.copies:
             return
-        self._publish(run)
         if not (run.saved or self.settling):
             run.saved = True
             self.transfers.save(run)

@@ -22,6 +22,8 @@ def add_snapshots(plan: StepPlan, runs: list[Run], decodes: int, ledger: Ledger)
     """Each is optional: with no slot available it is skipped."""
     size = ledger.page_size
     for row, (run, start, count) in enumerate(zip(runs, plan.starts, plan.counts, strict=True)):
+        if len(run.rolling) == 2 and run.computed >= run.rolling[1] * size + size // 2:
+            ledger.drop_snapshot(run.lease, run.rolling.pop(0))
         depth, slot = (start + count) // size, None
         if row < decodes and depth * size > start:
             slot = _roll(run, depth, ledger)
@@ -35,9 +37,15 @@ def add_snapshots(plan: StepPlan, runs: list[Run], decodes: int, ledger: Ledger)
 
 
 def _roll(run: Run, depth: int, ledger: Ledger) -> int | None:
-    """No one knows where an answer will end, so one slot follows it from boundary to boundary."""
-    snapshots, earlier, run.rolling = run.lease.snapshots, run.rolling, depth
-    if earlier is not None and earlier in snapshots:
-        snapshots[depth] = snapshots.pop(earlier)
-        return snapshots[depth]
-    return ledger.reserve_snapshot(run.lease, depth)
+    """No one knows where an answer will end, so a snapshot follows it from boundary to boundary.
+
+    The next turn may lack the answer's last tokens (a stop string, trimmed space, other tokenizing), and with them the
+    latest snapshot. So the one before is kept for half a page more, if there is a slot for both.
+    """
+    snapshots, rolling = run.lease.snapshots, run.rolling
+    if len(rolling) == 2 or ledger.reserve_snapshot(run.lease, depth) is None:
+        if not rolling:
+            return None
+        snapshots[depth] = snapshots.pop(rolling.pop(0))
+    rolling.append(depth)
+    return snapshots[depth]

@@ -16,7 +16,7 @@ from ledgerserve.protocol.copies import Copy, CopyDone, CopyKind
 from ledgerserve.protocol.step import StateCopy
 from ledgerserve.scheduler.request import Run
 
-# A slow disk may hold up this much of the pool, and of the slots, before stores are skipped.
+# A slow disk may hold up this much of the pages, the states and the slots before stores are skipped.
 STORE_SHARE = 0.5
 LEARNING_RATE = 0.2
 
@@ -187,18 +187,24 @@ class Transfers:
         self._start("backup", run, prefix.depth, depth, lease, states=states, host_pages=pages, host_states=host_states)
 
     def _pin_snapshots(self, run: Run, max_depth: int) -> dict[int, int]:
-        """Slots are never committed, so a cached one can always be pinned."""
+        """From its hit on, as earlier turns saved their own. No slot is committed, so any cached one can be pinned."""
         lease = run.lease
         states = {depth: slot for depth, slot in lease.snapshots.items() if depth <= max_depth}
         for node in lease.node.path():
-            if node.state is not None:
+            if node.state is not None and node.depth * self._ledger.page_size >= run.cached:
                 self._ledger.pin_snapshot(lease, node)
                 states[node.depth] = node.state
         return states
 
     def _has_room_to_store(self) -> bool:
-        stores = [len(flight.copy.pages) for flight in self.in_flight.values() if flight.copy.kind == "store"]
-        return len(stores) <= STORE_SHARE * self._slots and sum(stores) <= STORE_SHARE * self._ledger.pool.capacity
+        stores = [flight.copy for flight in self.in_flight.values() if flight.copy.kind == "store"]
+        pages = sum(len(copy.pages) for copy in stores)
+        states = sum(len(copy.states) + 1 for copy in stores if copy.states)  # With each run's live one.
+        return (
+            len(stores) <= STORE_SHARE * self._slots
+            and pages <= STORE_SHARE * self._ledger.pool.capacity
+            and states <= STORE_SHARE * self._ledger.states.capacity
+        )
 
     def _live_state(self, run: Run, depth: int) -> dict[int, int]:
         return {} if run.lease.state is None else {depth: run.lease.state}

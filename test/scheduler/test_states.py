@@ -3,7 +3,7 @@
 import pytest
 from support.rig import Rig, prompt
 
-from ledgerserve.protocol.messages import PoolBooks
+from ledgerserve.protocol.messages import Abort, PoolBooks
 
 PAGE = 16
 MODES = [{}, {"depth": 2}, {"speculative_algorithm": "NGRAM", "speculative_num_steps": 4}]
@@ -23,6 +23,37 @@ def test_a_repeated_prompt_hits_the_last_boundary_before_its_last_token(rig, len
 def test_a_follow_up_reuses_all_but_two_pages_of_the_turn_before(rig, answer):
     turn = prompt(1, 100) + rig.tokens[rig.run(prompt(1, 100), answer)]
     assert len(turn) - rig.cached[rig.run(turn + prompt(2, 30), 1)] <= 2 * PAGE
+
+
+@pytest.mark.parametrize("answer", [61, 64, 67, 75])
+def test_a_follow_up_reuses_an_answer_whose_last_tokens_were_cut_off(rig, answer):
+    """By a stop string, a template that trims, or tokenizing the text again."""
+    turn = prompt(1, 100) + rig.tokens[rig.run(prompt(1, 100), answer)][:-8]
+    assert len(turn) - rig.cached[rig.run(turn + prompt(2, 30), 1)] <= 2 * PAGE
+
+
+def test_an_answer_that_ends_well_past_a_boundary_leaves_one_snapshot():
+    rig = Rig(4096, states=16)
+    rig.run(prompt(1, 100), 75)
+    assert rig.scheduler.books().pools["state"].cached == 2  # With the prompt's.
+
+
+@pytest.mark.parametrize("states", [0, 16])
+@pytest.mark.parametrize("answer", [59, 60, 70])
+def test_a_follow_up_reuses_an_aborted_answer_whose_last_step_is_in_flight(states, answer):
+    """A stop string ends the client's request at once, so the next one may arrive with the abort."""
+    rig = Rig(4096, states=states, depth=2)
+    first = rig.submit(prompt(1, 100), 200)
+    rig.until(lambda: len(rig.tokens[first]) == answer)
+    rig.send(Abort(first))
+    turn = prompt(1, 100) + rig.tokens[first]
+    assert len(turn) - rig.cached[rig.run(turn + prompt(2, 30), 1)] <= 2 * PAGE
+
+
+def test_without_a_cache_no_chunk_is_cut_for_a_snapshot():
+    rig = Rig(4096, states=4, disable_radix_cache=True)
+    rig.run(prompt(1, 100), 1)
+    assert rig.scheduler.report().steps == 1
 
 
 def test_a_follow_up_that_drops_the_reasoning_still_reuses_the_prompt(rig):

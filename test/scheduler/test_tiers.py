@@ -43,6 +43,26 @@ def test_a_tier_slower_than_computing_is_passed_over_and_tried_again_later():
     assert hits[0] == 0 and any(hits)
 
 
+def test_a_stuck_disk_leaves_state_slots_to_serve_with(monkeypatch):
+    rig = Rig(4096, states=8, hicache_storage_backend="file")
+    start = rig.copier.start
+    monkeypatch.setattr(rig.copier, "start", lambda copy: copy.kind == "store" or start(copy))
+    for mark in range(1, 10):
+        rig.submit(prompt(mark, 40), 1)
+        rig.until(lambda: len(rig.ended) == len(rig.works), most_turns=50)
+
+
+def test_saving_a_turn_holds_no_more_snapshots_as_the_conversation_grows():
+    rig, history, held = Rig(4096, states=32, hicache_storage_backend="file"), [], []
+    for mark in range(1, 7):
+        id = rig.submit(history := history + prompt(mark, 36), 28)
+        rig.until(lambda: len(rig.ended) == len(rig.works))
+        held.append(rig.scheduler.books().pools["state"].held)
+        rig.finish()
+        history = history + rig.tokens[id]
+    assert len(set(held[1:])) == 1
+
+
 def test_decode_commits_the_whole_prompt_before_it_asks_and_holds_it_under_an_abort():
     rig = Rig(256, disaggregation_mode="decode")
     first, second = (rig.submit(prompt(mark, 150), 10, handoff=Handoff(room=mark)) for mark in (1, 2))
