@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Self
 
 from msgspec.structs import replace
@@ -20,6 +21,8 @@ from ledgerserve.transport.channel import Downward, Failed, Gathered, Offer, Upw
 from ledgerserve.transport.node_link import Bye, Down, NodeLink, Up, Welcome
 
 MIN_LOAD_TIMEOUT_S = 300.0
+MIN_BUILD_TIMEOUT_S = 1800.0  # A first start on a GPU builds kernels, and says nothing meanwhile.
+GPU_DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # The second is WSL's.
 
 
 class Fleet:
@@ -102,11 +105,11 @@ class Fleet:
             self._starting.put_nowait((0, Failed(reason)))
 
     async def _next_notice(self) -> tuple[int, Upward]:
-        timeout_s = max(self._config.watchdog_timeout, MIN_LOAD_TIMEOUT_S)
+        timeout_s, cause = start_patience(self._config)
         try:
             return await asyncio.wait_for(self._starting.get(), timeout_s)
         except TimeoutError:
-            stalled = f"Loading made no progress for {timeout_s:g} s. If the disk is slow, raise --watchdog-timeout."
+            stalled = f"Loading made no progress for {timeout_s:g} s. If {cause} is slow, raise --watchdog-timeout."
             raise UnavailableError(stalled) from None
 
     def _hear(self, rank: int, notice: Upward) -> None:
@@ -136,6 +139,13 @@ class Fleet:
             self.fail(f"{link.peer} sent a {type(message).__name__} out of turn.")
         except UnavailableError as error:
             self.fail(str(error))
+
+
+def start_patience(config: Config) -> tuple[float, str]:
+    """How long a start may be silent, and what may be slow."""
+    if config.device != "cpu" and config.kernel_backend in ("auto", "cuda") and any(map(Path.exists, GPU_DRIVERS)):
+        return max(config.watchdog_timeout, MIN_BUILD_TIMEOUT_S), "the disk or the first build of the GPU's kernels"
+    return max(config.watchdog_timeout, MIN_LOAD_TIMEOUT_S), "the disk"
 
 
 def _send_down(link: NodeLink, rank: int, message: Downward) -> bool:
