@@ -1,5 +1,6 @@
 """`ledgerserve doctor`, and the errors of asking for a GPU that is not there."""
 
+import gc
 import os
 import re
 import subprocess
@@ -11,10 +12,14 @@ from support.cuda import CUDA, HAS_GPU
 from support.workers import load_worker
 
 from ledgerserve.model_executor.backends.cpu import CpuBackend
+from ledgerserve.model_executor.backends.cuda.opening import check_base_gpu
+from ledgerserve.model_executor.doctor import driver
 from ledgerserve.model_executor.doctor.checks import speed
 from ledgerserve.model_executor.doctor.clinic import DENSE
+from ledgerserve.model_executor.group.start import start_rank
+from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.runtime import commands
+from ledgerserve.runtime import commands, fleet
 
 no_gpu = pytest.mark.skipif(HAS_GPU, reason="there is a GPU")
 
@@ -102,3 +107,77 @@ def test_a_missing_extra_is_named(tiny_model, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(ConfigError, match=r"Install ledgerserve\[cuda\]"):
         load_worker(tiny_model, "cuda", device="cpu")
+
+
+@no_gpu
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({}, "none can be used"),
+        ({"tp_size": 2}, "none can be used"),
+        ({"device": "cpu"}, "cannot go with --device cpu"),
+        ({"kernel_backend": "reference"}, "cannot go with --kernel-backend reference"),
+    ],
+    ids=str,
+)
+def test_a_gpu_number_is_refused_on_a_cpu(settings, message):
+    check_base_gpu(Config(**settings))
+    with pytest.raises(ConfigError, match=f"--base-gpu-id 1 picks a GPU, and {message}"):
+        start_rank(Config(base_gpu_id=1, **settings), None, None, 0, "", None, None)
+
+
+@no_gpu
+def test_the_doctor_refuses_a_gpu_number_too(doctor):
+    with pytest.raises(ConfigError, match="--base-gpu-id 1 picks a GPU"):
+        doctor("--base-gpu-id", "1")
+
+
+def test_a_cpu_says_which_flags_change_nothing(tiny_model):
+    info = load_worker(tiny_model, "reference", disable_cuda_graph=True, disable_overlap_schedule=True).info
+    for flag in ("--disable-cuda-graph", "--disable-overlap-schedule"):
+        assert f"{flag} changes nothing on a CPU." in info.warnings
+
+
+def test_a_start_on_a_gpu_is_given_time_to_build(tmp_path, monkeypatch):
+    monkeypatch.setattr(fleet, "GPU_DRIVERS", [tmp_path / "driver"])
+    assert fleet.start_patience(Config()) == (300, "the disk")
+    (tmp_path / "driver").touch()
+    seconds, cause = fleet.start_patience(Config())
+    assert seconds == 1800 and "kernels" in cause
+    assert fleet.start_patience(Config(watchdog_timeout=4000))[0] == 4000
+    assert fleet.start_patience(Config(device="cpu")) == (300, "the disk")
+
+
+@pytest.fixture
+def claimed_gpu(monkeypatch):
+    """Torch says that there is a card, but there is no driver."""
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    for name, answer in {"is_available": True, "device_count": 1, "get_device_capability": (9, 0)}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only for Linux")
+@no_gpu
+def test_a_triton_that_cannot_launch_is_a_clear_error(tiny_model, claimed_gpu):
+    with pytest.raises(ConfigError, match=r"(?s)Triton cannot build its launcher.*install gcc"):
+        load_worker(tiny_model, device="cuda")
+
+
+@pytest.mark.gpu
+def test_graphs_outlive_those_of_an_older_worker(clinic):
+    setup, model = CUDA.but(dtype="bfloat16"), DENSE | {"hidden_size": 4096, "intermediate_size": 14336}
+    older, newer = clinic.worker(setup, model), clinic.worker(setup, model)
+    expected = driver.generate(older, driver.mixed_jobs())
+    del older
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert driver.generate(newer, driver.mixed_jobs()) == expected
+
+
+@pytest.mark.gpu
+def test_the_memory_of_steps_is_never_offered_to_the_pools(clinic):
+    backend = clinic.worker(CUDA, DENSE | {"vocab_size": 128256}).backend
+    before, free = backend.available_bytes(), torch.cuda.mem_get_info()[0]
+    torch.cuda.empty_cache()
+    assert torch.cuda.mem_get_info()[0] > free + 2**27 and backend.available_bytes() < before + 2**25

@@ -28,7 +28,16 @@ def choose_backend(config: Config, spec: ModelSpec) -> tuple[Backend[Any, Any], 
         except BackendUnavailableError as error:
             warnings = [f"Running on the CPU, although there is a GPU. {error}"]
     backend, fallback = _on_cpu(config, spec)
-    return backend, warnings + fallback
+    return backend, warnings + fallback + _idle_on_cpu(config)
+
+
+def _idle_on_cpu(config: Config) -> list[str]:
+    """These ask for what a CPU does anyway, so a command line that was written for a GPU still starts."""
+    given = {
+        "--disable-cuda-graph": config.disable_cuda_graph,
+        "--disable-overlap-schedule": config.disable_overlap_schedule,
+    }
+    return [f"{flag} changes nothing on a CPU." for flag, on in given.items() if on]
 
 
 def _on_cpu(config: Config, spec: ModelSpec) -> tuple[Backend[Any, Any], list[str]]:

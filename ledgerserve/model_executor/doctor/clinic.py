@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ledgerserve.model_executor.backends.base import Backend, BackendUnavailableError
 from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.backends.cpu.native import library
-from ledgerserve.model_executor.backends.cuda.opening import cuda_obstacle
+from ledgerserve.model_executor.backends.cuda.opening import check_base_gpu, cuda_obstacle
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.model_spec import ModelSpec, read_model_spec
@@ -72,6 +72,7 @@ def find_setups(gpu: int) -> tuple[list[Setup], list[Finding]]:
     except BackendUnavailableError as error:
         missing.append(Finding("no cpu back end", str(error)))
     cuda = replace(_SETTINGS, kernel_backend="cuda", dtype="bfloat16", base_gpu_id=gpu, attention_backend="triton")
+    check_base_gpu(cuda)
     if obstacle := cuda_obstacle(cuda):
         missing.append(Finding("no GPU back end", obstacle))
     else:

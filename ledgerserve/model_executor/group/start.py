@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
+from ledgerserve.model_executor.backends.cuda.opening import check_base_gpu
 from ledgerserve.model_executor.group.member import Member
 from ledgerserve.model_executor.group.merge import check_alike, merge_infos
 from ledgerserve.model_executor.group.messages import Message
@@ -44,6 +45,7 @@ class Rank(NamedTuple):
 
 def start_rank(config: Config, spec: ModelSpec, folder: Path, rank: int, host: str, gather: Gather, load: Load) -> Rank:
     """`host` is this node's address, as the other nodes know it."""
+    check_base_gpu(config)
     layout = Layout.of(config)
     if layout.ranks == 1:
         worker = load(config, spec, ALONE)

@@ -1,6 +1,7 @@
 """Our calls to FlashInfer, with no GPU: bound to the installed package's signatures, and read as it documents them."""
 
 import inspect
+import shutil
 from functools import partial
 
 import flashinfer
@@ -117,3 +118,9 @@ def test_a_flashinfer_that_cannot_start_is_a_clear_error(clinic, monkeypatch):
     monkeypatch.undo()  # The real one, which has no GPU here.
     with pytest.raises(ConfigError, match=r"could not build or run its kernels.*give triton"):
         worker_on("cpu", clinic, FLASHINFER, MODEL)
+
+
+def test_its_build_finds_the_programs_of_an_environment_that_is_not_activated(clinic, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    CudaBackend(FLASHINFER.config, clinic.spec(FLASHINFER, MODEL), Device("cpu"))
+    assert shutil.which("pytest")

@@ -1,5 +1,7 @@
 """Whether FlashInfer serves a model. It is tried at start, because it builds its kernels on first use."""
 
+import os
+import sysconfig
 from subprocess import SubprocessError
 from typing import TYPE_CHECKING
 
@@ -42,6 +44,8 @@ def choose_flashinfer(
             return _start(spec, stager, pool), []
         except ImportError as error:
             obstacle = f"it cannot be imported ({error}), so install ledgerserve[cuda]"
+        except torch.OutOfMemoryError:
+            raise
         except (RuntimeError, OSError, SubprocessError) as error:
             obstacle = f"it could not build or run its kernels, for which it needs nvcc ({str(error).strip()[-300:]})"
     if asked:
@@ -52,12 +56,17 @@ def choose_flashinfer(
 def _start(spec: ModelSpec, stager: Stager, pool: KvPool) -> "FlashInferAttention":
     from ledgerserve.model_executor.backends.cuda.flashinfer_attention import FlashInferAttention
 
+    # It runs the ninja that was installed with it, which is on the path only in an activated environment.
+    paths, scripts = os.get_exec_path(), sysconfig.get_path("scripts")
+    if scripts not in paths:
+        os.environ["PATH"] = os.pathsep.join([*paths, scripts])
     shape, dtype, kv = spec.kv, TORCH_DTYPES[spec.dtype], pool.layers[0]
     attention = FlashInferAttention(
         stager.device, shape, stager.page_size, dtype, kv.dtype, max(stager.sizes, default=0)
     )
-    step = stager.loose(scratch_batch([1, 2], stager.page_size))
-    queries, no_rotary = kv.new_zeros(3, shape.heads, shape.head_dim, dtype=dtype), Rotary(torch.empty(0), 1.0)
+    counts = [1, 128]  # For its smallest tile and its largest, which a card may have too little shared memory for.
+    step, no_rotary = stager.loose(scratch_batch(counts, stager.page_size)), Rotary(torch.empty(0), 1.0)
+    queries = kv.new_zeros(sum(counts), shape.heads, shape.head_dim, dtype=dtype)
     for window in {kind.window for kind in spec.layer_kinds if not kind.recurrent}:
         attention.attend(queries, kv, step, Attention(0, no_rotary, None, None, 0.0, shape.head_dim**-0.5, window))
     return attention

@@ -50,6 +50,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
         self.states = None if spec.state is None else StatePool(device, spec.state)
         self.most_pages = min([MOST_TOKENS // config.page_size, *(len(layer) - 1 for layer in self.kv.layers)])
         self._pages = 0
+        self._peak_bytes = 0  # What torch held after the largest step.
         self._page_rows: list[tuple[Region, Tensor, int]] = []
         sizes = [] if config.disable_cuda_graph else graph_sizes(config.max_running_requests)
         self._triton = TritonAttention(spec.kv, self._dtype, device.processors, deterministic=self.deterministic)
@@ -109,7 +110,8 @@ class CudaBackend(Backend[Tensor, Matrix]):
         return [*self.kv.regions, *states, *(region for region, _, _ in self._page_rows)]
 
     def available_bytes(self) -> int:
-        return self._device.free_bytes()
+        """Torch's cache is emptied for a sleep. What steps will take again is not there for weights and pools."""
+        return max(self._device.free_bytes() - max(self._peak_bytes - torch.cuda.memory_reserved(), 0), 0)
 
     def measure_step(self, forward: Callable[[], Tensor], head: Matrix | None, logit_rows: int) -> int | None:
         """Graphs are captured here. Torch keeps what it has allocated, so the free memory afterwards shows the peak."""
@@ -119,6 +121,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
         before = self._device.free_bytes()
         self.compile(forward)
         self.rehearse(forward, head, logit_rows)
+        self._peak_bytes = torch.cuda.memory_reserved()
         return max(before - self._device.free_bytes(), 0) + _HEADROOM_BYTES
 
     def rehearse(self, forward: Callable[[], Tensor], head: Matrix | None, logit_rows: int) -> None:

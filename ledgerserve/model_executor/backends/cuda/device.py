@@ -114,6 +114,8 @@ class Gpu(Device):
     def capture(self, runs: list[Replay]) -> list[Replay]:
         """The graphs share their working memory, so the largest should come first."""
         pool = torch.cuda.graph_pool_handle()
+        # Else cuBLAS would reuse a workspace in the pool of older graphs, which torch frees when those are dropped.
+        torch._C._cuda_clearCublasWorkspaces()
         # A collection could free some older graph or region, and those calls would spoil the capture.
         collecting = gc.isenabled()
         gc.disable()

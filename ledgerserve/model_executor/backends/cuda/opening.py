@@ -1,6 +1,7 @@
 """Finds the device, or says what is missing. Unlike its neighbours, this module needs no extra."""
 
 from importlib.util import find_spec
+from subprocess import SubprocessError
 from typing import Any
 
 import torch
@@ -26,8 +27,28 @@ def open_cuda(config: Config, spec: ModelSpec) -> tuple[Backend[Any, Any], list[
     triton.knobs.language.default_fp_fusion = True  # Otherwise it would vary with the version, and so would the bits.
     if config.cpu_threads:
         torch.set_num_threads(config.cpu_threads)
-    backend = CudaBackend(config, spec, Device("cpu") if config.device == "cpu" else Gpu(config.base_gpu_id))
+    try:
+        backend = CudaBackend(config, spec, Device("cpu") if config.device == "cpu" else Gpu(config.base_gpu_id))
+    except (MemoryError, RuntimeError) as error:
+        if "out of memory" not in str(error):
+            raise
+        raise ConfigError(
+            f"GPU {config.base_gpu_id} is out of memory before any weight is loaded. See in nvidia-smi what holds it, "
+            "or choose another with --base-gpu-id."
+        ) from error
     return backend, backend.warnings
+
+
+def check_base_gpu(config: Config) -> None:
+    """For the user's own config, before each rank adds its place to the number."""
+    if not config.base_gpu_id:
+        return
+    flag = f"--base-gpu-id {config.base_gpu_id}"
+    if config.device == "cpu" or config.kernel_backend in ("cpu", "reference"):
+        other = "--device cpu" if config.device == "cpu" else f"--kernel-backend {config.kernel_backend}"
+        raise ConfigError(f"{flag} picks a GPU, and cannot go with {other}. Drop one.")
+    if obstacle := cuda_obstacle(config):
+        raise ConfigError(f"{flag} picks a GPU, and none can be used. Drop it, or mend this: {obstacle}")
 
 
 def cuda_obstacle(config: Config) -> str | None:
@@ -39,13 +60,27 @@ def cuda_obstacle(config: Config) -> str | None:
     import triton
 
     if triton.knobs.runtime.interpret == (config.device == "cpu"):
-        return None
+        return None if config.device == "cpu" else _launcher_obstacle()
     if config.device == "cpu":
         return (
             "With --device cpu, the cuda back end and its --attention-backend run only under Triton's interpreter, "
             "which is slow and meant for tests. Drop the flag that asks for them, or set TRITON_INTERPRET=1."
         )
     return "TRITON_INTERPRET is set, so Triton's kernels would not run on the GPU. Unset it, or give --device cpu."
+
+
+def _launcher_obstacle() -> str | None:
+    """Triton builds a C module when it is first asked for its driver, and asserts that it finds libcuda."""
+    import triton
+
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except (RuntimeError, AssertionError, OSError, SubprocessError) as error:
+        return (
+            f"Triton cannot build its launcher ({str(error).strip()[:200]}). It needs a C compiler, Python's headers "
+            "and libcuda.so.1: on Debian or Ubuntu, install gcc and python3-dev."
+        )
+    return None
 
 
 def _gpu_obstacle(index: int) -> str | None:
