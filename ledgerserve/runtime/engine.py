@@ -69,7 +69,9 @@ class Engine:
         body = _request(prompt, sampling_params, fields)
         if not body.stream:
             return self._background.call(self._whole(body, progress))
-        return self._pull(self._background.call(start(self._frontend, body)))
+        pull = self._pull(self._background.call(start(self._frontend, body)))
+        next(pull)
+        return pull
 
     async def async_generate(self, prompt: Prompts = None, sampling_params: Params = None, **fields: Any) -> Any:
         """`generate`, to await. With `stream=True` the result is an asynchronous iterator."""
@@ -77,7 +79,9 @@ class Engine:
         body = _request(prompt, sampling_params, fields)
         if not body.stream:
             return await asyncio.wrap_future(self._background.submit(self._whole(body, progress)))
-        return self._pull_async(await asyncio.wrap_future(self._background.submit(start(self._frontend, body))))
+        pull = self._pull_async(await asyncio.wrap_future(self._background.submit(start(self._frontend, body))))
+        await anext(pull)
+        return pull
 
     async def _whole(self, body: GenerateRequest, progress: bool | None) -> Json | list[Json]:
         replies = await start(self._frontend, body)
@@ -99,6 +103,7 @@ class Engine:
     def _pull(self, replies: Replies) -> Generator[Json, None, None]:
         source = aiter(replies)
         try:
+            yield {}  # Taken at once: closing a generator that never began would skip the `finally`.
             while reply := self._background.call(_next(source)):
                 yield reply
         finally:
@@ -107,6 +112,7 @@ class Engine:
     async def _pull_async(self, replies: Replies) -> AsyncGenerator[Json, None]:
         source = aiter(replies)
         try:
+            yield {}
             while reply := await asyncio.wrap_future(self._background.submit(_next(source))):
                 yield reply
         finally:

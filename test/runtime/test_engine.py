@@ -69,6 +69,14 @@ def test_leaving_a_stream_or_cancelling_aborts(engine):
     next(stream), stream.close()
     assert_aborted(engine, steps)
 
+    async def close_unread():
+        await (await engine.async_generate("Hello", LONG, stream=True)).aclose()
+
+    for leave in lambda: engine.generate("Hello", LONG, stream=True).close(), lambda: asyncio.run(close_unread()):
+        steps = engine._frontend.client.reports[0].steps
+        leave()
+        assert_aborted(engine, steps)
+
     async def cancelled():
         task = asyncio.create_task(engine.async_generate("Hello", LONG))
         while not engine._frontend.client.open_sequences:
