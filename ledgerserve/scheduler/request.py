@@ -114,3 +114,7 @@ class Run:
         end = next((stop for stop in self.stops if stop > self.scheduled), self.prefill_end)
         barrier = self.request.barrier(page_size)
         return max((end if barrier is None else min(end, barrier)) - self.scheduled, 0)
+
+
+def by_age(run: Run) -> int:
+    return run.request.age_rank

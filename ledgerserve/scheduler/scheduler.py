@@ -26,7 +26,7 @@ from ledgerserve.protocol.step import StateCopy, StepPlan, StepResult
 from ledgerserve.scheduler.adder import PROMISES, PrefillAdder, share_budget
 from ledgerserve.scheduler.batch import Rows, Step, advances, make_step
 from ledgerserve.scheduler.pacing import Pacer, StepCost
-from ledgerserve.scheduler.request import Request, Run
+from ledgerserve.scheduler.request import Request, Run, by_age
 from ledgerserve.scheduler.speculation import Speculation
 from ledgerserve.scheduler.transfers import Transfers
 from ledgerserve.scheduler.waiting import WaitingQueue
@@ -297,7 +297,11 @@ class Scheduler:
             if self.draining:
                 return False  # Pages are on their way back; retracting more now would be for nothing.
             assert len(self.running) > 1, f"sequence {run.request.id} does not fit the pool alone"
-            self._retract(max(self.running, key=lambda other: other.request.age_rank))
+            # Breaking off a hand-off would fail the request on the prefill side, and so at the router.
+            youngest = max(self.running.keys() - self.transfers.receivers(), key=by_age)
+            if youngest is min(self.running, key=by_age):
+                return False
+            self._retract(youngest)
         return False
 
     def _advance(self, plan: StepPlan, runs: list[Run], result: StepResult) -> None:

@@ -44,6 +44,9 @@ class Transfers:
     def counts(self) -> dict[CopyKind, int]:
         return dict(Counter(flight.copy.kind for flight in self.in_flight.values())) if self.in_flight else {}
 
+    def receivers(self) -> set[Run]:
+        return {flight.run for flight in self.in_flight.values() if flight.copy.kind == "receive"}
+
     def sources(self, run: Run) -> list[CopyKind]:
         """Where a run that was just admitted may find more of its prefix, nearest first."""
         request = run.request

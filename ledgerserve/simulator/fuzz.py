@@ -157,6 +157,8 @@ class _Fairness:
             require(self._config.admission != "strict", "strict admission retracted a request")
             oldest = min(self._running | running, key=lambda request: request.age_rank)
             require(oldest not in retracted, "the oldest running request was retracted")
+            receiving = {f.run.request for f in scheduler.transfers.in_flight.values() if f.copy.kind == "receive"}
+            require(receiving.isdisjoint(retracted), "a retraction broke off a hand-off")
         waiting = set(scheduler.waiting)
         for request in running.keys() - self._running.keys():
             overtaken = any(other.age_rank < request.age_rank for other in self._overdue & waiting)

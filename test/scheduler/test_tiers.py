@@ -75,6 +75,22 @@ def test_decode_commits_the_whole_prompt_before_it_asks_and_holds_it_under_an_ab
     assert rig.ended[second].reason == "length"
 
 
+@pytest.mark.parametrize("streams", [1, 2])
+def test_decode_retracts_no_one_in_the_middle_of_a_hand_off(monkeypatch, streams):
+    """The prefill server would fail its half, and the router the request."""
+    rig = Rig(384, disaggregation_mode="decode")
+    for mark in range(streams):
+        rig.submit(prompt(mark, 10), 300)
+    late = rig.submit(prompt(9, 150), 10, handoff=Handoff(room=1))
+    with monkeypatch.context() as slow_prefill:
+        slow_prefill.setattr(rig.copier, "take_ended", list)
+        rig.turn(250)
+    assert len(rig.tokens[0]) == 215  # All that the hand-off leaves room for.
+    assert not any(flight.cancelled for flight in rig.scheduler.transfers.in_flight.values())
+    rig.finish()
+    assert rig.ended[late].reason == "length"
+
+
 def test_a_failed_transfer_is_an_error_to_the_client():
     rig = Rig(256, disaggregation_mode="decode")
     rig.copier.failure_rate = 1.0

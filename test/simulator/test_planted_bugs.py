@@ -93,7 +93,10 @@ BUGS = {
     "the cache ignores the salt": ("stale or foreign", (radix_tree, "return salt, tokens[", "return '', tokens[")),
     "a failed step's pages are cached": ("stale or foreign", (scheduler, "if run.failed:", "if False:")),
     "the worker keeps a page table that was traded": ("stale|in flight", (scheduler, "run.mapped = 0", "pass")),
-    "the oldest request is retracted": ("oldest running", (scheduler, "_retract(max(", "_retract(min(")),
+    "the oldest request is retracted": (
+        "oldest running",
+        (scheduler, "_retract(youngest)", "_retract(min(self.running, key=by_age))"),
+    ),
     "waiting earns nothing": (
         "waited too long",
         (waiting, "return now_s - request.arrived_s >= self._aging_s", "return False"),
