@@ -140,6 +140,13 @@ class Ops(ABC, Generic[A, M]):
     def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None) -> M:
         """From [outputs, inputs]. One result serves `linear`, `embed` and `logits`, so a tied head is stored once."""
 
+    def router_bytes(self, outputs: int, inputs: int) -> int:
+        return self.matrix_bytes(outputs, inputs)
+
+    def router_matrix(self, weight: torch.Tensor) -> M:
+        """For `linear`. It is never quantized: it is small, and an error in a score sends a token to another expert."""
+        return self.matrix(weight, None)
+
     @abstractmethod
     def gated_matrix(
         self, gate: torch.Tensor, up: torch.Tensor, gate_bias: torch.Tensor | None, up_bias: torch.Tensor | None

@@ -53,6 +53,9 @@ class Loader(ABC, Generic[M]):
         """Gives the outputs of these weights side by side."""
 
     @abstractmethod
+    def router_matrix(self, *cuts: Cut) -> M: ...
+
+    @abstractmethod
     def gated_matrix(self, gate: Cut, up: Cut, *, bias: bool = False) -> M: ...
 
     @abstractmethod
@@ -67,9 +70,11 @@ class Survey(Loader[None]):
         self.elements = 0
         self._floats = 0
         self._matrices: Counter[tuple[int, int]] = Counter()
+        self._routers: list[tuple[int, int]] = []
 
     def bytes_on(self, ops: Ops[Any, Any]) -> int:
-        return 4 * self._floats + sum(count * ops.matrix_bytes(*shape) for shape, count in self._matrices.items())
+        matrices = sum(count * ops.matrix_bytes(*shape) for shape, count in self._matrices.items())
+        return 4 * self._floats + matrices + sum(ops.router_bytes(*shape) for shape in self._routers)
 
     def constant(self, values: Tensor) -> Tensor:
         return values
@@ -83,6 +88,10 @@ class Survey(Loader[None]):
         self._matrices[sum(map(self._note, cuts)) // inputs, inputs] += 1
         for cut in cuts if bias else ():
             self.vector(cut.bias)
+
+    def router_matrix(self, *cuts: Cut) -> None:
+        inputs = cuts[0].kept[1]
+        self._routers.append((sum(map(self._note, cuts)) // inputs, inputs))
 
     def gated_matrix(self, gate: Cut, up: Cut, *, bias: bool = False) -> None:
         self.matrix(gate, bias=bias)
@@ -114,6 +123,9 @@ class Packer(Loader[M]):
 
     def matrix(self, *cuts: Cut, bias: bool = False) -> M:
         return self._ops.matrix(self._join(cuts), self._join([cut.bias for cut in cuts]) if bias else None)
+
+    def router_matrix(self, *cuts: Cut) -> M:
+        return self._ops.router_matrix(self._join(cuts))
 
     def gated_matrix(self, gate: Cut, up: Cut, *, bias: bool = False) -> M:
         gate_bias, up_bias = (self._join([cut.bias]) if bias else None for cut in (gate, up))

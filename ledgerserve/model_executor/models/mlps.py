@@ -49,7 +49,7 @@ class ExpertMlp(Generic[M]):
         )
         self._gated = self._shared is not None and mixture.shared_gate
         gate = [Cut(f"{layer}.mlp.shared_expert_gate.weight", (1, hidden))] if self._gated else []
-        self._router = load.matrix(Cut(f"{layer}.mlp.gate.weight", (count, hidden)), *gate)
+        self._router = load.router_matrix(Cut(f"{layer}.mlp.gate.weight", (count, hidden)), *gate)
 
     def forward(self, ops: Ops[A, M], x: A, residual: A | None) -> A:
         scores, shared = ops.linear(x, self._router), self._shared

@@ -101,3 +101,11 @@ def test_a_flawed_row_shows_it_and_harms_no_other(isa, weights, layer, flaw):
     result = run(batch_of(x))
     assert not result[2].isfinite().any()
     assert_same_bits(result[[0, 1, 3, 4]], expected[[0, 1, 3, 4]])
+
+
+def test_a_router_is_never_quantized(isa, weights):
+    settings = FORMATS[weights][0]
+    ops, plain = cpu(isa, **settings), cpu(isa, dtype=settings["dtype"])
+    weight, x = randn(65, 512).to(getattr(torch, settings["dtype"])), randn(3, 512)
+    assert ops.router_bytes(65, 512) == plain.matrix_bytes(65, 512)
+    assert_same_bits(ops.logits(x, ops.router_matrix(weight)), plain.logits(x, plain.matrix(weight, None)))

@@ -38,7 +38,7 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         self._engine = native.Engine(isa, threads)
         self._library, self._handle = self._engine.library, self._engine.handle
         self._state_shape, self._page_size = spec.state, config.page_size
-        unquantized = Format.FLOAT32 if spec.dtype == "float32" else Format.INT16
+        self._unquantized = unquantized = Format.FLOAT32 if spec.dtype == "float32" else Format.INT16
         self._format = Format.INT8 if config.quantization else unquantized
         self.kv_dtype = unquantized.name.lower() if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
         self._kv = KvPool(spec.kv, self.kv_dtype, config.page_size)
@@ -51,22 +51,33 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         self.kv_bytes_per_token = self._kv.bytes_per_token
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
-        return int(self._library.ls_matrix_bytes(self._handle, Matrix(None, None, None, outputs, inputs, self._format)))
+        return self._packed_bytes(Matrix(None, None, None, outputs, inputs, self._format))
+
+    def router_bytes(self, outputs: int, inputs: int) -> int:
+        return self._packed_bytes(Matrix(None, None, None, outputs, inputs, self._unquantized))
+
+    def router_matrix(self, weight: Tensor) -> Matrix:
+        return self._pack(self._unquantized, weight[None], None, None, None)
 
     def matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        return self._pack(weight[None], None, bias, None)
+        return self._pack(self._format, weight[None], None, bias, None)
 
     def gated_matrix(self, gate: Tensor, up: Tensor, gate_bias: Tensor | None, up_bias: Tensor | None) -> Matrix:
-        return self._pack(gate[None], up[None], gate_bias, up_bias)
+        return self._pack(self._format, gate[None], up[None], gate_bias, up_bias)
 
     def expert_matrix(self, weights: Tensor, up: Tensor | None) -> Matrix:
-        return self._pack(weights, up, None, None)
+        return self._pack(self._format, weights, up, None, None)
 
-    def _pack(self, weights: Tensor, up: Tensor | None, bias: Tensor | None, up_bias: Tensor | None) -> Matrix:
+    def _packed_bytes(self, matrix: Matrix) -> int:
+        return int(self._library.ls_matrix_bytes(self._handle, matrix))
+
+    def _pack(
+        self, format: Format, weights: Tensor, up: Tensor | None, bias: Tensor | None, up_bias: Tensor | None
+    ) -> Matrix:
         """Packs a stack of matrices one after the other, and gives the first."""
         count, outputs, inputs = weights.shape
-        matrix = Matrix(None, self._bias(bias), self._bias(up_bias), outputs, inputs, self._format, up is not None)
-        size = self._library.ls_matrix_bytes(self._handle, matrix)
+        matrix = Matrix(None, self._bias(bias), self._bias(up_bias), outputs, inputs, format, up is not None)
+        size = self._packed_bytes(matrix)
         start = address(self._arena.take(count * size))
         for index in reversed(range(count)):
             matrix.data = start + index * size
