@@ -82,8 +82,8 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    # Torch's CPU allocator and cuBLAS raise a plain RuntimeError.
-    named = "DefaultCPUAllocator" in str(error) or "CUBLAS_STATUS_ALLOC_FAILED" in str(error)
+    # Torch's CPU allocator, cuBLAS, the CUDA runtime and Triton raise a plain RuntimeError.
+    named = any(sign in str(error) for sign in ("DefaultCPUAllocator", "CUBLAS_STATUS_ALLOC_FAILED", "out of memory"))
     return named or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
