@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 import time
 from contextlib import ExitStack
 from statistics import median
@@ -81,8 +82,8 @@ def compare_sharing(models: list[str], rounds: int) -> None:
             half = read(server, "/memory_budget")["floor_bytes"] + SHARED_POOL_BYTES // 2
             budget += json.loads(server.call("/memory_budget", {"budget_bytes": half}))["budget_bytes"]
             documents[model] = int(2 * WORKING_SET * server.info()["max_total_num_tokens"] / DOCUMENT_TOKENS)
-        flags = [models[1], "--memory-budget", str(budget), "--tenant-dwell", str(DWELL_S)]
-        joint = stack.enter_context(http_server(launch_command(models[0], 16, flags), models[0]))
+        flags = ["--memory-budget", str(budget), "--tenant-dwell", str(DWELL_S)]
+        joint = stack.enter_context(http_server([sys.executable, "-m", "ledgerserve", "serve", *models, *flags], ""))
         ways = {"shared": dict.fromkeys(models, joint), "split": split}
         results = [{name: bursts(way, documents, seed) for name, way in ways.items()} for seed in range(rounds)]
     print(f"{BURSTS} bursts within {budget / MIB:.0f} MiB. Split, each model has its weights and half of the rest.")

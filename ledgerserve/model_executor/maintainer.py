@@ -108,9 +108,10 @@ class WorkerMaintainer:
         if wanted.pages > self._backend.most_pages:
             most = self._backend.most_pages * self._config.page_size
             raise ConfigError(f"There are addresses for a pool of {most} tokens. Ask for less, or check `ulimit -v`.")
-        if "kv_cache" not in self._released and wanted != self._pools:
-            self._check_room(wanted, weights="weights" not in self._released)
-            self._grow(self._pools, wanted)
+        if wanted != self._pools:
+            self._check_room(wanted, weights=True)
+            if "kv_cache" not in self._released:
+                self._grow(self._pools, wanted)
         self._pools = wanted
 
     def _move(self, job: Reshape) -> None:

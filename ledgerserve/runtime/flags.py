@@ -75,7 +75,7 @@ def config_from_flags(given: Mapping[str, Any]) -> Config:
     """From what a parser with `add_model` and `add_settings` parsed."""
     settings = {name: value for name, value in given.items() if name in _FIELDS}
     if given["model"] is not None and settings.setdefault("model_path", given["model"]) != given["model"]:
-        raise ConfigError(f"Two models were named: {given['model']} and {settings['model_path']}. Name one.")
+        raise ConfigError(f"Two models were named: {given['model']} and {settings['model_path']}. Drop --model-path.")
     config = make_config((read_config_file(Path(given["config"])) if given["config"] else {}) | settings)
     if not config.model_path:
         raise ConfigError("Name a model, such as: ledgerserve serve HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from pathlib import Path
+from typing import Any
 
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
@@ -56,8 +57,21 @@ async def running_stack(config: Config, *, bounded: bool = True, tenant: bool = 
         frontend = Frontend(config, launch.spec, folder, tokenizer.result(), client, _fetch, bounded=bounded)
         await frontend.memory.start()
         if config.sleep_after_idle and not tenant:
-            stack.callback(asyncio.create_task(sleep_when_idle(frontend, config.sleep_after_idle)).cancel)
+            keep_running(stack, client, sleep_when_idle(frontend, config.sleep_after_idle))
         yield frontend
+
+
+def keep_running(stack: AsyncExitStack, client: SchedulerClient, loop: Coroutine[Any, Any, None]) -> None:
+    """For what requests depend on to be woken. If a bug ends it, the server fails instead of hanging."""
+
+    def end(task: "asyncio.Task[None]") -> None:
+        if not task.cancelled() and (error := task.exception()):
+            logger.error("Memory can no longer be moved.", exc_info=error)
+            client.fail("The server's memory management has failed. The log has the cause.")
+
+    task = asyncio.create_task(loop)
+    task.add_done_callback(end)
+    stack.callback(task.cancel)
 
 
 def _fetch(config: Config) -> Path:

@@ -11,7 +11,7 @@ from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError, RequestError, UnavailableError
 from ledgerserve.protocol.maintenance import PARTS, Part
 from ledgerserve.runtime.launch import describe_model
-from ledgerserve.runtime.stack import running_stack
+from ledgerserve.runtime.stack import keep_running, running_stack
 from ledgerserve.runtime.tenant import Resident
 from ledgerserve.scheduler.tenancy import Move, Policy
 from ledgerserve.server.frontend import Frontend
@@ -66,10 +66,8 @@ class Tenancy:
                 resident.close()
 
     async def measure(self) -> Reading:
-        """A stranded tenant's memory is not known."""
-        sizes = [None if one.stranded else (await one.memory.measure()).resident_bytes for one in self._residents]
-        resident_bytes = None if None in sizes else sum(filter(None, sizes))
-        return Reading(self._policy.budget_bytes + self._fixed_bytes, self._floor_bytes(), resident_bytes, None)
+        async with self._lock:  # Or memory that moved meanwhile would be counted twice.
+            return await self._measure()
 
     async def set_budget(self, budget_bytes: int) -> Reading:
         if budget_bytes > self._most_bytes:
@@ -96,6 +94,11 @@ class Tenancy:
     def describe(self) -> dict[str, Any]:
         rows = [tenant_row(one.frontend, one.state, one.held_bytes + one.fixed_bytes) for one in self._residents]
         return {"budget_bytes": self._policy.budget_bytes + self._fixed_bytes, "tenants": rows}
+
+    async def _measure(self) -> Reading:
+        sizes = await asyncio.gather(*(resident.resident_bytes() for resident in self._residents))
+        resident_bytes = None if None in sizes else sum(filter(None, sizes))
+        return Reading(self._policy.budget_bytes + self._fixed_bytes, self._floor_bytes(), resident_bytes, None)
 
     async def _act(self) -> bool:
         decision = self._policy.decide([resident.view() for resident in self._residents], time.monotonic())
@@ -128,7 +131,7 @@ class Tenancy:
 
     async def _set_budget(self, budget_bytes: int) -> Reading:
         async with self._lock:
-            before = await self.measure()
+            before = await self._measure()
             policy = replace(self._policy, budget_bytes=budget_bytes - self._fixed_bytes)
             gives, floor = policy.reclaim([resident.view() for resident in self._residents]), self._floor_bytes()
             if gives is None or budget_bytes < floor:
@@ -146,7 +149,7 @@ class Tenancy:
                 for resident in self._residents:
                     resident.promise(policy.budget_bytes)
             self._changed.set()
-            after = await self.measure()
+            after = await self._measure()
         if before.resident_bytes is None or after.resident_bytes is None:
             return after
         return after._replace(released_bytes=max(before.resident_bytes - after.resident_bytes, 0))
@@ -174,5 +177,5 @@ async def running_tenancy(configs: Sequence[Config]) -> AsyncIterator[Tenancy]:
             await frontends[-1].memory.release(PARTS, lend=False)
         tenancy = Tenancy(frontends)
         await tenancy.warm_up()
-        stack.callback(asyncio.create_task(tenancy.run()).cancel)
+        keep_running(stack, frontends[0].client, tenancy.run())
         yield tenancy

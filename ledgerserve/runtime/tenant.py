@@ -33,7 +33,7 @@ class Resident:
         self._weight_bytes = self._price(Shape(0, 0))
         self._step_bytes = 1
         self.woke_s = self._refused_s = -math.inf
-        self._granted_bytes = 0  # While a grant is under way.
+        self._granted_bytes = self._giving_bytes = 0  # What it counts as holding while a move is under way.
         self._stranded_bytes: int | None = None
         self._recovery: asyncio.Task[None] | None = None
         self._draining: ExitStack | None = None
@@ -44,15 +44,17 @@ class Resident:
 
     @property
     def held_bytes(self) -> int:
-        return self._stranded_bytes or self._granted_bytes or self._own_bytes
+        return self._stranded_bytes or self._granted_bytes or self._giving_bytes or self._own_bytes
 
     @property
     def state(self) -> TenantState:
         if self.stranded:
             return "stranded"
-        if self.memory.released:
+        if self.memory.released and not self._giving_bytes:
             return "released" if self.memory.lent else "waking" if self._granted_bytes else "asleep"
-        return "draining" if self._draining else "warm" if self.memory.warm else "unconfirmed"
+        if self._draining or self.memory.released:
+            return "draining"
+        return "warm" if self.memory.warm else "unconfirmed"
 
     def promise(self, budget_bytes: int) -> None:
         """Requests are accepted that would fit if it had the whole budget."""
@@ -91,10 +93,16 @@ class Resident:
             self._draining.close()
             self._draining = None
 
+    async def resident_bytes(self) -> int | None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(REPORT_TIMEOUT_S):
+                return None if self.stranded else (await self.memory.measure()).resident_bytes
+        return None
+
     async def give(self, to_bytes: int, *, lend: bool = False) -> None:
         """Raises RequestError unless it is seen to have given."""
         memory, held_bytes = self.memory, self.held_bytes
-        self._granted_bytes = held_bytes
+        self._giving_bytes = held_bytes
         try:
             async with asyncio.timeout(REPORT_TIMEOUT_S):
                 await (memory.set_budget(to_bytes + self.fixed_bytes) if to_bytes else memory.release(PARTS, lend=lend))
@@ -103,7 +111,7 @@ class Resident:
         except TimeoutError:
             pass
         finally:
-            self._granted_bytes = 0
+            self._giving_bytes = 0
         logger.warning(
             "%s has not shown that it gave memory back, so its %d bytes are stranded.", self.name, held_bytes
         )

@@ -31,6 +31,10 @@ class Prices:
     ranks: frozenset[Footprint]
     first: Shape  # The pools at start, whose proportion is kept.
 
+    @property
+    def weight_bytes(self) -> int:
+        return max(rank.weight_bytes for rank in self.ranks)
+
     def of(self, shape: Shape) -> int:
         return max(_price(rank, shape) for rank in self.ranks)
 

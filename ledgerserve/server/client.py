@@ -260,6 +260,8 @@ class SchedulerClient:
         sequence = self._open.pop(event.id)
         self.open_by_rank[sequence.rank] -= 1
         prompt_tokens = 0 if sequence.queued else sequence.prompt_tokens
+        if sequence.queued and sequence.aborted and event.reason == "error":
+            event = Finished(event.id, "abort")  # Aborted while it waited for a larger pool, which it never got.
         if sequence.queued:
             self._leave_queue(sequence)
         took_s = now - sequence.submitted_at

@@ -60,7 +60,7 @@ def tenant_row(frontend: Frontend, state: TenantState, budget_bytes: int) -> dic
         "model": frontend.config.model_name,
         "state": state,
         "budget_bytes": budget_bytes,
-        "weight_bytes": max(rank.weight_bytes for rank in memory.prices.ranks),
+        "weight_bytes": memory.prices.weight_bytes,
         "resident_bytes": memory.resident_bytes,
         "running": sum(rank.running for rank in books),
         "waiting": sum(rank.waiting for rank in books) + len(memory.door.waiters),

@@ -56,7 +56,8 @@ class Residence:
         outcome, _ = await self.run(Measure())
         self.prices = Prices(outcome.footprints, self.shape)
         self._read_back()
-        budget = self._config.memory_budget
+        config = self._config
+        budget = None if config.max_total_tokens or config.max_mamba_cache_size else config.memory_budget
         if budget is not None and self.budget_bytes > budget:  # The plan could not know the fixed buffers.
             with suppress(RequestError):
                 await self.set_budget(budget)
@@ -180,7 +181,7 @@ class Residence:
         return self._sum_up(await self._ask(lambda ticket: Maintain(ticket, job, discard), loads=loads))
 
     def _read_back(self) -> None:
-        self.warm = (self.resident_bytes or 0) >= max(rank.weight_bytes for rank in self.prices.ranks)
+        self.warm = (self.resident_bytes or 0) >= self.prices.weight_bytes
 
     def _lets_in(self, tokens: int) -> bool:
         fits = tokens <= min(self._client.capacity_tokens, self._shrinking_to * self._config.page_size)

@@ -8,6 +8,7 @@ from typing import Any
 
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.protocol.maintenance import PARTS, Part
+from ledgerserve.server.budget import Shape
 from ledgerserve.server.frontend import Frontend
 from ledgerserve.server.memory_routes import TenantState, tenant_row
 from ledgerserve.server.residence import Reading
@@ -36,7 +37,9 @@ class SoleKeeper:
         memory = self._memory
         asleep: TenantState = "released" if memory.lent else "waking" if memory.door.waiters else "asleep"
         awake: TenantState = "warm" if memory.warm else "unconfirmed"
-        row = tenant_row(self._frontend, asleep if memory.released else awake, memory.budget_bytes)
+        held_bytes = memory.prices.of(Shape(0, 0) if "kv_cache" in memory.released else memory.shape)
+        held_bytes -= memory.prices.weight_bytes if "weights" in memory.released else 0
+        row = tenant_row(self._frontend, asleep if memory.released else awake, held_bytes)
         return {"budget_bytes": memory.budget_bytes, "tenants": [row]}
 
 

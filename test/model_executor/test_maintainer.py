@@ -119,7 +119,6 @@ def test_a_wake_that_fails_takes_nothing(tmp_path):
     model = tiny_checkpoint(tmp_path / "model")
     worker, do = maintained(model)
     before = run_job(worker, JOB)
-    assert "head of its own" in do(CheckWeights(str(_tied(tmp_path))), refused=True).refusal
     do(Release(PARTS))
     shutil.move(model, tmp_path / "away")
     assert do(Restore(PARTS), refused=True).resident_bytes == 0
@@ -128,8 +127,9 @@ def test_a_wake_that_fails_takes_nothing(tmp_path):
     assert run_job(worker, JOB) == before
 
 
-def _tied(folder):
-    return tiny_checkpoint(folder / "tied", tie_word_embeddings=True)
+def test_a_head_that_was_trained_apart_has_no_place_beside_a_tied_one(tmp_path, tiny_model):
+    _, do = maintained(tiny_checkpoint(tmp_path, tie_word_embeddings=True))
+    assert "head of its own" in do(CheckWeights(str(tiny_model)), refused=True).refusal
 
 
 @pytest.mark.parametrize("algorithm", ["STANDALONE", "EAGLE3"])

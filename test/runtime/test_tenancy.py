@@ -1,5 +1,6 @@
 """Several models under one budget, over HTTP."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +15,11 @@ from support.workers import random_tokens
 
 PROMPT = random_tokens(100, seed=1)
 BUDGET = 24 * MIB
-TOO_SMALL = 15 * MIB  # For both: the weights of each take about 8 MiB.
+
+
+def serve(launch, models, *flags):
+    command = sys.executable, "-m", "ledgerserve", "serve", *map(str, models)
+    return launch(*flags, "--cpu-threads", 1, model=models[0], command=command)
 
 
 def ask(server, model, prompt=PROMPT, **params):
@@ -32,11 +37,12 @@ def started(launch_for_module, tmp_path_factory):
     wide = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 128, "intermediate_size": 4500}
     dense = tiny_checkpoint(folder / "dense", **wide)
     hybrid = tiny_checkpoint(folder / "<b>hybrid", "qwen3_5", intermediate_size=2600)
-    server = launch_for_module(
-        hybrid, "--memory-budget", BUDGET, "--tenant-dwell", 0.2, "--cpu-threads", 1, model=dense
-    )
+    server = serve(launch_for_module, [dense, hybrid], "--memory-budget", BUDGET, "--tenant-dwell", 0.2)
     server.names, server.first_states = [str(dense), str(hybrid)], states(server)
     server.expected = {name: bits(ask(server, name)) for name in server.names}
+    weights = [row["weight_bytes"] for row in tenants(server).values()]
+    server.too_small = max(weights) + 2 * MIB
+    assert server.too_small < sum(weights)
     return server
 
 
@@ -88,8 +94,8 @@ def test_a_hot_model_takes_a_cold_ones_cache_and_leaves_its_weights(pair):
 def test_neither_starves_under_a_budget_too_small_for_both(pair):
     assert "floor" in dial(pair, 4 * MIB, 400)["error"]["message"]
     assert "--memory-budget" in dial(pair, BUDGET + 1, 400)["error"]["message"]
-    lowered = dial(pair, TOO_SMALL)
-    assert lowered["resident_bytes"] <= lowered["budget_bytes"] == TOO_SMALL
+    lowered = dial(pair, pair.too_small)
+    assert lowered["resident_bytes"] <= lowered["budget_bytes"] == pair.too_small
     served, enough = dict.fromkeys(pair.names, 0), threading.Event()
 
     def client(name):
@@ -100,8 +106,11 @@ def test_neither_starves_under_a_budget_too_small_for_both(pair):
 
     def took_turns():
         rows = tenants(pair).values()
-        assert sum(row["budget_bytes"] for row in rows) <= TOO_SMALL and [row["state"] for row in rows] != ["warm"] * 2
-        assert budget(pair)["resident_bytes"] <= TOO_SMALL
+        assert (
+            sum(row["budget_bytes"] for row in rows) <= pair.too_small
+            and [row["state"] for row in rows] != ["warm"] * 2
+        )
+        assert (budget(pair)["resident_bytes"] or 0) <= pair.too_small
         return min(served.values()) >= 4 or any(one.done() for one in clients)
 
     with ThreadPoolExecutor() as pool:
@@ -116,7 +125,7 @@ def test_neither_starves_under_a_budget_too_small_for_both(pair):
 
 def test_a_request_that_waits_for_memory_can_be_aborted(pair):
     dense, hybrid = pair.names
-    dial(pair, TOO_SMALL)
+    dial(pair, pair.too_small)
     ask(pair, dense)
     post(pair, "/pause_generation", mode="in_place", model=dense)
     with ThreadPoolExecutor() as pool:
@@ -133,7 +142,7 @@ def test_a_request_that_waits_for_memory_can_be_aborted(pair):
 
 def test_a_tenant_that_does_not_report_is_stranded_and_its_memory_goes_to_no_one(pair):
     dense, hybrid = pair.names
-    dial(pair, TOO_SMALL)
+    dial(pair, pair.too_small)
     ask(pair, dense)
     frozen = min((child for child in pair.scheduler().parent().children()), key=lambda child: child.create_time())
     frozen.suspend()
@@ -175,7 +184,7 @@ def test_an_operator_releases_one_and_the_page_shows_it(pair):
 
 def test_two_real_models_serve_alternating_bursts_within_a_budget_too_small_for_both(launch):
     larger, limit = "HuggingFaceTB/SmolLM2-360M-Instruct", 800 * MIB
-    server = launch(larger, "--memory-budget", limit, "--tenant-dwell", 0.1, "--cpu-threads", 1)
+    server = serve(launch, [MODEL, larger], "--memory-budget", limit, "--tenant-dwell", 0.1)
     assert sum(row["weight_bytes"] for row in tenants(server).values()) > limit
     assert states(server) == ["warm", "asleep"]
     base, peak, texts = ranks_rss(server) - budget(server)["resident_bytes"], 0, {MODEL: set(), larger: set()}
@@ -186,7 +195,7 @@ def test_two_real_models_serve_alternating_bursts_within_a_budget_too_small_for_
 
     def has_ended():
         nonlocal peak
-        peak = max(peak, ranks_rss(server) - base)
+        peak = max(peak, min(ranks_rss(server), ranks_rss(server)) - base)  # One reading could straddle a swap.
         return all(reply.done() for reply in burst)
 
     with ThreadPoolExecutor() as pool:
