@@ -25,7 +25,7 @@ from benchmark.harness import (
 )
 
 POOL_TOKENS, CONVERSATIONS, FIRST_TURN, ANSWER, FOLLOW_UP = 2048, 8, 976, 16, 32
-UNREUSED_PROMPT, UNREUSED_OUTPUT = 256, 4  # Nearly all prefill, which makes the most KV in a second.
+BURST, UNREUSED_PROMPT, UNREUSED_OUTPUT = 4, 256, 4  # Nearly all prefill, which makes the most KV in a second.
 STORED_PROMPT, STORED_PROMPTS = 2000, 3
 HOST_TIER = ["--enable-hierarchical-cache", "--hicache-ratio", "5"]
 
@@ -39,38 +39,43 @@ class Answer(NamedTuple):
 
 
 def ask(server: Server, prompt: list[int], count: int) -> Answer:
-    """Returns once the copies that follow the request have ended too. `ms` is without those."""
     sampling = {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
     started = time.perf_counter()
     reply = json.loads(server.call("/generate", {"input_ids": prompt, "sampling_params": sampling}))
     took_ms = 1000 * (time.perf_counter() - started)
+    return Answer(reply["output_ids"], took_ms, reply["meta_info"]["cached_tokens_details"] or {})
+
+
+def ask_each(server: Server, prompts: list[list[int]], count: int) -> list[Answer]:
+    """One after the other. Returns once the copies that follow them have ended too."""
+    answers = [ask(server, prompt, count) for prompt in prompts]
     while json.loads(server.call("/ledger"))["ranks"][0]["running"]:
         time.sleep(0.0005)
-    return Answer(reply["output_ids"], took_ms, reply["meta_info"]["cached_tokens_details"] or {})
+    return answers
 
 
 def later_turns(plain: Server, tiered: Server, draw: Draw) -> None:
     histories = [draw(FIRST_TURN) for _ in range(CONVERSATIONS)]
     for history in histories:
-        answers = [ask(server, history, ANSWER).tokens for server in (plain, tiered)]
-        history += answers[0] + draw(FOLLOW_UP)
-    turns = [(ask(plain, history, 1), ask(tiered, history, 1)) for history in histories]
+        answers = [ask_each(server, [history], ANSWER)[0] for server in (plain, tiered)]
+        history += answers[0].tokens + draw(FOLLOW_UP)
+    turns = list(zip(ask_each(plain, histories, 1), ask_each(tiered, histories, 1), strict=True))
     compare(turns, "host", f"Second turn, with a working set of {sum(map(len, histories)) / POOL_TOKENS:g} pools")
 
 
 def cost(plain: Server, tiered: Server, draw: Draw, rounds: int) -> None:
-    """The machine drifts by more than the cost, so short requests are timed in pairs, each side first in turn."""
+    """The machine drifts by more than the cost, so short bursts are timed in pairs, each side first in turn."""
     logs = []
     for round in range(rounds):
-        prompt, seconds = draw(UNREUSED_PROMPT), {}
+        prompts, seconds = [draw(UNREUSED_PROMPT) for _ in range(BURST)], {}
         for server in (plain, tiered)[:: 1 if round % 2 else -1]:
             started = time.perf_counter()
-            ask(server, prompt, UNREUSED_OUTPUT)
+            ask_each(server, prompts, UNREUSED_OUTPUT)
             seconds[server] = time.perf_counter() - started
         logs.append(math.log(seconds[tiered] / seconds[plain]))
     extra, error = math.expm1(fmean(logs)), stdev(logs) / math.sqrt(rounds) if rounds > 1 else math.nan
     figure = (
-        f"With nothing reused, a request and its copy take {extra:+.1%} (standard error {error:.1%}, {rounds} pairs)"
+        f"With nothing reused, requests and their copies take {extra:+.1%} (standard error {error:.1%}, {rounds} pairs)"
     )
     verdict(figure, "at most 3%", extra <= 0.03)
 
@@ -84,7 +89,7 @@ def after_restart(model: str, draw: Draw) -> None:
                 model, flags=["--hicache-storage-backend", "file", "--hicache-storage-dir", folder]
             ) as server:
                 drop_from_memory(Path(folder))
-                runs.append([ask(server, prompt, 1) for prompt in prompts])
+                runs.append(ask_each(server, prompts, 1))
     compare(list(zip(*runs, strict=True)), "storage", f"A prompt of {STORED_PROMPT} tokens after a restart")
 
 
@@ -111,7 +116,7 @@ def compare(pairs: list[tuple[Answer, Answer]], tier: str, what: str) -> None:
 
 def main() -> None:
     parser = script_parser("tiers", __doc__)
-    parser.add_argument("--pairs", type=positive, default=200, help="requests timed for the cost (default: 200)")
+    parser.add_argument("--pairs", type=positive, default=50, help="bursts timed for the cost (default: 50)")
     args, random = parser.parse_args(), Random(0)
     vocab_size = json.loads((model_folder(args.model) / "config.json").read_bytes())["vocab_size"]
 

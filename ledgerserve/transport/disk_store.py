@@ -3,6 +3,7 @@
 import fcntl
 import os
 import struct
+import sys
 import time
 import zlib
 from collections.abc import Iterator, Sequence
@@ -49,6 +50,14 @@ class DiskStore:
             if os.fstat(file.fileno()).st_size == OVERHEAD + size:
                 return _flags(file.read(OVERHEAD), key, size)
         return None
+
+    def expect(self, key: bytes) -> bool:
+        """Whether the entry is there. The disk starts on it, so that many are read at once."""
+        with suppress(OSError), open(self._path(key), "rb", buffering=0) as file:
+            if sys.platform == "linux":
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+            return True
+        return False
 
     def read(self, key: bytes, payload: Records) -> int | None:
         """Fills `payload`, and gives the entry's flags. A damaged entry is a miss, and makes way for a new one."""

@@ -65,6 +65,7 @@ class Runtime:
 @pytest.mark.parametrize("waits", [True, False])
 def test_the_gpu_path_pins_its_memory_and_waits_for_its_stream(tmp_path, monkeypatch, waits):
     runtime, empty, pinned_buffers = Runtime(), torch.empty, []
+    adopted = []
 
     def empty_or_pinned(*shape, pin_memory=False, **options):
         pinned_buffers.append(pin_memory)
@@ -78,6 +79,7 @@ def test_the_gpu_path_pins_its_memory_and_waits_for_its_stream(tmp_path, monkeyp
     monkeypatch.setattr(torch.cuda, "Stream", LateStream)
     monkeypatch.setattr(torch.cuda, "stream", lambda stream: stream)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: adopted.append(threading.current_thread().name))
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
     if not waits:
         monkeypatch.setattr(LateStream, "synchronize", lambda self: None)
@@ -86,6 +88,7 @@ def test_the_gpu_path_pins_its_memory_and_waits_for_its_stream(tmp_path, monkeyp
         return
     assert "the same bytes" in check_copies(backend, 30, 3)
     assert len(runtime.pinned) == sum(pinned_buffers) == 2  # For pages and for states.
+    assert adopted == ["copy-mover_0"]
 
 
 def test_a_copy_waits_for_the_steps_before_it_and_a_cancelled_one_for_its_last_write(checkpoint, monkeypatch):

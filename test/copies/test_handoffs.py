@@ -13,6 +13,7 @@ from support.workers import random_tokens
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.messages import Abort
 from ledgerserve.protocol.tier_rules import AllowedHosts
+from ledgerserve.server.health import Watchdog
 from ledgerserve.transport import nixl_carrier
 from ledgerserve.transport.bootstrap import decline, look_up
 from ledgerserve.transport.link import Ask, End, dial
@@ -41,6 +42,17 @@ def test_prefill_holds_nothing_until_decode_has_committed_its_memory(pair):
     decode.assert_balanced()
     assert decode.report.computed_tokens == 150 - 144 + 11
     assert [done.pages for done in prefill.copied] == [3, 3, 3]  # As each chunk was done.
+
+
+def test_the_watchdog_excuses_a_wait_for_the_other_side_but_not_for_ever(pair):
+    prefill, decode = pair
+    replies = [server.submit(PROMPT, 1, handoff=new_handoff(prefill)) for server in pair]
+    wait_until(lambda: prefill.report.awaiting_peer and decode.report.copying)
+    for server, reply in zip(pair, replies, strict=True):
+        watchdog, report = Watchdog(server.config), server.report
+        seconds = next(at for at in range(1000) if watchdog.tick(report, busy=True, asked=False))
+        assert seconds == server.config.disaggregation_timeout + server.config.watchdog_timeout
+        server.post(Abort(reply.id))
 
 
 def test_opposite_orders_of_arrival_cannot_deadlock(local):

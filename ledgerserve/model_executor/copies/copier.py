@@ -66,8 +66,8 @@ class PoolCopier:
     ) -> None:
         self.handlers: dict[CopyKind, Handler] = {}
         self._backend, self._report = backend, report
-        self._mover = ThreadPoolExecutor(1, thread_name_prefix="copy-mover")
         port = open_port([*backend.kv_pools(), *backend.state_pools()][0].device)
+        self._mover = ThreadPoolExecutor(1, thread_name_prefix="copy-mover", initializer=port.adopt_thread)
         self.pages = DevicePool(lambda: backend.kv_pools() + lanes(), port, self._mover)
         self.states = DevicePool(backend.state_pools, port, self._mover)
         self._tasks: dict[int, asyncio.Task[CopyDone]] = {}

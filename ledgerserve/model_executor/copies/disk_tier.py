@@ -104,13 +104,13 @@ class DiskTier:
         return kept
 
     def _count_present(self, pages: list[Entry]) -> int:
-        missing = (at for at, entry in enumerate(pages) if self._store.flags(entry.key, self._pages.width) is None)
+        missing = (at for at, entry in enumerate(pages) if not self._store.expect(entry.key))
         return next(missing, len(pages)) if self._pages.width else len(pages)
 
     def _count_resumable(self, ends: list[Entry]) -> int:
         """How many pages lead up to the deepest of these states that is there."""
         counts = range(len(ends), 0, -1)
-        return next((n for n in counts if self._store.flags(ends[n - 1].key, self._states.width) is not None), 0)
+        return next((n for n in counts if self._store.expect(ends[n - 1].key)), 0)
 
     async def _fetch_pages(self, ids: list[int], entries: list[Entry]) -> list[int]:
         """Gives the flags of those before the first that is gone or damaged."""

@@ -18,6 +18,9 @@ class Port:
 
     slice_bytes = 4 << 20
 
+    def adopt_thread(self) -> None:
+        """Called first by the thread that gathers and scatters."""
+
     def buffer(self, count: int, width: int) -> Records:
         """For records on their way."""
         return np.empty((count, width), np.uint8)
@@ -44,6 +47,9 @@ class CudaPort(Port):
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+    def adopt_thread(self) -> None:
+        torch.cuda.set_device(self._device)  # A thread starts on GPU 0, and would leave a context there.
 
     def buffer(self, count: int, width: int) -> Records:
         with torch.cuda.device(self._device):
