@@ -78,7 +78,7 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         count, outputs, inputs = weights.shape
         matrix = Matrix(None, self._bias(bias), self._bias(up_bias), outputs, inputs, format, up is not None)
         size = self._packed_bytes(matrix)
-        start = address(self._arena.take(count * size))
+        start = self._arena.take(count * size).ctypes.data
         for index in reversed(range(count)):
             matrix.data = start + index * size
             halves = weights[index].data_ptr(), None if up is None else up[index].data_ptr()
