@@ -58,6 +58,9 @@ def narrow(name, schema):
 def fuzz(server, folder, *options, plausible):
     """Fails on a 5xx, a hang, a reply that the spec does not describe, or books that do not balance afterwards."""
     spec = server.http.get("/openapi.json").json()
+    # These would leave no room for later requests, as they should, or ask the hub for made-up models.
+    del spec["paths"]["/release_memory_occupation"], spec["paths"]["/update_weights_from_disk"]
+    del spec["paths"]["/memory_budget"]["post"]
     if plausible:
         for name, schema in spec["components"]["schemas"].items():
             narrow(name, schema)
