@@ -48,7 +48,8 @@ class WorkerMaintainer:
         """The sizes are those that the group agreed on, which may be below this worker's."""
         self._config, self._spec, self._worker, self._on_weights = config, spec, worker, on_weights
         self._backend, info, layout = worker.backend, worker.info, Layout.of(config)
-        self._backends = [worker.backend, *filter(None, [worker.drafter and worker.drafter.backend])]
+        draft_backend = worker.drafter.backend if worker.drafter else None
+        self._backends = [worker.backend, *([draft_backend] if draft_backend else [])]
         self._neighbours = 1 if worker.backend.dedicated_memory else layout.ranks // layout.nodes
         self._origin = self._previous = _Origin(folder, None if config.load_format == "dummy" else _files(folder))
         self._released: set[Part] = set()

@@ -6,7 +6,7 @@ It keeps no books. Sizes are read from the schedulers' reports, and measurements
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import RequestError, UnavailableError
@@ -50,10 +50,10 @@ class Residence:
         self._still = False
         self._shrinking_to = _MOST_UNITS
         self._lock = asyncio.Lock()
-        self._task: asyncio.Future[object] | None = None
+        self._task: asyncio.Future[Any] | None = None  # The loop holds a task only weakly.
 
     async def start(self) -> None:
-        outcome, _ = await self.run(Measure())
+        outcome, _ = await self.run(Measure(), loads=True)
         self.prices = Prices(outcome.footprints, self.shape)
         self._read_back()
         config = self._config

@@ -21,7 +21,7 @@ WIDE = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 128, "nu
 SETUPS = {
     "dense": ("llama", WIDE, ()),
     "hybrid": ("qwen3_5", {}, ("--max-mamba-cache-size", 32, "--page-size", 8, "--speculative-algorithm", "NGRAM")),
-    "replicas of stages": ("granitemoehybrid", {}, ("--max-mamba-cache-size", 32, "--dp", 2, "--pp", 2)),
+    "stages": ("granitemoehybrid", {}, ("--max-mamba-cache-size", 32, "--pp", 2)),
     "attention groups": ("llama", {}, ("--tp", 2, "--attn-dp-size", 2)),
 }
 

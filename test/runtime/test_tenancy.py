@@ -37,7 +37,8 @@ def started(launch_for_module, tmp_path_factory):
     wide = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 128, "intermediate_size": 4500}
     dense = tiny_checkpoint(folder / "dense", **wide)
     hybrid = tiny_checkpoint(folder / "<b>hybrid", "qwen3_5", intermediate_size=2600)
-    server = serve(launch_for_module, [dense, hybrid], "--memory-budget", BUDGET, "--tenant-dwell", 0.2)
+    flags = "--memory-budget", BUDGET, "--tenant-dwell", 0.2, "--max-queued-requests", 8
+    server = serve(launch_for_module, [dense, hybrid], *flags)
     server.names, server.first_states = [str(dense), str(hybrid)], states(server)
     server.expected = {name: bits(ask(server, name)) for name in server.names}
     weights = [row["weight_bytes"] for row in tenants(server).values()]
@@ -123,7 +124,7 @@ def test_neither_starves_under_a_budget_too_small_for_both(pair):
             one.result()
 
 
-def test_a_request_that_waits_for_memory_can_be_aborted(pair):
+def test_requests_that_wait_for_memory_are_bounded_and_can_be_aborted(pair):
     dense, hybrid = pair.names
     dial(pair, pair.too_small)
     ask(pair, dense)
@@ -133,6 +134,7 @@ def test_a_request_that_waits_for_memory_can_be_aborted(pair):
         pair.wait_for(lambda books: books["waiting"])
         waiter = pool.submit(post, pair, "/generate", model=hybrid, input_ids=[5], rid="waiter")
         wait_until(lambda: states(pair) == ["draining", "asleep"])
+        post(pair, "/generate", 503, model=hybrid, input_ids=[5], sampling_params={"n": 8})
         pair.http.post("/abort_request", json={"rid": "waiter"}).raise_for_status()
         assert waiter.result()["meta_info"]["finish_reason"]["type"] == "abort"
         wait_until(lambda: states(pair) == ["warm", "asleep"])

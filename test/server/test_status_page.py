@@ -41,7 +41,7 @@ def test_the_page_shows_the_books_answers_a_prompt_and_notices_the_end(browser, 
         kv = server.books()["pools"]["kv"]
         share = browser.execute_script(
             "const width = (name) => document.querySelector(name).getBoundingClientRect().width;"
-            "return width('.cached') / width('.bar')"
+            "return width('.cached') / width('#ranks .bar')"
         )
         server.http.post("/continue_generation", json={}).raise_for_status()
     assert kv["cached"] and share == pytest.approx(kv["cached"] / 1024, abs=0.005)

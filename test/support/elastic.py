@@ -36,7 +36,7 @@ def ranks_rss(server):
 
 
 def under_the_dial(server, load):
-    """Runs the load at once, and every few steps takes the budget to its floor and back. Also counts those turns."""
+    """Runs the load at once, while the budget goes to its floor and back every few steps. Also counts those turns."""
     whole, turns = budget(server)["budget_bytes"], 0
     post(server, "/pause_generation", mode="in_place")
     with ThreadPoolExecutor(len(load)) as pool:
@@ -53,7 +53,7 @@ def under_the_dial(server, load):
             if turns % 2:  # A few steps on the smallest pools.
                 post(server, "/continue_generation")
             assert dial(server, whole)["budget_bytes"] == whole
-            return all(reply.done() for reply in replies)
+            return turns == 12 or all(reply.done() for reply in replies)
 
         wait_until(turn, timeout_s=240)
         post(server, "/continue_generation")

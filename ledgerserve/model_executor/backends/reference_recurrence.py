@@ -27,7 +27,7 @@ class States:
         for pool in self.pools:
             pool.resize(slots)
         self.inputs, self.matrices = (
-            torch.from_numpy(pool.reserved).view(torch.float32).unflatten(1, (-1, *sizes))[:, :slots]
+            torch.from_numpy(pool.reserved).view(torch.float32).view(self._shape.layers, -1, *sizes)[:, :slots]
             for pool, sizes in zip(self.pools, self._sizes, strict=True)
         )
 

@@ -51,9 +51,9 @@ class KvPool:
         for head in self.pool.bytes:
             strips = torch.from_numpy(head).view(-1, STRIP * self._head_bytes)
             keys, values, scales = strips.tensor_split([half, 2 * half], dim=1)
-            for part in (keys.unflatten(1, (dim // word, STRIP, -1)), scales.unflatten(1, (2, STRIP, -1))):
+            for part in (keys.view(len(strips), dim // word, STRIP, -1), scales.view(len(strips), 2, STRIP, -1)):
                 part[target // STRIP, :, target % STRIP] = part[source // STRIP, :, source % STRIP]
-            values = values.unflatten(1, (STRIP // word, dim, word, -1))
+            values = values.view(len(strips), STRIP // word, dim, word, -1)
             moved = values[source // STRIP, source % STRIP // word, :, source % word]
             values[target // STRIP, target % STRIP // word, :, target % word] = moved
 
