@@ -59,7 +59,6 @@ def refuse_settings(config: Config, architecture: str) -> None:
         "--speculative-algorithm EAGLE3": config.speculative_algorithm == "EAGLE3",
         f"--tp-size {config.tp_size}": config.tp_size > 1,
         f"--pp-size {config.pp_size}": config.pp_size > 1,
-        "--speculative-algorithm EAGLE3": config.speculative_algorithm == "EAGLE3",
     }.items():
         if given:
             raise ConfigError(
