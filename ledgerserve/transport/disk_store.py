@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import stat
 import struct
 import sys
 import time
@@ -21,6 +22,7 @@ OVERHEAD = HEADER.size + CHECKSUM.size
 BLOCK_BYTES = 4096
 EVICT_TO = 0.9  # Of the cap. Eviction lists the whole folder, so it must be rare.
 LOCK_TIMEOUT_S = 10.0
+USAGE, INCOMING = "ledgerserve.usage", "ledgerserve.incoming"  # The folder may hold files of its owner's too.
 _ENTRIES = "[0-9a-f]" * 2 + "/" + "[0-9a-f]" * 64 + ".kv"
 
 
@@ -92,9 +94,9 @@ class DiskStore:
 
     def _put(self, entry: Entry, header: bytes, payload: Records) -> None:
         """Without fsync. What a power cut tears fails its checksum."""
-        incoming, path = self.folder / "incoming", self._path(entry.key)
+        incoming, path = self.folder / INCOMING, self._path(entry.key)
         try:
-            with open(incoming, "wb") as file:
+            with open(self._create(incoming, os.O_WRONLY | os.O_TRUNC), "wb") as file:
                 file.writelines([header, payload.data])
             os.utime(incoming, ns=(entry.used_ns, entry.used_ns))
             os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -122,10 +124,7 @@ class DiskStore:
     def _locked(self) -> Iterator[int]:
         """Gives the file that holds the count of bytes. An operator may have removed it, or the whole folder."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        usage, give_up_s = (
-            os.open(self.folder / "usage", os.O_RDWR | os.O_CREAT, 0o666),
-            time.monotonic() + LOCK_TIMEOUT_S,
-        )
+        usage, give_up_s = self._create(self.folder / USAGE, os.O_RDWR), time.monotonic() + LOCK_TIMEOUT_S
         try:
             while not _try_lock(usage):
                 if time.monotonic() > give_up_s:
@@ -134,6 +133,11 @@ class DiskStore:
             yield usage
         finally:
             os.close(usage)
+
+    def _create(self, path: Path, flags: int) -> int:
+        """KV reveals prompts, so a file is for its owner alone, unless the folder was made for a group to write to."""
+        mode = 0o660 if self.folder.stat().st_mode & stat.S_IWGRP else 0o600
+        return os.open(path, flags | os.O_CREAT | os.O_NOFOLLOW, mode)
 
     def _path(self, key: bytes) -> str:
         name = key.hex()

@@ -1,3 +1,4 @@
+import hashlib
 import os
 import shutil
 import struct
@@ -12,7 +13,7 @@ from support.workers import random_tokens
 
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.transport import disk_store
-from ledgerserve.transport.disk_store import DiskStore, Entry
+from ledgerserve.transport.disk_store import INCOMING, USAGE, DiskStore, Entry
 from ledgerserve.transport.records import CopyError
 
 PROMPT = random_tokens(100)
@@ -33,7 +34,53 @@ def test_the_stored_format_is_the_documented_one(tmp_path):
     fields = b"LSKV" + struct.pack("<HHQ", 1, 1, 200) + key
     checksum = struct.pack("<I", zlib.crc32(fields + payload.tobytes()))
     assert (tmp_path / "00" / f"{key.hex()}.kv").read_bytes() == fields + checksum + payload.tobytes()
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["00", "usage"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["00", "ledgerserve.usage"]
+    assert (tmp_path / "ledgerserve.usage").read_bytes() == b"00000000000000004096"
+
+
+def test_the_keys_are_the_documented_ones(local, disk):
+    server = local("qwen3_5_text", **disk)
+    server.generate(PROMPT[:40], 1, cache_salt="é")
+    keys = [hashlib.sha256(server.tiers._disk.root + "é".encode()).digest()]
+    for first in (0, 16):
+        keys.append(hashlib.sha256(keys[-1] + struct.pack("<16i", *PROMPT[first : first + 16])).digest())
+    keys.append(hashlib.sha256(keys[-1] + b"state").digest())
+    assert {path.stem for path in entries(disk)} == {key.hex() for key in keys[1:]}
+
+
+def test_an_entry_of_another_format_is_left_alone_until_it_is_the_oldest(tmp_path):
+    (foreign := tmp_path / "ff" / f"{'f' * 64}.kv").parent.mkdir()
+    foreign.write_bytes(b"LSKV\x02\x00" + bytes(100))
+    os.utime(foreign, ns=(0, 0))
+    store = DiskStore(tmp_path, 3 * 4096)
+    for at in range(3):
+        assert foreign.exists()
+        store.write([Entry(bytes([at]) * 32, 10**18)], np.zeros((1, 1), np.uint8))
+    assert not foreign.exists()
+
+
+@pytest.mark.parametrize(("folder_mode", "file_mode"), [(0o755, 0o600), (0o775, 0o660)])
+def test_only_those_who_share_the_folder_can_read_entries(tmp_path, folder_mode, file_mode):
+    tmp_path.chmod(folder_mode)
+    umask = os.umask(0o002)
+    try:
+        DiskStore(tmp_path, 2**20).write([Entry(bytes(32), 0)], np.zeros((1, 1), np.uint8))
+    finally:
+        os.umask(umask)
+    assert next(tmp_path.glob("*/*.kv")).stat().st_mode & 0o777 == file_mode
+
+
+def test_other_files_are_overwritten_neither_by_name_nor_through_a_link(tmp_path):
+    for path in (bystanders := [tmp_path / "usage", tmp_path / "incoming"]):
+        path.write_text("mine")
+    store, entry = DiskStore(tmp_path, 2**20), ([Entry(bytes(32), 0)], np.zeros((1, 1), np.uint8))
+    store.write(*entry)
+    for name in (INCOMING, USAGE):
+        (tmp_path / name).unlink(missing_ok=True)
+        (tmp_path / name).symlink_to(bystanders[0])
+        with pytest.raises(CopyError, match="Cannot write"):
+            store.write(*entry)
+    assert [path.read_text() for path in bystanders] == ["mine"] * 2
 
 
 def test_any_change_to_an_entry_is_a_miss(tmp_path):
@@ -61,7 +108,7 @@ def test_servers_that_share_a_folder_keep_to_its_cap_and_to_their_own_files(tmp_
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(write, range(3)))
     kept = [path for path in tmp_path.glob("*/*.kv") if path != bystander]
-    assert 36 <= len(kept) <= 40 and int((tmp_path / "usage").read_text()) == 4096 * len(kept)
+    assert 36 <= len(kept) <= 40 and int((tmp_path / USAGE).read_text()) == 4096 * len(kept)
     assert sum(path.parent.name == f"{59:02x}" for path in kept) == 3
     assert bystander.read_bytes() == b"mine"
 
@@ -69,7 +116,7 @@ def test_servers_that_share_a_folder_keep_to_its_cap_and_to_their_own_files(tmp_
 def test_a_writer_that_never_lets_go_costs_only_the_write(tmp_path, monkeypatch):
     monkeypatch.setattr(disk_store, "LOCK_TIMEOUT_S", 0.01)
     store = DiskStore(tmp_path, 2**20)
-    with (tmp_path / "usage").open() as usage, pytest.raises(CopyError, match="locked"):
+    with (tmp_path / USAGE).open() as usage, pytest.raises(CopyError, match="locked"):
         disk_store.fcntl.flock(usage, disk_store.fcntl.LOCK_EX)
         store.write([Entry(bytes(32), 0)], np.zeros((1, 1), np.uint8))
 
@@ -109,10 +156,15 @@ def test_the_cap_keeps_the_start_of_the_latest_prompt(local, disk):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
-def test_a_full_disk_is_a_miss(local, disk, caplog):
-    server = local(**disk)
-    Path(disk["hicache_storage_dir"], "incoming").symlink_to("/dev/full")
-    expected = server.generate(PROMPT).bits
+def test_a_full_disk_is_a_miss(local, disk, caplog, monkeypatch):
+    server, real_open = local(**disk), os.open
+
+    def open_on_a_full_disk(path, *arguments, **options):
+        return real_open("/dev/full" if Path(path).name == INCOMING else path, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", open_on_a_full_disk)
+        expected = server.generate(PROMPT).bits
     assert "No space left on device" in server.copied[-1].error and "Requests go on without it" in caplog.text
     reply = local(**disk).generate(PROMPT)
     assert (reply.bits, reply.started.from_storage) == (expected, 0)
