@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 from array import array
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
 from typing import NamedTuple, Protocol
 
@@ -72,32 +72,36 @@ def slices(count: int, at_once: int) -> list[slice]:
 
 
 def resplit(senders: Sequence[Sequence[Block]], wanted: Sequence[Block]) -> list[list[Span]]:
-    """For each sender, its part in a record of `wanted`. A head that several hold comes from the first."""
-    places: dict[tuple[str, int, int], tuple[int, int]] = {}
-    for sender, blocks in enumerate(senders):
-        for head, offset in _heads(blocks):
-            places.setdefault(head, (sender, offset))
+    """For each sender, in the order of their heads, its part in a record of `wanted`. Replicas give nothing."""
+    held: dict[tuple[str, int], list[tuple[int, Block, int]]] = {}
+    for sender, blocks in enumerate(senders):  # Their counts are a peer's, so nothing is done for each of their heads.
+        for block, offset in _with_offsets(blocks):
+            held.setdefault((block.name, block.head_bytes), []).append((sender, block, offset))
     parts: list[list[Span]] = [[] for _ in senders]
-    for head, target in _heads(wanted):
-        name, number, size = head
-        if head not in places:
-            raise CopyError(f"The two sides lay out KV differently: prefill lacks head {number} of {name}.")
-        sender, source = places[head]
-        spans = parts[sender]
-        if spans and (last := spans[-1]).source + last.size == source and last.target + last.size == target:
-            spans[-1] = last._replace(size=last.size + size)
-        else:
-            spans.append(Span(source, target, size))
+    for block, target in _with_offsets(wanted):
+        head, end, size = block.first_head, block.first_head + block.heads, block.head_bytes
+        for sender, theirs, offset in held.get((block.name, size), []):
+            if theirs.first_head <= head < (stop := min(theirs.first_head + theirs.heads, end)):
+                source = offset + (head - theirs.first_head) * size
+                _extend(parts[sender], Span(source, target + (head - block.first_head) * size, (stop - head) * size))
+                head = stop
+        if head < end:
+            raise CopyError(f"The two sides lay out KV differently: prefill lacks head {head} of {block.name}.")
     return parts
 
 
-def _heads(blocks: Sequence[Block]) -> list[tuple[tuple[str, int, int], int]]:
-    found, offset = [], 0
+def _with_offsets(blocks: Sequence[Block]) -> Iterator[tuple[Block, int]]:
+    offset = 0
     for block in blocks:
-        for head in range(block.first_head, block.first_head + block.heads):
-            found.append(((block.name, head, block.head_bytes), offset))
-            offset += block.head_bytes
-    return found
+        yield block, offset
+        offset += block.heads * block.head_bytes
+
+
+def _extend(spans: list[Span], span: Span) -> None:
+    if spans and (last := spans[-1]).source + last.size == span.source and last.target + last.size == span.target:
+        spans[-1] = last._replace(size=last.size + span.size)
+    else:
+        spans.append(span)
 
 
 def prefix_keys(root: bytes, salt: str, tokens: Sequence[int], page_size: int) -> list[bytes]:

@@ -110,6 +110,12 @@ def test_a_copy_waits_for_the_steps_before_it_and_a_cancelled_one_for_its_last_w
     assert pool[1].eq(7).all() and pool[2].eq(0).all()
 
 
+def test_a_peers_count_of_heads_costs_no_time_or_memory():
+    assert resplit([[Block("kv", 0, 10**15, 4)]], [Block("kv", 2, 3, 4)]) == [[(8, 0, 12)]]
+    with pytest.raises(CopyError, match="prefill lacks head 4 of kv"):
+        resplit([[Block("kv", 0, 4, 4), Block("other", 0, 10**15, 4)]], [Block("kv", 2, 3, 4)])
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_any_split_of_heads_and_layers_becomes_any_other(seed):
     rng = random.Random(seed)
