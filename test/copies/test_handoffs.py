@@ -74,6 +74,17 @@ def test_decode_asks_only_for_what_its_cache_lacks(local, model):
     assert [done.pages for done in decode.copied] == [9, 0, 3]
 
 
+@pytest.mark.parametrize("model", ["llama", "qwen3_5_text"])
+def test_a_hand_off_that_never_comes_holds_up_no_request_with_its_prefix(local, model):
+    prefill, decode = local(model, **PREFILL), local(model, disaggregation_decode_enable_radix_cache=True, **DECODE)
+    handoff = new_handoff(prefill)
+    late = decode.submit(PROMPT, handoff=handoff)
+    expected = hand_over(prefill, decode, PROMPT)[1].bits
+    prefill.submit(PROMPT, 1, handoff=handoff)
+    assert late.bits == expected
+    decode.assert_balanced()
+
+
 def test_a_request_retracted_on_decode_recomputes_there(local):
     alone, prefill, decode = local(), local(**PREFILL), local(max_total_tokens=512, **DECODE)
     prompts = [random_tokens(40, seed) for seed in range(3)]
