@@ -46,7 +46,7 @@ class PrefillSide:
         self._serving = asyncio.run_coroutine_threadsafe(self._sender.serve(self._listener), loop)
         return room
 
-    def announce(self, identity: Identity) -> None:
+    def announce(self, identity: Identity, numerics: str) -> None:
         layout, place = Layout.of(self._config), self._place
         self._sender.generation = secrets.randbits(63)
         rank = Rank(
@@ -61,6 +61,7 @@ class PrefillSide:
             page_size=self._config.page_size,
             kv_cache_dtype=identity[KV_DTYPE],
             model=_with_transport(self._config, identity),
+            numerics=numerics,
             generation=self._sender.generation,
             share=self._share,
             card=self._carrier.card,
@@ -69,15 +70,13 @@ class PrefillSide:
 
 
 class DecodeSide:
-    def __init__(self, config: Config, copier: PoolCopier, team: Team) -> None:
-        self._config, self._receiver = (
-            config,
-            Receiver(config, copier.pages, copier.states, _open_carrier(config), team),
-        )
+    def __init__(self, config: Config, copier: PoolCopier, team: Team, on_other_bits: Callable[[], None]) -> None:
+        self._config = config
+        self._receiver = Receiver(config, copier.pages, copier.states, _open_carrier(config), team, on_other_bits)
         copier.handlers["receive"] = self._receiver.receive
 
-    def announce(self, identity: Identity) -> None:
-        self._receiver.identity = _with_transport(self._config, identity)
+    def announce(self, identity: Identity, numerics: str) -> None:
+        self._receiver.identity, self._receiver.numerics = _with_transport(self._config, identity), numerics
 
 
 def _with_transport(config: Config, identity: Identity) -> Identity:

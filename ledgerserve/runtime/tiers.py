@@ -1,5 +1,6 @@
 """Gives a rank the copies that its flags ask for: the host tier, the disk tier, and its side of hand-offs."""
 
+import logging
 import math
 import secrets
 import socket
@@ -11,7 +12,14 @@ import msgspec
 from ledgerserve.model_executor.copies.copier import PoolCopier
 from ledgerserve.model_executor.copies.disk_tier import DiskTier
 from ledgerserve.model_executor.copies.host_tier import Claim, HostTier, host_ratio
-from ledgerserve.model_executor.copies.identity import WEIGHTS, identify, share_of, storage_root, weights_digest
+from ledgerserve.model_executor.copies.identity import (
+    WEIGHTS,
+    identify,
+    numerics_digest,
+    share_of,
+    storage_root,
+    weights_digest,
+)
 from ledgerserve.model_executor.host_memory import available_bytes
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.config import Config
@@ -22,6 +30,8 @@ from ledgerserve.runtime.handoff_sides import DecodeSide, PrefillSide
 from ledgerserve.scheduler.loop import Mailbox
 from ledgerserve.transport.receiver import Team
 from ledgerserve.transport.records import Share
+
+logger = logging.getLogger(__name__)
 
 MAX_HOST_RECORDS = 2**31 - 1
 
@@ -55,7 +65,7 @@ class RankTiers:
         self.host_pages = self.host_states = 0
         self.warnings: list[str] = []
         backend = worker.backend
-        self._config, self._numerics, self._shard = config, backend.numerics, spec.shard
+        self._config, self._numerics = config, numerics_digest(backend.numerics, spec.shard)
         self._share = share_of(spec, backend.kv_pools(), worker.lane_pools(), backend.state_pools())
         self._copier = copier = PoolCopier(backend, lambda: [pool for pool, _ in worker.lane_pools()], report)
         self.start, self.cancel, self.close = copier.start, copier.cancel, copier.close
@@ -73,7 +83,8 @@ class RankTiers:
             self._side = PrefillSide(config, copier, place, host, self._share)
         elif config.disaggregation_mode == "decode":
             rank = sum(member.dp_rank == place.dp_rank for member in everyone[: place.rank])
-            self._side = DecodeSide(config, copier, Team(tuple(m.share for m in group), rank, group[0].first_ticket))
+            team = Team(tuple(m.share for m in group), rank, group[0].first_ticket)
+            self._side = DecodeSide(config, copier, team, self._stop_offloading)
         if self._disk or self._side:
             self._identity = identify(config, spec, worker.info, folder, worker.draft_folder)
             self._announce(private=False)
@@ -89,11 +100,20 @@ class RankTiers:
             self._announce(private=cache_kept)
 
     def _announce(self, *, private: bool) -> None:
+        numerics = secrets.token_hex() if private else self._numerics
         if self._disk:
-            root = storage_root(self._identity, self._numerics, self._shard, self._share)
-            self._disk.root = secrets.token_bytes(len(root)) if private else root
+            self._disk.root, self._disk.read_only = storage_root(self._identity, numerics, self._share), False
         if self._side:
-            self._side.announce(self._identity)
+            self._side.announce(self._identity, numerics)
+
+    def _stop_offloading(self) -> None:
+        """KV with other bits is about to enter the pool, and the disk's keys would pass it off as ours."""
+        if self._disk and self._config.stores_to_storage and not self._disk.read_only:
+            self._disk.read_only = True
+            logger.warning(
+                "Offloading has stopped: a prefill server computes KV with other bits. Give both sides the same TP "
+                "size, kind of processor and torch, let weight updates flush the cache, and restart this server."
+            )
 
     def _open_host_tier(self, group: list[Claim], everyone: list[Claim], kv_pages: int, state_slots: int) -> None:
         ratio, copier = host_ratio(self._config, group, everyone), self._copier

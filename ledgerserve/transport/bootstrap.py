@@ -23,7 +23,7 @@ from ledgerserve.transport.records import KV_DTYPE, PAGE_SIZE, BootstrapError, I
 logger = logging.getLogger(__name__)
 
 TIMEOUT_S = 30.0
-MAX_REPLY_BYTES = 64 << 20
+MAX_REPLY_BYTES = 16 << 20
 
 
 class Rank(msgspec.Struct, frozen=True, kw_only=True):
@@ -40,6 +40,7 @@ class Rank(msgspec.Struct, frozen=True, kw_only=True):
     page_size: int
     kv_cache_dtype: str
     model: Identity = {}
+    numerics: str = ""  # It may differ from decode's. If it does not, their KV has the same bits.
     generation: int = 0  # New at each start, and with new weights.
     share: Share = Share()
     card: bytes = b""
@@ -66,7 +67,8 @@ class Route(msgspec.Struct, kw_only=True):
     page_size: int
     kv_cache_dtype: str
     follow_bootstrap_room: bool = True
-    ranks: Annotated[list[Rank], msgspec.Meta(min_length=1)]  # Of one DP rank. The first has its scheduler.
+    # Of one DP rank. The first has its scheduler.
+    ranks: Annotated[list[Rank], msgspec.Meta(min_length=1, max_length=1024)]
 
 
 class Registry:

@@ -1,7 +1,7 @@
 """A decode rank's side of hand-offs. All of it runs on the copies' event loop."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import lru_cache
 from typing import NamedTuple
@@ -50,8 +50,13 @@ class _Source(NamedTuple):
 
 
 class Receiver:
-    def __init__(self, config: Config, pages: Pool, states: Pool, carrier: Carrier, team: Team) -> None:
+    """`on_other_bits` is called before it takes KV from a prefill server with other numerics."""
+
+    def __init__(
+        self, config: Config, pages: Pool, states: Pool, carrier: Carrier, team: Team, on_other_bits: Callable[[], None]
+    ) -> None:
         self.identity: Identity = {}
+        self.numerics, self._on_other_bits = "", on_other_bits
         self._config, self._pages, self._states, self._carrier, self._team = config, pages, states, carrier, team
         self._allowed = AllowedHosts(config.disaggregation_allowed_hosts)
         self._too_slow = (
@@ -75,6 +80,8 @@ class Receiver:
         for rank in ranks:
             if wrong := difference(rank.identity, self.identity, "prefill", "decode"):
                 raise CopyError(f"The two sides cannot exchange KV: {wrong}. Start both with the same.")
+        if copy.pages and any(rank.numerics != self.numerics for rank in ranks):
+            self._on_other_bits()
         prefix, sources = prefix_keys(b"", copy.salt, copy.tokens, self._config.page_size)[-1], []
         for rank, parts in zip(ranks, _plan(tuple(rank.share for rank in ranks), team.shares), strict=True):
             if (part := parts.get(team.rank)) is not None:

@@ -6,6 +6,7 @@ from support.server import wait_until
 from support.workers import random_tokens
 
 from ledgerserve.protocol.maintenance import PARTS, CheckWeights, LoadWeights, Release, Restore, RevertWeights
+from ledgerserve.protocol.messages import Pause
 
 PROMPT = random_tokens(100)
 
@@ -62,3 +63,31 @@ def test_hand_offs_fail_from_the_first_sides_update_to_the_seconds(local, newer)
     assert "the weights' digest is" in decode.submit(PROMPT, handoff=new_handoff(prefill)).error
     decode.maintain(LoadWeights(str(newer)))
     assert hand_over(prefill, decode, PROMPT)[1].bits == local(newer).generate(PROMPT).bits
+
+
+def test_new_weights_between_two_chunks_end_the_hand_off(local, newer):
+    prefill, decode = local(**PREFILL), local(**DECODE)
+    start_copy = prefill.tiers.start
+
+    def start_and_pause(copy):
+        if copy.first_page == 0:
+            prefill.post(Pause(-1, "in_place"))
+        start_copy(copy)
+
+    prefill.tiers.start = start_and_pause
+    first, reply = hand_over(prefill, decode, random_tokens(400))
+    wait_until(lambda: prefill.report.paused and prefill.pages_moved("send"))
+    prefill.maintain(LoadWeights(str(newer)))
+    prefill.resume()
+    assert "has new weights" in reply.error and "has new weights" in first.error
+
+
+def test_decode_does_not_offload_kv_with_other_bits_than_its_own(local, disk, newer, caplog):
+    prefill, settings = local(**PREFILL), {"disaggregation_decode_enable_offload_kvcache": True} | DECODE | disk
+    assert hand_over(prefill, local(**DECODE), PROMPT)[1].bits
+    prefill.maintain(LoadWeights(str(newer), cache_kept=True), discard=False)
+    decode = local(newer, **settings)
+    assert hand_over(prefill, decode, PROMPT)[1].bits
+    decode.assert_balanced()
+    assert local(newer, **disk).generate(PROMPT).bits == local(newer).generate(PROMPT).bits
+    assert "Offloading has stopped" in caplog.text

@@ -31,6 +31,7 @@ class DiskTier:
 
     def __init__(self, config: Config, pages: Pool, states: Pool) -> None:
         self.root = b""  # Stands for all that KV depends on, besides salt and tokens.
+        self.read_only = False
         self._page_size, self._pages, self._states = config.page_size, pages, states
         cap, least = (
             config.hicache_storage_size or DEFAULT_CAP_BYTES,
@@ -45,6 +46,8 @@ class DiskTier:
         self._failing = False
 
     async def store(self, copy: Copy) -> CopyDone:
+        if self.read_only:
+            return CopyDone(id=copy.id, kind=copy.kind)
         pages, states = self._entries(copy)
         try:
             async with deadline(TIMEOUT_S, _TOO_SLOW):

@@ -59,10 +59,13 @@ def weights_digest(config: Config, folder: Path | None) -> str:
         return _digest(list(threads.map(_file_digest, files)))[:32]
 
 
-def storage_root(identity: Identity, numerics: str, shard: Shard, share: Share) -> bytes:
-    """Another TP size gives other bits, even where the heads are the same."""
-    parts = [FORMAT, identity, numerics, version("torch"), shard.mlp.size, shard.mixer.size, share]
-    return bytes.fromhex(_digest(parts))
+def numerics_digest(backend_numerics: str, shard: Shard) -> str:
+    """What decides the last bits. Another TP size gives others, even where the heads are the same."""
+    return _digest([backend_numerics, version("torch"), shard.mlp.size, shard.mixer.size])
+
+
+def storage_root(identity: Identity, numerics: str, share: Share) -> bytes:
+    return bytes.fromhex(_digest([FORMAT, identity, numerics, share]))
 
 
 def share_of(spec: ModelSpec, kv: list[Tensor], lanes: list[tuple[Tensor, range]], states: list[Tensor]) -> Share:
