@@ -1,14 +1,23 @@
 """Typed messages between ranks. Unlike a collective, waiting for one has no deadline and takes no CPU."""
 
+import hmac
+import secrets
 import threading
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 import zmq
 
 M = TypeVar("M")
+
+_PASSWORD_BYTES = 16
+
+
+class Address(NamedTuple):
+    endpoint: str
+    password: bytes  # Each message begins with it. ZMQ makes messages even of a port scan's bytes.
 
 
 class Mesh(Generic[M]):
@@ -19,8 +28,8 @@ class Mesh(Generic[M]):
         self._ipv6 = ":" in host
         self._inbox = self._socket(zmq.PULL)
         self._inbox.bind(f"tcp://[{host}]:*" if self._ipv6 else f"tcp://{host}:*")
-        self.address = self._inbox.getsockopt_string(zmq.LAST_ENDPOINT)
-        self.addresses: Sequence[str] = ()  # By rank. To be set before the first `send`.
+        self.address = Address(self._inbox.getsockopt_string(zmq.LAST_ENDPOINT), secrets.token_bytes(_PASSWORD_BYTES))
+        self.addresses: Sequence[Address] = ()  # By rank. To be set before the first `send`.
         self._outboxes: dict[int, zmq.Socket[bytes]] = {}
         self._sending = threading.Lock()
 
@@ -28,13 +37,17 @@ class Mesh(Generic[M]):
         data = msgspec.msgpack.encode(message, enc_hook=_tokens_as_list)
         with self._sending:
             for rank in ranks:
+                endpoint, password = self.addresses[rank]
                 if rank not in self._outboxes:
                     self._outboxes[rank] = self._socket(zmq.PUSH)
-                    self._outboxes[rank].connect(self.addresses[rank])
-                self._outboxes[rank].send(data)
+                    self._outboxes[rank].connect(endpoint)
+                self._outboxes[rank].send(password + data)
 
     def receive(self) -> M:
-        return self._decoder.decode(self._inbox.recv())
+        while True:
+            data = self._inbox.recv()
+            if hmac.compare_digest(data[:_PASSWORD_BYTES], self.address.password):
+                return self._decoder.decode(data[_PASSWORD_BYTES:])
 
     def _socket(self, kind: int) -> "zmq.Socket[bytes]":
         socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)

@@ -29,7 +29,7 @@ from ledgerserve.protocol.layout import LOOPBACK, Gather, Layout, Place, given_p
 from ledgerserve.protocol.messages import WorkerInfo
 from ledgerserve.protocol.model_parts import Shard, Split
 from ledgerserve.protocol.model_spec import ModelSpec
-from ledgerserve.transport.mesh import Mesh
+from ledgerserve.transport.mesh import Address, Mesh
 
 Load = Callable[[Config, ModelSpec, Seat], Worker]
 
@@ -73,7 +73,7 @@ def start_rank(config: Config, spec: ModelSpec, folder: Path, rank: int, host: s
         config = _for_stage(config, whole, spec)
     shard = ShardRunner(spec, network, host_bytes, lambda seat: load(config, spec, seat))
     mesh = Mesh[Message](host, Message)
-    mesh.addresses, infos = zip(*gather((mesh.address, shard.worker.info), tuple[str, WorkerInfo]), strict=True)
+    mesh.addresses, infos = zip(*gather((mesh.address, shard.worker.info), tuple[Address, WorkerInfo]), strict=True)
     info = merge_infos([infos[other.rank] for other in layout.group(place.dp_rank)])
     if layout.stages > 1:
         info = replace(info, stage_layers=counts, steps_in_flight=layout.stages)
