@@ -5,7 +5,7 @@ It keeps no books. Sizes are read from the schedulers' reports, and measurements
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from typing import Any, NamedTuple, TypeVar
 
 from ledgerserve.protocol.config import Config
@@ -107,18 +107,16 @@ class Residence:
         """Raises RequestError if it is refused. `wanted` is a least size beside the floor."""
 
         async def job() -> Reading:
-            async with AsyncExitStack() as stack:
-                if len(self._client.reports) > 1:  # Or a floor might rise after other ranks have shrunk.
-                    await stack.enter_async_context(self.stillness())
+            async with self.in_unison():  # Or a floor might rise after other ranks have shrunk.
                 return await self._turn_dial(budget_bytes, wanted or Shape(0, 0))
 
         return await self.alone(job)
 
     async def release(self, parts: frozenset[Part], *, lend: bool) -> Reading:
-        """Raises RequestError while requests are open outside a pause."""
+        """Raises RequestError while requests are open, unless an operator has paused them and will wake the model."""
 
         async def job() -> Reading:
-            if self.door.inside and not self.paused:
+            if self.door.inside and not (self.paused and lend):
                 raise RequestError(
                     f"Nothing was released: {self.door.inside.total()} requests are open. Wait for them, or call "
                     "/pause_generation first."
@@ -175,6 +173,10 @@ class Residence:
             self._still = False
             self.door.rouse()
             await self._go_on()
+
+    def in_unison(self) -> AbstractAsyncContextManager[None]:
+        """`stillness`, if there are several schedulers. One alone takes no step during its own job."""
+        return self.stillness() if len(self._client.reports) > 1 else nullcontext()
 
     async def run(self, job: Job, *, discard: bool = False, loads: bool = False) -> tuple[Outcome, Floor]:
         """On every rank. Only within `alone`."""
@@ -234,7 +236,9 @@ class Residence:
         outcome = joined([answer.outcome or Outcome() for answer in answers])
         if all(answer.outcome for answer in answers):
             self.resident_bytes = outcome.resident_bytes
-        return outcome, joint_floor(answer.floor for answer in answers if answer.floor)
+        # A scheduler has not seen a request that waits for its grammar or for its decode server.
+        accepted = Floor(0, -(-max(self.door.inside, default=0) // self._config.page_size), 0)
+        return outcome, joint_floor([accepted, *(answer.floor for answer in answers if answer.floor)])
 
     def _reading(self, outcome: Outcome, floor: Floor) -> Reading:
         floor_bytes = self.prices.of(least_shape(floor))

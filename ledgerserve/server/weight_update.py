@@ -37,7 +37,8 @@ class Weights:
         memory = self._memory
 
         async def check() -> None:
-            outcome, _ = await memory.run(CheckWeights(folder), loads=True)
+            async with memory.in_unison():  # Or one attention group would wait in a collective while another reads.
+                outcome, _ = await memory.run(CheckWeights(folder), loads=True)
             if outcome.refusal:
                 raise RequestError(outcome.refusal, "model_path")
 

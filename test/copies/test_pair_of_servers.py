@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.dialects import CHAT, COMPLETIONS, GENERATE, body_for
+from support.elastic import budget, dial
 from support.server import wait_until
 from support.workers import random_tokens
 
@@ -125,6 +126,20 @@ def test_decode_refuses_bad_bootstrap_fields(pair, fields, param):
     body = BODIES[GENERATE] | {"bootstrap_host": "127.0.0.1", "bootstrap_room": 1} | fields
     refusal = pair.decode.http.post(GENERATE, json=body)
     assert refusal.status_code == 400 and param in refusal.text
+
+
+def test_a_prompt_that_waits_for_its_decode_server_holds_the_floor(pair):
+    body, idle = body_for(GENERATE, TEXT), budget(pair.prefill)
+    paired = body | {"bootstrap_host": "127.0.0.1", "bootstrap_room": next(ROOMS)}
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(pair.prefill.http.post, GENERATE, json=paired)
+        pair.prefill.wait_for(lambda books: books["waiting"])
+        shrunk = pair.prefill.http.post("/memory_budget", json={"budget_bytes": idle["floor_bytes"]})
+        dial(pair.prefill, budget(pair.prefill)["floor_bytes"])
+        second = pair.decode.http.post(GENERATE, json=paired)
+    dial(pair.prefill, idle["budget_bytes"])
+    assert (shrunk.status_code, first.result().status_code) == (400, 200)
+    assert substance(second.json()) == substance(pair.alone(GENERATE, body))
 
 
 @pytest.mark.parametrize(("prompt", "output", "statuses"), [(3200, 1, [400, 500]), (100, 3450, [500, 400])])

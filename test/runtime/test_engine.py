@@ -10,6 +10,7 @@ from support.server import wait_until
 
 import ledgerserve
 from ledgerserve import Engine, LedgerserveError
+from ledgerserve.protocol.maintenance import PARTS
 from ledgerserve.server.limits import MAX_PROMPTS
 
 GREEDY = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
@@ -40,6 +41,16 @@ def test_it_answers_as_the_server_does(engine, tiny_server):
     assert json.dumps(ours["meta_info"]["output_token_logprobs"]) == json.dumps(
         theirs["meta_info"]["output_token_logprobs"]
     )
+
+
+def test_only_an_operator_puts_paused_requests_to_sleep_since_nothing_else_would_wake_them(engine):
+    memory, call = engine._frontend.memory, engine._background.call
+    call(memory.pause("in_place"))
+    replies = engine.generate("Hello", GREEDY, stream=True)
+    with pytest.raises(LedgerserveError, match="1 requests are open"):
+        call(memory.release(PARTS, lend=False))
+    call(memory.resume())
+    assert list(replies)[-1]["meta_info"]["completion_tokens"] == 12
 
 
 def test_a_batch_beyond_the_server_s_limits_comes_back_in_order_with_a_bar(engine, capsys):
