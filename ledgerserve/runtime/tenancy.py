@@ -102,21 +102,20 @@ class Tenancy:
 
     async def _act(self) -> bool:
         decision = self._policy.decide([resident.view() for resident in self._residents], time.monotonic())
-        with suppress(RequestError), self._holding(decision.gives):  # What was given before a failure is free.
-            for index, resident in enumerate(self._residents):
-                resident.drain(index in decision.draining)
-            for move in decision.gives:
-                await self._residents[move.tenant].give(move.to_bytes)
+        for index, resident in enumerate(self._residents):
+            resident.drain(index in decision.draining)
+        with suppress(RequestError):  # What was given before a failure is free.
+            await self._take(decision.gives)
             if decision.grant:
                 await self._residents[decision.grant.tenant].grant(decision.grant.to_bytes)
         return bool(decision.gives or decision.grant)
 
-    def _holding(self, gives: list[Move]) -> ExitStack:
-        """A request that came in now would raise a floor that the decision rests on."""
-        stack = ExitStack()
-        for move in gives:
-            stack.enter_context(self._residents[move.tenant].memory.door.barred())
-        return stack
+    async def _take(self, gives: list[Move]) -> None:
+        with ExitStack() as stack:
+            for move in gives:  # A request that came in now would raise a floor that the decision rests on.
+                stack.enter_context(self._residents[move.tenant].memory.door.barred())
+            for move in gives:
+                await self._residents[move.tenant].give(move.to_bytes)
 
     def _tick_s(self) -> float | None:
         if any(one.memory.door.inside or one.memory.door.waiters for one in self._residents):
@@ -142,12 +141,10 @@ class Tenancy:
                     "budget_bytes",
                     code="below_floor",
                 )
-            with self._holding(gives):
-                for move in gives:
-                    await self._residents[move.tenant].give(move.to_bytes)
-                self._policy = policy
-                for resident in self._residents:
-                    resident.promise(policy.budget_bytes)
+            await self._take(gives)
+            self._policy = policy
+            for resident in self._residents:
+                resident.promise(policy.budget_bytes)
             self._changed.set()
             after = await self._measure()
         if before.resident_bytes is None or after.resident_bytes is None:

@@ -92,6 +92,29 @@ def test_a_hot_model_takes_a_cold_ones_cache_and_leaves_its_weights(pair):
     assert bits(ask(pair, hybrid)) == pair.expected[hybrid]
 
 
+def test_one_that_has_given_its_cache_serves_while_the_other_wakes(pair):
+    dense, hybrid = pair.names
+    post(pair, "/release_memory_occupation", model=hybrid)
+    post(pair, "/resume_memory_occupation")
+    seeds, spare = iter(range(10_000)), BUDGET - tenants(pair)[hybrid]["weight_bytes"]
+
+    def leaves_no_room():
+        ask(pair, dense, random_tokens(400, seed=next(seeds)), max_new_tokens=1)
+        return tenants(pair)[dense]["budget_bytes"] > spare
+
+    wait_until(leaves_no_room)
+    slow = max(pair.scheduler().parent().children(), key=lambda child: child.create_time())
+    slow.suspend()
+    with ThreadPoolExecutor() as pool:
+        try:
+            reply = pool.submit(ask, pair, hybrid)
+            wait_until(lambda: states(pair) == ["warm", "waking"])
+            assert bits(pool.submit(ask, pair, dense).result(60)) == pair.expected[dense]
+        finally:
+            slow.resume()
+        assert bits(reply.result()) == pair.expected[hybrid]
+
+
 def test_neither_starves_under_a_budget_too_small_for_both(pair):
     assert "floor" in dial(pair, 4 * MIB, 400)["error"]["message"]
     assert "--memory-budget" in dial(pair, BUDGET + 1, 400)["error"]["message"]
