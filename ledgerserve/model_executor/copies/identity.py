@@ -21,7 +21,9 @@ from ledgerserve.transport.disk_store import FORMAT
 from ledgerserve.transport.records import KV_DTYPE, PAGE_SIZE, Block, Identity, Share, width_of
 
 HASHING_THREADS = 8
-WEIGHTS = "the weights' digest"
+WEIGHTS, RELEASE = "the weights' digest", "ledgerserve's version"
+# Raise it when a change outside the cpu kernels alters the bits of KV or states. Stored entries then miss.
+NUMERICS = 1
 
 
 def identify(config: Config, spec: ModelSpec, info: WorkerInfo, folder: Path, draft_folder: Path | None) -> Identity:
@@ -37,7 +39,7 @@ def identify(config: Config, spec: ModelSpec, info: WorkerInfo, folder: Path, dr
         model += [_file_digest(folder / "config.json"), config.json_model_override_args, version("transformers")]
     draft = draft_folder and f"{weights(draft_folder)}/{_file_digest(draft_folder / 'config.json')[:16]}"
     return {
-        "ledgerserve's version": VERSION,
+        RELEASE: VERSION,
         "kernel_backend (--kernel-backend)": info.kernel_backend,
         "dtype (--dtype)": info.dtype,
         KV_DTYPE: info.kv_cache_dtype,
@@ -61,11 +63,13 @@ def weights_digest(config: Config, folder: Path | None) -> str:
 
 def numerics_digest(backend_numerics: str, shard: Shard) -> str:
     """What decides the last bits. Another TP size gives others, even where the heads are the same."""
-    return _digest([backend_numerics, version("torch"), shard.mlp.size, shard.mixer.size])
+    return _digest([NUMERICS, backend_numerics, version("torch"), shard.mlp.size, shard.mixer.size])
 
 
 def storage_root(identity: Identity, numerics: str, share: Share) -> bytes:
-    return bytes.fromhex(_digest([FORMAT, identity, numerics, share]))
+    """The two sides of a hand-off must be one release, but what is stored outlives it."""
+    settings = {name: value for name, value in identity.items() if name != RELEASE}
+    return bytes.fromhex(_digest([FORMAT, settings, numerics, share]))
 
 
 def share_of(spec: ModelSpec, kv: list[Tensor], lanes: list[tuple[Tensor, range]], states: list[Tensor]) -> Share:
