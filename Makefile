@@ -10,6 +10,9 @@ CHECKED_AGAINST := triton "flashinfer-python<0.8" apache-tvm-ffi nvidia-ml-py cu
 BIN := .venv/bin
 BUILT_FROM := pyproject.toml setup.py $(shell find ledgerserve -path '*/csrc/*' -type f)
 
+# The tests import little of what they install, so bytecode is left to be written on first use.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve test lint
 
 serve: .venv/installed
@@ -32,6 +35,6 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: $(BUILT_FROM) | $(BIN)/python
-	$(BIN)/pip install "$(TORCH)" -e ".[dev]" requests tabulate einops
-	[ "$$(uname)" != Linux ] || $(BIN)/pip install --no-deps $(CHECKED_AGAINST)
+	$(BIN)/pip install --no-compile "$(TORCH)" -e ".[dev]" requests tabulate einops
+	[ "$$(uname)" != Linux ] || $(BIN)/pip install --no-compile --no-deps $(CHECKED_AGAINST)
 	touch .venv/installed $@

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from support.server import MODEL, Server
 
+# Two test workers share the cores, and idle BLAS and OpenMP threads would spin on them.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Triton reads this when it is first imported, which transformers may do while tests are collected.
 if not Path("/dev/nvidiactl").exists():
     os.environ["TRITON_INTERPRET"] = "1"
