@@ -123,6 +123,8 @@ def _limits(config: Config, needs: Needs, available: int, least: int) -> tuple[_
     else:
         return limit, min(max(int(room * _DEDICATED_SHARE) if needs.dedicated else available // 4, least), room)
     if budget < needs.weight_bytes + least:
+        if budget < 1024 and config.memory_budget is not None:
+            raise ConfigError(f"--memory-budget {budget} is in bytes. Give it a unit, as in {budget}GiB.")
         raise ConfigError(
             f"The weights need {_size(needs.weight_bytes)} and the shortest sequence {_size(least)}, but the budget is "
             f"{_size(budget)}{source}. Raise {flag}, or {_shrink_weights(config, needs)}."

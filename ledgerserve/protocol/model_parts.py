@@ -93,8 +93,10 @@ class Split(msgspec.Struct, frozen=True):
     def part(self, count: int, what: str, *, replicate: bool = False) -> range:
         """With `replicate`, neighbouring ranks hold the same one when there are fewer than ranks."""
         if count % self.size and not (replicate and self.size % count == 0):
+            sizes = ", ".join(str(size) for size in range(1, 17) if count % size == 0)
             raise ConfigError(
-                f"The model's {what} ({count}) cannot be split evenly among {self.size} ranks. Give another --tp-size."
+                f"The model's {what} ({count}) cannot be split evenly among {self.size} ranks. "
+                f"Give a --tp-size that divides it: {sizes}."
             )
         first = count * self.rank // self.size
         return range(first, first + max(count // self.size, 1))

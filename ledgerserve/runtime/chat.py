@@ -21,13 +21,15 @@ _SETTINGS = [f.name for f in dataclasses.fields(Config) if f.metadata["group"] n
 _SETTINGS += ["api_key", "chat_template", "default_chat_template_kwargs", "reasoning_parser"]
 # A model can write anything, and a terminal would obey its escape codes.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CHOOSE = "Give one of them. To choose among a server's models, use --served-model-name."
 _TIMEOUT = aiohttp.ClientTimeout(total=None, connect=10, sock_read=600)
 
 
 def main(argv: list[str], prog: str) -> int:
     parser = Parser(prog, "Talk to a model in the terminal.", usage="%(prog)s [MODEL | --url URL] [flags]")
     add_model(parser)
-    parser.add_argument("--url", help=f"a running server, in place of MODEL (default: {DEFAULT_URL})")
+    about_url = "a running server, in place of MODEL; --served-model-name picks one of its models"
+    parser.add_argument("--url", help=f"{about_url} (default: {DEFAULT_URL})")
     parser.add_argument("--system", metavar="TEXT", help="a system prompt")
     parser.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's)")
     parser.add_argument("--max-tokens", type=int, metavar="N", help="the longest answer (default: what fits)")
@@ -41,14 +43,14 @@ def main(argv: list[str], prog: str) -> int:
 @contextlib.contextmanager
 def _server(given: dict[str, Any]) -> Iterator[str]:
     if not (given["model"] or given["config"] or "model_path" in given):
-        for name in given.keys() & set(_SETTINGS) - {"api_key"}:
+        for name in given.keys() & set(_SETTINGS) - {"api_key", "served_model_name"}:
             flag = "--" + name.replace("_", "-")
             raise ConfigError(f"{flag} cannot change a server that is already running. Name a MODEL, or drop it.")
         url = given["url"] or DEFAULT_URL
         yield (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         return
     if given["url"]:
-        raise ConfigError("MODEL loads a model here, and --url names a running server. Give one of them.")
+        raise ConfigError("MODEL loads a model here, and --url names a running server. " + _CHOOSE)
     config = dataclasses.replace(config_from_flags(given), host="127.0.0.1", port=0, api_key=None)
     from ledgerserve.runtime.background import Background
     from ledgerserve.runtime.serve import listening
@@ -67,6 +69,7 @@ def _converse(url: str, given: dict[str, Any]) -> None:
     messages = list(opening)
     headers = {"Authorization": f"Bearer {given['api_key']}"} if "api_key" in given else {}
     body = {"stream": True, "temperature": given["temperature"], "max_tokens": given["max_tokens"]}
+    body["model"] = given.get("served_model_name")
     for line in _lines(interactive):
         if line == "/clear":
             messages = list(opening)

@@ -96,7 +96,7 @@ def _model_app(frontend: Frontend, keeper: Keeper, ahead: APIRouter) -> tuple[Fa
         messages_router(frontend, chat),
         native_router(frontend, chat),
         info_router(frontend, chat.template),
-        monitoring_router(frontend.client),
+        monitoring_router(frontend.client, frontend.memory),
         probe_router(frontend.client),
         memory_router(keeper),
         *admin,

@@ -9,6 +9,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from ledgerserve.server.client import SchedulerClient
 from ledgerserve.server.gauges import real_pools
+from ledgerserve.server.residence import LENT, Residence
 
 PAGE_POLICY = (
     "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; connect-src 'self'; img-src data:; "
@@ -22,14 +23,19 @@ def status_page(status: int) -> Response:
     return HTMLResponse(page, status, headers={"Content-Security-Policy": PAGE_POLICY})
 
 
-def monitoring_router(client: SchedulerClient) -> APIRouter:
+def monitoring_router(client: SchedulerClient, memory: Residence) -> APIRouter:
     router = APIRouter(tags=["monitoring"])
 
     @router.get("/health", response_class=PlainTextResponse)
-    @router.get("/ready", response_class=PlainTextResponse)
     async def health() -> Response:
         """200 while steps finish or nothing is pending; else 503 with the reason."""
         reason = client.unhealthy()
+        return PlainTextResponse(reason or "", status_code=503 if reason else 200)
+
+    @router.get("/ready", response_class=PlainTextResponse)
+    async def ready() -> Response:
+        """As /health, but also 503 while an operator has released the model's memory."""
+        reason = client.unhealthy() or (LENT if memory.lent else None)
         return PlainTextResponse(reason or "", status_code=503 if reason else 200)
 
     @router.get("/ledger")

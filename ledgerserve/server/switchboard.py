@@ -18,6 +18,7 @@ from ledgerserve.server.frontend import Frontend
 from ledgerserve.server.gauges import real_pools
 from ledgerserve.server.info import model_card
 from ledgerserve.server.limits import SMALL_BODY_BYTES
+from ledgerserve.server.residence import LENT
 from ledgerserve.server.wire import json_response
 
 # Without a name, these go to every model, and these to the keeper of all. Other reads go to the first model.
@@ -98,10 +99,13 @@ def joint_router(frontends: Sequence[Frontend]) -> APIRouter:
         return json_response(model_card(by_name[model]))
 
     @router.get("/health")
-    @router.get("/ready")
     async def health() -> Response:
         reason = next(filter(None, (frontend.client.unhealthy() for frontend in frontends)), None)
         return PlainTextResponse(reason or "", status_code=503 if reason else 200)
+
+    @router.get("/ready")
+    async def ready() -> Response:
+        return PlainTextResponse(LENT, 503) if all(one.memory.lent for one in frontends) else await health()
 
     @router.get("/ledger")
     async def ledger(model: str = "") -> Response:

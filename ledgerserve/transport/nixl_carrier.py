@@ -29,7 +29,8 @@ class NixlCarrier:
             import nixl
         except ImportError as error:
             raise ConfigError(
-                f"--disaggregation-transfer-backend nixl cannot work: {error}. Install 'ledgerserve[pd]', or use tcp."
+                f"--disaggregation-transfer-backend nixl cannot work: {error}. "
+                "Run `pip install '.[pd]'` in a clone, or use tcp."
             ) from error
         self._errors = (RuntimeError, *(kind for name, kind in vars(nixl).items() if name.endswith("Error")))
         self._memory = np.zeros((SLOTS, SLOT_BYTES), np.uint8)

@@ -105,7 +105,7 @@ def test_what_cannot_run_is_refused(tiny_model, monkeypatch, settings, interpret
 @no_gpu
 def test_a_missing_extra_is_named(tiny_model, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    with pytest.raises(ConfigError, match=r"Install ledgerserve\[cuda\]"):
+    with pytest.raises(ConfigError, match=r"pip install '\.\[cuda\]'"):
         load_worker(tiny_model, "cuda", device="cpu")
 
 

@@ -47,6 +47,7 @@ def test_pool_size(settings, available_mib, pages):
     [
         ({}, 400, "does not fit: 400 MiB .* weights take 300 MiB .* step up to 100 MiB.*--quantization int8"),
         ({"memory_budget": 300 * MIB}, 4000, "weights need 300 MiB .* budget is 300 MiB. Raise --memory-budget"),
+        ({"memory_budget": 4}, 4000, "is in bytes. Give it a unit, as in 4GiB"),
         ({"mem_fraction_static": 0.05}, 4000, "budget is 200 MiB .* Raise --mem-fraction-static"),
         ({"memory_budget": 3901 * MIB}, 4000, "Lower it to 3900MiB"),
         ({"max_total_tokens": 10**6}, 4000, "Lower it to 57600 or less"),

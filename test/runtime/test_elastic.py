@@ -153,7 +153,9 @@ def test_parts_are_released_apart_and_no_step_runs_until_all_are_back(dense):
     whole, weights = budget(dense)["resident_bytes"], tenants(dense)[dense.model]["weight_bytes"]
     post(dense, RELEASE, tags=["weights", "cuda_graph"])
     assert whole - budget(dense)["resident_bytes"] >= weights
+    assert [dense.http.get(route).status_code for route in ("/health", "/ready")] == [200, 503]
     post(dense, RESUME, tags=["weights"])
+    assert dense.http.get("/ready").status_code == 200
     kept = dense.generate(PROMPT, **GREEDY)
     assert cached(kept) == 96 and bits(kept) == bits(expected)
     post(dense, RELEASE, 400, tags=["weight"])

@@ -1,5 +1,6 @@
 """Several models under one budget, over HTTP."""
 
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -64,6 +65,9 @@ def test_a_request_names_its_model(pair):
     assert pair.http.get("/model_info", params={"model": pair.names[1]}).json()["model_type"].startswith("qwen3_5")
     chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
     assert post(pair, "/v1/chat/completions", model=pair.names[1], **chat)["model"] == pair.names[1]
+    command = [sys.executable, "-m", "ledgerserve", "chat", "--url", pair.url, "--served-model-name", pair.names[0]]
+    talk = subprocess.run([*command, "--max-tokens", "2"], input="Hi\n", capture_output=True, text=True)
+    assert talk.returncode == 0, talk.stderr
     assert post(pair, "/v1/chat/completions", 404, model="other", **chat)["error"]["code"] == "model_not_found"
     assert post(pair, "/v1/messages", 404, model="other", **chat)["error"]["type"] == "not_found_error"
     assert pair.names[1] in post(pair, "/v1/chat/completions", 400, **chat)["error"]["message"]

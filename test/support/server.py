@@ -98,8 +98,12 @@ class Server:
 
     def assert_balanced(self):
         """Waits for all work to end. Then nothing may be held or promised."""
-        self.wait_for(lambda books: books["running"] + books["waiting"] == 0)
-        for books in self.ledger():
+
+        def idle():
+            ranks = self.ledger()
+            return not any(books["running"] + books["waiting"] for books in ranks) and ranks
+
+        for books in wait_until(idle, what="the end of all work"):
             for pool in books["pools"].values():
                 assert pool["held"] == pool["committed"] == 0, books
                 assert pool["free"] + pool["cached"] == pool["capacity"], books

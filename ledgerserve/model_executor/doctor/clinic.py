@@ -80,7 +80,7 @@ def find_setups(gpu: int) -> tuple[list[Setup], list[Finding]]:
         if find_spec("flashinfer"):
             setups.append(Setup("cuda, flashinfer", replace(cuda, attention_backend="flashinfer")))
         else:
-            missing.append(Finding("no FlashInfer", "Install ledgerserve[cuda]."))
+            missing.append(Finding("no FlashInfer", "Run `pip install '.[cuda]'` in a clone."))
     if not cuda_obstacle(interpreted := replace(cuda, device="cpu", dtype="float32")):
         setups.append(Setup("cuda, interpreted", interpreted))
     return setups or [Setup("", _SETTINGS).reference], missing

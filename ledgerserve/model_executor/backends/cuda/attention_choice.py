@@ -43,7 +43,7 @@ def choose_flashinfer(
         try:
             return _start(spec, stager, pool), []
         except ImportError as error:
-            obstacle = f"it cannot be imported ({error}), so install ledgerserve[cuda]"
+            obstacle = f"it cannot be imported ({error}), so install the cuda extra"
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, OSError, SubprocessError) as error:

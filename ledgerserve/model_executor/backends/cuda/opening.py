@@ -56,7 +56,7 @@ def cuda_obstacle(config: Config) -> str | None:
     if config.device != "cpu" and (obstacle := _gpu_obstacle(config.base_gpu_id)):
         return obstacle
     if not (find_spec("triton") and find_spec("cuda") and find_spec("cuda.bindings")):
-        return "The cuda back end needs Triton and cuda-bindings. Install ledgerserve[cuda]."
+        return "The cuda back end needs Triton and cuda-bindings. Run `pip install '.[cuda]'` in a clone."
     import triton
 
     if triton.knobs.runtime.interpret == (config.device == "cpu"):
@@ -87,7 +87,7 @@ def _gpu_obstacle(index: int) -> str | None:
     if torch.version.cuda is None:
         return (
             f"The cuda back end needs an NVIDIA GPU and a CUDA build of PyTorch, and this one is {torch.__version__}. "
-            "Install a CUDA build and ledgerserve[cuda], or use --device cpu."
+            "Install a CUDA build, and `pip install '.[cuda]'` in a clone; or use --device cpu."
         )
     if not torch.cuda.is_available():
         return "PyTorch finds no NVIDIA GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu."
