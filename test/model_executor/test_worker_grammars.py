@@ -6,7 +6,7 @@ import re
 import jsonschema
 import pytest
 from support.checkpoints import EOS, TOKENIZER_SIZE, tiny_checkpoint
-from support.workers import Job, load_worker, random_tokens, run_job, run_jobs
+from support.workers import Inbox, Job, load_worker, random_tokens, run_job, run_jobs
 from tokenizers import Tokenizer
 
 from ledgerserve.protocol.config import Config
@@ -96,20 +96,6 @@ def test_without_a_usable_tokenizer_only_grammars_are_refused(tmp_path, content)
     with pytest.raises(RequestError, match="--tokenizer-path"):
         worker.grammars.compile('start: "a"').result()
     assert len(run_job(worker, Job(PROMPT, 3)).tokens) == 3
-
-
-class Inbox:
-    """Hands over all its commands at once, and keeps the events."""
-
-    def __init__(self, commands):
-        self.commands, self.events = commands, []
-
-    def drain(self, *, block):
-        commands, self.commands = self.commands, []
-        return commands
-
-    def send(self, report):
-        self.events += report.events
 
 
 @pytest.mark.parametrize("depth", [1, 2])

@@ -93,3 +93,17 @@ def _record(outcome, result, row, sampled):
         outcome.tokens.append(result.tokens[row])
         if row in result.logprobs:
             outcome.logprobs.append(result.logprobs[row])
+
+
+class Inbox:
+    """Hands over all its commands at once, and keeps the events."""
+
+    def __init__(self, commands):
+        self.commands, self.events = commands, []
+
+    def drain(self, *, block):
+        commands, self.commands = self.commands, []
+        return commands
+
+    def send(self, report):
+        self.events += report.events

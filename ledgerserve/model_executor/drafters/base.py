@@ -1,5 +1,6 @@
 """The one interface of a drafter. Whatever it proposes, the output stays the same: only the speed depends on it."""
 
+from abc import abstractmethod
 from typing import Any
 
 from torch import Tensor
@@ -55,6 +56,7 @@ class Drafter:
     def vacate(self, slot: int) -> None:
         """While the slot still has its tokens."""
 
+    @abstractmethod
     def propose(self, plan: StepPlan) -> Proposals:
         """Up to `depth` tokens for each of `plan.drafts` that has a depth. No earlier step is in flight.
 

@@ -1,6 +1,7 @@
 """What the drafters with a model share: each proposal is drawn as the target would draw it, and leads to the next."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,10 +53,12 @@ class ChainDrafter(Drafter):
     def lane_pools(self) -> list[Tensor]:
         return self.backend.kv_pools()
 
+    @abstractmethod
     def _logits(self, hidden: Tensor) -> Tensor:
         """Over the target's vocabulary, so that each token gets the target's noise."""
         raise NotImplementedError
 
+    @abstractmethod
     def _advance(self, batch: Batch, continued: Ints) -> Tensor:
         """Computes one proposal for each row. `continued` are their places among the hidden states before."""
         raise NotImplementedError

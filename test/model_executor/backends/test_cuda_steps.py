@@ -5,7 +5,7 @@ import pytest
 import torch
 from support.checkpoints import EOS, tiny_checkpoint
 from support.cuda import CUDA, HAS_GPU, NARROW, assert_passed, worker_on
-from support.workers import Job, load_worker, random_tokens, run_jobs
+from support.workers import Inbox, Job, load_worker, random_tokens, run_jobs
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter, jit
@@ -89,18 +89,11 @@ def test_deterministic_inference(clinic, even_products):
     assert_passed([check_determinism(clinic, CUDA.but(max_running_requests=3), HYBRID | THIN)])
 
 
-class Inbox:
+class AbortingInbox(Inbox):
     """Aborts request 3 once its first token is out."""
 
-    def __init__(self, commands):
-        self.commands, self.events = commands, []
-
-    def drain(self, *, block):
-        commands, self.commands = self.commands, []
-        return commands
-
     def send(self, report):
-        self.events += report.events
+        super().send(report)
         if any(isinstance(event, Token) and event.id == 3 for event in report.events):
             self.commands = [Abort(3)]
 
@@ -118,7 +111,7 @@ def test_overlap_changes_no_bit_of_grammars_penalties_and_stops(tmp_path, clinic
     assert worker.info.steps_in_flight == 2
     for depth in (1, 2):
         works = [Work(tokens=random_tokens(3, i), max_new_tokens=4, sampling=one) for i, one in enumerate(samplings)]
-        inbox = Inbox([Submit(i, work) for i, work in enumerate(works)])
+        inbox = AbortingInbox([Submit(i, work) for i, work in enumerate(works)])
         loop = StepLoop(Scheduler(Config(max_running_requests=4), 8, 4096), worker, inbox, lambda: 0.0, depth)
         loop.turn()
         while not loop.idle:
