@@ -109,6 +109,7 @@ def _info(
         device=backend.device,
         kernel_backend=backend.name,
         kernel_detail=backend.detail,
+        processor=backend.processor,
         attention_backend=backend.attention_backend,
         deterministic=backend.deterministic and native,
         dtype=spec.dtype,

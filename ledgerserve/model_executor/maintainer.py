@@ -11,9 +11,9 @@ from ledgerserve.model_executor.host_memory import return_freed_memory
 from ledgerserve.model_executor.loading import is_out_of_memory
 from ledgerserve.model_executor.memory_plan import Pools
 from ledgerserve.model_executor.models.source import ModelSource, open_model
-from ledgerserve.model_executor.weights import weight_files
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol import maintenance
+from ledgerserve.protocol.checkpoint_files import weight_files
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.layout import Layout
@@ -21,9 +21,12 @@ from ledgerserve.protocol.maintenance import Footprint, Job, Outcome, Part, Resh
 from ledgerserve.protocol.model_spec import ModelSpec
 
 
-class OnWeights(Protocol):
-    def __call__(self, folder: Path | None, *, cache_kept: bool) -> None:
+class WeightsListener(Protocol):
+    def weights_changed(self, folder: Path | None, *, cache_kept: bool) -> None:
         """None stands for dummy weights."""
+
+    def after_load(self, *, can_run: bool) -> None:
+        """Called on every rank after each job that may have read weights, even one that was refused."""
 
 
 class _Origin(NamedTuple):
@@ -43,10 +46,10 @@ class WorkerMaintainer:
         worker: Worker,
         kv_pages: int,
         state_slots: int,
-        on_weights: OnWeights | None = None,
+        listener: WeightsListener | None = None,
     ) -> None:
         """The sizes are those that the group agreed on, which may be below this worker's."""
-        self._config, self._spec, self._worker, self._on_weights = config, spec, worker, on_weights
+        self._config, self._spec, self._worker, self._listener = config, spec, worker, listener
         self._backend, info, layout = worker.backend, worker.info, Layout.of(config)
         draft_backend = worker.drafter.backend if worker.drafter else None
         self._backends = [worker.backend, *([draft_backend] if draft_backend else [])]
@@ -71,6 +74,10 @@ class WorkerMaintainer:
             if not is_out_of_memory(error):
                 raise
             refusal = "The system refused the memory. Free some, or ask for a lower budget."
+        if self._listener and isinstance(
+            job, maintenance.LoadWeights | maintenance.RevertWeights | maintenance.Restore
+        ):
+            self._listener.after_load(can_run=not (refusal or self._released))
         after = before if isinstance(job, maintenance.Measure) else self._resident_bytes()
         released = None if before is None or after is None else max(before - after, 0)
         return Outcome(refusal, after, released, frozenset([self._footprint]))
@@ -178,8 +185,10 @@ class WorkerMaintainer:
         if "weights" not in self._released:
             self._load(origin)
         self._origin = origin
-        if self._on_weights:
-            self._on_weights(None if origin.files is None else origin.folder, cache_kept=origin.cache_kept)
+        if self._listener:
+            self._listener.weights_changed(
+                None if origin.files is None else origin.folder, cache_kept=origin.cache_kept
+            )
 
     def _load(self, origin: _Origin) -> None:
         """Into the addresses that the compiled passes point to, so the model that comes of it is not needed."""

@@ -10,8 +10,9 @@ from typing import Any, Literal, Protocol
 import torch
 from safetensors import SafetensorError, safe_open
 
+from ledgerserve.protocol.checkpoint_files import AGAIN, weight_files
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_spec import DType, read_json_object
+from ledgerserve.protocol.model_spec import DType
 
 Layout = dict[str, tuple[int, ...]]
 Progress = Callable[[int, int], None]
@@ -23,7 +24,6 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {
     "float32": torch.float32,
 }
 _LFS_POINTER = b"version https://git-lfs"
-_AGAIN = "Download or copy the model again."
 # Families and versions of transformers spell the same tensors differently. Models ask for the spelling on the right.
 _SPELLINGS = [
     (re.compile(theirs), ours)
@@ -127,14 +127,14 @@ class Checkpoint:
         try:
             tensor: torch.Tensor = (self._mapped if lazily else self._files)[path].get_tensor(key)
         except (SafetensorError, OSError) as error:
-            raise ConfigError(f"Cannot read {key} from {self._folder}: {error}. {_AGAIN}") from error
+            raise ConfigError(f"Cannot read {key} from {self._folder}: {error}. {AGAIN}") from error
         return tensor
 
     def _check_needed(self, layout: Layout) -> None:
         if missing := [name for name in layout if name not in self._stored]:
             raise ConfigError(
                 f"{self._folder} lacks {len(missing)} of the {len(layout)} tensors that its config.json calls "
-                f"for, such as {missing[0]}. {_AGAIN}"
+                f"for, such as {missing[0]}. {AGAIN}"
             )
         for name, shape in layout.items():
             path, key = self._stored[name]
@@ -175,24 +175,6 @@ def _respell(name: str) -> str:
     return name
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """Some folders also hold a second copy of the weights under other names, so the usual names come first."""
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if index.exists():
-        shards = read_json_object(index).get("weight_map")
-        if not isinstance(shards, dict):
-            raise ConfigError(f"{index} has no weight_map. {_AGAIN}")
-        return sorted({folder / str(name) for name in shards.values()})
-    if files := sorted(folder.glob("[!.]*.safetensors")):
-        return files
-    raise ConfigError(
-        f"{folder} has no .safetensors files, and we read no other format. "
-        "Convert the model with transformers' save_pretrained, or use --load-format dummy for random weights."
-    )
-
-
 def _open(path: Path, backend: Literal["pread", "mmap"]) -> Any:
     """Gives a `safe_open`, whose methods have no types."""
     try:
@@ -201,8 +183,8 @@ def _open(path: Path, backend: Literal["pread", "mmap"]) -> Any:
                 raise ConfigError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
         return safe_open(path, "pt", backend=backend)
     except FileNotFoundError as error:
-        raise ConfigError(f"The weights file {path} is missing. {_AGAIN}") from error
+        raise ConfigError(f"The weights file {path} is missing. {AGAIN}") from error
     except OSError as error:
         raise ConfigError(f"Cannot read the weights file {path}: {error.strerror or error}. Check it.") from error
     except SafetensorError as error:
-        raise ConfigError(f"The weights file {path} is cut short or damaged ({error}). {_AGAIN}") from error
+        raise ConfigError(f"The weights file {path} is cut short or damaged ({error}). {AGAIN}") from error

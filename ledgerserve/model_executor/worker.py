@@ -45,7 +45,7 @@ class Worker:
         loaded = load(config, spec, Folders(model_folder, tokenizer_folder, draft_folder), progress, seat)
         self.backend, self.grammars, self.info = loaded.backend, loaded.grammars, loaded.info
         self.drafter, self.draft_folder = loaded.drafter, draft_folder
-        self._run_model, self._head, self._slice_rows = loaded.run, loaded.model.head, loaded.slice_rows
+        self.run_model, self._head, self._slice_rows = loaded.run, loaded.model.head, loaded.slice_rows
         self._slots, self._sampler = loaded.slots, loaded.sampler
         self._verifier = Verifier(self.backend, self._head, self._sampler, self._slice_rows)
         self._scored: dict[int, Join] = {}  # By slot: the sequences that want prompt logprobs.
@@ -139,10 +139,10 @@ class Worker:
         """The half that needs no earlier result on the host. Gives a hidden state for each of `batch.outputs`."""
         prompt_tokens = self._prompt_tokens(batch) if self._scored else []
         if not prompt_tokens:
-            return self._run_model(batch)
+            return self.run_model(batch)
         predictors = np.array([token.output for token in prompt_tokens], np.int32)
         outputs = np.union1d(batch.outputs, predictors)
-        hidden = self._run_model(batch._replace(outputs=outputs))
+        hidden = self.run_model(batch._replace(outputs=outputs))
         for first in range(0, len(prompt_tokens), self._slice_rows):
             part = slice(first, first + self._slice_rows)
             rows, _, ids, samplings = zip(*prompt_tokens[part], strict=True)

@@ -183,6 +183,7 @@ class WorkerInfo(msgspec.Struct, kw_only=True):
     device: str
     kernel_backend: str
     kernel_detail: str  # For people, such as "avx2, 8 threads".
+    processor: str = ""  # The instruction set or the GPU's name.
     deterministic: bool
     dtype: str
     kv_cache_dtype: str

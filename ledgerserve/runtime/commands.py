@@ -49,7 +49,16 @@ def doctor(argv: list[str], prog: str) -> int:
     return main(argv, prog)
 
 
-COMMANDS: dict[str, Command] = {"serve": serve, "chat": chat, "bench": bench, "simulate": simulate, "doctor": doctor}
+def migrate_cache(argv: list[str], prog: str) -> int:
+    """Keep the disk tier's entries of release 0.1.0 as hits."""
+    from ledgerserve.runtime.migrate_cache import main
+
+    return main(argv, prog)
+
+
+COMMANDS: dict[str, Command] = {
+    command.__name__.replace("_", "-"): command for command in (serve, chat, bench, simulate, doctor, migrate_cache)
+}
 
 
 def dispatch(argv: list[str], prog: str) -> int:
@@ -59,7 +68,7 @@ def dispatch(argv: list[str], prog: str) -> int:
         print(f"ledgerserve {VERSION}")
     elif not argv or argv[0] in ("-h", "--help"):
         print(f"usage: {prog} COMMAND [flags]\n")
-        print("\n".join(f"  {name:10}{command.__doc__}" for name, command in COMMANDS.items()))
+        print("\n".join(f"  {name:15}{command.__doc__}" for name, command in COMMANDS.items()))
         print(f"\n`{prog} COMMAND --help` lists a command's flags, and `{prog} --version` gives the version.")
     else:
         raise ConfigError(f"There is no command {argv[0]}. Choose from {', '.join(COMMANDS)}.")

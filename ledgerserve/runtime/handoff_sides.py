@@ -46,7 +46,10 @@ class PrefillSide:
         self._serving = asyncio.run_coroutine_threadsafe(self._sender.serve(self._listener), loop)
         return room
 
-    def announce(self, identity: Identity, numerics: str) -> None:
+    def set_numerics(self, numerics: str) -> None:
+        self._sender.numerics = numerics
+
+    def announce(self, identity: Identity) -> None:
         layout, place = Layout.of(self._config), self._place
         self._sender.generation = secrets.randbits(63)
         rank = Rank(
@@ -60,8 +63,7 @@ class PrefillSide:
             rank_port=self._port,
             page_size=self._config.page_size,
             kv_cache_dtype=identity[KV_DTYPE],
-            model=_with_transport(self._config, identity),
-            numerics=numerics,
+            model=identity,
             generation=self._sender.generation,
             share=self._share,
             card=self._carrier.card,
@@ -71,16 +73,14 @@ class PrefillSide:
 
 class DecodeSide:
     def __init__(self, config: Config, copier: PoolCopier, team: Team, on_other_bits: Callable[[], None]) -> None:
-        self._config = config
         self._receiver = Receiver(config, copier.pages, copier.states, _open_carrier(config), team, on_other_bits)
         copier.handlers["receive"] = self._receiver.receive
 
-    def announce(self, identity: Identity, numerics: str) -> None:
-        self._receiver.identity, self._receiver.numerics = _with_transport(self._config, identity), numerics
+    def set_numerics(self, numerics: str) -> None:
+        self._receiver.numerics = numerics
 
-
-def _with_transport(config: Config, identity: Identity) -> Identity:
-    return identity | {"the transport (--disaggregation-transfer-backend)": config.disaggregation_transfer_backend}
+    def announce(self, identity: Identity) -> None:
+        self._receiver.identity = identity
 
 
 def _open_carrier(config: Config) -> Carrier:

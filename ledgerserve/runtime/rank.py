@@ -35,11 +35,12 @@ def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
     if uses_copies(config):
         from ledgerserve.runtime.tiers import RankTiers  # Its imports would slow every other start.
 
-        report = member.end_copy if member else inbox.post
-        tiers = RankTiers(config, rank.worker, rank.spec, folder, place, launch.host, *pools, channel.gather, report)
+        report, shard = (member.end_copy, member.shard) if member else (inbox.post, None)
+        tiers = RankTiers(
+            config, rank.worker, rank.spec, folder, place, launch.host, *pools, channel.gather, report, shard
+        )
         rank.info.warnings += tiers.warnings
-    on_weights = tiers.weights_changed if tiers else None
-    maintainer = WorkerMaintainer(config, rank.spec, folder, rank.worker, *pools, on_weights)
+    maintainer = WorkerMaintainer(config, rank.spec, folder, rank.worker, *pools, tiers)
     gc.freeze()  # A full collection would otherwise walk all of torch's objects in the middle of a step.
     if member:
         member.copier, member.maintainer = tiers, maintainer

@@ -6,20 +6,16 @@ import secrets
 import socket
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from ledgerserve.model_executor.copies.copier import PoolCopier
 from ledgerserve.model_executor.copies.disk_tier import DiskTier
 from ledgerserve.model_executor.copies.host_tier import Claim, HostTier, host_ratio
-from ledgerserve.model_executor.copies.identity import (
-    WEIGHTS,
-    identify,
-    numerics_digest,
-    share_of,
-    storage_root,
-    weights_digest,
-)
+from ledgerserve.model_executor.copies.layout import share_of
+from ledgerserve.model_executor.copies.probe import probe
+from ledgerserve.model_executor.group.shard import ShardRunner
 from ledgerserve.model_executor.host_memory import available_bytes
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.config import Config
@@ -28,10 +24,13 @@ from ledgerserve.protocol.layout import Gather, Place
 from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.runtime.handoff_sides import DecodeSide, PrefillSide
 from ledgerserve.scheduler.loop import Mailbox
+from ledgerserve.transport.kv_identity import KvIdentity
 from ledgerserve.transport.receiver import Team
 from ledgerserve.transport.records import Share
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 MAX_HOST_RECORDS = 2**31 - 1
 
@@ -61,11 +60,12 @@ class RankTiers:
         state_slots: int,
         gather: Gather,
         report: Callable[[CopyDone], None],
+        shard: ShardRunner | None = None,
     ) -> None:
         self.host_pages = self.host_states = 0
         self.warnings: list[str] = []
         backend = worker.backend
-        self._config, self._numerics = config, numerics_digest(backend.numerics, spec.shard)
+        self._config, self._spec, self._worker, self._shard = config, spec, worker, shard
         self._share = share_of(spec, backend.kv_pools(), worker.lane_pools(), backend.state_pools())
         self._copier = copier = PoolCopier(backend, lambda: [pool for pool, _ in worker.lane_pools()], report)
         self.start, self.cancel, self.close = copier.start, copier.cancel, copier.close
@@ -75,8 +75,10 @@ class RankTiers:
         group = [member for member in everyone if member.dp_rank == place.dp_rank]
         if config.enable_hierarchical_cache:
             self._open_host_tier([m.claim for m in group], [m.claim for m in everyone], kv_pages, state_slots)
-        self._disk = DiskTier(config, copier.pages, copier.states) if config.hicache_storage_backend else None
-        if self._disk:
+        self._disk = None
+        if config.hicache_storage_backend:
+            self._disk = DiskTier(config, backend.name, copier.pages, copier.states)
+            self.warnings += self._disk.warnings
             copier.handlers |= {"store": self._disk.store, "fetch": self._disk.fetch}
         self._side: PrefillSide | DecodeSide | None = None
         if config.disaggregation_mode == "prefill":
@@ -85,26 +87,44 @@ class RankTiers:
             rank = sum(member.dp_rank == place.dp_rank for member in everyone[: place.rank])
             team = Team(tuple(m.share for m in group), rank, group[0].first_ticket)
             self._side = DecodeSide(config, copier, team, self._stop_offloading)
+        self._identity = None
         if self._disk or self._side:
-            self._identity = identify(config, spec, worker.info, folder, worker.draft_folder)
-            self._announce(private=False)
+            self._identity = KvIdentity(config, spec, worker.info, self._share, folder, worker.draft_folder)
+            self.after_load(can_run=True)
+            if self._side:
+                self._side.announce(self._identity.for_peer)
 
     def mailbox(self, inner: Mailbox, wake: Callable[[], None]) -> Mailbox:
         """For the rank that has the scheduler. `wake` makes `inner.drain` return, from any thread."""
         return self._side.waiting_room(inner, wake) if isinstance(self._side, PrefillSide) else inner
 
     def weights_changed(self, folder: Path | None, *, cache_kept: bool) -> None:
-        """With no copy in flight. None is dummy weights. A kept cache mixes old KV with new, so it is not shared."""
-        if self._disk or self._side:
-            self._identity = self._identity | {WEIGHTS: weights_digest(self._config, folder)}
-            self._announce(private=cache_kept)
+        """With no copy in flight."""
+        if self._identity:
+            self._identity.weights_changed(folder, cache_kept=cache_kept)
+            if self._disk:
+                self._disk.read_only = False
+            if self._side:
+                self._side.announce(self._identity.for_peer)
 
-    def _announce(self, *, private: bool) -> None:
-        numerics = secrets.token_hex() if private else self._numerics
+    def after_load(self, *, can_run: bool) -> None:
+        """The probe is a pass of the whole replica, so it waits until every rank has all its weights and pools."""
+        if not (identity := self._identity):
+            return
+        if all(self._from_replica(can_run and identity.needs_probe, bool)):
+            identity.take_probe(self._probe)
         if self._disk:
-            self._disk.root, self._disk.read_only = storage_root(self._identity, numerics, self._share), False
+            self._disk.roots = identity.roots(self._disk.old_installs)
         if self._side:
-            self._side.announce(self._identity, numerics)
+            self._side.set_numerics(identity.numerics)
+
+    def _probe(self) -> dict[str, str]:
+        run = self._shard.run if self._shard else self._worker.run_model
+        parts = self._from_replica(probe(self._config, self._spec, self._worker.backend, run), dict[str, str])
+        return {name: digest for part in parts for name, digest in part.items()}
+
+    def _from_replica(self, value: T, kind: type[T]) -> list[T]:
+        return self._shard.gather(value, kind) if self._shard else [value]
 
     def _stop_offloading(self) -> None:
         """KV with other bits is about to enter the pool, and the disk's keys would pass it off as ours."""
@@ -112,7 +132,7 @@ class RankTiers:
             self._disk.read_only = True
             logger.warning(
                 "Offloading has stopped: a prefill server computes KV with other bits. Give both sides the same TP "
-                "size, kind of processor and torch, let weight updates flush the cache, and restart this server."
+                "size and kind of processor, let weight updates flush the cache, and restart this server."
             )
 
     def _open_host_tier(self, group: list[Claim], everyone: list[Claim], kv_pages: int, state_slots: int) -> None:

@@ -40,7 +40,6 @@ class Rank(msgspec.Struct, frozen=True, kw_only=True):
     page_size: int
     kv_cache_dtype: str
     model: Identity = {}
-    numerics: str = ""  # It may differ from decode's. If it does not, their KV has the same bits.
     generation: int = 0  # New at each start, and with new weights.
     share: Share = Share()
     card: bytes = b""

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.transport.migration import NO_OLD_ENTRIES, NOTE
 from ledgerserve.transport.records import CopyError, Records
 
 MAGIC, FORMAT = b"LSKV", 1
@@ -30,6 +31,7 @@ class Entry(NamedTuple):
     key: bytes
     used_ns: int  # The least recently used entries go first.
     flags: int = 0
+    old_keys: Sequence[bytes] = ()  # Under which release 0.1.0 may have stored it.
 
 
 class DiskStore:
@@ -86,11 +88,18 @@ class DiskStore:
                 for entry, header, payload in zip(entries, headers, payloads, strict=True):
                     if used is None or used + size > self._cap_bytes:
                         used = self._evict(min(int(EVICT_TO * self._cap_bytes), self._cap_bytes - size))
+                    if not used:
+                        self._begin_folder()
                     used += size
                     _write_count(usage, used)  # First: a crash may leave the count too high, but never too low.
                     self._put(entry, header, payload)
         except OSError as error:
             raise CopyError(f"Cannot write to {self.folder}: {error.strerror}.") from error
+
+    def _begin_folder(self) -> None:
+        """Entries in a folder without a note are taken for those of release 0.1.0."""
+        with suppress(FileExistsError), open(self._create(self.folder / NOTE, os.O_WRONLY | os.O_EXCL), "wb") as file:
+            file.write(NO_OLD_ENTRIES)
 
     def _put(self, entry: Entry, header: bytes, payload: Records) -> None:
         """Without fsync. What a power cut tears fails its checksum."""
@@ -142,6 +151,10 @@ class DiskStore:
     def _path(self, key: bytes) -> str:
         name = key.hex()
         return f"{self.folder}/{name[:2]}/{name}.kv"
+
+
+def has_entries(folder: Path) -> bool:
+    return any(folder.glob(_ENTRIES))
 
 
 def stored_bytes(payload_bytes: int) -> int:

@@ -63,6 +63,7 @@ class State(msgspec.Struct, tag=True):
 class End(msgspec.Struct, tag=True):
     drafted: Natural
     cached_tokens: Natural
+    numerics: str  # It may differ from decode's. If it does not, their KV has the same bits.
 
 
 class Want(msgspec.Struct, tag=True):

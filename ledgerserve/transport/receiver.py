@@ -50,7 +50,7 @@ class _Source(NamedTuple):
 
 
 class Receiver:
-    """`on_other_bits` is called before it takes KV from a prefill server with other numerics."""
+    """`on_other_bits` is called before a copy ends that took KV from a prefill server with other numerics."""
 
     def __init__(
         self, config: Config, pages: Pool, states: Pool, carrier: Carrier, team: Team, on_other_bits: Callable[[], None]
@@ -80,8 +80,6 @@ class Receiver:
         for rank in ranks:
             if wrong := difference(rank.identity, self.identity, "prefill", "decode"):
                 raise CopyError(f"The two sides cannot exchange KV: {wrong}. Start both with the same.")
-        if copy.pages and any(rank.numerics != self.numerics for rank in ranks):
-            self._on_other_bits()
         prefix, sources = prefix_keys(b"", copy.salt, copy.tokens, self._config.page_size)[-1], []
         for rank, parts in zip(ranks, _plan(tuple(rank.share for rank in ranks), team.shares), strict=True):
             if (part := parts.get(team.rank)) is not None:
@@ -118,6 +116,8 @@ class Receiver:
                 await source.link.hear(State)
             await self._fill(self._states, [slot], sources, [source.part.state_spans for source in sources], done)
         ends = [await source.link.hear(End) for source in sources]
+        if copy.pages and any(end.numerics != self.numerics for end in ends):
+            self._on_other_bits()
         done.drafted, done.cached_tokens = ends[0].drafted, min(ends[0].cached_tokens, len(copy.tokens))
 
     async def _fill(

@@ -43,7 +43,7 @@ class Sender:
     """A send's `Handoff.room` holds the ticket of its ask."""
 
     def __init__(self, pages: Pool, states: Pool, carrier: Carrier, timeout_s: float) -> None:
-        self.generation = 0
+        self.generation, self.numerics = 0, ""
         self.tell: Callable[[News], None] = lambda news: None  # Only the rank that has the scheduler listens.
         self._pages, self._states, self._carrier, self._timeout_s = pages, states, carrier, timeout_s
         self._open: dict[int, _Outgoing] = {}
@@ -102,7 +102,7 @@ class Sender:
         if outgoing.drafted in (None, copy.first_page):
             outgoing.drafted = copy.drafted
         if copy.last:
-            await self._end(links, End(outgoing.drafted or 0, copy.cached_tokens), outgoing)
+            await self._end(links, End(outgoing.drafted or 0, copy.cached_tokens, self.numerics), outgoing)
         seconds = time.perf_counter() - began_s
         return CopyDone(id=copy.id, kind=copy.kind, pages=len(copy.pages), moved_bytes=moved, seconds=seconds)
 

@@ -11,14 +11,10 @@ import pytest
 from safetensors.torch import load_file, save_file
 from support.workers import random_tokens
 
-from ledgerserve.model_executor.copies import identity
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.messages import WorkerInfo
-from ledgerserve.protocol.model_spec import read_model_spec
 from ledgerserve.transport import disk_store
 from ledgerserve.transport.disk_store import INCOMING, USAGE, DiskStore, Entry
-from ledgerserve.transport.records import Block, CopyError, Share
+from ledgerserve.transport.records import CopyError
 
 PROMPT = random_tokens(100)
 
@@ -38,14 +34,15 @@ def test_the_stored_format_is_the_documented_one(tmp_path):
     fields = b"LSKV" + struct.pack("<HHQ", 1, 1, 200) + key
     checksum = struct.pack("<I", zlib.crc32(fields + payload.tobytes()))
     assert (tmp_path / "00" / f"{key.hex()}.kv").read_bytes() == fields + checksum + payload.tobytes()
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["00", "ledgerserve.usage"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["00", "ledgerserve.installs", "ledgerserve.usage"]
+    assert (tmp_path / "ledgerserve.installs").read_bytes() == b'{"version":1,"installs":[]}'
     assert (tmp_path / "ledgerserve.usage").read_bytes() == b"00000000000000004096"
 
 
 def test_the_keys_are_the_documented_ones(local, disk):
     server = local("qwen3_5_text", **disk)
     server.generate(PROMPT[:40], 1, cache_salt="é")
-    keys = [hashlib.sha256(server.tiers._disk.root + "é".encode()).digest()]
+    keys = [hashlib.sha256(server.tiers._disk.roots[0] + "é".encode()).digest()]
     for first in (0, 16):
         keys.append(hashlib.sha256(keys[-1] + struct.pack("<16i", *PROMPT[first : first + 16])).digest())
     keys.append(hashlib.sha256(keys[-1] + b"state").digest())
@@ -226,15 +223,3 @@ def test_weights_are_known_by_every_byte_and_not_by_their_path(local, disk, chec
     (tmp_path / "changed").replace(file)
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert from_disk(local(copy, **disk)) == 0
-
-
-def test_a_later_release_finds_what_this_one_stored(tiny_model, monkeypatch):
-    """A new field in the spec or the identity would silently orphan every stored entry."""
-    monkeypatch.setattr(identity, "VERSION", "99.0")
-    config = Config(load_format="dummy")
-    sizes = {"weight_bytes": 0, "kv_bytes_per_token": 0, "kv_pages": 0}
-    types = {"dtype": "float32", "kv_cache_dtype": "float32"}
-    info = WorkerInfo(device="cpu", kernel_backend="cpu", kernel_detail="", deterministic=True, **types, **sizes)
-    settings = identity.identify(config, read_model_spec(tiny_model, config), info, tiny_model, None)
-    root = identity.storage_root(settings, "numerics", Share((Block("kv.0.0", 0, 2, 512),), ()))
-    assert root.hex() == "061a3af2b1fb9e4ab7adb598f3902de9a9912feff0a30730f0181b7ba5333cf6"

@@ -13,7 +13,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def groups(launch_for_module, folder, tiny_model):
+def groups(launch_for_module, folder, tiny_model, tmp_path_factory):
     flags = "--tp", 4, "--dp", 2, "--enable-dp-attention", "--cpu-threads", 1, "--chunked-prefill-size", 40
     pools = "--max-total-tokens", 256, "--max-mamba-cache-size", 8
     draft = (
@@ -24,7 +24,8 @@ def groups(launch_for_module, folder, tiny_model):
         "--speculative-num-steps",
         2,
     )
-    return launch_for_module(*flags, *pools, *draft, *ranks.event_flags(2), model=folder)
+    disk = "--hicache-storage-backend", "file", "--hicache-storage-dir", tmp_path_factory.mktemp("kv")
+    return launch_for_module(*flags, *pools, *draft, *disk, *ranks.event_flags(2), model=folder)
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -45,6 +46,17 @@ def test_unequal_groups_match_transformers_and_each_publishes_its_own_events(gro
             assert_mirrored(groups, mirrors)
         assert any(reply["meta_info"]["cached_tokens"] for reply in replies)
         assert all(mirror.blocks for mirror in mirrors) and mirrors[0].blocks != mirrors[1].blocks
+
+
+def test_the_groups_share_the_disk_and_find_their_entries_again_after_other_weights(groups, folder, tmp_path):
+    def cached(rank):
+        reply = on_rank(groups, rank, random_tokens(50, seed=77), 2)
+        groups.assert_balanced()
+        return reply["meta_info"]["cached_tokens"]
+
+    for weights, first in (folder, 0), (tiny_checkpoint(tmp_path, "qwen3_5_moe_text", seed=1), 0), (folder, 48):
+        assert groups.http.post("/update_weights_from_disk", json={"model_path": str(weights)}).status_code == 200
+        assert (cached(0), cached(1)) == (first, 48)
 
 
 def test_all_sleep_when_all_are_idle_and_nothing_listens_beyond_loopback(groups):

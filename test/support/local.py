@@ -89,7 +89,7 @@ class Local:
         pools = {"state_slots": states, "host_pages": tiers.host_pages, "host_states": tiers.host_states}
         scheduler = Scheduler(config, pages, spec.context_length, **pools)
         self.report, mailbox = scheduler.report(), tiers.mailbox(self, lambda: self._inbox.put(None))
-        maintainer = WorkerMaintainer(config, spec, folder, self.worker, pages, states, tiers.weights_changed)
+        maintainer = WorkerMaintainer(config, spec, folder, self.worker, pages, states, tiers)
         loop = StepLoop(scheduler, self.worker, mailbox, time.monotonic, copier=tiers, maintainer=maintainer)
 
         def turn_until_closed():

@@ -120,7 +120,7 @@ class Backend(Ops[A, M]):
     deterministic: bool  # Whether every operation gives a row the same bits whatever else is in the batch.
     asynchronous = False  # Whether calls return before they have taken effect.
     dedicated_memory = False  # Whether the device's memory is there for us to fill, unlike the host's.
-    numerics = ""  # Whatever else than the types changes the bits of KV. Stored KV is keyed by it.
+    processor = ""  # The instruction set or the GPU's name. Another one gives other bits.
     kv_dtype: str
     kv_bytes_per_token: int  # Over all layers, with any padding. 0 for a model without attention.
     most_pages: int  # What the KV pool can ever grow to. Known once it is allocated.

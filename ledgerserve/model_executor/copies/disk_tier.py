@@ -13,7 +13,8 @@ from typing import TypeVar
 from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.copies import Copy, CopyDone
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.transport.disk_store import DiskStore, Entry, stored_bytes
+from ledgerserve.transport.disk_store import DiskStore, Entry, has_entries, stored_bytes
+from ledgerserve.transport.migration import Install, read_note, this_install
 from ledgerserve.transport.records import CopyError, Pool, Records, deadline, prefix_keys, slices
 
 logger = logging.getLogger(__name__)
@@ -29,8 +30,10 @@ _TOO_SLOW = f"The storage tier did not finish a copy in {TIMEOUT_S:g} s."
 class DiskTier:
     """Its threads touch only buffers, so a disk that hangs cannot keep a copy from ending."""
 
-    def __init__(self, config: Config, pages: Pool, states: Pool) -> None:
-        self.root = b""  # Stands for all that KV depends on, besides salt and tokens.
+    def __init__(self, config: Config, backend: str, pages: Pool, states: Pool) -> None:
+        # Each stands for all that KV depends on, besides salt and tokens. New entries go under the first.
+        self.roots: list[bytes] = []
+        self.warnings: list[str] = []
         self.read_only = False
         self._page_size, self._pages, self._states = config.page_size, pages, states
         cap, least = (
@@ -44,6 +47,7 @@ class DiskTier:
         self._store = DiskStore(Path(config.hicache_storage_dir or DEFAULT_FOLDER).expanduser(), cap)
         self._reader, self._writer = (ThreadPoolExecutor(1, thread_name_prefix=name) for name in ("fetch", "store"))
         self._failing = False
+        self.old_installs = self._old_installs(backend)
 
     async def store(self, copy: Copy) -> CopyDone:
         if self.read_only:
@@ -77,18 +81,37 @@ class DiskTier:
         moved = count * self._pages.width + bool(count) * len(copy.states) * self._states.width
         return CopyDone(id=copy.id, kind=copy.kind, pages=count, drafted=copy.first_page + drafted, moved_bytes=moved)
 
+    def _old_installs(self, backend: str) -> list[Install]:
+        """Those of release 0.1.0 whose entries may be here. Only the cpu back end cannot guess one."""
+        folder, guessed = self._store.folder, [] if backend == "cpu" else [this_install()]
+        try:
+            noted = read_note(folder)
+        except ConfigError as error:
+            self.warnings.append(str(error))
+            return guessed
+        if noted is None and not guessed and has_entries(folder):
+            self.warnings.append(
+                f"{folder} holds entries of ledgerserve 0.1.0. They are misses until you run `ledgerserve "
+                f"migrate-cache {folder} --from OLD`, with OLD its virtual environment. Or delete the folder."
+            )
+        return (noted or []) + guessed
+
     def _entries(self, copy: Copy) -> tuple[list[Entry], Callable[[int], Entry]]:
         """Those of the copy's pages, and that of the state at any depth."""
-        keys, now_ns = prefix_keys(self.root, copy.salt, copy.tokens, self._page_size), time.time_ns()
+        chains = (prefix_keys(root, copy.salt, copy.tokens, self._page_size) for root in self.roots)
+        keys, now_ns = list(zip(*chains, strict=True)), time.time_ns()
 
-        def used_ns(depth: int) -> int:
-            return now_ns - 1000 * depth  # A page is useless without those before it, so the deeper goes first.
+        def entry(keys: Sequence[bytes], depth: int, flags: int = 0) -> Entry:
+            # A page is useless without those before it, so the deeper is evicted first.
+            return Entry(keys[0], now_ns - 1000 * depth, flags, keys[1:])
 
-        pages = [
-            Entry(keys[depth], used_ns(depth), DRAFTED * (depth <= copy.drafted))
-            for depth in range(copy.first_page + 1, len(keys))
-        ]
-        return pages, lambda depth: Entry(hashlib.sha256(keys[depth] + b"state").digest(), used_ns(depth))
+        depths = range(copy.first_page + 1, len(keys))
+        pages = [entry(keys[depth], depth, DRAFTED * (depth <= copy.drafted)) for depth in depths]
+        return pages, lambda depth: entry([hashlib.sha256(key + b"state").digest() for key in keys[depth]], depth)
+
+    def _find(self, entry: Entry) -> Entry | None:
+        """The entry under the first of its keys that is there."""
+        return next((entry._replace(key=key) for key in (entry.key, *entry.old_keys) if self._store.expect(key)), None)
 
     async def _store_new(self, pool: Pool, ids: list[int], entries: list[Entry]) -> int:
         """Gives the bytes written."""
@@ -101,19 +124,20 @@ class DiskTier:
         return len(new) * pool.width
 
     def _renew(self, entry: Entry, pool: Pool) -> bool:
-        flags = self._store.flags(entry.key, pool.width)
-        if kept := flags is not None and flags >= entry.flags:
-            self._store.touch(entry)
-        return kept
+        for key in (entry.key, *entry.old_keys):
+            if (flags := self._store.flags(key, pool.width)) is not None and flags >= entry.flags:
+                self._store.touch(entry._replace(key=key))
+                return True
+        return False
 
     def _count_present(self, pages: list[Entry]) -> int:
-        missing = (at for at, entry in enumerate(pages) if not self._store.expect(entry.key))
+        missing = (at for at, entry in enumerate(pages) if not self._find(entry))
         return next(missing, len(pages)) if self._pages.width else len(pages)
 
     def _count_resumable(self, ends: list[Entry]) -> int:
         """How many pages lead up to the deepest of these states that is there."""
         counts = range(len(ends), 0, -1)
-        return next((n for n in counts if self._store.expect(ends[n - 1].key)), 0)
+        return next((n for n in counts if self._find(ends[n - 1])), 0)
 
     async def _fetch_pages(self, ids: list[int], entries: list[Entry]) -> list[int]:
         """Gives the flags of those before the first that is gone or damaged."""
@@ -141,8 +165,8 @@ class DiskTier:
 
     def _read(self, entries: Sequence[Entry], records: Records) -> list[int]:
         found = []
-        for entry, record in zip(entries, records, strict=True):
-            if (flags := self._store.read(entry.key, record)) is None:
+        for entry, record in zip(map(self._find, entries), records, strict=True):
+            if entry is None or (flags := self._store.read(entry.key, record)) is None:
                 break
             self._store.touch(entry)
             found.append(flags)

@@ -7,7 +7,9 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import TypeVar
 
+import msgspec
 import psutil
 import torch
 import torch.distributed as dist
@@ -17,6 +19,7 @@ from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError, UnavailableError
 from ledgerserve.protocol.layout import LOOPBACK, Gather, Layout, Place
 
+T = TypeVar("T")
 Group = dist.ProcessGroup
 
 
@@ -32,6 +35,7 @@ class Network:
         # NCCL's own sum moves less data, but its order depends on the size of the batch.
         self._ordered = not on_gpu or config.enable_deterministic_inference
         self._rows: list[int] | None = None
+        self._rounds = itertools.count()
         self._sending: deque[tuple[dist.Work, Tensor]] = deque()
         world = range(layout.stages * tp)
         stages = [world[first : first + tp] for first in world[::tp]]
@@ -107,6 +111,14 @@ class Network:
             if len(self._sending) > self._layout.stages:  # No more steps are in flight, so the oldest has arrived.
                 self._sending.popleft()[0].wait()
 
+    def gather_values(self, value: T, kind: type[T]) -> list[T]:
+        """The value of each rank of the replica. It goes through the store, so it needs no device."""
+        prefix = f"values/{next(self._rounds)}"
+        with self._losing_touch():
+            self._store.set(f"{prefix}/{self._rank}", msgspec.json.encode(value).decode())
+            values = [self._store.get(f"{prefix}/{rank}") for rank in range(dist.get_world_size())]
+        return [msgspec.json.decode(encoded, type=kind) for encoded in values]
+
     def _connect(self, place: Place, host: str, gather: Gather) -> None:
         size = self._layout.stages * self._layout.tp_size
         _choose_interface(host)
@@ -114,7 +126,7 @@ class Network:
         if self._rank == 0:  # Left to itself, the store would listen on every interface.
             listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         address = gather((host, listener.getsockname()[1] if listener else 0), tuple[str, int])[place.rank - self._rank]
-        store = dist.TCPStore(  # type: ignore[attr-defined]
+        self._store = store = dist.TCPStore(  # type: ignore[attr-defined]
             *address,
             size,
             is_master=listener is not None,

@@ -1,6 +1,7 @@
 """One rank's part in its group's steps."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +16,8 @@ from ledgerserve.protocol.errors import UnavailableError
 from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.protocol.step import PendingStep, StepPlan
+
+T = TypeVar("T")
 
 _NONE = np.zeros(0, np.int32)
 _NO_ROWS = Batch(_NONE, _NONE, _NONE, _NONE, _NONE, np.zeros((1, 1), np.int32))
@@ -50,6 +53,16 @@ class ShardRunner:
             # After a failure, which this step's result reports, the next stage only needs something to take.
             self._network.pass_on(torch.zeros(shape) if self._result is None else self._result)
         return step
+
+    def run(self, batch: Batch) -> None:
+        """A pass outside any step, which all ranks of the replica make together."""
+        self._fed = None if self._first else self._network.receive(len(batch.tokens), self._spec.hidden_size)
+        result = self._pass(batch)
+        if not self._last:
+            self._network.pass_on(result)
+
+    def gather(self, value: T, kind: type[T]) -> list[T]:
+        return self._network.gather_values(value, kind)
 
     def empty_pass(self) -> None:
         self._pass(_NO_ROWS._replace(states=_NONE, kept=_NONE) if self._recurrent else _NO_ROWS)

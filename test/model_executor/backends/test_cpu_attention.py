@@ -132,10 +132,6 @@ def test_pages_can_be_copied_to_other_places_of_another_pool(kv):
     assert_same_bits(run_sequences(case.compile(target), [x], there, [100], starts=[96])[0], expected[96:])
 
 
-def test_stored_kv_is_keyed_by_instruction_set_and_not_by_threads():
-    assert len({cpu(isa, threads).numerics for isa in ISAS for threads in (1, 2)}) == len(ISAS)
-
-
 def test_refusals():
     with pytest.raises(ConfigError, match=r"--page-size 4 .* multiple of 16"):
         Case(page_size=4).backend().kv_pools()

@@ -47,7 +47,7 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         self._kept: list[Tensor] = []  # The vectors that operations point to.
         self._logits: dict[int, Results] = {}  # By the head's width.
         self.detail = f"{isa}, {threads} thread{'s' * (threads > 1)}"
-        self.numerics = f"{isa}, build {native.build_id()}"
+        self.processor = isa
         self.kv_bytes_per_token = self._kv.bytes_per_token
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:

@@ -3,11 +3,9 @@
 import ctypes
 import enum
 import functools
-import hashlib
 import importlib.util
 import weakref
 from ctypes import POINTER, Structure, c_bool, c_char_p, c_float, c_int32, c_int64, c_size_t, c_void_p
-from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
@@ -17,6 +15,7 @@ from ledgerserve.model_executor.backends.base import BackendUnavailableError
 from ledgerserve.protocol.errors import ConfigError
 
 ISAS = ("avx512", "avx2", "portable")  # Fastest first.
+ABI_VERSION = 1
 MAX_HEAD_DIM = 256
 STRIP = 16  # Tokens whose KV is stored together.
 PADDING = 32  # Kernels read and write rows up to the next multiple of this many elements.
@@ -137,7 +136,9 @@ def library() -> ctypes.CDLL:
         raise BackendUnavailableError(f"The cpu back end's library was not built. {_REINSTALL}")
     try:
         loaded = ctypes.CDLL(found.origin)
-    except OSError as error:
+        if loaded.ls_abi_version() != ABI_VERSION:
+            raise OSError("it was built from other sources")
+    except (OSError, AttributeError) as error:
         raise BackendUnavailableError(f"The cpu back end's library cannot be loaded: {error}. {_REINSTALL}") from error
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(loaded, name)
@@ -155,12 +156,6 @@ class Engine:
             raise ConfigError(f"The system would not start {threads} compute threads. Lower --cpu-threads.")
         # Not at exit, when another thread may still be in a step.
         weakref.finalize(self, self.library.ls_destroy, self.handle).atexit = False
-
-
-@functools.cache
-def build_id() -> str:
-    """Another version of the kernels, or another compiler, may round differently."""
-    return hashlib.sha256(Path(library()._name).read_bytes()).hexdigest()[:16]
 
 
 def supported_isas() -> list[str]:

@@ -58,7 +58,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
         self._flashinfer, self.warnings = choose_flashinfer(config, spec, self._stager, self.kv)
         self.attention_backend = "triton" if self._flashinfer is None else "flashinfer"
         self.detail = f"{device.name}, {self.attention_backend} attention, {len(sizes) or 'no'} graphs"
-        self.numerics = f"{device.name}, {self.attention_backend}, deterministic: {self.deterministic}"
+        self.processor = device.name
         self._passes: dict[Callable[[], Tensor], Pass] = {}
         self._survey: Survey | None = None  # While a pass is tried on scratch memory.
         # A ring of the tokens sampled last. Stand-in ~i means entry i.

@@ -37,6 +37,9 @@ bool guarded(const Body& body) {
 
 #define LS_EXPORT extern "C" __attribute__((visibility("default")))
 
+// Raised with every change to abi.h or to these functions: a clone may hold a library that is out of date.
+LS_EXPORT int ls_abi_version() { return 1; }
+
 LS_EXPORT bool ls_supports(const char* isa) { return find_kernels(isa) != nullptr; }
 
 // Null if the threads could not be started.

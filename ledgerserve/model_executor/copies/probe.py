@@ -1,0 +1,78 @@
+"""A digest of the KV that the loaded model computes for a fixed prompt. It tells builds that round alike from others.
+
+The prompt and what is hashed are part of the storage key, and never change.
+"""
+
+import hashlib
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ledgerserve.model_executor.backends.base import Backend
+from ledgerserve.model_executor.backends.ops import Batch
+from ledgerserve.model_executor.copies.layout import share_of
+from ledgerserve.model_executor.models.rope import rotary_frequencies
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.model_spec import ModelSpec
+
+PROBE_TOKENS = 160  # Past one block of attention.
+
+
+def probe(
+    config: Config, spec: ModelSpec, backend: Backend[Any, Any], run: Callable[[Batch], object]
+) -> dict[str, str]:
+    """By block and head, so that the digests of a group's ranks add up to the same however the layers are split."""
+    pages, digests = -(-PROBE_TOKENS // config.page_size), {}
+    with _scratch(backend, pages) as (kv, states):
+        for batch in _batches(spec, pages, min(config.chunk_tokens(spec.context_length), spec.context_length)):
+            run(batch)
+        backend.mark().wait()
+        share = share_of(spec, kv, [], states)
+        for blocks, pools in (share.page, kv), (share.state, states):
+            heads = [(block, block.first_head + index) for block in blocks for index in range(block.heads)]
+            records = torch.cat([pool.flatten(1) for pool in pools], dim=1).cpu() if pools else torch.empty(0, 0)
+            parts = torch.split(records, [block.head_bytes for block, _ in heads], dim=1)
+            for (block, head), part in zip(heads, parts, strict=True):
+                digests[f"{block.name}/{head}"] = hashlib.sha256(part.numpy().tobytes()).hexdigest()
+    # So few positions would hide a change in the slowest frequencies.
+    frequencies, scale = rotary_frequencies(spec.rope, int(spec.head_dim * spec.rope.partial_rotary_factor))
+    rotary = hashlib.sha256(frequencies.numpy().tobytes() + struct.pack("<f", scale)).hexdigest()
+    return digests | {f"rotary.{index}": rotary for index in spec.own_layers if not spec.layer_kinds[index].recurrent}
+
+
+def _batches(spec: ModelSpec, pages: int, chunk: int) -> Iterator[Batch]:
+    tokens = ((7919 * np.arange(PROBE_TOKENS) + 1) % spec.vocab_size).astype(np.int32)
+    table = np.arange(pages, dtype=np.int32)[None]
+    for start in range(0, PROBE_TOKENS, chunk):
+        part = tokens[start : start + chunk]
+        zero, starts, counts = np.array([[0], [start], [len(part)]], np.int32)
+        batch = Batch(part, zero, starts, counts, counts - 1, table)
+        yield batch._replace(states=zero, kept=counts) if spec.state else batch
+
+
+@contextmanager
+def _scratch(backend: Backend[Any, Any], pages: int) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+    """The first pages and the first state, zeroed. They get their content back, and a smaller pool its size."""
+    size = min((len(pool) for pool in backend.kv_pools()), default=pages)
+    if pages > backend.most_pages and size < pages:
+        raise ConfigError(f"Under this `ulimit -v`, stored KV needs --max-total-tokens {PROBE_TOKENS} or more.")
+    if size < pages:
+        backend.allocate_kv(pages)
+    kv, states = [pool[:pages] for pool in backend.kv_pools()], [pool[:1] for pool in backend.state_pools()]
+    saved = [(part, part.to("cpu", copy=True)) for part in kv + states]
+    try:
+        for part in kv:
+            part.zero_()
+        yield kv, states
+    finally:
+        for part, content in saved:
+            part.copy_(content)
+        backend.mark().wait()
+        if size < pages:
+            backend.allocate_kv(size)

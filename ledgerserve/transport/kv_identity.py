@@ -1,0 +1,70 @@
+"""What this rank's KV is, for the disk tier and for the other side of a pair. It follows the weights."""
+
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+
+from ledgerserve.protocol.config import Config
+from ledgerserve.protocol.messages import WorkerInfo
+from ledgerserve.protocol.model_spec import ModelSpec
+from ledgerserve.protocol.version import VERSION
+from ledgerserve.transport.migration import Install
+from ledgerserve.transport.records import KV_DTYPE, PAGE_SIZE, Identity, Share
+from ledgerserve.transport.storage_key import config_digest, json_digest, kv_settings, storage_root, weights_digest
+from ledgerserve.transport.storage_key_v1 import RootV1
+
+_LABELS = {
+    "kernel_backend": "kernel_backend (--kernel-backend)",
+    "model_impl": "the model's code (--model-impl)",
+    "dtype": "dtype (--dtype)",
+    "kv_cache_dtype": KV_DTYPE,
+    "page_size": PAGE_SIZE,
+    "quantization": "quantization (--quantization)",
+    "weights": "the weights' digest",
+    "config": "the digest of the model's configuration",
+    "draft_weights": "the draft model (--speculative-draft-model-path)",
+    "draft_config": "the digest of the draft model's configuration",
+}
+
+
+class KvIdentity:
+    def __init__(
+        self, config: Config, spec: ModelSpec, info: WorkerInfo, share: Share, folder: Path, draft_folder: Path | None
+    ) -> None:
+        self._config, self._share, self._deterministic = config, share, info.deterministic
+        self._settings = self._first = kv_settings(config, spec, info, folder, draft_folder)
+        self._v1 = RootV1(config, spec, info, folder, draft_folder)
+        self._numerics = {"tp_size": str(spec.shard.mlp.size), "attention_tp_size": str(spec.shard.mixer.size)}
+        self._forget_probe(private=False)
+
+    def weights_changed(self, folder: Path | None, *, cache_kept: bool) -> None:
+        """None is dummy weights. A kept cache mixes old KV with new, so it is never shared."""
+        self._settings = self._first | {"weights": weights_digest(self._config, folder)}
+        if folder is not None and self._settings["model_impl"] == "native":  # Transformers' code keeps the first.
+            self._settings["config"] = config_digest(folder, self._config.json_model_override_args)
+        self._forget_probe(private=cache_kept)
+
+    def take_probe(self, probe: Callable[[], dict[str, str]]) -> None:
+        self._numerics["probe"] = json_digest(probe()) if self._deterministic else "none"
+        self.needs_probe, self._shared = False, True
+
+    @property
+    def for_peer(self) -> Identity:
+        """The two sides of a hand-off must be one release, but what is stored outlives it."""
+        labelled = {label: self._settings.get(name, "none") for name, label in _LABELS.items()}
+        transport = {"the transport (--disaggregation-transfer-backend)": self._config.disaggregation_transfer_backend}
+        return {"ledgerserve's version": VERSION} | labelled | transport
+
+    @property
+    def numerics(self) -> str:
+        """Two sides with the same compute KV with the same bits."""
+        return json_digest(self._numerics)
+
+    def roots(self, installs: list[Install]) -> list[bytes]:
+        """The one to write under, then those of these installations of release 0.1.0."""
+        old = [self._v1.root(self._settings, self._share, install) for install in installs if self._shared]
+        return list(dict.fromkeys([storage_root(self._settings, self._numerics, self._share), *old]))
+
+    def _forget_probe(self, *, private: bool) -> None:
+        self._numerics["probe"] = secrets.token_hex()
+        self.needs_probe, self._shared = not private, False
