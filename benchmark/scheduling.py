@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from benchmark.harness import BenchmarkError, positive, run_script, verdict
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.messages import Submit, Work
 from ledgerserve.runtime.simulate import DEFAULT_COST
 from ledgerserve.scheduler.loop import StepLoop

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.backends.ops import Batch
@@ -22,7 +23,6 @@ from ledgerserve.model_executor.models.source import open_model
 from ledgerserve.model_executor.sampler import Sampler
 from ledgerserve.model_executor.slots import Slots
 from ledgerserve.model_executor.weights import Progress
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.messages import WorkerInfo
 from ledgerserve.protocol.model_spec import ModelSpec

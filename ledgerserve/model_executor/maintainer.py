@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from ledgerserve.config.settings import Config
+from ledgerserve.config.topology import Layout
 from ledgerserve.model_executor.backends.host_store import total
 from ledgerserve.model_executor.host_memory import return_freed_memory
 from ledgerserve.model_executor.loading import is_out_of_memory
@@ -14,9 +16,7 @@ from ledgerserve.model_executor.models.source import ModelSource, open_model
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol import maintenance
 from ledgerserve.protocol.checkpoint_files import weight_files
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.layout import Layout
 from ledgerserve.protocol.maintenance import Footprint, Job, Outcome, Part, Reshape
 from ledgerserve.protocol.model_spec import ModelSpec
 

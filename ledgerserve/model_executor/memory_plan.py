@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import MOST_TOKENS
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_spec import ModelSpec
-from ledgerserve.protocol.speculation_rules import most_proposals
 
 _STATES_OVER_KV = 0.9
 _DEDICATED_SHARE = 0.9  # Of the room on a device. The rest is for fragmentation, and for libraries that load late.
@@ -36,7 +35,7 @@ def logits_slice_rows(vocab_size: int, *, dedicated: bool = False) -> int:
 def step_tokens(config: Config, spec: ModelSpec) -> int:
     """The most that one batch can hold, the target's or a draft's."""
     tokens = config.chunk_tokens(spec.context_length) + config.max_running_requests
-    if proposals := most_proposals(config):
+    if proposals := config.most_proposals:
         # A recurrent state lags by what up to two steps accepted. Drafts may share pages, so no pool bounds them.
         tokens += proposals * (3 if spec.recurrence else 1) + config.max_running_requests
     elif config.max_total_tokens:

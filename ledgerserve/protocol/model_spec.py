@@ -6,7 +6,8 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
+from ledgerserve.config.topology import given_partition
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_families import FAMILIES, Family, Fields
 from ledgerserve.protocol.model_parts import KvShape, Layer, Mixture, Recurrence, Rope, Shard
@@ -153,6 +154,21 @@ def read_model_spec(folder: Path, config: Config) -> ModelSpec:
         logits_scale=1 / fields.logits_scaling,
         warnings=warnings,
     )
+
+
+def check_model(config: Config, spec: ModelSpec) -> None:
+    """Before any weights are fetched."""
+    if spec.implementation != "native" and config.tp_size * config.pp_size > 1:
+        flag = "--tp-size" if config.tp_size > 1 else "--pp-size"
+        raise ConfigError(
+            f"{flag} cannot go with --model-impl transformers, which {spec.architecture} runs on. Use --dp-size."
+        )
+    if config.pp_size > spec.layers:
+        raise ConfigError(f"--pp-size {config.pp_size} is more than the model's {spec.layers} layers. Lower it.")
+    if (partition := given_partition(config)) and sum(partition) != spec.layers:
+        raise ConfigError(
+            f"--pp-layer-partition adds up to {sum(partition)} layers, and the model has {spec.layers}. Mend it."
+        )
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
 
 if TYPE_CHECKING:

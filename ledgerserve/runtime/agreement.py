@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from ledgerserve.protocol.config import ALWAYS_ON, API, OPERATIONS
+from ledgerserve.config.settings import ALWAYS_ON, API, OPERATIONS, flag_of
 from ledgerserve.protocol.version import VERSION
 from ledgerserve.runtime.launch import Launch
 
@@ -29,7 +29,7 @@ def facts(launch: Launch) -> dict[str, str]:
     found: dict[str, object] = {"the version": VERSION}
     for name, value in msgspec.to_builtins(config).items():
         if name in shared or (name == "random_seed" and config.load_format == "dummy"):
-            found["--" + name.replace("_", "-")] = value
+            found[flag_of(name)] = value
     found |= {f"the model's {name}": value for name, value in msgspec.to_builtins(launch.spec).items()}
     found["the tokenizer's digest"] = _digest(Path(launch.tokenizer_folder), "tokenizer.json")
     if config.load_format != "dummy":

@@ -12,7 +12,7 @@ from typing import Any
 
 import aiohttp
 
-from ledgerserve.protocol.config import API, OPERATIONS, Config
+from ledgerserve.config.settings import API, OPERATIONS, Config, flag_of
 from ledgerserve.protocol.errors import ConfigError, LedgerserveError, UnavailableError
 from ledgerserve.runtime.flags import Parser, add_model, add_settings, config_from_flags
 
@@ -44,8 +44,9 @@ def main(argv: list[str], prog: str) -> int:
 def _server(given: dict[str, Any]) -> Iterator[str]:
     if not (given["model"] or given["config"] or "model_path" in given):
         for name in given.keys() & set(_SETTINGS) - {"api_key", "served_model_name"}:
-            flag = "--" + name.replace("_", "-")
-            raise ConfigError(f"{flag} cannot change a server that is already running. Name a MODEL, or drop it.")
+            raise ConfigError(
+                f"{flag_of(name)} cannot change a server that is already running. Name a MODEL, or drop it."
+            )
         url = given["url"] or DEFAULT_URL
         yield (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         return

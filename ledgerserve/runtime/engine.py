@@ -8,9 +8,9 @@ from typing import Any, Literal, Self, overload
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from ledgerserve.config.parse import make_config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.runtime.background import Background
-from ledgerserve.runtime.flags import make_config
 from ledgerserve.runtime.stack import running_stack
 from ledgerserve.server.body import convert
 from ledgerserve.server.native_generate import GenerateRequest, Json, Replies, SamplingParams, start

@@ -9,9 +9,9 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
+from ledgerserve.config.topology import LOOPBACK, Layout
 from ledgerserve.protocol.errors import ConfigError, LedgerserveError, UnavailableError
-from ledgerserve.protocol.layout import LOOPBACK, Layout
 from ledgerserve.protocol.messages import Command, Loading, Ready, Refused, Report
 from ledgerserve.runtime.agreement import facts
 from ledgerserve.runtime.launch import Launch

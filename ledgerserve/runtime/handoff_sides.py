@@ -5,9 +5,9 @@ import secrets
 import time
 from collections.abc import Callable
 
+from ledgerserve.config.settings import Config
+from ledgerserve.config.topology import Layout, Place
 from ledgerserve.model_executor.copies.copier import PoolCopier
-from ledgerserve.protocol.config import Config
-from ledgerserve.protocol.layout import Layout, Place
 from ledgerserve.runtime.waiting_room import WaitingRoom
 from ledgerserve.scheduler.loop import Mailbox
 from ledgerserve.transport.bootstrap import Rank, listen, register

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import logging
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
+from ledgerserve.config.topology import meeting_address
 from ledgerserve.protocol.errors import ConfigError, UnavailableError
-from ledgerserve.protocol.layout import meeting_address
 from ledgerserve.runtime.agreement import differences
 from ledgerserve.transport.node_link import MAX_GREETING_BYTES, Hello, NodeLink
 

@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from pathlib import Path
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_spec import read_json_object
 

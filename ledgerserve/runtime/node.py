@@ -7,9 +7,9 @@ from contextlib import ExitStack, asynccontextmanager, closing
 
 from msgspec.structs import replace
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
+from ledgerserve.config.topology import Layout
 from ledgerserve.protocol.errors import ConfigError, LedgerserveError, UnavailableError
-from ledgerserve.protocol.layout import Layout
 from ledgerserve.runtime.agreement import facts
 from ledgerserve.runtime.launch import complete_model, describe_model
 from ledgerserve.runtime.meeting import join_node_0

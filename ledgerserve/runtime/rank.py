@@ -5,17 +5,16 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
+from ledgerserve.config.settings import Config
+from ledgerserve.config.topology import Layout
 from ledgerserve.model_executor.group.leader import Leader
 from ledgerserve.model_executor.group.seat import Seat
 from ledgerserve.model_executor.group.start import Rank, start_rank
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.model_executor.worker import Worker
-from ledgerserve.protocol.config import Config
-from ledgerserve.protocol.layout import Layout
 from ledgerserve.protocol.messages import Loading, Ready
 from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.protocol.step import Executor
-from ledgerserve.protocol.tier_rules import uses_copies
 from ledgerserve.runtime.launch import Launch
 from ledgerserve.runtime.mailbox import ChannelMailbox
 from ledgerserve.scheduler.loop import StepLoop
@@ -32,7 +31,7 @@ def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
     rank = _load(launch, number, channel)
     folder, pools = Path(launch.model_folder), (rank.info.kv_pages, rank.info.state_slots)
     inbox, member, tiers = ChannelMailbox(channel, rank.worker.grammars.compile, publisher), rank.member, None
-    if uses_copies(config):
+    if config.uses_copies:
         from ledgerserve.runtime.tiers import RankTiers  # Its imports would slow every other start.
 
         report, shard = (member.end_copy, member.shard) if member else (inbox.post, None)

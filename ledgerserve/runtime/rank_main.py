@@ -11,8 +11,8 @@ import traceback
 
 import msgspec
 
+from ledgerserve.config.topology import Layout
 from ledgerserve.protocol.errors import ConfigError, UnavailableError
-from ledgerserve.protocol.layout import Layout
 from ledgerserve.protocol.messages import Loading, Refused
 from ledgerserve.transport.channel import Failed, RankEnd
 

@@ -12,7 +12,7 @@ from functools import partial
 
 import msgspec
 
-from ledgerserve.protocol.layout import Layout
+from ledgerserve.config.topology import Layout
 from ledgerserve.runtime.launch import Launch
 from ledgerserve.transport.channel import Failed, ParentEnd, Upward
 

@@ -7,9 +7,9 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from pathlib import Path
 from typing import Any
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
+from ledgerserve.config.topology import Layout
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.layout import Layout
 from ledgerserve.runtime.fleet import Fleet
 from ledgerserve.runtime.launch import complete_model, describe_model
 from ledgerserve.runtime.model_files import fetch_description, fetch_weights

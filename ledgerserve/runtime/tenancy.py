@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError, RequestError, UnavailableError
 from ledgerserve.protocol.maintenance import PARTS, Part
 from ledgerserve.runtime.launch import describe_model

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
 
-from ledgerserve.protocol.layout import Layout
+from ledgerserve.config.topology import Layout
 from ledgerserve.protocol.messages import Loading
 from ledgerserve.server.client import SchedulerClient
 from ledgerserve.server.frontend import Frontend

@@ -10,6 +10,8 @@ from typing import TypeVar
 
 import msgspec
 
+from ledgerserve.config.settings import Config
+from ledgerserve.config.topology import Gather, Place
 from ledgerserve.model_executor.copies.copier import PoolCopier
 from ledgerserve.model_executor.copies.disk_tier import DiskTier
 from ledgerserve.model_executor.copies.host_tier import Claim, HostTier, host_ratio
@@ -18,9 +20,7 @@ from ledgerserve.model_executor.copies.probe import probe
 from ledgerserve.model_executor.group.shard import ShardRunner
 from ledgerserve.model_executor.host_memory import available_bytes
 from ledgerserve.model_executor.worker import Worker
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.copies import CopyDone
-from ledgerserve.protocol.layout import Gather, Place
 from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.runtime.handoff_sides import DecodeSide, PrefillSide
 from ledgerserve.scheduler.loop import Mailbox

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.copies import Handoff
 from ledgerserve.protocol.messages import Abort, Command, Finished, Pause, Report, Submit
 from ledgerserve.scheduler.loop import Mailbox

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from ledgerserve.protocol.config import Config
-from ledgerserve.protocol.speculation_rules import MAX_DRAFT_DEPTH, most_proposals
+from ledgerserve.config.settings import MAX_DRAFT_DEPTH, Config
 from ledgerserve.protocol.step import StepPlan, StepResult, Verdict
 from ledgerserve.scheduler.cost_curve import NOISE, CostCurve
 from ledgerserve.scheduler.request import Run
@@ -107,7 +106,7 @@ class AdaptiveDepth:
 
     def __init__(self, config: Config, lag: Lag) -> None:
         """`lag` gives the tokens that a run's draft must compute before it can propose."""
-        self._lag, self._most = lag, most_proposals(config)
+        self._lag, self._most = lag, config.most_proposals
         self._target, self._draft = CostCurve(), CostCurve()
         self._records: dict[int, _Record] = {}  # By slot.
         self._everyone = _Tally()

@@ -3,9 +3,9 @@
 import itertools
 from collections import deque
 
+from ledgerserve.config.settings import Config
 from ledgerserve.mem_cache.events import EventLog
 from ledgerserve.mem_cache.ledger import Ledger
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.copies import CopyDone
 from ledgerserve.protocol.kv_events import AllBlocksCleared, KvEvent, Medium
 from ledgerserve.protocol.messages import (

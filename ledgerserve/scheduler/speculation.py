@@ -1,7 +1,7 @@
 """The scheduler's side of speculation: lookahead pages, and a standalone draft model's own cursor."""
 
+from ledgerserve.config.settings import Config
 from ledgerserve.mem_cache.ledger import Ledger
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.messages import Acceptance
 from ledgerserve.protocol.step import Draft, StepPlan, StepResult
 from ledgerserve.scheduler.depth import depth_policy

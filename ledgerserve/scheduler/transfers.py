@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
+from ledgerserve.config.settings import Config
 from ledgerserve.mem_cache.ledger import Lease, Ledger
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.copies import Copy, CopyDone, CopyKind
 from ledgerserve.protocol.step import StateCopy
 from ledgerserve.scheduler.request import Run

@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.scheduler.request import Request
 
 # Prefix matching looks this far into the queue, so that a step's cost does not grow with its length.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.conversation import Conversation, Message, Role, Tool, ToolCall
 from ledgerserve.server.parsing.form import Form

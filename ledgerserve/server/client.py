@@ -10,7 +10,7 @@ from typing import Protocol
 
 import msgspec
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import UnavailableError
 from ledgerserve.protocol.maintenance import Measure
 from ledgerserve.protocol.messages import (

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.server.client import SchedulerClient

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.server.client import SchedulerClient
 from ledgerserve.server.limits import BODY_BYTES_PER_TOKEN, MAX_BODY_BYTES, MAX_BODY_SILENCE_S, SMALL_BODY_BYTES

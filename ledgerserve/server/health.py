@@ -1,6 +1,6 @@
 """Health means progress: while work is pending, steps must finish."""
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.messages import Report
 
 

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from fastapi import APIRouter, Query, Response
 
+from ledgerserve.config.topology import Layout, balance_method
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.protocol.layout import Layout, balance_method
 from ledgerserve.protocol.messages import Report
 from ledgerserve.protocol.version import VERSION
 from ledgerserve.server.chat_template import ChatTemplate

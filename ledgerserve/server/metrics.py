@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.copies import CopyDone
 from ledgerserve.protocol.messages import Report, Started, WorkerInfo
 from ledgerserve.server.gauges import Reading, readings, real_pools

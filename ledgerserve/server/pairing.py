@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.hosts import AllowedHosts, plain_host
+from ledgerserve.config.settings import Config
+from ledgerserve.config.topology import Layout
 from ledgerserve.protocol.copies import Handoff
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.protocol.layout import Layout
-from ledgerserve.protocol.tier_rules import AllowedHosts, plain_host
 from ledgerserve.server.generation import Generation
 from ledgerserve.server.stream import Stream
 from ledgerserve.transport.bootstrap import decline, own_host

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from typing import Any, NamedTuple, TypeVar
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.protocol.maintenance import Job, Measure, Outcome, Part, Release, Restore, joined
 from ledgerserve.protocol.messages import Answer, Floor, Maintain, PauseMode, Resize

@@ -5,7 +5,7 @@ import codecs
 import math
 from collections.abc import AsyncGenerator, Callable, Sequence
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.messages import Event, Finished, PromptScores, Started, Token
 from ledgerserve.protocol.sampling import Logprobs
 from ledgerserve.server.client import SchedulerClient

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError, RequestError, UnavailableError
 from ledgerserve.protocol.maintenance import CheckWeights, LoadWeights, RevertWeights
 from ledgerserve.protocol.model_spec import ModelSpec, read_model_spec

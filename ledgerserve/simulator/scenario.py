@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
-from ledgerserve.protocol.config import Config, KvEventsConfig
+from ledgerserve.config.settings import Config, KvEventsConfig
 from ledgerserve.protocol.copies import Handoff
 from ledgerserve.protocol.maintenance import LoadWeights, Measure
 from ledgerserve.protocol.messages import Command, Flush, Maintain, Pause, PauseMode, Resize, Resume, Submit, Work

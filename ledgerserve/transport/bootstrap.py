@@ -12,11 +12,11 @@ import msgspec
 from aiohttp import web
 from yarl import URL
 
-from ledgerserve.protocol.config import Config, Ranks
+from ledgerserve.config.hosts import AllowedHosts
+from ledgerserve.config.settings import Config, Ranks
+from ledgerserve.config.topology import meeting_address
 from ledgerserve.protocol.copies import Handoff
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.layout import meeting_address
-from ledgerserve.protocol.tier_rules import AllowedHosts
 from ledgerserve.transport.link import Decline, Natural, dial
 from ledgerserve.transport.records import KV_DTYPE, PAGE_SIZE, BootstrapError, Identity, Share, deadline, difference
 

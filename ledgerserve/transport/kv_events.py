@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 import zmq
 
-from ledgerserve.protocol.config import Config, KvEventsConfig
+from ledgerserve.config.settings import Config, KvEventsConfig
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.kv_events import AllBlocksCleared, BlockRemoved, BlockStored, KvEvent, Medium
 from ledgerserve.transport.channel import Bell

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.hosts import AllowedHosts
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.copies import Copy, CopyDone
-from ledgerserve.protocol.tier_rules import AllowedHosts
 from ledgerserve.transport.bootstrap import look_up
 from ledgerserve.transport.link import Ask, Carrier, End, Link, Pages, State, dial
 from ledgerserve.transport.records import (

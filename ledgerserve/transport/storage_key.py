@@ -9,8 +9,8 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.checkpoint_files import weight_files
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.messages import WorkerInfo
 from ledgerserve.protocol.model_spec import ModelSpec, read_json_object

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.messages import WorkerInfo
 from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.transport.migration import Install

@@ -10,9 +10,9 @@ from support.local import DECODE, PREFILL, hand_over, new_handoff
 from support.server import wait_until
 from support.workers import random_tokens
 
+from ledgerserve.config.hosts import AllowedHosts
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.messages import Abort
-from ledgerserve.protocol.tier_rules import AllowedHosts
 from ledgerserve.server.health import Watchdog
 from ledgerserve.transport import nixl_carrier
 from ledgerserve.transport.bootstrap import decline, look_up

@@ -1,8 +1,8 @@
 import pytest
 from support.workers import random_tokens
 
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.copies.host_tier import GIB, Claim, host_bytes, host_ratio
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 
 AUTOMATIC = Config(enable_hierarchical_cache=True)

@@ -6,9 +6,9 @@ from support.checkpoints import ARCHITECTURES, HYBRIDS, tiny_checkpoint
 from support.speculation import tiny_head
 from support.workers import make_worker
 
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.copies.layout import share_of
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.model_parts import Shard, Split
 from ledgerserve.protocol.model_spec import read_model_spec
 from ledgerserve.transport.kv_identity import KvIdentity

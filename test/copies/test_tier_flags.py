@@ -1,8 +1,9 @@
 import pytest
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.hosts import AllowedHosts
+from ledgerserve.config.rules import check_config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.tier_rules import AllowedHosts
 
 HOST, DISK = {"enable_hierarchical_cache": True}, {"hicache_storage_backend": "file"}
 PREFILL, DECODE = {"disaggregation_mode": "prefill"}, {"disaggregation_mode": "decode"}
@@ -36,7 +37,7 @@ OFFLOAD, CACHE = "disaggregation_decode_enable_offload_kvcache", "disaggregation
 )
 def test_flags_that_cannot_work_are_refused_by_name(settings, first, second):
     with pytest.raises(ConfigError, match=f"{first}.*{second}"):
-        Config(**settings)
+        check_config(Config(**settings))
 
 
 def test_hosts_are_allowed_by_name_address_or_network():

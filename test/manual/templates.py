@@ -11,7 +11,7 @@ from pathlib import Path
 
 from llguidance import LLMatcher, LLTokenizer
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.chat_template import ChatTemplate
 from ledgerserve.server.conversation import Conversation, Message, Tool, ToolCall

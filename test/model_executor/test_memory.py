@@ -11,9 +11,9 @@ import pytest
 from support.checkpoints import real_checkpoint, tiny_checkpoint
 from support.workers import BACKENDS, load_worker
 
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.host_memory import cgroup_room
 from ledgerserve.model_executor.memory_plan import Needs, plan_pools
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 
 MIB = 2**20

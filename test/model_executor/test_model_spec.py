@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 from transformers import AutoConfig
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_families import FAMILIES
 from ledgerserve.protocol.model_spec import read_model_spec

@@ -9,7 +9,7 @@ from support.checkpoints import EOS, TOKENIZER_SIZE, tiny_checkpoint
 from support.workers import Inbox, Job, load_worker, random_tokens, run_job, run_jobs
 from tokenizers import Tokenizer
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.protocol.messages import Finished, Submit, Token, Work
 from ledgerserve.protocol.sampling import Sampling

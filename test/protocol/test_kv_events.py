@@ -3,7 +3,7 @@
 import msgspec
 from support.rig import Rig
 
-from ledgerserve.protocol.config import KvEventsConfig
+from ledgerserve.config.settings import KvEventsConfig
 from ledgerserve.protocol.kv_events import AllBlocksCleared, BlockRemoved, block_hashes, page_digests, root_digest
 
 TOKENS = list(range(1, 9))

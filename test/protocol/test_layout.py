@@ -3,10 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
+from ledgerserve.config.topology import Layout
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.layout import Layout, check_model
-from ledgerserve.protocol.model_spec import read_model_spec
+from ledgerserve.protocol.model_spec import check_model, read_model_spec
 
 NODES = {"nnodes": 2, "dist_init_addr": "[::1]:5000"}
 

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.runtime.commands import dispatch
 from ledgerserve.runtime.flags import Parser, add_model, add_settings, config_from_flags

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.messages import Submit, Work
-from ledgerserve.protocol.speculation_rules import most_proposals
 from ledgerserve.protocol.step import Verdict
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.pacing import StepCost
@@ -73,7 +72,7 @@ def serve(machine, chance, algorithm=None, steps=None, *, at_once=1, requests=6,
     script = [(0.0, Submit(i, Work(tokens=[i] * prompt, max_new_tokens=output))) for i in range(requests)]
     device, mailbox = Device(clock, machine, chance), ScriptedMailbox(script, clock, lambda report: None)
     for _ in turns(StepLoop(scheduler, device, mailbox, lambda: clock.now_s, machine.in_flight), scheduler, mailbox):
-        assert device.most_in_a_step <= most_proposals(config)
+        assert device.most_in_a_step <= config.most_proposals
     return clock.now_s, device
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmark.dispatch import Cluster
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.copies import Handoff
 from ledgerserve.protocol.messages import Finished, Token, Work
 from ledgerserve.protocol.traces import TraceRequest

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.server.chat_template import ChatTemplate
 from ledgerserve.server.conversation import Conversation, Message, Tool, ToolCall
 from ledgerserve.server.tokenizer import Tokenizer

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 from support.dialects import COMPLETIONS, GENERATE, ask, body_for, events_of, every_route, post
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError, RequestError
 from ledgerserve.server.body import convert
 from ledgerserve.server.native_generate import GenerateRequest

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.messages import Books, Report
 from ledgerserve.server.health import Watchdog
 

@@ -4,9 +4,9 @@ from unittest import mock
 
 import torch
 
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor import loading
 from ledgerserve.model_executor.doctor.clinic import Setup
-from ledgerserve.protocol.config import Config
 
 HAS_GPU = torch.cuda.is_available()
 # The interpreter's time goes by the number of programs, and wide heads make many.

@@ -3,10 +3,10 @@
 import numpy as np
 from msgspec.structs import replace
 
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.backends.ops import Batch
 from ledgerserve.model_executor.models.source import open_model
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.model_parts import Shard
 from ledgerserve.protocol.model_spec import read_model_spec
 

@@ -3,7 +3,7 @@
 import random
 from collections import defaultdict
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.messages import Finished, Started, Submit, Token, Work
 from ledgerserve.simulator.model import right_output
 from ledgerserve.simulator.testbed import COST, Pools, Testbed

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from support.checkpoints import VOCAB_SIZE
 from support.workers import make_worker
 
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.drafters.base import known_tokens
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.messages import Finished, PromptScores, Started, Submit, Token
 from ledgerserve.scheduler.adder import promise_prompt
 from ledgerserve.scheduler.loop import StepLoop

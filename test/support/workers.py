@@ -4,8 +4,8 @@ import random
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.worker import Worker
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.model_spec import read_model_spec
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.protocol.step import Join, PageRun, StepPlan

@@ -10,7 +10,7 @@ import zmq
 from support.ranks import Mirror, free_ports
 from support.server import wait_until
 
-from ledgerserve.protocol.config import Config, KvEventsConfig
+from ledgerserve.config.settings import Config, KvEventsConfig
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.kv_events import AllBlocksCleared, BlockRemoved, BlockStored
 from ledgerserve.transport.kv_events import Publisher, check_endpoints, discovery, encode_batch

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend, BackendUnavailableError
 from ledgerserve.model_executor.backends.cpu import CpuBackend
 from ledgerserve.model_executor.backends.cuda.opening import open_cuda
 from ledgerserve.model_executor.backends.reference import ReferenceBackend
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_spec import ModelSpec
 

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import FAILED, MOST_TOKENS, Draws, Scores
 from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
 from ledgerserve.model_executor.backends.host import HostBackend
 from ledgerserve.model_executor.backends.host_store import HostPool
 from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2, Rotary
 from ledgerserve.model_executor.weights import TORCH_DTYPES
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_spec import ModelSpec
 

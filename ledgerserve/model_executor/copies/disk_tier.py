@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.copies import Copy, CopyDone
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.transport.disk_store import DiskStore, Entry, has_entries, stored_bytes

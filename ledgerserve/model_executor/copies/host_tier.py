@@ -5,8 +5,8 @@ from fractions import Fraction
 
 import msgspec
 
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.copies.copier import DevicePool
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.copies import Copy, CopyDone
 from ledgerserve.protocol.errors import ConfigError
 

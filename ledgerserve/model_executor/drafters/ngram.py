@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.ops import Batch, Ints
 from ledgerserve.model_executor.drafters.base import Drafter, Proposals, known_tokens
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.step import Join, StepPlan
 
 _MATCH_LENGTHS = (2, 3, 5, 8, 16, 32)

@@ -3,6 +3,7 @@
 from collections import deque
 from typing import NoReturn
 
+from ledgerserve.config.topology import Layout, Place
 from ledgerserve.model_executor.group.messages import (
     CancelCopy,
     Collect,
@@ -18,7 +19,6 @@ from ledgerserve.model_executor.group.messages import (
 )
 from ledgerserve.model_executor.group.shard import ShardRunner
 from ledgerserve.protocol.copies import Copier, CopyDone
-from ledgerserve.protocol.layout import Layout, Place
 from ledgerserve.protocol.maintenance import Maintainer
 from ledgerserve.protocol.step import PendingStep
 from ledgerserve.transport.mesh import Mesh

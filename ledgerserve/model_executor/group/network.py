@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
+from ledgerserve.config.topology import LOOPBACK, Gather, Layout, Place
 from ledgerserve.protocol.errors import ConfigError, UnavailableError
-from ledgerserve.protocol.layout import LOOPBACK, Gather, Layout, Place
 
 T = TypeVar("T")
 Group = dist.ProcessGroup

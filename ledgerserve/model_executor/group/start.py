@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from msgspec.structs import replace
 
+from ledgerserve.config.settings import Config
+from ledgerserve.config.topology import LOOPBACK, Gather, Layout, Place, given_partition
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
@@ -24,8 +26,6 @@ from ledgerserve.model_executor.host_memory import available_bytes
 from ledgerserve.model_executor.memory_plan import step_bytes
 from ledgerserve.model_executor.models.source import ModelSource
 from ledgerserve.model_executor.worker import Worker
-from ledgerserve.protocol.config import Config
-from ledgerserve.protocol.layout import LOOPBACK, Gather, Layout, Place, given_partition
 from ledgerserve.protocol.messages import WorkerInfo
 from ledgerserve.protocol.model_parts import Shard, Split
 from ledgerserve.protocol.model_spec import ModelSpec

@@ -16,13 +16,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.ops import A, Attention, M, Ops, Rotary
 from ledgerserve.model_executor.models.loader import Cut, Loader, Packer, Survey
 from ledgerserve.model_executor.models.mixers import norm_weight
 from ledgerserve.model_executor.models.mlps import DenseMlp
 from ledgerserve.model_executor.models.rope import rotary_frequencies
 from ledgerserve.model_executor.weights import HEAD, TORCH_DTYPES, Layout, Progress, RandomWeights, Weights
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_parts import Size
 from ledgerserve.protocol.model_spec import ModelSpec, read_json_object, read_model_spec

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from msgspec.structs import replace
 
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.ops import A, M, Ops
 from ledgerserve.model_executor.models.collectives import Collectives
@@ -14,7 +15,6 @@ from ledgerserve.model_executor.models.decoder import Decoder, Taps
 from ledgerserve.model_executor.models.loader import Packer, Survey
 from ledgerserve.model_executor.models.model import Model
 from ledgerserve.model_executor.weights import TORCH_DTYPES, Checkpoint, Progress, RandomWeights, Weights
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_parts import Shard
 from ledgerserve.protocol.model_spec import ModelSpec

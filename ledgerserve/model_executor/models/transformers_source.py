@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging
 
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
 from ledgerserve.model_executor.backends.ops import A, Attention, Batch, M, Ops, Rotary
@@ -20,7 +21,6 @@ from ledgerserve.model_executor.models.decoder import Taps
 from ledgerserve.model_executor.models.model import Model
 from ledgerserve.model_executor.models.transformers_probe import UnfitError, Wanted, probe, run
 from ledgerserve.model_executor.weights import TORCH_DTYPES, Checkpoint, Progress
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_parts import Shard
 from ledgerserve.protocol.model_spec import ModelSpec, read_json_object

@@ -10,12 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter, jit
 
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.cuda.kernels import rows
 from ledgerserve.model_executor.backends.cuda.passes import graph_sizes
 from ledgerserve.model_executor.doctor import driver
 from ledgerserve.model_executor.doctor.checks.generation import check_determinism
 from ledgerserve.model_executor.doctor.clinic import DENSE, HYBRID
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.messages import Abort, Finished, Submit, Token, Work
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.protocol.step import StateCopy

@@ -9,7 +9,8 @@ from support.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from support.speculation import Engine, blurred_copy, totals
 from support.workers import Job, load_worker, random_tokens, run_jobs
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.rules import check_config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.messages import Work
 from ledgerserve.protocol.sampling import Sampling
@@ -104,5 +105,5 @@ def test_a_draft_that_cannot_work_is_refused(target, tmp_path):
 )
 def test_flags_that_cannot_go_together(settings, other_flag):
     with pytest.raises(ConfigError) as refusal:
-        Config(**settings)
+        check_config(Config(**settings))
     assert "--speculative-algorithm" in str(refusal.value) and other_flag in str(refusal.value)

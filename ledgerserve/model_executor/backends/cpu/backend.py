@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import BackendUnavailableError, Draws, Scores
 from ledgerserve.model_executor.backends.cpu import native
 from ledgerserve.model_executor.backends.cpu.buffers import Buffers, Results
@@ -17,7 +18,6 @@ from ledgerserve.model_executor.backends.cpu.replay import SLICE_TOKENS, Replay
 from ledgerserve.model_executor.backends.cpu.trace import Activations, Exchange, Normed, Trace, Value
 from ledgerserve.model_executor.backends.host import HostBackend
 from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_spec import ModelSpec
 

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.cuda.passes import Stager
 from ledgerserve.model_executor.backends.cuda.pools import KvPool
 from ledgerserve.model_executor.backends.cuda.tables import scratch_batch
 from ledgerserve.model_executor.backends.ops import Attention, Rotary
 from ledgerserve.model_executor.weights import TORCH_DTYPES
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_spec import ModelSpec
 

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import MOST_TOKENS, Backend, Draws, Mark, Scores, move_rows
 from ledgerserve.model_executor.backends.cuda.attention_choice import choose_flashinfer
 from ledgerserve.model_executor.backends.cuda.device import Device
@@ -21,7 +22,6 @@ from ledgerserve.model_executor.backends.cuda.tables import Step, scratch_batch
 from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2
 from ledgerserve.model_executor.memory_plan import step_tokens
 from ledgerserve.model_executor.weights import TORCH_DTYPES
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_spec import ModelSpec
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend, BackendUnavailableError
-from ledgerserve.protocol.config import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.model_spec import ModelSpec
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.speculation_rules import MAX_DRAFT_DEPTH, check_speculation_flags
-from ledgerserve.protocol.tier_rules import check_tier_flags
+MAX_DRAFT_DEPTH = 32
+DRAFT_FLAG = "--speculative-draft-model-path"
+_MOST_ADAPTIVE_PROPOSALS = 512  # In so large a step, a proposal costs as much as any other token, even on a GPU.
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Bytes = Annotated[int, Meta(ge=1, le=2**62)]
@@ -23,6 +23,10 @@ API, OPERATIONS, ALWAYS_ON = "API", "operations", "always on (accepted for SGLan
 def setting(group: str, default: Any, help: str, *, alias: str = "", unit: str | None = None) -> Any:
     """`alias` lists other spellings. `unit` is the placeholder; TOKENS and BYTES take suffixes, as in 32k or 4GiB."""
     return field(default=default, metadata={"group": group, "help": help, "aliases": alias.split(), "unit": unit})
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 class KvEventsConfig(msgspec.Struct, frozen=True):
@@ -214,23 +218,6 @@ class Config:
     enable_cache_report: bool = setting(ALWAYS_ON, True, "usage reports cached tokens")
     enable_priority_scheduling: bool = setting(ALWAYS_ON, True, "a request's `priority` counts")
 
-    def __post_init__(self) -> None:
-        if self.chunked_prefill_size == 0:
-            raise ConfigError("--chunked-prefill-size 0 would never compute a prompt. Give a positive size, or -1.")
-        if self.memory_budget is not None and self.mem_fraction_static is not None:
-            raise ConfigError("--memory-budget and --mem-fraction-static both set the budget. Give only one.")
-        if self.max_total_tokens is not None and self.max_total_tokens < self.page_size:
-            raise ConfigError(
-                f"--max-total-tokens {self.max_total_tokens} is less than one page of --page-size {self.page_size}. "
-                "Raise the first or lower the second."
-            )
-        if self.disable_radix_cache and self.schedule_policy == "lpm":
-            raise ConfigError("--schedule-policy lpm needs the cache that --disable-radix-cache turns off. Drop one.")
-        if "" in (self.api_key, self.admin_api_key):
-            raise ConfigError("--api-key and --admin-api-key cannot be empty. Give a key, or leave the flag out.")
-        check_speculation_flags(self)
-        check_tier_flags(self)
-
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model_path
@@ -248,6 +235,20 @@ class Config:
     def stores_to_storage(self) -> bool:
         wanted = self.disaggregation_mode != "decode" or self.disaggregation_decode_enable_offload_kvcache
         return self.hicache_storage_backend is not None and wanted
+
+    @property
+    def uses_copies(self) -> bool:
+        tiers = self.enable_hierarchical_cache or self.hicache_storage_backend is not None
+        return tiers or self.disaggregation_mode != "null"
+
+    @property
+    def most_proposals(self) -> int:
+        """In one step, over all its rows."""
+        if self.speculative_algorithm is None:
+            return 0
+        if self.speculative_num_steps:
+            return self.speculative_num_steps * self.max_running_requests
+        return min(MAX_DRAFT_DEPTH * self.max_running_requests, _MOST_ADAPTIVE_PROPOSALS)
 
     @property
     def keeps_snapshots(self) -> bool:

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from ledgerserve.protocol.config import Config
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_spec import ModelSpec
 
 T = TypeVar("T")
 
@@ -114,21 +113,6 @@ def given_partition(config: Config) -> list[int] | None:
             "Give each stage's number of layers, at least 1, with commas between them."
         )
     return list(map(int, parts))
-
-
-def check_model(config: Config, spec: ModelSpec) -> None:
-    """Before any weights are fetched."""
-    if spec.implementation != "native" and config.tp_size * config.pp_size > 1:
-        flag = "--tp-size" if config.tp_size > 1 else "--pp-size"
-        raise ConfigError(
-            f"{flag} cannot go with --model-impl transformers, which {spec.architecture} runs on. Use --dp-size."
-        )
-    if config.pp_size > spec.layers:
-        raise ConfigError(f"--pp-size {config.pp_size} is more than the model's {spec.layers} layers. Lower it.")
-    if (partition := given_partition(config)) and sum(partition) != spec.layers:
-        raise ConfigError(
-            f"--pp-layer-partition adds up to {sum(partition)} layers, and the model has {spec.layers}. Mend it."
-        )
 
 
 def meeting_address(config: Config) -> tuple[str, int]:

@@ -1,0 +1,1 @@
+"""The settings, the rules between them, and the topology that they describe."""

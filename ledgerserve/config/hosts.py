@@ -1,0 +1,45 @@
+"""--disaggregation-allowed-hosts: the prefill servers that decode may connect to."""
+
+import ipaddress
+import re
+
+from ledgerserve.protocol.errors import ConfigError
+
+_HOST_NAME = re.compile(r"[a-z0-9_][a-z0-9_.-]*", re.ASCII)
+
+
+def plain_host(host: str) -> str | None:
+    """An address or a name in one spelling. None for anything else, such as a host with a path or a user."""
+    try:
+        return None if "%" in host else str(ipaddress.ip_address(host.removeprefix("[").removesuffix("]")))
+    except ValueError:
+        return host.lower() if len(host) <= 253 and _HOST_NAME.fullmatch(host.lower()) else None
+
+
+class AllowedHosts:
+    """A name is allowed only if it is listed, so that whoever controls a name cannot point it at a listed network."""
+
+    def __init__(self, listed: str | None) -> None:
+        self._all = listed is None
+        self._names: set[str] = set()
+        self._networks: list[ipaddress.IPv4Network | ipaddress.IPv6Network] = []
+        for entry in [] if listed is None else map(str.strip, listed.split(",")):
+            name = plain_host(entry)
+            try:
+                self._networks.append(ipaddress.ip_network(name or entry, strict=False))
+            except ValueError:
+                if name is None:
+                    raise ConfigError(
+                        f"--disaggregation-allowed-hosts lists {entry!r}. Give names, addresses or networks, as in "
+                        "prefill-0,10.0.0.0/24."
+                    ) from None
+                self._names.add(name)
+
+    def __contains__(self, host: str) -> bool:
+        if (name := plain_host(host)) is None:
+            return False
+        try:
+            address = ipaddress.ip_address(name)
+        except ValueError:
+            return self._all or name in self._names
+        return self._all or any(address in network for network in self._networks)

@@ -1,0 +1,91 @@
+"""The flags that cannot go together, or alone."""
+
+from ledgerserve.config.hosts import AllowedHosts
+from ledgerserve.config.settings import DRAFT_FLAG, Config, flag_of
+from ledgerserve.protocol.errors import ConfigError
+
+_HOST, _DISK = "--enable-hierarchical-cache", "--hicache-storage-backend file"
+_PREFILL, _DECODE = "--disaggregation-mode prefill", "--disaggregation-mode decode"
+_DECODE_CACHE, _OFFLOAD = "--disaggregation-decode-enable-radix-cache", "--disaggregation-decode-enable-offload-kvcache"
+
+
+def check_config(config: Config) -> Config:
+    """Gives it back, or raises ConfigError. `Topology.of` checks the scale-out flags."""
+    if config.chunked_prefill_size == 0:
+        raise ConfigError("--chunked-prefill-size 0 would never compute a prompt. Give a positive size, or -1.")
+    if config.memory_budget is not None and config.mem_fraction_static is not None:
+        raise ConfigError("--memory-budget and --mem-fraction-static both set the budget. Give only one.")
+    if config.max_total_tokens is not None and config.max_total_tokens < config.page_size:
+        raise ConfigError(
+            f"--max-total-tokens {config.max_total_tokens} is less than one page of --page-size {config.page_size}. "
+            "Raise the first or lower the second."
+        )
+    if config.disable_radix_cache and config.schedule_policy == "lpm":
+        raise ConfigError("--schedule-policy lpm needs the cache that --disable-radix-cache turns off. Drop one.")
+    if "" in (config.api_key, config.admin_api_key):
+        raise ConfigError("--api-key and --admin-api-key cannot be empty. Give a key, or leave the flag out.")
+    _check_speculation(config)
+    _check_tiers(config)
+    return config
+
+
+def _check_speculation(config: Config) -> None:
+    algorithm, has_draft = config.speculative_algorithm, config.speculative_draft_model_path is not None
+    if algorithm in ("STANDALONE", "EAGLE3") and not config.speculative_draft_model_path:
+        raise ConfigError(f"--speculative-algorithm {algorithm} needs a {DRAFT_FLAG}. Give one, or use NGRAM.")
+    if algorithm in (None, "NGRAM") and has_draft:
+        raise ConfigError(f"{DRAFT_FLAG} needs --speculative-algorithm STANDALONE or EAGLE3. Give one, or drop it.")
+    if algorithm is None and config.speculative_num_steps is not None:
+        raise ConfigError("--speculative-num-steps does nothing without --speculative-algorithm. Add that, or drop it.")
+    if algorithm and config.pp_size > 1:
+        raise ConfigError(
+            f"--speculative-algorithm {algorithm} cannot go with --pp-size {config.pp_size}: proposals are made "
+            "before the first stage, from what the last has verified. Drop one, or use --tp-size."
+        )
+
+
+def _check_tiers(config: Config) -> None:
+    _check_lone_flags(config)
+    mode = config.disaggregation_mode
+    if config.hicache_ratio is not None and config.hicache_size:
+        raise ConfigError("--hicache-ratio and --hicache-size both size the host tier. Give only one.")
+    for flag, given in (
+        (_HOST, config.enable_hierarchical_cache),
+        (_DISK, config.hicache_storage_backend and not config.disaggregation_decode_enable_offload_kvcache),
+        (_DECODE_CACHE, config.disaggregation_decode_enable_radix_cache),
+    ):
+        if given and config.disable_radix_cache:
+            raise ConfigError(f"{flag} needs the cache that --disable-radix-cache turns off. Drop one.")
+        if given and not config.uses_radix_cache:
+            raise ConfigError(f"{flag} does nothing with {_DECODE} alone. Drop it, or add {_DECODE_CACHE}.")
+    if mode == "prefill" and config.load_balance_method not in ("auto", "follow_bootstrap_room"):
+        raise ConfigError(
+            f"--load-balance-method {config.load_balance_method} cannot go with {_PREFILL}: decode finds a request's "
+            "rank by its room. Drop it."
+        )
+    AllowedHosts(config.disaggregation_allowed_hosts)
+
+
+def _check_lone_flags(config: Config) -> None:
+    mode, defaults = config.disaggregation_mode, type(config)
+    has = {
+        _HOST: config.enable_hierarchical_cache,
+        _DISK: config.hicache_storage_backend is not None,
+        _DECODE: mode == "decode",
+        "--disaggregation-mode": mode != "null",
+    }
+    for field, needed in (
+        ("hicache_ratio", _HOST),
+        ("hicache_size", _HOST),
+        ("hicache_storage_dir", _DISK),
+        ("hicache_storage_size", _DISK),
+        ("disaggregation_bootstrap_port", "--disaggregation-mode"),
+        ("disaggregation_transfer_backend", "--disaggregation-mode"),
+        ("disaggregation_timeout", "--disaggregation-mode"),
+        ("disaggregation_allowed_hosts", _DECODE),
+        ("disaggregation_decode_enable_radix_cache", _DECODE),
+        ("disaggregation_decode_enable_offload_kvcache", _DECODE),
+        ("disaggregation_decode_enable_offload_kvcache", _DISK),
+    ):
+        if vars(config)[field] != vars(defaults)[field] and not has[needed]:
+            raise ConfigError(f"{flag_of(field)} does nothing without {needed}. Add that, or drop it.")
