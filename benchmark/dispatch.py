@@ -23,10 +23,10 @@ from benchmark.harness import (
 )
 from benchmark.workloads import WORKLOADS
 from ledgerserve.bench.datasets import Conversation
+from ledgerserve.bench.traces import TraceRequest, read_trace
 from ledgerserve.config.parse import make_config
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.messages import Finished, Report, Started, Submit, Token
-from ledgerserve.protocol.traces import TraceRequest, read_trace
 from ledgerserve.runtime.simulate import DEFAULT_COST
 from ledgerserve.scheduler.dispatch import Dispatcher
 from ledgerserve.scheduler.loop import StepLoop

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmark.harness import BenchmarkError, ledgerserve, load_tokenizer, positive, run_script, script_parser, verdict
-from ledgerserve.protocol.traces import read_text
+from ledgerserve.bench.traces import read_text
 
 WINDOW_TOKENS = 512
 

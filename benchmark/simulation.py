@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmark.harness import BenchmarkError, positive, run_script, table
+from ledgerserve.bench.traces import TraceRequest, read_trace
 from ledgerserve.config.settings import Config
-from ledgerserve.protocol.traces import TraceRequest, read_trace
 from ledgerserve.runtime.simulate import DEFAULT_COST
 from ledgerserve.scheduler.scheduler import Scheduler
 from ledgerserve.simulator.audit import Auditor

@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 from ledgerserve.bench.datasets import DATASET_NAMES, TRACES
 from ledgerserve.bench.dialects import BACKENDS
 from ledgerserve.bench.stats import GOODPUT_METRICS
+from ledgerserve.bench.traces import MAX_TOKENS
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.traces import MAX_TOKENS
 
 
 def _number(kind: Callable[[str], float], low: float, high: float, expected: str) -> Callable[[str], float]:

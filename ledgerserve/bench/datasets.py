@@ -10,8 +10,8 @@ import numpy as np
 
 from ledgerserve.bench.sharegpt import read_sharegpt
 from ledgerserve.bench.tokenizer import Tokenizer
+from ledgerserve.bench.traces import BLOCK_TOKENS, TraceRequest, read_trace
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.traces import BLOCK_TOKENS, TraceRequest, read_trace
 
 TRACES = ("mooncake", "azure")
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ledgerserve.bench.traces import excerpt, line_error, read_text
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.traces import excerpt, line_error, read_text
 
 _SHAREGPT_FORM = 'ShareGPT records look like {"conversations": [{"value": "a question"}, {"value": "its answer"}]}'
 

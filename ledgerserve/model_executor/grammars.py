@@ -11,9 +11,9 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.ops import Ints
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.protocol.model_spec import ModelSpec
 
 
 @dataclass(eq=False)

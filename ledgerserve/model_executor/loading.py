@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.choice import choose_backend
@@ -25,7 +26,6 @@ from ledgerserve.model_executor.slots import Slots
 from ledgerserve.model_executor.weights import Progress
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.messages import WorkerInfo
-from ledgerserve.protocol.model_spec import ModelSpec
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from ledgerserve.architectures.files import weight_files
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Layout
 from ledgerserve.model_executor.backends.host_store import total
@@ -15,10 +17,8 @@ from ledgerserve.model_executor.memory_plan import Pools
 from ledgerserve.model_executor.models.source import ModelSource, open_model
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol import maintenance
-from ledgerserve.protocol.checkpoint_files import weight_files
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.maintenance import Footprint, Job, Outcome, Part, Reshape
-from ledgerserve.protocol.model_spec import ModelSpec
 
 
 class WeightsListener(Protocol):

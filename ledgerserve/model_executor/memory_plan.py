@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import MOST_TOKENS
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_spec import ModelSpec
 
 _STATES_OVER_KV = 0.9
 _DEDICATED_SHARE = 0.9  # Of the room on a device. The rest is for fragmentation, and for libraries that load late.

@@ -10,9 +10,9 @@ from typing import Any, Literal, Protocol
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ledgerserve.protocol.checkpoint_files import AGAIN, weight_files
+from ledgerserve.architectures.files import AGAIN, weight_files
+from ledgerserve.architectures.spec import DType
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_spec import DType
 
 Layout = dict[str, tuple[int, ...]]
 Progress = Callable[[int, int], None]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.ops import Batch, Ints
 from ledgerserve.model_executor.drafters.base import Drafter, Proposals
@@ -16,7 +17,6 @@ from ledgerserve.model_executor.loading import Folders, is_out_of_memory, load
 from ledgerserve.model_executor.scoring import Scoring
 from ledgerserve.model_executor.verifier import Verifier
 from ledgerserve.model_executor.weights import Progress
-from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.protocol.step import Join, PendingStep, StepPlan, Verdict
 

@@ -1,1 +1,1 @@
-"""The plain structs that cross a boundary, the settings and the errors."""
+"""The messages that cross a boundary, the errors and the version."""

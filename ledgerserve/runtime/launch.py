@@ -6,9 +6,9 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from ledgerserve.architectures.spec import ModelSpec, check_model, read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import LOOPBACK
-from ledgerserve.protocol.model_spec import ModelSpec, check_model, read_model_spec
 from ledgerserve.runtime.model_files import fetch_description, fetch_draft, fetch_weights
 
 

@@ -3,9 +3,9 @@
 from contextlib import nullcontext
 from pathlib import Path
 
+from ledgerserve.architectures.spec import read_json_object
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_spec import read_json_object
 
 _DESCRIPTION = ["*.json", "*.txt", "*.jinja", "*.model"]
 _OTHER_FORMATS = ["onnx/*", "original/*", "openvino/*", "runs/*"]

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Layout
 from ledgerserve.model_executor.group.leader import Leader
@@ -13,7 +14,6 @@ from ledgerserve.model_executor.group.start import Rank, start_rank
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.messages import Loading, Ready
-from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.protocol.step import Executor
 from ledgerserve.runtime.launch import Launch
 from ledgerserve.runtime.mailbox import ChannelMailbox

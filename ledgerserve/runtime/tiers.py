@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import msgspec
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Gather, Place
 from ledgerserve.model_executor.copies.copier import PoolCopier
@@ -21,7 +22,6 @@ from ledgerserve.model_executor.group.shard import ShardRunner
 from ledgerserve.model_executor.host_memory import available_bytes
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.copies import CopyDone
-from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.runtime.handoff_sides import DecodeSide, PrefillSide
 from ledgerserve.scheduler.loop import Mailbox
 from ledgerserve.transport.kv_identity import KvIdentity

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import RequestError, UnavailableError
-from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.server.client import SchedulerClient
 from ledgerserve.server.door import longest_of
 from ledgerserve.server.generation import Generation

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import msgspec
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError, RequestError
 from ledgerserve.protocol.messages import Work
-from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.server import limits
 from ledgerserve.server.generation import Generation

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import msgspec
 
+from ledgerserve.architectures.spec import ModelSpec, read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError, RequestError, UnavailableError
 from ledgerserve.protocol.maintenance import CheckWeights, LoadWeights, RevertWeights
-from ledgerserve.protocol.model_spec import ModelSpec, read_model_spec
 from ledgerserve.server.client import SchedulerClient
 from ledgerserve.server.residence import Residence
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ledgerserve.bench.traces import BLOCK_TOKENS, TraceRequest
 from ledgerserve.protocol.messages import Command, Finished, Report, Started, Submit, Token, Work
-from ledgerserve.protocol.traces import BLOCK_TOKENS, TraceRequest
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.pacing import StepCost
 from ledgerserve.scheduler.scheduler import Scheduler

@@ -4,9 +4,9 @@ import secrets
 from collections.abc import Callable
 from pathlib import Path
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.messages import WorkerInfo
-from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.protocol.version import VERSION
 from ledgerserve.transport.migration import Install
 from ledgerserve.transport.records import KV_DTYPE, PAGE_SIZE, Identity, Share

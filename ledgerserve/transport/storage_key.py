@@ -9,11 +9,11 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ledgerserve.architectures.files import weight_files
+from ledgerserve.architectures.spec import ModelSpec, read_json_object
 from ledgerserve.config.settings import Config
-from ledgerserve.protocol.checkpoint_files import weight_files
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.messages import WorkerInfo
-from ledgerserve.protocol.model_spec import ModelSpec, read_json_object
 from ledgerserve.transport.records import Share
 
 KEY_VERSION = 2

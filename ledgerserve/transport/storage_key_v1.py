@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.messages import WorkerInfo
-from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.transport.migration import Install
 from ledgerserve.transport.records import Share
 from ledgerserve.transport.storage_key import Settings, file_digest

@@ -11,7 +11,7 @@ from benchmark.results import Row, read_results, write_results
 from benchmark.scheduling import SteadyState
 from benchmark.simulation import ADMISSIONS, forecast
 from benchmark.workloads import WORKLOADS, Workload
-from ledgerserve.protocol.traces import TraceRequest
+from ledgerserve.bench.traces import TraceRequest
 
 MACHINE = Machine(
     "Test", 2, bytes_per_s=1e3, fp32_ops_per_s=1e6, bf16_ops_per_s=1e6, int16_ops_per_s=2e6, int8_ops_per_s=4e6

@@ -6,11 +6,11 @@ from support.checkpoints import ARCHITECTURES, HYBRIDS, tiny_checkpoint
 from support.speculation import tiny_head
 from support.workers import make_worker
 
+from ledgerserve.architectures.parts import Shard, Split
+from ledgerserve.architectures.spec import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.copies.layout import share_of
-from ledgerserve.protocol.model_parts import Shard, Split
-from ledgerserve.protocol.model_spec import read_model_spec
 from ledgerserve.transport.kv_identity import KvIdentity
 from ledgerserve.transport.migration import Install
 

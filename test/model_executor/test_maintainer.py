@@ -9,6 +9,7 @@ from support.checkpoints import tiny_checkpoint
 from support.speculation import Engine, blurred_copy, tiny_head
 from support.workers import BACKENDS, Job, make_worker, random_tokens, run_job
 
+from ledgerserve.architectures.spec import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.protocol.maintenance import (
@@ -24,7 +25,6 @@ from ledgerserve.protocol.maintenance import (
     joined,
 )
 from ledgerserve.protocol.messages import Work
-from ledgerserve.protocol.model_spec import read_model_spec
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.protocol.step import Join, PageRun, StepPlan
 

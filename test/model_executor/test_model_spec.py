@@ -6,10 +6,10 @@ import pytest
 from msgspec.structs import replace
 from transformers import AutoConfig
 
+from ledgerserve.architectures.families import FAMILIES
+from ledgerserve.architectures.spec import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_families import FAMILIES
-from ledgerserve.protocol.model_spec import read_model_spec
 
 LEAST = {
     "model_type": "llama",

@@ -10,8 +10,8 @@ from support.passes import Pass
 from support.workers import BACKENDS, random_tokens
 from transformers import AutoModelForCausalLM
 
+from ledgerserve.architectures.parts import Shard, Split
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_parts import Shard, Split
 
 PROMPTS = [random_tokens(21, seed=1), random_tokens(21, seed=2)]
 MODELS = {

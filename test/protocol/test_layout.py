@@ -3,10 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
+from ledgerserve.architectures.spec import check_model, read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Layout
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_spec import check_model, read_model_spec
 
 NODES = {"nnodes": 2, "dist_init_addr": "[::1]:5000"}
 

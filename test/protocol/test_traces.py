@@ -1,7 +1,7 @@
 import pytest
 
+from ledgerserve.bench.traces import TraceRequest, read_trace
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.traces import TraceRequest, read_trace
 
 MOONCAKE = (
     '{"timestamp": 2500, "input_length": 1025, "output_length": 7, "hash_ids": [0, 1, 2]}\n'

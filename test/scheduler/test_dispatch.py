@@ -3,10 +3,10 @@
 import pytest
 
 from benchmark.dispatch import Cluster
+from ledgerserve.bench.traces import TraceRequest
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.copies import Handoff
 from ledgerserve.protocol.messages import Finished, Token, Work
-from ledgerserve.protocol.traces import TraceRequest
 from ledgerserve.scheduler.dispatch import Dispatcher
 
 

@@ -5,8 +5,8 @@ from support.checkpoints import VOCAB_SIZE
 from support.workers import BACKENDS, Job, load_worker, random_tokens, run_jobs
 from transformers import AutoModelForCausalLM
 
+from ledgerserve.architectures.spec import read_model_spec
 from ledgerserve.config.settings import Config
-from ledgerserve.protocol.model_spec import read_model_spec
 from ledgerserve.protocol.sampling import Sampling
 
 EVERY_TOKEN = Sampling(logprobs=True, token_ids_logprob=tuple(range(VOCAB_SIZE)))

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from ledgerserve.protocol.model_families import FAMILIES
+from ledgerserve.architectures.families import FAMILIES
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from support.server import wait_until
 from support.workers import make_worker
 
+from ledgerserve.architectures.spec import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Layout
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.protocol.copies import Handoff
 from ledgerserve.protocol.messages import Finished, Flush, Maintain, Pause, Resume, Started, Submit, Token, Work
-from ledgerserve.protocol.model_spec import read_model_spec
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.runtime.tiers import RankTiers
 from ledgerserve.scheduler.loop import StepLoop

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from support.checkpoints import tiny_checkpoint
 
+from ledgerserve.architectures.spec import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.cpu import CpuBackend
 from ledgerserve.model_executor.backends.cpu.native import supported_isas
 from ledgerserve.model_executor.backends.ops import Batch
 from ledgerserve.model_executor.backends.reference import ReferenceBackend
-from ledgerserve.protocol.model_spec import read_model_spec
 
 ISAS = supported_isas()
 # Each format of weights, its settings, and the error that it may make, as a share of the result's typical size.

@@ -3,12 +3,12 @@
 import numpy as np
 from msgspec.structs import replace
 
+from ledgerserve.architectures.parts import Shard
+from ledgerserve.architectures.spec import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.backends.ops import Batch
 from ledgerserve.model_executor.models.source import open_model
-from ledgerserve.protocol.model_parts import Shard
-from ledgerserve.protocol.model_spec import read_model_spec
 
 SLOTS, PAGES = 4, 8  # Sequence i has slot i, that many pages of its own and, unless told otherwise, state i.
 WHOLE = Shard()

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from support.workers import Job, load_worker, random_tokens, run_job
 
+from ledgerserve.architectures.spec import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.memory_plan import step_bytes
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_spec import read_model_spec
 from ledgerserve.protocol.sampling import Sampling
 
 

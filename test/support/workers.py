@@ -4,9 +4,9 @@ import random
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ledgerserve.architectures.spec import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.worker import Worker
-from ledgerserve.protocol.model_spec import read_model_spec
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.protocol.step import Join, PageRun, StepPlan
 

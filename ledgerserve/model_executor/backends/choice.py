@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend, BackendUnavailableError
 from ledgerserve.model_executor.backends.cpu import CpuBackend
 from ledgerserve.model_executor.backends.cuda.opening import open_cuda
 from ledgerserve.model_executor.backends.reference import ReferenceBackend
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_spec import ModelSpec
 
 
 def choose_backend(config: Config, spec: ModelSpec) -> tuple[Backend[Any, Any], list[str]]:

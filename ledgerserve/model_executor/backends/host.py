@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.base import Backend, move_rows
 from ledgerserve.model_executor.backends.host_store import Arena, HostPool, total
 from ledgerserve.model_executor.backends.ops import A, M
 from ledgerserve.model_executor.backends.reference_recurrence import States
-from ledgerserve.protocol.model_spec import ModelSpec
 
 
 class HostBackend(Backend[A, M]):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import FAILED, MOST_TOKENS, Draws, Scores
 from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
@@ -19,7 +20,6 @@ from ledgerserve.model_executor.backends.host_store import HostPool
 from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2, Rotary
 from ledgerserve.model_executor.weights import TORCH_DTYPES
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_spec import ModelSpec
 
 _KV_TYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _WIDENED_AT_ONCE = 2**20  # Elements of a 16-bit matrix: few enough to stay in cache, and never a second copy.

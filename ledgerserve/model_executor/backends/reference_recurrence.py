@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu, softplus
 
+from ledgerserve.architectures.parts import Recurrence
 from ledgerserve.model_executor.backends.host_store import HostPool
 from ledgerserve.model_executor.backends.ops import Batch, DeltaNet, Mamba2
-from ledgerserve.protocol.model_parts import Recurrence
 
 
 class States:

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.copies.ports import row_bytes
-from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.transport.records import Block, Share, width_of
 
 

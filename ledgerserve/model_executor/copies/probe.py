@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.ops import Batch
 from ledgerserve.model_executor.copies.layout import share_of
 from ledgerserve.model_executor.models.rope import rotary_frequencies
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_spec import ModelSpec
 
 PROBE_TOKENS = 160  # Past one block of attention.
 

@@ -6,13 +6,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ledgerserve.architectures.spec import ModelSpec, read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend, BackendUnavailableError
 from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.backends.cpu.native import library
 from ledgerserve.model_executor.backends.cuda.opening import check_base_gpu, cuda_obstacle
 from ledgerserve.model_executor.worker import Worker
-from ledgerserve.protocol.model_spec import ModelSpec, read_model_spec
 
 VOCAB_SIZE = 500
 # Heads are as wide as the 8B model's, so that FlashInfer builds its kernels once for both.

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import FAILED, Backend
 from ledgerserve.model_executor.backends.choice import choose_backend
@@ -17,7 +18,6 @@ from ledgerserve.model_executor.drafters.base import Drafter, Proposals, known_t
 from ledgerserve.model_executor.memory_plan import logits_slice_rows
 from ledgerserve.model_executor.sampler import Sampler
 from ledgerserve.model_executor.slots import Slots
-from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.protocol.step import StepPlan
 
 Pass = Callable[[Batch], Tensor]

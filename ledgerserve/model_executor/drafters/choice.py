@@ -4,13 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import DRAFT_FLAG, Config
 from ledgerserve.model_executor.drafters.base import Drafter
 from ledgerserve.model_executor.drafters.eagle3 import Eagle3Drafter
 from ledgerserve.model_executor.drafters.ngram import NgramDrafter
 from ledgerserve.model_executor.drafters.standalone import StandaloneDrafter
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_spec import ModelSpec
 
 
 def choose_drafter(

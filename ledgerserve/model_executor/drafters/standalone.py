@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ledgerserve.architectures.spec import ModelSpec, read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.ops import Batch, Ints
 from ledgerserve.model_executor.drafters.base import Proposals
@@ -20,7 +21,6 @@ from ledgerserve.model_executor.sampler import Sampler
 from ledgerserve.model_executor.slots import Slots
 from ledgerserve.model_executor.weights import Progress
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_spec import ModelSpec, read_model_spec
 from ledgerserve.protocol.step import StepPlan
 
 

@@ -8,12 +8,12 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.ops import Batch
 from ledgerserve.model_executor.group.network import Network
 from ledgerserve.model_executor.group.seat import Pass, Seat
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.errors import UnavailableError
-from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.protocol.step import PendingStep, StepPlan
 

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from msgspec.structs import replace
 
+from ledgerserve.architectures.parts import Shard, Split
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import LOOPBACK, Gather, Layout, Place, given_partition
 from ledgerserve.model_executor.backends.base import Backend
@@ -27,8 +29,6 @@ from ledgerserve.model_executor.memory_plan import step_bytes
 from ledgerserve.model_executor.models.source import ModelSource
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.messages import WorkerInfo
-from ledgerserve.protocol.model_parts import Shard, Split
-from ledgerserve.protocol.model_spec import ModelSpec
 from ledgerserve.transport.mesh import Address, Mesh
 
 Load = Callable[[Config, ModelSpec, Seat], Worker]

@@ -10,6 +10,7 @@ from typing import Generic
 
 from torch import Tensor
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.ops import A, M, Ops, Rotary
 from ledgerserve.model_executor.models.collectives import Collectives
 from ledgerserve.model_executor.models.loader import Cut, Loader
@@ -17,7 +18,6 @@ from ledgerserve.model_executor.models.mixers import AttentionMixer, DeltaNetMix
 from ledgerserve.model_executor.models.mlps import DenseMlp, ExpertMlp
 from ledgerserve.model_executor.models.rope import rotary_frequencies
 from ledgerserve.model_executor.weights import EMBEDDING, HEAD
-from ledgerserve.protocol.model_spec import ModelSpec
 
 # By layer: gets what goes into it, for every token, and must copy what it wants. It is a function for `Ops.exchange`.
 Taps = Mapping[int, Callable[[Tensor], None]]

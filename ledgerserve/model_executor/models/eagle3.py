@@ -16,6 +16,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ledgerserve.architectures.parts import Size
+from ledgerserve.architectures.spec import ModelSpec, read_json_object, read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.ops import A, Attention, M, Ops, Rotary
 from ledgerserve.model_executor.models.loader import Cut, Loader, Packer, Survey
@@ -24,8 +26,6 @@ from ledgerserve.model_executor.models.mlps import DenseMlp
 from ledgerserve.model_executor.models.rope import rotary_frequencies
 from ledgerserve.model_executor.weights import HEAD, TORCH_DTYPES, Layout, Progress, RandomWeights, Weights
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_parts import Size
-from ledgerserve.protocol.model_spec import ModelSpec, read_json_object, read_model_spec
 
 _EMBEDDING = "embed_tokens.weight"
 _AS_LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}

@@ -6,11 +6,11 @@ from typing import Generic
 import torch
 from torch import Tensor
 
+from ledgerserve.architectures.parts import Recurrence, Split
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.ops import A, Attention, DeltaNet, M, Mamba2, Ops, Rotary
 from ledgerserve.model_executor.models.collectives import Collectives
 from ledgerserve.model_executor.models.loader import Cut, Loader, span
-from ledgerserve.protocol.model_parts import Recurrence, Split
-from ledgerserve.protocol.model_spec import ModelSpec
 
 
 def norm_weight(spec: ModelSpec, load: Loader[M], module: str, size: int, scale: float = 1.0) -> Tensor:

@@ -2,10 +2,10 @@
 
 from typing import Generic
 
+from ledgerserve.architectures.parts import Mixture
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.ops import A, Experts, M, Ops
 from ledgerserve.model_executor.models.loader import Cut, Loader, span
-from ledgerserve.protocol.model_parts import Mixture
-from ledgerserve.protocol.model_spec import ModelSpec
 
 
 class DenseMlp(Generic[M]):

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from ledgerserve.protocol.model_parts import Rope
+from ledgerserve.architectures.parts import Rope
 
 
 def rotary_frequencies(rope: Rope, turning: int) -> tuple[torch.Tensor, float]:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from msgspec.structs import replace
 
+from ledgerserve.architectures.parts import Shard
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.ops import A, M, Ops
@@ -16,8 +18,6 @@ from ledgerserve.model_executor.models.loader import Packer, Survey
 from ledgerserve.model_executor.models.model import Model
 from ledgerserve.model_executor.weights import TORCH_DTYPES, Checkpoint, Progress, RandomWeights, Weights
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_parts import Shard
-from ledgerserve.protocol.model_spec import ModelSpec
 
 if TYPE_CHECKING:
     from ledgerserve.model_executor.models.transformers_source import TransformersSource

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_spec import ModelSpec
 
 # Given q, k and v as [tokens, heads, head_dim], the mask and the options, it gives [tokens, heads * head_dim].
 Attend = Callable[[Tensor, Tensor, Tensor, Any, dict[str, Any]], Tensor]

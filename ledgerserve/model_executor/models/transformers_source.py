@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging
 
+from ledgerserve.architectures.parts import Shard
+from ledgerserve.architectures.spec import ModelSpec, read_json_object
+from ledgerserve.architectures.transformers_config import transformers_config
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
@@ -22,9 +25,6 @@ from ledgerserve.model_executor.models.model import Model
 from ledgerserve.model_executor.models.transformers_probe import UnfitError, Wanted, probe, run
 from ledgerserve.model_executor.weights import TORCH_DTYPES, Checkpoint, Progress
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_parts import Shard
-from ledgerserve.protocol.model_spec import ModelSpec, read_json_object
-from ledgerserve.protocol.transformers_config import transformers_config
 
 
 class TransformersSource:

@@ -5,9 +5,9 @@ import pytest
 import torch
 from support.operations import ISAS, assert_near, assert_same_bits, batch_of, cpu, ints, randn, reference, run_sequences
 
+from ledgerserve.architectures.parts import Layer, Recurrence
 from ledgerserve.model_executor.backends.cpu.replay import SLICE_TOKENS
 from ledgerserve.model_executor.backends.ops import DeltaNet, Mamba2
-from ledgerserve.protocol.model_parts import Layer, Recurrence
 
 SIZES = {
     "round": {"key_heads": 2, "value_heads": 4, "key_dim": 32, "value_dim": 128, "conv_width": 4},

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import BackendUnavailableError, Draws, Scores
 from ledgerserve.model_executor.backends.cpu import native
@@ -19,7 +20,6 @@ from ledgerserve.model_executor.backends.cpu.trace import Activations, Exchange,
 from ledgerserve.model_executor.backends.host import HostBackend
 from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_spec import ModelSpec
 
 _SOURCE_FORMATS = {torch.float32: Format.FLOAT32, torch.float16: Format.FLOAT16, torch.bfloat16: Format.BFLOAT16}
 

@@ -2,11 +2,11 @@
 
 import torch
 
+from ledgerserve.architectures.parts import KvShape
 from ledgerserve.model_executor.backends.base import MOST_TOKENS, move_rows
 from ledgerserve.model_executor.backends.cpu.native import STRIP, Format
 from ledgerserve.model_executor.backends.host_store import Bytes, HostPool
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_parts import KvShape
 
 # Each type's format, and the bytes of an element.
 _TYPES = {"float32": (Format.FLOAT32, 4), "int16": (Format.INT16, 2), "fp8_e4m3": (Format.FLOAT8, 1)}

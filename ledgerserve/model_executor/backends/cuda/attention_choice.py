@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.cuda.passes import Stager
 from ledgerserve.model_executor.backends.cuda.pools import KvPool
@@ -14,7 +15,6 @@ from ledgerserve.model_executor.backends.cuda.tables import scratch_batch
 from ledgerserve.model_executor.backends.ops import Attention, Rotary
 from ledgerserve.model_executor.weights import TORCH_DTYPES
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_spec import ModelSpec
 
 if TYPE_CHECKING:
     from ledgerserve.model_executor.backends.cuda.flashinfer_attention import FlashInferAttention

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import MOST_TOKENS, Backend, Draws, Mark, Scores, move_rows
 from ledgerserve.model_executor.backends.cuda.attention_choice import choose_flashinfer
@@ -23,7 +24,6 @@ from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, 
 from ledgerserve.model_executor.memory_plan import step_tokens
 from ledgerserve.model_executor.weights import TORCH_DTYPES
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_spec import ModelSpec
 
 _RECENT_TOKENS = 2**20  # Far more than the steps in flight can sample.
 _HEADROOM_BYTES = 256 * 2**20  # For kernels that load late, and for batches that fragment memory in other ways.

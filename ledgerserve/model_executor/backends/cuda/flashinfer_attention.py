@@ -6,11 +6,11 @@ import flashinfer
 import torch
 from torch import Tensor
 
+from ledgerserve.architectures.parts import KvShape
 from ledgerserve.model_executor.backends.base import Mark
 from ledgerserve.model_executor.backends.cuda.device import Device
 from ledgerserve.model_executor.backends.cuda.tables import Step
 from ledgerserve.model_executor.backends.ops import Attention
-from ledgerserve.protocol.model_parts import KvShape
 
 # One module then serves prefill and decode at any group size. Left to choose, FlashInfer picks by batch, and may
 # start a build of some minutes in the middle of serving.

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend, BackendUnavailableError
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_spec import ModelSpec
 
 _OLDEST_CAPABILITY = (8, 0)
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from ledgerserve.architectures.parts import KvShape, Recurrence
 from ledgerserve.model_executor.backends.cuda.device import Device
-from ledgerserve.protocol.model_parts import KvShape, Recurrence
 
 
 class KvPool:

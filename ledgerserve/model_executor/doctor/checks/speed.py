@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.doctor.clinic import Clinic, Finding, Setup
 from ledgerserve.model_executor.doctor.driver import Job, generate
 from ledgerserve.model_executor.weights import TORCH_DTYPES
-from ledgerserve.protocol.model_spec import ModelSpec
 
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],

@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ledgerserve.architectures.parts import KvShape
 from ledgerserve.model_executor.backends.cuda.kernels.kv import load_kv
 from ledgerserve.model_executor.backends.cuda.tables import Step
 from ledgerserve.model_executor.backends.ops import Attention
-from ledgerserve.protocol.model_parts import KvShape
 
 _MOST_SPLITS = 16
 

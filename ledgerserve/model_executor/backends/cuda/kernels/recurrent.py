@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ledgerserve.architectures.parts import Recurrence
 from ledgerserve.model_executor.backends.cuda.kernels.rows import log1p, own_rows, sigmoid, tile
 from ledgerserve.model_executor.backends.cuda.tables import Tables
 from ledgerserve.model_executor.backends.ops import DeltaNet, Mamba2
-from ledgerserve.protocol.model_parts import Recurrence
 
 
 def recurrent(

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from ledgerserve.architectures.spec import read_json_object
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_spec import read_json_object
 
 AGAIN = "Download or copy the model again."
 

@@ -6,12 +6,12 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
+from ledgerserve.architectures.families import FAMILIES, Family, Fields
+from ledgerserve.architectures.parts import KvShape, Layer, Mixture, Recurrence, Rope, Shard
+from ledgerserve.architectures.transformers_config import refuse_settings, sizes, transformers_config
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import given_partition
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_families import FAMILIES, Family, Fields
-from ledgerserve.protocol.model_parts import KvShape, Layer, Mixture, Recurrence, Rope, Shard
-from ledgerserve.protocol.transformers_config import refuse_settings, sizes, transformers_config
 
 T = TypeVar("T")
 DType = Literal["bfloat16", "float16", "float32"]

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from ledgerserve.architectures.parts import Layer, Mixture, Positive, Recurrence, Size
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.model_parts import Layer, Mixture, Positive, Recurrence, Size
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 _RECURRENT, _FULL, _SLIDING = ("linear_attention", "mamba"), ("full_attention", "attention"), "sliding_attention"
