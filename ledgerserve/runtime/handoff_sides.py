@@ -7,15 +7,15 @@ from collections.abc import Callable
 
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Layout, Place
+from ledgerserve.kv_transfer.disaggregation.bootstrap import Rank, listen, register
+from ledgerserve.kv_transfer.disaggregation.link import Carrier, TcpCarrier
+from ledgerserve.kv_transfer.disaggregation.nixl_backend import NixlCarrier
+from ledgerserve.kv_transfer.disaggregation.receiver import Receiver, Team
+from ledgerserve.kv_transfer.disaggregation.sender import Sender
+from ledgerserve.kv_transfer.records import KV_DTYPE, Identity, Share
 from ledgerserve.model_executor.copies.copier import PoolCopier
 from ledgerserve.runtime.waiting_room import WaitingRoom
 from ledgerserve.scheduler.loop import Mailbox
-from ledgerserve.transport.bootstrap import Rank, listen, register
-from ledgerserve.transport.link import Carrier, TcpCarrier
-from ledgerserve.transport.nixl_carrier import NixlCarrier
-from ledgerserve.transport.receiver import Receiver, Team
-from ledgerserve.transport.records import KV_DTYPE, Identity, Share
-from ledgerserve.transport.sender import Sender
 
 
 class PrefillSide:

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.protocol.messages import Abort, Command, Finished, Pause, Report, Submit
 from ledgerserve.transport.channel import RankEnd
-from ledgerserve.transport.kv_events import Publisher
+from ledgerserve.transport.event_publisher import Publisher
 
 COMPILE_POLL_S = 0.002
 

@@ -21,7 +21,7 @@ from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.pacing import measure_step_cost
 from ledgerserve.scheduler.scheduler import Scheduler
 from ledgerserve.transport.channel import RankEnd
-from ledgerserve.transport.kv_events import Publisher
+from ledgerserve.transport.event_publisher import Publisher
 
 
 def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:

@@ -19,7 +19,7 @@ from ledgerserve.server.client import SchedulerClient
 from ledgerserve.server.frontend import Frontend
 from ledgerserve.server.sole_keeper import sleep_when_idle
 from ledgerserve.server.tokenizer import Tokenizer
-from ledgerserve.transport.kv_events import check_endpoints
+from ledgerserve.transport.event_publisher import check_endpoints
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,9 @@ async def running_stack(config: Config, *, bounded: bool = True, tenant: bool = 
     async with AsyncExitStack() as stack:
         fleet = stack.enter_context(Fleet(config))
         if config.disaggregation_mode == "prefill":
-            from ledgerserve.transport.bootstrap import bootstrap_server  # Its imports would slow every other start.
+            from ledgerserve.kv_transfer.disaggregation.bootstrap import (
+                bootstrap_server,  # Its imports would slow every other start.
+            )
 
             config = await stack.enter_async_context(bootstrap_server(config))
         launch = await describe_model(config)

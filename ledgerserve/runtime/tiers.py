@@ -13,8 +13,11 @@ import msgspec
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Gather, Place
+from ledgerserve.kv_transfer.disaggregation.receiver import Team
+from ledgerserve.kv_transfer.disk_tier import DiskTier
+from ledgerserve.kv_transfer.identity import KvIdentity
+from ledgerserve.kv_transfer.records import Share
 from ledgerserve.model_executor.copies.copier import PoolCopier
-from ledgerserve.model_executor.copies.disk_tier import DiskTier
 from ledgerserve.model_executor.copies.host_tier import Claim, HostTier, host_ratio
 from ledgerserve.model_executor.copies.layout import share_of
 from ledgerserve.model_executor.copies.probe import probe
@@ -24,9 +27,6 @@ from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.copies import CopyDone
 from ledgerserve.runtime.handoff_sides import DecodeSide, PrefillSide
 from ledgerserve.scheduler.loop import Mailbox
-from ledgerserve.transport.kv_identity import KvIdentity
-from ledgerserve.transport.receiver import Team
-from ledgerserve.transport.records import Share
 
 logger = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ledgerserve.config.settings import Config
+from ledgerserve.kv_transfer.disaggregation.link import Ask, Decline
+from ledgerserve.kv_transfer.disaggregation.sender import Dropped, News
+from ledgerserve.kv_transfer.records import prefix_keys
 from ledgerserve.protocol.copies import Handoff
 from ledgerserve.protocol.messages import Abort, Command, Finished, Pause, Report, Submit
 from ledgerserve.scheduler.loop import Mailbox
-from ledgerserve.transport.link import Ask, Decline
-from ledgerserve.transport.records import prefix_keys
-from ledgerserve.transport.sender import Dropped, News
 
 MAX_REMEMBERED = 2**16
 _IN_USE = "Another request is using this `bootstrap_room`. Give each its own."

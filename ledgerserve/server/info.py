@@ -16,7 +16,7 @@ from ledgerserve.server.chat_template import ChatTemplate
 from ledgerserve.server.frontend import Frontend
 from ledgerserve.server.gauges import accept_length, usage
 from ledgerserve.server.wire import json_response
-from ledgerserve.transport.kv_events import discovery
+from ledgerserve.transport.event_publisher import discovery
 
 Json = dict[str, Any]
 

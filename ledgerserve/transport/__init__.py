@@ -1,1 +1,1 @@
-"""Moves bytes between processes."""
+"""Carries messages between our processes and nodes, and KV events to their subscribers."""

@@ -12,6 +12,7 @@ from support.cuda import CUDA, HAS_GPU, NARROW, assert_passed
 from support.workers import load_worker
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ledgerserve.kv_transfer.records import Block, CopyError, resplit, width_of
 from ledgerserve.model_executor.backends.base import Mark
 from ledgerserve.model_executor.copies import copier as copier_module
 from ledgerserve.model_executor.copies.check import check_copies
@@ -21,7 +22,6 @@ from ledgerserve.model_executor.copies.ports import CudaPort
 from ledgerserve.model_executor.doctor.checks import copies
 from ledgerserve.model_executor.doctor.clinic import HYBRID, Clinic, Setup
 from ledgerserve.protocol.copies import Copy
-from ledgerserve.transport.records import Block, CopyError, resplit, width_of
 
 
 def test_the_doctor_checks_every_back_end(tmp_path):

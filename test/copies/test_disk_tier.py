@@ -11,10 +11,10 @@ import pytest
 from safetensors.torch import load_file, save_file
 from support.workers import random_tokens
 
+from ledgerserve.kv_transfer import disk_store
+from ledgerserve.kv_transfer.disk_store import INCOMING, USAGE, DiskStore, Entry
+from ledgerserve.kv_transfer.records import CopyError
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.transport import disk_store
-from ledgerserve.transport.disk_store import INCOMING, USAGE, DiskStore, Entry
-from ledgerserve.transport.records import CopyError
 
 PROMPT = random_tokens(100)
 

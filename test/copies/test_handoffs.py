@@ -11,13 +11,13 @@ from support.server import wait_until
 from support.workers import random_tokens
 
 from ledgerserve.config.hosts import AllowedHosts
+from ledgerserve.kv_transfer.disaggregation import nixl_backend as nixl_carrier
+from ledgerserve.kv_transfer.disaggregation.bootstrap import decline, look_up
+from ledgerserve.kv_transfer.disaggregation.link import Ask, End, dial
+from ledgerserve.kv_transfer.records import CopyError, Span
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.messages import Abort
 from ledgerserve.server.health import Watchdog
-from ledgerserve.transport import nixl_carrier
-from ledgerserve.transport.bootstrap import decline, look_up
-from ledgerserve.transport.link import Ask, End, dial
-from ledgerserve.transport.records import CopyError, Span
 
 PROMPT = random_tokens(150)
 ANYWHERE = AllowedHosts(None)

@@ -9,10 +9,10 @@ from support.workers import make_worker
 from ledgerserve.architectures.parts import Shard, Split
 from ledgerserve.architectures.spec import read_model_spec
 from ledgerserve.config.settings import Config
+from ledgerserve.kv_transfer.identity import KvIdentity
+from ledgerserve.kv_transfer.migration import Install
 from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.copies.layout import share_of
-from ledgerserve.transport.kv_identity import KvIdentity
-from ledgerserve.transport.migration import Install
 
 INSTALL = Install("0123456789abcdef", "2.13.0+cpu", "5.27.0")
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}

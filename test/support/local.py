@@ -14,6 +14,7 @@ from support.workers import make_worker
 from ledgerserve.architectures.spec import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Layout
+from ledgerserve.kv_transfer.disaggregation.bootstrap import bootstrap_server
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.protocol.copies import Handoff
 from ledgerserve.protocol.messages import Finished, Flush, Maintain, Pause, Resume, Started, Submit, Token, Work
@@ -21,7 +22,6 @@ from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.runtime.tiers import RankTiers
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.scheduler import Scheduler
-from ledgerserve.transport.bootstrap import bootstrap_server
 
 PREFILL = {"disaggregation_mode": "prefill", "disaggregation_bootstrap_port": 0}
 DECODE = {"disaggregation_mode": "decode"}

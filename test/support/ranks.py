@@ -30,7 +30,7 @@ import asyncio, sys
 if "ledgerserve.runtime.rank_main" in sys.orig_argv and sys.orig_argv[-1] == "{rank}":
     from ledgerserve.model_executor.copies.host_tier import HostTier
     from ledgerserve.model_executor.worker import Worker
-    from ledgerserve.transport.records import CopyError
+    from ledgerserve.kv_transfer.records import CopyError
 
     def starving(method, marked):
         def starved(self, step, *arguments):

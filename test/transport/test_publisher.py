@@ -13,7 +13,7 @@ from support.server import wait_until
 from ledgerserve.config.settings import Config, KvEventsConfig
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.kv_events import AllBlocksCleared, BlockRemoved, BlockStored
-from ledgerserve.transport.kv_events import Publisher, check_endpoints, discovery, encode_batch
+from ledgerserve.transport.event_publisher import Publisher, check_endpoints, discovery, encode_batch
 
 RANK = 1
 HASHES = [-3488128144981237669, 5674439469042975057]

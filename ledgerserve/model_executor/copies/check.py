@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ledgerserve.kv_transfer.records import CopyError
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.copies.copier import DevicePool, PoolCopier
 from ledgerserve.model_executor.copies.host_tier import HostTier
 from ledgerserve.protocol.copies import Copy, CopyDone, CopyKind
-from ledgerserve.transport.records import CopyError
 
 MOST_PAGES = 64
 TIMEOUT_S = 60.0

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from ledgerserve.kv_transfer.records import BootstrapError, CopyError, Records, slices
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.copies.ports import Numbers, Port, open_port, row_bytes
 from ledgerserve.protocol.copies import Copy, CopyDone, CopyKind
-from ledgerserve.transport.records import BootstrapError, CopyError, Records, slices
 
 logger = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from ledgerserve.architectures.spec import ModelSpec
+from ledgerserve.kv_transfer.records import Block, Share, width_of
 from ledgerserve.model_executor.copies.ports import row_bytes
-from ledgerserve.transport.records import Block, Share, width_of
 
 
 def share_of(spec: ModelSpec, kv: list[Tensor], lanes: list[tuple[Tensor, range]], states: list[Tensor]) -> Share:

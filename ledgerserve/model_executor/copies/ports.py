@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ledgerserve.transport.records import Records
+from ledgerserve.kv_transfer.records import Records
 
 Numbers = Sequence[int]
 

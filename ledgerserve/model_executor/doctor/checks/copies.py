@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from ledgerserve.kv_transfer.records import CopyError
 from ledgerserve.model_executor.copies.check import MOST_PAGES, check_copies
 from ledgerserve.model_executor.doctor.clinic import HYBRID, Clinic, Finding
-from ledgerserve.transport.records import CopyError
 
 
 def check(clinic: Clinic) -> Iterator[Finding]:

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from ledgerserve.config.settings import Config
+from ledgerserve.kv_transfer.disk_store import DiskStore, Entry, has_entries, stored_bytes
+from ledgerserve.kv_transfer.migration import Install, read_note, this_install
+from ledgerserve.kv_transfer.records import CopyError, Pool, Records, deadline, prefix_keys, slices
 from ledgerserve.protocol.copies import Copy, CopyDone
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.transport.disk_store import DiskStore, Entry, has_entries, stored_bytes
-from ledgerserve.transport.migration import Install, read_note, this_install
-from ledgerserve.transport.records import CopyError, Pool, Records, deadline, prefix_keys, slices
 
 logger = logging.getLogger(__name__)
 

@@ -15,10 +15,10 @@ from yarl import URL
 from ledgerserve.config.hosts import AllowedHosts
 from ledgerserve.config.settings import Config, Ranks
 from ledgerserve.config.topology import meeting_address
+from ledgerserve.kv_transfer.disaggregation.link import Decline, Natural, dial
+from ledgerserve.kv_transfer.records import KV_DTYPE, PAGE_SIZE, BootstrapError, Identity, Share, deadline, difference
 from ledgerserve.protocol.copies import Handoff
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.transport.link import Decline, Natural, dial
-from ledgerserve.transport.records import KV_DTYPE, PAGE_SIZE, BootstrapError, Identity, Share, deadline, difference
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from typing import Annotated, Protocol, TypeVar
 
 import msgspec
 
-from ledgerserve.transport.records import CopyError, Records, Span
+from ledgerserve.kv_transfer.records import CopyError, Records, Span
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]

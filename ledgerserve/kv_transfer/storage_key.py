@@ -12,9 +12,9 @@ from pathlib import Path
 from ledgerserve.architectures.files import weight_files
 from ledgerserve.architectures.spec import ModelSpec, read_json_object
 from ledgerserve.config.settings import Config
+from ledgerserve.kv_transfer.records import Share
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.messages import WorkerInfo
-from ledgerserve.transport.records import Share
 
 KEY_VERSION = 2
 HASHING_THREADS = 8

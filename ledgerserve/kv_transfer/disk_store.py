@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ledgerserve.kv_transfer.migration import NO_OLD_ENTRIES, NOTE
+from ledgerserve.kv_transfer.records import CopyError, Records
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.transport.migration import NO_OLD_ENTRIES, NOTE
-from ledgerserve.transport.records import CopyError, Records
 
 MAGIC, FORMAT = b"LSKV", 1
 HEADER = struct.Struct("<4sHHQ32s")  # Magic, format, flags, the payload's size, the key. Then comes the checksum.

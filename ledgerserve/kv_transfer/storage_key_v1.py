@@ -8,10 +8,10 @@ import msgspec
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
+from ledgerserve.kv_transfer.migration import Install
+from ledgerserve.kv_transfer.records import Share
+from ledgerserve.kv_transfer.storage_key import Settings, file_digest
 from ledgerserve.protocol.messages import WorkerInfo
-from ledgerserve.transport.migration import Install
-from ledgerserve.transport.records import Share
-from ledgerserve.transport.storage_key import Settings, file_digest
 
 _SPEC = (
     *("architecture", "implementation", "model_type", "vocab_size", "dtype", "layers", "hidden_size"),

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from ledgerserve.kv_transfer.disaggregation.link import Got, Link, Offer, Want
+from ledgerserve.kv_transfer.records import CopyError, Records, slices
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.transport.link import Got, Link, Offer, Want
-from ledgerserve.transport.records import CopyError, Records, slices
 
 SLOTS, SLOT_BYTES = 16, 4 << 20
 MAX_PEERS = 256

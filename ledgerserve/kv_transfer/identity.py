@@ -6,12 +6,12 @@ from pathlib import Path
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
+from ledgerserve.kv_transfer.migration import Install
+from ledgerserve.kv_transfer.records import KV_DTYPE, PAGE_SIZE, Identity, Share
+from ledgerserve.kv_transfer.storage_key import config_digest, json_digest, kv_settings, storage_root, weights_digest
+from ledgerserve.kv_transfer.storage_key_v1 import RootV1
 from ledgerserve.protocol.messages import WorkerInfo
 from ledgerserve.protocol.version import VERSION
-from ledgerserve.transport.migration import Install
-from ledgerserve.transport.records import KV_DTYPE, PAGE_SIZE, Identity, Share
-from ledgerserve.transport.storage_key import config_digest, json_digest, kv_settings, storage_root, weights_digest
-from ledgerserve.transport.storage_key_v1 import RootV1
 
 _LABELS = {
     "kernel_backend": "kernel_backend (--kernel-backend)",

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ledgerserve.kv_transfer.disaggregation.link import Ask, Carrier, Decline, End, Link, Pages, State
+from ledgerserve.kv_transfer.records import CopyError, Pool, Records, Span, deadline, slices
 from ledgerserve.protocol.copies import Copy, CopyDone
-from ledgerserve.transport.link import Ask, Carrier, Decline, End, Link, Pages, State
-from ledgerserve.transport.records import CopyError, Pool, Records, Span, deadline, slices
 
 GREETING_TIMEOUT_S = 30.0
 OUTDATED = "The prefill server has restarted or has new weights since decode looked it up. Send the request again."

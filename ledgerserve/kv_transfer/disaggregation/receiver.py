@@ -10,10 +10,9 @@ import numpy as np
 
 from ledgerserve.config.hosts import AllowedHosts
 from ledgerserve.config.settings import Config
-from ledgerserve.protocol.copies import Copy, CopyDone
-from ledgerserve.transport.bootstrap import look_up
-from ledgerserve.transport.link import Ask, Carrier, End, Link, Pages, State, dial
-from ledgerserve.transport.records import (
+from ledgerserve.kv_transfer.disaggregation.bootstrap import look_up
+from ledgerserve.kv_transfer.disaggregation.link import Ask, Carrier, End, Link, Pages, State, dial
+from ledgerserve.kv_transfer.records import (
     BootstrapError,
     CopyError,
     Identity,
@@ -26,6 +25,7 @@ from ledgerserve.transport.records import (
     prefix_keys,
     resplit,
 )
+from ledgerserve.protocol.copies import Copy, CopyDone
 
 
 class Team(NamedTuple):
