@@ -6,11 +6,11 @@ import math
 import time
 from contextlib import ExitStack, suppress
 
+from ledgerserve.controller.budget import Shape, joint_floor, least_shape
+from ledgerserve.controller.memory_policy import Tenant
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.protocol.maintenance import PARTS
 from ledgerserve.protocol.messages import Floor
-from ledgerserve.scheduler.tenancy import Tenant
-from ledgerserve.server.budget import Shape, joint_floor, least_shape
 from ledgerserve.server.frontend import Frontend
 from ledgerserve.server.memory_routes import TenantState
 

@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
 
 from ledgerserve.config.topology import Layout
+from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.protocol.messages import Loading
-from ledgerserve.server.client import SchedulerClient
 from ledgerserve.server.frontend import Frontend
 
 logger = logging.getLogger(__name__)

@@ -10,16 +10,16 @@ from typing import TypeVar
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
+from ledgerserve.controller.client import SchedulerClient
+from ledgerserve.controller.model_memory import Residence
+from ledgerserve.controller.pending import longest_of
+from ledgerserve.controller.weight_update import Fetch, Weights
 from ledgerserve.protocol.errors import RequestError, UnavailableError
-from ledgerserve.server.client import SchedulerClient
-from ledgerserve.server.door import longest_of
 from ledgerserve.server.generation import Generation
 from ledgerserve.server.limits import MAX_SEQUENCES
 from ledgerserve.server.prepare import Preparer, check_size, read_sampling_defaults
-from ledgerserve.server.residence import Residence
 from ledgerserve.server.stream import Stream
 from ledgerserve.server.tokenizer import Tokenizer
-from ledgerserve.server.weight_update import Fetch, Weights
 
 T = TypeVar("T")
 

@@ -7,9 +7,9 @@ from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from ledgerserve.server.client import SchedulerClient
-from ledgerserve.server.gauges import real_pools
-from ledgerserve.server.residence import LENT, Residence
+from ledgerserve.controller.client import SchedulerClient
+from ledgerserve.controller.gauges import real_pools
+from ledgerserve.controller.model_memory import LENT, Residence
 
 PAGE_POLICY = (
     "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; connect-src 'self'; img-src data:; "

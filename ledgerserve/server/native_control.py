@@ -8,8 +8,8 @@ import msgspec
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 
+from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.protocol.messages import PauseMode, Work
-from ledgerserve.server.client import SchedulerClient
 from ledgerserve.server.frontend import Frontend
 from ledgerserve.server.wire import json_response, read_body, takes
 

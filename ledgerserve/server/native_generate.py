@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from ledgerserve.controller.gauges import accept_length
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server import limits
 from ledgerserve.server.body import refuse_unsupported
@@ -19,7 +20,6 @@ from ledgerserve.server.fields import (
     split_prompts,
 )
 from ledgerserve.server.frontend import Frontend
-from ledgerserve.server.gauges import accept_length
 from ledgerserve.server.generation import Delta, Finish, Generation, Score
 from ledgerserve.server.grammar import output_grammar
 from ledgerserve.server.stream import Choice, Stream, cache_sources

@@ -6,12 +6,12 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from ledgerserve.controller.budget import Shape
+from ledgerserve.controller.model_memory import Reading
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.protocol.maintenance import PARTS, Part
-from ledgerserve.server.budget import Shape
 from ledgerserve.server.frontend import Frontend
 from ledgerserve.server.memory_routes import TenantState, tenant_row
-from ledgerserve.server.residence import Reading
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import AsyncGenerator, Callable, Sequence
 
 from ledgerserve.config.settings import Config
+from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.protocol.messages import Event, Finished, PromptScores, Started, Token
 from ledgerserve.protocol.sampling import Logprobs
-from ledgerserve.server.client import SchedulerClient
 from ledgerserve.server.generation import Delta, Finish, GenerationError, Score, Usage
 from ledgerserve.server.limits import MAX_LOGPROBS, MAX_UNREAD_VALUES
 from ledgerserve.server.prepare import Prepared

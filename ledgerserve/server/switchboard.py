@@ -12,13 +12,13 @@ from prometheus_client.registry import Collector
 from starlette.datastructures import QueryParams
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ledgerserve.controller.gauges import real_pools
+from ledgerserve.controller.model_memory import LENT
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.body import decode_body
 from ledgerserve.server.frontend import Frontend
-from ledgerserve.server.gauges import real_pools
 from ledgerserve.server.info import model_card
 from ledgerserve.server.limits import SMALL_BODY_BYTES
-from ledgerserve.server.residence import LENT
 from ledgerserve.server.wire import json_response
 
 # Without a name, these go to every model, and these to the keeper of all. Other reads go to the first model.

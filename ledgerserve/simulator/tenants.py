@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from ledgerserve.scheduler.tenancy import Decision, Move, Policy, Tenant
+from ledgerserve.controller.memory_policy import Decision, Move, Policy, Tenant
 from ledgerserve.simulator.violation import require
 
 _TICK_S, _LOAD_S, _LONGEST_S, _STRANDED_S = 0.1, 0.3, 1.0, 2.0

@@ -11,13 +11,13 @@ from support.server import wait_until
 from support.workers import random_tokens
 
 from ledgerserve.config.hosts import AllowedHosts
+from ledgerserve.controller.watchdog import Watchdog
 from ledgerserve.kv_transfer.disaggregation import nixl_backend as nixl_carrier
 from ledgerserve.kv_transfer.disaggregation.bootstrap import decline, look_up
 from ledgerserve.kv_transfer.disaggregation.link import Ask, End, dial
 from ledgerserve.kv_transfer.records import CopyError, Span
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.messages import Abort
-from ledgerserve.server.health import Watchdog
 
 PROMPT = random_tokens(150)
 ANYWHERE = AllowedHosts(None)

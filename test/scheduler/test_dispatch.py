@@ -5,9 +5,9 @@ import pytest
 from benchmark.dispatch import Cluster
 from ledgerserve.bench.traces import TraceRequest
 from ledgerserve.config.settings import Config
+from ledgerserve.controller.dispatch import Dispatcher
 from ledgerserve.protocol.copies import Handoff
 from ledgerserve.protocol.messages import Finished, Token, Work
-from ledgerserve.scheduler.dispatch import Dispatcher
 
 
 class Ranks:

@@ -1,7 +1,7 @@
 import random
 
+from ledgerserve.controller.budget import Prices, Shape
 from ledgerserve.protocol.maintenance import Footprint
-from ledgerserve.server.budget import Prices, Shape
 
 
 def test_pools_fill_a_budget_on_the_fullest_rank_and_keep_their_floor():

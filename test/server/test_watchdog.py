@@ -3,8 +3,8 @@
 import pytest
 
 from ledgerserve.config.settings import Config
+from ledgerserve.controller.watchdog import Watchdog
 from ledgerserve.protocol.messages import Books, Report
-from ledgerserve.server.health import Watchdog
 
 CONFIG = Config(watchdog_timeout=10, disaggregation_mode="prefill", disaggregation_timeout=30)
 

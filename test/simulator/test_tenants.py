@@ -3,7 +3,7 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from ledgerserve.scheduler.tenancy import Decision, Move, Policy, Tenant
+from ledgerserve.controller.memory_policy import Decision, Move, Policy, Tenant
 from ledgerserve.simulator.tenants import run_tenants
 from ledgerserve.simulator.violation import Violation
 

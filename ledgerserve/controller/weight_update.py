@@ -9,10 +9,10 @@ import msgspec
 
 from ledgerserve.architectures.spec import ModelSpec, read_model_spec
 from ledgerserve.config.settings import Config
+from ledgerserve.controller.client import SchedulerClient
+from ledgerserve.controller.model_memory import Residence
 from ledgerserve.protocol.errors import ConfigError, RequestError, UnavailableError
 from ledgerserve.protocol.maintenance import CheckWeights, LoadWeights, RevertWeights
-from ledgerserve.server.client import SchedulerClient
-from ledgerserve.server.residence import Residence
 
 Fetch = Callable[[Config], Path]  # Gives the folder of the config's model, with its weights.
 

@@ -11,6 +11,8 @@ from typing import Protocol
 import msgspec
 
 from ledgerserve.config.settings import Config
+from ledgerserve.controller.metrics import Metrics
+from ledgerserve.controller.watchdog import Watchdog
 from ledgerserve.protocol.errors import UnavailableError
 from ledgerserve.protocol.maintenance import Measure
 from ledgerserve.protocol.messages import (
@@ -32,8 +34,6 @@ from ledgerserve.protocol.messages import (
     Token,
     Work,
 )
-from ledgerserve.server.health import Watchdog
-from ledgerserve.server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ledgerserve.config.settings import Config
+from ledgerserve.controller.gauges import Reading, readings, real_pools
 from ledgerserve.protocol.copies import CopyDone
 from ledgerserve.protocol.messages import Report, Started, WorkerInfo
-from ledgerserve.server.gauges import Reading, readings, real_pools
 
 FIRST_TOKEN_BUCKETS = (0.1, 0.2, 0.4, 0.6, 0.8, 1, 2, 4, 6, 8, 10, 20, 40, 60, 80, 100, 200, 400)
 REQUEST_BUCKETS = (*FIRST_TOKEN_BUCKETS, 600, 1200, 1800, 2400)

@@ -9,12 +9,12 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from typing import Any, NamedTuple, TypeVar
 
 from ledgerserve.config.settings import Config
+from ledgerserve.controller.budget import Prices, Shape, joint_floor, least_shape
+from ledgerserve.controller.client import SchedulerClient
+from ledgerserve.controller.pending import Door
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.protocol.maintenance import Job, Measure, Outcome, Part, Release, Restore, joined
 from ledgerserve.protocol.messages import Answer, Floor, Maintain, PauseMode, Resize
-from ledgerserve.server.budget import Prices, Shape, joint_floor, least_shape
-from ledgerserve.server.client import SchedulerClient
-from ledgerserve.server.door import Door
 from ledgerserve.server.prepare import Prepared
 
 T = TypeVar("T")
