@@ -12,10 +12,10 @@ from ledgerserve.config.settings import Config
 from ledgerserve.controller.budget import Prices, Shape, joint_floor, least_shape
 from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.controller.pending import Door
+from ledgerserve.frontend.prepare import Prepared
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.protocol.maintenance import Job, Measure, Outcome, Part, Release, Restore, joined
 from ledgerserve.protocol.messages import Answer, Floor, Maintain, PauseMode, Resize
-from ledgerserve.server.prepare import Prepared
 
 T = TypeVar("T")
 

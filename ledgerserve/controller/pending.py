@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from ledgerserve.config.settings import Config
+from ledgerserve.frontend.prepare import Prepared
 from ledgerserve.protocol.errors import UnavailableError
-from ledgerserve.server.prepare import Prepared
 
 
 @dataclass(eq=False)

@@ -9,10 +9,10 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from ledgerserve.config.parse import make_config
+from ledgerserve.frontend.body import convert
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.runtime.background import Background
 from ledgerserve.runtime.stack import running_stack
-from ledgerserve.server.body import convert
 from ledgerserve.server.native_generate import GenerateRequest, Json, Replies, SamplingParams, start
 
 Prompts = str | list[str] | None

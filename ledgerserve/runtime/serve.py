@@ -22,13 +22,13 @@ from starlette.types import ASGIApp
 
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.client import SchedulerClient
+from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.runtime.node import joined_node
 from ledgerserve.runtime.stack import running_stack
 from ledgerserve.runtime.tenancy import running_tenancy
 from ledgerserve.runtime.terminal import configure_logging, joint_summary, log_status, summary
 from ledgerserve.server.app import create_app, create_joint_app
-from ledgerserve.server.frontend import Frontend
 
 logger = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from typing import Any
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.memory_policy import Move, Policy
 from ledgerserve.controller.model_memory import Reading
+from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.errors import ConfigError, RequestError, UnavailableError
 from ledgerserve.protocol.maintenance import PARTS, Part
 from ledgerserve.runtime.launch import describe_model
 from ledgerserve.runtime.stack import keep_running, running_stack
 from ledgerserve.runtime.tenant import Resident
-from ledgerserve.server.frontend import Frontend
 from ledgerserve.server.memory_routes import tenant_row
 from ledgerserve.server.switchboard import unknown_model
 

@@ -8,10 +8,10 @@ from contextlib import ExitStack, suppress
 
 from ledgerserve.controller.budget import Shape, joint_floor, least_shape
 from ledgerserve.controller.memory_policy import Tenant
+from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.protocol.maintenance import PARTS
 from ledgerserve.protocol.messages import Floor
-from ledgerserve.server.frontend import Frontend
 from ledgerserve.server.memory_routes import TenantState
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeE
 
 from ledgerserve.config.topology import Layout
 from ledgerserve.controller.client import SchedulerClient
+from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.messages import Loading
-from ledgerserve.server.frontend import Frontend
 
 logger = logging.getLogger(__name__)
 

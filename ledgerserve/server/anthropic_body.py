@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from ledgerserve.server import limits
-from ledgerserve.server.body import refuse_unsupported
-from ledgerserve.server.conversation import (
+from ledgerserve.frontend import limits
+from ledgerserve.frontend.body import refuse_unsupported
+from ledgerserve.frontend.chat.conversation import (
     PART_SEPARATOR,
     Conversation,
     Message,
@@ -19,9 +19,9 @@ from ledgerserve.server.conversation import (
     refuse_stored,
     unsupported_type,
 )
-from ledgerserve.server.fields import BootstrapFields
-from ledgerserve.server.generation import Generation
-from ledgerserve.server.grammar import OutputFormat, Schema
+from ledgerserve.frontend.fields import BootstrapFields
+from ledgerserve.frontend.generation import Generation
+from ledgerserve.frontend.grammar.builder import OutputFormat, Schema
 
 # Agents send this with every request. It asks that nothing be changed.
 KEEP_EVERYTHING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}

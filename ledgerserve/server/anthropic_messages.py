@@ -6,13 +6,13 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from ledgerserve.frontend.chat.blocks import Block, Blocks, Change
+from ledgerserve.frontend.chat.chat import Chat, ChatFinish, ChatStream
+from ledgerserve.frontend.frontend import Frontend
+from ledgerserve.frontend.generation import GenerationError, Usage
+from ledgerserve.frontend.parsing.reply import CallStart, Content, Reasoning
+from ledgerserve.frontend.parsing.scanner import load
 from ledgerserve.server.anthropic_body import CountTokensBody, MessagesBody
-from ledgerserve.server.blocks import Block, Blocks, Change
-from ledgerserve.server.chat import Chat, ChatFinish, ChatStream
-from ledgerserve.server.frontend import Frontend
-from ledgerserve.server.generation import GenerationError, Usage
-from ledgerserve.server.parsing.reply import CallStart, Content, Reasoning
-from ledgerserve.server.parsing.scanner import load
 from ledgerserve.server.wire import EventStream, anthropic_error, json_response, read_body, sse, takes
 
 Json = dict[str, Any]

@@ -10,11 +10,11 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
+from ledgerserve.frontend.chat.chat import Chat
+from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.errors import LedgerserveError, RequestError
 from ledgerserve.protocol.version import VERSION
 from ledgerserve.server.anthropic_messages import messages_router
-from ledgerserve.server.chat import Chat
-from ledgerserve.server.frontend import Frontend
 from ledgerserve.server.gate import AdminRoutes, Gate
 from ledgerserve.server.info import info_router
 from ledgerserve.server.memory_routes import Keeper, memory_admin_router, memory_router, update_router

@@ -9,8 +9,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.client import SchedulerClient
+from ledgerserve.frontend.limits import BODY_BYTES_PER_TOKEN, MAX_BODY_BYTES, MAX_BODY_SILENCE_S, SMALL_BODY_BYTES
 from ledgerserve.protocol.errors import RequestError, UnavailableError
-from ledgerserve.server.limits import BODY_BYTES_PER_TOKEN, MAX_BODY_BYTES, MAX_BODY_SILENCE_S, SMALL_BODY_BYTES
 from ledgerserve.server.monitoring import status_page
 from ledgerserve.server.wire import error_response, status_of
 

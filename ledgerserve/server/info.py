@@ -10,11 +10,11 @@ from fastapi import APIRouter, Query, Response
 
 from ledgerserve.config.topology import Layout, balance_method
 from ledgerserve.controller.gauges import accept_length, usage
+from ledgerserve.frontend.chat.template import ChatTemplate
+from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.protocol.messages import Report
 from ledgerserve.protocol.version import VERSION
-from ledgerserve.server.chat_template import ChatTemplate
-from ledgerserve.server.frontend import Frontend
 from ledgerserve.server.wire import json_response
 from ledgerserve.transport.event_publisher import discovery
 

@@ -7,10 +7,10 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta
 
 from ledgerserve.controller.model_memory import Reading
+from ledgerserve.frontend.frontend import Frontend
+from ledgerserve.frontend.limits import Label
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.protocol.maintenance import PARTS, Part
-from ledgerserve.server.frontend import Frontend
-from ledgerserve.server.limits import Label
 from ledgerserve.server.wire import json_response, read_body, takes
 
 TenantState = Literal["warm", "unconfirmed", "waking", "draining", "asleep", "released", "stranded"]

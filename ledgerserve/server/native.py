@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 from fastapi import APIRouter, Request, Response
 
+from ledgerserve.frontend import limits
+from ledgerserve.frontend.chat.chat import Chat
+from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server import limits
-from ledgerserve.server.chat import Chat
-from ledgerserve.server.frontend import Frontend
 from ledgerserve.server.native_generate import GenerateRequest, Replies, start
 from ledgerserve.server.openai_chat_body import ChatMessage, ChatRequest, ChatTool
 from ledgerserve.server.wire import DONE, EventStream, json_response, read_body, sse, takes

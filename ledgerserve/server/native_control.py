@@ -9,8 +9,8 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from ledgerserve.controller.client import SchedulerClient
+from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.messages import PauseMode, Work
-from ledgerserve.server.frontend import Frontend
 from ledgerserve.server.wire import json_response, read_body, takes
 
 PROBE_TIMEOUT_S = 20

@@ -8,10 +8,9 @@ from typing import Annotated, Any
 import msgspec
 
 from ledgerserve.controller.gauges import accept_length
-from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server import limits
-from ledgerserve.server.body import refuse_unsupported
-from ledgerserve.server.fields import (
+from ledgerserve.frontend import limits
+from ledgerserve.frontend.body import refuse_unsupported
+from ledgerserve.frontend.fields import (
     BootstrapFields,
     SamplingFields,
     cache_namespace,
@@ -19,10 +18,11 @@ from ledgerserve.server.fields import (
     schema_format,
     split_prompts,
 )
-from ledgerserve.server.frontend import Frontend
-from ledgerserve.server.generation import Delta, Finish, Generation, Score
-from ledgerserve.server.grammar import output_grammar
-from ledgerserve.server.stream import Choice, Stream, cache_sources
+from ledgerserve.frontend.frontend import Frontend
+from ledgerserve.frontend.generation import Delta, Finish, Generation, Score
+from ledgerserve.frontend.grammar.builder import output_grammar
+from ledgerserve.frontend.stream import Choice, Stream, cache_sources
+from ledgerserve.protocol.errors import RequestError
 
 Json = dict[str, Any]
 StartLength = Annotated[int, msgspec.Meta(ge=-1, le=2**31 - 1)]

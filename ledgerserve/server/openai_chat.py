@@ -2,13 +2,13 @@
 
 from fastapi import APIRouter, Request, Response
 
-from ledgerserve.server.chat import Chat, ChatDelta, ChatStream
-from ledgerserve.server.frontend import Frontend
-from ledgerserve.server.generation import Delta, Score
+from ledgerserve.frontend.chat.chat import Chat, ChatDelta, ChatStream
+from ledgerserve.frontend.frontend import Frontend
+from ledgerserve.frontend.generation import Delta, Score
+from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Piece, Reasoning
+from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.server.openai_chat_body import ChatRequest
 from ledgerserve.server.openai_common import Json, Reply
-from ledgerserve.server.parsing.reply import Arguments, CallStart, Content, Piece, Reasoning
-from ledgerserve.server.tokenizer import Tokenizer
 from ledgerserve.server.wire import read_body, takes
 
 

@@ -5,10 +5,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server import limits
-from ledgerserve.server.body import refuse_unsupported
-from ledgerserve.server.conversation import (
+from ledgerserve.frontend import limits
+from ledgerserve.frontend.body import refuse_unsupported
+from ledgerserve.frontend.chat.conversation import (
     Conversation,
     Message,
     NamedTool,
@@ -21,7 +20,8 @@ from ledgerserve.server.conversation import (
     only_allowed,
     text_of,
 )
-from ledgerserve.server.generation import Generation
+from ledgerserve.frontend.generation import Generation
+from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.openai_common import OpenAIFields
 
 

@@ -9,14 +9,14 @@ from typing import Any, Literal
 import msgspec
 from starlette.responses import Response
 
+from ledgerserve.frontend import limits
+from ledgerserve.frontend.body import refuse_unsupported
+from ledgerserve.frontend.fields import SamplingFields, cache_namespace, pinned_rank
+from ledgerserve.frontend.frontend import Frontend
+from ledgerserve.frontend.generation import Bootstrap, Delta, Generation, Usage
+from ledgerserve.frontend.grammar.builder import OutputFormat
+from ledgerserve.frontend.stream import Stream
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server import limits
-from ledgerserve.server.body import refuse_unsupported
-from ledgerserve.server.fields import SamplingFields, cache_namespace, pinned_rank
-from ledgerserve.server.frontend import Frontend
-from ledgerserve.server.generation import Bootstrap, Delta, Generation, Usage
-from ledgerserve.server.grammar import OutputFormat
-from ledgerserve.server.stream import Stream
 from ledgerserve.server.wire import DONE, EventStream, json_response, sse
 
 Json = dict[str, Any]

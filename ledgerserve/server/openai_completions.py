@@ -5,17 +5,17 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from ledgerserve.frontend import limits
+from ledgerserve.frontend.body import refuse_unsupported
+from ledgerserve.frontend.fields import schema_format, split_prompts
+from ledgerserve.frontend.frontend import Frontend
+from ledgerserve.frontend.generation import Delta, Generation, Score
+from ledgerserve.frontend.grammar.builder import output_grammar
+from ledgerserve.frontend.prepare import Prepared
+from ledgerserve.frontend.stream import Utf8Decoder
+from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server import limits
-from ledgerserve.server.body import refuse_unsupported
-from ledgerserve.server.fields import schema_format, split_prompts
-from ledgerserve.server.frontend import Frontend
-from ledgerserve.server.generation import Delta, Generation, Score
-from ledgerserve.server.grammar import output_grammar
 from ledgerserve.server.openai_common import Json, OpenAIFields, Reply
-from ledgerserve.server.prepare import Prepared
-from ledgerserve.server.stream import Utf8Decoder
-from ledgerserve.server.tokenizer import Tokenizer
 from ledgerserve.server.wire import read_body, takes
 
 DEFAULT_MAX_TOKENS = 16

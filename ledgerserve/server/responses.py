@@ -8,11 +8,11 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from ledgerserve.server.blocks import Block, Blocks
-from ledgerserve.server.chat import Chat, ChatDelta, ChatStream
-from ledgerserve.server.frontend import Frontend
-from ledgerserve.server.generation import GenerationError
-from ledgerserve.server.parsing.reply import CallStart, Content, Reasoning
+from ledgerserve.frontend.chat.blocks import Block, Blocks
+from ledgerserve.frontend.chat.chat import Chat, ChatDelta, ChatStream
+from ledgerserve.frontend.frontend import Frontend
+from ledgerserve.frontend.generation import GenerationError
+from ledgerserve.frontend.parsing.reply import CallStart, Content, Reasoning
 from ledgerserve.server.responses_body import ResponsesBody
 from ledgerserve.server.wire import EventStream, json_response, read_body, sse, takes
 

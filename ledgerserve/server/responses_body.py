@@ -4,10 +4,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server import limits
-from ledgerserve.server.body import refuse_unsupported
-from ledgerserve.server.conversation import (
+from ledgerserve.frontend import limits
+from ledgerserve.frontend.body import refuse_unsupported
+from ledgerserve.frontend.chat.conversation import (
     Conversation,
     Message,
     NamedTool,
@@ -23,9 +22,10 @@ from ledgerserve.server.conversation import (
     text_of,
     unsupported_type,
 )
-from ledgerserve.server.fields import BootstrapFields
-from ledgerserve.server.generation import Generation
-from ledgerserve.server.grammar import OutputFormat, Schema
+from ledgerserve.frontend.fields import BootstrapFields
+from ledgerserve.frontend.generation import Generation
+from ledgerserve.frontend.grammar.builder import OutputFormat, Schema
+from ledgerserve.protocol.errors import RequestError
 
 TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 

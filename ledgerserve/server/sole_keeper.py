@@ -8,9 +8,9 @@ from typing import Any
 
 from ledgerserve.controller.budget import Shape
 from ledgerserve.controller.model_memory import Reading
+from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.protocol.maintenance import PARTS, Part
-from ledgerserve.server.frontend import Frontend
 from ledgerserve.server.memory_routes import TenantState, tenant_row
 
 logger = logging.getLogger(__name__)

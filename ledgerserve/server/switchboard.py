@@ -14,11 +14,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ledgerserve.controller.gauges import real_pools
 from ledgerserve.controller.model_memory import LENT
+from ledgerserve.frontend.body import decode_body
+from ledgerserve.frontend.frontend import Frontend
+from ledgerserve.frontend.limits import SMALL_BODY_BYTES
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.body import decode_body
-from ledgerserve.server.frontend import Frontend
 from ledgerserve.server.info import model_card
-from ledgerserve.server.limits import SMALL_BODY_BYTES
 from ledgerserve.server.wire import json_response
 
 # Without a name, these go to every model, and these to the keeper of all. Other reads go to the first model.

@@ -10,10 +10,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ledgerserve.frontend.body import decode_body
+from ledgerserve.frontend.generation import GenerationError
+from ledgerserve.frontend.limits import SMALL_BODY_BYTES
 from ledgerserve.protocol.errors import LedgerserveError, RequestError, UnavailableError
-from ledgerserve.server.body import decode_body
-from ledgerserve.server.generation import GenerationError
-from ledgerserve.server.limits import SMALL_BODY_BYTES
 
 T = TypeVar("T")
 

@@ -12,13 +12,13 @@ from pathlib import Path
 from llguidance import LLMatcher, LLTokenizer
 
 from ledgerserve.config.settings import Config
+from ledgerserve.frontend.chat.conversation import Conversation, Message, Tool, ToolCall
+from ledgerserve.frontend.chat.template import ChatTemplate
+from ledgerserve.frontend.grammar.builder import Grammar
+from ledgerserve.frontend.parsing.parser import ReplyParser, Shape
+from ledgerserve.frontend.parsing.reply import Arguments
+from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.chat_template import ChatTemplate
-from ledgerserve.server.conversation import Conversation, Message, Tool, ToolCall
-from ledgerserve.server.grammar import Grammar
-from ledgerserve.server.parsing.parser import ReplyParser, Shape
-from ledgerserve.server.parsing.reply import Arguments
-from ledgerserve.server.tokenizer import Tokenizer
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.checkpoints import real_checkpoint

@@ -10,8 +10,8 @@ from support.server import wait_until
 
 import ledgerserve
 from ledgerserve import Engine, LedgerserveError
+from ledgerserve.frontend.limits import MAX_PROMPTS
 from ledgerserve.protocol.maintenance import PARTS
-from ledgerserve.server.limits import MAX_PROMPTS
 
 GREEDY = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
 LONG = GREEDY | {"max_new_tokens": 4000}

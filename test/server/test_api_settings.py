@@ -23,7 +23,7 @@ from support.dialects import (
 )
 from support.server import wait_until
 
-from ledgerserve.server import limits
+from ledgerserve.frontend import limits
 
 KEY, ADMIN_KEY, NAME, POOL = "user-secret", "admin-secret", "org/tiny model", 256
 OPEN = {"/health", "/health_generate", "/ready", "/metrics"}

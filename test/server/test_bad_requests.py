@@ -19,7 +19,7 @@ from support.dialects import (
     streamed_or_not,
 )
 
-from ledgerserve.server import limits
+from ledgerserve.frontend import limits
 
 CONTEXT = 4096
 JSON = {"Content-Type": "application/json"}

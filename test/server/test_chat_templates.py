@@ -5,9 +5,9 @@ import copy
 import pytest
 
 from ledgerserve.config.settings import Config
-from ledgerserve.server.chat_template import ChatTemplate
-from ledgerserve.server.conversation import Conversation, Message, Tool, ToolCall
-from ledgerserve.server.tokenizer import Tokenizer
+from ledgerserve.frontend.chat.conversation import Conversation, Message, Tool, ToolCall
+from ledgerserve.frontend.chat.template import ChatTemplate
+from ledgerserve.frontend.tokenizer import Tokenizer
 
 TOOLS = [Tool("weather", "Tells the weather.")]
 USER = Message("user", "Rain?")

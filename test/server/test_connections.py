@@ -23,7 +23,7 @@ from support.dialects import (
 )
 from support.server import wait_until
 
-from ledgerserve.server import limits
+from ledgerserve.frontend import limits
 
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
 

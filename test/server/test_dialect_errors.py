@@ -6,8 +6,8 @@ import msgspec
 import pytest
 from support.dialects import paused
 
+from ledgerserve.frontend.chat.conversation import MAX_TOOLS
 from ledgerserve.server.anthropic_body import KEEP_EVERYTHING, MessagesBody
-from ledgerserve.server.conversation import MAX_TOOLS
 from ledgerserve.server.responses_body import ResponsesBody
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from ledgerserve.server.conversation import Conversation, Message, Tool
-from ledgerserve.server.grammar import OutputFormat
-from ledgerserve.server.parsing.json_forms import Hermes, Llama3, Mistral
-from ledgerserve.server.parsing.parser import ReplyParser, Shape
-from ledgerserve.server.parsing.qwen3_coder import Qwen3Coder
-from ledgerserve.server.parsing.reply import Arguments, CallStart, Content, Reasoning, append
+from ledgerserve.frontend.chat.conversation import Conversation, Message, Tool
+from ledgerserve.frontend.grammar.builder import OutputFormat
+from ledgerserve.frontend.parsing.json_formats import Hermes, Llama3, Mistral
+from ledgerserve.frontend.parsing.parser import ReplyParser, Shape
+from ledgerserve.frontend.parsing.qwen3_coder import Qwen3Coder
+from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Reasoning, append
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "tags": {"type": ["array", "null"]}}
 TOOLS = [Tool("weather", parameters={"type": "object", "properties": PROPERTIES}), Tool("now")]

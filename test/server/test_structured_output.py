@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 from support.checkpoints import EOS
 
-from ledgerserve.server.grammar import MAX_GRAMMAR_BYTES
+from ledgerserve.frontend.grammar.builder import MAX_GRAMMAR_BYTES
 
 CHAT = "/v1/chat/completions"
 ASK = {"messages": [{"role": "user", "content": "Hello"}], "seed": 0, "temperature": 1, "max_tokens": 400}

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from ledgerserve.frontend.chat.conversation import Conversation, Message, NamedTool, Tool
+from ledgerserve.frontend.grammar.builder import Grammar, OutputFormat
+from ledgerserve.frontend.parsing.json_formats import Hermes, Llama3, Mistral
+from ledgerserve.frontend.parsing.parser import ReplyParser, Shape
+from ledgerserve.frontend.parsing.qwen3_coder import Qwen3Coder
+from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Reasoning
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.conversation import Conversation, Message, NamedTool, Tool
-from ledgerserve.server.grammar import Grammar, OutputFormat
-from ledgerserve.server.parsing.json_forms import Hermes, Llama3, Mistral
-from ledgerserve.server.parsing.parser import ReplyParser, Shape
-from ledgerserve.server.parsing.qwen3_coder import Qwen3Coder
-from ledgerserve.server.parsing.reply import Arguments, CallStart, Content, Reasoning
 
 FORMS = [Hermes(), Qwen3Coder(), Llama3(), Mistral(listed=False), Mistral(listed=True)]
 BYTES = LLTokenizer("byte")

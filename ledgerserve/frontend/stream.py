@@ -7,13 +7,13 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.client import SchedulerClient
+from ledgerserve.frontend.generation import Delta, Finish, GenerationError, Score, Usage
+from ledgerserve.frontend.limits import MAX_LOGPROBS, MAX_UNREAD_VALUES
+from ledgerserve.frontend.prepare import Prepared
+from ledgerserve.frontend.stops import StopScanner
+from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.messages import Event, Finished, PromptScores, Started, Token
 from ledgerserve.protocol.sampling import Logprobs
-from ledgerserve.server.generation import Delta, Finish, GenerationError, Score, Usage
-from ledgerserve.server.limits import MAX_LOGPROBS, MAX_UNREAD_VALUES
-from ledgerserve.server.prepare import Prepared
-from ledgerserve.server.stops import StopScanner
-from ledgerserve.server.tokenizer import Tokenizer
 
 LOGPROB_FLOOR = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold.
 

@@ -9,13 +9,13 @@ import msgspec
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
+from ledgerserve.frontend import limits
+from ledgerserve.frontend.generation import Generation
+from ledgerserve.frontend.stops import Stops
+from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import ConfigError, RequestError
 from ledgerserve.protocol.messages import Work
 from ledgerserve.protocol.sampling import Sampling
-from ledgerserve.server import limits
-from ledgerserve.server.generation import Generation
-from ledgerserve.server.stops import Stops
-from ledgerserve.server.tokenizer import Tokenizer
 
 # Below these, sampling is greedy in all but rounding, and dividing by the temperature could overflow.
 _LEAST_TEMPERATURE = 1e-5

@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
+from ledgerserve.frontend.grammar.builder import OutputFormat, Schema
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.grammar import OutputFormat, Schema
 
 T = TypeVar("T")
 

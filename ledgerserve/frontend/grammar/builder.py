@@ -16,9 +16,9 @@ from typing import Any, Literal, Self
 import msgspec
 from llguidance import regex_to_lark
 
+from ledgerserve.frontend.body import check_nesting
+from ledgerserve.frontend.grammar.gbnf import gbnf_to_lark
 from ledgerserve.protocol.errors import RequestError, UnavailableError
-from ledgerserve.server.body import check_nesting
-from ledgerserve.server.gbnf import gbnf_to_lark
 
 MAX_GRAMMAR_BYTES = 2**20
 MAX_COMPILE_S = 20
@@ -215,7 +215,7 @@ def _learn(digest: bytes, lark: bytes) -> str:
 
 def _find_fault(lark: bytes) -> str:
     """Compiles in a child process: llguidance recurses without limit, and cannot be interrupted."""
-    command = [sys.executable, "-P", str(Path(__file__).with_name("grammar_check.py")), str(MAX_COMPILE_S)]
+    command = [sys.executable, "-P", str(Path(__file__).with_name("check.py")), str(MAX_COMPILE_S)]
     try:
         child = subprocess.run(command, input=lark, capture_output=True, timeout=MAX_COMPILE_S)
     except subprocess.TimeoutExpired:

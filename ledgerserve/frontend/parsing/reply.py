@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import dataclass, replace
 
-from ledgerserve.server.parsing.scanner import load
+from ledgerserve.frontend.parsing.scanner import load
 
 
 @dataclass(frozen=True)

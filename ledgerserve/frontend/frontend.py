@@ -14,12 +14,12 @@ from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.controller.model_memory import Residence
 from ledgerserve.controller.pending import longest_of
 from ledgerserve.controller.weight_update import Fetch, Weights
+from ledgerserve.frontend.generation import Generation
+from ledgerserve.frontend.limits import MAX_SEQUENCES
+from ledgerserve.frontend.prepare import Preparer, check_size, read_sampling_defaults
+from ledgerserve.frontend.stream import Stream
+from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import RequestError, UnavailableError
-from ledgerserve.server.generation import Generation
-from ledgerserve.server.limits import MAX_SEQUENCES
-from ledgerserve.server.prepare import Preparer, check_size, read_sampling_defaults
-from ledgerserve.server.stream import Stream
-from ledgerserve.server.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ class Frontend:
         self._live: dict[str, Stream] = {}
         self._pairing = None
         if config.disaggregation_mode != "null":
-            from ledgerserve.server.pairing import Pairing  # Its imports would slow every other start.
+            from ledgerserve.frontend.disaggregation import Pairing  # Its imports would slow every other start.
 
             self._pairing = Pairing(config)
         # Tokenizing takes some hundred bytes a character, so the very large take turns, in a line of their own.

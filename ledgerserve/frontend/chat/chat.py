@@ -8,16 +8,16 @@ from typing import Literal
 
 import msgspec
 
-from ledgerserve.server.chat_template import ChatTemplate
-from ledgerserve.server.conversation import Conversation, Message, ToolCall
-from ledgerserve.server.frontend import Frontend
-from ledgerserve.server.generation import Delta, Generation, Score, Usage
-from ledgerserve.server.grammar import Grammar
-from ledgerserve.server.limits import MAX_TOKENIZE_CHARS
-from ledgerserve.server.parsing.parser import END_THINK, ReplyParser, Shape
-from ledgerserve.server.parsing.reply import Arguments, CallStart, Content, Piece, Reasoning
-from ledgerserve.server.stream import Stream
-from ledgerserve.server.tokenizer import Tokenizer
+from ledgerserve.frontend.chat.conversation import Conversation, Message, ToolCall
+from ledgerserve.frontend.chat.template import ChatTemplate
+from ledgerserve.frontend.frontend import Frontend
+from ledgerserve.frontend.generation import Delta, Generation, Score, Usage
+from ledgerserve.frontend.grammar.builder import Grammar
+from ledgerserve.frontend.limits import MAX_TOKENIZE_CHARS
+from ledgerserve.frontend.parsing.parser import END_THINK, ReplyParser, Shape
+from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Piece, Reasoning
+from ledgerserve.frontend.stream import Stream
+from ledgerserve.frontend.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

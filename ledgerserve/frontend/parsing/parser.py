@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ledgerserve.server.conversation import Conversation
-from ledgerserve.server.grammar import Grammar, either
-from ledgerserve.server.parsing.form import Form
-from ledgerserve.server.parsing.reply import Piece, Reply
-from ledgerserve.server.parsing.scanner import SPACE, Reading, Scanner
+from ledgerserve.frontend.chat.conversation import Conversation
+from ledgerserve.frontend.grammar.builder import Grammar, either
+from ledgerserve.frontend.parsing.reply import Piece, Reply
+from ledgerserve.frontend.parsing.scanner import SPACE, Reading, Scanner
+from ledgerserve.frontend.parsing.tool_call_format import Form
 
 THINK, END_THINK = "<think>", "</think>"
 

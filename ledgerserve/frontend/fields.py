@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
+from ledgerserve.frontend import limits
+from ledgerserve.frontend.body import refuse_unsupported
+from ledgerserve.frontend.generation import Bootstrap, Generation
+from ledgerserve.frontend.grammar.builder import OutputFormat
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server import limits
-from ledgerserve.server.body import refuse_unsupported
-from ledgerserve.server.generation import Bootstrap, Generation
-from ledgerserve.server.grammar import OutputFormat
 
 
 class BootstrapFields(msgspec.Struct, kw_only=True):

@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from ledgerserve.config.settings import Config
+from ledgerserve.frontend.chat.conversation import Conversation, Message, Role, Tool, ToolCall
+from ledgerserve.frontend.parsing.json_formats import Hermes, Llama3, Mistral
+from ledgerserve.frontend.parsing.parser import END_THINK, THINK, Thinking
+from ledgerserve.frontend.parsing.qwen3_coder import Qwen3Coder
+from ledgerserve.frontend.parsing.scanner import load
+from ledgerserve.frontend.parsing.tool_call_format import Form
+from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.conversation import Conversation, Message, Role, Tool, ToolCall
-from ledgerserve.server.parsing.form import Form
-from ledgerserve.server.parsing.json_forms import Hermes, Llama3, Mistral
-from ledgerserve.server.parsing.parser import END_THINK, THINK, Thinking
-from ledgerserve.server.parsing.qwen3_coder import Qwen3Coder
-from ledgerserve.server.parsing.scanner import load
-from ledgerserve.server.tokenizer import Tokenizer
 
 # How each form's template writes a call to the function `probe`, whose first argument is `probed`.
 SIGNATURES: dict[str, Form] = {

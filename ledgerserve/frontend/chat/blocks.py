@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ledgerserve.server.chat import ChatDelta
-from ledgerserve.server.generation import GenerationError
-from ledgerserve.server.parsing.reply import Arguments, CallStart, Content, Reasoning
+from ledgerserve.frontend.chat.chat import ChatDelta
+from ledgerserve.frontend.generation import GenerationError
+from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Reasoning
 
 
 @dataclass

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ledgerserve.frontend.chat.conversation import Tool
+from ledgerserve.frontend.grammar.builder import Grammar, Schema
+from ledgerserve.frontend.parsing.reply import Reply
+from ledgerserve.frontend.parsing.scanner import Reading, Scanner
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.conversation import Tool
-from ledgerserve.server.grammar import Grammar, Schema
-from ledgerserve.server.parsing.reply import Reply
-from ledgerserve.server.parsing.scanner import Reading, Scanner
 
 Tools = Mapping[str, Tool]
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import msgspec
 
+from ledgerserve.frontend.chat.conversation import Tool
+from ledgerserve.frontend.grammar.builder import Grammar, Schema, either, literal, moved
+from ledgerserve.frontend.parsing.reply import Reply
+from ledgerserve.frontend.parsing.scanner import Reading, Scanner, load
+from ledgerserve.frontend.parsing.tool_call_format import ANNOTATIONS, PLAIN_OBJECT, Form, Tools, arguments_schema
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.conversation import Tool
-from ledgerserve.server.grammar import Grammar, Schema, either, literal, moved
-from ledgerserve.server.parsing.form import ANNOTATIONS, PLAIN_OBJECT, Form, Tools, arguments_schema
-from ledgerserve.server.parsing.reply import Reply
-from ledgerserve.server.parsing.scanner import Reading, Scanner, load
 
 NAME = re.compile(r"[^<>\n]*")
 BARE_STRING = ANNOTATIONS | {"type", "enum", "default"}

@@ -10,12 +10,12 @@ from typing import TypeVar
 from ledgerserve.config.hosts import AllowedHosts, plain_host
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Layout
+from ledgerserve.frontend.generation import Generation
+from ledgerserve.frontend.stream import Stream
 from ledgerserve.kv_transfer.disaggregation.bootstrap import decline, own_host
 from ledgerserve.kv_transfer.records import CopyError
 from ledgerserve.protocol.copies import Handoff
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.generation import Generation
-from ledgerserve.server.stream import Stream
 
 logger = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ledgerserve.server.conversation import Tool
-from ledgerserve.server.grammar import Grammar, either, literal, moved
-from ledgerserve.server.parsing.form import Form, Tools, arguments_schema
-from ledgerserve.server.parsing.reply import Reply
-from ledgerserve.server.parsing.scanner import SPACE, Reading, Scanner, load
+from ledgerserve.frontend.chat.conversation import Tool
+from ledgerserve.frontend.grammar.builder import Grammar, either, literal, moved
+from ledgerserve.frontend.parsing.reply import Reply
+from ledgerserve.frontend.parsing.scanner import SPACE, Reading, Scanner, load
+from ledgerserve.frontend.parsing.tool_call_format import Form, Tools, arguments_schema
 
 NAME = re.compile(r"[\w.:/-]*")
 CALL_KEYS = ("name", "arguments", "parameters", "id", "type")

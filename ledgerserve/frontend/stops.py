@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import regex
 
+from ledgerserve.frontend.limits import MAX_STOP_REGEX_REPEATS
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.limits import MAX_STOP_REGEX_REPEATS
 
 _LOOKBEHIND_CHARS = 256
 # Regexes run on the event loop. A request's patterns start with this much time, and each search earns them a little.

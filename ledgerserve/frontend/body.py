@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
+from ledgerserve.frontend.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
 
 T = TypeVar("T")
 

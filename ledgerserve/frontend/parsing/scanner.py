@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from ledgerserve.frontend.body import check_nesting
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.body import check_nesting
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]

@@ -1,0 +1,1 @@
+"""Chat in no dialect: a conversation in; reasoning, content and tool calls out."""

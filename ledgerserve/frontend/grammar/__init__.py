@@ -1,0 +1,1 @@
+"""Turns a schema, a regex or an EBNF into a grammar that is known to compile."""
