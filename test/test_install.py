@@ -19,7 +19,7 @@ def install(tmp_path, **environment):
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"]
     subprocess.run([*pip, "--target", target, *source.glob("dist/*")], env=os.environ | environment, check=True)
-    assert (target / "ledgerserve/server/status.html").exists()
+    assert (target / "ledgerserve/server/admin/status.html").exists()
     return os.environ | {"PYTHONPATH": str(target), "PYTHONSAFEPATH": "1"}
 
 

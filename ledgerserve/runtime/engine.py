@@ -13,7 +13,7 @@ from ledgerserve.frontend.body import convert
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.runtime.background import Background
 from ledgerserve.runtime.stack import running_stack
-from ledgerserve.server.native_generate import GenerateRequest, Json, Replies, SamplingParams, start
+from ledgerserve.server.native.generate import GenerateRequest, Json, Replies, SamplingParams, start
 
 Prompts = str | list[str] | None
 Params = Json | list[Json] | None

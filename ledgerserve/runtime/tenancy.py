@@ -16,8 +16,8 @@ from ledgerserve.protocol.maintenance import PARTS, Part
 from ledgerserve.runtime.launch import describe_model
 from ledgerserve.runtime.stack import keep_running, running_stack
 from ledgerserve.runtime.tenant import Resident
-from ledgerserve.server.memory_routes import tenant_row
-from ledgerserve.server.switchboard import unknown_model
+from ledgerserve.server.admin.memory import tenant_row
+from ledgerserve.server.model_router import unknown_model
 
 _BUSY_TICK_S, _IDLE_TICK_S = 0.02, 0.5
 

@@ -12,7 +12,7 @@ from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.protocol.maintenance import PARTS
 from ledgerserve.protocol.messages import Floor
-from ledgerserve.server.memory_routes import TenantState
+from ledgerserve.server.admin.memory import TenantState
 
 logger = logging.getLogger(__name__)
 

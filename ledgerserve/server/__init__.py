@@ -1,1 +1,1 @@
-"""The front end: HTTP dialects, tokenizing, and one output path."""
+"""HTTP only: the app, its middleware, and the routes of each dialect."""

@@ -14,18 +14,18 @@ from ledgerserve.frontend.chat.chat import Chat
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.errors import LedgerserveError, RequestError
 from ledgerserve.protocol.version import VERSION
-from ledgerserve.server.anthropic_messages import messages_router
-from ledgerserve.server.gate import AdminRoutes, Gate
-from ledgerserve.server.info import info_router
-from ledgerserve.server.memory_routes import Keeper, memory_admin_router, memory_router, update_router
-from ledgerserve.server.monitoring import monitoring_router
-from ledgerserve.server.native import native_router
-from ledgerserve.server.native_control import admin_router, probe_router
-from ledgerserve.server.openai_chat import chat_router
-from ledgerserve.server.openai_completions import completions_router
-from ledgerserve.server.responses import responses_router
+from ledgerserve.server.admin.control import admin_router, probe_router
+from ledgerserve.server.admin.memory import Keeper, memory_admin_router, memory_router, update_router
+from ledgerserve.server.admin.monitoring import monitoring_router
+from ledgerserve.server.anthropic.messages import messages_router
+from ledgerserve.server.middleware import AdminRoutes, Gate
+from ledgerserve.server.model_router import Switchboard, joint_router
+from ledgerserve.server.native.info import info_router
+from ledgerserve.server.native.routes import native_router
+from ledgerserve.server.openai.chat import chat_router
+from ledgerserve.server.openai.completions import completions_router
+from ledgerserve.server.openai.responses import responses_router
 from ledgerserve.server.sole_keeper import SoleKeeper
-from ledgerserve.server.switchboard import Switchboard, joint_router
 from ledgerserve.server.wire import SCHEMAS_KEY, error_response
 
 _ERROR_SCHEMA = {

@@ -11,7 +11,7 @@ from ledgerserve.controller.model_memory import Reading
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.protocol.maintenance import PARTS, Part
-from ledgerserve.server.memory_routes import TenantState, tenant_row
+from ledgerserve.server.admin.memory import TenantState, tenant_row
 
 logger = logging.getLogger(__name__)
 

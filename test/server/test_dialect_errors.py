@@ -7,8 +7,8 @@ import pytest
 from support.dialects import paused
 
 from ledgerserve.frontend.chat.conversation import MAX_TOOLS
-from ledgerserve.server.anthropic_body import KEEP_EVERYTHING, MessagesBody
-from ledgerserve.server.responses_body import ResponsesBody
+from ledgerserve.server.anthropic.body import KEEP_EVERYTHING, MessagesBody
+from ledgerserve.server.openai.responses_body import ResponsesBody
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 PLAIN = {

@@ -12,7 +12,7 @@ from ledgerserve.config.settings import Config
 from ledgerserve.frontend.body import convert
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import ConfigError, RequestError
-from ledgerserve.server.native_generate import GenerateRequest
+from ledgerserve.server.native.generate import GenerateRequest
 
 TEXTS = ["the cat", "a  b\n\n\tc ", "é😀中文 e\u0301\u2028", "it 's , not . tidied", "12345"]
 CHAT = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": TEXTS[2]}]

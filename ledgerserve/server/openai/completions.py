@@ -15,7 +15,7 @@ from ledgerserve.frontend.prepare import Prepared
 from ledgerserve.frontend.stream import Utf8Decoder
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.openai_common import Json, OpenAIFields, Reply
+from ledgerserve.server.openai.common import Json, OpenAIFields, Reply
 from ledgerserve.server.wire import read_body, takes
 
 DEFAULT_MAX_TOKENS = 16

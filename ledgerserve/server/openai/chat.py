@@ -7,8 +7,8 @@ from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import Delta, Score
 from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Piece, Reasoning
 from ledgerserve.frontend.tokenizer import Tokenizer
-from ledgerserve.server.openai_chat_body import ChatRequest
-from ledgerserve.server.openai_common import Json, Reply
+from ledgerserve.server.openai.chat_body import ChatRequest
+from ledgerserve.server.openai.common import Json, Reply
 from ledgerserve.server.wire import read_body, takes
 
 

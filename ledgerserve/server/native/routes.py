@@ -10,8 +10,8 @@ from ledgerserve.frontend import limits
 from ledgerserve.frontend.chat.chat import Chat
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.native_generate import GenerateRequest, Replies, start
-from ledgerserve.server.openai_chat_body import ChatMessage, ChatRequest, ChatTool
+from ledgerserve.server.native.generate import GenerateRequest, Replies, start
+from ledgerserve.server.openai.chat_body import ChatMessage, ChatRequest, ChatTool
 from ledgerserve.server.wire import DONE, EventStream, json_response, read_body, sse, takes
 
 

@@ -12,7 +12,7 @@ from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import GenerationError, Usage
 from ledgerserve.frontend.parsing.reply import CallStart, Content, Reasoning
 from ledgerserve.frontend.parsing.scanner import load
-from ledgerserve.server.anthropic_body import CountTokensBody, MessagesBody
+from ledgerserve.server.anthropic.body import CountTokensBody, MessagesBody
 from ledgerserve.server.wire import EventStream, anthropic_error, json_response, read_body, sse, takes
 
 Json = dict[str, Any]

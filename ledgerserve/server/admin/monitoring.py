@@ -19,7 +19,7 @@ PAGE_POLICY = (
 
 def status_page(status: int) -> Response:
     """The page holds no data, and asks for the API key itself, so it also serves as the body of a 401."""
-    page = resources.files("ledgerserve.server").joinpath("status.html").read_bytes()
+    page = resources.files("ledgerserve.server.admin").joinpath("status.html").read_bytes()
     return HTMLResponse(page, status, headers={"Content-Security-Policy": PAGE_POLICY})
 
 

@@ -18,7 +18,7 @@ from ledgerserve.frontend.body import decode_body
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.limits import SMALL_BODY_BYTES
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.info import model_card
+from ledgerserve.server.native.info import model_card
 from ledgerserve.server.wire import json_response
 
 # Without a name, these go to every model, and these to the keeper of all. Other reads go to the first model.

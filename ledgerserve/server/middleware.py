@@ -11,7 +11,7 @@ from ledgerserve.config.settings import Config
 from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.frontend.limits import BODY_BYTES_PER_TOKEN, MAX_BODY_BYTES, MAX_BODY_SILENCE_S, SMALL_BODY_BYTES
 from ledgerserve.protocol.errors import RequestError, UnavailableError
-from ledgerserve.server.monitoring import status_page
+from ledgerserve.server.admin.monitoring import status_page
 from ledgerserve.server.wire import error_response, status_of
 
 OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})

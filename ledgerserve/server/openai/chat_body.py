@@ -22,7 +22,7 @@ from ledgerserve.frontend.chat.conversation import (
 )
 from ledgerserve.frontend.generation import Generation
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.openai_common import OpenAIFields
+from ledgerserve.server.openai.common import OpenAIFields
 
 
 class CalledFunction(msgspec.Struct):

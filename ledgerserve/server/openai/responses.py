@@ -13,7 +13,7 @@ from ledgerserve.frontend.chat.chat import Chat, ChatDelta, ChatStream
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import GenerationError
 from ledgerserve.frontend.parsing.reply import CallStart, Content, Reasoning
-from ledgerserve.server.responses_body import ResponsesBody
+from ledgerserve.server.openai.responses_body import ResponsesBody
 from ledgerserve.server.wire import EventStream, json_response, read_body, sse, takes
 
 Json = dict[str, Any]

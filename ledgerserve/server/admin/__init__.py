@@ -1,0 +1,1 @@
+"""The routes that operate and watch a server."""
