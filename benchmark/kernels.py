@@ -14,7 +14,7 @@ from statistics import median
 from benchmark.harness import model_folder, positive, run_script, script_parser
 from ledgerserve.architectures.spec import ModelSpec, read_model_spec
 from ledgerserve.config.settings import Config
-from ledgerserve.model_executor.models.source import ModelSource
+from ledgerserve.model_executor.model_source import ModelSource
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.protocol.step import Join, PageRun, StepPlan

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ledgerserve.model_executor.backends.base import Backend, Mark
-from ledgerserve.model_executor.sampler import Drawing, Sampler
-from ledgerserve.model_executor.scoring import NOT_FINITE, Scoring
+from ledgerserve.model_executor.sampling.sampler import Drawing, Sampler
+from ledgerserve.model_executor.sampling.scoring import NOT_FINITE, Scoring
 from ledgerserve.protocol.step import StepPlan, StepResult
 
 

@@ -13,17 +13,17 @@ from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.backends.ops import Batch
+from ledgerserve.model_executor.distributed.context import Seat
 from ledgerserve.model_executor.drafters.base import Drafter
 from ledgerserve.model_executor.drafters.choice import choose_drafter
-from ledgerserve.model_executor.grammars import Grammars
-from ledgerserve.model_executor.group.seat import Seat
 from ledgerserve.model_executor.host_memory import return_freed_memory
 from ledgerserve.model_executor.memory_plan import Needs, Pools, logits_slice_rows, plan_pools, step_bytes
-from ledgerserve.model_executor.models.model import Model
-from ledgerserve.model_executor.models.source import open_model
-from ledgerserve.model_executor.sampler import Sampler
+from ledgerserve.model_executor.model import Model
+from ledgerserve.model_executor.model_source import open_model
+from ledgerserve.model_executor.sampling.grammars import Grammars
+from ledgerserve.model_executor.sampling.sampler import Sampler
 from ledgerserve.model_executor.slots import Slots
-from ledgerserve.model_executor.weights import Progress
+from ledgerserve.model_executor.weights.checkpoint import Progress
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.messages import WorkerInfo
 

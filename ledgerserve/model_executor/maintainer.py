@@ -14,7 +14,7 @@ from ledgerserve.model_executor.backends.host_store import total
 from ledgerserve.model_executor.host_memory import return_freed_memory
 from ledgerserve.model_executor.loading import is_out_of_memory
 from ledgerserve.model_executor.memory_plan import Pools
-from ledgerserve.model_executor.models.source import ModelSource, open_model
+from ledgerserve.model_executor.model_source import ModelSource, open_model
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol import maintenance
 from ledgerserve.protocol.errors import ConfigError

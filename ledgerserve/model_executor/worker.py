@@ -10,13 +10,13 @@ import torch
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.ops import Batch, Ints
+from ledgerserve.model_executor.distributed.context import ALONE, Seat
 from ledgerserve.model_executor.drafters.base import Drafter, Proposals
-from ledgerserve.model_executor.group.seat import ALONE, Seat
 from ledgerserve.model_executor.launched import LaunchedStep
 from ledgerserve.model_executor.loading import Folders, is_out_of_memory, load
-from ledgerserve.model_executor.scoring import Scoring
-from ledgerserve.model_executor.verifier import Verifier
-from ledgerserve.model_executor.weights import Progress
+from ledgerserve.model_executor.sampling.scoring import Scoring
+from ledgerserve.model_executor.sampling.verifier import Verifier
+from ledgerserve.model_executor.weights.checkpoint import Progress
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.protocol.step import Join, PendingStep, StepPlan, Verdict
 

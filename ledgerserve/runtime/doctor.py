@@ -16,7 +16,7 @@ def main(argv: list[str], prog: str) -> int:
     flags = parser.parse(argv)
     names, started = flags.pop("checks"), time.monotonic()
     config = make_config(flags)
-    from ledgerserve.model_executor.doctor.examination import CHECKS, examine
+    from ledgerserve.model_executor.doctor.runner import CHECKS, examine
 
     if unknown := [name for name in names if name not in CHECKS]:
         raise ConfigError(f"There is no check {unknown[0]}. Choose from {', '.join(CHECKS)}.")

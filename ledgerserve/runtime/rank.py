@@ -8,9 +8,9 @@ from typing import NoReturn
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Layout
-from ledgerserve.model_executor.group.leader import Leader
-from ledgerserve.model_executor.group.seat import Seat
-from ledgerserve.model_executor.group.start import Rank, start_rank
+from ledgerserve.model_executor.distributed.context import Seat
+from ledgerserve.model_executor.distributed.group_executor import Leader
+from ledgerserve.model_executor.distributed.start import Rank, start_rank
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.messages import Loading, Ready

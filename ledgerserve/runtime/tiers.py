@@ -21,7 +21,7 @@ from ledgerserve.model_executor.copies.copier import PoolCopier
 from ledgerserve.model_executor.copies.host_tier import Claim, HostTier, host_ratio
 from ledgerserve.model_executor.copies.layout import share_of
 from ledgerserve.model_executor.copies.probe import probe
-from ledgerserve.model_executor.group.shard import ShardRunner
+from ledgerserve.model_executor.distributed.shard import ShardRunner
 from ledgerserve.model_executor.host_memory import available_bytes
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.copies import CopyDone

@@ -20,7 +20,7 @@ from ledgerserve.model_executor.copies.copier import PoolCopier
 from ledgerserve.model_executor.copies.host_tier import HostTier
 from ledgerserve.model_executor.copies.ports import CudaPort
 from ledgerserve.model_executor.doctor.checks import copies
-from ledgerserve.model_executor.doctor.clinic import HYBRID, Clinic, Setup
+from ledgerserve.model_executor.doctor.context import HYBRID, Clinic, Setup
 from ledgerserve.protocol.copies import Copy
 
 

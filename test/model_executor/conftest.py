@@ -5,7 +5,7 @@ import pytest
 import torch
 from support.workers import BACKENDS, load_worker
 
-from ledgerserve.model_executor.doctor.clinic import Clinic
+from ledgerserve.model_executor.doctor.context import Clinic
 
 collect_ignore_glob = [] if find_spec("triton") else ["*/test_cuda_*.py"]  # Triton exists only for Linux.
 

@@ -14,10 +14,10 @@ from support.workers import load_worker
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.cpu import CpuBackend
 from ledgerserve.model_executor.backends.cuda.opening import check_base_gpu
+from ledgerserve.model_executor.distributed.start import start_rank
 from ledgerserve.model_executor.doctor import driver
 from ledgerserve.model_executor.doctor.checks import speed
-from ledgerserve.model_executor.doctor.clinic import DENSE
-from ledgerserve.model_executor.group.start import start_rank
+from ledgerserve.model_executor.doctor.context import DENSE
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.runtime import commands, fleet
 

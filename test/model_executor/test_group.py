@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from ledgerserve.model_executor.group.merge import DISAGREEMENT, merge_copies, merge_results
-from ledgerserve.model_executor.group.partition import LayerNeeds, plan_partition
+from ledgerserve.model_executor.distributed.merge import DISAGREEMENT, merge_copies, merge_results
+from ledgerserve.model_executor.distributed.partition import LayerNeeds, plan_partition
 from ledgerserve.protocol.copies import Copy, CopyDone
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.step import StepPlan, StepResult, Verdict

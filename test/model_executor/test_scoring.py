@@ -10,7 +10,7 @@ from support.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from support.workers import BACKENDS, Job, load_worker, random_tokens, run_job, run_jobs
 
 from ledgerserve.model_executor.memory_plan import logits_slice_rows
-from ledgerserve.model_executor.scoring import LOGPROB_FLOOR
+from ledgerserve.model_executor.sampling.scoring import LOGPROB_FLOOR
 from ledgerserve.protocol.sampling import Sampling
 
 PROMPT = random_tokens(40)

@@ -18,9 +18,9 @@ from triton.runtime.jit import JITFunction
 from ledgerserve.model_executor.backends.cuda.backend import CudaBackend
 from ledgerserve.model_executor.backends.cuda.device import Device
 from ledgerserve.model_executor.doctor.checks.speed import LLAMA_8B
-from ledgerserve.model_executor.doctor.clinic import Clinic
-from ledgerserve.model_executor.models.source import ModelSource
-from ledgerserve.model_executor.weights import RandomWeights
+from ledgerserve.model_executor.doctor.context import Clinic
+from ledgerserve.model_executor.model_source import ModelSource
+from ledgerserve.model_executor.weights.checkpoint import RandomWeights
 
 LLAMA = LLAMA_8B | {"num_hidden_layers": 1}
 QWEN3_NEXT = {

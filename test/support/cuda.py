@@ -6,7 +6,7 @@ import torch
 
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor import loading
-from ledgerserve.model_executor.doctor.clinic import Setup
+from ledgerserve.model_executor.doctor.context import Setup
 
 HAS_GPU = torch.cuda.is_available()
 # The interpreter's time goes by the number of programs, and wide heads make many.

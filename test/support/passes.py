@@ -8,7 +8,7 @@ from ledgerserve.architectures.spec import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.backends.ops import Batch
-from ledgerserve.model_executor.models.source import open_model
+from ledgerserve.model_executor.model_source import open_model
 
 SLOTS, PAGES = 4, 8  # Sequence i has slot i, that many pages of its own and, unless told otherwise, state i.
 WHOLE = Shard()

@@ -18,7 +18,7 @@ from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.ops import Batch
 from ledgerserve.model_executor.copies.layout import share_of
-from ledgerserve.model_executor.models.rope import rotary_frequencies
+from ledgerserve.model_executor.layers.rope import rotary_frequencies
 from ledgerserve.protocol.errors import ConfigError
 
 PROBE_TOKENS = 160  # Past one block of attention.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ledgerserve.model_executor.doctor.clinic import VOCAB_SIZE
+from ledgerserve.model_executor.doctor.context import VOCAB_SIZE
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.protocol.step import Join, PageRun, PendingStep, StepPlan

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.ops import Batch, Ints
+from ledgerserve.model_executor.layers.decoder import Taps
 from ledgerserve.model_executor.memory_plan import Needs
-from ledgerserve.model_executor.models.decoder import Taps
-from ledgerserve.model_executor.models.model import Model
-from ledgerserve.model_executor.sampler import Sampler
+from ledgerserve.model_executor.model import Model
+from ledgerserve.model_executor.sampling.sampler import Sampler
 from ledgerserve.model_executor.slots import Slots
-from ledgerserve.model_executor.weights import Progress
+from ledgerserve.model_executor.weights.checkpoint import Progress
 from ledgerserve.protocol.step import Join, StepPlan
 
 Proposals = dict[int, list[int]]  # By row of the plan.

@@ -16,7 +16,7 @@ from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.backends.ops import Batch, Ints
 from ledgerserve.model_executor.drafters.base import Drafter, Proposals, known_tokens
 from ledgerserve.model_executor.memory_plan import logits_slice_rows
-from ledgerserve.model_executor.sampler import Sampler
+from ledgerserve.model_executor.sampling.sampler import Sampler
 from ledgerserve.model_executor.slots import Slots
 from ledgerserve.protocol.step import StepPlan
 

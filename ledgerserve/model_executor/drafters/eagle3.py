@@ -18,13 +18,13 @@ from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.ops import Batch, Ints
 from ledgerserve.model_executor.drafters.base import Proposals, known_tokens
 from ledgerserve.model_executor.drafters.chain import ChainDrafter, Pass
+from ledgerserve.model_executor.drafters.eagle3_head import Eagle3Head, Eagle3Source
 from ledgerserve.model_executor.host_memory import lazy_zeros
 from ledgerserve.model_executor.memory_plan import Needs, step_bytes, step_tokens
-from ledgerserve.model_executor.models.eagle3 import Eagle3Head, Eagle3Source
-from ledgerserve.model_executor.models.model import Model
-from ledgerserve.model_executor.sampler import Sampler
+from ledgerserve.model_executor.model import Model
+from ledgerserve.model_executor.sampling.sampler import Sampler
 from ledgerserve.model_executor.slots import Slots
-from ledgerserve.model_executor.weights import Progress
+from ledgerserve.model_executor.weights.checkpoint import Progress
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.step import StepPlan
 

@@ -15,11 +15,11 @@ from ledgerserve.model_executor.backends.ops import Batch, Ints
 from ledgerserve.model_executor.drafters.base import Proposals
 from ledgerserve.model_executor.drafters.chain import ChainDrafter, Pass
 from ledgerserve.model_executor.memory_plan import Needs, step_bytes
-from ledgerserve.model_executor.models.model import Model
-from ledgerserve.model_executor.models.source import ModelSource
-from ledgerserve.model_executor.sampler import Sampler
+from ledgerserve.model_executor.model import Model
+from ledgerserve.model_executor.model_source import ModelSource
+from ledgerserve.model_executor.sampling.sampler import Sampler
 from ledgerserve.model_executor.slots import Slots
-from ledgerserve.model_executor.weights import Progress
+from ledgerserve.model_executor.weights.checkpoint import Progress
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.step import StepPlan
 

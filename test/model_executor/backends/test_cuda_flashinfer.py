@@ -15,7 +15,7 @@ from ledgerserve.model_executor.backends.cuda.backend import CudaBackend
 from ledgerserve.model_executor.backends.cuda.device import Device
 from ledgerserve.model_executor.doctor import driver
 from ledgerserve.model_executor.doctor.checks import operations
-from ledgerserve.model_executor.doctor.clinic import DENSE
+from ledgerserve.model_executor.doctor.context import DENSE
 from ledgerserve.protocol.errors import ConfigError
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="with a GPU, the doctor's test runs FlashInfer itself")

@@ -19,7 +19,7 @@ from ledgerserve.model_executor.backends.cuda import kernels
 from ledgerserve.model_executor.backends.ops import Attention, Batch, Rotary
 from ledgerserve.model_executor.doctor.checks import operations
 from ledgerserve.model_executor.doctor.checks.operations import OPERATIONS, Trial, compare
-from ledgerserve.model_executor.doctor.clinic import DENSE, HYBRID
+from ledgerserve.model_executor.doctor.context import DENSE, HYBRID
 
 EAGER = CUDA.but(disable_cuda_graph=True)
 # Nothing is a power of two.

@@ -15,7 +15,7 @@ from ledgerserve.model_executor.backends.cuda.kernels import rows
 from ledgerserve.model_executor.backends.cuda.passes import graph_sizes
 from ledgerserve.model_executor.doctor import driver
 from ledgerserve.model_executor.doctor.checks.generation import check_determinism
-from ledgerserve.model_executor.doctor.clinic import DENSE, HYBRID
+from ledgerserve.model_executor.doctor.context import DENSE, HYBRID
 from ledgerserve.protocol.messages import Abort, Finished, Submit, Token, Work
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.protocol.step import StateCopy

@@ -13,7 +13,7 @@ from ledgerserve.model_executor.backends.cuda.passes import Stager
 from ledgerserve.model_executor.backends.cuda.pools import KvPool
 from ledgerserve.model_executor.backends.cuda.tables import scratch_batch
 from ledgerserve.model_executor.backends.ops import Attention, Rotary
-from ledgerserve.model_executor.weights import TORCH_DTYPES
+from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
 from ledgerserve.protocol.errors import ConfigError
 
 if TYPE_CHECKING:

@@ -22,7 +22,7 @@ from ledgerserve.model_executor.backends.cuda.regions import Region
 from ledgerserve.model_executor.backends.cuda.tables import Step, scratch_batch
 from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2
 from ledgerserve.model_executor.memory_plan import step_tokens
-from ledgerserve.model_executor.weights import TORCH_DTYPES
+from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
 from ledgerserve.protocol.errors import ConfigError
 
 _RECENT_TOKENS = 2**20  # Far more than the steps in flight can sample.

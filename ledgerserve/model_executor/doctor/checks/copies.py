@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ledgerserve.kv_transfer.records import CopyError
 from ledgerserve.model_executor.copies.check import MOST_PAGES, check_copies
-from ledgerserve.model_executor.doctor.clinic import HYBRID, Clinic, Finding
+from ledgerserve.model_executor.doctor.context import HYBRID, Clinic, Finding
 
 
 def check(clinic: Clinic) -> Iterator[Finding]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ledgerserve.model_executor.doctor.clinic import DENSE, HYBRID, Clinic, Finding, Setup
+from ledgerserve.model_executor.doctor.context import DENSE, HYBRID, Clinic, Finding, Setup
 from ledgerserve.model_executor.doctor.driver import disagreement, generate, mixed_jobs
 
 

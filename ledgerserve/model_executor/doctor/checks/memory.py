@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ledgerserve.model_executor.doctor.clinic import DENSE, HYBRID, Clinic, Finding, Setup
+from ledgerserve.model_executor.doctor.context import DENSE, HYBRID, Clinic, Finding, Setup
 from ledgerserve.model_executor.doctor.driver import PAGE_SIZE, mixed_jobs, plans
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.model_executor.worker import Worker

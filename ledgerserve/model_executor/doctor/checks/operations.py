@@ -11,8 +11,8 @@ from torch import Tensor
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.base import Backend, Draws
 from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Mamba2, Rotary
-from ledgerserve.model_executor.doctor.clinic import HYBRID, Clinic, Finding, Setup
-from ledgerserve.model_executor.weights import TORCH_DTYPES
+from ledgerserve.model_executor.doctor.context import HYBRID, Clinic, Finding, Setup
+from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
 
 _LIMITS = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
 Steps = tuple[tuple[int, ...], ...]  # The tokens that each of three sequences adds in each step.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ledgerserve.model_executor.doctor.clinic import DENSE, HYBRID, Clinic, Finding, Setup
+from ledgerserve.model_executor.doctor.context import DENSE, HYBRID, Clinic, Finding, Setup
 from ledgerserve.model_executor.doctor.driver import Answer, Job, disagreement, generate, plans
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.messages import Acceptance

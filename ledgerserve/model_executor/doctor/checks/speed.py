@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ledgerserve.architectures.spec import ModelSpec
-from ledgerserve.model_executor.doctor.clinic import Clinic, Finding, Setup
+from ledgerserve.model_executor.doctor.context import Clinic, Finding, Setup
 from ledgerserve.model_executor.doctor.driver import Job, generate
-from ledgerserve.model_executor.weights import TORCH_DTYPES
+from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
 
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],

@@ -9,9 +9,9 @@ import torch
 
 from ledgerserve.model_executor.backends.base import FAILED, Backend, Draws, noise_keys, noise_stream
 from ledgerserve.model_executor.backends.ops import Ints
-from ledgerserve.model_executor.grammars import Grammars
-from ledgerserve.model_executor.logit_rules import LogitRules, edits_logits, reads_tokens
-from ledgerserve.model_executor.scoring import NOT_FINITE, Scoring
+from ledgerserve.model_executor.sampling.grammars import Grammars
+from ledgerserve.model_executor.sampling.logit_rules import LogitRules, edits_logits, reads_tokens
+from ledgerserve.model_executor.sampling.scoring import NOT_FINITE, Scoring
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.protocol.sampling import Logprobs, Sampling
 from ledgerserve.protocol.step import Join

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.ops import A, M, Ops, Rotary
-from ledgerserve.model_executor.models.collectives import Collectives
-from ledgerserve.model_executor.models.loader import Cut, Loader
-from ledgerserve.model_executor.models.mixers import AttentionMixer, DeltaNetMixer, Mamba2Mixer, norm_weight
-from ledgerserve.model_executor.models.mlps import DenseMlp, ExpertMlp
-from ledgerserve.model_executor.models.rope import rotary_frequencies
-from ledgerserve.model_executor.weights import EMBEDDING, HEAD
+from ledgerserve.model_executor.layers.collectives import Collectives
+from ledgerserve.model_executor.layers.mixers import AttentionMixer, DeltaNetMixer, Mamba2Mixer, norm_weight
+from ledgerserve.model_executor.layers.mlps import DenseMlp, ExpertMlp
+from ledgerserve.model_executor.layers.rope import rotary_frequencies
+from ledgerserve.model_executor.weights.checkpoint import EMBEDDING, HEAD
+from ledgerserve.model_executor.weights.loader import Cut, Loader
 
 # By layer: gets what goes into it, for every token, and must copy what it wants. It is a function for `Ops.exchange`.
 Taps = Mapping[int, Callable[[Tensor], None]]

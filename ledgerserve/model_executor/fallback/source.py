@@ -19,11 +19,11 @@ from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
 from ledgerserve.model_executor.backends.ops import A, Attention, Batch, M, Ops, Rotary
-from ledgerserve.model_executor.models.collectives import Collectives
-from ledgerserve.model_executor.models.decoder import Taps
-from ledgerserve.model_executor.models.model import Model
-from ledgerserve.model_executor.models.transformers_probe import UnfitError, Wanted, probe, run
-from ledgerserve.model_executor.weights import TORCH_DTYPES, Checkpoint, Progress
+from ledgerserve.model_executor.fallback.probe import UnfitError, Wanted, probe, run
+from ledgerserve.model_executor.layers.collectives import Collectives
+from ledgerserve.model_executor.layers.decoder import Taps
+from ledgerserve.model_executor.model import Model
+from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES, Checkpoint, Progress
 from ledgerserve.protocol.errors import ConfigError
 
 

@@ -11,7 +11,7 @@ import torch
 
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.ops import Ints
-from ledgerserve.model_executor.grammars import Grammars, Matcher
+from ledgerserve.model_executor.sampling.grammars import Grammars, Matcher
 from ledgerserve.protocol.sampling import Sampling
 
 _LEAST_REPETITION_PENALTY = 1e-20  # Dividing by less could overflow float32.

@@ -11,7 +11,7 @@ import torch
 
 from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
 from ledgerserve.model_executor.doctor import checks
-from ledgerserve.model_executor.doctor.clinic import Clinic, Finding, find_setups
+from ledgerserve.model_executor.doctor.context import Clinic, Finding, find_setups
 from ledgerserve.model_executor.host_memory import available_bytes
 from ledgerserve.protocol.errors import LedgerserveError
 

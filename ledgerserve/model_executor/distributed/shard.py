@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.ops import Batch
-from ledgerserve.model_executor.group.network import Network
-from ledgerserve.model_executor.group.seat import Pass, Seat
+from ledgerserve.model_executor.distributed.context import Pass, Seat
+from ledgerserve.model_executor.distributed.network import Network
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.errors import UnavailableError
 from ledgerserve.protocol.sampling import Sampling

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ledgerserve.model_executor.backends.ops import Batch
-from ledgerserve.model_executor.models.collectives import Collectives
+from ledgerserve.model_executor.layers.collectives import Collectives
 
 Pass = Callable[[Batch], Tensor]
 

@@ -4,7 +4,7 @@ from collections import deque
 from typing import NoReturn
 
 from ledgerserve.config.topology import Layout, Place
-from ledgerserve.model_executor.group.messages import (
+from ledgerserve.model_executor.distributed.messages import (
     CancelCopy,
     Collect,
     DoJob,
@@ -17,7 +17,7 @@ from ledgerserve.model_executor.group.messages import (
     Stepped,
     Vacate,
 )
-from ledgerserve.model_executor.group.shard import ShardRunner
+from ledgerserve.model_executor.distributed.shard import ShardRunner
 from ledgerserve.protocol.copies import Copier, CopyDone
 from ledgerserve.protocol.maintenance import Maintainer
 from ledgerserve.protocol.step import PendingStep

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.drafters.base import Proposals, known_tokens
-from ledgerserve.model_executor.sampler import Sampled, Sampler
+from ledgerserve.model_executor.sampling.sampler import Sampled, Sampler
 from ledgerserve.protocol.sampling import Logprobs
 from ledgerserve.protocol.step import StepPlan, StepResult, Verdict
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from ledgerserve.model_executor.group.member import Member
-from ledgerserve.model_executor.group.merge import merge_copies, merge_results
-from ledgerserve.model_executor.group.messages import (
+from ledgerserve.model_executor.distributed.group_worker import Member
+from ledgerserve.model_executor.distributed.merge import merge_copies, merge_results
+from ledgerserve.model_executor.distributed.messages import (
     CancelCopy,
     Collect,
     DoJob,

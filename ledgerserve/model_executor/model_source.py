@@ -12,15 +12,15 @@ from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.ops import A, M, Ops
-from ledgerserve.model_executor.models.collectives import Collectives
-from ledgerserve.model_executor.models.decoder import Decoder, Taps
-from ledgerserve.model_executor.models.loader import Packer, Survey
-from ledgerserve.model_executor.models.model import Model
-from ledgerserve.model_executor.weights import TORCH_DTYPES, Checkpoint, Progress, RandomWeights, Weights
+from ledgerserve.model_executor.layers.collectives import Collectives
+from ledgerserve.model_executor.layers.decoder import Decoder, Taps
+from ledgerserve.model_executor.model import Model
+from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES, Checkpoint, Progress, RandomWeights, Weights
+from ledgerserve.model_executor.weights.loader import Packer, Survey
 from ledgerserve.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
-    from ledgerserve.model_executor.models.transformers_source import TransformersSource
+    from ledgerserve.model_executor.fallback.source import TransformersSource
 
 
 class ModelSource:
@@ -76,6 +76,6 @@ def open_model(config: Config, spec: ModelSpec, folder: Path) -> "ModelSource | 
     if spec.implementation == "native":
         return ModelSource(config, spec, folder)
     # Importing transformers' models takes seconds.
-    from ledgerserve.model_executor.models.transformers_source import TransformersSource
+    from ledgerserve.model_executor.fallback.source import TransformersSource
 
     return TransformersSource(config, spec, folder)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ledgerserve.model_executor.backends.ops import M, Ops
-from ledgerserve.model_executor.weights import Layout, Progress, Weights
+from ledgerserve.model_executor.weights.checkpoint import Layout, Progress, Weights
 
 
 class Cut(NamedTuple):

@@ -20,11 +20,11 @@ from ledgerserve.architectures.parts import Size
 from ledgerserve.architectures.spec import ModelSpec, read_json_object, read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.ops import A, Attention, M, Ops, Rotary
-from ledgerserve.model_executor.models.loader import Cut, Loader, Packer, Survey
-from ledgerserve.model_executor.models.mixers import norm_weight
-from ledgerserve.model_executor.models.mlps import DenseMlp
-from ledgerserve.model_executor.models.rope import rotary_frequencies
-from ledgerserve.model_executor.weights import HEAD, TORCH_DTYPES, Layout, Progress, RandomWeights, Weights
+from ledgerserve.model_executor.layers.mixers import norm_weight
+from ledgerserve.model_executor.layers.mlps import DenseMlp
+from ledgerserve.model_executor.layers.rope import rotary_frequencies
+from ledgerserve.model_executor.weights.checkpoint import HEAD, TORCH_DTYPES, Layout, Progress, RandomWeights, Weights
+from ledgerserve.model_executor.weights.loader import Cut, Loader, Packer, Survey
 from ledgerserve.protocol.errors import ConfigError
 
 _EMBEDDING = "embed_tokens.weight"

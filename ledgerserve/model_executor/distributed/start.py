@@ -17,16 +17,16 @@ from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
 from ledgerserve.model_executor.backends.cuda.opening import check_base_gpu
-from ledgerserve.model_executor.group.member import Member
-from ledgerserve.model_executor.group.merge import check_alike, merge_infos
-from ledgerserve.model_executor.group.messages import Message
-from ledgerserve.model_executor.group.network import Network
-from ledgerserve.model_executor.group.partition import LayerNeeds, plan_partition
-from ledgerserve.model_executor.group.seat import ALONE, Seat
-from ledgerserve.model_executor.group.shard import ShardRunner
+from ledgerserve.model_executor.distributed.context import ALONE, Seat
+from ledgerserve.model_executor.distributed.group_worker import Member
+from ledgerserve.model_executor.distributed.merge import check_alike, merge_infos
+from ledgerserve.model_executor.distributed.messages import Message
+from ledgerserve.model_executor.distributed.network import Network
+from ledgerserve.model_executor.distributed.partition import LayerNeeds, plan_partition
+from ledgerserve.model_executor.distributed.shard import ShardRunner
 from ledgerserve.model_executor.host_memory import available_bytes
 from ledgerserve.model_executor.memory_plan import step_bytes
-from ledgerserve.model_executor.models.source import ModelSource
+from ledgerserve.model_executor.model_source import ModelSource
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.messages import WorkerInfo
 from ledgerserve.transport.mesh import Address, Mesh

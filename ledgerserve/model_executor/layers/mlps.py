@@ -5,7 +5,7 @@ from typing import Generic
 from ledgerserve.architectures.parts import Mixture
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.ops import A, Experts, M, Ops
-from ledgerserve.model_executor.models.loader import Cut, Loader, span
+from ledgerserve.model_executor.weights.loader import Cut, Loader, span
 
 
 class DenseMlp(Generic[M]):

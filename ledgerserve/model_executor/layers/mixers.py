@@ -9,8 +9,8 @@ from torch import Tensor
 from ledgerserve.architectures.parts import Recurrence, Split
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.ops import A, Attention, DeltaNet, M, Mamba2, Ops, Rotary
-from ledgerserve.model_executor.models.collectives import Collectives
-from ledgerserve.model_executor.models.loader import Cut, Loader, span
+from ledgerserve.model_executor.layers.collectives import Collectives
+from ledgerserve.model_executor.weights.loader import Cut, Loader, span
 
 
 def norm_weight(spec: ModelSpec, load: Loader[M], module: str, size: int, scale: float = 1.0) -> Tensor:

@@ -1,0 +1,1 @@
+"""The kinds of layer, written in the operations of `backends.ops`."""
