@@ -24,11 +24,11 @@ from benchmark.harness import (
 from benchmark.workloads import WORKLOADS
 from ledgerserve.bench.datasets import Conversation
 from ledgerserve.bench.traces import TraceRequest, read_trace
+from ledgerserve.commands.simulate import DEFAULT_COST
 from ledgerserve.config.parse import make_config
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.dispatch import Dispatcher
 from ledgerserve.protocol.messages import Finished, Report, Started, Submit, Token
-from ledgerserve.runtime.simulate import DEFAULT_COST
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.scheduler import Scheduler
 from ledgerserve.simulator.executor import Clock, TimedExecutor

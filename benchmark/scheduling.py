@@ -9,9 +9,9 @@ from typing import Literal
 import numpy as np
 
 from benchmark.harness import BenchmarkError, positive, run_script, verdict
+from ledgerserve.commands.simulate import DEFAULT_COST
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.messages import Submit, Work
-from ledgerserve.runtime.simulate import DEFAULT_COST
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.scheduler import Scheduler
 from ledgerserve.simulator.executor import Clock, TimedExecutor

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from benchmark.harness import BenchmarkError, positive, run_script, table
 from ledgerserve.bench.traces import TraceRequest, read_trace
+from ledgerserve.commands.simulate import DEFAULT_COST
 from ledgerserve.config.settings import Config
-from ledgerserve.runtime.simulate import DEFAULT_COST
 from ledgerserve.scheduler.scheduler import Scheduler
 from ledgerserve.simulator.audit import Auditor
 from ledgerserve.simulator.fuzz import run_seed

@@ -1,6 +1,6 @@
 """The `ledgerserve` command."""
 
-from ledgerserve.runtime import commands
+from ledgerserve.commands import main as commands
 
 
 def main() -> int:

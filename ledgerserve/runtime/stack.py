@@ -14,10 +14,10 @@ from ledgerserve.controller.dispatch import Dispatcher
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.runtime.fleet import Fleet
 from ledgerserve.runtime.launch import complete_model, describe_model
 from ledgerserve.runtime.model_files import fetch_description, fetch_weights
-from ledgerserve.runtime.terminal import loading_bar
+from ledgerserve.runtime.progress import loading_bar
+from ledgerserve.runtime.supervisor import Fleet
 from ledgerserve.server.sole_keeper import sleep_when_idle
 from ledgerserve.transport.event_publisher import check_endpoints
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 from support.workers import random_tokens
 
+from ledgerserve.commands.main import dispatch
 from ledgerserve.kv_transfer.migration import NOTE, read_note
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.runtime.commands import dispatch
 
 RELEASE, ROOT = "8acb6ee", Path(__file__).parents[2]
 PROMPT = random_tokens(150)

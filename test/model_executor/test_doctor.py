@@ -11,6 +11,7 @@ import torch
 from support.cuda import CUDA, HAS_GPU
 from support.workers import load_worker
 
+from ledgerserve.commands import main as commands
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.cpu import CpuBackend
 from ledgerserve.model_executor.backends.cuda.opening import check_base_gpu
@@ -19,7 +20,7 @@ from ledgerserve.model_executor.doctor import driver
 from ledgerserve.model_executor.doctor.checks import speed
 from ledgerserve.model_executor.doctor.context import DENSE
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.runtime import commands, fleet
+from ledgerserve.runtime import supervisor as fleet
 
 no_gpu = pytest.mark.skipif(HAS_GPU, reason="there is a GPU")
 

@@ -2,10 +2,10 @@ import dataclasses
 
 import pytest
 
+from ledgerserve.commands.flags import Parser, add_model, add_settings, config_from_flags
+from ledgerserve.commands.main import dispatch
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.runtime.commands import dispatch
-from ledgerserve.runtime.flags import Parser, add_model, add_settings, config_from_flags
 
 
 def parse(*argv):

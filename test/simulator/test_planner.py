@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from ledgerserve.commands.main import dispatch
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.runtime.commands import dispatch
 
 
 def simulate(tmp_path, capsys, records, *flags):

@@ -7,7 +7,7 @@ import logging
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import meeting_address
 from ledgerserve.protocol.errors import ConfigError, UnavailableError
-from ledgerserve.runtime.agreement import differences
+from ledgerserve.runtime.nodes.agreement import differences
 from ledgerserve.transport.node_link import MAX_GREETING_BYTES, Hello, NodeLink
 
 logger = logging.getLogger(__name__)

@@ -12,9 +12,9 @@ from typing import Any
 
 import aiohttp
 
+from ledgerserve.commands.flags import Parser, add_model, add_settings, config_from_flags
 from ledgerserve.config.settings import API, OPERATIONS, Config, flag_of
 from ledgerserve.protocol.errors import ConfigError, LedgerserveError, UnavailableError
-from ledgerserve.runtime.flags import Parser, add_model, add_settings, config_from_flags
 
 DEFAULT_URL = f"http://{Config.host}:{Config.port}"
 _SETTINGS = [f.name for f in dataclasses.fields(Config) if f.metadata["group"] not in (API, OPERATIONS)]
@@ -54,7 +54,7 @@ def _server(given: dict[str, Any]) -> Iterator[str]:
         raise ConfigError("MODEL loads a model here, and --url names a running server. " + _CHOOSE)
     config = dataclasses.replace(config_from_flags(given), host="127.0.0.1", port=0, api_key=None)
     from ledgerserve.runtime.background import Background
-    from ledgerserve.runtime.serve import listening
+    from ledgerserve.runtime.http import listening
 
     with contextlib.closing(Background(lambda: listening(config))) as background:
         yield background.value[1]

@@ -3,9 +3,9 @@
 import sys
 from collections.abc import Callable
 
+from ledgerserve.commands.flags import Parser, add_model, add_settings, configs_from_flags
 from ledgerserve.protocol.errors import ConfigError, LedgerserveError
 from ledgerserve.protocol.version import VERSION
-from ledgerserve.runtime.flags import Parser, add_model, add_settings, configs_from_flags
 
 Command = Callable[[list[str], str], int]  # Takes the arguments and its own name, and gives the exit status.
 
@@ -16,14 +16,14 @@ def serve(argv: list[str], prog: str) -> int:
     add_model(parser, several=True)
     add_settings(parser)
     configs = configs_from_flags(parser.parse(argv))
-    from ledgerserve.runtime.serve import serve
+    from ledgerserve.commands.serve import serve
 
     return serve(configs)
 
 
 def chat(argv: list[str], prog: str) -> int:
     """Talk to a model in the terminal."""
-    from ledgerserve.runtime.chat import main
+    from ledgerserve.commands.chat import main
 
     return main(argv, prog)
 
@@ -37,21 +37,21 @@ def bench(argv: list[str], prog: str) -> int:
 
 def simulate(argv: list[str], prog: str) -> int:
     """Replay a request trace on a simulated pool, to plan capacity."""
-    from ledgerserve.runtime.simulate import main
+    from ledgerserve.commands.simulate import main
 
     return main(argv, prog)
 
 
 def doctor(argv: list[str], prog: str) -> int:
     """Check that this machine's back ends compute correctly."""
-    from ledgerserve.runtime.doctor import main
+    from ledgerserve.commands.doctor import main
 
     return main(argv, prog)
 
 
 def migrate_cache(argv: list[str], prog: str) -> int:
     """Keep the disk tier's entries of release 0.1.0 as hits."""
-    from ledgerserve.runtime.migrate_cache import main
+    from ledgerserve.commands.migrate_cache import main
 
     return main(argv, prog)
 

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Layout
 from ledgerserve.protocol.errors import ConfigError, LedgerserveError, UnavailableError
-from ledgerserve.runtime.agreement import facts
 from ledgerserve.runtime.launch import complete_model, describe_model
-from ledgerserve.runtime.meeting import join_node_0
+from ledgerserve.runtime.nodes.agreement import facts
+from ledgerserve.runtime.nodes.meeting import join_node_0
 from ledgerserve.runtime.rank_process import RankProcess, start_ranks
 from ledgerserve.transport.node_link import Bye, Down, NodeLink, NodeMessage, Up, Welcome
 

@@ -13,9 +13,9 @@ from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import LOOPBACK, Layout
 from ledgerserve.protocol.errors import ConfigError, LedgerserveError, UnavailableError
 from ledgerserve.protocol.messages import Command, Loading, Ready, Refused, Report
-from ledgerserve.runtime.agreement import facts
 from ledgerserve.runtime.launch import Launch
-from ledgerserve.runtime.meeting import await_nodes
+from ledgerserve.runtime.nodes.agreement import facts
+from ledgerserve.runtime.nodes.meeting import await_nodes
 from ledgerserve.runtime.rank_process import start_ranks
 from ledgerserve.transport.channel import Downward, Failed, Gathered, Offer, Upward
 from ledgerserve.transport.node_link import Bye, Down, NodeLink, Up, Welcome

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from ledgerserve.commands.flags import Parser
 from ledgerserve.kv_transfer.disk_store import USAGE, has_entries
 from ledgerserve.kv_transfer.migration import add_to_note, find_install
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.runtime.flags import Parser
 
 
 def main(argv: list[str], prog: str) -> int:

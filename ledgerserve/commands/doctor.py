@@ -2,9 +2,9 @@
 
 import time
 
+from ledgerserve.commands.flags import Parser, add_settings
 from ledgerserve.config.parse import make_config
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.runtime.flags import Parser, add_settings
 
 _VERDICTS = {True: "ok", False: "FAILED", None: ""}
 

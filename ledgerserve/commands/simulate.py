@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ledgerserve.bench.traces import read_trace
+from ledgerserve.commands.flags import Parser, add_settings
 from ledgerserve.config.parse import make_config
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.runtime.flags import Parser, add_settings
 from ledgerserve.scheduler.pacing import StepCost
 from ledgerserve.scheduler.scheduler import Scheduler
 from ledgerserve.simulator.audit import Auditor

@@ -1,52 +1,25 @@
-"""What the server prints for people: progress, the start-up summary and the status line."""
+"""What the server prints for people: the start-up summary and the status line."""
 
 import asyncio
 import json
 import logging
 import shlex
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
+from collections.abc import Sequence
 
 from ledgerserve.config.topology import Layout
 from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.frontend.frontend import Frontend
-from ledgerserve.protocol.messages import Loading
+from ledgerserve.runtime.progress import format_size
 
 logger = logging.getLogger(__name__)
 
 STATUS_INTERVAL_S = 10.0
-LOADING_LOG_INTERVAL_S = 5.0
 
 
 def configure_logging(level: str) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger().setLevel("ERROR" if level == "error" else "WARNING")
     logging.getLogger("ledgerserve").setLevel(level.upper())
-
-
-@contextmanager
-def loading_bar(model: str) -> Iterator[Callable[[Loading], None]]:
-    """A bar on a terminal; elsewhere, a log line now and then."""
-    console = Console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(True), TimeElapsedColumn()
-    logged_at = time.monotonic()
-    if not console.is_terminal:
-        logger.info("Loading %s", model)
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(f"Loading {model}", total=None)
-
-        def show(loading: Loading) -> None:
-            nonlocal logged_at
-            bar.update(task, completed=loading.done_bytes, total=loading.total_bytes or None)
-            if not console.is_terminal and loading.done_bytes and time.monotonic() > logged_at + LOADING_LOG_INTERVAL_S:
-                logged_at = time.monotonic()
-                logger.info("Loaded %s of %s", _size(loading.done_bytes), _size(loading.total_bytes))
-
-        yield show
 
 
 def summary(frontend: Frontend, url: str) -> str:
@@ -61,8 +34,8 @@ def summary(frontend: Frontend, url: str) -> str:
     return (
         f"\nledgerserve is serving {config.model_name}\n"
         f"  Back end  {worker.kernel_backend} ({worker.kernel_detail}); {promise}\n"
-        f"  Weights   {_size(worker.weight_bytes)}, {config.quantization or worker.dtype}\n"
-        f"  KV pool   {tokens:,} tokens, {_size(tokens * worker.kv_bytes_per_token)} when full\n"
+        f"  Weights   {format_size(worker.weight_bytes)}, {config.quantization or worker.dtype}\n"
+        f"  KV pool   {tokens:,} tokens, {format_size(tokens * worker.kv_bytes_per_token)} when full\n"
         f"  Context   {min(frontend.spec.context_length, tokens):,} tokens\n"
         f"{_ranks_line(frontend)}"
         f"  URL       {url}\n\n"
@@ -85,12 +58,12 @@ def joint_summary(frontends: Sequence[Frontend], url: str) -> str:
     key = ' -H "Authorization: Bearer $KEY"' if config.api_key else ""
     body = shlex.quote(json.dumps({"model": config.model_name, "prompt": "Hello"}))
     models = "".join(
-        f"  Model     {one.config.model_name}: weights {_size(one.client.worker.weight_bytes)}, "
+        f"  Model     {one.config.model_name}: weights {format_size(one.client.worker.weight_bytes)}, "
         f"context {one.preparer.max_tokens:,} tokens{', asleep' * bool(one.memory.released)}\n"
         for one in frontends
     )
     return (
-        f"\nledgerserve is serving {len(frontends)} models within {_size(config.memory_budget or 0)}\n"
+        f"\nledgerserve is serving {len(frontends)} models within {format_size(config.memory_budget or 0)}\n"
         f"  Back end  {worker.kernel_backend} ({worker.kernel_detail})\n"
         f"{models}  URL       {url}\n\n"
         f"curl {url}/v1/completions -H 'Content-Type: application/json'{key} -d {body}\n"
@@ -121,7 +94,3 @@ async def log_status(client: SchedulerClient, prefix: str = "") -> None:
                     books.retractions,
                     f" | waiting for {books.waiting_for}" if books.waiting_for else "",
                 )
-
-
-def _size(size_bytes: int) -> str:
-    return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:.1f} MiB"

@@ -1,0 +1,104 @@
+"""`ledgerserve serve`: from the start to the signals and the exit status."""
+
+import asyncio
+import dataclasses
+import logging
+import resource
+import signal
+from collections.abc import Coroutine, Sequence
+from typing import Any
+
+import uvloop
+from starlette.applications import Starlette
+from starlette.responses import Response
+from starlette.routing import Route
+
+from ledgerserve.commands.terminal import configure_logging, joint_summary, log_status, summary
+from ledgerserve.config.settings import Config
+from ledgerserve.controller.client import SchedulerClient
+from ledgerserve.runtime.http import LINGER_S, bind, listening, serving, url_of
+from ledgerserve.runtime.nodes.node import joined_node
+
+logger = logging.getLogger(__name__)
+
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+MAX_OPEN_FILES = 65536
+
+
+def serve(configs: Sequence[Config]) -> int:
+    """Serves a model for each config until stopped. Gives the exit status."""
+    config = configs[0]
+    configure_logging(config.log_level)
+    # Until there is something to drain, Ctrl-C ends the process at once, even inside a download.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    _allow_many_connections()
+    return uvloop.run(_serve_node(config) if config.node_rank else _serve(configs))
+
+
+async def _serve(configs: Sequence[Config]) -> int:
+    async with listening(*configs) as (frontends, url):
+        clients, signals, drain_s = [one.client for one in frontends], _catch_signals(), configs[0].drain_timeout
+        several = len(frontends) > 1
+        print(joint_summary(frontends, url) if several else summary(frontends[0], url), flush=True)
+        statuses = (log_status(one.client, f"{one.config.model_name} | " * several) for one in frontends)
+        await _until_first(signals.get(), *(client.failed.wait() for client in clients), *statuses)
+        if not any(client.failure for client in clients):
+            for client in clients:
+                client.stop_accepting()
+            logger.info("Stopping. Open requests get %g s; a second signal ends them now.", drain_s)
+            await _until_first(_drained(clients), signals.get(), asyncio.sleep(drain_s))
+        if not any(client.failure for client in clients):
+            return 0
+        await asyncio.sleep(LINGER_S)
+        return 1
+
+
+async def _serve_node(config: Config) -> int:
+    """It lives as long as node 0 does, and answers only health checks."""
+    health = Starlette(routes=[Route("/health", Response())])
+    with bind(config.host, config.port) as listener:
+        config = dataclasses.replace(config, port=listener.getsockname()[1])
+        async with joined_node(config) as ended, serving(health, listener, config):
+            signals = _catch_signals()
+            print(
+                f"\nledgerserve is node {config.node_rank} of {config.nnodes}\n  URL       {url_of(config)}", flush=True
+            )
+            await _until_first(signals.get(), asyncio.wait([ended]))
+            if not ended.done():
+                # A service manager stops all nodes at once, and node 0 needs this one to finish its requests.
+                logger.info("Stopping with node 0, or in %g s; a second signal stops now.", config.drain_timeout)
+                await _until_first(signals.get(), asyncio.wait([ended], timeout=config.drain_timeout + LINGER_S))
+            if ended.done():
+                ended.result()
+            return 0
+
+
+def _catch_signals() -> "asyncio.Queue[int]":
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in STOP_SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    return signals
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 files is below the queue's bound."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, MAX_OPEN_FILES)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        except (OSError, ValueError):
+            logger.warning("Only about %d connections can be open. Raise the limit with `ulimit -n`.", soft)
+
+
+async def _drained(clients: list[SchedulerClient]) -> None:
+    while any(client.open_sequences for client in clients):
+        await asyncio.sleep(0.05)
+
+
+async def _until_first(*waits: Coroutine[Any, Any, object]) -> None:
+    done, rest = await asyncio.wait([asyncio.create_task(wait) for wait in waits], return_when=asyncio.FIRST_COMPLETED)
+    for task in rest:
+        task.cancel()
+    for task in done:
+        task.result()

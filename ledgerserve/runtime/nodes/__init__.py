@@ -1,0 +1,1 @@
+"""Several machines: how their nodes meet, agree and pass messages on."""
