@@ -82,7 +82,7 @@ class Cluster:
         for arrival_s, submit in trace_script(trace):
             assert isinstance(submit, Submit)
             self._run_until(arrival_s)
-            rank = self._dispatcher.place(submit.id, submit.work, self._pools)
+            rank = self._dispatcher.place(submit.id, submit.sequence, self._pools)
             clock, mailbox, _ = self._ranks[rank]
             clock.advance_to(arrival_s)
             mailbox.injected.append(submit)
@@ -95,7 +95,7 @@ class Cluster:
                 loop.turn()
 
     def _hear(self, clock: Clock, report: Report) -> None:
-        self._dispatcher.hear(report.books.dp_rank, report.events)
+        self._dispatcher.hear(report.stats.dp_rank, report.events)
         for event in report.events:
             if isinstance(event, Token):
                 self.first_token_s.setdefault(event.id, clock.now_s)

@@ -17,7 +17,7 @@ from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.model_source import ModelSource
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.sampling import Sampling
-from ledgerserve.protocol.step import Join, PageRun, StepPlan
+from ledgerserve.protocol.step import NewSequence, PageRun, StepPlan
 
 PAGE = 16
 GREEDY = Sampling(temperature=0)
@@ -32,8 +32,8 @@ class Step:
     sampling: Sampling = GREEDY
 
     def operations(self, spec: ModelSpec) -> float:
-        layout = ModelSource(Config(load_format="dummy"), spec, Path()).layout
-        body = sum(math.prod(shape) for name, shape in layout.items() if "_proj" in name)
+        shapes = ModelSource(Config(load_format="dummy"), spec, Path()).shapes
+        body = sum(math.prod(shape) for name, shape in shapes.items() if "_proj" in name)
         attention = 2 * spec.layers * spec.heads * spec.head_dim * (self.start + (self.tokens + 1) / 2)
         return 2 * self.rows * (self.tokens * (body + attention) + spec.vocab_size * spec.hidden_size)
 
@@ -61,7 +61,7 @@ def prepare(worker: Worker, step: Step, vocab_size: int, slots: Iterator[int], p
         tokens = prefix + rng.choices(range(vocab_size), k=length - step.shared)
         table = prefix_pages + list(islice(pages, (length - step.shared) // PAGE + 1))
         known = 0 if slot == own[0] else step.shared
-        join = Join(slot, tokens, length, step.sampling, length)
+        join = NewSequence(slot, tokens, length, step.sampling, length)
         worker.launch(StepPlan([join], [PageRun(slot, 0, table)], [], [], [], [])).wait()
         if step.start > known:
             worker.launch(StepPlan([], [], [slot], [known], [step.start - known], [False])).wait()

@@ -11,7 +11,7 @@ import numpy as np
 from benchmark.harness import BenchmarkError, positive, run_script, verdict
 from ledgerserve.commands.simulate import DEFAULT_COST
 from ledgerserve.config.settings import Config
-from ledgerserve.protocol.messages import Submit, Work
+from ledgerserve.protocol.messages import SequenceRequest, Submit
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.scheduler import Scheduler
 from ledgerserve.simulator.executor import Clock, TimedExecutor
@@ -44,7 +44,7 @@ class SteadyState:
         self._mailbox = ScriptedMailbox([], clock, lambda report: None)
         loop = StepLoop(self.scheduler, TimedExecutor(clock, DEFAULT_COST), self._mailbox, lambda: clock.now_s)
         self._turns = turns(loop, self.scheduler, self._mailbox)
-        while self.scheduler.books().pools["kv"].free > pool_tokens // 100:
+        while self.scheduler.stats().pools["kv"].free > pool_tokens // 100:
             self._step(output_tokens=(1, 1))
         for _ in range(SETTLING_STEPS):
             self._step(OUTPUT_TOKENS)
@@ -52,7 +52,7 @@ class SteadyState:
     def measure(self) -> None:
         for _ in range(STEPS_PER_ROUND):
             self.costs_ms.append(self._step(OUTPUT_TOKENS))
-            self.running.append(self.scheduler.books().running)
+            self.running.append(self.scheduler.stats().running)
 
     def _step(self, output_tokens: tuple[int, int]) -> float:
         """Tops the queue up, and gives the processor time of one turn of the loop, the fake executor's included."""
@@ -61,15 +61,17 @@ class SteadyState:
         for _ in range(wanted - len(self.scheduler.requests)):
             tokens = [int(self._rng.integers(PREFIXES))] * PREFIX_TOKENS
             tokens += self._rng.integers(50_000, size=OWN_TOKENS).tolist()
-            work = Work(tokens=tokens, max_new_tokens=int(self._rng.integers(*output_tokens, endpoint=True)))
-            self._mailbox.injected.append(Submit(next(self._ids), work))
+            sequence = SequenceRequest(
+                tokens=tokens, max_new_tokens=int(self._rng.integers(*output_tokens, endpoint=True))
+            )
+            self._mailbox.injected.append(Submit(next(self._ids), sequence))
         started_s = time.thread_time()
         next(self._turns)
         return 1000 * (time.thread_time() - started_s)
 
     def describe(self) -> str:
-        books = self.scheduler.books()
-        state = f"{mean(self.running):.0f} running, {books.waiting} waiting, {books.pools['kv'].cached:,} tokens cached"
+        stats = self.scheduler.stats()
+        state = f"{mean(self.running):.0f} running, {stats.waiting} waiting, {stats.pools['kv'].cached:,} tokens cached"
         return f"mean {mean(self.costs_ms):.3f} ms, p99 {np.percentile(self.costs_ms, 99):.3f} ({state})"
 
 

@@ -90,12 +90,12 @@ class Clients:
 
 
 def checked_books(server: Server) -> dict[str, Any]:
-    books: dict[str, Any] = json.loads(server.call("/ledger"))["ranks"][0]
-    for pool in books["pools"].values():
+    stats: dict[str, Any] = json.loads(server.call("/ledger"))["ranks"][0]
+    for pool in stats["pools"].values():
         unheld = pool["free"] + pool["cached"]
         if unheld + pool["held"] != pool["capacity"] or pool["committed"] > unheld:
-            raise BenchmarkError(f"The books do not balance: {books}")
-    return books
+            raise BenchmarkError(f"The books do not balance: {stats}")
+    return stats
 
 
 def memory(processes: list[psutil.Process]) -> Memory:
@@ -115,12 +115,12 @@ async def overload(server: Server, clients: Clients, seconds: int, tokens_per_s:
                 next_s += clients.rng.exponential(mean(OUTPUT_TOKENS) / (OVERLOAD * tokens_per_s))
                 await asyncio.sleep(next_s - time.monotonic())
             await asyncio.to_thread(server.call, "/health")
-            books = await asyncio.to_thread(checked_books, server)
+            stats = await asyncio.to_thread(checked_books, server)
             samples.append(memory(server.processes()))
             now_s = time.monotonic()
             recent = (clients.received_tokens - before) / (now_s - window_started_s)
             tokens_per_s = max(recent, clients.received_tokens / (now_s - started_s)) or tokens_per_s
-            queue = f"{books['running']} running, {books['waiting']} waiting"
+            queue = f"{stats['running']} running, {stats['waiting']} waiting"
             print(f"{now_s - started_s:4.0f} s: {recent:.0f} tokens/s, {queue}, {samples[-1].resident_mib:.1f} MiB")
         asked, received = clients.asked_tokens / seconds, clients.received_tokens / seconds
         print(f"Output tokens/s: {asked:.0f} asked for, {received:.0f} delivered: {asked / received:.2f} times")
@@ -159,11 +159,11 @@ def main() -> None:
         print(f"Capacity at the start: {tokens_per_s:.0f} output tokens/s")
         samples = uvloop.run(overload(server, clients, args.seconds, tokens_per_s))
         time.sleep(5)  # For the last hang-up to reach the scheduler.
-        idle, books = idle_share(server.processes()), checked_books(server)
-    print(f"{clients.outcomes.total()} requests: {dict(clients.outcomes)}; {books['retractions']} retractions")
+        idle, stats = idle_share(server.processes()), checked_books(server)
+    print(f"{clients.outcomes.total()} requests: {dict(clients.outcomes)}; {stats['retractions']} retractions")
     failed = sum(count for outcome, count in clients.outcomes.items() if outcome.startswith("failed"))
-    left = books["running"] + books["waiting"]
-    tied_up = sum(pool["held"] + pool["committed"] for pool in books["pools"].values())
+    left = stats["running"] + stats["waiting"]
+    tied_up = sum(pool["held"] + pool["committed"] for pool in stats["pools"].values())
     verdicts = [
         verdict(f"{failed} requests failed and {left} never ended", "none", failed == left == 0),
         verdict(f"{tied_up} tokens are still held or committed", "none", tied_up == 0),

@@ -1,7 +1,7 @@
 """The `ledgerserve` command."""
 
-from ledgerserve.commands import main as commands
+from ledgerserve.commands.main import dispatch, run
 
 
 def main() -> int:
-    return commands.run(commands.dispatch, "ledgerserve")
+    return run(dispatch, "ledgerserve")

@@ -1,6 +1,6 @@
 """`python -m ledgerserve.launch_server`: `ledgerserve serve`, as SGLang's launch scripts spell it."""
 
-from ledgerserve.commands import main as commands
+from ledgerserve.commands.main import run, serve
 
 if __name__ == "__main__":
-    raise SystemExit(commands.run(commands.serve, "python -m ledgerserve.launch_server"))
+    raise SystemExit(run(serve, "python -m ledgerserve.launch_server"))

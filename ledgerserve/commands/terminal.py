@@ -6,7 +6,7 @@ import logging
 import shlex
 from collections.abc import Sequence
 
-from ledgerserve.config.topology import Layout
+from ledgerserve.config.topology import Topology
 from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.runtime.progress import format_size
@@ -44,13 +44,18 @@ def summary(frontend: Frontend, url: str) -> str:
 
 
 def _ranks_line(frontend: Frontend) -> str:
-    layout, layers = Layout.of(frontend.config), frontend.client.worker.stage_layers
-    sizes = {"DP": layout.replicas, "TP": layout.tp_size, "attention DP": layout.attention_groups, "PP": layout.stages}
+    topology, layers = Topology.of(frontend.config), frontend.client.worker.stage_layers
+    sizes = {
+        "DP": topology.replicas,
+        "TP": topology.tp_size,
+        "attention DP": topology.attention_groups,
+        "PP": topology.stages,
+    }
     shape = ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
     split = f" ({' + '.join(map(str, layers))} layers)" if layers else ""
-    nodes = f" on {layout.nodes} nodes" if layout.nodes > 1 else ""
-    each = "; weights and pool are those of each DP rank" if layout.dp_ranks > 1 else ""
-    return f"  Ranks     {layout.ranks}{nodes}: {shape}{split}{each}\n" if shape else ""
+    nodes = f" on {topology.nodes} nodes" if topology.nodes > 1 else ""
+    each = "; weights and pool are those of each DP rank" if topology.dp_ranks > 1 else ""
+    return f"  Ranks     {topology.ranks}{nodes}: {shape}{split}{each}\n" if shape else ""
 
 
 def joint_summary(frontends: Sequence[Frontend], url: str) -> str:
@@ -76,14 +81,14 @@ async def log_status(client: SchedulerClient, prefix: str = "") -> None:
         last = list(client.reports)
         await asyncio.sleep(STATUS_INTERVAL_S)
         for rank, now in enumerate(client.reports):
-            books, kv = now.books, now.books.pools["kv"]
+            stats, kv = now.stats, now.stats.pools["kv"]
             if now.steps != last[rank].steps or client.open_by_rank[rank]:
                 logger.info(
                     "%srunning %d, waiting %d | %.0f tokens/s computed, %.0f out | hit rate %.0f%% | "
                     "kv held %d, committed %d, cached %d, free %d | retractions %d%s",
                     prefix + (f"DP rank {rank} | " if len(last) > 1 else ""),
-                    books.running,
-                    books.waiting,
+                    stats.running,
+                    stats.waiting,
                     (now.computed_tokens - last[rank].computed_tokens) / STATUS_INTERVAL_S,
                     client.metrics.throughput(rank),
                     100 * client.metrics.hit_rate(rank),
@@ -91,6 +96,6 @@ async def log_status(client: SchedulerClient, prefix: str = "") -> None:
                     kv.committed,
                     kv.cached,
                     kv.free,
-                    books.retractions,
-                    f" | waiting for {books.waiting_for}" if books.waiting_for else "",
+                    stats.retractions,
+                    f" | waiting for {stats.waiting_for}" if stats.waiting_for else "",
                 )

@@ -18,7 +18,7 @@ class Gather(Protocol):
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """One rank. Those with the same `dp_rank` are a group: they have one scheduler and one cache."""
 
     rank: int
@@ -37,7 +37,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Topology:
     """Ranks are numbered by replica, then by stage, then within the stage. Each node takes the next equal share."""
 
     replicas: int
@@ -47,16 +47,16 @@ class Layout:
     nodes: int
 
     @classmethod
-    def of(cls, config: Config) -> "Layout":
+    def of(cls, config: Config) -> "Topology":
         """Raises ConfigError for flags that cannot go together."""
         replicas, groups = config.dp_size, config.attn_dp_size
         if config.enable_dp_attention and groups in (1, replicas):
             replicas, groups = 1, replicas
-        layout = cls(replicas, config.pp_size, config.tp_size, groups, config.nnodes)
-        _check_groups(config, layout)
+        topology = cls(replicas, config.pp_size, config.tp_size, groups, config.nnodes)
+        _check_groups(config, topology)
         given_partition(config)
-        _check_nodes(config, layout)
-        return layout
+        _check_nodes(config, topology)
+        return topology
 
     @property
     def ranks(self) -> int:
@@ -72,27 +72,27 @@ class Layout:
         return self.tp_size // self.attention_groups
 
     @property
-    def places(self) -> list[Place]:
-        return [self.place(rank) for rank in range(self.ranks)]
+    def rank_infos(self) -> list[RankInfo]:
+        return [self.rank_info(rank) for rank in range(self.ranks)]
 
-    def place(self, rank: int) -> Place:
+    def rank_info(self, rank: int) -> RankInfo:
         node, local = divmod(rank, self.ranks // self.nodes)
         replica, within = divmod(rank, self.stages * self.tp_size)
         stage, tp_rank = divmod(within, self.tp_size)
         group, attention_rank = divmod(tp_rank, self.attention_tp_size)
-        return Place(
+        return RankInfo(
             rank, node, local, replica, stage, tp_rank, replica * self.attention_groups + group, attention_rank
         )
 
-    def group(self, dp_rank: int) -> list[Place]:
+    def group(self, dp_rank: int) -> list[RankInfo]:
         """Its leader first."""
-        return [place for place in self.places if place.dp_rank == dp_rank]
+        return [rank_info for rank_info in self.rank_infos if rank_info.dp_rank == dp_rank]
 
     def describe(self, rank: int) -> str:
         """For the start of a sentence."""
         if self.ranks == 1:
             return "The scheduler process"
-        return f"Rank {rank} on node {self.place(rank).node}" if self.nodes > 1 else f"Rank {rank}"
+        return f"Rank {rank} on node {self.rank_info(rank).node}" if self.nodes > 1 else f"Rank {rank}"
 
 
 def balance_method(config: Config) -> str:
@@ -124,12 +124,12 @@ def meeting_address(config: Config) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def _check_groups(config: Config, layout: Layout) -> None:
-    groups = layout.attention_groups
+def _check_groups(config: Config, topology: Topology) -> None:
+    groups = topology.attention_groups
     flag = (
         f"--enable-dp-attention with --dp-size {groups}" if config.enable_dp_attention else f"--attn-dp-size {groups}"
     )
-    if groups > 1 and layout.replicas > 1:
+    if groups > 1 and topology.replicas > 1:
         raise ConfigError(f"--attn-dp-size {groups} cannot go with --dp-size {config.dp_size}. Give one of them.")
     if config.enable_dp_attention and groups == 1:
         raise ConfigError("--enable-dp-attention needs --dp-size 2 or more, the number of attention groups.")
@@ -137,8 +137,8 @@ def _check_groups(config: Config, layout: Layout) -> None:
         raise ConfigError(f"{flag} cannot split --tp-size {config.tp_size}. Make --tp-size a multiple of {groups}.")
     if groups > 1 and config.pp_size > 1:
         raise ConfigError(f"{flag} cannot go with --pp-size {config.pp_size}. Drop one.")
-    if layout.ranks > MAX_RANKS:
-        raise ConfigError(f"--dp-size, --tp-size and --pp-size make {layout.ranks} ranks. The most is {MAX_RANKS}.")
+    if topology.ranks > MAX_RANKS:
+        raise ConfigError(f"--dp-size, --tp-size and --pp-size make {topology.ranks} ranks. The most is {MAX_RANKS}.")
     if config.load_balance_method == "follow_bootstrap_room" and config.disaggregation_mode == "null":
         raise ConfigError("--load-balance-method follow_bootstrap_room needs --disaggregation-mode. Choose another.")
     if config.load_balance_method == "cache_aware" and not config.uses_radix_cache:
@@ -148,12 +148,12 @@ def _check_groups(config: Config, layout: Layout) -> None:
         )
 
 
-def _check_nodes(config: Config, layout: Layout) -> None:
+def _check_nodes(config: Config, topology: Topology) -> None:
     if config.node_rank >= config.nnodes:
         raise ConfigError(f"--node-rank {config.node_rank} must be less than --nnodes {config.nnodes}.")
-    if layout.ranks % config.nnodes:
+    if topology.ranks % config.nnodes:
         raise ConfigError(
-            f"--nnodes {config.nnodes} cannot share evenly the {layout.ranks} rank{'s' * (layout.ranks > 1)} that "
+            f"--nnodes {config.nnodes} cannot share evenly the {topology.ranks} rank{'s' * (topology.ranks > 1)} that "
             "--dp-size, --tp-size and --pp-size make. Change one of them."
         )
     if config.nnodes > 1:

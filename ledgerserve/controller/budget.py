@@ -8,12 +8,12 @@ from ledgerserve.protocol.maintenance import Footprint
 from ledgerserve.protocol.messages import Floor
 
 
-class Shape(NamedTuple):
+class PoolSizes(NamedTuple):
     pages: int
     states: int
 
-    def at_least(self, other: "Shape") -> "Shape":
-        return Shape(max(self.pages, other.pages), max(self.states, other.states))
+    def at_least(self, other: "PoolSizes") -> "PoolSizes":
+        return PoolSizes(max(self.pages, other.pages), max(self.states, other.states))
 
 
 def joint_floor(floors: Iterable[Floor]) -> Floor:
@@ -22,26 +22,26 @@ def joint_floor(floors: Iterable[Floor]) -> Floor:
     return Floor(*map(max, columns))
 
 
-def least_shape(floor: Floor) -> Shape:
-    return Shape(max(floor.promised_pages, floor.largest_request_pages, 1), floor.state_slots)
+def least_shape(floor: Floor) -> PoolSizes:
+    return PoolSizes(max(floor.promised_pages, floor.largest_request_pages, 1), floor.state_slots)
 
 
 @dataclass(frozen=True)
-class Prices:
+class MemoryCost:
     ranks: frozenset[Footprint]
-    first: Shape  # The pools at start, whose proportion is kept.
+    first: PoolSizes  # The pools at start, whose proportion is kept.
 
     @property
     def weight_bytes(self) -> int:
         return max(rank.weight_bytes for rank in self.ranks)
 
-    def of(self, shape: Shape) -> int:
+    def of(self, shape: PoolSizes) -> int:
         return max(_price(rank, shape) for rank in self.ranks)
 
-    def fit(self, budget_bytes: int, least: Shape) -> Shape:
+    def fit(self, budget_bytes: int, least: PoolSizes) -> PoolSizes:
         """The largest pools within the budget. `least` must be within it."""
         assert self.of(least) <= budget_bytes
-        rooms = [(rank, budget_bytes - _price(rank, Shape(0, 0))) for rank in self.ranks]
+        rooms = [(rank, budget_bytes - _price(rank, PoolSizes(0, 0))) for rank in self.ranks]
         states = 0
         if self.first.states:
             share = min(room * self.first.states // _pool_bytes(rank, self.first) for rank, room in rooms)
@@ -49,7 +49,9 @@ class Prices:
             states = max(min(share, *most), least.states)
         pages = [(room - states * rank.state_bytes) // rank.page_bytes for rank, room in rooms if rank.page_bytes]
         # Without KV, pages cost nothing, and there are enough for each state to have a whole context.
-        return Shape(min(pages) if pages else max(states * self.first.pages // self.first.states, least.pages), states)
+        return PoolSizes(
+            min(pages) if pages else max(states * self.first.pages // self.first.states, least.pages), states
+        )
 
     def explain(self, budget_bytes: int, floor: Floor) -> str:
         """Why this budget is too low."""
@@ -69,9 +71,9 @@ class Prices:
         )
 
 
-def _pool_bytes(rank: Footprint, shape: Shape) -> int:
+def _pool_bytes(rank: Footprint, shape: PoolSizes) -> int:
     return shape.pages * rank.page_bytes + shape.states * rank.state_bytes
 
 
-def _price(rank: Footprint, shape: Shape) -> int:
+def _price(rank: Footprint, shape: PoolSizes) -> int:
     return rank.weight_bytes + rank.fixed_bytes + _pool_bytes(rank, shape)

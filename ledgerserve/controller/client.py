@@ -29,10 +29,10 @@ from ledgerserve.protocol.messages import (
     Report,
     Resize,
     Resume,
+    SequenceRequest,
     Started,
     Submit,
     Token,
-    Work,
 )
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class Schedulers(Protocol):
 class Dispatch(Protocol):
     """`scheduler.dispatch.Dispatcher`."""
 
-    def place(self, id: int, work: Work, cache_tokens: Sequence[int]) -> int: ...
+    def place(self, id: int, sequence: SequenceRequest, cache_tokens: Sequence[int]) -> int: ...
 
     def hear(self, rank: int, events: Iterable[Event]) -> None: ...
 
@@ -95,7 +95,7 @@ class SchedulerClient:
     def __init__(self, config: Config, schedulers: Schedulers, ready: list[Ready], dispatch: Dispatch | None) -> None:
         self.workers, self.hosts = [rank.worker for rank in ready], schedulers.hosts
         self.worker = self.workers[0]
-        self.reports = [Report([], [], rank.books, 0, 0, 0, paused=False) for rank in ready]
+        self.reports = [Report([], [], rank.stats, 0, 0, 0, paused=False) for rank in ready]
         self.metrics = Metrics(config, self.worker, lambda: self.reports)
         self.failure: str | None = None
         self.failed = asyncio.Event()
@@ -115,7 +115,7 @@ class SchedulerClient:
     @property
     def capacity_tokens(self) -> int:
         """What fits any rank's pool."""
-        return min(report.books.pools["kv"].capacity for report in self.reports)
+        return min(report.stats.pools["kv"].capacity for report in self.reports)
 
     @property
     def open_sequences(self) -> int:
@@ -124,23 +124,23 @@ class SchedulerClient:
     def unhealthy(self) -> str | None:
         return self.failure or (STOPPING if self._stopping else None)
 
-    def submit(self, works: Sequence[Work], sink: Sink, *, streaming: bool) -> list[int]:
-        """Takes all of `works` or none. `sink` is called with a work's index and each of its events."""
+    def submit(self, sequences: Sequence[SequenceRequest], sink: Sink, *, streaming: bool) -> list[int]:
+        """Takes all of `sequences` or none. `sink` is called with a work's index and each of its events."""
         if reason := self.unhealthy():
             raise UnavailableError(reason, RETRY_AFTER_S)
-        tokens = sum(len(work.tokens) for work in works)
-        self._check_room(len(works), tokens)
-        ids = [next(self._ids) for _ in works]
+        tokens = sum(len(sequence.tokens) for sequence in sequences)
+        self._check_room(len(sequences), tokens)
+        ids = [next(self._ids) for _ in sequences]
         now, by_rank = time.monotonic(), dict[int, list[Command]]()
         cache_tokens = [_cache_tokens(report) for report in self.reports] if self._dispatch else []
-        for index, (id, work) in enumerate(zip(ids, works, strict=True)):
-            rank = self._dispatch.place(id, work, cache_tokens) if self._dispatch else 0
-            by_rank.setdefault(rank, []).append(Submit(id, work))
-            self._open[id] = _Open(rank, sink, index, streaming, len(work.tokens), now, now)
+        for index, (id, sequence) in enumerate(zip(ids, sequences, strict=True)):
+            rank = self._dispatch.place(id, sequence, cache_tokens) if self._dispatch else 0
+            by_rank.setdefault(rank, []).append(Submit(id, sequence))
+            self._open[id] = _Open(rank, sink, index, streaming, len(sequence.tokens), now, now)
             self.open_by_rank[rank] += 1
         for rank, commands in by_rank.items():
             self._schedulers.send(rank, commands)
-        self._queued += len(works)
+        self._queued += len(sequences)
         self._queued_tokens += tokens
         return ids
 
@@ -198,8 +198,8 @@ class SchedulerClient:
         """A rank is dead or stuck."""
         if self.failure is None:
             self.failure = reason
-            books = " ".join(msgspec.json.encode(report.books).decode() for report in self.reports)
-            logger.error("%s Last ledger: %s", reason, books)
+            stats = " ".join(msgspec.json.encode(report.stats).decode() for report in self.reports)
+            logger.error("%s Last ledger: %s", reason, stats)
             self._schedulers.fail(reason)
             self._end_all(reason)
             self.failed.set()
@@ -220,7 +220,7 @@ class SchedulerClient:
     def _receive(self, report: Report) -> None:
         if self.failure or self._watch_task.cancelling():
             return
-        rank = report.books.dp_rank
+        rank = report.stats.dp_rank
         self.reports[rank] = report
         if self._dispatch:
             self._dispatch.hear(rank, report.events)
@@ -297,5 +297,5 @@ class SchedulerClient:
 
 
 def _cache_tokens(report: Report) -> int:
-    pools = report.books.pools
+    pools = report.stats.pools
     return max(pools[tier].capacity for tier in ("kv", "host") if tier in pools)

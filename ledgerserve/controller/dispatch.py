@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import balance_method
-from ledgerserve.protocol.messages import Event, Finished, Token, Work
+from ledgerserve.protocol.messages import Event, Finished, SequenceRequest, Token
 
 BLOCK_TOKENS = 64  # A shorter prefix is not worth following.
 # Cache-aware dispatch weighs everything in prompt tokens that wait for prefill. A cached token counts for several,
@@ -55,13 +55,13 @@ class Dispatcher:
         self._open: dict[int, _Load] = {}
         self._next = 0  # Ties go round.
 
-    def place(self, id: int, work: Work, cache_tokens: Sequence[int]) -> int:
+    def place(self, id: int, sequence: SequenceRequest, cache_tokens: Sequence[int]) -> int:
         """`cache_tokens` is how much each rank can cache."""
-        keys = _block_keys(work) if self._method == "cache_aware" else []
+        keys = _block_keys(sequence) if self._method == "cache_aware" else []
         cached = [prefixes.match(keys) for prefixes in self._prefixes]
-        rank = self._choose(work, cached) if work.dp_rank is None else work.dp_rank
+        rank = self._choose(sequence, cached) if sequence.dp_rank is None else sequence.dp_rank
         self._prefixes[rank].add(keys, cache_tokens[rank])
-        self._open[id] = own = _Load(1, len(work.tokens), len(work.tokens) - cached[rank])
+        self._open[id] = own = _Load(1, len(sequence.tokens), len(sequence.tokens) - cached[rank])
         self._loads[rank].add(own, 1)
         return rank
 
@@ -80,10 +80,10 @@ class Dispatcher:
         """Its cache has been emptied."""
         self._prefixes[rank].blocks.clear()
 
-    def _choose(self, work: Work, cached: list[int]) -> int:
+    def _choose(self, sequence: SequenceRequest, cached: list[int]) -> int:
         ranks = len(self._loads)
-        if self._method == "follow_bootstrap_room" and work.handoff is not None:
-            return work.handoff.room % ranks
+        if self._method == "follow_bootstrap_room" and sequence.kv_transfer is not None:
+            return sequence.kv_transfer.room % ranks
         in_turn = [(self._next + offset) % ranks for offset in range(ranks)]
         chosen = min(in_turn, key=lambda rank: self._cost(self._loads[rank], cached[rank]))
         self._next = chosen + 1
@@ -100,9 +100,9 @@ class Dispatcher:
         return 0
 
 
-def _block_keys(work: Work) -> list[int]:
+def _block_keys(sequence: SequenceRequest) -> list[int]:
     """Each stands for the prompt up to the end of one whole block."""
-    keys, key = [], hash(work.cache_salt) if work.cache_salt else 0
-    for block in zip(*[iter(work.tokens)] * BLOCK_TOKENS, strict=False):
+    keys, key = [], hash(sequence.cache_salt) if sequence.cache_salt else 0
+    for block in zip(*[iter(sequence.tokens)] * BLOCK_TOKENS, strict=False):
         keys.append(key := hash((key, block)))
     return keys

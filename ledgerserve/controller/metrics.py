@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ledgerserve.config.settings import Config
-from ledgerserve.controller.gauges import Reading, readings, real_pools
+from ledgerserve.controller.gauges import GaugeValue, readings, real_pools
 from ledgerserve.protocol.copies import CopyDone
 from ledgerserve.protocol.messages import Report, Started, WorkerInfo
 
@@ -96,12 +96,12 @@ class Metrics(Collector):
         (self._first_token[streaming] if first else self._gap).observe(waited_s)
 
     def count_step(self, report: Report, now: float, output_tokens: int) -> None:
-        recent = self._recent_tokens[report.books.dp_rank]
+        recent = self._recent_tokens[report.stats.dp_rank]
         recent.append((now, output_tokens))
         while recent[0][0] < now - THROUGHPUT_WINDOW_S:
             recent.popleft()
         for done in report.copied:
-            self._count_copy(done, self._labels(report.books.dp_rank))
+            self._count_copy(done, self._labels(report.stats.dp_rank))
 
     def count_unmet_handoff(self, rank: int) -> None:
         """A prefill request whose decode side never came."""
@@ -143,11 +143,11 @@ class Metrics(Collector):
         names = list(self._labels(0))
         ledger = GaugeMetricFamily("ledgerserve:ledger", "The figures of /ledger.", labels=[*names, "pool", "account"])
         for report in self._latest():
-            rank = report.books.dp_rank
+            rank = report.stats.dp_rank
             values = list(self._labels(rank).values())
             recent = [
-                Reading("sglang:gen_throughput", "Recent output tokens a second.", self.throughput(rank)),
-                Reading("sglang:cache_hit_rate", "Cached share of recent prompts.", self.hit_rate(rank)),
+                GaugeValue("sglang:gen_throughput", "Recent output tokens a second.", self.throughput(rank)),
+                GaugeValue("sglang:cache_hit_rate", "Cached share of recent prompts.", self.hit_rate(rank)),
             ]
             for name, meaning, value in (*readings(report, self._config, self._worker), *recent):
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily

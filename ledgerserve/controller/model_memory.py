@@ -9,9 +9,9 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from typing import Any, NamedTuple, TypeVar
 
 from ledgerserve.config.settings import Config
-from ledgerserve.controller.budget import Prices, Shape, joint_floor, least_shape
+from ledgerserve.controller.budget import MemoryCost, PoolSizes, joint_floor, least_shape
 from ledgerserve.controller.client import SchedulerClient
-from ledgerserve.controller.pending import Door
+from ledgerserve.controller.pending import PendingQueue
 from ledgerserve.frontend.prepare import Prepared
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.protocol.maintenance import Job, Measure, Outcome, Part, Release, Restore, joined
@@ -23,7 +23,7 @@ LENT = "The model's memory has been released. Wake it with POST /resume_memory_o
 _MOST_UNITS = 2**31 - 1
 
 
-class Reading(NamedTuple):
+class MemoryStatus(NamedTuple):
     """What is so after a job."""
 
     budget_bytes: int
@@ -32,15 +32,15 @@ class Reading(NamedTuple):
     released_bytes: int | None
 
 
-class Residence:
+class ModelMemory:
     """Its changes run one at a time, and to their end even if whoever asked has gone."""
 
-    prices: Prices  # From `start` on.
+    cost: MemoryCost  # From `start` on.
 
     def __init__(self, config: Config, client: SchedulerClient) -> None:
         self._config, self._client = config, client
-        self.door = Door(config, self._lets_in)
-        client.on_closed = self.door.turn_away
+        self.pending = PendingQueue(config, self._lets_in)
+        client.on_closed = self.pending.reject_all
         self.released: frozenset[Part] = frozenset()
         self.lent = False  # Released by an operator, so no request may wake it.
         self.paused = False  # By an operator.
@@ -54,7 +54,7 @@ class Residence:
 
     async def start(self) -> None:
         outcome, _ = await self.run(Measure(), loads=True)
-        self.prices = Prices(outcome.footprints, self.shape)
+        self.cost = MemoryCost(outcome.footprints, self.shape)
         self._read_back()
         config = self._config
         budget = None if config.max_total_tokens or config.max_mamba_cache_size else config.memory_budget
@@ -63,14 +63,14 @@ class Residence:
                 await self.set_budget(budget)
 
     @property
-    def shape(self) -> Shape:
-        books = [report.books.pools for report in self._client.reports]
-        states = min(pools["state"].capacity if "state" in pools else 0 for pools in books)
-        return Shape(self._client.capacity_tokens // self._config.page_size, states)
+    def shape(self) -> PoolSizes:
+        stats = [report.stats.pools for report in self._client.reports]
+        states = min(pools["state"].capacity if "state" in pools else 0 for pools in stats)
+        return PoolSizes(self._client.capacity_tokens // self._config.page_size, states)
 
     @property
     def budget_bytes(self) -> int:
-        return self.prices.of(self.shape)
+        return self.cost.of(self.shape)
 
     @property
     def pool_tokens(self) -> int:
@@ -78,55 +78,55 @@ class Residence:
         return self.promised_tokens or self._client.capacity_tokens
 
     async def admit(self, prompts: Sequence[Prepared]) -> set[str]:
-        """`Door.wait`. It also returns if `pool_tokens` has fallen below what the prompts need."""
+        """`PendingQueue.wait`. It also returns if `pool_tokens` has fallen below what the prompts need."""
         if self.lent and not self.paused:
             raise UnavailableError(LENT)
         if reason := self._client.unhealthy():
             raise UnavailableError(reason)
-        return await self.door.wait(prompts)
+        return await self.pending.wait(prompts)
 
     async def pause(self, mode: PauseMode) -> None:
         self.paused = True
         if mode == "abort":
-            self.door.abort(None)
+            self.pending.abort(None)
         await self._client.pause(mode)
 
     async def resume(self) -> None:
         self.paused = False
         if self.lent:
-            self.door.turn_away(LENT)
+            self.pending.reject_all(LENT)
         await self._go_on()
 
-    async def measure(self) -> Reading:
-        async def job() -> Reading:
+    async def measure(self) -> MemoryStatus:
+        async def job() -> MemoryStatus:
             return self._reading(*await self.run(Measure()))
 
         return await self.alone(job)
 
-    async def set_budget(self, budget_bytes: int, wanted: Shape | None = None) -> Reading:
+    async def set_budget(self, budget_bytes: int, wanted: PoolSizes | None = None) -> MemoryStatus:
         """Raises RequestError if it is refused. `wanted` is a least size beside the floor."""
 
-        async def job() -> Reading:
+        async def job() -> MemoryStatus:
             async with self.in_unison():  # Or a floor might rise after other ranks have shrunk.
-                return await self._turn_dial(budget_bytes, wanted or Shape(0, 0))
+                return await self._turn_dial(budget_bytes, wanted or PoolSizes(0, 0))
 
         return await self.alone(job)
 
-    async def release(self, parts: frozenset[Part], *, lend: bool) -> Reading:
+    async def release(self, parts: frozenset[Part], *, lend: bool) -> MemoryStatus:
         """Raises RequestError while requests are open, unless an operator has paused them and will wake the model."""
 
-        async def job() -> Reading:
-            if self.door.inside and not (self.paused and lend):
+        async def job() -> MemoryStatus:
+            if self.pending.inside and not (self.paused and lend):
                 raise RequestError(
-                    f"Nothing was released: {self.door.inside.total()} requests are open. Wait for them, or call "
+                    f"Nothing was released: {self.pending.inside.total()} requests are open. Wait for them, or call "
                     "/pause_generation first."
                 )
             self.released |= parts
             self.lent = bool(self.released) and (self.lent or lend)
             if self.lent and not self.paused:
-                self.door.turn_away(LENT)
+                self.pending.reject_all(LENT)
             async with self.stillness():
-                if not self.door.inside:
+                if not self.pending.inside:
                     await self._client.pause("abort")  # A health probe would wait for as long as the model sleeps.
                 return self._reading(*await self.run(Release(parts), discard="kv_cache" in parts))
 
@@ -145,8 +145,8 @@ class Residence:
             self.released -= missing
             self._read_back()
             self.lent &= bool(self.released)
-            self.door.note_use()
-            self.door.rouse()
+            self.pending.note_use()
+            self.pending.notify()
             await self._go_on()
 
         await self.alone(job)
@@ -171,7 +171,7 @@ class Residence:
             yield
         finally:
             self._still = False
-            self.door.rouse()
+            self.pending.notify()
             await self._go_on()
 
     def in_unison(self) -> AbstractAsyncContextManager[None]:
@@ -183,7 +183,7 @@ class Residence:
         return self._sum_up(await self._ask(lambda ticket: Maintain(ticket, job, discard), loads=loads))
 
     def _read_back(self) -> None:
-        self.warm = (self.resident_bytes or 0) >= self.prices.weight_bytes
+        self.warm = (self.resident_bytes or 0) >= self.cost.weight_bytes
 
     def _lets_in(self, tokens: int) -> bool:
         fits = tokens <= min(self._client.capacity_tokens, self._shrinking_to * self._config.page_size)
@@ -193,12 +193,12 @@ class Residence:
         if not (self.paused or self._still or self.released):
             await self._client.resume()
 
-    async def _turn_dial(self, budget_bytes: int, wanted: Shape) -> Reading:
-        before, prices = self.shape, self.prices
+    async def _turn_dial(self, budget_bytes: int, wanted: PoolSizes) -> MemoryStatus:
+        before, cost = self.shape, self.cost
         _, floor = await self.run(Measure())
-        while prices.of(least := least_shape(floor).at_least(wanted)) <= budget_bytes:
+        while cost.of(least := least_shape(floor).at_least(wanted)) <= budget_bytes:
             keeping = least.at_least(before)
-            shape = prices.fit(budget_bytes, keeping if prices.of(keeping) <= budget_bytes else least)
+            shape = cost.fit(budget_bytes, keeping if cost.of(keeping) <= budget_bytes else least)
             answers = await self._resize(shape)
             outcome, floor = self._sum_up(answers)
             if not any(answer.refusal for answer in answers):
@@ -208,24 +208,24 @@ class Residence:
             if outcome.refusal:
                 raise RequestError(f"A budget of {budget_bytes} bytes cannot be had. {outcome.refusal}", "budget_bytes")
             # The floor has risen since it was read. Pools in another proportion may still fit.
-        raise RequestError(prices.explain(budget_bytes, floor), "budget_bytes", code="below_floor")
+        raise RequestError(cost.explain(budget_bytes, floor), "budget_bytes", code="below_floor")
 
-    async def _resize(self, shape: Shape) -> list[Answer]:
+    async def _resize(self, shape: PoolSizes) -> list[Answer]:
         self._shrinking_to = shape.pages
         try:
             return await self._ask(lambda ticket: Resize(ticket, *(min(size, _MOST_UNITS) for size in shape)))
         finally:
             self._shrinking_to = _MOST_UNITS
-            self.door.rouse()
+            self.pending.notify()
 
     async def _ask(self, question: Callable[[int], Maintain | Resize], *, loads: bool = False) -> list[Answer]:
         config = self._config
         flag, limit_s = (
             ("--load-timeout", config.load_timeout) if loads else ("--watchdog-timeout", config.watchdog_timeout)
         )
-        hand_off_s = 0 if config.disaggregation_mode == "null" else config.disaggregation_timeout
+        transfer_s = 0 if config.disaggregation_mode == "null" else config.disaggregation_timeout
         try:
-            async with asyncio.timeout(limit_s + hand_off_s):
+            async with asyncio.timeout(limit_s + transfer_s):
                 return await self._client.ask_all(question)
         except TimeoutError:
             reason = f"A job on the model's memory has not finished within {flag} ({limit_s:g} s)."
@@ -237,9 +237,9 @@ class Residence:
         if all(answer.outcome for answer in answers):
             self.resident_bytes = outcome.resident_bytes
         # A scheduler has not seen a request that waits for its grammar or for its decode server.
-        accepted = Floor(0, -(-max(self.door.inside, default=0) // self._config.page_size), 0)
+        accepted = Floor(0, -(-max(self.pending.inside, default=0) // self._config.page_size), 0)
         return outcome, joint_floor([accepted, *(answer.floor for answer in answers if answer.floor)])
 
-    def _reading(self, outcome: Outcome, floor: Floor) -> Reading:
-        floor_bytes = self.prices.of(least_shape(floor))
-        return Reading(self.budget_bytes, floor_bytes, outcome.resident_bytes, outcome.released_bytes)
+    def _reading(self, outcome: Outcome, floor: Floor) -> MemoryStatus:
+        floor_bytes = self.cost.of(least_shape(floor))
+        return MemoryStatus(self.budget_bytes, floor_bytes, outcome.resident_bytes, outcome.released_bytes)

@@ -19,15 +19,15 @@ class Waiter:
     since_s: float
     aborted: set[str] = field(default_factory=set)
     error: UnavailableError | None = None
-    roused: asyncio.Event = field(default_factory=asyncio.Event)
+    notified: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 def longest_of(prompts: Sequence[Prepared]) -> int:
     return max((len(prompt.tokens) + prompt.max_new_tokens for prompt in prompts), default=1)
 
 
-class Door:
-    """It is bounded like the queue behind it. Whoever changes what `lets_in` says must call `rouse`."""
+class PendingQueue:
+    """It is bounded like the queue behind it. Whoever changes what `lets_in` says must call `notify`."""
 
     def __init__(self, config: Config, lets_in: Callable[[int], bool]) -> None:
         """`lets_in` says whether a sequence of so many tokens need not wait."""
@@ -48,8 +48,8 @@ class Door:
             try:
                 async with asyncio.timeout(self._config.pause_timeout):
                     while not (self._is_open(longest) or (rids and waiter.aborted == rids)):
-                        await waiter.roused.wait()
-                        waiter.roused.clear()
+                        await waiter.notified.wait()
+                        waiter.notified.clear()
                         if waiter.error:
                             raise waiter.error
             except TimeoutError:
@@ -70,30 +70,30 @@ class Door:
         self.note_use()
 
     @contextmanager
-    def barred(self) -> Iterator[None]:
+    def closed(self) -> Iterator[None]:
         self._bars += 1
         try:
             yield
         finally:
             self._bars -= 1
-            self.rouse()
+            self.notify()
 
-    def rouse(self) -> None:
+    def notify(self) -> None:
         for waiter in self.waiters:
-            waiter.roused.set()
+            waiter.notified.set()
 
     def abort(self, rid: str | None) -> None:
         """None stands for all."""
         for waiter in self.waiters:
             waiter.aborted |= {prompt.rid for prompt in waiter.prompts if rid in (None, prompt.rid)}
-        self.rouse()
+        self.notify()
 
-    def turn_away(self, reason: str) -> None:
+    def reject_all(self, reason: str) -> None:
         for waiter in self.waiters:
             waiter.error = UnavailableError(reason)
         self.waiters, waiters = {}, self.waiters
         for waiter in waiters:
-            waiter.roused.set()
+            waiter.notified.set()
 
     def _is_open(self, tokens: int) -> bool:
         return not self._bars and self._lets_in(tokens)

@@ -10,7 +10,7 @@ import msgspec
 from ledgerserve.architectures.spec import ModelSpec, read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.client import SchedulerClient
-from ledgerserve.controller.model_memory import Residence
+from ledgerserve.controller.model_memory import ModelMemory
 from ledgerserve.protocol.errors import ConfigError, RequestError, UnavailableError
 from ledgerserve.protocol.maintenance import CheckWeights, LoadWeights, RevertWeights
 
@@ -20,11 +20,11 @@ _DRAIN_POLL_S = 0.02
 _MAY_DIFFER = ("eos_token_ids", "warnings")
 
 
-class Weights:
+class WeightUpdater:
     """Says which weights are served."""
 
     def __init__(
-        self, config: Config, spec: ModelSpec, client: SchedulerClient, memory: Residence, fetch: Fetch
+        self, config: Config, spec: ModelSpec, client: SchedulerClient, memory: ModelMemory, fetch: Fetch
     ) -> None:
         self._config, self._spec, self._client, self._memory, self._fetch = config, spec, client, memory, fetch
         self.model_path, self.version = config.model_path, "default"
@@ -52,10 +52,10 @@ class Weights:
         async with self._lock:
             folder = str(await asyncio.to_thread(self._find, model_path))
             await memory.alone(check)
-            with memory.door.barred():
+            with memory.pending.closed():
                 if abort:
                     abort()
-                while memory.door.inside and not (memory.paused or memory.released):
+                while memory.pending.inside and not (memory.paused or memory.released):
                     await asyncio.sleep(_DRAIN_POLL_S)
                 return await memory.alone(switch)
 

@@ -9,12 +9,12 @@ from typing import TypeVar
 
 from ledgerserve.config.hosts import AllowedHosts, plain_host
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import Layout
+from ledgerserve.config.topology import Topology
 from ledgerserve.frontend.generation import Generation
 from ledgerserve.frontend.stream import Stream
 from ledgerserve.kv_transfer.disaggregation.bootstrap import decline, own_host
 from ledgerserve.kv_transfer.records import CopyError
-from ledgerserve.protocol.copies import Handoff
+from ledgerserve.protocol.copies import KvTransfer
 from ledgerserve.protocol.errors import RequestError
 
 logger = logging.getLogger(__name__)
@@ -25,9 +25,9 @@ NO_TRANSFER = "2.2.2.2"  # SGLang's marker for a request that one side serves al
 MAX_DECLINING = 64
 
 
-class Pairing:
+class Disaggregation:
     def __init__(self, config: Config) -> None:
-        self._config, self._dp_ranks = config, Layout.of(config).dp_ranks
+        self._config, self._dp_ranks = config, Topology.of(config).dp_ranks
         self._prefills = config.disaggregation_mode == "prefill"
         self._allowed = AllowedHosts(config.disaggregation_allowed_hosts)
         self._declining: set[asyncio.Task[None]] = set()
@@ -51,34 +51,34 @@ class Pairing:
             return [self._shorten(request) for request in requests]
         if len(set(rooms)) < len(rooms):
             raise RequestError("`bootstrap_room` gives two sequences the same room.", "bootstrap_room")
-        handoffs = iter([self._handoff(*each, requests[0]) for each in zip(rooms, hosts, ports, strict=True)])
+        kv_transfers = iter([self._kv_transfer(*each, requests[0]) for each in zip(rooms, hosts, ports, strict=True)])
         # Decode scores the prompt, if asked to. A router adds prefill's scores only to some kinds of reply.
         if self._prefills:
             requests = [replace(self._shorten(r), score_from=None, dp_rank=given.prefill_rank) for r in requests]
-        return [replace(request, handoffs=tuple(itertools.islice(handoffs, request.n))) for request in requests]
+        return [replace(request, kv_transfers=tuple(itertools.islice(kv_transfers, request.n))) for request in requests]
 
-    def decline(self, handoffs: Iterable[Handoff], why: str) -> None:
+    def decline(self, kv_transfers: Iterable[KvTransfer], why: str) -> None:
         """Tells the other halves at once, which would else wait for the whole of --disaggregation-timeout."""
         message = f"The {self._config.disaggregation_mode} server ended the request. {why}".strip()
-        if (handoffs := list(handoffs)) and len(self._declining) < MAX_DECLINING:
-            self._declining.add(task := asyncio.create_task(self._decline(handoffs, message)))
+        if (kv_transfers := list(kv_transfers)) and len(self._declining) < MAX_DECLINING:
+            self._declining.add(task := asyncio.create_task(self._decline(kv_transfers, message)))
             task.add_done_callback(self._declining.discard)
 
     def decline_unstarted(self, stream: Stream) -> None:
         """Of a request that has ended. Decode may never have asked for these, or failed before it could."""
         if self._prefills:
             return
-        handoffs = [handoff for prompt in stream.prompts for handoff in prompt.request.handoffs]
+        kv_transfers = [kv_transfer for prompt in stream.prompts for kv_transfer in prompt.request.kv_transfers]
         unstarted = [
-            (h, choice.finish) for h, choice in zip(handoffs, stream.choices, strict=False) if not choice.started
+            (h, choice.finish) for h, choice in zip(kv_transfers, stream.choices, strict=False) if not choice.started
         ]
         why = next((finish.message for _, finish in unstarted if finish and finish.message), "")
-        self.decline((handoff for handoff, _ in unstarted), why)
+        self.decline((kv_transfer for kv_transfer, _ in unstarted), why)
 
-    async def _decline(self, handoffs: list[Handoff], message: str) -> None:
+    async def _decline(self, kv_transfers: list[KvTransfer], message: str) -> None:
         try:
-            for handoff in handoffs:
-                await decline(handoff, self._allowed, message)
+            for kv_transfer in kv_transfers:
+                await decline(kv_transfer, self._allowed, message)
         except CopyError as error:
             logger.debug("The prefill side could not be told: %s", error)
 
@@ -87,7 +87,7 @@ class Pairing:
             return request
         return replace(request, max_tokens=int(request.max_tokens != 0), min_tokens=None)
 
-    def _handoff(self, room: int, host: str | None, port: int | None, request: Generation) -> Handoff:
+    def _kv_transfer(self, room: int, host: str | None, port: int | None, request: Generation) -> KvTransfer:
         config, rank = self._config, request.bootstrap.prefill_rank
         if self._prefills:
             rank = room % self._dp_ranks if rank is None else rank
@@ -101,7 +101,7 @@ class Pairing:
                     "Give both servers `disagg_prefill_dp_rank` instead.",
                     param,
                 )
-            return Handoff(
+            return KvTransfer(
                 room=room, host=own_host(config), port=config.disaggregation_bootstrap_port, prefill_rank=rank
             )
         if (name := plain_host(host or "")) in (None, NO_TRANSFER):
@@ -111,7 +111,7 @@ class Pairing:
                 f"`bootstrap_host` is {name}, which this server's --disaggregation-allowed-hosts does not list.",
                 "bootstrap_host",
             )
-        return Handoff(room=room, host=name, port=port or config.disaggregation_bootstrap_port, prefill_rank=rank)
+        return KvTransfer(room=room, host=name, port=port or config.disaggregation_bootstrap_port, prefill_rank=rank)
 
 
 def _spread(given: T | list[T], counts: list[int], param: str) -> list[T]:

@@ -11,9 +11,9 @@ from typing import TypeVar
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.client import SchedulerClient
-from ledgerserve.controller.model_memory import Residence
+from ledgerserve.controller.model_memory import ModelMemory
 from ledgerserve.controller.pending import longest_of
-from ledgerserve.controller.weight_update import Fetch, Weights
+from ledgerserve.controller.weight_update import Fetch, WeightUpdater
 from ledgerserve.frontend.generation import Generation
 from ledgerserve.frontend.limits import MAX_SEQUENCES
 from ledgerserve.frontend.prepare import Preparer, check_size, read_sampling_defaults
@@ -43,16 +43,16 @@ class Frontend:
         self.bounded = bounded
         self.config, self.spec, self.tokenizer, self.client = config, spec, tokenizer, client
         self.sampling_defaults = read_sampling_defaults(config, model_folder)
-        self.memory = Residence(config, client)
-        self.weights = Weights(config, spec, client, self.memory, fetch)
+        self.memory = ModelMemory(config, client)
+        self.weights = WeightUpdater(config, spec, client, self.memory, fetch)
         self.created_s = int(time.time())
         self._seeds = random.Random(config.random_seed)
         self._live: dict[str, Stream] = {}
-        self._pairing = None
+        self._disaggregation = None
         if config.disaggregation_mode != "null":
-            from ledgerserve.frontend.disaggregation import Pairing  # Its imports would slow every other start.
+            from ledgerserve.frontend.disaggregation import Disaggregation  # Its imports would slow every other start.
 
-            self._pairing = Pairing(config)
+            self._disaggregation = Disaggregation(config)
         # Tokenizing takes some hundred bytes a character, so the very large take turns, in a line of their own.
         self._large_jobs = ThreadPoolExecutor(1, thread_name_prefix="large-prompts")
 
@@ -64,13 +64,15 @@ class Frontend:
         """Validates and submits all the prompts or none. Raises RequestError or UnavailableError."""
         if self.bounded:
             _check_counts(requests)
-        if self._pairing is None:
+        if self._disaggregation is None:
             return await self._submit(requests, streaming=streaming)
-        requests = self._pairing.pair(requests)
+        requests = self._disaggregation.pair(requests)
         try:
             return await self._submit(requests, streaming=streaming)
         except (RequestError, UnavailableError) as error:
-            self._pairing.decline((handoff for request in requests for handoff in request.handoffs), str(error))
+            self._disaggregation.decline(
+                (kv_transfer for request in requests for kv_transfer in request.kv_transfers), str(error)
+            )
             raise
 
     async def _submit(self, requests: Sequence[Generation], *, streaming: bool) -> Stream:
@@ -92,18 +94,18 @@ class Frontend:
             prompts, self.tokenizer, self.client, streaming=streaming, bounded=self.bounded, on_end=self._forget
         )
         self._live.update((prompt.rid, stream) for prompt in prompts)
-        self.memory.door.enter(prompts)
+        self.memory.pending.enter(prompts)
         for rid in aborted:
             stream.abort(rid)
         return stream
 
     def abort(self, rid: str) -> None:
-        self.memory.door.abort(rid)
+        self.memory.pending.abort(rid)
         if stream := self._live.get(rid):
             stream.abort(rid)
 
     def abort_all(self) -> None:
-        self.memory.door.abort(None)
+        self.memory.pending.abort(None)
         for stream in set(self._live.values()):
             stream.abort()
 
@@ -117,9 +119,9 @@ class Frontend:
     def _forget(self, stream: Stream) -> None:
         for rid in {prompt.rid for prompt in stream.prompts}:
             del self._live[rid]
-        self.memory.door.leave(stream.prompts)
-        if self._pairing is not None:
-            self._pairing.decline_unstarted(stream)
+        self.memory.pending.leave(stream.prompts)
+        if self._disaggregation is not None:
+            self._disaggregation.decline_unstarted(stream)
 
 
 def _check_counts(requests: Sequence[Generation]) -> None:

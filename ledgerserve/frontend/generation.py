@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from ledgerserve.protocol.copies import Handoff
+from ledgerserve.protocol.copies import KvTransfer
 from ledgerserve.protocol.errors import LedgerserveError
 from ledgerserve.protocol.messages import Acceptance
 
@@ -66,7 +66,9 @@ class Generation:
     dp_rank: int | None = None  # Otherwise --load-balance-method chooses.
     cache_salt: str | None = None
     bootstrap: Bootstrap = Bootstrap()
-    handoffs: tuple[Handoff, ...] = ()  # One for each choice, or none. `Pairing` makes them from `bootstrap`.
+    kv_transfers: tuple[
+        KvTransfer, ...
+    ] = ()  # One for each choice, or none. `Disaggregation` makes them from `bootstrap`.
     # The dialect's names for the fields above, where they differ. Errors use them.
     names: Mapping[str, str] = field(default_factory=dict)
 

@@ -14,7 +14,7 @@ from ledgerserve.frontend.generation import Generation
 from ledgerserve.frontend.stops import Stops
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import ConfigError, RequestError
-from ledgerserve.protocol.messages import Work
+from ledgerserve.protocol.messages import SequenceRequest
 from ledgerserve.protocol.sampling import Sampling
 
 # Below these, sampling is greedy in all but rounding, and dividing by the temperature could overflow.
@@ -53,10 +53,10 @@ class Prepared:
     sampling: Sampling
     stops: Stops
 
-    def works(self) -> list[Work]:
-        score_from, handoffs = self.request.score_from, self.request.handoffs
+    def sequences(self) -> list[SequenceRequest]:
+        score_from, kv_transfers = self.request.score_from, self.request.kv_transfers
         return [
-            Work(
+            SequenceRequest(
                 tokens=self.tokens,
                 max_new_tokens=self.max_new_tokens,
                 sampling=msgspec.structs.replace(self.sampling, choice=choice),
@@ -64,7 +64,7 @@ class Prepared:
                 cache_salt=self.request.cache_salt or "",
                 priority=self.request.priority or 0,
                 dp_rank=self.request.dp_rank,
-                handoff=handoffs[choice] if handoffs else None,
+                kv_transfer=kv_transfers[choice] if kv_transfers else None,
             )
             for choice in range(self.request.n)
         ]

@@ -134,8 +134,8 @@ class Stream:
         self._most_unread = (MAX_UNREAD_VALUES if streaming else MAX_LOGPROBS) if bounded else math.inf
         self._prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self._completion_tokens = 0
-        works = [work for prompt in prompts for work in prompt.works()]
-        self._running = dict(enumerate(client.submit(works, self._hear, streaming=streaming)))
+        sequences = [sequence for prompt in prompts for sequence in prompt.sequences()]
+        self._running = dict(enumerate(client.submit(sequences, self._hear, streaming=streaming)))
         for index, id in self._running.items():
             self.choices[index].dp_rank = client.rank_of(id)
 

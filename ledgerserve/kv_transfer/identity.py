@@ -7,7 +7,7 @@ from pathlib import Path
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.kv_transfer.migration import Install
-from ledgerserve.kv_transfer.records import KV_DTYPE, PAGE_SIZE, Identity, Share
+from ledgerserve.kv_transfer.records import KV_DTYPE, PAGE_SIZE, Identity, KvLayout
 from ledgerserve.kv_transfer.storage_key import config_digest, json_digest, kv_settings, storage_root, weights_digest
 from ledgerserve.kv_transfer.storage_key_v1 import RootV1
 from ledgerserve.protocol.messages import WorkerInfo
@@ -29,9 +29,15 @@ _LABELS = {
 
 class KvIdentity:
     def __init__(
-        self, config: Config, spec: ModelSpec, info: WorkerInfo, share: Share, folder: Path, draft_folder: Path | None
+        self,
+        config: Config,
+        spec: ModelSpec,
+        info: WorkerInfo,
+        layout: KvLayout,
+        folder: Path,
+        draft_folder: Path | None,
     ) -> None:
-        self._config, self._share, self._deterministic = config, share, info.deterministic
+        self._config, self._layout, self._deterministic = config, layout, info.deterministic
         self._settings = self._first = kv_settings(config, spec, info, folder, draft_folder)
         self._v1 = RootV1(config, spec, info, folder, draft_folder)
         self._numerics = {"tp_size": str(spec.shard.mlp.size), "attention_tp_size": str(spec.shard.mixer.size)}
@@ -62,8 +68,8 @@ class KvIdentity:
 
     def roots(self, installs: list[Install]) -> list[bytes]:
         """The one to write under, then those of these installations of release 0.1.0."""
-        old = [self._v1.root(self._settings, self._share, install) for install in installs if self._shared]
-        return list(dict.fromkeys([storage_root(self._settings, self._numerics, self._share), *old]))
+        old = [self._v1.root(self._settings, self._layout, install) for install in installs if self._shared]
+        return list(dict.fromkeys([storage_root(self._settings, self._numerics, self._layout), *old]))
 
     def _forget_probe(self, *, private: bool) -> None:
         self._numerics["probe"] = secrets.token_hex()

@@ -35,7 +35,7 @@ class Block(msgspec.Struct, frozen=True, array_like=True):
     head_bytes: int
 
 
-class Share(msgspec.Struct, frozen=True):
+class KvLayout(msgspec.Struct, frozen=True):
     """What one rank's records hold."""
 
     page: tuple[Block, ...] = ()

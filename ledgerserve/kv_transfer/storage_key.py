@@ -12,7 +12,7 @@ from pathlib import Path
 from ledgerserve.architectures.files import weight_files
 from ledgerserve.architectures.spec import ModelSpec, read_json_object
 from ledgerserve.config.settings import Config
-from ledgerserve.kv_transfer.records import Share
+from ledgerserve.kv_transfer.records import KvLayout
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.messages import WorkerInfo
 
@@ -42,13 +42,13 @@ def kv_settings(config: Config, spec: ModelSpec, info: WorkerInfo, folder: Path,
     return settings
 
 
-def storage_root(settings: Settings, numerics: Settings, share: Share) -> bytes:
+def storage_root(settings: Settings, numerics: Settings, layout: KvLayout) -> bytes:
     """`numerics` is what decides the last bits."""
-    layout = {
+    layouts = {
         f"{record}_layout": [[block.name, block.first_head, block.heads, block.head_bytes] for block in blocks]
-        for record, blocks in (("page", share.page), ("state", share.state))
+        for record, blocks in (("page", layout.page), ("state", layout.state))
     }
-    return bytes.fromhex(json_digest({"key_version": KEY_VERSION, **settings, **numerics, **layout}))
+    return bytes.fromhex(json_digest({"key_version": KEY_VERSION, **settings, **numerics, **layouts}))
 
 
 def weights_digest(config: Config, folder: Path | None) -> str:

@@ -9,7 +9,7 @@ import msgspec
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.kv_transfer.migration import Install
-from ledgerserve.kv_transfer.records import Share
+from ledgerserve.kv_transfer.records import KvLayout
 from ledgerserve.kv_transfer.storage_key import Settings, file_digest
 from ledgerserve.protocol.messages import WorkerInfo
 
@@ -37,7 +37,7 @@ class RootV1:
             self._model += [file_digest(folder / "config.json"), config.json_model_override_args]
         self._draft_config = draft_folder and file_digest(draft_folder / "config.json")[:16]
 
-    def root(self, settings: Settings, share: Share, install: Install) -> bytes:
+    def root(self, settings: Settings, layout: KvLayout, install: Install) -> bytes:
         info, model = self._info, self._model + [install.transformers] * (settings["model_impl"] == "transformers")
         draft = self._draft_config and f"{settings['draft_weights']}/{self._draft_config}"
         identity = {
@@ -55,7 +55,9 @@ class RootV1:
             "cuda": f"{info.processor}, {info.attention_backend}, deterministic: {info.deterministic}",
             "reference": "",
         }[info.kernel_backend]
-        page, state = ([[b.name, b.first_head, b.heads, b.head_bytes] for b in of] for of in (share.page, share.state))
+        page, state = (
+            [[b.name, b.first_head, b.heads, b.head_bytes] for b in of] for of in (layout.page, layout.state)
+        )
         parts = [1, identity, _digest([1, numerics, install.torch, *self._sizes]), {"page": page, "state": state}]
         return bytes.fromhex(_digest(parts))
 

@@ -13,7 +13,7 @@ from ledgerserve.mem_cache.events import EventLog
 from ledgerserve.mem_cache.node import Node, Tokens
 from ledgerserve.mem_cache.page_pool import PagePool
 from ledgerserve.mem_cache.radix_tree import Match, RadixTree
-from ledgerserve.protocol.messages import PoolBooks
+from ledgerserve.protocol.messages import PoolStats
 
 
 @dataclass(slots=True, eq=False)
@@ -64,14 +64,14 @@ class Ledger:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def books(self) -> PoolBooks:
+    def stats(self) -> PoolStats:
         """In tokens."""
         pages = self.pool.capacity, self.pool.free, self.cached, self.held, self.committed
-        return PoolBooks(*(count * self.page_size for count in pages))
+        return PoolStats(*(count * self.page_size for count in pages))
 
-    def state_books(self) -> PoolBooks:
+    def state_stats(self) -> PoolStats:
         held = self._private_states + self.tree.pinned_states
-        return PoolBooks(self.states.capacity, self.states.free, self.tree.evictable_states, held, committed=0)
+        return PoolStats(self.states.capacity, self.states.free, self.tree.evictable_states, held, committed=0)
 
     def match(self, tokens: Tokens, salt: str, max_tokens: int) -> Match:
         return self.tree.match(self.tree.root, tokens, salt, max_tokens // self.page_size)

@@ -13,7 +13,7 @@ from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.backends.ops import Batch
-from ledgerserve.model_executor.distributed.context import Seat
+from ledgerserve.model_executor.distributed.context import ParallelContext
 from ledgerserve.model_executor.drafters.base import Drafter
 from ledgerserve.model_executor.drafters.choice import choose_drafter
 from ledgerserve.model_executor.host_memory import return_freed_memory
@@ -48,18 +48,18 @@ class Loaded:
     info: WorkerInfo
 
 
-def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, seat: Seat) -> Loaded:
+def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, parallel: ParallelContext) -> Loaded:
     backend, warnings = choose_backend(config, spec)
     dedicated = backend.dedicated_memory
     slice_rows = logits_slice_rows(spec.vocab_size, dedicated=dedicated)
     with _refusing_if_out_of_memory():
         source = open_model(config, spec, folders.model)
         drafter = choose_drafter(config, spec, backend.name, folders.draft, folders.tokenizer)
-        available = backend.available_bytes() if dedicated or seat.host_bytes is None else seat.host_bytes
+        available = backend.available_bytes() if dedicated or parallel.host_bytes is None else parallel.host_bytes
         needs = _needs(config, spec, backend, source.weight_bytes(backend), drafter)
         pools = plan_pools(config, needs, available, spec.context_length)
         grammars = Grammars(folders.tokenizer, spec)
-        model = source.load(backend, progress, seat.collectives, drafter.taps if drafter else None)
+        model = source.load(backend, progress, parallel.collectives, drafter.hooks if drafter else None)
         drafting = drafter.load(model, progress) if drafter else 0
         measured = backend.measure_step(model.forward, model.head, slice_rows) if model.forward else None
         if measured is not None:
@@ -67,7 +67,7 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
         backend.allocate_kv(pools.pages)
         if pools.state_slots:
             backend.allocate_states(pools.state_slots)
-        run = seat.around(model.compile())
+        run = parallel.around(model.compile())
         longest = min(spec.context_length, backend.most_pages * config.page_size)  # The pool may grow.
         slots = Slots(config.max_running_requests, longest, config.page_size, states=pools.state_slots > 0)
         sampler = Sampler(backend, grammars, slots.tokens, spec.vocab_size)

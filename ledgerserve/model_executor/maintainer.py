@@ -9,7 +9,7 @@ import torch
 from ledgerserve.architectures.files import weight_files
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import Layout
+from ledgerserve.config.topology import Topology
 from ledgerserve.model_executor.backends.host_store import total
 from ledgerserve.model_executor.host_memory import return_freed_memory
 from ledgerserve.model_executor.loading import is_out_of_memory
@@ -50,10 +50,10 @@ class WorkerMaintainer:
     ) -> None:
         """The sizes are those that the group agreed on, which may be below this worker's."""
         self._config, self._spec, self._worker, self._listener = config, spec, worker, listener
-        self._backend, info, layout = worker.backend, worker.info, Layout.of(config)
+        self._backend, info, topology = worker.backend, worker.info, Topology.of(config)
         draft_backend = worker.drafter.backend if worker.drafter else None
         self._backends = [worker.backend, *([draft_backend] if draft_backend else [])]
-        self._neighbours = 1 if worker.backend.dedicated_memory else layout.ranks // layout.nodes
+        self._neighbours = 1 if worker.backend.dedicated_memory else topology.ranks // topology.nodes
         self._origin = self._previous = _Origin(folder, None if config.load_format == "dummy" else _files(folder))
         self._released: set[Part] = set()
         self._pools = Pools(kv_pages, state_slots)

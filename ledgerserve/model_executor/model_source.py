@@ -13,10 +13,16 @@ from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.ops import A, M, Ops
 from ledgerserve.model_executor.layers.collectives import Collectives
-from ledgerserve.model_executor.layers.decoder import Decoder, Taps
+from ledgerserve.model_executor.layers.decoder import Decoder, HiddenStateHooks
 from ledgerserve.model_executor.model import Model
-from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES, Checkpoint, Progress, RandomWeights, Weights
-from ledgerserve.model_executor.weights.loader import Packer, Survey
+from ledgerserve.model_executor.weights.checkpoint import (
+    TORCH_DTYPES,
+    Checkpoint,
+    Progress,
+    RandomWeights,
+    WeightSource,
+)
+from ledgerserve.model_executor.weights.loader import LoadPlanner, WeightLoader
 from ledgerserve.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -28,11 +34,13 @@ class ModelSource:
 
     def __init__(self, config: Config, spec: ModelSpec, folder: Path) -> None:
         dummy = config.load_format == "dummy"
-        self._weights: Weights = RandomWeights(spec.dtype, config.random_seed or 0) if dummy else Checkpoint(folder)
+        self._weights: WeightSource = (
+            RandomWeights(spec.dtype, config.random_seed or 0) if dummy else Checkpoint(folder)
+        )
         self._spec = replace(spec, tied_head=spec.tied_head and not self._weights.has_own_head())
-        self._own = self._survey(spec.shard)
-        self.layout = (self._own if spec.shard == Shard() else self._survey(Shard())).layout
-        self.warnings = self._weights.check(self.layout)
+        self._own = self._plan(spec.shard)
+        self.shapes = (self._own if spec.shard == Shard() else self._plan(Shard())).shapes
+        self.warnings = self._weights.check(self.shapes)
 
     def weight_bytes(self, ops: Ops[Any, Any]) -> int:
         return self._own.bytes_on(ops)
@@ -40,36 +48,36 @@ class ModelSource:
     def layer_bytes(self, ops: Ops[Any, Any]) -> list[int]:
         """What each of the model's layers would take on this rank as a stage of a pipeline, with embedding or head."""
         stages = (replace(self._spec.shard, first_layer=i, end_layer=i + 1) for i in range(self._spec.layers))
-        return [self._survey(stage).bytes_on(ops) for stage in stages]
+        return [self._plan(stage).bytes_on(ops) for stage in stages]
 
     def load(
         self,
         backend: Backend[A, M],
         progress: Progress,
         collectives: Collectives | None = None,
-        taps: Taps | None = None,
+        hooks: HiddenStateHooks | None = None,
     ) -> Model[A, M]:
-        packer = Packer(self._weights, backend, TORCH_DTYPES[self._spec.dtype], progress, self._own.elements)
+        loader = WeightLoader(self._weights, backend, TORCH_DTYPES[self._spec.dtype], progress, self._own.elements)
         try:
-            decoder = Decoder(self._spec, packer)
+            decoder = Decoder(self._spec, loader)
         finally:
             self._weights.unmap()
-        forward = partial(decoder.forward, backend, collectives, taps or {})
+        forward = partial(decoder.forward, backend, collectives, hooks or {})
         return Model(partial(backend.compile, forward), forward, decoder.embedding, decoder.head)
 
     def read_through(self) -> None:
         """Refuses what would fail halfway through `load`, or give no output afterwards."""
-        for name, shape in self._own.layout.items():
+        for name, shape in self._own.shapes.items():
             extremes = torch.stack(self._weights.read(name, shape, lazily=False).aminmax())
             if not extremes.to(TORCH_DTYPES[self._spec.dtype]).isfinite().all():
                 raise ConfigError(
                     f"{name} holds a number that is not finite in {self._spec.dtype}. Check its training."
                 )
 
-    def _survey(self, shard: Shard) -> Survey:
-        survey = Survey(self._weights)
-        Decoder(replace(self._spec, shard=shard), survey)
-        return survey
+    def _plan(self, shard: Shard) -> LoadPlanner:
+        planner = LoadPlanner(self._weights)
+        Decoder(replace(self._spec, shard=shard), planner)
+        return planner
 
 
 def open_model(config: Config, spec: ModelSpec, folder: Path) -> "ModelSource | TransformersSource":

@@ -4,7 +4,7 @@ import numpy as np
 
 from ledgerserve.model_executor.backends.ops import Batch, Ints
 from ledgerserve.model_executor.host_memory import lazy_zeros
-from ledgerserve.protocol.step import Join, PageRun, StepPlan
+from ledgerserve.protocol.step import NewSequence, PageRun, StepPlan
 
 
 class Slots:
@@ -14,11 +14,11 @@ class Slots:
         self._page_table = lazy_zeros((slots, longest // page_size + 1), np.int32)
         self._states = np.zeros(slots, np.int32) if states else None
 
-    def fill(self, join: Join) -> None:
-        self.tokens[join.slot, : len(join.tokens)] = join.tokens
+    def fill(self, new: NewSequence) -> None:
+        self.tokens[new.slot, : len(new.tokens)] = new.tokens
         if self._states is not None:
-            assert join.state is not None, f"slot {join.slot} joined without a state"
-            self._states[join.slot] = join.state
+            assert new.state is not None, f"slot {new.slot} joined without a state"
+            self._states[new.slot] = new.state
 
     def move_states(self, moves: dict[int, int]) -> None:
         assert self._states is not None

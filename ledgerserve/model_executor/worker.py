@@ -10,7 +10,7 @@ import torch
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.ops import Batch, Ints
-from ledgerserve.model_executor.distributed.context import ALONE, Seat
+from ledgerserve.model_executor.distributed.context import SINGLE_RANK, ParallelContext
 from ledgerserve.model_executor.drafters.base import Drafter, Proposals
 from ledgerserve.model_executor.launched import LaunchedStep
 from ledgerserve.model_executor.loading import Folders, is_out_of_memory, load
@@ -18,7 +18,7 @@ from ledgerserve.model_executor.sampling.scoring import Scoring
 from ledgerserve.model_executor.sampling.verifier import Verifier
 from ledgerserve.model_executor.weights.checkpoint import Progress
 from ledgerserve.protocol.sampling import Sampling
-from ledgerserve.protocol.step import Join, PendingStep, StepPlan, Verdict
+from ledgerserve.protocol.step import NewSequence, PendingStep, StepPlan, Verdict
 
 
 class _PromptToken(NamedTuple):
@@ -39,16 +39,16 @@ class Worker:
         tokenizer_folder: Path,
         progress: Progress,
         *,
-        seat: Seat = ALONE,
+        parallel: ParallelContext = SINGLE_RANK,
         draft_folder: Path | None = None,
     ) -> None:
-        loaded = load(config, spec, Folders(model_folder, tokenizer_folder, draft_folder), progress, seat)
+        loaded = load(config, spec, Folders(model_folder, tokenizer_folder, draft_folder), progress, parallel)
         self.backend, self.grammars, self.info = loaded.backend, loaded.grammars, loaded.info
         self.drafter, self.draft_folder = loaded.drafter, draft_folder
         self.run_model, self._head, self._slice_rows = loaded.run, loaded.model.head, loaded.slice_rows
         self._slots, self._sampler = loaded.slots, loaded.sampler
         self._verifier = Verifier(self.backend, self._head, self._sampler, self._slice_rows)
-        self._scored: dict[int, Join] = {}  # By slot: the sequences that want prompt logprobs.
+        self._scored: dict[int, NewSequence] = {}  # By slot: the sequences that want prompt logprobs.
         self._in_flight: deque[LaunchedStep] = deque()
 
     def launch(self, plan: StepPlan) -> PendingStep:
@@ -72,12 +72,12 @@ class Worker:
         step.close()
         return step
 
-    def vacate(self, slots: list[int]) -> None:
+    def free_slots(self, slots: list[int]) -> None:
         for slot in slots:
-            self._sampler.vacate(slot)
+            self._sampler.free_slot(slot)
             self._scored.pop(slot, None)
             if self.drafter:
-                self.drafter.vacate(slot)
+                self.drafter.free_slot(slot)
 
     def append(self, slots: list[int], positions: list[int], tokens: list[int]) -> None:
         """Tokens that the last stage of a pipeline sampled."""
@@ -89,18 +89,18 @@ class Worker:
             self.backend.copy_state(source, target)
         self._slots.move_states(moves)
 
-    def lane_pools(self) -> list[tuple[torch.Tensor, range]]:
+    def draft_kv_pools(self) -> list[tuple[torch.Tensor, range]]:
         """The drafter's part of the pages, as uint8 views [pages, heads, ...]. Every rank has all of its heads."""
-        return [(pool, range(pool.shape[1])) for pool in self.drafter.lane_pools()] if self.drafter else []
+        return [(pool, range(pool.shape[1])) for pool in self.drafter.draft_kv_pools()] if self.drafter else []
 
     def _apply(self, plan: StepPlan) -> None:
-        for join in plan.joins:
-            self._slots.fill(join)
-            self._sampler.join(join)
-            if join.score_from < join.prompt_len:
-                self._scored[join.slot] = join
+        for new in plan.new_sequences:
+            self._slots.fill(new)
+            self._sampler.add(new)
+            if new.score_from < new.prompt_len:
+                self._scored[new.slot] = new
             if self.drafter:
-                self.drafter.join(join)
+                self.drafter.add(new)
         for run in plan.page_runs:
             self._slots.map_pages(run)
         for copy in plan.restores:
@@ -170,10 +170,10 @@ class Worker:
     def _prompt_tokens(self, batch: Batch) -> list[_PromptToken]:
         found, offset = [], 0
         for row, (slot, start, count) in enumerate(np.stack([batch.slots, batch.starts, batch.counts], 1).tolist()):
-            if (join := self._scored.get(slot)) is not None:
+            if (new := self._scored.get(slot)) is not None:
                 found += [
-                    _PromptToken(row, offset + position - start - 1, self._slots.tokens[slot, position], join.sampling)
-                    for position in range(max(start + 1, join.score_from), min(start + count + 1, join.prompt_len))
+                    _PromptToken(row, offset + position - start - 1, self._slots.tokens[slot, position], new.sampling)
+                    for position in range(max(start + 1, new.score_from), min(start + count + 1, new.prompt_len))
                 ]
             offset += count
         return found

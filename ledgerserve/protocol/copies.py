@@ -12,7 +12,7 @@ import msgspec
 CopyKind = Literal["backup", "load", "store", "fetch", "send", "receive"]
 
 
-class Handoff(msgspec.Struct, frozen=True, kw_only=True):
+class KvTransfer(msgspec.Struct, frozen=True, kw_only=True):
     """Ties a sequence on a decode server to its twin on a prefill server."""
 
     room: int
@@ -39,7 +39,7 @@ class Copy(msgspec.Struct, kw_only=True):
     host_states: dict[int, int] = {}
     tokens: Sequence[int] = ()  # For store, fetch and receive: from the start of the sequence to the copy's end.
     salt: str = ""
-    handoff: Handoff | None = None
+    kv_transfer: KvTransfer | None = None
     last: bool = False  # The send that completes a hand-off.
     cached_tokens: int = 0  # What the sender found in its own cache.
 

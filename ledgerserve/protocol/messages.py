@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from ledgerserve.protocol.copies import CopyDone, CopyKind, Handoff
+from ledgerserve.protocol.copies import CopyDone, CopyKind, KvTransfer
 from ledgerserve.protocol.kv_events import KvEvent
 from ledgerserve.protocol.maintenance import Job, Outcome
 from ledgerserve.protocol.sampling import Logprobs, Sampling
@@ -14,7 +14,7 @@ PauseMode = Literal["abort", "retract", "in_place"]
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
-class Work(msgspec.Struct, kw_only=True, gc=False):
+class SequenceRequest(msgspec.Struct, kw_only=True, gc=False):
     """One sequence to generate."""
 
     tokens: Sequence[int]
@@ -23,13 +23,13 @@ class Work(msgspec.Struct, kw_only=True, gc=False):
     score_from: int | None = None  # Prompt tokens from this position (at least 1) on get logprobs.
     cache_salt: str = ""
     priority: int = 0
-    handoff: Handoff | None = None
+    kv_transfer: KvTransfer | None = None
     dp_rank: int | None = None  # Pins it to a rank.
 
 
 class Submit(msgspec.Struct, tag=True):
     id: int
-    work: Work
+    sequence: SequenceRequest
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -138,7 +138,7 @@ class Answer(msgspec.Struct, gc=False):
     outcome: Outcome | None = None  # and this too if the workers were asked.
 
 
-class PoolBooks(msgspec.Struct, gc=False):
+class PoolStats(msgspec.Struct, gc=False):
     """capacity = free + cached + held, and committed <= free + cached."""
 
     capacity: int
@@ -148,14 +148,14 @@ class PoolBooks(msgspec.Struct, gc=False):
     committed: int
 
 
-class Books(msgspec.Struct, gc=False):
+class LedgerStats(msgspec.Struct, gc=False):
     """One rank of `GET /ledger`. `kv` and `host` are counted in tokens, `state` and `host_state` in slots."""
 
     dp_rank: int
     running: int
     waiting: int
     retractions: int
-    pools: dict[str, PoolBooks]
+    pools: dict[str, PoolStats]
     waiting_for: str | None  # Why the head of the queue was not admitted.
 
 
@@ -164,7 +164,7 @@ class Report(msgspec.Struct, tag=True, gc=False):
 
     events: list[Event]
     answers: list[Answer]
-    books: Books
+    stats: LedgerStats
     steps: int  # Finished since the start: the measure of progress.
     computed_tokens: int  # Since the start.
     waiting_tokens: int
@@ -205,7 +205,7 @@ class Loading(msgspec.Struct, tag=True):
 
 class Ready(msgspec.Struct, tag=True):
     worker: WorkerInfo
-    books: Books
+    stats: LedgerStats
 
 
 class Refused(msgspec.Struct, tag=True):

@@ -12,7 +12,7 @@ import msgspec
 from ledgerserve.protocol.sampling import Logprobs, Sampling
 
 
-class Join(msgspec.Struct, gc=False):
+class NewSequence(msgspec.Struct, gc=False):
     """Puts a sequence into an empty slot."""
 
     slot: int
@@ -56,7 +56,7 @@ class StepPlan(msgspec.Struct, gc=False):
     It may have no rows.
     """
 
-    joins: list[Join]  # Applied first,
+    new_sequences: list[NewSequence]  # Applied first,
     page_runs: list[PageRun]  # then these, in order. Either may be about a slot that has no row in this step.
     slots: list[int]
     starts: list[int]
@@ -99,5 +99,5 @@ class Executor(Protocol):
 
     def launch(self, plan: StepPlan) -> PendingStep: ...
 
-    def vacate(self, slots: list[int]) -> None:
+    def free_slots(self, slots: list[int]) -> None:
         """Forgets the sequences in these slots. No step in flight uses them."""

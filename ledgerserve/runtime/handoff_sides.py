@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable
 
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import Layout, Place
-from ledgerserve.kv_transfer.disaggregation.bootstrap import Rank, listen, register
-from ledgerserve.kv_transfer.disaggregation.link import Carrier, TcpCarrier
-from ledgerserve.kv_transfer.disaggregation.nixl_backend import NixlCarrier
+from ledgerserve.config.topology import RankInfo, Topology
+from ledgerserve.kv_transfer.disaggregation.bootstrap import PrefillRank, listen, register
+from ledgerserve.kv_transfer.disaggregation.link import TcpBackend, TransferBackend
+from ledgerserve.kv_transfer.disaggregation.nixl_backend import NixlBackend
 from ledgerserve.kv_transfer.disaggregation.receiver import Receiver, Team
 from ledgerserve.kv_transfer.disaggregation.sender import Sender
-from ledgerserve.kv_transfer.records import KV_DTYPE, Identity, Share
+from ledgerserve.kv_transfer.records import KV_DTYPE, Identity, KvLayout
 from ledgerserve.model_executor.copies.copier import PoolCopier
 from ledgerserve.runtime.waiting_room import WaitingRoom
 from ledgerserve.scheduler.loop import Mailbox
@@ -21,15 +21,15 @@ from ledgerserve.scheduler.loop import Mailbox
 class PrefillSide:
     """The rank with the scheduler takes no ask until it has its waiting room."""
 
-    def __init__(self, config: Config, copier: PoolCopier, place: Place, host: str, share: Share) -> None:
-        self._config, self._copier, self._place, self._share = config, copier, place, share
-        self._carrier = _open_carrier(config)
+    def __init__(self, config: Config, copier: PoolCopier, rank_info: RankInfo, host: str, layout: KvLayout) -> None:
+        self._config, self._copier, self._rank_info, self._layout = config, copier, rank_info, layout
+        self._backend = _open_backend(config)
         self._host = host if config.node_rank else ""
         self._listener = listen(self._host or config.host, 0)
         self._port = self._listener.getsockname()[1]
-        self._sender = Sender(copier.pages, copier.states, self._carrier, config.disaggregation_timeout)
+        self._sender = Sender(copier.pages, copier.states, self._backend, config.disaggregation_timeout)
         copier.handlers["send"] = self._sender.send
-        if not place.leads:
+        if not rank_info.leads:
             self._serving = asyncio.run_coroutine_threadsafe(self._sender.serve(self._listener), copier.loop)
 
     def waiting_room(self, inner: Mailbox, wake: Callable[[], None]) -> WaitingRoom:
@@ -50,30 +50,30 @@ class PrefillSide:
         self._sender.numerics = numerics
 
     def announce(self, identity: Identity) -> None:
-        layout, place = Layout.of(self._config), self._place
+        topology, rank_info = Topology.of(self._config), self._rank_info
         self._sender.generation = secrets.randbits(63)
-        rank = Rank(
-            system_dp_size=layout.dp_ranks,
-            system_dp_rank=place.dp_rank,
-            pp_size=layout.stages,
-            pp_rank=place.stage,
-            attn_tp_size=layout.attention_tp_size,
-            attn_tp_rank=place.attention_rank,
+        rank = PrefillRank(
+            system_dp_size=topology.dp_ranks,
+            system_dp_rank=rank_info.dp_rank,
+            pp_size=topology.stages,
+            pp_rank=rank_info.stage,
+            attn_tp_size=topology.attention_tp_size,
+            attn_tp_rank=rank_info.attention_rank,
             rank_ip=self._host,
             rank_port=self._port,
             page_size=self._config.page_size,
             kv_cache_dtype=identity[KV_DTYPE],
             model=identity,
             generation=self._sender.generation,
-            share=self._share,
-            card=self._carrier.card,
+            layout=self._layout,
+            card=self._backend.card,
         )
         self._copier.run(register(self._config, rank))
 
 
 class DecodeSide:
     def __init__(self, config: Config, copier: PoolCopier, team: Team, on_other_bits: Callable[[], None]) -> None:
-        self._receiver = Receiver(config, copier.pages, copier.states, _open_carrier(config), team, on_other_bits)
+        self._receiver = Receiver(config, copier.pages, copier.states, _open_backend(config), team, on_other_bits)
         copier.handlers["receive"] = self._receiver.receive
 
     def set_numerics(self, numerics: str) -> None:
@@ -83,5 +83,5 @@ class DecodeSide:
         self._receiver.identity = identity
 
 
-def _open_carrier(config: Config) -> Carrier:
-    return NixlCarrier() if config.disaggregation_transfer_backend == "nixl" else TcpCarrier()
+def _open_backend(config: Config) -> TransferBackend:
+    return NixlBackend() if config.disaggregation_transfer_backend == "nixl" else TcpBackend()

@@ -32,8 +32,8 @@ class ChannelMailbox:
     def drain(self, *, block: bool) -> list[Command]:
         commands: list[Command] = []
         for command in self._channel.drain((COMPILE_POLL_S if self._compiling else None) if block else 0):
-            if isinstance(command, Submit) and command.work.sampling.grammar is not None:
-                self._compiling[command.id] = command, self._compile(command.work.sampling.grammar)
+            if isinstance(command, Submit) and command.sequence.sampling.grammar is not None:
+                self._compiling[command.id] = command, self._compile(command.sequence.sampling.grammar)
                 continue
             # A sequence that is about to be aborted is let through, so that it ends as any other does.
             if isinstance(command, Abort) and command.id in self._compiling:

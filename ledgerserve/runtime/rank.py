@@ -7,10 +7,10 @@ from typing import NoReturn
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import Layout
-from ledgerserve.model_executor.distributed.context import Seat
-from ledgerserve.model_executor.distributed.group_executor import Leader
-from ledgerserve.model_executor.distributed.start import Rank, start_rank
+from ledgerserve.config.topology import Topology
+from ledgerserve.model_executor.distributed.context import ParallelContext
+from ledgerserve.model_executor.distributed.group_executor import GroupExecutor
+from ledgerserve.model_executor.distributed.start import LoadedRank, start_rank
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.messages import Loading, Ready
@@ -25,58 +25,62 @@ from ledgerserve.transport.event_publisher import Publisher
 
 
 def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
-    config, place = launch.config, Layout.of(launch.config).place(number)
+    config, rank_info = launch.config, Topology.of(launch.config).rank_info(number)
     # Before the model loads, so that a busy port costs no wait, and subscribers have time to connect.
-    publisher = Publisher(config.kv_events, place.dp_rank) if config.kv_events and place.leads else None
+    publisher = Publisher(config.kv_events, rank_info.dp_rank) if config.kv_events and rank_info.leads else None
     rank = _load(launch, number, channel)
     folder, pools = Path(launch.model_folder), (rank.info.kv_pages, rank.info.state_slots)
-    inbox, member, tiers = ChannelMailbox(channel, rank.worker.grammars.compile, publisher), rank.member, None
+    inbox, group_worker, tiers = (
+        ChannelMailbox(channel, rank.worker.grammars.compile, publisher),
+        rank.group_worker,
+        None,
+    )
     if config.uses_copies:
         from ledgerserve.runtime.tiers import RankTiers  # Its imports would slow every other start.
 
-        report, shard = (member.end_copy, member.shard) if member else (inbox.post, None)
+        report, shard = (group_worker.end_copy, group_worker.shard) if group_worker else (inbox.post, None)
         tiers = RankTiers(
-            config, rank.worker, rank.spec, folder, place, launch.host, *pools, channel.gather, report, shard
+            config, rank.worker, rank.spec, folder, rank_info, launch.host, *pools, channel.gather, report, shard
         )
         rank.info.warnings += tiers.warnings
     maintainer = WorkerMaintainer(config, rank.spec, folder, rank.worker, *pools, tiers)
     gc.freeze()  # A full collection would otherwise walk all of torch's objects in the middle of a step.
-    if member:
-        member.copier, member.maintainer = tiers, maintainer
-        if not place.leads:
-            member.follow()
+    if group_worker:
+        group_worker.copier, group_worker.maintainer = tiers, maintainer
+        if not rank_info.leads:
+            group_worker.follow()
 
-    group = Leader(member, config.dist_timeout, inbox.post, channel.wake) if member else None
+    group = GroupExecutor(group_worker, config.dist_timeout, inbox.post, channel.wake) if group_worker else None
     executor, mailbox = group or rank.worker, tiers.mailbox(inbox, channel.wake) if tiers else inbox
     host_pools = (tiers.host_pages, tiers.host_states) if tiers else (0, 0)
-    scheduler = _scheduler(config, rank, executor, place.dp_rank, *host_pools)
+    scheduler = _scheduler(config, rank, executor, rank_info.dp_rank, *host_pools)
     depth, copier = rank.info.steps_in_flight, group or tiers
     loop = StepLoop(scheduler, executor, mailbox, time.monotonic, depth, copier=copier, maintainer=group or maintainer)
     if publisher:
         publisher.publish(scheduler.report().kv_events)
-    channel.send(Ready(rank.info, scheduler.books()))
+    channel.send(Ready(rank.info, scheduler.stats()))
     while True:
         loop.turn()
         if group:
             group.tend(idle=loop.idle)
 
 
-def _load(launch: Launch, number: int, channel: RankEnd) -> Rank:
+def _load(launch: Launch, number: int, channel: RankEnd) -> LoadedRank:
     folder, draft_folder = Path(launch.model_folder), Path(launch.draft_folder) if launch.draft_folder else None
 
     def progress(done_bytes: int, total_bytes: int) -> None:
         channel.send(Loading(done_bytes, total_bytes))
 
-    def load(config: Config, spec: ModelSpec, seat: Seat) -> Worker:
+    def load(config: Config, spec: ModelSpec, parallel: ParallelContext) -> Worker:
         return Worker(
-            config, spec, folder, Path(launch.tokenizer_folder), progress, seat=seat, draft_folder=draft_folder
+            config, spec, folder, Path(launch.tokenizer_folder), progress, parallel=parallel, draft_folder=draft_folder
         )
 
     return start_rank(launch.config, launch.spec, folder, number, launch.host, channel.gather, load)
 
 
 def _scheduler(
-    config: Config, rank: Rank, executor: Executor, dp_rank: int, host_pages: int, host_states: int
+    config: Config, rank: LoadedRank, executor: Executor, dp_rank: int, host_pages: int, host_states: int
 ) -> Scheduler:
     info, context, cost = rank.info, rank.spec.context_length, None
     if config.target_itl_ms is not None:

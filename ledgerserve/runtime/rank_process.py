@@ -12,7 +12,7 @@ from functools import partial
 
 import msgspec
 
-from ledgerserve.config.topology import Layout
+from ledgerserve.config.topology import Topology
 from ledgerserve.runtime.launch import Launch
 from ledgerserve.transport.channel import Failed, ParentEnd, Upward
 
@@ -61,7 +61,7 @@ class RankProcess:
             self._loop.call_soon_threadsafe(self._death.set_result, Failed(f"{self._name} {how}."))
 
 
-def start_ranks(layout: Layout, node: int, stack: contextlib.ExitStack) -> dict[int, RankProcess]:
+def start_ranks(topology: Topology, node: int, stack: contextlib.ExitStack) -> dict[int, RankProcess]:
     """They import torch at once, and then wait for their `Launch`."""
-    ranks = [place.rank for place in layout.places if place.node == node]
-    return {rank: stack.enter_context(contextlib.closing(RankProcess(rank, layout.describe(rank)))) for rank in ranks}
+    ranks = [rank_info.rank for rank_info in topology.rank_infos if rank_info.node == node]
+    return {rank: stack.enter_context(contextlib.closing(RankProcess(rank, topology.describe(rank)))) for rank in ranks}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import Layout
+from ledgerserve.config.topology import Topology
 from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.controller.dispatch import Dispatcher
 from ledgerserve.frontend.frontend import Frontend
@@ -17,7 +17,7 @@ from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.runtime.launch import complete_model, describe_model
 from ledgerserve.runtime.model_files import fetch_description, fetch_weights
 from ledgerserve.runtime.progress import loading_bar
-from ledgerserve.runtime.supervisor import Fleet
+from ledgerserve.runtime.supervisor import RankSupervisor
 from ledgerserve.server.sole_keeper import sleep_when_idle
 from ledgerserve.transport.event_publisher import check_endpoints
 
@@ -30,13 +30,13 @@ async def running_stack(config: Config, *, bounded: bool = True, tenant: bool = 
 
     A `tenant` is put to sleep and woken from outside.
     """
-    dp_ranks = Layout.of(config).dp_ranks
+    dp_ranks = Topology.of(config).dp_ranks
     if config.node_rank:
         raise ConfigError(f"Only node 0 takes requests. Run `ledgerserve serve` for --node-rank {config.node_rank}.")
     if config.kv_events:
         check_endpoints(config.kv_events, dp_ranks)
     async with AsyncExitStack() as stack:
-        fleet = stack.enter_context(Fleet(config))
+        supervisor = stack.enter_context(RankSupervisor(config))
         if config.disaggregation_mode == "prefill":
             from ledgerserve.kv_transfer.disaggregation.bootstrap import (
                 bootstrap_server,  # Its imports would slow every other start.
@@ -48,13 +48,13 @@ async def running_stack(config: Config, *, bounded: bool = True, tenant: bool = 
         try:
             launch = await complete_model(launch)
             with loading_bar(config.model_path) as progress:
-                ready = await fleet.load(launch, progress)
+                ready = await supervisor.load(launch, progress)
         finally:
             await asyncio.gather(tokenizer, return_exceptions=True)
         for warning in dict.fromkeys(warning for rank in ready for warning in rank.worker.warnings):
             logger.warning("%s", warning)
         dispatcher = Dispatcher(config, dp_ranks) if dp_ranks > 1 else None
-        client = stack.enter_context(closing(SchedulerClient(config, fleet, ready, dispatcher)))
+        client = stack.enter_context(closing(SchedulerClient(config, supervisor, ready, dispatcher)))
         folder = Path(launch.model_folder)
         frontend = Frontend(config, launch.spec, folder, tokenizer.result(), client, _fetch, bounded=bounded)
         await frontend.memory.start()

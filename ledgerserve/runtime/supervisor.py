@@ -10,7 +10,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import LOOPBACK, Layout
+from ledgerserve.config.topology import LOOPBACK, Topology
 from ledgerserve.protocol.errors import ConfigError, LedgerserveError, UnavailableError
 from ledgerserve.protocol.messages import Command, Loading, Ready, Refused, Report
 from ledgerserve.runtime.launch import Launch
@@ -25,19 +25,19 @@ MIN_BUILD_TIMEOUT_S = 1800.0  # A first start on a GPU builds kernels, and says 
 GPU_DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # The second is WSL's.
 
 
-class Fleet:
+class RankSupervisor:
     """Make it on a thread that lives as long as it should: Linux ties a child to the thread that started it."""
 
     def __init__(self, config: Config) -> None:
-        self._config, self._layout = config, Layout.of(config)
-        self._leaders = [place.rank for place in self._layout.places if place.leads]
+        self._config, self._topology = config, Topology.of(config)
+        self._leaders = [rank_info.rank for rank_info in self._topology.rank_infos if rank_info.leads]
         self._hosts = [LOOPBACK] * config.nnodes
         self._links: list[NodeLink] = []
         self._starting: asyncio.Queue[tuple[int, Upward]] = asyncio.Queue()
         self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._receive: Callable[[Report], None] | None = None
         with ExitStack() as stack:
-            self._processes = start_ranks(self._layout, 0, stack)
+            self._processes = start_ranks(self._topology, 0, stack)
             self._stack = stack.pop_all()
         self._senders: dict[int, Callable[[Downward], bool]] = {}
         for rank, process in self._processes.items():
@@ -59,11 +59,11 @@ class Fleet:
     @property
     def hosts(self) -> list[str]:
         """Where each DP rank's scheduler is."""
-        return [self._hosts[self._layout.place(rank).node] for rank in self._leaders]
+        return [self._hosts[self._topology.rank_info(rank).node] for rank in self._leaders]
 
     async def load(self, launch: Launch, progress: Callable[[Loading], None]) -> list[Ready]:
         """Gives what each DP rank is ready with."""
-        if self._layout.nodes > 1:
+        if self._topology.nodes > 1:
             await self._meet(launch)
         for process in self._processes.values():
             process.launch(replace(launch, host=self._hosts[0]))
@@ -79,14 +79,14 @@ class Fleet:
                     progress(Loading(sum(part.done_bytes for part in parts), sum(part.total_bytes for part in parts)))
                 case Offer():
                     offers[rank] = notice.value
-                    if len(offers) == self._layout.ranks:
-                        gathered = Gathered([offers.pop(rank) for rank in range(self._layout.ranks)])
+                    if len(offers) == self._topology.ranks:
+                        gathered = Gathered([offers.pop(rank) for rank in range(self._topology.ranks)])
                         for send in self._senders.values():
                             send(gathered)
                 case Ready():
                     ready[rank] = notice
                 case Refused():
-                    where = f"{self._layout.describe(rank)} cannot start. " * (self._layout.ranks > 1)
+                    where = f"{self._topology.describe(rank)} cannot start. " * (self._topology.ranks > 1)
                     raise ConfigError(where + notice.message)
                 case Failed():
                     raise UnavailableError(notice.message)
@@ -125,9 +125,9 @@ class Fleet:
         own_facts = await asyncio.to_thread(facts, replace(launch, config=self._config))
         nodes = await await_nodes(self._config, own_facts, self._links)
         self._hosts = [nodes[1].own_host, *(nodes[node].peer_host for node in sorted(nodes))]
-        for place in self._layout.places:
-            if place.node:
-                self._senders[place.rank] = partial(_send_down, nodes[place.node], place.rank)
+        for rank_info in self._topology.rank_infos:
+            if rank_info.node:
+                self._senders[rank_info.rank] = partial(_send_down, nodes[rank_info.node], rank_info.rank)
         for link in nodes.values():
             link.send(Welcome({"disaggregation_bootstrap_port": launch.config.disaggregation_bootstrap_port}))
             self._stack.callback(asyncio.create_task(self._hear_node(link)).cancel)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.memory_policy import Move, Policy
-from ledgerserve.controller.model_memory import Reading
+from ledgerserve.controller.model_memory import MemoryStatus
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.errors import ConfigError, RequestError, UnavailableError
 from ledgerserve.protocol.maintenance import PARTS, Part
@@ -39,7 +39,7 @@ class Tenancy:
                 f"{config.memory_budget}. Raise --memory-budget."
             )
         for resident in self._residents:
-            resident.memory.door.on_change = self._changed.set
+            resident.memory.pending.on_change = self._changed.set
             resident.promise(self._policy.budget_bytes)
 
     async def warm_up(self) -> None:
@@ -65,11 +65,11 @@ class Tenancy:
             for resident in self._residents:
                 resident.close()
 
-    async def measure(self) -> Reading:
+    async def measure(self) -> MemoryStatus:
         async with self._lock:  # Or memory that moved meanwhile would be counted twice.
             return await self._measure()
 
-    async def set_budget(self, budget_bytes: int) -> Reading:
+    async def set_budget(self, budget_bytes: int) -> MemoryStatus:
         if budget_bytes > self._most_bytes:
             limit = f"Several models cannot share more than --memory-budget, {self._most_bytes} bytes."
             raise RequestError(f"{limit} Ask for less, or start the server with more.", "budget_bytes")
@@ -87,18 +87,18 @@ class Tenancy:
         """Without a name, each model wakes at its next request: they may not all fit."""
         for resident in self._chosen(parts, model):
             resident.memory.lent = False
-            if model is not None or resident.memory.door.inside:
-                await resident.memory.door.wait([])
+            if model is not None or resident.memory.pending.inside:
+                await resident.memory.pending.wait([])
         self._changed.set()
 
     def describe(self) -> dict[str, Any]:
         rows = [tenant_row(one.frontend, one.state, one.held_bytes + one.fixed_bytes) for one in self._residents]
         return {"budget_bytes": self._policy.budget_bytes + self._fixed_bytes, "tenants": rows}
 
-    async def _measure(self) -> Reading:
+    async def _measure(self) -> MemoryStatus:
         sizes = await asyncio.gather(*(resident.resident_bytes() for resident in self._residents))
         resident_bytes = None if None in sizes else sum(filter(None, sizes))
-        return Reading(self._policy.budget_bytes + self._fixed_bytes, self._floor_bytes(), resident_bytes, None)
+        return MemoryStatus(self._policy.budget_bytes + self._fixed_bytes, self._floor_bytes(), resident_bytes, None)
 
     async def _act(self) -> bool:
         decision = self._policy.decide([resident.view() for resident in self._residents], time.monotonic())
@@ -113,12 +113,12 @@ class Tenancy:
     async def _take(self, gives: list[Move]) -> None:
         with ExitStack() as stack:
             for move in gives:  # A request that came in now would raise a floor that the decision rests on.
-                stack.enter_context(self._residents[move.tenant].memory.door.barred())
+                stack.enter_context(self._residents[move.tenant].memory.pending.closed())
             for move in gives:
                 await self._residents[move.tenant].give(move.to_bytes)
 
     def _tick_s(self) -> float | None:
-        if any(one.memory.door.inside or one.memory.door.waiters for one in self._residents):
+        if any(one.memory.pending.inside or one.memory.pending.waiters for one in self._residents):
             return _BUSY_TICK_S
         return _IDLE_TICK_S if self._policy.idle_s and any(one.held_bytes for one in self._residents) else None
 
@@ -128,7 +128,7 @@ class Tenancy:
         alone = [*(view.needed_bytes for view in views), *(resident.smallest_bytes for resident in self._residents)]
         return self._fixed_bytes + max(in_use, *alone)
 
-    async def _set_budget(self, budget_bytes: int) -> Reading:
+    async def _set_budget(self, budget_bytes: int) -> MemoryStatus:
         async with self._lock:
             before = await self._measure()
             policy = replace(self._policy, budget_bytes=budget_bytes - self._fixed_bytes)

@@ -6,7 +6,7 @@ import math
 import time
 from contextlib import ExitStack, suppress
 
-from ledgerserve.controller.budget import Shape, joint_floor, least_shape
+from ledgerserve.controller.budget import PoolSizes, joint_floor, least_shape
 from ledgerserve.controller.memory_policy import Tenant
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.errors import RequestError, UnavailableError
@@ -26,11 +26,11 @@ class Resident:
 
     def __init__(self, frontend: Frontend) -> None:
         self.frontend, self.memory, self.name = frontend, frontend.memory, frontend.config.model_name
-        self._config, self._prices = frontend.config, frontend.memory.prices
-        self.fixed_bytes = max(rank.fixed_bytes for rank in self._prices.ranks)
-        self._smallest = Shape(1, min(self._prices.first.states, 1))
+        self._config, self._cost = frontend.config, frontend.memory.cost
+        self.fixed_bytes = max(rank.fixed_bytes for rank in self._cost.ranks)
+        self._smallest = PoolSizes(1, min(self._cost.first.states, 1))
         self.smallest_bytes = self._price(self._smallest)
-        self._weight_bytes = self._price(Shape(0, 0))
+        self._weight_bytes = self._price(PoolSizes(0, 0))
         self._step_bytes = 1
         self.woke_s = self._refused_s = -math.inf
         self._granted_bytes = self._giving_bytes = 0  # What it counts as holding while a move is under way.
@@ -58,37 +58,37 @@ class Resident:
 
     def promise(self, budget_bytes: int) -> None:
         """Requests are accepted that would fit if it had the whole budget."""
-        most = self._prices.fit(budget_bytes + self.fixed_bytes, self._smallest)
+        most = self._cost.fit(budget_bytes + self.fixed_bytes, self._smallest)
         self.memory.promised_tokens = most.pages * self._config.page_size
         self._step_bytes = max((budget_bytes - self._weight_bytes) // _STEPS, self.smallest_bytes - self._weight_bytes)
-        self.memory.door.rouse()
+        self.memory.pending.notify()
 
     def view(self) -> Tenant:
-        door, floor = self.memory.door, self._floor()
+        pending, floor = self.memory.pending, self._floor()
         capacity = 0 if self.memory.released else self.frontend.client.capacity_tokens
-        outside = [waiter for waiter in door.waiters if waiter.longest > capacity and not self.memory.lent]
-        reasons = [report.books.waiting_for or "" for report in self.frontend.client.reports]
+        outside = [waiter for waiter in pending.waiters if waiter.longest > capacity and not self.memory.lent]
+        reasons = [report.stats.waiting_for or "" for report in self.frontend.client.reports]
         queueing = any(reason.startswith(("kv", "state")) for reason in reasons)
-        may_grow = door.inside and time.monotonic() > self._refused_s + self._config.tenant_dwell
+        may_grow = pending.inside and time.monotonic() > self._refused_s + self._config.tenant_dwell
         return Tenant(
             weight_bytes=self._weight_bytes,
             step_bytes=self._step_bytes,
             held_bytes=self.held_bytes,
             floor_bytes=self._price(floor),
-            busy=bool(door.inside),
+            busy=bool(pending.inside),
             needed_bytes=self._price(self._needed()) if outside else 0,
             waiting_s=outside[0].since_s if outside else 0.0,
             wanted_bytes=self._wanted_bytes(queueing) if may_grow else 0,
             queueing=queueing,
             stranded=self.stranded,
             woke_s=self.woke_s,
-            used_s=door.used_s,
+            used_s=pending.used_s,
         )
 
     def drain(self, draining: bool) -> None:
         if draining and self._draining is None:
             self._draining = ExitStack()
-            self._draining.enter_context(self.memory.door.barred())
+            self._draining.enter_context(self.memory.pending.closed())
         elif not draining and self._draining is not None:
             self._draining.close()
             self._draining = None
@@ -131,7 +131,7 @@ class Resident:
             self._refused_s = time.monotonic()
             if error.code != "below_floor":  # That one passes: the next ask starts from the new floor.
                 logger.error("%s: %s", self.name, error)
-                memory.door.turn_away(str(error))
+                memory.pending.reject_all(str(error))
         finally:
             self._granted_bytes = 0
 
@@ -143,22 +143,22 @@ class Resident:
     def _own_bytes(self) -> int:
         return 0 if self.memory.released else self._price(self.memory.shape)
 
-    def _price(self, shape: Shape) -> int:
-        return self._prices.of(shape) - self.fixed_bytes
+    def _price(self, shape: PoolSizes) -> int:
+        return self._cost.of(shape) - self.fixed_bytes
 
     def _pages(self, tokens: int) -> int:
         return -(-tokens // self._config.page_size)
 
-    def _floor(self) -> Shape:
-        largest, floors = self._pages(max(self.memory.door.inside, default=1)), []
-        for pools in (report.books.pools for report in self.frontend.client.reports):
+    def _floor(self) -> PoolSizes:
+        largest, floors = self._pages(max(self.memory.pending.inside, default=1)), []
+        for pools in (report.stats.pools for report in self.frontend.client.reports):
             states = max(pools["state"].held, 1) if "state" in pools else 0
             floors.append(Floor(self._pages(pools["kv"].held + pools["kv"].committed), largest, states))
         return least_shape(joint_floor(floors))
 
-    def _needed(self) -> Shape:
-        longest = max((waiter.longest for waiter in self.memory.door.waiters), default=1)
-        return self._floor().at_least(Shape(self._pages(longest), 0))
+    def _needed(self) -> PoolSizes:
+        longest = max((waiter.longest for waiter in self.memory.pending.waiters), default=1)
+        return self._floor().at_least(PoolSizes(self._pages(longest), 0))
 
     def _wanted_bytes(self, queueing: bool) -> int:
         shape, tokens, states = self.memory.shape, 0, 0
@@ -166,10 +166,10 @@ class Resident:
             self._config.chunk_tokens(self.frontend.spec.context_length), self.memory.pool_tokens
         )
         for report in self.frontend.client.reports:
-            kv, slots = report.books.pools["kv"], report.books.pools.get("state")
+            kv, slots = report.stats.pools["kv"], report.stats.pools.get("state")
             tokens = max(tokens, kv.committed + spare + queueing * report.waiting_tokens - kv.free)
-            states = max(states, _SPARE_STATES + queueing * report.books.waiting - slots.free if slots else 0)
-        return self._price(Shape(shape.pages + self._pages(tokens), shape.states + states))
+            states = max(states, _SPARE_STATES + queueing * report.stats.waiting - slots.free if slots else 0)
+        return self._price(PoolSizes(shape.pages + self._pages(tokens), shape.states + states))
 
     def _is_within_its_share(self) -> bool:
         resident = self.memory.resident_bytes
@@ -183,4 +183,4 @@ class Resident:
                 await self.memory.measure()
             self._stranded_bytes = None
             logger.info("%s has reported its memory.", self.name)
-            self.memory.door.on_change()
+            self.memory.pending.on_change()

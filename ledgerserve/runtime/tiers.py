@@ -12,14 +12,14 @@ import msgspec
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import Gather, Place
+from ledgerserve.config.topology import Gather, RankInfo
 from ledgerserve.kv_transfer.disaggregation.receiver import Team
 from ledgerserve.kv_transfer.disk_tier import DiskTier
 from ledgerserve.kv_transfer.identity import KvIdentity
-from ledgerserve.kv_transfer.records import Share
+from ledgerserve.kv_transfer.records import KvLayout
 from ledgerserve.model_executor.copies.copier import PoolCopier
 from ledgerserve.model_executor.copies.host_tier import Claim, HostTier, host_ratio
-from ledgerserve.model_executor.copies.layout import share_of
+from ledgerserve.model_executor.copies.layout import kv_layout
 from ledgerserve.model_executor.copies.probe import probe
 from ledgerserve.model_executor.distributed.shard import ShardRunner
 from ledgerserve.model_executor.host_memory import available_bytes
@@ -38,7 +38,7 @@ MAX_HOST_RECORDS = 2**31 - 1
 class _Member(msgspec.Struct):
     dp_rank: int
     claim: Claim
-    share: Share
+    share: KvLayout
     first_ticket: int
 
 
@@ -54,7 +54,7 @@ class RankTiers:
         worker: Worker,
         spec: ModelSpec,
         folder: Path,
-        place: Place,
+        rank_info: RankInfo,
         host: str,
         kv_pages: int,
         state_slots: int,
@@ -66,13 +66,13 @@ class RankTiers:
         self.warnings: list[str] = []
         backend = worker.backend
         self._config, self._spec, self._worker, self._shard = config, spec, worker, shard
-        self._share = share_of(spec, backend.kv_pools(), worker.lane_pools(), backend.state_pools())
-        self._copier = copier = PoolCopier(backend, lambda: [pool for pool, _ in worker.lane_pools()], report)
+        self._layout = kv_layout(spec, backend.kv_pools(), worker.draft_kv_pools(), backend.state_pools())
+        self._copier = copier = PoolCopier(backend, lambda: [pool for pool, _ in worker.draft_kv_pools()], report)
         self.start, self.cancel, self.close = copier.start, copier.cancel, copier.close
         pool_bytes = kv_pages * copier.pages.width + state_slots * copier.states.width
         claim = Claim(socket.gethostname(), available_bytes(), pool_bytes, backend.dedicated_memory)
-        everyone = gather(_Member(place.dp_rank, claim, self._share, secrets.randbits(62)), _Member)
-        group = [member for member in everyone if member.dp_rank == place.dp_rank]
+        everyone = gather(_Member(rank_info.dp_rank, claim, self._layout, secrets.randbits(62)), _Member)
+        group = [member for member in everyone if member.dp_rank == rank_info.dp_rank]
         if config.enable_hierarchical_cache:
             self._open_host_tier([m.claim for m in group], [m.claim for m in everyone], kv_pages, state_slots)
         self._disk = None
@@ -82,14 +82,14 @@ class RankTiers:
             copier.handlers |= {"store": self._disk.store, "fetch": self._disk.fetch}
         self._side: PrefillSide | DecodeSide | None = None
         if config.disaggregation_mode == "prefill":
-            self._side = PrefillSide(config, copier, place, host, self._share)
+            self._side = PrefillSide(config, copier, rank_info, host, self._layout)
         elif config.disaggregation_mode == "decode":
-            rank = sum(member.dp_rank == place.dp_rank for member in everyone[: place.rank])
+            rank = sum(member.dp_rank == rank_info.dp_rank for member in everyone[: rank_info.rank])
             team = Team(tuple(m.share for m in group), rank, group[0].first_ticket)
             self._side = DecodeSide(config, copier, team, self._stop_offloading)
         self._identity = None
         if self._disk or self._side:
-            self._identity = KvIdentity(config, spec, worker.info, self._share, folder, worker.draft_folder)
+            self._identity = KvIdentity(config, spec, worker.info, self._layout, folder, worker.draft_folder)
             self.after_load(can_run=True)
             if self._side:
                 self._side.announce(self._identity.for_peer)

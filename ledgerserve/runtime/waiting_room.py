@@ -13,7 +13,7 @@ from ledgerserve.config.settings import Config
 from ledgerserve.kv_transfer.disaggregation.link import Ask, Decline
 from ledgerserve.kv_transfer.disaggregation.sender import Dropped, News
 from ledgerserve.kv_transfer.records import prefix_keys
-from ledgerserve.protocol.copies import Handoff
+from ledgerserve.protocol.copies import KvTransfer
 from ledgerserve.protocol.messages import Abort, Command, Finished, Pause, Report, Submit
 from ledgerserve.scheduler.loop import Mailbox
 
@@ -79,14 +79,14 @@ class WaitingRoom:
             if isinstance(event, Finished) and (ask := self._admitted.pop(event.id, None)):
                 self._hang_up(ask.ticket, f"The prefill server ended the request. {event.message}".strip())
         report.awaiting_peer, report.unmet_handoffs, self._unmet = len(self._waiting), self._unmet, 0
-        report.books.waiting += len(self._waiting)
-        if self._waiting and report.books.waiting_for is None:
-            report.books.waiting_for = "decode: it has not yet asked for these prompts"
+        report.stats.waiting += len(self._waiting)
+        if self._waiting and report.stats.waiting_for is None:
+            report.stats.waiting_for = "decode: it has not yet asked for these prompts"
         self._inner.send(report)
 
     def _apply(self, command: Command) -> list[Command]:
-        if isinstance(command, Submit) and command.work.handoff is not None:
-            return self._arrive(command, command.work.handoff.room)
+        if isinstance(command, Submit) and command.sequence.kv_transfer is not None:
+            return self._arrive(command, command.sequence.kv_transfer.room)
         if isinstance(command, Abort) and command.id in self._rooms:
             return [self._give_up(self._rooms[command.id]), command]
         if isinstance(command, Pause) and command.mode == "abort":
@@ -128,14 +128,17 @@ class WaitingRoom:
         return []
 
     def _admit(self, submit: Submit, ask: Ask) -> list[Command]:
-        work, size = submit.work, self._config.page_size
+        sequence, size = submit.sequence, self._config.page_size
         end = ask.end_page * size
-        if end >= len(work.tokens) or prefix_keys(b"", work.cache_salt, work.tokens[:end], size)[-1] != ask.prefix:
+        if (
+            end >= len(sequence.tokens)
+            or prefix_keys(b"", sequence.cache_salt, sequence.tokens[:end], size)[-1] != ask.prefix
+        ):
             self._hang_up(ask.ticket, _OTHER_PROMPT)
             return self._fail(submit, _OTHER_PROMPT)
         self._admitted[submit.id] = ask
-        handoff = Handoff(room=ask.ticket, asked=True, first_page=ask.first_page, end_page=ask.end_page)
-        return [Submit(submit.id, replace(work, handoff=handoff))]
+        kv_transfer = KvTransfer(room=ask.ticket, asked=True, first_page=ask.first_page, end_page=ask.end_page)
+        return [Submit(submit.id, replace(sequence, kv_transfer=kv_transfer))]
 
     def _expire(self) -> list[Command]:
         commands: list[Command] = []
@@ -180,4 +183,4 @@ class WaitingRoom:
 
 
 def _alone(submit: Submit) -> Submit:
-    return Submit(submit.id, replace(submit.work, handoff=None))
+    return Submit(submit.id, replace(submit.sequence, kv_transfer=None))

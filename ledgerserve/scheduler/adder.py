@@ -83,7 +83,7 @@ class PrefillAdder:
 
     def _will_extend(self, run: Run, request: Request, cached: int) -> bool:
         """Whether `run` is about to give the cache a longer prefix of the request than the `cached` tokens."""
-        if request.handoff and not request.handoff.asked:
+        if request.kv_transfer and not request.kv_transfer.asked:
             return False  # On decode, `run` may be waiting for a prefill server that never answers.
         end = cached + self._ledger.page_size
         if self._ledger.recurrent:

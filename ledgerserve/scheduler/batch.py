@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ledgerserve.mem_cache.ledger import Ledger
-from ledgerserve.protocol.step import Draft, Join, PageRun, StateCopy, StepPlan
+from ledgerserve.protocol.step import Draft, NewSequence, PageRun, StateCopy, StepPlan
 from ledgerserve.scheduler.request import Run
 from ledgerserve.scheduler.snapshots import add_snapshots
 
@@ -33,7 +33,7 @@ def make_step(number: int, rows: Rows, restores: list[StateCopy], ledger: Ledger
     runs = [*decodes, *chunks]
     counts = [run.decode_end - run.scheduled for run in decodes] if ledger.recurrent else [1] * len(decodes)
     plan = StepPlan(
-        joins=[_join(run) for run in chunks if run.last_step < 0],
+        new_sequences=[_new_sequence(run) for run in chunks if run.last_step < 0],
         page_runs=[_map_pages(run, size) for run in runs if run.mapped < len(run.lease.pages) * size],
         slots=[run.slot for run in runs],
         starts=[run.scheduled for run in runs],
@@ -55,10 +55,12 @@ def advances(plan: StepPlan) -> list[int]:
     return [plan.kept.get(row, count) for row, count in enumerate(plan.counts)] if plan.kept else plan.counts
 
 
-def _join(run: Run) -> Join:
+def _new_sequence(run: Run) -> NewSequence:
     request, lease = run.request, run.lease
     tokens = request.tokens[:]
-    return Join(run.slot, tokens, request.prompt_len, request.sampling, request.score_from, lease.state, lease.salt)
+    return NewSequence(
+        run.slot, tokens, request.prompt_len, request.sampling, request.score_from, lease.state, lease.salt
+    )
 
 
 def _map_pages(run: Run, page_size: int) -> PageRun:

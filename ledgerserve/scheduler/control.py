@@ -88,7 +88,7 @@ class Control:
     def _floor(self) -> Floor:
         ledger = self._scheduler.ledger
         largest = max((request.limit for request in self._scheduler.requests.values()), default=1)
-        states = max(ledger.state_books().held, 1) if ledger.recurrent else 0
+        states = max(ledger.state_stats().held, 1) if ledger.recurrent else 0
         return Floor(ledger.held + ledger.committed, ledger.pages_for(largest), states)
 
     def _maintain(self, command: Maintain) -> Answer:

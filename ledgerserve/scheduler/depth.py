@@ -140,7 +140,9 @@ class AdaptiveDepth:
         proposals = sum(verdict.proposed for verdict in verdicts.values())
         tokens = sum(plan.counts) + proposals
         # Prompt tokens need no logits, so they say less about what a proposal costs.
-        noise = 4 * NOISE if plan.joins or not all(plan.samples) or max(plan.counts) > MAX_DRAFT_DEPTH else NOISE
+        noise = (
+            4 * NOISE if plan.new_sequences or not all(plan.samples) or max(plan.counts) > MAX_DRAFT_DEPTH else NOISE
+        )
         self._target.observe([(tokens, sum(plan.starts))], result.seconds - result.draft_seconds, noise)
         if self._saving_up:
             self._probe_credit_s += _PROBE_SHARE * result.seconds

@@ -48,8 +48,8 @@ class StepLoop:
         plan = scheduler.plan(now_s)
         if commands or scheduler.has_news or self._control.has_news:
             self._report()  # Admissions and answers need not wait for a long step.
-        if slots := scheduler.take_vacated():
-            self._executor.vacate(slots)
+        if slots := scheduler.take_freed_slots():
+            self._executor.free_slots(slots)
         if plan is None or not plan.restores:
             self._start_copies()  # Beside the step, unless they may need a state that it puts in place.
         if plan is not None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ledgerserve.protocol.sampling import Sampling
-from ledgerserve.protocol.step import Executor, Join, PageRun, StepPlan
+from ledgerserve.protocol.step import Executor, NewSequence, PageRun, StepPlan
 
 # Prompts advance by this much even when decoding alone misses the target.
 MIN_CHUNK_TOKENS = 16
@@ -36,9 +36,9 @@ def measure_step_cost(executor: Executor, *, max_tokens: int, chunk_tokens: int,
     context = min(max_tokens, PROBE_CONTEXT_TOKENS)
     large = max(min(PROBE_CHUNK_TOKENS, chunk_tokens, context // 2), 1)
     small = max(large // 4, 1)
-    join = Join(0, [0] * context, context, Sampling(), score_from=context, state=0)
+    new = NewSequence(0, [0] * context, context, Sampling(), score_from=context, state=0)
     pages = PageRun(0, 0, list(range(-(-context // page_size))))
-    executor.launch(StepPlan([join], [pages], [0], [0], [large], [False])).wait()
+    executor.launch(StepPlan([new], [pages], [0], [0], [large], [False])).wait()
 
     def seconds(start: int, count: int) -> float:
         plan = StepPlan([], [], [0], [start], [count], [False])
@@ -49,7 +49,7 @@ def measure_step_cost(executor: Executor, *, max_tokens: int, chunk_tokens: int,
 
     one_s, small_s, large_s = seconds(0, 1), seconds(0, small), seconds(0, large)
     late_one_s, late_large_s = seconds(context - 1, 1) - one_s, seconds(context - large, large) - large_s
-    executor.vacate([0])
+    executor.free_slots([0])
     per_token = slope(large_s - small_s, large - small)
     per_pair = slope(late_large_s - late_one_s, (large - 1) * (context - large))
     per_context_token = slope(late_one_s - per_pair * context, context)

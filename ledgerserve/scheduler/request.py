@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ledgerserve.mem_cache.ledger import Lease
 from ledgerserve.mem_cache.node import Tokens
-from ledgerserve.protocol.copies import CopyKind, Handoff
+from ledgerserve.protocol.copies import CopyKind, KvTransfer
 from ledgerserve.protocol.messages import Acceptance, Submit
 from ledgerserve.protocol.sampling import Sampling
 
@@ -27,7 +27,7 @@ class Request:
     limit: int  # Prompt + output limit.
     span: int  # The most tokens that it will compute. Its last output token is never fed back.
     score_from: int  # The next prompt position that is owed a logprob; `prompt_len` if none is.
-    handoff: Handoff | None  # Until it is done with. On the prefill side, `first_page` is the next page to send.
+    kv_transfer: KvTransfer | None  # Until it is done with. On the prefill side, `first_page` is the next page to send.
     retractions: int = 0
     acceptance: Acceptance = field(default_factory=Acceptance)
     avoids_tiers: bool = False  # A load failed.
@@ -37,22 +37,22 @@ class Request:
 
     @classmethod
     def arrive(cls, submit: Submit, age_rank: int, now_s: float) -> Request:
-        work = submit.work
-        prompt_len = len(work.tokens)
-        limit = prompt_len + work.max_new_tokens
+        sequence = submit.sequence
+        prompt_len = len(sequence.tokens)
+        limit = prompt_len + sequence.max_new_tokens
         return cls(
             id=submit.id,
             age_rank=age_rank,
             arrived_s=now_s,
-            priority=work.priority,
-            salt=work.cache_salt,
-            sampling=work.sampling,
-            tokens=array("i", work.tokens),
+            priority=sequence.priority,
+            salt=sequence.cache_salt,
+            sampling=sequence.sampling,
+            tokens=array("i", sequence.tokens),
             prompt_len=prompt_len,
             limit=limit,
             span=max(limit - 1, prompt_len),
-            score_from=prompt_len if work.score_from is None else min(work.score_from, prompt_len),
-            handoff=work.handoff,
+            score_from=prompt_len if sequence.score_from is None else min(sequence.score_from, prompt_len),
+            kv_transfer=sequence.kv_transfer,
         )
 
     @property
@@ -66,7 +66,7 @@ class Request:
 
     def barrier(self, page_size: int) -> int | None:
         """On the prefill side: where it must stop until decode has all that it asked for. A state cannot rewind."""
-        return self.handoff.end_page * page_size if self.handoff and self.handoff.asked else None
+        return self.kv_transfer.end_page * page_size if self.kv_transfer and self.kv_transfer.asked else None
 
 
 @dataclass(slots=True, eq=False)

@@ -11,10 +11,10 @@ from ledgerserve.protocol.kv_events import AllBlocksCleared, KvEvent, Medium
 from ledgerserve.protocol.messages import (
     Acceptance,
     Answer,
-    Books,
     Event,
     Finished,
     FinishReason,
+    LedgerStats,
     PromptScores,
     Report,
     Started,
@@ -81,7 +81,7 @@ class Scheduler:
         self._waiting_for: str | None = None
         self._events: list[Event] = []
         self._restores: list[StateCopy] = []  # For the next plan.
-        self._vacated: list[int] = []
+        self._freed_slots: list[int] = []
         self.flush()
 
     @property
@@ -146,10 +146,10 @@ class Scheduler:
     def end_copy(self, done: CopyDone) -> None:
         flight = self.transfers.finish(done)
         copy, run, request = flight.copy, flight.run, flight.run.request
-        if done.error and copy.handoff and not flight.cancelled and not request.finished:
+        if done.error and copy.kv_transfer and not flight.cancelled and not request.finished:
             self.finish(request, "error", done.error)
         elif copy.last:
-            request.handoff = None
+            request.kv_transfer = None
         elif run.loading and not run.stopped and done.error:
             request.avoids_tiers = True
             self._stop(run)  # Its state may be half written, so it starts again.
@@ -188,7 +188,7 @@ class Scheduler:
         report = Report(
             self._events,
             answers or [],
-            self.books(),
+            self.stats(),
             self._steps,
             self._computed_tokens,
             self.waiting.tokens,
@@ -201,19 +201,21 @@ class Scheduler:
         self._events, self.transfers.ended, self._kv_events[:] = [], [], []
         return report
 
-    def books(self) -> Books:
+    def stats(self) -> LedgerStats:
         running, waiting = len(self.running) + len(self.draining), len(self.waiting)
         pools = {}
         for ledger, pages, states in (self.ledger, "kv", "state"), (self.host, "host", "host_state"):
             if ledger:
-                pools[pages] = ledger.books()
+                pools[pages] = ledger.stats()
             if ledger and ledger.recurrent:
-                pools[states] = ledger.state_books()
-        return Books(self._dp_rank, running, waiting, self._retractions, pools, self._waiting_for if waiting else None)
+                pools[states] = ledger.state_stats()
+        return LedgerStats(
+            self._dp_rank, running, waiting, self._retractions, pools, self._waiting_for if waiting else None
+        )
 
-    def take_vacated(self) -> list[int]:
+    def take_freed_slots(self) -> list[int]:
         """The slots that the workers must empty before the next plan reaches them."""
-        slots, self._vacated = self._vacated, []
+        slots, self._freed_slots = self._freed_slots, []
         return slots
 
     def _log(self, medium: Medium) -> EventLog | None:
@@ -374,7 +376,7 @@ class Scheduler:
         self.ledger.release(run.lease)
         self.free_slots.append(run.slot)
         if run.last_step >= 0:
-            self._vacated.append(run.slot)
+            self._freed_slots.append(run.slot)
         run.request.run = None
         if not run.request.finished:
             self.waiting.add(run.request)

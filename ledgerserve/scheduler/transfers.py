@@ -53,7 +53,7 @@ class Transfers:
         has: dict[CopyKind, bool] = {
             "load": self._host is not None and not request.avoids_tiers,
             "fetch": self._fetches and not request.avoids_tiers,
-            "receive": request.handoff is not None and not request.handoff.asked,
+            "receive": request.kv_transfer is not None and not request.kv_transfer.asked,
         }
         return [kind for kind in has if has[kind]]
 
@@ -65,8 +65,8 @@ class Transfers:
             kind = run.sources.pop(0)
             if kind == "receive":
                 # Even with nothing to ask for: the prefill side is waiting to hear.
-                self._start_inward(kind, run, end, tokens=request.tokens[: end * size], handoff=request.handoff)
-                request.handoff = None
+                self._start_inward(kind, run, end, tokens=request.tokens[: end * size], kv_transfer=request.kv_transfer)
+                request.kv_transfer = None
                 return True
             if first < end and self._beats_computing(kind):
                 if kind == "fetch":
@@ -78,16 +78,18 @@ class Transfers:
 
     def send(self, run: Run) -> None:
         """On the prefill side: passes on the pages that are complete."""
-        request, handoff = run.request, run.request.handoff
-        if handoff is None or not handoff.asked:
+        request, kv_transfer = run.request, run.request.kv_transfer
+        if kv_transfer is None or not kv_transfer.asked:
             return
         end = run.computed // self._ledger.page_size
-        if (last := end == handoff.end_page) or end > handoff.first_page:
-            first = min(handoff.first_page, end)
+        if (last := end == kv_transfer.end_page) or end > kv_transfer.first_page:
+            first = min(kv_transfer.first_page, end)
             # The state goes with the last page. A send with no page at all means that decode has both.
             states = self._live_state(run, end) if last and first < end else {}
-            self._start("send", run, first, end, states=states, handoff=handoff, last=last, cached_tokens=run.cached)
-            request.handoff = msgspec.structs.replace(handoff, first_page=end)
+            self._start(
+                "send", run, first, end, states=states, kv_transfer=kv_transfer, last=last, cached_tokens=run.cached
+            )
+            request.kv_transfer = msgspec.structs.replace(kv_transfer, first_page=end)
 
     def save(self, run: Run) -> None:
         """Writes a stopped run's pages through to the tiers. Until it stopped, nothing could evict them."""

@@ -18,8 +18,8 @@ from ledgerserve.server.admin.control import admin_router, probe_router
 from ledgerserve.server.admin.memory import Keeper, memory_admin_router, memory_router, update_router
 from ledgerserve.server.admin.monitoring import monitoring_router
 from ledgerserve.server.anthropic.messages import messages_router
-from ledgerserve.server.middleware import AdminRoutes, Gate
-from ledgerserve.server.model_router import Switchboard, joint_router
+from ledgerserve.server.middleware import AdminRoutes, RequestMiddleware
+from ledgerserve.server.model_router import ModelRouter, joint_router
 from ledgerserve.server.native.info import info_router
 from ledgerserve.server.native.routes import native_router
 from ledgerserve.server.openai.chat import chat_router
@@ -65,7 +65,7 @@ class _App(FastAPI):
 
 def create_app(frontend: Frontend) -> ASGIApp:
     app, admin_routes = _model_app(frontend, SoleKeeper(frontend), APIRouter())
-    app.add_middleware(Gate, config=frontend.config, client=frontend.client, admin_routes=admin_routes)
+    app.add_middleware(RequestMiddleware, config=frontend.config, client=frontend.client, admin_routes=admin_routes)
     return app
 
 
@@ -73,7 +73,7 @@ def create_joint_app(frontends: Sequence[Frontend], keeper: Keeper) -> ASGIApp:
     joint, apps, first = joint_router(frontends), {}, frontends[0]
     for frontend in frontends:
         apps[frontend.config.model_name], admin_routes = _model_app(frontend, keeper, joint)
-    return Gate(Switchboard(apps), first.config, first.client, admin_routes)
+    return RequestMiddleware(ModelRouter(apps), first.config, first.client, admin_routes)
 
 
 def _model_app(frontend: Frontend, keeper: Keeper, ahead: APIRouter) -> tuple[FastAPI, AdminRoutes]:

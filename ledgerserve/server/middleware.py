@@ -20,7 +20,7 @@ CLIENT_LEFT = 499
 AdminRoutes = Collection[tuple[str, str]]  # Method and path.
 
 
-class Gate:
+class RequestMiddleware:
     """Plain ASGI middleware: Starlette's BaseHTTPMiddleware hides disconnects and copies every chunk."""
 
     def __init__(self, app: ASGIApp, config: Config, client: SchedulerClient, admin_routes: AdminRoutes) -> None:

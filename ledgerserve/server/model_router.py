@@ -37,7 +37,7 @@ def unknown_model(name: str, served: Iterable[str]) -> RequestError:
     return RequestError(message, "model", status=404, code="model_not_found")
 
 
-class Switchboard:
+class ModelRouter:
     """It stands behind the gate, which has read the body and gives it whole at each `receive`."""
 
     def __init__(self, apps: Mapping[str, ASGIApp]) -> None:
@@ -110,7 +110,7 @@ def joint_router(frontends: Sequence[Frontend]) -> APIRouter:
     @router.get("/ledger")
     async def ledger(model: str = "") -> Response:
         ranks = [
-            {"model": name, **msgspec.structs.asdict(report.books), "pools": real_pools(report, one.client.worker)}
+            {"model": name, **msgspec.structs.asdict(report.stats), "pools": real_pools(report, one.client.worker)}
             for name, one in by_name.items()
             for report in one.client.reports
             if model in ("", name)

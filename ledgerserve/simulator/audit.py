@@ -103,9 +103,9 @@ def _check_states(ledger: Ledger, leases: list[Lease], nodes: list[Node]) -> lis
     cached = [node.state for node in nodes if node.state is not None and node not in pins]
     held = [node.state for node in pins if node.state is not None]
     held += [slot for lease in leases for slot in (lease.state, *lease.snapshots.values()) if slot is not None]
-    free, books = ledger.states.free_pages(), ledger.state_books()
-    require(sorted(free + cached + held) == list(range(books.capacity)), "a state is lost, or has two owners")
-    counted, claimed = (len(free), len(cached), len(held)), (books.free, books.cached, books.held)
+    free, stats = ledger.states.free_pages(), ledger.state_stats()
+    require(sorted(free + cached + held) == list(range(stats.capacity)), "a state is lost, or has two owners")
+    counted, claimed = (len(free), len(cached), len(held)), (stats.free, stats.cached, stats.held)
     require(counted == claimed, f"free, cached and held states are {counted}, but the ledger says {claimed}")
     useless = any(node.state is None and not node.children and not node.locks for node in nodes)
     require(not useless, "a tombstone leaf was not reclaimed")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ledgerserve.protocol.copies import Copy, CopyDone
-from ledgerserve.protocol.messages import Work
+from ledgerserve.protocol.messages import SequenceRequest
 from ledgerserve.simulator.executor import Clock
 from ledgerserve.simulator.model import Cell, Memory, extend_kv, right_output
 from ledgerserve.simulator.violation import require
@@ -13,18 +13,20 @@ from ledgerserve.simulator.violation import require
 
 class _Contents(NamedTuple):
     kv: list[list[Cell]]
-    lanes: list[list[Cell]]
+    draft_kv: list[list[Cell]]
     states: dict[int, Cell]  # By depth.
 
 
 class CheckingCopier:
     """A target holds garbage until its copy ends, and a source is read only then, so a hold let go too early shows."""
 
-    def __init__(self, clock: Clock, device: Memory, host: Memory, works: Sequence[Work], rng: random.Random) -> None:
+    def __init__(
+        self, clock: Clock, device: Memory, host: Memory, sequences: Sequence[SequenceRequest], rng: random.Random
+    ) -> None:
         self.failure_rate = 0.0
         self.in_flight: dict[int, Copy] = {}
         self.sent: dict[int, int] = {}  # By sequence: the depth up to which sends have begun.
-        self._clock, self._device, self._host, self._works, self._rng = clock, device, host, works, rng
+        self._clock, self._device, self._host, self._sequences, self._rng = clock, device, host, sequences, rng
         self._due_s: dict[int, float] = {}
         self._cancelled: set[int] = set()
         # Keyed by the last KV of a page, which stands for its prefix. A page's entry says whether its lane is filled.
@@ -96,24 +98,24 @@ class CheckingCopier:
             filled = next((i for i, page in enumerate(pages) if not self._stored_pages[page[-1]]), len(pages))
         done.pages, done.drafted = len(pages), copy.first_page + filled
         if pages:
-            lanes: list[list[Cell]] = [page if i < filled else [None] * size for i, page in enumerate(pages)]
-            contents = _Contents(pages, lanes, dict.fromkeys(copy.states, pages[-1][-1]))
+            draft_kv: list[list[Cell]] = [page if i < filled else [None] * size for i, page in enumerate(pages)]
+            contents = _Contents(pages, draft_kv, dict.fromkeys(copy.states, pages[-1][-1]))
             _put(self._device, copy.pages[: len(pages)], copy.states, contents)
 
     def _check(self, copy: Copy, contents: _Contents) -> None:
-        work, size = self._works[copy.sequence], self._device.page_size
-        right = extend_kv([], [*work.tokens, *right_output(work)], work.cache_salt)
+        sequence, size = self._sequences[copy.sequence], self._device.page_size
+        right = extend_kv([], [*sequence.tokens, *right_output(sequence)], sequence.cache_salt)
         start, end = copy.first_page * size, (copy.first_page + len(copy.pages)) * size
         require(
             [cell for page in contents.kv for cell in page] == right[start:end], "a copy read a stale or foreign page"
         )
-        lanes = [cell for page in contents.lanes[: max(copy.drafted - copy.first_page, 0)] for cell in page]
-        require(lanes == right[start : start + len(lanes)], "a copy read a stale or foreign lane")
+        draft_kv = [cell for page in contents.draft_kv[: max(copy.drafted - copy.first_page, 0)] for cell in page]
+        require(draft_kv == right[start : start + len(draft_kv)], "a copy read a stale or foreign lane")
         for depth, state in contents.states.items():
             require(state == right[depth * size - 1], "a copy read a stale or foreign state")
 
     def _check_order(self, copy: Copy) -> None:
-        asked, end = self._works[copy.sequence].handoff, copy.first_page + len(copy.pages)
+        asked, end = self._sequences[copy.sequence].kv_transfer, copy.first_page + len(copy.pages)
         assert asked is not None
         require(
             copy.first_page == self.sent.get(copy.sequence, min(asked.first_page, asked.end_page)), "a send left a gap"
@@ -124,12 +126,12 @@ class CheckingCopier:
 
 
 def _get(memory: Memory, pages: list[int], states: dict[int, int]) -> _Contents:
-    kv, lanes = ([pool[page] for page in pages] for pool in (memory.kv, memory.lanes))
-    return _Contents(kv, lanes, {depth: memory.states[slot] for depth, slot in states.items()})
+    kv, draft_kv = ([pool[page] for page in pages] for pool in (memory.kv, memory.draft_kv))
+    return _Contents(kv, draft_kv, {depth: memory.states[slot] for depth, slot in states.items()})
 
 
 def _put(memory: Memory, pages: list[int], states: dict[int, int], contents: _Contents) -> None:
-    for page, kv, lane in zip(pages, contents.kv, contents.lanes, strict=True):
-        memory.kv[page], memory.lanes[page] = kv[:], lane[:]
+    for page, kv, draft_kv_page in zip(pages, contents.kv, contents.draft_kv, strict=True):
+        memory.kv[page], memory.draft_kv[page] = kv[:], draft_kv_page[:]
     for depth, slot in states.items():
         memory.states[slot] = contents.states.get(depth)

@@ -44,5 +44,5 @@ class TimedExecutor:
     def finish(self, done_s: float) -> None:
         self._clock.advance_to(done_s)
 
-    def vacate(self, slots: list[int]) -> None:
+    def free_slots(self, slots: list[int]) -> None:
         """It keeps nothing about a slot."""

@@ -44,7 +44,7 @@ def run_seed(seed: int) -> Counter[str]:
 def _run(scenario: Scenario, rng: random.Random) -> Counter[str]:
     config, clients = scenario.config, _Clients(scenario)
     pools = Pools(scenario.pages, scenario.states, scenario.host_pages, scenario.host_states)
-    bench = Testbed(config, pools, scenario.works, scenario.script, clients.hear, rng, depth=scenario.depth)
+    bench = Testbed(config, pools, scenario.sequences, scenario.script, clients.hear, rng, depth=scenario.depth)
     scheduler, clock, mailbox = bench.scheduler, bench.clock, bench.mailbox
     if config.admission == "ledger":
         scheduler.promise = partial(promise_prompt, headroom_tokens=scenario.headroom_tokens)
@@ -69,7 +69,7 @@ class _Clients:
         self.seen: Counter[str] = Counter()
         self._scenario = scenario
         commands = [command for _, command in scenario.script]
-        self._outputs: dict[int, list[int]] = {id: [] for id in range(len(scenario.works))}  # Of the open ones.
+        self._outputs: dict[int, list[int]] = {id: [] for id in range(len(scenario.sequences))}  # Of the open ones.
         self._scores: dict[int, list[float]] = {}  # Of the started ones.
         self._tickets = {command.ticket for command in commands if not isinstance(command, Submit | Abort | CopyDone)}
         aborts_all = any(isinstance(command, Pause) and command.mode == "abort" for command in commands)
@@ -79,7 +79,7 @@ class _Clients:
 
     def abort_one(self, scheduler: Scheduler, rng: random.Random) -> Abort:
         """Picks a state first, so that the brief ones are hit as often as the long ones."""
-        by_state = {"ended": [id for id in range(len(self._scenario.works)) if id not in self._outputs] or [-1]}
+        by_state = {"ended": [id for id in range(len(self._scenario.sequences)) if id not in self._outputs] or [-1]}
         for id, request in scheduler.requests.items():
             by_state.setdefault(_state(request), []).append(id)
         state = rng.choice(list(by_state))
@@ -88,8 +88,8 @@ class _Clients:
         return Abort(id)
 
     def hear(self, report: Report) -> None:
-        self._earlier_capacity, self._capacity = self._capacity, report.books.pools["kv"].capacity
-        self.seen["shrinks"] += self._capacity < self._earlier_capacity and report.books.running > 0
+        self._earlier_capacity, self._capacity = self._capacity, report.stats.pools["kv"].capacity
+        self.seen["shrinks"] += self._capacity < self._earlier_capacity and report.stats.running > 0
         self.seen.update(f"{done.kind} {'failed' if done.error else 'done'}" for done in report.copied)
         for answer in report.answers:
             require(answer.ticket in self._tickets, "a command was answered twice")
@@ -114,12 +114,15 @@ class _Clients:
     def check_all_ended(self, sent: dict[int, int]) -> None:
         require(not self._outputs and not self._tickets, "a request never ended, or a command got no answer")
         for id in self._completed:
-            handoff = self._scenario.works[id].handoff
-            require(not (handoff and handoff.asked) or sent.get(id) == handoff.end_page, "a hand-off was left undone")
+            kv_transfer = self._scenario.sequences[id].kv_transfer
+            require(
+                not (kv_transfer and kv_transfer.asked) or sent.get(id) == kv_transfer.end_page,
+                "a hand-off was left undone",
+            )
 
     def _check_end(self, event: Finished) -> None:
-        work, output = self._scenario.works[event.id], self._outputs.pop(event.id)
-        right = right_output(work)
+        sequence, output = self._scenario.sequences[event.id], self._outputs.pop(event.id)
+        right = right_output(sequence)
         self.seen[f"ended by {event.reason}"] += 1
         self.seen["accepted proposals"] += event.acceptance.accepted
         self.seen["rejected proposals"] += event.acceptance.proposed - event.acceptance.accepted
@@ -127,13 +130,13 @@ class _Clients:
         if event.reason == "abort":
             require(event.id in self._abortable, f"sequence {event.id} was aborted unasked")
         elif event.reason == "error":
-            too_large = len(work.tokens) + work.max_new_tokens > self._earlier_capacity
+            too_large = len(sequence.tokens) + sequence.max_new_tokens > self._earlier_capacity
             require(too_large or event.message == "injected", f"sequence {event.id} failed: {event.message}")
         else:
             self._completed.append(event.id)
-            stopped = bool(right) and right[-1] in work.sampling.stop_token_ids
+            stopped = bool(right) and right[-1] in sequence.sampling.stop_token_ids
             require(output == right and stopped == (event.reason == "stop"), f"sequence {event.id} ended wrongly")
-            owed = [-position for position in range(work.score_from or len(work.tokens), len(work.tokens))]
+            owed = [-position for position in range(sequence.score_from or len(sequence.tokens), len(sequence.tokens))]
             require(self._scores[event.id] == owed, f"sequence {event.id} did not get each prompt logprob once")
 
 

@@ -5,7 +5,7 @@ Its KV for a position is a hash of all that leads there. Its recurrent state, an
 
 from collections.abc import Sequence
 
-from ledgerserve.protocol.messages import Work
+from ledgerserve.protocol.messages import SequenceRequest
 from ledgerserve.protocol.sampling import Sampling
 
 VOCAB_SIZE = 6  # Small, so that sequences often agree by chance.
@@ -24,26 +24,26 @@ def sample(kv: int, sampling: Sampling) -> int:
     return hash((kv, sampling.seed)) % VOCAB_SIZE
 
 
-def right_output(work: Work) -> list[int]:
+def right_output(sequence: SequenceRequest) -> list[int]:
     """What it says with no scheduler, no cache and no company."""
-    tokens, kv = list(work.tokens), list[int]()
-    for _ in range(work.max_new_tokens):
-        tokens.append(sample(extend_kv(kv, tokens, work.cache_salt)[-1], work.sampling))
-        if tokens[-1] in work.sampling.stop_token_ids:
+    tokens, kv = list(sequence.tokens), list[int]()
+    for _ in range(sequence.max_new_tokens):
+        tokens.append(sample(extend_kv(kv, tokens, sequence.cache_salt)[-1], sequence.sampling))
+        if tokens[-1] in sequence.sampling.stop_token_ids:
             break
-    return tokens[len(work.tokens) :]
+    return tokens[len(sequence.tokens) :]
 
 
 class Memory:
     def __init__(self, page_size: int, pages: int, states: int) -> None:
         self.page_size = page_size
         self.kv: list[list[Cell]] = []
-        self.lanes: list[list[Cell]] = []
+        self.draft_kv: list[list[Cell]] = []
         self.states: list[Cell] = []
         self.resize(pages, states)
 
     def resize(self, pages: int, states: int) -> None:
-        for pool in self.kv, self.lanes:
+        for pool in self.kv, self.draft_kv:
             pool[pages:] = []
             pool += [[None] * self.page_size for _ in range(pages - len(pool))]
         self.states = (self.states + [None] * states)[:states]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ledgerserve.bench.traces import BLOCK_TOKENS, TraceRequest
-from ledgerserve.protocol.messages import Command, Finished, Report, Started, Submit, Token, Work
+from ledgerserve.protocol.messages import Command, Finished, Report, SequenceRequest, Started, Submit, Token
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.pacing import StepCost
 from ledgerserve.scheduler.scheduler import Scheduler
@@ -62,8 +62,8 @@ def trace_script(trace: Sequence[TraceRequest]) -> Iterator[tuple[float, Command
         tokens = array("i")
         for block in blocks:
             tokens += array("i", [tokens_of.setdefault(block, len(tokens_of) + 1)]) * BLOCK_TOKENS
-        work = Work(tokens=tokens[: request.prompt_tokens], max_new_tokens=request.output_tokens)
-        yield request.arrival_s, Submit(id, work)
+        sequence = SequenceRequest(tokens=tokens[: request.prompt_tokens], max_new_tokens=request.output_tokens)
+        yield request.arrival_s, Submit(id, sequence)
 
 
 class _Tally:
@@ -75,7 +75,7 @@ class _Tally:
         self._held = self._peak_held = self._held_seconds = self._heard_s = 0.0
 
     def hear(self, report: Report) -> None:
-        now_s, kv = self._clock.now_s, report.books.pools["kv"]
+        now_s, kv = self._clock.now_s, report.stats.pools["kv"]
         for event in report.events:
             if isinstance(event, Token):
                 self._first_s.setdefault(event.id, now_s)
@@ -88,7 +88,7 @@ class _Tally:
         self._held_seconds += self._held * (now_s - self._heard_s)
         self._held, self._heard_s = kv.held / kv.capacity, now_s
         self._peak_held = max(self._peak_held, self._held)
-        self._peak_waiting = max(self._peak_waiting, report.books.waiting)
+        self._peak_waiting = max(self._peak_waiting, report.stats.waiting)
 
     def forecast(self, last: Report) -> Forecast:
         done = [(self._trace[id], self._first_s[id], last_s) for id, last_s in self._last_s.items()]
@@ -101,7 +101,7 @@ class _Tally:
             computed_tokens=last.computed_tokens,
             output_tokens_per_s=_ratio(sum(r.output_tokens for r, _, _ in done), duration_s),
             hit_rate=_ratio(self._cached_tokens, sum(r.prompt_tokens for r, _, _ in done)),
-            retractions=last.books.retractions,
+            retractions=last.stats.retractions,
             mean_held=_ratio(self._held_seconds, duration_s),
             peak_held=self._peak_held,
             peak_waiting=self._peak_waiting,

@@ -6,9 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from ledgerserve.config.settings import Config, KvEventsConfig
-from ledgerserve.protocol.copies import Handoff
+from ledgerserve.protocol.copies import KvTransfer
 from ledgerserve.protocol.maintenance import LoadWeights, Measure
-from ledgerserve.protocol.messages import Command, Flush, Maintain, Pause, PauseMode, Resize, Resume, Submit, Work
+from ledgerserve.protocol.messages import (
+    Command,
+    Flush,
+    Maintain,
+    Pause,
+    PauseMode,
+    Resize,
+    Resume,
+    SequenceRequest,
+    Submit,
+)
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.scheduler.adder import DECODE_HEADROOM_TOKENS
 from ledgerserve.simulator.model import VOCAB_SIZE, right_output
@@ -28,7 +38,7 @@ class Scenario:
     abort_rate: float  # These two are chances in each turn.
     failure_rate: float
     calm_from_s: float  # No fault strikes from here on.
-    works: list[Work]  # By id.
+    sequences: list[SequenceRequest]  # By id.
     script: list[tuple[float, Command]]
 
 
@@ -37,15 +47,15 @@ def make_scenario(rng: random.Random) -> Scenario:
     pages = max(rng.choice([20, 48, 64, 100, 240]) // config.page_size, 1)
     states = rng.choice([1, 2, 4, 4, 8, 40]) if rng.random() < 0.4 else 0
     tiered = config.uses_radix_cache and rng.random() < 0.3
-    works: list[Work] = []
+    sequences: list[SequenceRequest] = []
     for _ in range(rng.randint(4, 20)):
-        works.append(_make_work(rng, works, pages * config.page_size))
-    for work in works if config.disaggregation_mode != "null" else ():
-        _hand_off(rng, work, config)
+        sequences.append(_make_sequence(rng, sequences, pages * config.page_size))
+    for sequence in sequences if config.disaggregation_mode != "null" else ():
+        _with_kv_transfer(rng, sequence, config)
     span_s = rng.choice([1, 10, 50, 200])
-    arrivals = sorted(rng.uniform(0, span_s) for _ in works)
+    arrivals = sorted(rng.uniform(0, span_s) for _ in sequences)
     calm_from_s = span_s + rng.choice([10, 100, 300])
-    script: list[tuple[float, Command]] = [(at, Submit(id, works[id])) for id, at in enumerate(arrivals)]
+    script: list[tuple[float, Command]] = [(at, Submit(id, sequences[id])) for id, at in enumerate(arrivals)]
     script += _make_faults(rng, calm_from_s, pages, states)
     script.sort(key=lambda entry: entry[0])
     return Scenario(
@@ -59,7 +69,7 @@ def make_scenario(rng: random.Random) -> Scenario:
         abort_rate=rng.choice([0, 0.03, 0.15]),
         failure_rate=rng.choice([0, 0, 0.01, 0.05]),
         calm_from_s=calm_from_s,
-        works=works,
+        sequences=sequences,
         script=script,
     )
 
@@ -97,7 +107,7 @@ def _make_config(rng: random.Random) -> Config:
     )
 
 
-def _make_work(rng: random.Random, earlier: list[Work], capacity: int) -> Work:
+def _make_sequence(rng: random.Random, earlier: list[SequenceRequest], capacity: int) -> SequenceRequest:
     """Most prompts repeat, cut or continue an earlier conversation. A few fill the pool exactly, or can never fit."""
     tokens: list[int] = []
     if earlier and rng.random() < 0.7:
@@ -110,7 +120,7 @@ def _make_work(rng: random.Random, earlier: list[Work], capacity: int) -> Work:
     room, kind = capacity - len(tokens), rng.random()
     wanted = rng.choice([0, 1, rng.randint(2, 12), rng.randint(2, 30), rng.randint(20, 40), rng.randint(2, 90)])
     stops = frozenset([0] if rng.random() < 0.2 else [])
-    return Work(
+    return SequenceRequest(
         tokens=tokens,
         max_new_tokens=room + 1 if kind < 0.02 else room if kind < 0.05 else min(wanted, room),
         sampling=Sampling(seed=rng.choice([0, 0, 1, 2]), stop_token_ids=stops),
@@ -120,14 +130,16 @@ def _make_work(rng: random.Random, earlier: list[Work], capacity: int) -> Work:
     )
 
 
-def _hand_off(rng: random.Random, work: Work, config: Config) -> None:
+def _with_kv_transfer(rng: random.Random, sequence: SequenceRequest, config: Config) -> None:
     if config.disaggregation_mode == "decode":
-        work.handoff = Handoff(room=0)
+        sequence.kv_transfer = KvTransfer(room=0)
         return
-    end = (len(work.tokens) - 1) // config.page_size
+    end = (len(sequence.tokens) - 1) // config.page_size
     end = rng.choice([end, end, rng.randint(0, end)])
-    work.handoff = Handoff(room=0, asked=True, first_page=rng.choice([0, 0, rng.randint(0, end), end]), end_page=end)
-    work.max_new_tokens = min(work.max_new_tokens, 1)
+    sequence.kv_transfer = KvTransfer(
+        room=0, asked=True, first_page=rng.choice([0, 0, rng.randint(0, end), end]), end_page=end
+    )
+    sequence.max_new_tokens = min(sequence.max_new_tokens, 1)
 
 
 def _make_faults(rng: random.Random, calm_from_s: float, pages: int, states: int) -> list[tuple[float, Command]]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ledgerserve.config.settings import Config
-from ledgerserve.protocol.messages import Report, Work
+from ledgerserve.protocol.messages import Report, SequenceRequest
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.pacing import StepCost
 from ledgerserve.scheduler.scheduler import Scheduler
@@ -34,7 +34,7 @@ class Testbed:
         self,
         config: Config,
         pools: Pools,
-        works: Sequence[Work],
+        sequences: Sequence[SequenceRequest],
         script: Script,
         hear: Callable[[Report], None],
         rng: random.Random,
@@ -42,7 +42,7 @@ class Testbed:
         depth: int = 1,
         cost: StepCost = COST,
     ) -> None:
-        """`works` are the sequences by id."""
+        """`sequences` are the sequences by id."""
         self.clock, self._hear = Clock(), hear
         self.scheduler = scheduler = Scheduler(
             config,
@@ -55,7 +55,7 @@ class Testbed:
         )
         device, host = Memory(config.page_size, *pools[:2]), Memory(config.page_size, *pools[2:])
         self.executor = executor = CheckingExecutor(self.clock, cost, device, rng, stages=config.pp_size)
-        self.copier = CheckingCopier(self.clock, device, host, works, rng)
+        self.copier = CheckingCopier(self.clock, device, host, sequences, rng)
         self.mailbox = ScriptedMailbox(script, self.clock, self._pass_on, self.copier)
         self.loop = StepLoop(
             scheduler, executor, self.mailbox, lambda: self.clock.now_s, depth, copier=self.copier, maintainer=executor
@@ -73,7 +73,7 @@ class Testbed:
     def check_all_returned(self) -> None:
         require(not self.executor.slots, "a worker still has a sequence at the end")
         self.scheduler.flush()
-        for name, pool in self.scheduler.books().pools.items():
+        for name, pool in self.scheduler.stats().pools.items():
             require(pool.free == pool.capacity and not pool.committed, f"not all of the {name} pool came back")
         self._auditor.check()
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ledgerserve.protocol.maintenance import Job, Measure, Outcome, Reshape
 from ledgerserve.protocol.sampling import Logprobs
-from ledgerserve.protocol.step import Draft, Join, StateCopy, StepPlan, StepResult, Verdict
+from ledgerserve.protocol.step import Draft, NewSequence, StateCopy, StepPlan, StepResult, Verdict
 from ledgerserve.scheduler.pacing import StepCost
 from ledgerserve.simulator.executor import Clock, TimedExecutor
 from ledgerserve.simulator.model import VOCAB_SIZE, Memory, extend_kv, sample
@@ -23,7 +23,7 @@ class Use(NamedTuple):
 
 @dataclass
 class _Slot:
-    join: Join
+    new: NewSequence
     tokens: list[int]
     state: int | None
     kv: list[int] = field(default_factory=list)  # What its pages ought to hold.
@@ -60,7 +60,7 @@ class CheckingExecutor(TimedExecutor):
         super().finish(done_s)
         self._in_flight.popleft()
 
-    def vacate(self, slots: list[int]) -> None:
+    def free_slots(self, slots: list[int]) -> None:
         require(not set(slots) & {use.slot for use in self.in_use()}, "a slot was vacated under a step in flight")
         for slot in slots:
             require(self.slots.pop(slot, None), f"slot {slot} was vacated twice")
@@ -75,7 +75,7 @@ class CheckingExecutor(TimedExecutor):
                 memory.wipe()  # What the old weights computed is worthless.
             return Outcome("injected" if fails else None)
         for source, target in job.page_moves.items():
-            memory.kv[target], memory.lanes[target] = memory.kv[source], memory.lanes[source]
+            memory.kv[target], memory.draft_kv[target] = memory.kv[source], memory.draft_kv[source]
         self._copy_states([StateCopy(*move) for move in job.state_moves.items()])
         for slot in self.slots.values():
             slot.state = slot.state if slot.state is None else job.state_moves.get(slot.state, slot.state)
@@ -89,9 +89,9 @@ class CheckingExecutor(TimedExecutor):
         return [use for step in self._in_flight for use in step]
 
     def _prepare(self, plan: StepPlan) -> None:
-        for join in plan.joins:
-            require(join.slot not in self.slots, f"slot {join.slot} was filled before it was vacated")
-            self.slots[join.slot] = _Slot(join, list(join.tokens), join.state)
+        for new in plan.new_sequences:
+            require(new.slot not in self.slots, f"slot {new.slot} was filled before it was vacated")
+            self.slots[new.slot] = _Slot(new, list(new.tokens), new.state)
         for run in plan.page_runs:
             pages = self.slots[run.slot].pages
             require(run.index <= len(pages), f"slot {run.slot} has a gap in its page table")
@@ -101,7 +101,7 @@ class CheckingExecutor(TimedExecutor):
         busy = {use.slot for use in self.in_use()}
         require(not any(plan.slots[draft.row] in busy for draft in plan.drafts), "a draft was planned ahead")
         for slot, start in zip(plan.slots, plan.starts, strict=True):
-            fed_back = slot in busy and start >= len(self.slots[slot].join.tokens)
+            fed_back = slot in busy and start >= len(self.slots[slot].new.tokens)
             require(not (fed_back and self._stages > 1), "a pipeline was fed a token that is still in it")
 
     def _copy_states(self, copies: list[StateCopy]) -> None:
@@ -111,40 +111,40 @@ class CheckingExecutor(TimedExecutor):
     def _propose(self, draft: Draft, plan: StepPlan) -> list[int]:
         """Mostly right. A draft with a cursor computes its known tokens, and all of its proposals but the last."""
         slot, memory = self.slots[plan.slots[draft.row]], self._memory
-        known, tokens, kv = len(slot.tokens), slot.tokens[:], extend_kv(slot.kv, slot.tokens, slot.join.salt)[:]
+        known, tokens, kv = len(slot.tokens), slot.tokens[:], extend_kv(slot.kv, slot.tokens, slot.new.salt)[:]
         require(known + draft.depth <= len(slot.pages) * memory.page_size, "a draft has no pages to look ahead in")
         for _ in range(draft.depth if draft.count else self._rng.randint(0, draft.depth)):
-            tokens.append((sample(kv[-1], slot.join.sampling) + (self._rng.random() < 0.25)) % VOCAB_SIZE)
-            extend_kv(kv, tokens, slot.join.salt)
+            tokens.append((sample(kv[-1], slot.new.sampling) + (self._rng.random() < 0.25)) % VOCAB_SIZE)
+            extend_kv(kv, tokens, slot.new.salt)
         if draft.count:
             end = draft.start + draft.count
             require(end == known or (end < known and not draft.depth), "a draft proposed before it had caught up")
-            memory.write(memory.lanes, slot.pages, draft.start, kv[draft.start : end + max(draft.depth - 1, 0)])
-            require(memory.read(memory.lanes, slot.pages, end) == kv[:end], "a draft read a stale or foreign lane")
+            memory.write(memory.draft_kv, slot.pages, draft.start, kv[draft.start : end + max(draft.depth - 1, 0)])
+            require(memory.read(memory.draft_kv, slot.pages, end) == kv[:end], "a draft read a stale or foreign lane")
         return tokens[known:]
 
     def _write(self, plan: StepPlan, row: int, proposals: list[int], result: StepResult) -> int:
         """Gives the end of its known tokens."""
         slot, start, memory = self.slots[plan.slots[row]], plan.starts[row], self._memory
-        end, join = start + plan.counts[row], slot.join
+        end, new = start + plan.counts[row], slot.new
         require(
             start < end <= min(len(slot.tokens), len(slot.pages) * memory.page_size), "a row has no tokens or no pages"
         )
         require(max(slot.pages) < len(memory.kv), "a row has a page beyond the pool")
         slot.failed |= row in result.failures
-        kv = extend_kv(slot.kv, slot.tokens, join.salt)
-        cells = extend_kv(kv[:], slot.tokens + proposals, join.salt)[start:] if proposals else kv[start:end]
+        kv = extend_kv(slot.kv, slot.tokens, new.salt)
+        cells = extend_kv(kv[:], slot.tokens + proposals, new.salt)[start:] if proposals else kv[start:end]
         memory.write(memory.kv, slot.pages, start, [None] * len(cells) if slot.failed else cells)
         if slot.state is not None:
             sound = slot.failed or not start or memory.states[slot.state] == kv[start - 1]
-            require(sound, f"slot {join.slot} went on from a stale or foreign state")
+            require(sound, f"slot {new.slot} went on from a stale or foreign state")
             memory.states[slot.state] = None if slot.failed else kv[start + plan.kept.get(row, end - start) - 1]
-        scored = range(max(start + 1, join.score_from), min(end + 1, join.prompt_len))
+        scored = range(max(start + 1, new.score_from), min(end + 1, new.prompt_len))
         if scored and not slot.failed:
             result.prompt_logprobs[row] = [Logprobs(-position, [], []) for position in scored]
         if plan.samples[row]:
             require(end == len(slot.tokens), "a row sampled before its sequence's end")
-            result.tokens[row] = sample(kv[-1], join.sampling)
+            result.tokens[row] = sample(kv[-1], new.sampling)
             slot.tokens.append(result.tokens[row])
         return end
 
@@ -159,5 +159,5 @@ class CheckingExecutor(TimedExecutor):
         for proposal in proposals:
             if proposal != slot.tokens[-1]:
                 break
-            slot.tokens.append(sample(extend_kv(slot.kv, slot.tokens, slot.join.salt)[-1], slot.join.sampling))
+            slot.tokens.append(sample(extend_kv(slot.kv, slot.tokens, slot.new.salt)[-1], slot.new.sampling))
         return Verdict(len(proposals), slot.tokens[known:], [])

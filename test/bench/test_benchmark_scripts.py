@@ -89,6 +89,6 @@ def test_the_three_admissions_differ_where_they_should():
 def test_the_scheduling_cost_is_that_of_a_full_batch_on_a_full_pool():
     state = SteadyState("fcfs", waiting=20, cached_tokens=20_000)
     state.measure()
-    books = state.scheduler.books()
-    assert min(state.running) >= 248 and books.waiting == 20 and books.retractions == 0
-    assert books.pools["kv"].free < 1000 and books.pools["kv"].cached > 10_000
+    stats = state.scheduler.stats()
+    assert min(state.running) >= 248 and stats.waiting == 20 and stats.retractions == 0
+    assert stats.pools["kv"].free < 1000 and stats.pools["kv"].cached > 10_000

@@ -15,7 +15,7 @@ from ledgerserve.config.settings import Config
 from ledgerserve.frontend.chat.conversation import Conversation, Message, Tool, ToolCall
 from ledgerserve.frontend.chat.template import ChatTemplate
 from ledgerserve.frontend.grammar.builder import Grammar
-from ledgerserve.frontend.parsing.parser import ReplyParser, Shape
+from ledgerserve.frontend.parsing.parser import ReplyParser, ReplyStructure
 from ledgerserve.frontend.parsing.reply import Arguments
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import RequestError
@@ -39,18 +39,18 @@ def check(template):
     for text in ("Will it snow?", "Tells the weather.", *(result.content for result in RESULTS)):
         assert text in history, f"the prompt lacks {text!r}"
 
-    form, turn = template.form, history[history.index("Will it snow?") :]
-    turn = turn[turn.index('{"name"' if form.opener_is_optional else form.openers[0]) :]
-    shape = Shape(asked, form, "never")
-    read = [json.loads(p.text) for p in ReplyParser(shape).feed(turn, last=True) if isinstance(p, Arguments)]
-    assert read == [ARGUMENTS] * (1 if form.one_call_per_message else 2), f"read {read} from {turn!r}"
+    call_format, turn = template.call_format, history[history.index("Will it snow?") :]
+    turn = turn[turn.index('{"name"' if call_format.opener_is_optional else call_format.openers[0]) :]
+    structure = ReplyStructure(asked, call_format, "never")
+    read = [json.loads(p.text) for p in ReplyParser(structure).feed(turn, last=True) if isinstance(p, Arguments)]
+    assert read == [ARGUMENTS] * (1 if call_format.one_call_per_message else 2), f"read {read} from {turn!r}"
 
     grammar = Grammar("tools")
-    matcher = LLMatcher(LLTokenizer("byte"), asyncio.run(grammar.compile(shape.enforce(grammar))), log_level=0)
+    matcher = LLMatcher(LLTokenizer("byte"), asyncio.run(grammar.compile(structure.enforce(grammar))), log_level=0)
     allowed = matcher.try_consume_tokens(list(turn.encode()))
     assert turn.encode()[:allowed].count(b"18") == len(read), f"the grammar stops at {turn.encode()[allowed:]!r}"
     tools = "its own" if template.knows_tools else "described"
-    return f"{form.name}, {tools} tools, thinking {template.thinking(asked, template.render(asked))}"
+    return f"{call_format.name}, {tools} tools, thinking {template.thinking(asked, template.render(asked))}"
 
 
 def main():

@@ -66,10 +66,10 @@ def test_routed_answers_equal_direct_ones(router, servers):
     policy, http = router
     expected = answers(servers[0].url, servers[0].model)
     assert http.post("/flush_cache").status_code == 200
-    assert [server.books()["pools"]["kv"]["cached"] for server in servers] == [0, 0]
+    assert [server.stats()["pools"]["kv"]["cached"] for server in servers] == [0, 0]
     for _ in range(4):
         assert answers(str(http.base_url).rstrip("/"), servers[0].model) == expected
     for server in servers:
         server.assert_balanced()
-        assert policy != "round_robin" or server.books()["pools"]["kv"]["cached"] > 0
+        assert policy != "round_robin" or server.stats()["pools"]["kv"]["cached"] > 0
     assert http.get("/v1/models").json()["data"][0]["id"] == servers[0].model

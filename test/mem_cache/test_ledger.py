@@ -3,7 +3,7 @@ from array import array
 import pytest
 
 from ledgerserve.mem_cache.ledger import Ledger
-from ledgerserve.protocol.messages import PoolBooks
+from ledgerserve.protocol.messages import PoolStats
 
 PAGE = 4
 
@@ -27,18 +27,18 @@ def cached_pages(ledger, tokens, salt=""):
 def test_a_commitment_lowers_what_is_available_until_it_is_spent_or_released():
     ledger = Ledger(10, PAGE)
     lease = ledger.admit(0, "", ledger.match(tokens_of(1), "", 0), 6)
-    assert (ledger.available, ledger.books()) == (4, PoolBooks(40, free=40, cached=0, held=0, committed=24))
+    assert (ledger.available, ledger.stats()) == (4, PoolStats(40, free=40, cached=0, held=0, committed=24))
     assert ledger.grow(lease, 9)
-    assert (ledger.available, ledger.books()) == (4, PoolBooks(40, free=28, cached=0, held=12, committed=12))
+    assert (ledger.available, ledger.stats()) == (4, PoolStats(40, free=28, cached=0, held=12, committed=12))
     ledger.release(lease)
-    assert (ledger.available, ledger.books()) == (10, PoolBooks(40, free=40, cached=0, held=0, committed=0))
+    assert (ledger.available, ledger.stats()) == (10, PoolStats(40, free=40, cached=0, held=0, committed=0))
 
 
 def test_growing_never_takes_what_another_was_promised():
     ledger = Ledger(10, PAGE)
     first, second = (ledger.admit(owner, "", ledger.match(tokens_of(1), "", 0), 4) for owner in (0, 1))
-    before = ledger.books()
-    assert not ledger.grow(first, 7 * PAGE) and ledger.books() == before
+    before = ledger.stats()
+    assert not ledger.grow(first, 7 * PAGE) and ledger.stats() == before
     assert ledger.grow(first, 6 * PAGE) and ledger.grow(second, 4 * PAGE)
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from support.workers import BACKENDS, load_worker
 
-from ledgerserve.model_executor.doctor.context import Clinic
+from ledgerserve.model_executor.doctor.context import DoctorContext
 
 collect_ignore_glob = [] if find_spec("triton") else ["*/test_cuda_*.py"]  # Triton exists only for Linux.
 
@@ -22,11 +22,11 @@ def worker(request, tiny_model):
 
 
 @pytest.fixture(scope="session")
-def clinic(tmp_path_factory):
+def doctor(tmp_path_factory):
     """The doctor's models and back ends."""
     if find_spec("triton"):
         from triton.runtime.interpreter import interpreter_builder as builder
 
         # The interpreter spends half its time on overflow checks whose outcome it ignores.
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    return Clinic(tmp_path_factory.mktemp("clinic"), [])
+    return DoctorContext(tmp_path_factory.mktemp("clinic"), [])

@@ -20,21 +20,21 @@ from ledgerserve.model_executor.doctor import driver
 from ledgerserve.model_executor.doctor.checks import speed
 from ledgerserve.model_executor.doctor.context import DENSE
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.runtime import supervisor as fleet
+from ledgerserve.runtime import supervisor
 
 no_gpu = pytest.mark.skipif(HAS_GPU, reason="there is a GPU")
 
 
 @pytest.fixture
-def doctor(monkeypatch, capsys):
+def run_doctor(monkeypatch, capsys):
     """Without the interpreter, which is slow, and whose checks the cuda back end's tests make."""
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     return lambda *checks: (commands.dispatch(["doctor", *checks], "ledgerserve"), capsys.readouterr().out)
 
 
 @no_gpu
-def test_the_doctor_says_what_it_found_and_checks_the_cpu(doctor):
-    status, report = doctor()
+def test_the_doctor_says_what_it_found_and_checks_the_cpu(run_doctor):
+    status, report = run_doctor()
     assert status == 0 and "FAILED" not in report, report
     for line in (
         r"packages: .*torch \d",
@@ -46,17 +46,17 @@ def test_the_doctor_says_what_it_found_and_checks_the_cpu(doctor):
 
 
 @no_gpu
-def test_the_doctor_finds_a_wrong_kernel(doctor, monkeypatch):
+def test_the_doctor_finds_a_wrong_kernel(run_doctor, monkeypatch):
     norm = CpuBackend.rms_norm
     monkeypatch.setattr(CpuBackend, "rms_norm", lambda self, x, weight, eps: norm(self, x, weight * 1.1, eps))
-    status, report = doctor("operations", "generation")
+    status, report = run_doctor("operations", "generation")
     assert status == 1 and re.search("FAILED +cpu: embedding, norm", report) and re.search("FAILED +cpu: dense", report)
     with pytest.raises(ConfigError, match=r"no check sped\. Choose from .*speed"):
-        doctor("sped")
+        run_doctor("sped")
 
 
-def test_the_speed_check_runs_at_a_small_size(clinic):
-    findings = speed.measure(clinic, CUDA.reference, DENSE, speed.Sizes(32, 4, 2**16, 32), torch.device("cpu"))
+def test_the_speed_check_runs_at_a_small_size(doctor):
+    findings = speed.measure(doctor, CUDA.reference, DENSE, speed.Sizes(32, 4, 2**16, 32), torch.device("cpu"))
     report = "\n".join(f"{finding.subject}: {finding.text}" for finding in findings)
     assert re.search(r"decode at batch 1: [\d,.]+ tokens/s, .* times transformers' .*% of the bandwidth limit", report)
     assert re.search(r"prefill of 32 tokens: [\d,]+ tokens/s, .*% of the FLOP/s limit", report)
@@ -128,9 +128,9 @@ def test_a_gpu_number_is_refused_on_a_cpu(settings, message):
 
 
 @no_gpu
-def test_the_doctor_refuses_a_gpu_number_too(doctor):
+def test_the_doctor_refuses_a_gpu_number_too(run_doctor):
     with pytest.raises(ConfigError, match="--base-gpu-id 1 picks a GPU"):
-        doctor("--base-gpu-id", "1")
+        run_doctor("--base-gpu-id", "1")
 
 
 def test_a_cpu_says_which_flags_change_nothing(tiny_model):
@@ -140,13 +140,13 @@ def test_a_cpu_says_which_flags_change_nothing(tiny_model):
 
 
 def test_a_start_on_a_gpu_is_given_time_to_build(tmp_path, monkeypatch):
-    monkeypatch.setattr(fleet, "GPU_DRIVERS", [tmp_path / "driver"])
-    assert fleet.start_patience(Config()) == (300, "the disk")
+    monkeypatch.setattr(supervisor, "GPU_DRIVERS", [tmp_path / "driver"])
+    assert supervisor.start_patience(Config()) == (300, "the disk")
     (tmp_path / "driver").touch()
-    seconds, cause = fleet.start_patience(Config())
+    seconds, cause = supervisor.start_patience(Config())
     assert seconds == 1800 and "kernels" in cause
-    assert fleet.start_patience(Config(watchdog_timeout=4000))[0] == 4000
-    assert fleet.start_patience(Config(device="cpu")) == (300, "the disk")
+    assert supervisor.start_patience(Config(watchdog_timeout=4000))[0] == 4000
+    assert supervisor.start_patience(Config(device="cpu")) == (300, "the disk")
 
 
 @pytest.fixture
@@ -166,9 +166,9 @@ def test_a_triton_that_cannot_launch_is_a_clear_error(tiny_model, claimed_gpu):
 
 
 @pytest.mark.gpu
-def test_graphs_outlive_those_of_an_older_worker(clinic):
+def test_graphs_outlive_those_of_an_older_worker(doctor):
     setup, model = CUDA.but(dtype="bfloat16"), DENSE | {"hidden_size": 4096, "intermediate_size": 14336}
-    older, newer = clinic.worker(setup, model), clinic.worker(setup, model)
+    older, newer = doctor.worker(setup, model), doctor.worker(setup, model)
     expected = driver.generate(older, driver.mixed_jobs())
     del older
     gc.collect()
@@ -177,8 +177,8 @@ def test_graphs_outlive_those_of_an_older_worker(clinic):
 
 
 @pytest.mark.gpu
-def test_the_memory_of_steps_is_never_offered_to_the_pools(clinic):
-    backend = clinic.worker(CUDA, DENSE | {"vocab_size": 128256}).backend
+def test_the_memory_of_steps_is_never_offered_to_the_pools(doctor):
+    backend = doctor.worker(CUDA, DENSE | {"vocab_size": 128256}).backend
     before, free = backend.available_bytes(), torch.cuda.mem_get_info()[0]
     torch.cuda.empty_cache()
     assert torch.cuda.mem_get_info()[0] > free + 2**27 and backend.available_bytes() < before + 2**25

@@ -24,9 +24,9 @@ from ledgerserve.protocol.maintenance import (
     RevertWeights,
     joined,
 )
-from ledgerserve.protocol.messages import Work
+from ledgerserve.protocol.messages import SequenceRequest
 from ledgerserve.protocol.sampling import Sampling
-from ledgerserve.protocol.step import Join, PageRun, StepPlan
+from ledgerserve.protocol.step import NewSequence, PageRun, StepPlan
 
 SCORED = Sampling(logprobs=True)
 JOB = Job(random_tokens(40), 5, SCORED)
@@ -65,7 +65,9 @@ def test_pages_of_any_size_and_type_move_whole(tiny_model, backend, kv, page_siz
     def finish(pages):
         return worker.launch(StepPlan([], [PageRun(0, 0, pages)], [0], [96], [1], [True])).wait().logprobs
 
-    worker.launch(StepPlan([Join(0, prompt, 97, SCORED, 97)], [PageRun(0, 0, far)], [0], [0], [96], [False])).wait()
+    worker.launch(
+        StepPlan([NewSequence(0, prompt, 97, SCORED, 97)], [PageRun(0, 0, far)], [0], [0], [96], [False])
+    ).wait()
     expected = finish(far)
     assert do(Reshape(count, 0, dict(zip(far, low, strict=True)), {})).released_bytes > 0
     assert finish(low) == expected
@@ -142,19 +144,22 @@ def test_a_drafts_lane_moves_with_the_pages_and_its_weights_sleep_too(tmp_path, 
     )
     engine = Engine(model, algorithm, draft, steps=3)
     _, do = maintained(model, engine.worker, engine.config)
-    work, ledger = Work(tokens=random_tokens(70), max_new_tokens=10, sampling=SCORED), engine.scheduler.ledger
-    engine.serve(Work(tokens=random_tokens(300, seed=1), max_new_tokens=1))
-    (cold,) = engine.serve(work)
+    sequence, ledger = (
+        SequenceRequest(tokens=random_tokens(70), max_new_tokens=10, sampling=SCORED),
+        engine.scheduler.ledger,
+    )
+    engine.serve(SequenceRequest(tokens=random_tokens(300, seed=1), max_new_tokens=1))
+    (cold,) = engine.serve(sequence)
 
     moves, _ = ledger.resize(6, 0, [])
     assert moves and do(Reshape(6, 0, moves, {})).released_bytes > 0
-    (moved,) = engine.serve(work)
+    (moved,) = engine.serve(sequence)
     assert moved.cached == 64 and (moved, moved.proposals) == (cold, cold.proposals)
 
     assert do(Release(PARTS)).resident_bytes <= 2**14
     engine.scheduler.flush()
     do(Restore(PARTS))
-    (woken,) = engine.serve(work)
+    (woken,) = engine.serve(sequence)
     assert cold.proposals and (woken, woken.proposals) == (cold, cold.proposals)
 
 

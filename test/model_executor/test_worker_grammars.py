@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.protocol.messages import Finished, Submit, Token, Work
+from ledgerserve.protocol.messages import Finished, SequenceRequest, Submit, Token
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.scheduler import Scheduler
@@ -107,7 +107,9 @@ def test_rules_survive_retraction_and_steps_planned_ahead(worker, depth):
         under("start: /[3-9]{100,}/", seed=2, min_new_tokens=105, logit_bias={EOS: 100}),
     ]
     expected = run_jobs(worker, [Job(PROMPT, 150, sampling) for sampling in samplings])
-    inbox = Inbox([Submit(i, Work(tokens=PROMPT, max_new_tokens=150, sampling=s)) for i, s in enumerate(samplings)])
+    inbox = Inbox(
+        [Submit(i, SequenceRequest(tokens=PROMPT, max_new_tokens=150, sampling=s)) for i, s in enumerate(samplings)]
+    )
     loop = StepLoop(Scheduler(Config(), 20, 4096), worker, inbox, lambda: 0.0, depth)
     loop.turn()
     while not loop.idle:

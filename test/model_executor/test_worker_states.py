@@ -6,7 +6,7 @@ from support.cuda import CUDA
 from support.workers import load_worker, random_tokens
 
 from ledgerserve.protocol.sampling import Sampling
-from ledgerserve.protocol.step import Join, PageRun, StateCopy, StepPlan
+from ledgerserve.protocol.step import NewSequence, PageRun, StateCopy, StepPlan
 
 PROMPT = random_tokens(4)
 
@@ -21,7 +21,7 @@ def test_a_snapshot_resumes_from_the_kept_tokens(tmp_path, backend):
     assert (worker.info.state_slots, worker.info.kv_bytes_per_token) == (5, 0)
 
     def finish(slot, start, **fields):
-        join, pages = Join(slot, PROMPT, 4, Sampling(logprobs=True), 4, state=slot), PageRun(slot, 0, [slot])
+        join, pages = NewSequence(slot, PROMPT, 4, Sampling(logprobs=True), 4, state=slot), PageRun(slot, 0, [slot])
         plan = StepPlan([join], [pages], [slot], [start], [4 - start], [True], **fields)
         return worker.launch(plan).wait().logprobs[0].logprob
 

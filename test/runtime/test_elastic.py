@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.checkpoints import tiny_checkpoint
-from support.elastic import GREEDY, MIB, budget, cached, dial, post, ranks_rss, tenants, under_the_dial
+from support.elastic import GREEDY, MIB, budget, cached, post, ranks_rss, set_budget, tenants, under_the_dial
 from support.same_bits import alone, assert_same, bits, make_load
 from support.server import wait_until
 from support.workers import random_tokens
@@ -49,7 +49,7 @@ def left_as_found(server):
     post(server, RESUME)
     post(server, "/continue_generation")
     post(server, UPDATE, model_path=server.model, weight_version="default")
-    dial(server, whole)
+    set_budget(server, whole)
     server.assert_balanced()
     assert "Traceback" not in server.log
 
@@ -110,20 +110,20 @@ def test_the_system_gets_back_what_the_reply_says_and_the_warmest_cache_stays(de
     fill(dense, 6000)
     warm, full, rss = dense.generate(PROMPT, **GREEDY), budget(dense), ranks_rss(dense)
     asked = full["floor_bytes"] + 4 * MIB + 1
-    small = dial(dense, asked)
+    small = set_budget(dense, asked)
     assert small["released_bytes"] == full["resident_bytes"] - small["resident_bytes"] > 40 * MIB
     assert rss - ranks_rss(dense) == pytest.approx(small["released_bytes"], rel=0.1)
     assert small["resident_bytes"] <= small["budget_bytes"] < asked
     again = dense.generate(PROMPT, **GREEDY)
     assert cached(again) == 96 and bits(again) == bits(warm)
-    tokens = dense.books()["pools"]["kv"]["capacity"]
+    tokens = dense.stats()["pools"]["kv"]["capacity"]
     assert dense.http.get("/v1/models").json()["data"][0]["max_model_len"] == tokens < 600
     post(dense, "/generate", 400, input_ids=random_tokens(600))
 
-    grown = dial(dense, 2 * full["budget_bytes"])
+    grown = set_budget(dense, 2 * full["budget_bytes"])
     assert grown["released_bytes"] == 0 and grown["resident_bytes"] <= small["budget_bytes"]
     fill(dense, 10_000)
-    assert dense.books()["pools"]["kv"]["cached"] > 8192 and budget(dense)["resident_bytes"] > full["budget_bytes"]
+    assert dense.stats()["pools"]["kv"]["cached"] > 8192 and budget(dense)["resident_bytes"] > full["budget_bytes"]
 
 
 def test_a_budget_below_the_floor_or_beyond_the_machine_changes_nothing(dense):
@@ -131,19 +131,19 @@ def test_a_budget_below_the_floor_or_beyond_the_machine_changes_nothing(dense):
     post(dense, "/pause_generation", mode="in_place")
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(dense.generate, PROMPT, max_new_tokens=60, ignore_eos=True)
-        books, before = dense.wait_for(lambda books: books["waiting"]), budget(dense)
-        message = dial(dense, before["floor_bytes"] - 1, 400)["error"]["message"]
+        stats, before = dense.wait_for(lambda stats: stats["waiting"]), budget(dense)
+        message = set_budget(dense, before["floor_bytes"] - 1, 400)["error"]["message"]
         floor, weights, fixed, pages, page = map(
             int,
             re.search(r"floor of (\d+) = (\d+) for the w.* \+ (\d+) for.* \+ (\d+) KV pages x (\d+)", message).groups(),
         )
         assert (floor, pages) == (before["floor_bytes"], 10) and floor == weights + fixed + pages * page
         for too_much in (2**50, 2**62):
-            assert "cannot be had" in dial(dense, too_much, 400)["error"]["message"]
+            assert "cannot be had" in set_budget(dense, too_much, 400)["error"]["message"]
         for wrong in (-1, "4GiB", 1.5, None):
-            assert dial(dense, wrong, 400)["error"]["param"] == "budget_bytes"
-        assert (dense.books(), budget(dense)) == (books, before)
-        dial(dense, floor)
+            assert set_budget(dense, wrong, 400)["error"]["param"] == "budget_bytes"
+        assert (dense.stats(), budget(dense)) == (stats, before)
+        set_budget(dense, floor)
         post(dense, "/continue_generation")
         assert len(reply.result()["output_ids"]) == 60
 
@@ -163,12 +163,12 @@ def test_parts_are_released_apart_and_no_step_runs_until_all_are_back(dense):
     post(dense, "/pause_generation", mode="retract")
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(dense.generate, PROMPT, **GREEDY)
-        dense.wait_for(lambda books: books["waiting"])
+        dense.wait_for(lambda stats: stats["waiting"])
         post(dense, RELEASE)
-        dial(dense, budget(dense)["floor_bytes"])
+        set_budget(dense, budget(dense)["floor_bytes"])
         post(dense, "/continue_generation")
         post(dense, RESUME, tags=["kv_cache"])
-        assert dense.books()["waiting"] == 1 and tenants(dense)[dense.model]["state"] == "released"
+        assert dense.stats()["waiting"] == 1 and tenants(dense)[dense.model]["state"] == "released"
         post(dense, RESUME, tags=["weights"])
         assert bits(reply.result()) == bits(expected)
 
@@ -179,7 +179,7 @@ def test_open_requests_hold_off_a_release_and_end_before_an_update(dense):
     next(events)
     assert "1 requests are open" in post(dense, RELEASE, 400)["error"]["message"]
     assert not post(dense, UPDATE, 400, model_path="/nowhere", abort_all_requests=True)["success"]
-    assert dense.books()["running"]
+    assert dense.stats()["running"]
     assert post(dense, UPDATE, model_path=dense.other, abort_all_requests=True)["num_paused_requests"] == 0
     assert list(events)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
 
@@ -189,7 +189,7 @@ def test_an_operator_may_keep_the_cache_and_the_pause(dense):
     post(dense, UPDATE, model_path=dense.other, flush_cache=False, keep_pause=True)
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(dense.generate, PROMPT, **GREEDY)
-        dense.wait_for(lambda books: (books["waiting_for"] or "").startswith("pause"))
+        dense.wait_for(lambda stats: (stats["waiting_for"] or "").startswith("pause"))
         assert post(dense, UPDATE, model_path=dense.other, flush_cache=False)["num_paused_requests"] == 1
         post(dense, "/continue_generation")
         assert cached(reply.result()) == 96

@@ -26,7 +26,7 @@ def engine(tiny_model):
 def assert_aborted(engine, steps_before):
     client = engine._frontend.client
     wait_until(lambda: not client.open_sequences)
-    assert client.reports[0].books.pools["kv"].held == 0 and client.reports[0].steps - steps_before < 4000
+    assert client.reports[0].stats.pools["kv"].held == 0 and client.reports[0].steps - steps_before < 4000
 
 
 def test_the_api_is_small_and_importing_it_is_light():

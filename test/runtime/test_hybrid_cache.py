@@ -63,7 +63,7 @@ def test_forty_clients_on_four_slots_with_other_chunks_and_retraction(tight, exp
     assert sum(reply["meta_info"]["num_retractions"] for reply in replies) > 0
     assert_same(replies, (expected * 7)[:40])
     tight.assert_balanced()
-    assert tight.books()["pools"]["state"]["capacity"] == 4
+    assert tight.stats()["pools"]["state"]["capacity"] == 4
 
 
 def test_a_one_token_prompt_inherits_nothing_from_its_slot(tight, expected):
@@ -77,4 +77,4 @@ def test_a_model_without_attention_has_only_a_pool_of_states(launch, tmp_path):
     cold, warm = (server.generate(random_tokens(100), **GREEDY) for _ in range(2))
     assert (cached(cold), cached(warm)) == (0, 96) and bits(cold) == bits(warm)
     server.assert_balanced()
-    assert list(server.books()["pools"]) == ["state"]
+    assert list(server.stats()["pools"]) == ["state"]

@@ -65,9 +65,9 @@ def test_idleness_a_pause_and_a_long_prefill_are_healthy_but_an_endless_pause_is
     stays_healthy()
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(server.http.post, "/generate", json={"input_ids": [7] * 500_000})
-        server.wait_for(lambda books: books["running"])
+        server.wait_for(lambda stats: stats["running"])
         stays_healthy()
-        assert (server.books()["running"], server.books()["waiting"], reply.done()) == (1, 0, False)
+        assert (server.stats()["running"], server.stats()["waiting"], reply.done()) == (1, 0, False)
         server.http.post("/pause_generation", json={"mode": "in_place"}).raise_for_status()
         stays_healthy()
         assert "--pause-timeout" in reply.result().text
@@ -82,7 +82,7 @@ def test_sigterm_finishes_open_requests_refuses_new_ones_and_has_a_deadline(star
     with ThreadPoolExecutor() as pool:
         stream = pool.submit(list, server.events("/generate", short))
         endless = pool.submit(server.http.post, "/generate", json=ENDLESS)
-        server.wait_for(lambda books: books["waiting"] == 2)
+        server.wait_for(lambda stats: stats["waiting"] == 2)
         for process in (server.process, child):  # As a service manager does.
             process.send_signal(signal.SIGTERM)
         wait_until(lambda: server.http.get("/health").status_code == 503)
@@ -111,7 +111,7 @@ def test_a_full_queue_refuses_at_once_and_an_idle_server_sleeps(start):
         accepted = []
         for bound, queued, overflow in (("--max-queued-tokens", 2, [5] * 99), ("--max-queued-requests", 3, [5])):
             accepted += [pool.submit(server.generate, [5], max_new_tokens=2) for _ in range(queued - len(accepted))]
-            server.wait_for(lambda books, queued=queued: books["waiting"] == queued)
+            server.wait_for(lambda stats, queued=queued: stats["waiting"] == queued)
             reply = server.http.post("/v1/completions", json={"prompt": overflow, "stream": True})
             assert (reply.status_code, reply.headers["retry-after"]) == (503, "1") and bound in reply.text
         server.http.post("/continue_generation", json={}).raise_for_status()

@@ -31,7 +31,7 @@ def test_it_matches_transformers_with_speculation(nodes, tiny_model):
     requests = [(0, [5]), (0, random_tokens(20) * 5), (0, random_tokens(700, below=12))]
     replies = assert_near_transformers(nodes[0], tiny_model, requests, 60)
     assert sum(reply["meta_info"]["spec_verify_ct"] for reply in replies) > 0
-    assert 4096 < nodes[0].books()["pools"]["kv"]["capacity"] < 4 * 2**20 // 256
+    assert 4096 < nodes[0].stats()["pools"]["kv"]["capacity"] < 4 * 2**20 // 256
     assert nodes[1].http.get("/health").status_code == 200
 
 

@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support.browser import open_browser
 from support.checkpoints import tiny_checkpoint
-from support.elastic import GREEDY, MIB, budget, cached, dial, post, ranks_rss, tenants
+from support.elastic import GREEDY, MIB, budget, cached, post, ranks_rss, set_budget, tenants
 from support.same_bits import bits
 from support.server import MODEL, wait_until
 from support.workers import random_tokens
@@ -54,7 +54,7 @@ def pair(started):
     post(started, "/resume_memory_occupation")
     post(started, "/continue_generation")
     started.assert_balanced()
-    dial(started, BUDGET)
+    set_budget(started, BUDGET)
     assert "Traceback" not in started.log
 
 
@@ -76,9 +76,9 @@ def test_a_request_names_its_model(pair):
     families = list(text_string_to_metric_families(pair.http.get("/metrics").text))
     (output,) = (family for family in families if family.name == "sglang:generation_tokens")
     assert {sample.labels["model_name"] for sample in output.samples if sample.value} == set(pair.names)
-    assert all(books["pools"]["kv"]["cached"] for books in pair.ledger())
+    assert all(stats["pools"]["kv"]["cached"] for stats in pair.ledger())
     pair.http.post("/flush_cache").raise_for_status()
-    assert [books["pools"]["kv"]["cached"] for books in pair.ledger()] == [0, 0]
+    assert [stats["pools"]["kv"]["cached"] for stats in pair.ledger()] == [0, 0]
 
 
 def test_a_hot_model_takes_a_cold_ones_cache_and_leaves_its_weights(pair):
@@ -120,9 +120,9 @@ def test_one_that_has_given_its_cache_serves_while_the_other_wakes(pair):
 
 
 def test_neither_starves_under_a_budget_too_small_for_both(pair):
-    assert "floor" in dial(pair, 4 * MIB, 400)["error"]["message"]
-    assert "--memory-budget" in dial(pair, BUDGET + 1, 400)["error"]["message"]
-    lowered = dial(pair, pair.too_small)
+    assert "floor" in set_budget(pair, 4 * MIB, 400)["error"]["message"]
+    assert "--memory-budget" in set_budget(pair, BUDGET + 1, 400)["error"]["message"]
+    lowered = set_budget(pair, pair.too_small)
     assert lowered["resident_bytes"] <= lowered["budget_bytes"] == pair.too_small
     served, enough = dict.fromkeys(pair.names, 0), threading.Event()
 
@@ -153,12 +153,12 @@ def test_neither_starves_under_a_budget_too_small_for_both(pair):
 
 def test_requests_that_wait_for_memory_are_bounded_and_can_be_aborted(pair):
     dense, hybrid = pair.names
-    dial(pair, pair.too_small)
+    set_budget(pair, pair.too_small)
     ask(pair, dense)
     post(pair, "/pause_generation", mode="in_place", model=dense)
     with ThreadPoolExecutor() as pool:
         holder = pool.submit(ask, pair, dense)
-        pair.wait_for(lambda books: books["waiting"])
+        pair.wait_for(lambda stats: stats["waiting"])
         waiter = pool.submit(post, pair, "/generate", model=hybrid, input_ids=[5], rid="waiter")
         wait_until(lambda: states(pair) == ["draining", "asleep"])
         post(pair, "/generate", 503, model=hybrid, input_ids=[5], sampling_params={"n": 8})
@@ -171,7 +171,7 @@ def test_requests_that_wait_for_memory_are_bounded_and_can_be_aborted(pair):
 
 def test_a_tenant_that_does_not_report_is_stranded_and_its_memory_goes_to_no_one(pair):
     dense, hybrid = pair.names
-    dial(pair, pair.too_small)
+    set_budget(pair, pair.too_small)
     ask(pair, dense)
     frozen = min((child for child in pair.scheduler().parent().children()), key=lambda child: child.create_time())
     frozen.suspend()

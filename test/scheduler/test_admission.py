@@ -8,10 +8,10 @@ def test_two_prompts_that_fit_only_one_at_a_time_both_finish():
     rig = Rig(1024, chunked_prefill_size=64)
     first, second = rig.submit(prompt(1, 700), 8), rig.submit(prompt(2, 700), 8)
     rig.turn()
-    assert rig.scheduler.books().waiting_for == "kv: the next request needs 720 tokens, 304 are available"
+    assert rig.scheduler.stats().waiting_for == "kv: the next request needs 720 tokens, 304 are available"
     rig.finish()
     assert [rig.ended[id].reason for id in (first, second)] == ["length"] * 2
-    assert rig.scheduler.books().retractions == 0
+    assert rig.scheduler.stats().retractions == 0
 
 
 @pytest.mark.parametrize("depth", [1, 2])
@@ -36,7 +36,7 @@ def test_a_retracted_request_resumes_from_its_cached_pages():
     rig.submit(prompt(1, 100), 170), rig.submit(prompt(2, 100), 170)
     rig.finish()
     report = rig.scheduler.report()
-    assert report.books.retractions == 1 and report.computed_tokens <= 2 * 269 + 32
+    assert report.stats.retractions == 1 and report.computed_tokens <= 2 * 269 + 32
 
 
 def test_strict_admission_waits_where_the_ledger_would_retract():
@@ -45,7 +45,7 @@ def test_strict_admission_waits_where_the_ledger_would_retract():
     rig.turn()
     assert len(rig.scheduler.running) == 1
     rig.finish()
-    assert rig.scheduler.books().retractions == 0
+    assert rig.scheduler.stats().retractions == 0
 
 
 def test_a_prefix_that_arrives_many_times_at_once_is_computed_once():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 
 from ledgerserve.config.settings import Config
-from ledgerserve.protocol.messages import Submit, Work
+from ledgerserve.protocol.messages import SequenceRequest, Submit
 from ledgerserve.protocol.step import Verdict
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.pacing import StepCost
@@ -40,7 +40,7 @@ class Device(TimedExecutor):
         self.proposed, self.most_in_a_step = defaultdict(int), 0
 
     def compute(self, plan, result):
-        self._kinds |= {join.slot: join.tokens[0] for join in plan.joins}
+        self._kinds |= {join.slot: join.tokens[0] for join in plan.new_sequences}
         passes = defaultdict(int)
         for draft in plan.drafts:
             kind, accepted = self._kinds[plan.slots[draft.row]], 0
@@ -69,7 +69,7 @@ def serve(machine, chance, algorithm=None, steps=None, *, at_once=1, requests=6,
         disable_radix_cache=True,
     )
     clock, scheduler = Clock(), Scheduler(config, 2**14, 2**16)
-    script = [(0.0, Submit(i, Work(tokens=[i] * prompt, max_new_tokens=output))) for i in range(requests)]
+    script = [(0.0, Submit(i, SequenceRequest(tokens=[i] * prompt, max_new_tokens=output))) for i in range(requests)]
     device, mailbox = Device(clock, machine, chance), ScriptedMailbox(script, clock, lambda report: None)
     for _ in turns(StepLoop(scheduler, device, mailbox, lambda: clock.now_s, machine.in_flight), scheduler, mailbox):
         assert device.most_in_a_step <= config.most_proposals

@@ -19,7 +19,7 @@ def test_a_shrink_evicts_the_coldest_and_moves_what_stays():
         rig.run(prompt(mark, 161), 1)
     rig.submit(prompt(4, 100), 60)
     rig.turn(5)
-    assert resize(rig, 20) is None and rig.scheduler.books().pools["kv"].capacity == 320
+    assert resize(rig, 20) is None and rig.scheduler.stats().pools["kv"].capacity == 320
     rig.finish()
     assert [rig.cached[rig.run(prompt(mark, 161), 1)] for mark in (3, 1)] == [160, 0]
 
@@ -28,10 +28,10 @@ def test_the_floor_covers_promises_and_the_largest_request_and_a_refusal_changes
     rig = Rig(1024, states=8)
     rig.submit(prompt(1, 100), 300)
     rig.turn(3)
-    before = rig.scheduler.books().pools["kv"].capacity
+    before = rig.scheduler.stats().pools["kv"].capacity
     assert "cannot shrink" in resize(rig, 24, 8) and "cannot shrink" in resize(rig, 25, 0)
     assert rig.floor == Floor(promised_pages=11, largest_request_pages=25, state_slots=1)
-    assert rig.scheduler.books().pools["kv"].capacity == before
+    assert rig.scheduler.stats().pools["kv"].capacity == before
     assert resize(rig, 25, 1) is None
     rig.finish()
     assert resize(rig, 200, 3) is None and rig.ended[rig.run(prompt(2, 3000), 1)].reason == "length"

@@ -3,7 +3,7 @@
 import pytest
 from support.rig import Rig, prompt
 
-from ledgerserve.protocol.messages import Abort, PoolBooks
+from ledgerserve.protocol.messages import Abort, PoolStats
 
 PAGE = 16
 MODES = [{}, {"depth": 2}, {"speculative_algorithm": "NGRAM", "speculative_num_steps": 4}]
@@ -35,7 +35,7 @@ def test_a_follow_up_reuses_an_answer_whose_last_tokens_were_cut_off(rig, answer
 def test_an_answer_that_ends_well_past_a_boundary_leaves_one_snapshot():
     rig = Rig(4096, states=16)
     rig.run(prompt(1, 100), 75)
-    assert rig.scheduler.books().pools["state"].cached == 2  # With the prompt's.
+    assert rig.scheduler.stats().pools["state"].cached == 2  # With the prompt's.
 
 
 @pytest.mark.parametrize("states", [0, 16])
@@ -77,11 +77,11 @@ def test_pages_and_a_slot_are_taken_together_or_not_at_all():
     rig = Rig(4096, states=1)
     rig.submit(prompt(1, 10), 50)
     rig.turn(3)
-    before = rig.scheduler.books().pools
+    before = rig.scheduler.stats().pools
     rig.submit(prompt(2, 500), 5)
     rig.turn()
-    assert rig.scheduler.books().pools == before
-    assert rig.scheduler.books().waiting_for == "state: the next request needs a slot, and all 1 are held"
+    assert rig.scheduler.stats().pools == before
+    assert rig.scheduler.stats().waiting_for == "state: the next request needs a slot, and all 1 are held"
     rig.finish()
 
 
@@ -90,7 +90,7 @@ def test_four_slots_serve_forty_clients():
     ids = [rig.submit(prompt(1, 64) + prompt(2 + client, 20), 30) for client in range(40)]
     rig.finish()
     assert {rig.ended[id].reason for id in ids} == {"length"}
-    assert rig.scheduler.books().pools["state"].held == 0
+    assert rig.scheduler.stats().pools["state"].held == 0
 
 
 def test_a_tombstone_serves_its_descendants_and_goes_with_the_last_of_them():
@@ -98,7 +98,7 @@ def test_a_tombstone_serves_its_descendants_and_goes_with_the_last_of_them():
     turn = prompt(1, 40) + rig.tokens[rig.run(prompt(1, 40), 30)]  # Snapshots at 32 and 64.
     tree = rig.scheduler.ledger.tree
     tree.evict_states(1)
-    assert rig.scheduler.books().pools["kv"].cached == 64
+    assert rig.scheduler.stats().pools["kv"].cached == 64
     assert rig.cached[rig.run(turn, 1)] == 64
     tree.evict_states(1)
-    assert rig.scheduler.books().pools == {"kv": PoolBooks(4096, 4096, 0, 0, 0), "state": PoolBooks(3, 3, 0, 0, 0)}
+    assert rig.scheduler.stats().pools == {"kv": PoolStats(4096, 4096, 0, 0, 0), "state": PoolStats(3, 3, 0, 0, 0)}

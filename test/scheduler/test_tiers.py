@@ -3,7 +3,7 @@
 import pytest
 from support.rig import Rig, prompt
 
-from ledgerserve.protocol.copies import Handoff
+from ledgerserve.protocol.copies import KvTransfer
 from ledgerserve.protocol.messages import Abort, Flush, Started
 
 
@@ -49,15 +49,15 @@ def test_a_stuck_disk_leaves_state_slots_to_serve_with(monkeypatch):
     monkeypatch.setattr(rig.copier, "start", lambda copy: copy.kind == "store" or start(copy))
     for mark in range(1, 10):
         rig.submit(prompt(mark, 40), 1)
-        rig.until(lambda: len(rig.ended) == len(rig.works), most_turns=50)
+        rig.until(lambda: len(rig.ended) == len(rig.sequences), most_turns=50)
 
 
 def test_saving_a_turn_holds_no_more_snapshots_as_the_conversation_grows():
     rig, history, held = Rig(4096, states=32, hicache_storage_backend="file"), [], []
     for mark in range(1, 7):
         id = rig.submit(history := history + prompt(mark, 36), 28)
-        rig.until(lambda: len(rig.ended) == len(rig.works))
-        held.append(rig.scheduler.books().pools["state"].held)
+        rig.until(lambda: len(rig.ended) == len(rig.sequences))
+        held.append(rig.scheduler.stats().pools["state"].held)
         rig.finish()
         history = history + rig.tokens[id]
     assert len(set(held[1:])) == 1
@@ -65,12 +65,12 @@ def test_saving_a_turn_holds_no_more_snapshots_as_the_conversation_grows():
 
 def test_decode_commits_the_whole_prompt_before_it_asks_and_holds_it_under_an_abort():
     rig = Rig(256, disaggregation_mode="decode")
-    first, second = (rig.submit(prompt(mark, 150), 10, handoff=Handoff(room=mark)) for mark in (1, 2))
+    first, second = (rig.submit(prompt(mark, 150), 10, kv_transfer=KvTransfer(room=mark)) for mark in (1, 2))
     rig.turn()
     assert [(copy.sequence, len(copy.pages)) for copy in rig.copier.in_flight.values()] == [(first, 9)]
     rig.send(Abort(first))
     rig.turn()
-    assert rig.ended[first].reason == "abort" and rig.scheduler.books().pools["kv"].held == 144
+    assert rig.ended[first].reason == "abort" and rig.scheduler.stats().pools["kv"].held == 144
     rig.finish()
     assert rig.ended[second].reason == "length"
 
@@ -81,7 +81,7 @@ def test_decode_retracts_no_one_in_the_middle_of_a_hand_off(monkeypatch, streams
     rig = Rig(384, disaggregation_mode="decode")
     for mark in range(streams):
         rig.submit(prompt(mark, 10), 300)
-    late = rig.submit(prompt(9, 150), 10, handoff=Handoff(room=1))
+    late = rig.submit(prompt(9, 150), 10, kv_transfer=KvTransfer(room=1))
     with monkeypatch.context() as slow_prefill:
         slow_prefill.setattr(rig.copier, "take_ended", list)
         rig.turn(250)
@@ -94,12 +94,12 @@ def test_decode_retracts_no_one_in_the_middle_of_a_hand_off(monkeypatch, streams
 def test_a_failed_transfer_is_an_error_to_the_client():
     rig = Rig(256, disaggregation_mode="decode")
     rig.copier.failure_rate = 1.0
-    assert rig.ended[rig.run(prompt(1, 150), 10, handoff=Handoff(room=1))].reason == "error"
+    assert rig.ended[rig.run(prompt(1, 150), 10, kv_transfer=KvTransfer(room=1))].reason == "error"
 
 
 def test_prefill_sends_pages_as_chunks_finish():
     rig = Rig(256, disaggregation_mode="prefill", chunked_prefill_size=32)
-    id = rig.submit(prompt(1, 150), 1, handoff=Handoff(room=1, asked=True, first_page=1, end_page=9))
+    id = rig.submit(prompt(1, 150), 1, kv_transfer=KvTransfer(room=1, asked=True, first_page=1, end_page=9))
     rig.until(lambda: id in rig.copier.sent)
     assert rig.copier.sent[id] == 2
     rig.finish()

@@ -47,7 +47,7 @@ def sent(server, route, body, *, but=0):
 def test_hanging_up_aborts_every_choice(tiny_server, route, stream):
     before = aborted(tiny_server)
     with sent(tiny_server, route, body_for(route, stream=stream, n=64, **ENDLESS)):
-        wait_until(lambda: tiny_server.books()["running"] > 1)
+        wait_until(lambda: tiny_server.stats()["running"] > 1)
     tiny_server.assert_balanced()
     assert aborted(tiny_server) == before + 64
 
@@ -57,7 +57,7 @@ def test_hanging_up_aborts_every_choice(tiny_server, route, stream):
 def test_hanging_up_in_the_queue_frees_the_place_and_the_id(tiny_server, route, stream):
     with paused(tiny_server):
         with sent(tiny_server, route, body_for(route, stream=stream, n=2, rid="left")):
-            wait_until(lambda: tiny_server.books()["waiting"] == 2)
+            wait_until(lambda: tiny_server.stats()["waiting"] == 2)
             assert refusal(post(tiny_server, route, body_for(route, rid="left")))["param"] == "rid"
         tiny_server.assert_balanced()
     assert ask(tiny_server, route, rid="left").completion_tokens > 0
@@ -78,7 +78,7 @@ def test_abort_request_ends_the_named_request_alone(tiny_server, route, stream):
         with paused(tiny_server):
             named = pool.submit(ask, tiny_server, route, stream=stream, rid="job", n=2)
             other = pool.submit(ask, tiny_server, route, stream=stream, rid="job 2", ignore_eos=True)
-            wait_until(lambda: tiny_server.books()["waiting"] == 3)
+            wait_until(lambda: tiny_server.stats()["waiting"] == 3)
             for body in ({"rid": "unknown"}, {"rid": ""}, {"rid": "job"}):
                 assert post(tiny_server, "/abort_request", body).status_code == 200
             assert [choice.finish for choice in named.result().choices] == ["abort"] * 2
@@ -89,7 +89,7 @@ def test_abort_request_ends_the_named_request_alone(tiny_server, route, stream):
 def test_everything_can_be_aborted_and_keeps_what_it_had(tiny_server, route, body):
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(ask, tiny_server, COMPLETIONS, n=64, **ENDLESS)
-        tiny_server.wait_for(lambda books: books["pools"]["kv"]["held"] > 64 * 16)  # Past the first page of each.
+        tiny_server.wait_for(lambda stats: stats["pools"]["kv"]["held"] > 64 * 16)  # Past the first page of each.
         assert tiny_server.http.post("/flush_cache").status_code == 400
         assert post(tiny_server, route, body).status_code == 200
         choices = answer.result().choices

@@ -116,7 +116,7 @@ def test_only_an_allowed_tool_is_called(tiny_server):
 def test_an_aborted_stream_ends_in_its_dialects_error_event(tiny_server, route, ending):
     with paused(tiny_server), ThreadPoolExecutor(1) as pool:
         events = pool.submit(list, tiny_server.events(route, PLAIN[route]))
-        tiny_server.wait_for(lambda books: books["waiting"])
+        tiny_server.wait_for(lambda stats: stats["waiting"])
         tiny_server.http.post("/abort_request", json={"abort_all": True})
     *_, last = events.result()
     assert last["type"] == ending

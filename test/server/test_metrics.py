@@ -44,7 +44,7 @@ def test_gauges_agree_with_the_ledger(tiny_server):
     )
     next(stream)
     tiny_server.http.post("/pause_generation", json={"mode": "in_place"}).raise_for_status()
-    now, kv = scrape(tiny_server), tiny_server.books()["pools"]["kv"]
+    now, kv = scrape(tiny_server), tiny_server.stats()["pools"]["kv"]
     stream.close()
     tiny_server.http.post("/continue_generation", json={}).raise_for_status()
     assert {account: now[account] for account in kv} == kv and kv["held"] >= 2000

@@ -83,7 +83,7 @@ def test_routers_find_each_fact_with_the_type_they_expect(tiny_server):
     assert all(type(info[name]) is int and info[name] > 0 for name in counts.split())
     assert all(type(info[name]) is str for name in ("served_model_name", "version", "disaggregation_mode"))
     assert info["model_impl"] == "native"
-    assert info["max_total_num_tokens"] == tiny_server.books()["pools"]["kv"]["capacity"]
+    assert info["max_total_num_tokens"] == tiny_server.stats()["pools"]["kv"]["capacity"]
     assert (model["model_path"], model["architectures"]) == (tiny_server.model, ["LlamaForCausalLM"])
     (card,) = get("/v1/models").json()["data"]
     assert (card["id"], card["max_model_len"]) == (tiny_server.model, 4096)

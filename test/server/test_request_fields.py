@@ -192,6 +192,6 @@ def test_neighbours_keep_their_own_settings_and_fail_alone(tiny_server):
         with paused(tiny_server):  # So that all begin in one step.
             failure = pool.submit(post, tiny_server, COMPLETIONS, doomed)
             together = pool.map(lambda job: ask(tiny_server, job[0], stream=True, **job[1]), jobs)
-            tiny_server.wait_for(lambda books: books["waiting"] == 1 + sum(len(answer.choices) for answer in alone))
+            tiny_server.wait_for(lambda stats: stats["waiting"] == 1 + sum(len(answer.choices) for answer in alone))
         assert list(together) == alone
     assert "stop_regex" in refusal(failure.result())["message"]

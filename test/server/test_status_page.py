@@ -38,7 +38,7 @@ def test_the_page_shows_the_books_answers_a_prompt_and_notices_the_end(browser, 
     with ThreadPoolExecutor() as pool:
         pool.submit(server.generate, [5], max_new_tokens=1)
         wait_until(lambda: "The head of the queue waits for pause" in shown("ranks"))
-        kv = server.books()["pools"]["kv"]
+        kv = server.stats()["pools"]["kv"]
         share = browser.execute_script(
             "const width = (name) => document.querySelector(name).getBoundingClientRect().width;"
             "return width('.cached') / width('#ranks .bar')"

@@ -18,7 +18,7 @@ from triton.runtime.jit import JITFunction
 from ledgerserve.model_executor.backends.cuda.backend import CudaBackend
 from ledgerserve.model_executor.backends.cuda.device import Device
 from ledgerserve.model_executor.doctor.checks.speed import LLAMA_8B
-from ledgerserve.model_executor.doctor.context import Clinic
+from ledgerserve.model_executor.doctor.context import DoctorContext
 from ledgerserve.model_executor.model_source import ModelSource
 from ledgerserve.model_executor.weights.checkpoint import RandomWeights
 
@@ -100,13 +100,13 @@ def main(capability, everything):
     JITFunction.run = build
     RandomWeights.read = lambda weights, name, shape, lazily: torch.empty(shape, device="meta")
     with tempfile.TemporaryDirectory() as folder:
-        clinic, device = Clinic(Path(folder), []), Device("meta")
+        doctor, device = DoctorContext(Path(folder), []), Device("meta")
         device.processors = 132
         for model, settings in USUAL + OTHERS * everything:
             setup = CUDA.but(max_running_requests=256, disable_cuda_graph=True, **settings)
-            spec = clinic.spec(setup, model)
+            spec = doctor.spec(setup, model)
             backend = CudaBackend(setup.config, spec, device)
-            loaded = ModelSource(setup.config, spec, clinic.folder(model)).load(backend, lambda done, total: None)
+            loaded = ModelSource(setup.config, spec, doctor.folder(model)).load(backend, lambda done, total: None)
             loaded.compile()
             backend.rehearse(loaded.forward, loaded.head, 8)
     print(json.dumps(list(built.values())))

@@ -26,7 +26,7 @@ CUDA = Setup(
 )
 
 
-def worker_on(kind, clinic, setup, model):
+def worker_on(kind, doctor, setup, model):
     """On a device that the flags do not offer, or with settings that they refuse for it."""
     from ledgerserve.model_executor.backends.cuda.backend import CudaBackend
     from ledgerserve.model_executor.backends.cuda.device import Device
@@ -35,7 +35,7 @@ def worker_on(kind, clinic, setup, model):
         return CudaBackend(config, spec, Device(kind)), []
 
     with mock.patch.object(loading, "choose_backend", choose):
-        return clinic.worker(setup, model)
+        return doctor.worker(setup, model)
 
 
 def assert_passed(findings):

@@ -8,11 +8,11 @@ from torch.nn import functional
 
 from ledgerserve.model_executor.backends.base import noise_keys, noise_stream
 from ledgerserve.model_executor.backends.reference import gumbel_noise
-from ledgerserve.protocol.messages import Work
+from ledgerserve.protocol.messages import SequenceRequest
 from ledgerserve.protocol.sampling import Sampling
 
 # Hot enough for a random head to be right now and then, and cool enough for its logits to matter.
-WORK = Work(tokens=random_tokens(33), max_new_tokens=60, sampling=Sampling(temperature=2.0, seed=1))
+WORK = SequenceRequest(tokens=random_tokens(33), max_new_tokens=60, sampling=Sampling(temperature=2.0, seed=1))
 
 
 class PlainHead:
@@ -51,14 +51,17 @@ class PlainHead:
         return int(ids[(self.linear("lm_head", self.norm("norm", state)) / sampling.temperature + noise[ids]).argmax()])
 
     @torch.no_grad()
-    def assert_proposed(self, work, reply):
-        text = [*work.tokens, *reply.tokens]
+    def assert_proposed(self, sequence, reply):
+        text = [*sequence.tokens, *reply.tokens]
         inputs = self.target(torch.tensor([text]), output_hidden_states=True, use_cache=False).hidden_states
         fused = self.linear("fc", torch.cat([inputs[layer][0] for layer in self.layers], dim=1))
-        assert len(reply.proposals) >= work.max_new_tokens / 4
+        assert len(reply.proposals) >= sequence.max_new_tokens / 4
         for known, chain in reply.proposals.items():
             tokens, hidden = text[:known], fused[: known - 1]
             for _ in chain:
                 state = self.layer(tokens[1:], hidden)[-1:]
-                tokens, hidden = [*tokens, self.draw(state[0], work.sampling, len(tokens))], torch.cat([hidden, state])
+                tokens, hidden = (
+                    [*tokens, self.draw(state[0], sequence.sampling, len(tokens))],
+                    torch.cat([hidden, state]),
+                )
             assert chain == tokens[known:], known

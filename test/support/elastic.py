@@ -15,7 +15,7 @@ def post(server, route, status=200, **body):
     return reply.json()
 
 
-def dial(server, budget_bytes, status=200):
+def set_budget(server, budget_bytes, status=200):
     return post(server, "/memory_budget", status, budget_bytes=budget_bytes)
 
 
@@ -41,18 +41,18 @@ def under_the_dial(server, load):
     post(server, "/pause_generation", mode="in_place")
     with ThreadPoolExecutor(len(load)) as pool:
         replies = [pool.submit(server.generate, prompt, **params) for prompt, params in load]
-        server.wait_for(lambda books: books["waiting"] == len(load))
+        server.wait_for(lambda stats: stats["waiting"] == len(load))
 
         def turn():
             nonlocal turns
             post(server, "/continue_generation")
             post(server, "/pause_generation", mode="in_place")
-            turns += server.books()["running"] > 0
+            turns += server.stats()["running"] > 0
             floor = budget(server)["floor_bytes"]
-            assert dial(server, floor)["budget_bytes"] <= floor
+            assert set_budget(server, floor)["budget_bytes"] <= floor
             if turns % 2:  # A few steps on the smallest pools.
                 post(server, "/continue_generation")
-            assert dial(server, whole)["budget_bytes"] == whole
+            assert set_budget(server, whole)["budget_bytes"] == whole
             return turns == 12 or all(reply.done() for reply in replies)
 
         wait_until(turn, timeout_s=240)

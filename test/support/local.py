@@ -13,11 +13,21 @@ from support.workers import make_worker
 
 from ledgerserve.architectures.spec import read_model_spec
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import Layout
+from ledgerserve.config.topology import Topology
 from ledgerserve.kv_transfer.disaggregation.bootstrap import bootstrap_server
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
-from ledgerserve.protocol.copies import Handoff
-from ledgerserve.protocol.messages import Finished, Flush, Maintain, Pause, Resume, Started, Submit, Token, Work
+from ledgerserve.protocol.copies import KvTransfer
+from ledgerserve.protocol.messages import (
+    Finished,
+    Flush,
+    Maintain,
+    Pause,
+    Resume,
+    SequenceRequest,
+    Started,
+    Submit,
+    Token,
+)
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.runtime.tiers import RankTiers
 from ledgerserve.scheduler.loop import StepLoop
@@ -73,13 +83,17 @@ class Local:
 
     def _load(self, folder, config):
         self.worker, spec = make_worker(folder, config), read_model_spec(folder, config)
-        pages, states, place = self.worker.info.kv_pages, self.worker.info.state_slots, Layout.of(config).place(0)
+        pages, states, rank_info = (
+            self.worker.info.kv_pages,
+            self.worker.info.state_slots,
+            Topology.of(config).rank_info(0),
+        )
         self.tiers = tiers = RankTiers(
             config,
             self.worker,
             spec,
             folder,
-            place,
+            rank_info,
             "127.0.0.1",
             pages,
             states,
@@ -144,7 +158,9 @@ class Local:
     def submit(self, tokens, new_tokens=12, *, seed=0, **fields):
         sampling, reply = Sampling(temperature=1.0, seed=seed, logprobs=True), Reply(next(self._ids))
         self._replies[reply.id] = reply
-        self.post(Submit(reply.id, Work(tokens=tokens, max_new_tokens=new_tokens, sampling=sampling, **fields)))
+        self.post(
+            Submit(reply.id, SequenceRequest(tokens=tokens, max_new_tokens=new_tokens, sampling=sampling, **fields))
+        )
         return reply
 
     def generate(self, tokens, new_tokens=12, **fields):
@@ -173,19 +189,19 @@ class Local:
         return sum(done.pages for done in self.copied if done.kind == kind)
 
     def assert_balanced(self):
-        wait_until(lambda: self.report.books.running + self.report.books.waiting == 0, what="the end of all work")
+        wait_until(lambda: self.report.stats.running + self.report.stats.waiting == 0, what="the end of all work")
         assert not self.report.copying
-        for pool in self.report.books.pools.values():
-            assert pool.held == pool.committed == 0 and pool.free + pool.cached == pool.capacity, self.report.books
+        for pool in self.report.stats.pools.values():
+            assert pool.held == pool.committed == 0 and pool.free + pool.cached == pool.capacity, self.report.stats
 
 
-def new_handoff(prefill, room=None):
-    return Handoff(room=room or next(_ROOMS), host="127.0.0.1", port=prefill.config.disaggregation_bootstrap_port)
+def new_kv_transfer(prefill, room=None):
+    return KvTransfer(room=room or next(_ROOMS), host="127.0.0.1", port=prefill.config.disaggregation_bootstrap_port)
 
 
 def hand_over(prefill, decode, tokens, new_tokens=12, **fields):
     """Sends a request to both, as a router does. Gives both replies, which may not have ended."""
-    handoff = new_handoff(prefill)
-    return prefill.submit(tokens, 1, handoff=handoff, **fields), decode.submit(
-        tokens, new_tokens, handoff=handoff, **fields
+    kv_transfer = new_kv_transfer(prefill)
+    return prefill.submit(tokens, 1, kv_transfer=kv_transfer, **fields), decode.submit(
+        tokens, new_tokens, kv_transfer=kv_transfer, **fields
     )

@@ -34,7 +34,7 @@ if "ledgerserve.runtime.rank_main" in sys.orig_argv and sys.orig_argv[-1] == "{r
 
     def starving(method, marked):
         def starved(self, step, *arguments):
-            if any(join.prompt_len == marked for join in step.plan.joins):
+            if any(new.prompt_len == marked for new in step.plan.new_sequences):
                 raise MemoryError
             return method(self, step, *arguments)
         return starved
@@ -109,9 +109,9 @@ def assert_mirrored(server, mirrors):
     """Each holds as many tokens as its rank has cached, and just what a subscriber that starts now gets."""
     server.assert_balanced()
     with mirrors_of(server) as fresh:
-        for rank, (mirror, late, books) in enumerate(zip(mirrors, fresh, server.ledger(), strict=True)):
+        for rank, (mirror, late, stats) in enumerate(zip(mirrors, fresh, server.ledger(), strict=True)):
 
-            def agree(mirror=mirror, late=late, pools=books["pools"]):
+            def agree(mirror=mirror, late=late, pools=stats["pools"]):
                 mirror.listen(0), late.listen(0)
                 held = Counter(medium for (medium, _), (_, tokens) in mirror.blocks.items() for _ in tokens)
                 cached = Counter({_MEDIA[name]: pools[name]["cached"] for name in pools.keys() & _MEDIA})

@@ -4,7 +4,7 @@ import random
 from collections import defaultdict
 
 from ledgerserve.config.settings import Config
-from ledgerserve.protocol.messages import Finished, Started, Submit, Token, Work
+from ledgerserve.protocol.messages import Finished, SequenceRequest, Started, Submit, Token
 from ledgerserve.simulator.model import right_output
 from ledgerserve.simulator.testbed import COST, Pools, Testbed
 
@@ -15,10 +15,10 @@ def prompt(mark, length):
 
 class Rig:
     def __init__(self, pool_tokens, *, depth=1, cost=COST, states=0, host_tokens=0, **settings):
-        config, self.works = Config(**settings), []
+        config, self.sequences = Config(**settings), []
         host_pages = host_tokens // config.page_size
         pools = Pools(pool_tokens // config.page_size, states, host_pages, 4 * states * (host_pages > 0))
-        self._bed = Testbed(config, pools, self.works, [], self._hear, random.Random(0), depth=depth, cost=cost)
+        self._bed = Testbed(config, pools, self.sequences, [], self._hear, random.Random(0), depth=depth, cost=cost)
         self.clock, self.scheduler, self.executor = self._bed.clock, self._bed.scheduler, self._bed.executor
         self.copier, self.floor = self._bed.copier, None
         self.cached, self.started, self.ended, self.answers = {}, {}, {}, {}  # In order of start and end.
@@ -28,9 +28,9 @@ class Rig:
         self._bed.mailbox.injected.append(command)
 
     def submit(self, tokens, max_new_tokens, **fields):
-        self.works.append(Work(tokens=tokens, max_new_tokens=max_new_tokens, **fields))
-        self.send(Submit(len(self.works) - 1, self.works[-1]))
-        return len(self.works) - 1
+        self.sequences.append(SequenceRequest(tokens=tokens, max_new_tokens=max_new_tokens, **fields))
+        self.send(Submit(len(self.sequences) - 1, self.sequences[-1]))
+        return len(self.sequences) - 1
 
     def run(self, tokens, max_new_tokens, **fields):
         """One request to its end. Gives its id."""
@@ -48,14 +48,14 @@ class Rig:
             self.turn()
             if condition():
                 return
-        raise AssertionError(f"still not after {most_turns} turns: {self.scheduler.books()}")
+        raise AssertionError(f"still not after {most_turns} turns: {self.scheduler.stats()}")
 
     def finish(self):
         self.until(lambda: self._bed.loop.idle and not self._bed.copier.in_flight)
-        assert len(self.ended) == len(self.works)
+        assert len(self.ended) == len(self.sequences)
         assert self.scheduler.ledger.held == self.scheduler.ledger.committed == 0
         for id, end in self.ended.items():
-            assert end.reason in ("abort", "error") or self.tokens[id] == right_output(self.works[id])
+            assert end.reason in ("abort", "error") or self.tokens[id] == right_output(self.sequences[id])
 
     def _hear(self, report):
         self.answers |= {answer.ticket: answer.refusal for answer in report.answers}

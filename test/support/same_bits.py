@@ -40,7 +40,7 @@ def together(server, load):
     server.http.post("/pause_generation", json={"mode": "in_place"}).raise_for_status()
     with ThreadPoolExecutor(len(load)) as pool:
         replies = [pool.submit(server.generate, prompt, **params) for prompt, params in load]
-        server.wait_for(lambda books: books["waiting"] == len(load) or any(reply.done() for reply in replies))
+        server.wait_for(lambda stats: stats["waiting"] == len(load) or any(reply.done() for reply in replies))
         server.http.post("/continue_generation", json={}).raise_for_status()
         return [reply.result() for reply in replies]
 

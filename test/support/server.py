@@ -71,14 +71,14 @@ class Server:
     def ledger(self):
         return self.http.get("/ledger").json()["ranks"]
 
-    def books(self):
+    def stats(self):
         """Of the first DP rank, but `running` and `waiting` count those of all."""
         ranks = self.ledger()
-        return ranks[0] | {state: sum(books[state] for books in ranks) for state in ("running", "waiting")}
+        return ranks[0] | {state: sum(stats[state] for stats in ranks) for state in ("running", "waiting")}
 
     def wait_for(self, condition):
         """Gives the first books that meet the condition."""
-        return wait_until(lambda: condition(books := self.books()) and books, what="a state of the books")
+        return wait_until(lambda: condition(stats := self.stats()) and stats, what="a state of the books")
 
     def generate(self, prompt, **sampling_params):
         """One reply of /generate, with logprobs. Greedy unless told otherwise."""
@@ -101,12 +101,12 @@ class Server:
 
         def idle():
             ranks = self.ledger()
-            return not any(books["running"] + books["waiting"] for books in ranks) and ranks
+            return not any(stats["running"] + stats["waiting"] for stats in ranks) and ranks
 
-        for books in wait_until(idle, what="the end of all work"):
-            for pool in books["pools"].values():
-                assert pool["held"] == pool["committed"] == 0, books
-                assert pool["free"] + pool["cached"] == pool["capacity"], books
+        for stats in wait_until(idle, what="the end of all work"):
+            for pool in stats["pools"].values():
+                assert pool["held"] == pool["committed"] == 0, stats
+                assert pool["free"] + pool["cached"] == pool["capacity"], stats
 
     def stop(self):
         if self.http is not None:

@@ -54,14 +54,14 @@ class Engine:
         if algorithm:
             self._propose, self.worker.drafter.propose = self.worker.drafter.propose, self._listen_in
 
-    def serve(self, *works):
-        submits = [Submit(next(self._ids), work) for work in works]
+    def serve(self, *sequences):
+        submits = [Submit(next(self._ids), sequence) for sequence in sequences]
         self._replies = {submit.id: Reply() for submit in submits}
         mailbox = ScriptedMailbox([(0.0, submit) for submit in submits], Clock(), self._hear)
         loop = StepLoop(self.scheduler, self.worker, mailbox, lambda: 0.0, self._in_flight)
         for turn in turns(loop, self.scheduler, mailbox):
             assert turn < 20_000
-        assert all(pool.held == pool.committed == 0 for pool in self.scheduler.books().pools.values())
+        assert all(pool.held == pool.committed == 0 for pool in self.scheduler.stats().pools.values())
         return list(self._replies.values())
 
     def _listen_in(self, plan):

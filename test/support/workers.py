@@ -8,7 +8,7 @@ from ledgerserve.architectures.spec import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.sampling import Sampling
-from ledgerserve.protocol.step import Join, PageRun, StepPlan
+from ledgerserve.protocol.step import NewSequence, PageRun, StepPlan
 
 BACKENDS = ("reference", "cpu")
 
@@ -52,10 +52,10 @@ def run_jobs(worker, jobs, *, chunk=512, page_size=16, rejoin_after=None):
     pool = min(worker.info.kv_pages, 8192)
     free = random.Random(len(jobs)).sample(range(pool), pool)
     states = list(reversed(range(len(jobs)))) if worker.info.state_slots else [None] * len(jobs)
-    outcomes, joins, runs = [Outcome() for _ in jobs], [], []
+    outcomes, new_sequences, runs = [Outcome() for _ in jobs], [], []
     for slot, job in enumerate(jobs):
         score_from = job.score_from or len(job.prompt)
-        joins.append(Join(slot, job.prompt, len(job.prompt), job.sampling, score_from, states[slot]))
+        new_sequences.append(NewSequence(slot, job.prompt, len(job.prompt), job.sampling, score_from, states[slot]))
         pages = -(-(len(job.prompt) + job.new_tokens) // page_size)
         runs.append(PageRun(slot, 0, [free.pop() for _ in range(pages)]))
     tables, cursors = list(runs), dict.fromkeys(range(len(jobs)), 0)
@@ -63,20 +63,20 @@ def run_jobs(worker, jobs, *, chunk=512, page_size=16, rejoin_after=None):
         slots, starts = list(cursors), list(cursors.values())
         left = [len(jobs[slot].prompt) + len(outcomes[slot].tokens) - cursors[slot] for slot in slots]
         samples = [n <= chunk and jobs[slot].new_tokens > 0 for slot, n in zip(slots, left, strict=True)]
-        plan = StepPlan(joins, runs, slots, starts, [min(n, chunk) for n in left], samples)
-        result, joins, runs = worker.launch(plan).wait(), [], []
+        plan = StepPlan(new_sequences, runs, slots, starts, [min(n, chunk) for n in left], samples)
+        result, new_sequences, runs = worker.launch(plan).wait(), [], []
         for row, slot in enumerate(slots):
             job, outcome = jobs[slot], outcomes[slot]
             cursors[slot] += plan.counts[row]
             _record(outcome, result, row, samples[row])
             stopped = samples[row] and result.tokens[row] in job.sampling.stop_token_ids
             if outcome.failure or stopped or (left[row] <= chunk and len(outcome.tokens) == job.new_tokens):
-                worker.vacate([slot])
+                worker.free_slots([slot])
                 del cursors[slot]
             elif samples[row] and len(outcome.tokens) == rejoin_after:
-                worker.vacate([slot])
+                worker.free_slots([slot])
                 tokens, prompt_len = job.prompt + outcome.tokens, len(job.prompt)
-                joins.append(Join(slot, tokens, prompt_len, job.sampling, prompt_len, states[slot]))
+                new_sequences.append(NewSequence(slot, tokens, prompt_len, job.sampling, prompt_len, states[slot]))
                 runs.append(PageRun(slot, 0, tables[slot].pages[::-1]))
                 cursors[slot] = 0
     return outcomes

@@ -14,7 +14,7 @@ from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import Delta, Generation, Score, Usage
 from ledgerserve.frontend.grammar.builder import Grammar
 from ledgerserve.frontend.limits import MAX_TOKENIZE_CHARS
-from ledgerserve.frontend.parsing.parser import END_THINK, ReplyParser, Shape
+from ledgerserve.frontend.parsing.parser import END_THINK, ReplyParser, ReplyStructure
 from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Piece, Reasoning
 from ledgerserve.frontend.stream import Stream
 from ledgerserve.frontend.tokenizer import Tokenizer
@@ -53,11 +53,11 @@ class ChatDelta:
 class ChatStream:
     """A `Stream`, parsed. Unless it is streaming, each choice gives one delta."""
 
-    def __init__(self, stream: Stream, shape: Shape, tokenizer: Tokenizer) -> None:
+    def __init__(self, stream: Stream, structure: ReplyStructure, tokenizer: Tokenizer) -> None:
         self.stream = stream
         self.reasoning_tokens = 0  # Of the choices that have finished.
         self._tokenizer = tokenizer
-        self._parsers = [ReplyParser(shape) for _ in stream.choices]
+        self._parsers = [ReplyParser(structure) for _ in stream.choices]
         self._token_ids: list[list[int]] = [[] for _ in stream.choices]
 
     @property
@@ -115,18 +115,20 @@ class Chat:
     async def start(self, conversation: Conversation, generation: Generation, *, streaming: bool) -> ChatStream:
         """Validates and submits. `generation` gives the sampling; its prompt and grammar are replaced."""
         frontend, prompt = self._frontend, await self._render(conversation)
-        shape = Shape(conversation, self.template.form, self.template.thinking(conversation, prompt))
-        marker_ids = self.template.token_ids(shape.markers)
+        structure = ReplyStructure(
+            conversation, self.template.call_format, self.template.thinking(conversation, prompt)
+        )
+        marker_ids = self.template.token_ids(structure.markers)
         generation = replace(
             generation,
             prompt=prompt,
             add_special_tokens=False,
             use_model_defaults=True,
-            grammar=await _grammar(shape, marker_ids) if shape.is_enforced else None,
+            grammar=await _grammar(structure, marker_ids) if structure.is_enforced else None,
             shown_token_ids=frozenset(marker_ids.values()),
             names={"prompt": conversation.param, **generation.names},
         )
-        return ChatStream(await frontend.generate([generation], streaming=streaming), shape, frontend.tokenizer)
+        return ChatStream(await frontend.generate([generation], streaming=streaming), structure, frontend.tokenizer)
 
     async def _render(self, conversation: Conversation) -> str:
         # With its keys, a short message counts for about as much as it costs to render.
@@ -136,7 +138,7 @@ class Chat:
         return await self._frontend.run_sized(given, lambda: self.template.render(conversation))
 
 
-async def _grammar(shape: Shape, marker_ids: dict[str, int]) -> str:
-    format = shape.conversation.format
-    grammar = Grammar(format.param if format and not shape.conversation.callable_tools else "tools", marker_ids)
-    return await grammar.compile(await asyncio.to_thread(shape.enforce, grammar))
+async def _grammar(structure: ReplyStructure, marker_ids: dict[str, int]) -> str:
+    format = structure.conversation.format
+    grammar = Grammar(format.param if format and not structure.conversation.callable_tools else "tools", marker_ids)
+    return await grammar.compile(await asyncio.to_thread(structure.enforce, grammar))

@@ -12,12 +12,12 @@ from ledgerserve.frontend.parsing.json_formats import Hermes, Llama3, Mistral
 from ledgerserve.frontend.parsing.parser import END_THINK, THINK, Thinking
 from ledgerserve.frontend.parsing.qwen3_coder import Qwen3Coder
 from ledgerserve.frontend.parsing.scanner import load
-from ledgerserve.frontend.parsing.tool_call_format import Form
+from ledgerserve.frontend.parsing.tool_call_format import ToolCallFormat
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import RequestError
 
 # How each form's template writes a call to the function `probe`, whose first argument is `probed`.
-SIGNATURES: dict[str, Form] = {
+SIGNATURES: dict[str, ToolCallFormat] = {
     r"<function=probe>\s*<parameter=probed>": Qwen3Coder(),
     r"\[TOOL_CALLS\]\s*probe\b": Mistral(listed=False),
     r'\[TOOL_CALLS\]\s*\[\s*\{"name": "probe"': Mistral(listed=True),
@@ -52,8 +52,10 @@ class ChatTemplate:
         tool = Tool("probe", "probed tool", {"type": "object", "properties": {"probed": {"type": "integer"}}})
         call = Message("assistant", tool_calls=(ToolCall("abcdefghi", "probe", '{"probed": 1}'),))
         shown = self._probe([user, call, Message("tool", "probed result", tool_call_id="abcdefghi")], [tool]) or ""
-        found = next((form for signature, form in SIGNATURES.items() if re.search(signature, shown)), None)
-        self.form = self._choose_form(config.tool_call_parser, found)
+        found = next(
+            (call_format for signature, call_format in SIGNATURES.items() if re.search(signature, shown)), None
+        )
+        self.call_format = self._choose_format(config.tool_call_parser, found)
         # A template whose form we cannot read would teach the model to write it.
         is_readable = found is not None or config.tool_call_parser != "auto"
         self.knows_tools = is_readable and "probed tool" in shown and "probed result" in shown
@@ -99,11 +101,11 @@ class ChatTemplate:
         except RequestError:
             return None
 
-    def _choose_form(self, name: str, found: Form | None) -> Form:
+    def _choose_format(self, name: str, found: ToolCallFormat | None) -> ToolCallFormat:
         if found and name in ("auto", found.name):
             return found
-        forms = (Qwen3Coder(), Llama3(), Mistral(listed="[ARGS]" not in self._added))
-        return next((form for form in forms if form.name == name), Hermes())
+        formats = (Qwen3Coder(), Llama3(), Mistral(listed="[ARGS]" not in self._added))
+        return next((call_format for call_format in formats if call_format.name == name), Hermes())
 
     def _place_system(self, messages: Sequence[Message]) -> list[Message]:
         """Moves system messages to where the template will not drop them."""
@@ -125,7 +127,7 @@ class ChatTemplate:
         if not tools:
             return messages
         listed = "\n".join(json.dumps(_tool(tool)["function"], ensure_ascii=False) for tool in tools)
-        example = self.form.write([("function_name", {"argument_name": "value"})])
+        example = self.call_format.write([("function_name", {"argument_name": "value"})])
         return self._instruct(TOOLS_PROMPT.format(tools=listed, example=example), messages)
 
     def _spell_calls(self, messages: Sequence[Message]) -> list[Message]:
@@ -135,7 +137,7 @@ class ChatTemplate:
         for message in messages:
             is_result = message.role == "tool"
             if message.tool_calls:
-                calls = self.form.write([(call.name, _arguments(call)) for call in message.tool_calls])
+                calls = self.call_format.write([(call.name, _arguments(call)) for call in message.tool_calls])
                 message = replace(message, content=f"{message.content}\n{calls}".lstrip(), tool_calls=())
             elif is_result:
                 message = Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
@@ -146,12 +148,12 @@ class ChatTemplate:
         return spelled
 
     def _fit_calls(self, messages: Sequence[Message]) -> list[Message]:
-        fitted, history_id = [], self.form.history_id
+        fitted, history_id = [], self.call_format.history_id
         for message in messages:
             calls = tuple(replace(call, id=history_id(call.id)) for call in message.tool_calls)
             if message.role == "tool":
                 fitted.append(replace(message, tool_call_id=history_id(message.tool_call_id)))
-            elif self.form.one_call_per_message:
+            elif self.call_format.one_call_per_message:
                 fitted.append(replace(message, tool_calls=calls[:1]))
                 fitted += [Message("assistant", tool_calls=(call,)) for call in calls[1:]]
             else:

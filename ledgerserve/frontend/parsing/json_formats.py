@@ -9,22 +9,22 @@ from typing import Any
 from ledgerserve.frontend.chat.conversation import Tool
 from ledgerserve.frontend.grammar.builder import Grammar, either, literal, moved
 from ledgerserve.frontend.parsing.reply import Reply
-from ledgerserve.frontend.parsing.scanner import SPACE, Reading, Scanner, load
-from ledgerserve.frontend.parsing.tool_call_format import Form, Tools, arguments_schema
+from ledgerserve.frontend.parsing.scanner import SPACE, MemoryStatus, Scanner, load
+from ledgerserve.frontend.parsing.tool_call_format import ToolCallFormat, Tools, arguments_schema
 
 NAME = re.compile(r"[\w.:/-]*")
 CALL_KEYS = ("name", "arguments", "parameters", "id", "type")
 MISTRAL_ID = "/[a-zA-Z0-9]{9}/"
 
 
-class Hermes(Form):
+class Hermes(ToolCallFormat):
     """<tool_call>{"name": "f", "arguments": {}}</tool_call>"""
 
     name = "hermes"
     openers = ("<tool_call>",)
     markers = ("<tool_call>", "</tool_call>")
 
-    def read(self, opener: str, scanner: Scanner, tools: Tools, reply: Reply) -> Reading[None]:
+    def read(self, opener: str, scanner: Scanner, tools: Tools, reply: Reply) -> MemoryStatus[None]:
         yield from _read_objects(scanner, tools, reply)
         yield from scanner.take_after_space("</tool_call>")
 
@@ -36,14 +36,14 @@ class Hermes(Form):
         return call if one_call else rf'{call} ("\n" {grammar.marker("<tool_call>")} {call})*'
 
 
-class Llama3(Form):
+class Llama3(ToolCallFormat):
     """{"name": "f", "parameters": {}}, with or without <|python_tag|> before it."""
 
     name = "llama3"
     openers = markers = ("<|python_tag|>",)
     opener_is_optional = one_call_per_message = True
 
-    def read(self, opener: str, scanner: Scanner, tools: Tools, reply: Reply) -> Reading[None]:
+    def read(self, opener: str, scanner: Scanner, tools: Tools, reply: Reply) -> MemoryStatus[None]:
         while (yield from _read_object(scanner, tools, reply, needs_arguments=not opener)):
             yield from scanner.take_after_space(";")
 
@@ -61,7 +61,7 @@ class Llama3(Form):
         return grammar.rule(either([call(tool) for tool in tools]))
 
 
-class Mistral(Form):
+class Mistral(ToolCallFormat):
     """[TOOL_CALLS][{"name": "f", "arguments": {}}], or since 2025 [TOOL_CALLS]f[ARGS]{}. Reads both."""
 
     name = "mistral"
@@ -71,7 +71,7 @@ class Mistral(Form):
     def __init__(self, *, listed: bool) -> None:
         self._listed = listed
 
-    def read(self, opener: str, scanner: Scanner, tools: Tools, reply: Reply) -> Reading[None]:
+    def read(self, opener: str, scanner: Scanner, tools: Tools, reply: Reply) -> MemoryStatus[None]:
         yield from scanner.run(SPACE)
         if not (name := (yield from scanner.run(NAME))):
             yield from _read_objects(scanner, tools, reply)
@@ -115,7 +115,7 @@ def _open_object(grammar: Grammar, tools: Sequence[Tool]) -> str:
     return either([f"{head} {_arguments(grammar, tool)}" for head, tool in zip(heads, tools, strict=True)])
 
 
-def _read_objects(scanner: Scanner, tools: Tools, reply: Reply) -> Reading[None]:
+def _read_objects(scanner: Scanner, tools: Tools, reply: Reply) -> MemoryStatus[None]:
     """One call, or a list of them."""
     listed = yield from scanner.take_after_space("[")
     while (yield from _read_object(scanner, tools, reply)) and listed:
@@ -124,7 +124,7 @@ def _read_objects(scanner: Scanner, tools: Tools, reply: Reply) -> Reading[None]
         yield from scanner.take_after_space("]")
 
 
-def _read_object(scanner: Scanner, tools: Tools, reply: Reply, *, needs_arguments: bool = False) -> Reading[bool]:
+def _read_object(scanner: Scanner, tools: Tools, reply: Reply, *, needs_arguments: bool = False) -> MemoryStatus[bool]:
     """Reads one call, whatever the order of its keys. Reads nothing if the text turns out not to be one."""
     start, calls = scanner.at, reply.calls
     name = arguments = None
@@ -157,14 +157,14 @@ def _read_object(scanner: Scanner, tools: Tools, reply: Reply, *, needs_argument
     return reply.calls > calls
 
 
-def _read_value(scanner: Scanner) -> Reading[Any]:
+def _read_value(scanner: Scanner) -> MemoryStatus[Any]:
     pieces: list[str] = []
     yield from scanner.run(SPACE)
     yield from scanner.json(pieces.append)
     return load("".join(pieces))
 
 
-def _stream_arguments(name: str, scanner: Scanner, reply: Reply) -> Reading[None]:
+def _stream_arguments(name: str, scanner: Scanner, reply: Reply) -> MemoryStatus[None]:
     reply.start_call(name)
     if (yield from scanner.json(reply.arguments)):
         reply.end_call()

@@ -6,8 +6,8 @@ from typing import Literal
 from ledgerserve.frontend.chat.conversation import Conversation
 from ledgerserve.frontend.grammar.builder import Grammar, either
 from ledgerserve.frontend.parsing.reply import Piece, Reply
-from ledgerserve.frontend.parsing.scanner import SPACE, Reading, Scanner
-from ledgerserve.frontend.parsing.tool_call_format import Form
+from ledgerserve.frontend.parsing.scanner import SPACE, MemoryStatus, Scanner
+from ledgerserve.frontend.parsing.tool_call_format import ToolCallFormat
 
 THINK, END_THINK = "<think>", "</think>"
 
@@ -16,16 +16,16 @@ Thinking = Literal["never", "optional", "open"]
 
 
 @dataclass(frozen=True)
-class Shape:
+class ReplyStructure:
     """What the reply to one conversation may hold."""
 
     conversation: Conversation
-    form: Form
+    call_format: ToolCallFormat
     thinking: Thinking
 
     @property
     def markers(self) -> tuple[str, ...]:
-        calls = self.form.markers if self.conversation.callable_tools else ()
+        calls = self.call_format.markers if self.conversation.callable_tools else ()
         return calls if self.thinking == "never" else (*calls, THINK, END_THINK)
 
     @property
@@ -41,33 +41,35 @@ class Shape:
         return f"{thought} {answer}" if self.thinking == "open" else f"({grammar.marker(THINK)} {thought})? {answer}"
 
     def _enforce_answer(self, grammar: Grammar) -> str:
-        asked, form = self.conversation, self.form
+        asked, call_format = self.conversation, self.call_format
         if asked.format and not asked.callable_tools:
             return grammar.output(asked.format)
         tools = [
             tool if tool.strict or asked.must_call else replace(tool, parameters={"type": "object"})
             for tool in asked.callable_tools
         ]
-        calls = grammar.rule(form.enforce(grammar, tools, one_call=asked.one_call))
-        only_calls = f"{grammar.marker(form.openers[0])}{'?' * form.opener_is_optional} {calls}"
+        calls = grammar.rule(call_format.enforce(grammar, tools, one_call=asked.one_call))
+        only_calls = f"{grammar.marker(call_format.openers[0])}{'?' * call_format.opener_is_optional} {calls}"
         if asked.must_call:
             return only_calls
         if asked.format:
             return either([only_calls, grammar.output(asked.format)])
-        text = grammar.text(without=[*form.openers, THINK] if self.thinking == "optional" else form.openers)
-        if form.opener_is_optional:
+        text = grammar.text(
+            without=[*call_format.openers, THINK] if self.thinking == "optional" else call_format.openers
+        )
+        if call_format.opener_is_optional:
             text = grammar.lexeme(rf"{text} & ~/\s*\{{(?s:.*)/")
-        return either([only_calls, text, f"{grammar.text_then(text, form.openers[0])} {calls}"])
+        return either([only_calls, text, f"{grammar.text_then(text, call_format.openers[0])} {calls}"])
 
 
 class ReplyParser:
     """Reads one choice."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, structure: ReplyStructure) -> None:
         self.has_reasoned = False
-        self._shape = shape
-        self._tools = {tool.name: tool for tool in shape.conversation.callable_tools}
-        self._scanner, self._reply = Scanner(), Reply(one_call=shape.conversation.one_call)
+        self._structure = structure
+        self._tools = {tool.name: tool for tool in structure.conversation.callable_tools}
+        self._scanner, self._reply = Scanner(), Reply(one_call=structure.conversation.one_call)
         self._reading = self._read()
         next(self._reading)
 
@@ -82,27 +84,27 @@ class ReplyParser:
         next(self._reading, None)
         return self._reply.drain()
 
-    def _read(self) -> Reading[None]:
-        scanner, reply, form = self._scanner, self._reply, self._shape.form
+    def _read(self) -> MemoryStatus[None]:
+        scanner, reply, call_format = self._scanner, self._reply, self._structure.call_format
         yield from self._read_reasoning()
-        if self._tools and form.opener_is_optional:
+        if self._tools and call_format.opener_is_optional:
             yield from self._read_calls("")
         may_call = bool(self._tools)
-        if may_call and self._shape.conversation.format:
+        if may_call and self._structure.conversation.format:
             # The answer's own strings may hold a marker, so only one at the very start counts.
-            may_call = yield from scanner.sees(form.openers[0])
+            may_call = yield from scanner.sees(call_format.openers[0])
         if not may_call:
             yield from scanner.until((), reply.verbatim)
-        while opener := (yield from scanner.until(form.openers, reply.content)):
+        while opener := (yield from scanner.until(call_format.openers, reply.content)):
             yield from self._read_calls(opener)
         reply.end()
 
-    def _read_reasoning(self) -> Reading[None]:
-        scanner, reply, thinking = self._scanner, self._reply, self._shape.thinking
+    def _read_reasoning(self) -> MemoryStatus[None]:
+        scanner, reply, thinking = self._scanner, self._reply, self._structure.thinking
         if thinking == "never" or not ((yield from scanner.take_after_space(THINK)) or thinking == "open"):
             return
         self.has_reasoned = True
-        separate = self._shape.conversation.separate_reasoning
+        separate = self._structure.conversation.separate_reasoning
         if separate:
             yield from scanner.run(SPACE)
         else:
@@ -116,10 +118,10 @@ class ReplyParser:
         elif closed:
             reply.content(END_THINK + scanner.text[start : scanner.at])
 
-    def _read_calls(self, opener: str) -> Reading[None]:
+    def _read_calls(self, opener: str) -> MemoryStatus[None]:
         scanner, reply = self._scanner, self._reply
         start, calls = scanner.at, reply.calls
-        yield from self._shape.form.read(opener, scanner, self._tools, reply)
+        yield from self._structure.call_format.read(opener, scanner, self._tools, reply)
         if reply.calls > calls:
             yield from scanner.run(SPACE)
         else:

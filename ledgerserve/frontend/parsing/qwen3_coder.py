@@ -10,8 +10,14 @@ import msgspec
 from ledgerserve.frontend.chat.conversation import Tool
 from ledgerserve.frontend.grammar.builder import Grammar, Schema, either, literal, moved
 from ledgerserve.frontend.parsing.reply import Reply
-from ledgerserve.frontend.parsing.scanner import Reading, Scanner, load
-from ledgerserve.frontend.parsing.tool_call_format import ANNOTATIONS, PLAIN_OBJECT, Form, Tools, arguments_schema
+from ledgerserve.frontend.parsing.scanner import MemoryStatus, Scanner, load
+from ledgerserve.frontend.parsing.tool_call_format import (
+    ANNOTATIONS,
+    PLAIN_OBJECT,
+    ToolCallFormat,
+    Tools,
+    arguments_schema,
+)
 from ledgerserve.protocol.errors import RequestError
 
 NAME = re.compile(r"[^<>\n]*")
@@ -28,14 +34,14 @@ JSON_TYPES = {
 }
 
 
-class Qwen3Coder(Form):
+class Qwen3Coder(ToolCallFormat):
     """<tool_call><function=f><parameter=city>Oslo</parameter></function></tool_call>"""
 
     name = "qwen3_coder"
     openers = ("<tool_call>", "<function=")  # The models often leave out the first.
     markers = ("<tool_call>", "</tool_call>")
 
-    def read(self, opener: str, scanner: Scanner, tools: Tools, reply: Reply) -> Reading[None]:
+    def read(self, opener: str, scanner: Scanner, tools: Tools, reply: Reply) -> MemoryStatus[None]:
         if opener == "<tool_call>" and not (yield from scanner.take_after_space("<function=")):
             return
         name = yield from scanner.run(NAME)
@@ -109,7 +115,7 @@ def _parameters(grammar: Grammar, tool: Tool, text: str) -> str:
     return " ".join(parts)
 
 
-def _read_value(scanner: Scanner, root: Schema, key: str, reply: Reply) -> Reading[bool]:
+def _read_value(scanner: Scanner, root: Schema, key: str, reply: Reply) -> MemoryStatus[bool]:
     """False if the value is never closed."""
     properties = root.get("properties")
     schema = _resolve(root, properties.get(key)) if isinstance(properties, dict) else None

@@ -7,7 +7,7 @@ from typing import Any
 from ledgerserve.frontend.chat.conversation import Tool
 from ledgerserve.frontend.grammar.builder import Grammar, Schema
 from ledgerserve.frontend.parsing.reply import Reply
-from ledgerserve.frontend.parsing.scanner import Reading, Scanner
+from ledgerserve.frontend.parsing.scanner import MemoryStatus, Scanner
 from ledgerserve.protocol.errors import RequestError
 
 Tools = Mapping[str, Tool]
@@ -16,7 +16,7 @@ ANNOTATIONS = frozenset({"$schema", "$id", "$comment", "$defs", "definitions", "
 PLAIN_OBJECT = ANNOTATIONS | {"type", "properties", "required", "additionalProperties", "default"}
 
 
-class Form(ABC):
+class ToolCallFormat(ABC):
     name: str
     openers: tuple[str, ...]  # A call may begin with any of these; an enforced one begins with the first.
     markers: tuple[str, ...]  # Everything that a tokenizer might hold as one token.
@@ -24,7 +24,7 @@ class Form(ABC):
     one_call_per_message = False
 
     @abstractmethod
-    def read(self, opener: str, scanner: Scanner, tools: Tools, reply: Reply) -> Reading[None]:
+    def read(self, opener: str, scanner: Scanner, tools: Tools, reply: Reply) -> MemoryStatus[None]:
         """Reads what follows `opener`. If it starts no call, the text is read again as content."""
 
     @abstractmethod

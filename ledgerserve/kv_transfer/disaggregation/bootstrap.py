@@ -15,9 +15,17 @@ from yarl import URL
 from ledgerserve.config.hosts import AllowedHosts
 from ledgerserve.config.settings import Config, Ranks
 from ledgerserve.config.topology import meeting_address
-from ledgerserve.kv_transfer.disaggregation.link import Decline, Natural, dial
-from ledgerserve.kv_transfer.records import KV_DTYPE, PAGE_SIZE, BootstrapError, Identity, Share, deadline, difference
-from ledgerserve.protocol.copies import Handoff
+from ledgerserve.kv_transfer.disaggregation.link import Decline, Natural, connect
+from ledgerserve.kv_transfer.records import (
+    KV_DTYPE,
+    PAGE_SIZE,
+    BootstrapError,
+    Identity,
+    KvLayout,
+    deadline,
+    difference,
+)
+from ledgerserve.protocol.copies import KvTransfer
 from ledgerserve.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -26,7 +34,7 @@ TIMEOUT_S = 30.0
 MAX_REPLY_BYTES = 16 << 20
 
 
-class Rank(msgspec.Struct, frozen=True, kw_only=True):
+class PrefillRank(msgspec.Struct, frozen=True, kw_only=True):
     """The body of PUT /route. The names are SGLang's, as far as it has them."""
 
     system_dp_size: Ranks = 1
@@ -41,7 +49,7 @@ class Rank(msgspec.Struct, frozen=True, kw_only=True):
     kv_cache_dtype: str
     model: Identity = {}
     generation: int = 0  # New at each start, and with new weights.
-    share: Share = Share()
+    layout: KvLayout = KvLayout()
     card: bytes = b""
 
     @property
@@ -67,16 +75,16 @@ class Route(msgspec.Struct, kw_only=True):
     kv_cache_dtype: str
     follow_bootstrap_room: bool = True
     # Of one DP rank. The first has its scheduler.
-    ranks: Annotated[list[Rank], msgspec.Meta(min_length=1, max_length=1024)]
+    ranks: Annotated[list[PrefillRank], msgspec.Meta(min_length=1, max_length=1024)]
 
 
 class Registry:
     def __init__(self) -> None:
-        self._ranks: dict[tuple[int, int, int], Rank] = {}
+        self._ranks: dict[tuple[int, int, int], PrefillRank] = {}
 
     async def put(self, request: web.Request) -> web.Response:
         try:
-            rank = msgspec.json.decode(await request.read(), type=Rank)
+            rank = msgspec.json.decode(await request.read(), type=PrefillRank)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise web.HTTPBadRequest(text=f"This is not a rank: {error}.") from error
         if any(index >= size for index, size in zip(rank.place, rank.sizes, strict=True)):
@@ -118,7 +126,7 @@ class Registry:
         return web.Response(text="OK")
 
 
-def _terms(rank: Rank) -> Identity:
+def _terms(rank: PrefillRank) -> Identity:
     return rank.identity | {"the DP, PP and TP size": str(rank.sizes)}
 
 
@@ -162,7 +170,7 @@ def own_host(config: Config) -> str:
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
 
 
-async def register(config: Config, rank: Rank) -> None:
+async def register(config: Config, rank: PrefillRank) -> None:
     try:
         status, reply = await _call("PUT", own_host(config), config.disaggregation_bootstrap_port, rank)
     except BootstrapError as error:
@@ -171,13 +179,16 @@ async def register(config: Config, rank: Rank) -> None:
         raise ConfigError(reply.decode(errors="replace"))
 
 
-async def look_up(handoff: Handoff, allowed: AllowedHosts) -> list[Rank]:
+async def look_up(kv_transfer: KvTransfer, allowed: AllowedHosts) -> list[PrefillRank]:
     """The ranks that have this hand-off's other half, each with a host that may be dialled."""
-    _check_allowed(handoff.host, allowed)
-    query = {"room": handoff.room, "prefill_dp_rank": -1 if handoff.prefill_rank is None else handoff.prefill_rank}
-    status, reply = await _call("GET", handoff.host, handoff.port, None, **query)
+    _check_allowed(kv_transfer.host, allowed)
+    query = {
+        "room": kv_transfer.room,
+        "prefill_dp_rank": -1 if kv_transfer.prefill_rank is None else kv_transfer.prefill_rank,
+    }
+    status, reply = await _call("GET", kv_transfer.host, kv_transfer.port, None, **query)
     # The client chose the address, so nothing of a stranger's reply may get back to it.
-    where = f"{handoff.host}, port {handoff.port}"
+    where = f"{kv_transfer.host}, port {kv_transfer.port}"
     if status == 503:
         raise BootstrapError(f"The prefill server at {where} is still starting. Send the request again.")
     try:
@@ -187,19 +198,19 @@ async def look_up(handoff: Handoff, allowed: AllowedHosts) -> list[Rank]:
             f"No prefill rank for this request is registered at {where}. "
             "Check `bootstrap_host`, `bootstrap_port` and `disagg_prefill_dp_rank`."
         ) from None
-    ranks = [msgspec.structs.replace(rank, rank_ip=rank.rank_ip or handoff.host) for rank in ranks]
+    ranks = [msgspec.structs.replace(rank, rank_ip=rank.rank_ip or kv_transfer.host) for rank in ranks]
     for rank in ranks:
         _check_allowed(rank.rank_ip, allowed)
     return ranks
 
 
-async def decline(handoff: Handoff, allowed: AllowedHosts, message: str) -> None:
+async def decline(kv_transfer: KvTransfer, allowed: AllowedHosts, message: str) -> None:
     """Tells the prefill side that this hand-off will never take place. Raises CopyError."""
-    first, *_ = await look_up(handoff, allowed)
+    first, *_ = await look_up(kv_transfer, allowed)
     async with deadline(TIMEOUT_S, "The prefill rank did not answer."):
-        link = await dial(first.rank_ip, first.rank_port)
+        link = await connect(first.rank_ip, first.rank_port)
         try:
-            await link.say(Decline(handoff.room, message))
+            await link.say(Decline(kv_transfer.room, message))
         finally:
             link.close()
 
@@ -209,7 +220,7 @@ def _check_allowed(host: str, allowed: AllowedHosts) -> None:
         raise BootstrapError(f"A prefill rank is on {host[:80]!r}, which --disaggregation-allowed-hosts does not list.")
 
 
-async def _call(method: str, host: str, port: int, rank: Rank | None, **query: int) -> tuple[int, bytes]:
+async def _call(method: str, host: str, port: int, rank: PrefillRank | None, **query: int) -> tuple[int, bytes]:
     body, timeout = None if rank is None else msgspec.json.encode(rank), aiohttp.ClientTimeout(total=TIMEOUT_S)
     try:
         url, reply = URL.build(scheme="http", host=host, port=port, path="/route", query=query), bytearray()

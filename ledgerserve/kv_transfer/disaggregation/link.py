@@ -168,7 +168,7 @@ class Link:
         return message
 
 
-async def dial(host: str, port: int) -> Link:
+async def connect(host: str, port: int) -> Link:
     loop, cause = asyncio.get_running_loop(), ""
     try:
         addresses = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -192,7 +192,7 @@ def _frame(message: Message) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
-class Carrier(Protocol):
+class TransferBackend(Protocol):
     """Moves the bytes that a message has announced. They are contiguous, and there may be none."""
 
     card: bytes  # What the other side needs to know of this one.
@@ -202,7 +202,7 @@ class Carrier(Protocol):
     async def receive(self, link: Link, card: bytes, into: Records) -> None: ...
 
 
-class TcpCarrier:
+class TcpBackend:
     card = b""
 
     async def send(self, link: Link, data: Records) -> None:

@@ -23,7 +23,7 @@ POLL_S = 0.0005
 READ_TIMEOUT_S = 30.0
 
 
-class NixlCarrier:
+class NixlBackend:
     def __init__(self) -> None:
         try:
             import nixl

@@ -11,14 +11,14 @@ import numpy as np
 from ledgerserve.config.hosts import AllowedHosts
 from ledgerserve.config.settings import Config
 from ledgerserve.kv_transfer.disaggregation.bootstrap import look_up
-from ledgerserve.kv_transfer.disaggregation.link import Ask, Carrier, End, Link, Pages, State, dial
+from ledgerserve.kv_transfer.disaggregation.link import Ask, End, Link, Pages, State, TransferBackend, connect
 from ledgerserve.kv_transfer.records import (
     BootstrapError,
     CopyError,
     Identity,
+    KvLayout,
     Pool,
     Records,
-    Share,
     Span,
     deadline,
     difference,
@@ -31,7 +31,7 @@ from ledgerserve.protocol.copies import Copy, CopyDone
 class Team(NamedTuple):
     """The decode ranks under one scheduler."""
 
-    shares: tuple[Share, ...]
+    layouts: tuple[KvLayout, ...]
     rank: int
     first_ticket: int  # Drawn at start. Each copy adds its id.
 
@@ -53,11 +53,17 @@ class Receiver:
     """`on_other_bits` is called before a copy ends that took KV from a prefill server with other numerics."""
 
     def __init__(
-        self, config: Config, pages: Pool, states: Pool, carrier: Carrier, team: Team, on_other_bits: Callable[[], None]
+        self,
+        config: Config,
+        pages: Pool,
+        states: Pool,
+        backend: TransferBackend,
+        team: Team,
+        on_other_bits: Callable[[], None],
     ) -> None:
         self.identity: Identity = {}
         self.numerics, self._on_other_bits = "", on_other_bits
-        self._config, self._pages, self._states, self._carrier, self._team = config, pages, states, carrier, team
+        self._config, self._pages, self._states, self._backend, self._team = config, pages, states, backend, team
         self._allowed = AllowedHosts(config.disaggregation_allowed_hosts)
         self._too_slow = (
             f"The prefill server did not hand over the prompt within --disaggregation-timeout "
@@ -75,18 +81,18 @@ class Receiver:
         return done
 
     async def _ask(self, copy: Copy, links: ExitStack) -> list[_Source]:
-        assert copy.handoff is not None
-        ranks, team = await look_up(copy.handoff, self._allowed), self._team
+        assert copy.kv_transfer is not None
+        ranks, team = await look_up(copy.kv_transfer, self._allowed), self._team
         for rank in ranks:
             if wrong := difference(rank.identity, self.identity, "prefill", "decode"):
                 raise CopyError(f"The two sides cannot exchange KV: {wrong}. Start both with the same.")
         prefix, sources = prefix_keys(b"", copy.salt, copy.tokens, self._config.page_size)[-1], []
-        for rank, parts in zip(ranks, _plan(tuple(rank.share for rank in ranks), team.shares), strict=True):
+        for rank, parts in zip(ranks, _plan(tuple(rank.layout for rank in ranks), team.layouts), strict=True):
             if (part := parts.get(team.rank)) is not None:
-                link = await dial(rank.rank_ip, rank.rank_port)
+                link = await connect(rank.rank_ip, rank.rank_port)
                 links.callback(link.close)
                 ask = Ask(
-                    room=copy.handoff.room,
+                    room=copy.kv_transfer.room,
                     ticket=team.first_ticket + copy.id,
                     generation=rank.generation,
                     first_page=copy.first_page,
@@ -134,21 +140,21 @@ class Receiver:
 
     async def _read_spans(self, source: _Source, spans: list[Span], records: Records) -> None:
         if [span.size for span in spans] == [records.shape[1]]:
-            await self._carrier.receive(source.link, source.card, records)
+            await self._backend.receive(source.link, source.card, records)
             return
         packed, offset = np.empty((len(records), sum(span.size for span in spans)), np.uint8), 0
-        await self._carrier.receive(source.link, source.card, packed)
+        await self._backend.receive(source.link, source.card, packed)
         for span in spans:
             records[:, span.target : span.target + span.size] = packed[:, offset : (offset := offset + span.size)]
 
 
 @lru_cache(maxsize=16)
-def _plan(senders: Sequence[Share], receivers: Sequence[Share]) -> list[dict[int, _Part]]:
+def _plan(senders: Sequence[KvLayout], receivers: Sequence[KvLayout]) -> list[dict[int, _Part]]:
     """For each prefill rank, the decode ranks that ask it. The first asks all, as each must learn who else does."""
     plan: list[dict[int, _Part]] = [{} for _ in senders]
-    for receiver, share in enumerate(receivers):
-        pages = resplit([sender.page for sender in senders], share.page)
-        states = resplit([sender.state for sender in senders], share.state)
+    for receiver, layout in enumerate(receivers):
+        pages = resplit([sender.page for sender in senders], layout.page)
+        states = resplit([sender.state for sender in senders], layout.state)
         for parts, page_spans, state_spans in zip(plan, pages, states, strict=True):
             if page_spans or state_spans or receiver == 0:
                 parts[receiver] = _Part(page_spans, state_spans)

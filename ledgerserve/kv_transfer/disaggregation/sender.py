@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ledgerserve.kv_transfer.disaggregation.link import Ask, Carrier, Decline, End, Link, Pages, State
+from ledgerserve.kv_transfer.disaggregation.link import Ask, Decline, End, Link, Pages, State, TransferBackend
 from ledgerserve.kv_transfer.records import CopyError, Pool, Records, Span, deadline, slices
 from ledgerserve.protocol.copies import Copy, CopyDone
 
@@ -40,12 +40,12 @@ class _Outgoing:
 
 
 class Sender:
-    """A send's `Handoff.room` holds the ticket of its ask."""
+    """A send's `KvTransfer.room` holds the ticket of its ask."""
 
-    def __init__(self, pages: Pool, states: Pool, carrier: Carrier, timeout_s: float) -> None:
+    def __init__(self, pages: Pool, states: Pool, backend: TransferBackend, timeout_s: float) -> None:
         self.generation, self.numerics = 0, ""
         self.tell: Callable[[News], None] = lambda news: None  # Only the rank that has the scheduler listens.
-        self._pages, self._states, self._carrier, self._timeout_s = pages, states, carrier, timeout_s
+        self._pages, self._states, self._backend, self._timeout_s = pages, states, backend, timeout_s
         self._open: dict[int, _Outgoing] = {}
         self._too_slow = f"The hand-off outlasted the prefill server's --disaggregation-timeout ({timeout_s:g} s)."
 
@@ -63,8 +63,11 @@ class Sender:
                 task.add_done_callback(tasks.discard)
 
     async def send(self, copy: Copy) -> CopyDone:
-        assert copy.handoff is not None
-        ticket, failure = copy.handoff.room, "The prefill server ended the request before the hand-off was complete."
+        assert copy.kv_transfer is not None
+        ticket, failure = (
+            copy.kv_transfer.room,
+            "The prefill server ended the request before the hand-off was complete.",
+        )
         outgoing = self._open.setdefault(ticket, _Outgoing())
         try:
             async with deadline(self._timeout_s, self._too_slow), outgoing.turn:
@@ -117,7 +120,7 @@ class Sender:
             parts = [records[:, span.source : span.source + span.size] for span in spans]
             records = np.concatenate([records[:, :0], *parts], axis=1)
         await link.say(message)
-        await self._carrier.send(link, records)
+        await self._backend.send(link, records)
         return records.size
 
     async def _greet(self, link: Link) -> None:

@@ -183,7 +183,7 @@ class Backend(Ops[A, M]):
     def mark(self) -> Mark:
         return Mark()
 
-    def stand_ins(self, sampled: Ints) -> Ints:
+    def placeholder_tokens(self, sampled: Ints) -> Ints:
         """Numbers that can be read at once, and mean the tokens that `sample` has just given (0 where it FAILED).
 
         They may be put in `Batch.tokens` and in the `ids` of `logprobs` until the tokens themselves can be read.

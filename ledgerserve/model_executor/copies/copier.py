@@ -62,13 +62,13 @@ class PoolCopier:
     """`report` is called once for each copy, on another thread. From then on the copy cannot touch the pools."""
 
     def __init__(
-        self, backend: Backend[Any, Any], lanes: Callable[[], list[Tensor]], report: Callable[[CopyDone], None]
+        self, backend: Backend[Any, Any], draft_kv: Callable[[], list[Tensor]], report: Callable[[CopyDone], None]
     ) -> None:
         self.handlers: dict[CopyKind, Handler] = {}
         self._backend, self._report = backend, report
         port = open_port([*backend.kv_pools(), *backend.state_pools()][0].device)
         self._mover = ThreadPoolExecutor(1, thread_name_prefix="copy-mover", initializer=port.adopt_thread)
-        self.pages = DevicePool(lambda: backend.kv_pools() + lanes(), port, self._mover)
+        self.pages = DevicePool(lambda: backend.kv_pools() + draft_kv(), port, self._mover)
         self.states = DevicePool(backend.state_pools, port, self._mover)
         self._tasks: dict[int, asyncio.Task[CopyDone]] = {}
         self.loop = asyncio.SelectorEventLoop()

@@ -3,21 +3,23 @@
 from torch import Tensor
 
 from ledgerserve.architectures.spec import ModelSpec
-from ledgerserve.kv_transfer.records import Block, Share, width_of
+from ledgerserve.kv_transfer.records import Block, KvLayout, width_of
 from ledgerserve.model_executor.copies.ports import row_bytes
 
 
-def share_of(spec: ModelSpec, kv: list[Tensor], lanes: list[tuple[Tensor, range]], states: list[Tensor]) -> Share:
+def kv_layout(
+    spec: ModelSpec, kv: list[Tensor], draft_kv: list[tuple[Tensor, range]], states: list[Tensor]
+) -> KvLayout:
     """The blocks' names are part of the storage key."""
     layers = [index for index in spec.own_layers if not spec.layer_kinds[index].recurrent]
     page = []
     if layers:
         heads, parts = spec.shard.mixer.part(spec.kv_heads, "KV heads", replicate=True), len(kv) // len(layers)
         page = [_block(f"kv.{layers[at // parts]}.{at % parts}", heads, row_bytes(pool)) for at, pool in enumerate(kv)]
-    page += [_block(f"draft.{at}", heads, row_bytes(pool)) for at, (pool, heads) in enumerate(lanes)]
+    page += [_block(f"draft.{at}", heads, row_bytes(pool)) for at, (pool, heads) in enumerate(draft_kv)]
     state = _state_blocks(spec)
     assert width_of(state) == sum(map(row_bytes, states)), "the back end lays out states in a way of its own"
-    return Share(tuple(page), tuple(state))
+    return KvLayout(tuple(page), tuple(state))
 
 
 def _state_blocks(spec: ModelSpec) -> list[Block]:

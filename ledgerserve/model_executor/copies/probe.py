@@ -17,7 +17,7 @@ from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.ops import Batch
-from ledgerserve.model_executor.copies.layout import share_of
+from ledgerserve.model_executor.copies.layout import kv_layout
 from ledgerserve.model_executor.layers.rope import rotary_frequencies
 from ledgerserve.protocol.errors import ConfigError
 
@@ -33,8 +33,8 @@ def probe(
         for batch in _batches(spec, pages, min(config.chunk_tokens(spec.context_length), spec.context_length)):
             run(batch)
         backend.mark().wait()
-        share = share_of(spec, kv, [], states)
-        for blocks, pools in (share.page, kv), (share.state, states):
+        layout = kv_layout(spec, kv, [], states)
+        for blocks, pools in (layout.page, kv), (layout.state, states):
             heads = [(block, block.first_head + index) for block in blocks for index in range(block.heads)]
             records = torch.cat([pool.flatten(1) for pool in pools], dim=1).cpu() if pools else torch.empty(0, 0)
             parts = torch.split(records, [block.head_bytes for block, _ in heads], dim=1)

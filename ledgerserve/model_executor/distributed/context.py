@@ -12,10 +12,10 @@ Pass = Callable[[Batch], Tensor]
 
 
 @dataclass(frozen=True)
-class Seat:
+class ParallelContext:
     host_bytes: int | None = None  # Its share of the available memory, where several ranks run on one machine.
     collectives: Collectives | None = None
     around: Callable[[Pass], Pass] = lambda run: run  # Wraps the target's pass, which runs once in a step with rows.
 
 
-ALONE = Seat()
+SINGLE_RANK = ParallelContext()

@@ -8,21 +8,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from ledgerserve.model_executor.distributed.group_worker import Member
+from ledgerserve.model_executor.distributed.group_worker import GroupWorker
 from ledgerserve.model_executor.distributed.merge import merge_copies, merge_results
 from ledgerserve.model_executor.distributed.messages import (
     CancelCopy,
     Collect,
     DoJob,
     EmptyPass,
+    FreeSlots,
     JobDone,
     Order,
     PassWanted,
+    RunStep,
     Sampled,
     StartCopy,
-    Step,
     Stepped,
-    Vacate,
 )
 from ledgerserve.protocol.copies import Copy, CopyDone
 from ledgerserve.protocol.errors import UnavailableError
@@ -40,21 +40,23 @@ class _Pending:
         return self.collect()
 
 
-class Leader:
+class GroupExecutor:
     """The `Executor`, `Copier` and `Maintainer` of a whole group. Every rank gets the same orders in the same order.
 
     Steps are waited for once each, oldest first. `post` and `wake` reach the scheduler's mailbox from another thread.
     """
 
     def __init__(
-        self, member: Member, timeout_s: float, post: Callable[[CopyDone], None], wake: Callable[[], None]
+        self, group_worker: GroupWorker, timeout_s: float, post: Callable[[CopyDone], None], wake: Callable[[], None]
     ) -> None:
-        self._member, self._mesh, self._layout = member, member.mesh, member.layout
+        self._group_worker, self._mesh, self._topology = group_worker, group_worker.mesh, group_worker.topology
         self._timeout_s, self._post, self._wake = timeout_s, post, wake
-        own = member.place
-        self._followers = [place.rank for place in self._layout.group(own.dp_rank)[1:]]
+        own = group_worker.rank_info
+        self._followers = [rank_info.rank for rank_info in self._topology.group(own.dp_rank)[1:]]
         self._neighbours = [
-            place.rank for place in self._layout.places if place.leads and place.replica == own.replica and place != own
+            rank_info.rank
+            for rank_info in self._topology.rank_infos
+            if rank_info.leads and rank_info.replica == own.replica and rank_info != own
         ]
         self._answers = {rank: queue.SimpleQueue[Stepped | JobDone]() for rank in self._followers}
         self._passes = self._passes_wanted = 0
@@ -66,7 +68,7 @@ class Leader:
         if plan.slots and self._neighbours:
             self._passes += 1
             self._mesh.send(self._neighbours, PassWanted(self._passes))
-        self._order(Step(plan))
+        self._order(RunStep(plan))
         return _Pending(partial(self._collect, plan))
 
     def tend(self, *, idle: bool) -> None:
@@ -77,8 +79,8 @@ class Leader:
             self._passes += 1
             self._order(EmptyPass())
 
-    def vacate(self, slots: list[int]) -> None:
-        self._order(Vacate(slots))
+    def free_slots(self, slots: list[int]) -> None:
+        self._order(FreeSlots(slots))
 
     def start(self, copy: Copy) -> None:
         self._copies[copy.id] = copy, []
@@ -92,10 +94,10 @@ class Leader:
 
     def _order(self, order: Order, followers: list[int] | None = None) -> Stepped | JobDone | None:
         self._mesh.send(self._followers if followers is None else followers, order)
-        return self._member.obey(order)
+        return self._group_worker.obey(order)
 
     def _collect(self, plan: StepPlan) -> StepResult:
-        piped, stage_size = self._layout.stages > 1, self._layout.attention_tp_size
+        piped, stage_size = self._topology.stages > 1, self._topology.attention_tp_size
         answers = self._all_answers(self._order(Collect(), [] if piped else None), Stepped)
         result = merge_results(plan, [answer.result for answer in answers], stage_size)
         if piped and (rows := [row for row, samples in enumerate(plan.samples) if samples]):
@@ -112,7 +114,7 @@ class Leader:
             try:
                 answer = self._answers[rank].get(timeout=self._timeout_s)
             except queue.Empty:
-                silent = f"{self._layout.describe(rank)} has been silent past --dist-timeout {self._timeout_s:g}."
+                silent = f"{self._topology.describe(rank)} has been silent past --dist-timeout {self._timeout_s:g}."
                 raise UnavailableError(silent) from None
             assert isinstance(answer, kind), f"rank {rank} is out of step"
             answers.append(answer)

@@ -3,19 +3,19 @@
 from collections import deque
 from typing import NoReturn
 
-from ledgerserve.config.topology import Layout, Place
+from ledgerserve.config.topology import RankInfo, Topology
 from ledgerserve.model_executor.distributed.messages import (
     CancelCopy,
     Collect,
     DoJob,
     EmptyPass,
+    FreeSlots,
     JobDone,
     Message,
+    RunStep,
     Sampled,
     StartCopy,
-    Step,
     Stepped,
-    Vacate,
 )
 from ledgerserve.model_executor.distributed.shard import ShardRunner
 from ledgerserve.protocol.copies import Copier, CopyDone
@@ -24,45 +24,45 @@ from ledgerserve.protocol.step import PendingStep
 from ledgerserve.transport.mesh import Mesh
 
 
-class Member:
+class GroupWorker:
     """`copier` and `maintainer` are this rank's own, and are set before the first order that needs them."""
 
-    def __init__(self, layout: Layout, place: Place, shard: ShardRunner, mesh: Mesh[Message]) -> None:
-        self.layout, self.place, self.shard, self.mesh = layout, place, shard, mesh
+    def __init__(self, topology: Topology, rank_info: RankInfo, shard: ShardRunner, mesh: Mesh[Message]) -> None:
+        self.topology, self.rank_info, self.shard, self.mesh = topology, rank_info, shard, mesh
         self.copier: Copier | None = None
         self.maintainer: Maintainer | None = None
         self.in_flight: deque[PendingStep] = deque()
-        self._leader = [layout.group(place.dp_rank)[0].rank]
+        self._leader = [topology.group(rank_info.dp_rank)[0].rank]
 
     def follow(self) -> NoReturn:
         while True:
             order = self.mesh.receive()
             answer = self.obey(order)
-            if isinstance(order, Step) and self.layout.stages > 1:
+            if isinstance(order, RunStep) and self.topology.stages > 1:
                 answer = self.obey(Collect())  # Asked for, it would queue behind the next step.
             if answer is not None:
                 self.mesh.send(self._leader, answer)
 
     def obey(self, order: Message) -> Stepped | JobDone | None:
         match order:
-            case Step():
+            case RunStep():
                 self.in_flight.append(self.shard.launch(order.plan))
             case Collect():
-                return Stepped(self.place.rank, self.in_flight.popleft().wait())
+                return Stepped(self.rank_info.rank, self.in_flight.popleft().wait())
             case EmptyPass():
                 self.shard.empty_pass()
             case Sampled():
                 self.shard.worker.append(order.slots, order.positions, order.tokens)
-            case Vacate():
-                self.shard.worker.vacate(order.slots)
+            case FreeSlots():
+                self.shard.worker.free_slots(order.slots)
             case StartCopy() if self.copier:
                 self.copier.start(order.copy)
             case CancelCopy() if self.copier:
                 self.copier.cancel(order.id)
             case DoJob() if self.maintainer:
-                return JobDone(self.place.rank, self.maintainer.maintain(order.job))
+                return JobDone(self.rank_info.rank, self.maintainer.maintain(order.job))
             case _:
-                raise AssertionError(f"rank {self.place.rank} cannot obey a {type(order).__name__}")
+                raise AssertionError(f"rank {self.rank_info.rank} cannot obey a {type(order).__name__}")
         return None
 
     def end_copy(self, done: CopyDone) -> None:

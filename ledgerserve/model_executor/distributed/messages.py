@@ -7,7 +7,7 @@ from ledgerserve.protocol.maintenance import Job, Outcome
 from ledgerserve.protocol.step import StepPlan, StepResult
 
 
-class Step(msgspec.Struct, tag=True):
+class RunStep(msgspec.Struct, tag=True):
     plan: StepPlan
 
 
@@ -27,7 +27,7 @@ class Sampled(msgspec.Struct, tag=True):
     tokens: list[int]
 
 
-class Vacate(msgspec.Struct, tag=True):
+class FreeSlots(msgspec.Struct, tag=True):
     slots: list[int]
 
 
@@ -43,7 +43,7 @@ class DoJob(msgspec.Struct, tag=True):
     job: Job
 
 
-Order = Step | Collect | EmptyPass | Sampled | Vacate | StartCopy | CancelCopy | DoJob
+Order = RunStep | Collect | EmptyPass | Sampled | FreeSlots | StartCopy | CancelCopy | DoJob
 
 
 class Stepped(msgspec.Struct, tag=True):

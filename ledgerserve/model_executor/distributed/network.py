@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import LOOPBACK, Gather, Layout, Place
+from ledgerserve.config.topology import LOOPBACK, Gather, RankInfo, Topology
 from ledgerserve.protocol.errors import ConfigError, UnavailableError
 
 T = TypeVar("T")
@@ -27,25 +27,25 @@ class Network:
     """`models.collectives.Collectives`, and the hand-over between stages. Every wait ends at --dist-timeout."""
 
     def __init__(
-        self, config: Config, layout: Layout, place: Place, host: str, device: torch.device, gather: Gather
+        self, config: Config, topology: Topology, rank_info: RankInfo, host: str, device: torch.device, gather: Gather
     ) -> None:
-        self._layout, self._device, self._timeout = layout, device, timedelta(seconds=config.dist_timeout)
-        tp, size, on_gpu = layout.tp_size, layout.attention_tp_size, device.type == "cuda"
-        self._rank, self._attention_group = place.stage * tp + place.tp_rank, place.tp_rank // size
+        self._topology, self._device, self._timeout = topology, device, timedelta(seconds=config.dist_timeout)
+        tp, size, on_gpu = topology.tp_size, topology.attention_tp_size, device.type == "cuda"
+        self._rank, self._attention_group = rank_info.stage * tp + rank_info.tp_rank, rank_info.tp_rank // size
         # NCCL's own sum moves less data, but its order depends on the size of the batch.
         self._ordered = not on_gpu or config.enable_deterministic_inference
         self._rows: list[int] | None = None
         self._rounds = itertools.count()
         self._sending: deque[tuple[dist.Work, Tensor]] = deque()
-        world = range(layout.stages * tp)
+        world = range(topology.stages * tp)
         stages = [world[first : first + tp] for first in world[::tp]]
         across = [stage[first::size] for stage in stages for first in range(size)]
         with self._losing_touch():
-            self._connect(place, host, gather)
+            self._connect(rank_info, host, gather)
             self._stage = self._own_group(stages)
             self._attention = self._stage
             self._across = self._counting = None
-            if layout.attention_groups > 1:
+            if topology.attention_groups > 1:
                 self._attention = self._own_group([world[first : first + size] for first in world[::size]])
                 self._across = self._own_group(across)
                 # Sizes go through the host, where reading them does not wait for the device.
@@ -54,7 +54,7 @@ class Network:
             self._warm_up()
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        x, size = x.contiguous(), self._layout.attention_tp_size
+        x, size = x.contiguous(), self._topology.attention_tp_size
         if len(x) == 0:  # All of an attention group have the same rows.
             return x
         with self._losing_touch():
@@ -66,7 +66,7 @@ class Network:
         return _sum_in_order(parts)
 
     def gather(self, x: Tensor) -> Tensor:
-        rows = self._rows or [len(x)] * self._layout.attention_groups
+        rows = self._rows or [len(x)] * self._topology.attention_groups
         own, parts = x.new_zeros((max(rows), x.shape[1])), x.new_empty((len(rows), max(rows), x.shape[1]))
         own[: len(x)] = x
         with self._losing_touch():
@@ -74,7 +74,7 @@ class Network:
         return torch.cat([part[:count] for part, count in zip(parts, rows, strict=True)])
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        tp, groups = self._layout.tp_size, self._layout.attention_groups
+        tp, groups = self._topology.tp_size, self._topology.attention_groups
         rows = self._rows or [len(x) // groups] * groups
         wanted = [part for part in torch.split(x, rows) for _ in range(tp // groups)]  # By each rank.
         parts = x.new_empty((tp, rows[self._attention_group], x.shape[1]))
@@ -87,7 +87,7 @@ class Network:
     def pass_of(self, rows: int) -> Iterator[None]:
         """Attention groups first tell each other their rows. Those of the passes made at start are all alike."""
         if self._counting is not None:
-            counts = torch.zeros((self._layout.attention_groups, 1), dtype=torch.int64)
+            counts = torch.zeros((self._topology.attention_groups, 1), dtype=torch.int64)
             with self._losing_touch():
                 dist.all_gather(list(counts), torch.tensor([rows]), group=self._counting)
             self._rows = counts[:, 0].tolist()
@@ -98,17 +98,17 @@ class Network:
         """From the stage before."""
         x = torch.empty((rows, width), dtype=torch.float32, device=self._device)
         with self._losing_touch():
-            dist.recv(x, self._rank - self._layout.tp_size)
+            dist.recv(x, self._rank - self._topology.tp_size)
         return x
 
     def pass_on(self, x: Tensor) -> None:
         """To the next stage, without waiting for it. `x` may be overwritten at once."""
         x = x.to(self._device, torch.float32, copy=True, memory_format=torch.contiguous_format)
         with self._losing_touch():
-            work = dist.isend(x, self._rank + self._layout.tp_size)
+            work = dist.isend(x, self._rank + self._topology.tp_size)
             assert work is not None
             self._sending.append((work, x))
-            if len(self._sending) > self._layout.stages:  # No more steps are in flight, so the oldest has arrived.
+            if len(self._sending) > self._topology.stages:  # No more steps are in flight, so the oldest has arrived.
                 self._sending.popleft()[0].wait()
 
     def gather_values(self, value: T, kind: type[T]) -> list[T]:
@@ -119,13 +119,15 @@ class Network:
             values = [self._store.get(f"{prefix}/{rank}") for rank in range(dist.get_world_size())]
         return [msgspec.json.decode(encoded, type=kind) for encoded in values]
 
-    def _connect(self, place: Place, host: str, gather: Gather) -> None:
-        size = self._layout.stages * self._layout.tp_size
+    def _connect(self, rank_info: RankInfo, host: str, gather: Gather) -> None:
+        size = self._topology.stages * self._topology.tp_size
         _choose_interface(host)
         listener = None
         if self._rank == 0:  # Left to itself, the store would listen on every interface.
             listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        address = gather((host, listener.getsockname()[1] if listener else 0), tuple[str, int])[place.rank - self._rank]
+        address = gather((host, listener.getsockname()[1] if listener else 0), tuple[str, int])[
+            rank_info.rank - self._rank
+        ]
         self._store = store = dist.TCPStore(  # type: ignore[attr-defined]
             *address,
             size,
@@ -149,14 +151,14 @@ class Network:
 
     def _warm_up(self) -> None:
         """NCCL takes its buffers at first use, which must come before memory is measured or a graph is captured."""
-        x, stage = torch.zeros((1, 256), device=self._device), self._rank // self._layout.tp_size
+        x, stage = torch.zeros((1, 256), device=self._device), self._rank // self._topology.tp_size
         if self._attention is not None:
             self.all_reduce(x)
         if self._across is not None:
             self.reduce_scatter(self.gather(x))
         if stage > 0:
             self.receive(*x.shape)
-        if stage < self._layout.stages - 1:
+        if stage < self._topology.stages - 1:
             self.pass_on(x)
         torch.cuda.synchronize(self._device)
 

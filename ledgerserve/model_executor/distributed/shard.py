@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.ops import Batch
-from ledgerserve.model_executor.distributed.context import Pass, Seat
+from ledgerserve.model_executor.distributed.context import ParallelContext, Pass
 from ledgerserve.model_executor.distributed.network import Network
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.errors import UnavailableError
@@ -28,13 +28,15 @@ class ShardRunner:
 
     _run: Pass
 
-    def __init__(self, spec: ModelSpec, network: Network, host_bytes: int, load: Callable[[Seat], Worker]) -> None:
+    def __init__(
+        self, spec: ModelSpec, network: Network, host_bytes: int, load: Callable[[ParallelContext], Worker]
+    ) -> None:
         self._spec, self._network, self._shares_layers = spec, network, spec.shard.mlp.size > 1
         self._first, self._last = spec.own_layers.start == 0, spec.own_layers.stop == spec.layers
         self._recurrent = spec.state is not None
         self._fed: Tensor | None = None
         self._result: Tensor | None = None
-        self.worker = load(Seat(host_bytes, network if self._shares_layers else None, self._around))
+        self.worker = load(ParallelContext(host_bytes, network if self._shares_layers else None, self._around))
 
     def launch(self, plan: StepPlan) -> PendingStep:
         plan = self._own_part(plan)
@@ -81,5 +83,5 @@ class ShardRunner:
             plan = replace(plan, restores=[], snapshots=[])
         if self._last:
             return plan
-        joins = [replace(join, sampling=Sampling(), score_from=join.prompt_len) for join in plan.joins]
-        return replace(plan, joins=joins, samples=[False] * len(plan.slots))
+        new_sequences = [replace(join, sampling=Sampling(), score_from=join.prompt_len) for join in plan.new_sequences]
+        return replace(plan, new_sequences=new_sequences, samples=[False] * len(plan.slots))

@@ -12,13 +12,13 @@ from msgspec.structs import replace
 from ledgerserve.architectures.parts import Shard, Split
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import LOOPBACK, Gather, Layout, Place, given_partition
+from ledgerserve.config.topology import LOOPBACK, Gather, RankInfo, Topology, given_partition
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
 from ledgerserve.model_executor.backends.cuda.opening import check_base_gpu
-from ledgerserve.model_executor.distributed.context import ALONE, Seat
-from ledgerserve.model_executor.distributed.group_worker import Member
+from ledgerserve.model_executor.distributed.context import SINGLE_RANK, ParallelContext
+from ledgerserve.model_executor.distributed.group_worker import GroupWorker
 from ledgerserve.model_executor.distributed.merge import check_alike, merge_infos
 from ledgerserve.model_executor.distributed.messages import Message
 from ledgerserve.model_executor.distributed.network import Network
@@ -31,71 +31,73 @@ from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.messages import WorkerInfo
 from ledgerserve.transport.mesh import Address, Mesh
 
-Load = Callable[[Config, ModelSpec, Seat], Worker]
+Load = Callable[[Config, ModelSpec, ParallelContext], Worker]
 
 _PLANNED_SHARE = 0.9  # Of a stage's memory. The worker plans it exactly, once it has its layers.
 
 
-class Rank(NamedTuple):
+class LoadedRank(NamedTuple):
     worker: Worker
     spec: ModelSpec  # With this rank's shard.
     info: WorkerInfo  # Of its whole group.
-    member: Member | None  # Unless it holds a whole model.
+    group_worker: GroupWorker | None  # Unless it holds a whole model.
 
 
-def start_rank(config: Config, spec: ModelSpec, folder: Path, rank: int, host: str, gather: Gather, load: Load) -> Rank:
+def start_rank(
+    config: Config, spec: ModelSpec, folder: Path, rank: int, host: str, gather: Gather, load: Load
+) -> LoadedRank:
     """`host` is this node's address, as the other nodes know it."""
     check_base_gpu(config)
-    layout = Layout.of(config)
-    if layout.ranks == 1:
-        worker = load(config, spec, ALONE)
-        return Rank(worker, spec, worker.info, None)
-    place = layout.place(rank)
-    threads = config.cpu_threads or max(usable_cpus() * layout.nodes // layout.ranks, 1)
-    config = dataclasses.replace(config, base_gpu_id=config.base_gpu_id + place.local, cpu_threads=threads)
+    topology = Topology.of(config)
+    if topology.ranks == 1:
+        worker = load(config, spec, SINGLE_RANK)
+        return LoadedRank(worker, spec, worker.info, None)
+    rank_info = topology.rank_info(rank)
+    threads = config.cpu_threads or max(usable_cpus() * topology.nodes // topology.ranks, 1)
+    config = dataclasses.replace(config, base_gpu_id=config.base_gpu_id + rank_info.local, cpu_threads=threads)
     # Everybody reads the available memory before anybody takes some.
     own_name, available = socket.gethostname(), available_bytes()
     host_bytes = available // gather(own_name, str).count(own_name)
-    if layout.ranks == layout.replicas:
-        worker = load(config, spec, Seat(host_bytes))
-        return Rank(worker, spec, worker.info, None)
-    if len({other.node for other in layout.places if other.replica == place.replica}) == 1:
+    if topology.ranks == topology.replicas:
+        worker = load(config, spec, ParallelContext(host_bytes))
+        return LoadedRank(worker, spec, worker.info, None)
+    if len({other.node for other in topology.rank_infos if other.replica == rank_info.replica}) == 1:
         host = LOOPBACK
-    mlp, mixer = Split(place.tp_rank, layout.tp_size), Split(place.attention_rank, layout.attention_tp_size)
+    mlp, mixer = Split(rank_info.tp_rank, topology.tp_size), Split(rank_info.attention_rank, topology.attention_tp_size)
     spec = replace(spec, shard=Shard(mlp=mlp, mixer=mixer))
-    network, counts = _connect(config, spec, folder, place, host, host_bytes, gather)
-    first = sum(counts[: place.stage])
-    if layout.stages > 1:
+    network, counts = _connect(config, spec, folder, rank_info, host, host_bytes, gather)
+    first = sum(counts[: rank_info.stage])
+    if topology.stages > 1:
         whole, spec = (
             spec,
-            replace(spec, shard=replace(spec.shard, first_layer=first, end_layer=first + counts[place.stage])),
+            replace(spec, shard=replace(spec.shard, first_layer=first, end_layer=first + counts[rank_info.stage])),
         )
         config = _for_stage(config, whole, spec)
-    shard = ShardRunner(spec, network, host_bytes, lambda seat: load(config, spec, seat))
+    shard = ShardRunner(spec, network, host_bytes, lambda parallel: load(config, spec, parallel))
     mesh = Mesh[Message](host, Message)
     mesh.addresses, infos = zip(*gather((mesh.address, shard.worker.info), tuple[Address, WorkerInfo]), strict=True)
-    info = merge_infos([infos[other.rank] for other in layout.group(place.dp_rank)])
-    if layout.stages > 1:
-        info = replace(info, stage_layers=counts, steps_in_flight=layout.stages)
-    return Rank(shard.worker, spec, info, Member(layout, place, shard, mesh))
+    info = merge_infos([infos[other.rank] for other in topology.group(rank_info.dp_rank)])
+    if topology.stages > 1:
+        info = replace(info, stage_layers=counts, steps_in_flight=topology.stages)
+    return LoadedRank(shard.worker, spec, info, GroupWorker(topology, rank_info, shard, mesh))
 
 
 def _connect(
-    config: Config, spec: ModelSpec, folder: Path, place: Place, host: str, host_bytes: int, gather: Gather
+    config: Config, spec: ModelSpec, folder: Path, rank_info: RankInfo, host: str, host_bytes: int, gather: Gather
 ) -> tuple[Network, list[int]]:
     """Also gives the layers of each stage."""
-    layout, (backend, _) = Layout.of(config), choose_backend(config, spec)
+    topology, (backend, _) = Topology.of(config), choose_backend(config, spec)
     kind = torch.device(backend.device).type
     check_alike(gather((kind, backend.name), tuple[str, str]))
     device = torch.device(kind, config.base_gpu_id if kind == "cuda" else 0)
-    network = Network(config, layout, place, host, device, gather)
-    if layout.stages == 1 or config.pp_layer_partition:
+    network = Network(config, topology, rank_info, host, device, gather)
+    if topology.stages == 1 or config.pp_layer_partition:
         return network, given_partition(config) or [spec.layers]
     offer = _room(config, spec, backend, host_bytes), _layer_needs(config, spec, folder, backend)
     offers = gather(offer, tuple[int, list[LayerNeeds]])
-    replica = [other for other in layout.places if other.replica == place.replica]
-    rooms = [min(offers[one.rank][0] for one in replica if one.stage == stage) for stage in range(layout.stages)]
-    wanted = config.max_total_tokens or layout.stages * spec.context_length  # A sequence for each step in flight.
+    replica = [other for other in topology.rank_infos if other.replica == rank_info.replica]
+    rooms = [min(offers[one.rank][0] for one in replica if one.stage == stage) for stage in range(topology.stages)]
+    wanted = config.max_total_tokens or topology.stages * spec.context_length  # A sequence for each step in flight.
     return network, plan_partition(offers[replica[0].rank][1], rooms, wanted, config.page_size)
 
 

@@ -86,7 +86,7 @@ def find_setups(gpu: int) -> tuple[list[Setup], list[Finding]]:
     return setups or [Setup("", _SETTINGS).reference], missing
 
 
-class Clinic:
+class DoctorContext:
     def __init__(self, folder: Path, setups: list[Setup]) -> None:
         self._folder, self.setups = folder, setups
         self._models: list[dict[str, Any]] = []

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ledgerserve.model_executor.doctor.context import VOCAB_SIZE
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.sampling import Sampling
-from ledgerserve.protocol.step import Join, PageRun, PendingStep, StepPlan
+from ledgerserve.protocol.step import NewSequence, PageRun, PendingStep, StepPlan
 
 PAGE_SIZE = 16
 
@@ -50,7 +50,7 @@ def generate(worker: Worker, jobs: list[Job], *, chunk: int = 16, depth: int = 1
             _record(answers, *in_flight.popleft())
     while in_flight:
         _record(answers, *in_flight.popleft())
-    worker.vacate(list(range(len(jobs))))
+    worker.free_slots(list(range(len(jobs))))
     return answers
 
 
@@ -67,10 +67,10 @@ def disagreement(judge: Worker, jobs: list[Job], answers: list[Answer]) -> float
 
 def plans(jobs: list[Job], chunk: int, *, states: bool) -> Iterator[StepPlan]:
     """Job i has slot and state i. The jobs' pages are interleaved."""
-    joins, runs = [], []
+    new_sequences, runs = [], []
     for slot, (prompt, new_tokens, sampling) in enumerate(jobs):
-        joins.append(
-            Join(slot, prompt, len(prompt), sampling, len(prompt) if new_tokens else 1, slot if states else None)
+        new_sequences.append(
+            NewSequence(slot, prompt, len(prompt), sampling, len(prompt) if new_tokens else 1, slot if states else None)
         )
         pages = (len(prompt) + new_tokens) // PAGE_SIZE + 1
         runs.append(PageRun(slot, 0, [slot + len(jobs) * page for page in reversed(range(pages))]))
@@ -81,8 +81,8 @@ def plans(jobs: list[Job], chunk: int, *, states: bool) -> Iterator[StepPlan]:
         for slot, count in zip(slots, counts, strict=True):
             cursors[slot] += count
         samples = [jobs[slot].new_tokens > 0 and cursors[slot] >= len(jobs[slot].prompt) for slot in slots]
-        yield StepPlan(joins, runs, slots, starts, counts, samples)
-        joins, runs = [], []
+        yield StepPlan(new_sequences, runs, slots, starts, counts, samples)
+        new_sequences, runs = [], []
 
 
 def _record(answers: list[Answer], plan: StepPlan, step: PendingStep) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
 from ledgerserve.model_executor.doctor import checks
-from ledgerserve.model_executor.doctor.context import Clinic, Finding, find_setups
+from ledgerserve.model_executor.doctor.context import DoctorContext, Finding, find_setups
 from ledgerserve.model_executor.host_memory import available_bytes
 from ledgerserve.protocol.errors import LedgerserveError
 
@@ -25,11 +25,11 @@ def examine(names: list[str], gpu: int) -> Iterator[tuple[str, Finding]]:
     for finding in (*_machine(), *obstacles):
         yield "machine", finding
     with tempfile.TemporaryDirectory() as folder:
-        clinic = Clinic(Path(folder), setups)
+        doctor = DoctorContext(Path(folder), setups)
         for name in names:
-            check: Callable[[Clinic], Iterator[Finding]] = import_module(f"{checks.__name__}.{name}").check
+            check: Callable[[DoctorContext], Iterator[Finding]] = import_module(f"{checks.__name__}.{name}").check
             try:
-                for finding in check(clinic):
+                for finding in check(doctor):
                     yield name, finding
             except (LedgerserveError, RuntimeError, MemoryError) as error:
                 yield name, Finding("could not finish", f"{type(error).__name__}: {error}", passed=False)

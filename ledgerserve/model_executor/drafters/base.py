@@ -7,13 +7,13 @@ from torch import Tensor
 
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.ops import Batch, Ints
-from ledgerserve.model_executor.layers.decoder import Taps
+from ledgerserve.model_executor.layers.decoder import HiddenStateHooks
 from ledgerserve.model_executor.memory_plan import Needs
 from ledgerserve.model_executor.model import Model
 from ledgerserve.model_executor.sampling.sampler import Sampler
 from ledgerserve.model_executor.slots import Slots
 from ledgerserve.model_executor.weights.checkpoint import Progress
-from ledgerserve.protocol.step import Join, StepPlan
+from ledgerserve.protocol.step import NewSequence, StepPlan
 
 Proposals = dict[int, list[int]]  # By row of the plan.
 
@@ -32,7 +32,7 @@ class Drafter:
     def __init__(self) -> None:
         self.backend: Backend[Any, Any] | None = None  # Its own, if it has a model.
         self.needs = Needs(0, 0, 0)
-        self.taps: Taps = {}  # For the target's pass.
+        self.hooks: HiddenStateHooks = {}  # For the target's pass.
         self.follows_tokens = False  # Whether `follow` reads `Batch.tokens`, which then holds no stand-ins.
         self.warnings: list[str] = []
 
@@ -46,14 +46,14 @@ class Drafter:
     def start(self, pages: int, slots: Slots, sampler: Sampler) -> None:
         self._slots, self._sampler = slots, sampler
 
-    def lane_pools(self) -> list[Tensor]:
+    def draft_kv_pools(self) -> list[Tensor]:
         """All that a page id indexes, as uint8 views [pages, heads, ...]."""
         return []
 
-    def join(self, join: Join) -> None:
+    def add(self, new: NewSequence) -> None:
         """After the slot has been filled."""
 
-    def vacate(self, slot: int) -> None:
+    def free_slot(self, slot: int) -> None:
         """While the slot still has its tokens."""
 
     @abstractmethod

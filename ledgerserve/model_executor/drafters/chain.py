@@ -50,7 +50,7 @@ class ChainDrafter(Drafter):
         super().start(pages, slots, sampler)
         self.backend.allocate_kv(pages)
 
-    def lane_pools(self) -> list[Tensor]:
+    def draft_kv_pools(self) -> list[Tensor]:
         return self.backend.kv_pools()
 
     @abstractmethod

@@ -35,7 +35,7 @@ class Eagle3Drafter(ChainDrafter):
     _layer: Pass
     _norm: Pass
     _target_ids: Tensor  # Of the head's own vocabulary.
-    _tapped: Tensor  # The three hidden states of each token in the target's last pass, side by side.
+    _captured: Tensor  # The three hidden states of each token in the target's last pass, side by side.
     _fused: Tensor  # The fused states that a later step will need: see `start`.
     _own: Tensor  # The head's states in its last pass, before their norm.
 
@@ -46,10 +46,10 @@ class Eagle3Drafter(ChainDrafter):
         self._page_size, self._slot_count = config.page_size, config.max_running_requests
         self._width = source.spec.hidden_size
         # A graph hands the taps its rows of padding too.
-        self._tapped_shape = max(step_tokens(config, target), self._slot_count), 3 * target.hidden_size
-        self.taps = {layer: partial(self._tap, place) for place, layer in enumerate(source.tapped_layers)}
+        self._captured_shape = max(step_tokens(config, target), self._slot_count), 3 * target.hidden_size
+        self.hooks = {layer: partial(self._hook, place) for place, layer in enumerate(source.hooked_layers)}
         self.follows_tokens = True
-        buffers = 4 * (self._tapped_shape[0] * self._tapped_shape[1] + 2 * self._slot_count * self._width)
+        buffers = 4 * (self._captured_shape[0] * self._captured_shape[1] + 2 * self._slot_count * self._width)
         self.needs = Needs(
             source.weight_bytes(self.backend) + buffers,
             step_bytes(config, source.spec),
@@ -61,7 +61,7 @@ class Eagle3Drafter(ChainDrafter):
         self._head = head = self._source.load(self.backend, target.embedding, progress)
         self._passes = [partial(forward, self.backend) for forward in (head.fuse, head.layer, head.norm)]
         self._target_ids = self.backend.upload(self._source.target_ids)
-        self._tapped = self._zeros(*self._tapped_shape)
+        self._captured = self._zeros(*self._captured_shape)
         return self.backend.measure_step(self._passes[1], head.logits, self._slice_rows) or 0
 
     def reload(self) -> None:
@@ -80,8 +80,8 @@ class Eagle3Drafter(ChainDrafter):
         self._verified, self._kept, self._page_ends = 1, 1 + self._slot_count, 1 + 2 * self._slot_count
         self._fused = self.backend.page_rows(self._width, before=self._page_ends)
 
-    def lane_pools(self) -> list[Tensor]:
-        kv = super().lane_pools()
+    def draft_kv_pools(self) -> list[Tensor]:
+        kv = super().draft_kv_pools()
         return [*kv, self._fused[self._page_ends :, None][: len(kv[0])].view(torch.uint8)]
 
     def propose(self, plan: StepPlan) -> Proposals:
@@ -92,7 +92,7 @@ class Eagle3Drafter(ChainDrafter):
     def follow(self, batch: Batch, ends: Ints) -> None:
         slots, starts, counts, upload = batch.slots, batch.starts, batch.counts, self.backend.upload
         own = Batch(batch.tokens, slots, starts, counts, batch.outputs[:0], batch.page_table)
-        fused = self._fuse(own._replace(fed=self._tapped[: len(batch.tokens)])).float()
+        fused = self._fuse(own._replace(fed=self._captured[: len(batch.tokens)])).float()
         firsts = counts.cumsum() - counts
         before = fused.roll(1, 0)
         before[upload(firsts)] = self._fused[upload(self._places_before(batch))]
@@ -130,9 +130,9 @@ class Eagle3Drafter(ChainDrafter):
         logits = self.backend.logits(hidden, self._head.logits)
         return logits.new_full((len(logits), self._vocab_size), -torch.inf).index_copy_(1, self._target_ids, logits)
 
-    def _tap(self, place: int, x: Tensor) -> None:
+    def _hook(self, place: int, x: Tensor) -> None:
         rows, width = x.shape
-        self._tapped[:rows, place * width : (place + 1) * width] = x
+        self._captured[:rows, place * width : (place + 1) * width] = x
 
     def _zeros(self, rows: int, width: int) -> Tensor:
         if self.backend.device == "cpu":

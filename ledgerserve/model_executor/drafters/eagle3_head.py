@@ -23,8 +23,15 @@ from ledgerserve.model_executor.backends.ops import A, Attention, M, Ops, Rotary
 from ledgerserve.model_executor.layers.mixers import norm_weight
 from ledgerserve.model_executor.layers.mlps import DenseMlp
 from ledgerserve.model_executor.layers.rope import rotary_frequencies
-from ledgerserve.model_executor.weights.checkpoint import HEAD, TORCH_DTYPES, Layout, Progress, RandomWeights, Weights
-from ledgerserve.model_executor.weights.loader import Cut, Loader, Packer, Survey
+from ledgerserve.model_executor.weights.checkpoint import (
+    HEAD,
+    TORCH_DTYPES,
+    Progress,
+    RandomWeights,
+    TensorShapes,
+    WeightSource,
+)
+from ledgerserve.model_executor.weights.loader import Loader, LoadPlanner, TensorSlice, WeightLoader
 from ledgerserve.protocol.errors import ConfigError
 
 _EMBEDDING = "embed_tokens.weight"
@@ -37,22 +44,22 @@ class Eagle3Head(Generic[M]):
 
     def __init__(self, spec: ModelSpec, target: ModelSpec, load: Loader[M], target_embedding: M) -> None:
         hidden, queries, keys = spec.hidden_size, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        self._spec, self._tapped_width = spec, 3 * target.hidden_size
+        self._spec, self._captured_width = spec, 3 * target.hidden_size
         self._embedding = target_embedding
         if load.has(_EMBEDDING) or hidden != target.hidden_size:
-            self._embedding = load.matrix(Cut(_EMBEDDING, (target.vocab_size, hidden)))
-        self.logits = load.matrix(Cut(HEAD, (spec.vocab_size, hidden)))
-        self._fc = load.matrix(Cut("fc.weight", (hidden, self._tapped_width)))
+            self._embedding = load.matrix(TensorSlice(_EMBEDDING, (target.vocab_size, hidden)))
+        self.logits = load.matrix(TensorSlice(HEAD, (spec.vocab_size, hidden)))
+        self._fc = load.matrix(TensorSlice("fc.weight", (hidden, self._captured_width)))
         self._token_qkv, self._hidden_qkv = (
             load.matrix(
                 *(
-                    Cut(f"midlayer.self_attn.{x}_proj.weight", (outputs, 2 * hidden), [half], axis=1)
+                    TensorSlice(f"midlayer.self_attn.{x}_proj.weight", (outputs, 2 * hidden), [half], axis=1)
                     for x, outputs in zip("qkv", (queries, keys, keys), strict=True)
                 )
             )
             for half in (range(hidden), range(hidden, 2 * hidden))
         )
-        self._output = load.matrix(Cut("midlayer.self_attn.o_proj.weight", (hidden, queries)))
+        self._output = load.matrix(TensorSlice("midlayer.self_attn.o_proj.weight", (hidden, queries)))
         self._mlp = DenseMlp(spec, load, "midlayer", "mlp", spec.intermediate_size)
         self._token_norm, self._hidden_norm, self._mlp_norm, self._norm = (
             norm_weight(spec, load, name, hidden)
@@ -69,7 +76,7 @@ class Eagle3Head(Generic[M]):
 
     def fuse(self, ops: Ops[A, M]) -> A:
         """From three of the target's hidden states, side by side."""
-        return ops.linear(ops.fed(self._tapped_width), self._fc)
+        return ops.linear(ops.fed(self._captured_width), self._fc)
 
     def layer(self, ops: Ops[A, M]) -> A:
         """From the state before each token: a fused one, or an earlier result of this pass."""
@@ -84,7 +91,7 @@ class Eagle3Head(Generic[M]):
         return ops.rms_norm(ops.fed(self._spec.hidden_size), self._norm, self._spec.norm_eps)
 
 
-class _Taps(msgspec.Struct):
+class _EagleConfig(msgspec.Struct):
     eagle_aux_hidden_state_layer_ids: list[int] | None = None  # The target's layers whose results are fused.
 
 
@@ -92,7 +99,7 @@ class _Fields(msgspec.Struct):
     """What a head's config.json has beyond a Llama's."""
 
     draft_vocab_size: Size | None = None
-    eagle_config: _Taps | None = None
+    eagle_config: _EagleConfig | None = None
 
 
 class Eagle3Source:
@@ -109,21 +116,21 @@ class Eagle3Source:
             )
         vocab_size = fields.draft_vocab_size or spec.vocab_size
         self.spec = msgspec.structs.replace(spec, vocab_size=vocab_size, context_length=target.context_length)
-        self.tapped_layers = _tapped_layers(fields, target.layers)
+        self.hooked_layers = _hooked_layers(fields, target.layers)
         dummy = config.load_format == "dummy"
-        self._weights: Weights = RandomWeights(spec.dtype, config.random_seed or 0) if dummy else _HeadFile(folder)
-        self._target, self._survey = target, Survey(self._weights)
-        Eagle3Head(self.spec, target, self._survey, None)
-        self._weights.check(self._survey.layout)
+        self._weights: WeightSource = RandomWeights(spec.dtype, config.random_seed or 0) if dummy else _HeadFile(folder)
+        self._target, self._plan = target, LoadPlanner(self._weights)
+        Eagle3Head(self.spec, target, self._plan, None)
+        self._weights.check(self._plan.shapes)
         self.target_ids = self._read_target_ids(whole=not dummy)
 
     def weight_bytes(self, ops: Ops[A, M]) -> int:
-        return self._survey.bytes_on(ops)
+        return self._plan.bytes_on(ops)
 
     def load(self, ops: Ops[A, M], target_embedding: M, progress: Progress) -> Eagle3Head[M]:
-        packer = Packer(self._weights, ops, TORCH_DTYPES[self.spec.dtype], progress, self._survey.elements)
+        loader = WeightLoader(self._weights, ops, TORCH_DTYPES[self.spec.dtype], progress, self._plan.elements)
         try:
-            return Eagle3Head(self.spec, self._target, packer, target_embedding)
+            return Eagle3Head(self.spec, self._target, loader, target_embedding)
         finally:
             self._weights.unmap()
 
@@ -153,20 +160,20 @@ def _read_fields(folder: Path) -> _Fields:
         raise ConfigError(f"Its config.json cannot be used: {error}. Mend it.") from error
 
 
-def _tapped_layers(fields: _Fields, layers: int) -> list[int]:
+def _hooked_layers(fields: _Fields, layers: int) -> list[int]:
     """The target's layers whose inputs are fused."""
     given = fields.eagle_config and fields.eagle_config.eagle_aux_hidden_state_layer_ids
-    tapped = sorted({layer + 1 for layer in given} if given else {2, layers // 2, layers - 3})
-    if len(tapped) != 3 or tapped[0] < 0 or tapped[-1] >= layers:
+    captured = sorted({layer + 1 for layer in given} if given else {2, layers // 2, layers - 3})
+    if len(captured) != 3 or captured[0] < 0 or captured[-1] >= layers:
         raise ConfigError(
-            f"It would fuse the results of layers {[layer - 1 for layer in tapped]}, and needs three of the model's "
+            f"It would fuse the results of layers {[layer - 1 for layer in captured]}, and needs three of the model's "
             f"{layers} that are not the last. Name them in `eagle_config.eagle_aux_hidden_state_layer_ids`."
         )
-    return tapped
+    return captured
 
 
 class _HeadFile:
-    """`Weights` from one file, which is mapped. Many heads are published only as a pickle."""
+    """`WeightSource` from one file, which is mapped. Many heads are published only as a pickle."""
 
     def __init__(self, folder: Path) -> None:
         safe, pickled = folder / "model.safetensors", folder / "pytorch_model.bin"
@@ -188,13 +195,13 @@ class _HeadFile:
     def has_own_head(self) -> bool:
         return True
 
-    def check(self, layout: Layout) -> list[str]:
-        for name, shape in layout.items():
+    def check(self, shapes: TensorShapes) -> list[str]:
+        for name, shape in shapes.items():
             if name not in self._stored:
                 raise ConfigError(f"It lacks the tensor {name}. {_ANOTHER}")
             if (found := tuple(self._stored[name].shape)) != shape:
                 raise ConfigError(f"Its {name} has the shape {list(found)}, and not {list(shape)}. {_ANOTHER}")
-        if unused := sorted(name for name in self._stored.keys() - {*layout, "d2t", "t2d"} if "rotary_emb" not in name):
+        if unused := sorted(name for name in self._stored.keys() - {*shapes, "d2t", "t2d"} if "rotary_emb" not in name):
             raise ConfigError(f"It has tensors that an EAGLE3 head has no place for, such as {unused[0]}. {_ANOTHER}")
         return []
 

@@ -13,7 +13,7 @@ import numpy as np
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.ops import Batch, Ints
 from ledgerserve.model_executor.drafters.base import Drafter, Proposals, known_tokens
-from ledgerserve.protocol.step import Join, StepPlan
+from ledgerserve.protocol.step import NewSequence, StepPlan
 
 _MATCH_LENGTHS = (2, 3, 5, 8, 16, 32)
 _KEY_TOKENS = 3  # An answer is found by this many of its tokens.
@@ -82,11 +82,11 @@ class NgramDrafter(Drafter):
         self._sequences: dict[int, _Sequence] = {}
         self._ends = np.zeros(config.max_running_requests, np.int32)
 
-    def join(self, join: Join) -> None:
-        self._sequences[join.slot] = _Sequence(join.salt, join.prompt_len)
-        self._ends[join.slot] = 0
+    def add(self, new: NewSequence) -> None:
+        self._sequences[new.slot] = _Sequence(new.salt, new.prompt_len)
+        self._ends[new.slot] = 0
 
-    def vacate(self, slot: int) -> None:
+    def free_slot(self, slot: int) -> None:
         sequence, end = self._sequences.pop(slot), int(self._ends[slot])
         first = max(sequence.prompt_len - _KEY_TOKENS, end - _LONGEST_ANSWER, 0)
         self._answers.add(sequence.salt, _as_text(self._slots.tokens[slot, first:end]))

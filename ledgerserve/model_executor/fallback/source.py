@@ -21,7 +21,7 @@ from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
 from ledgerserve.model_executor.backends.ops import A, Attention, Batch, M, Ops, Rotary
 from ledgerserve.model_executor.fallback.probe import UnfitError, Wanted, probe, run
 from ledgerserve.model_executor.layers.collectives import Collectives
-from ledgerserve.model_executor.layers.decoder import Taps
+from ledgerserve.model_executor.layers.decoder import HiddenStateHooks
 from ledgerserve.model_executor.model import Model
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES, Checkpoint, Progress
 from ledgerserve.protocol.errors import ConfigError
@@ -52,9 +52,9 @@ class TransformersSource:
         backend: Backend[A, M],
         progress: Progress,
         collectives: Collectives | None = None,
-        taps: Taps | None = None,
+        hooks: HiddenStateHooks | None = None,
     ) -> Model[A, M]:
-        assert self._spec.shard == Shard() and not taps, "`refuse_settings` must name the flag that asked for this"
+        assert self._spec.shard == Shard() and not hooks, "`refuse_settings` must name the flag that asked for this"
         total = self.weight_bytes(backend)
         progress(0, total)
         torch.set_num_threads(self._config.cpu_threads or usable_cpus())  # Here it does most of the work.

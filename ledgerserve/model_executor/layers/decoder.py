@@ -17,10 +17,10 @@ from ledgerserve.model_executor.layers.mixers import AttentionMixer, DeltaNetMix
 from ledgerserve.model_executor.layers.mlps import DenseMlp, ExpertMlp
 from ledgerserve.model_executor.layers.rope import rotary_frequencies
 from ledgerserve.model_executor.weights.checkpoint import EMBEDDING, HEAD
-from ledgerserve.model_executor.weights.loader import Cut, Loader
+from ledgerserve.model_executor.weights.loader import Loader, TensorSlice
 
 # By layer: gets what goes into it, for every token, and must copy what it wants. It is a function for `Ops.exchange`.
-Taps = Mapping[int, Callable[[Tensor], None]]
+HiddenStateHooks = Mapping[int, Callable[[Tensor], None]]
 
 
 class Decoder(Generic[M]):
@@ -30,18 +30,20 @@ class Decoder(Generic[M]):
         self._spec, self._eps = spec, spec.norm_eps / spec.residual_scale**2
         own, table = spec.own_layers, (spec.vocab_size, spec.hidden_size)
         # The largest tensors go first: while one is being packed it is in memory twice.
-        self.embedding = load.matrix(Cut(EMBEDDING, table)) if own.start == 0 else None
+        self.embedding = load.matrix(TensorSlice(EMBEDDING, table)) if own.start == 0 else None
         self.head: M | None = None
         self._norm: Tensor | None = None
         if own.stop == spec.layers:
             shared = spec.tied_head and own.start == 0
-            self.head = self.embedding if shared else load.matrix(Cut(EMBEDDING if spec.tied_head else HEAD, table))
+            self.head = (
+                self.embedding if shared else load.matrix(TensorSlice(EMBEDDING if spec.tied_head else HEAD, table))
+            )
             self._norm = norm_weight(spec, load, "model.norm", spec.hidden_size, spec.logits_scale)
         frequencies, scale = rotary_frequencies(spec.rope, int(spec.head_dim * spec.rope.partial_rotary_factor))
         rotary = Rotary(load.constant(frequencies), scale)
         self._layers = {index: _Layer(spec, load, index, rotary, self._eps) for index in own}
 
-    def forward(self, ops: Ops[A, M], collectives: Collectives | None, taps: Taps) -> A:
+    def forward(self, ops: Ops[A, M], collectives: Collectives | None, hooks: HiddenStateHooks) -> A:
         spec = self._spec
         assert (collectives is not None) == (spec.shard.mlp.size > 1)
         if self.embedding is None:
@@ -51,14 +53,14 @@ class Decoder(Generic[M]):
         # The last layer stores KV for every token, but goes on only with the rows that somebody will read.
         narrowing = spec.layers - 1 if collectives is None else None
         for index, layer in self._layers.items():
-            if index in taps:
-                x = ops.exchange(x, partial(self._tap, taps[index]))
+            if index in hooks:
+                x = ops.exchange(x, partial(self._hook, hooks[index]))
             x = layer.forward(ops, x, collectives, outputs_only=index == narrowing)
         if self._norm is None:
             return x
         return ops.rms_norm(ops.outputs(x) if narrowing is None else x, self._norm, self._eps)
 
-    def _tap(self, record: Callable[[Tensor], None], x: Tensor) -> Tensor:
+    def _hook(self, record: Callable[[Tensor], None], x: Tensor) -> Tensor:
         record(x if self._spec.residual_scale == 1 else x * self._spec.residual_scale)
         return x
 

@@ -14,7 +14,7 @@ from ledgerserve.model_executor.sampling.logit_rules import LogitRules, edits_lo
 from ledgerserve.model_executor.sampling.scoring import NOT_FINITE, Scoring
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.protocol.sampling import Logprobs, Sampling
-from ledgerserve.protocol.step import Join
+from ledgerserve.protocol.step import NewSequence
 
 # Below these, sampling is greedy. With the cap, they keep every setting a normal float32.
 _LEAST_TEMPERATURE, _LEAST_TOP_P, _MOST_TEMPERATURE = 1e-5, 1e-9, 1e30
@@ -52,8 +52,8 @@ class Sampler:
         self._rules: dict[int, LogitRules] = {}
         self._reporting: dict[int, Sampling] = {}
 
-    def join(self, join: Join) -> None:
-        slot, sampling = join.slot, join.sampling
+    def add(self, new: NewSequence) -> None:
+        slot, sampling = new.slot, new.sampling
         greedy = sampling.temperature < _LEAST_TEMPERATURE or sampling.top_k == 1 or sampling.top_p < _LEAST_TOP_P
         self._temperature[slot] = 0 if greedy else min(sampling.temperature, _MOST_TEMPERATURE)
         self._top_k[slot] = sampling.top_k if sampling.top_k < self._vocab_size else 0
@@ -62,13 +62,13 @@ class Sampler:
             self._random.add(slot)
             self._streams[slot] = noise_stream(sampling.seed, sampling.choice)
         if edits_logits(sampling):
-            self._rules[slot] = LogitRules(sampling, join.prompt_len, self._grammars, self._backend)
+            self._rules[slot] = LogitRules(sampling, new.prompt_len, self._grammars, self._backend)
             if reads_tokens(sampling):
                 self._reading.add(slot)
         if sampling.logprobs:
             self._reporting[slot] = sampling
 
-    def vacate(self, slot: int) -> None:
+    def free_slot(self, slot: int) -> None:
         self._random.discard(slot)
         self._reading.discard(slot)
         self._rules.pop(slot, None)
@@ -88,12 +88,12 @@ class Sampler:
         untouched = logits[backend.upload(np.array(reported))] if copied else logits
         failures = self._apply_rules(logits, slots, positions, ruled)
         tokens = backend.sample(logits, self._draws(slots, positions))
-        stand_ins = backend.stand_ins(tokens)
+        placeholder_tokens = backend.placeholder_tokens(tokens)
         scoring = None
         if reported:
             samplings = [self._reporting[slots[row]] for row in reported]
-            scoring = Scoring(backend, untouched, stand_ins[reported], samplings)
-        self._histories[slots, positions] = stand_ins
+            scoring = Scoring(backend, untouched, placeholder_tokens[reported], samplings)
+        self._histories[slots, positions] = placeholder_tokens
         return Drawing(slots, positions, tokens, failures, reported, scoring)
 
     def read(self, drawing: Drawing) -> Sampled:
@@ -115,7 +115,7 @@ class Sampler:
         backend = self._backend
         failures = self._apply_rules(logits, slots, positions, _rows_in(self._rules, slots))
         tokens = backend.sample(logits, self._draws(slots, positions))
-        scores = backend.logprobs(logits, backend.stand_ins(tokens)[:, None], 0)
+        scores = backend.logprobs(logits, backend.placeholder_tokens(tokens)[:, None], 0)
         backend.mark().wait()
         self._histories[slots, positions] = np.maximum(tokens, 0)
         if failures:

@@ -14,7 +14,7 @@ from ledgerserve.architectures.files import AGAIN, weight_files
 from ledgerserve.architectures.spec import DType
 from ledgerserve.protocol.errors import ConfigError
 
-Layout = dict[str, tuple[int, ...]]
+TensorShapes = dict[str, tuple[int, ...]]
 Progress = Callable[[int, int], None]
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -42,14 +42,14 @@ _SPELLINGS = [
 _NOT_OURS = re.compile(r"rotary_emb|^model\.visual\.|^mtp\.")
 
 
-class Weights(Protocol):
+class WeightSource(Protocol):
     def has(self, name: str) -> bool:
         """For choosing among the layouts that a family is published in."""
 
     def has_own_head(self) -> bool:
         """A tied matrix may be saved under either name, or both. Two that differ were trained apart."""
 
-    def check(self, layout: Layout) -> list[str]:
+    def check(self, shapes: TensorShapes) -> list[str]:
         """Refuses what does not fit the layout before the long part of loading, and gives warnings."""
 
     def read(self, name: str, shape: tuple[int, ...], *, lazily: bool) -> torch.Tensor:
@@ -74,7 +74,7 @@ class RandomWeights:
     def has_own_head(self) -> bool:
         return False
 
-    def check(self, layout: Layout) -> list[str]:
+    def check(self, shapes: TensorShapes) -> list[str]:
         return []
 
     def read(self, name: str, shape: tuple[int, ...], *, lazily: bool) -> torch.Tensor:
@@ -108,11 +108,11 @@ class Checkpoint:
             return False
         return not torch.equal(self._fetch(EMBEDDING, lazily=False), self._fetch(HEAD, lazily=False))
 
-    def check(self, layout: Layout) -> list[str]:
-        if HEAD not in layout and HEAD in self._stored:
+    def check(self, shapes: TensorShapes) -> list[str]:
+        if HEAD not in shapes and HEAD in self._stored:
             self._stored.setdefault(EMBEDDING, self._stored[HEAD])
-        self._check_needed(layout)
-        return self._check_unused(layout)
+        self._check_needed(shapes)
+        return self._check_unused(shapes)
 
     def read(self, name: str, shape: tuple[int, ...], *, lazily: bool) -> torch.Tensor:
         return self._fetch(name, lazily=lazily)
@@ -130,13 +130,13 @@ class Checkpoint:
             raise ConfigError(f"Cannot read {key} from {self._folder}: {error}. {AGAIN}") from error
         return tensor
 
-    def _check_needed(self, layout: Layout) -> None:
-        if missing := [name for name in layout if name not in self._stored]:
+    def _check_needed(self, shapes: TensorShapes) -> None:
+        if missing := [name for name in shapes if name not in self._stored]:
             raise ConfigError(
-                f"{self._folder} lacks {len(missing)} of the {len(layout)} tensors that its config.json calls "
+                f"{self._folder} lacks {len(missing)} of the {len(shapes)} tensors that its config.json calls "
                 f"for, such as {missing[0]}. {AGAIN}"
             )
-        for name, shape in layout.items():
+        for name, shape in shapes.items():
             path, key = self._stored[name]
             stored = self._files[path].get_slice(key)
             if stored.get_dtype() not in ("BF16", "F16", "F32"):
@@ -150,12 +150,12 @@ class Checkpoint:
                     "Use the config.json that came with these weights, and check --json-model-override-args."
                 )
 
-    def _check_unused(self, layout: Layout) -> list[str]:
+    def _check_unused(self, shapes: TensorShapes) -> list[str]:
         """A bias, norm or scale that we skipped would give fluent nonsense."""
         unused = sorted(
-            name for name in self._stored if name not in layout and name != HEAD and not _NOT_OURS.search(name)
+            name for name in self._stored if name not in shapes and name != HEAD and not _NOT_OURS.search(name)
         )
-        layers = {_layer_of(name) for name in layout} - {None}
+        layers = {_layer_of(name) for name in shapes} - {None}
         if within := [name for name in unused if _layer_of(name) in layers]:
             raise ConfigError(
                 f"The layers in {self._folder} hold {len(within)} tensors that config.json has no place for, such as "

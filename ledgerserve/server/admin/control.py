@@ -10,7 +10,7 @@ from fastapi.responses import PlainTextResponse
 
 from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.frontend.frontend import Frontend
-from ledgerserve.protocol.messages import PauseMode, Work
+from ledgerserve.protocol.messages import PauseMode, SequenceRequest
 from ledgerserve.server.wire import json_response, read_body, takes
 
 PROBE_TIMEOUT_S = 20
@@ -88,7 +88,9 @@ async def _probe(client: SchedulerClient) -> str | None:
         if time.monotonic() > deadline:
             return f"The model has finished no step for {PROBE_TIMEOUT_S} s."
         # Anyone's step is proof. An earlier probe counts as open work too, so a rank never has more than one.
-        if works := [Work(tokens=[0], max_new_tokens=1, dp_rank=r) for r in unproven if not client.open_by_rank[r]]:
-            client.submit(works, lambda index, event: None, streaming=False)
+        if sequences := [
+            SequenceRequest(tokens=[0], max_new_tokens=1, dp_rank=r) for r in unproven if not client.open_by_rank[r]
+        ]:
+            client.submit(sequences, lambda index, event: None, streaming=False)
         await asyncio.sleep(_PROBE_POLL_S)
     return client.unhealthy()

@@ -6,7 +6,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta
 
-from ledgerserve.controller.model_memory import Reading
+from ledgerserve.controller.model_memory import MemoryStatus
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.limits import Label
 from ledgerserve.protocol.errors import RequestError
@@ -42,9 +42,9 @@ class UpdateRequest(msgspec.Struct):
 class Keeper(Protocol):
     """Whoever decides about the memory: of the one model, or of several together. Refusals are RequestErrors."""
 
-    async def measure(self) -> Reading: ...
+    async def measure(self) -> MemoryStatus: ...
 
-    async def set_budget(self, budget_bytes: int) -> Reading: ...
+    async def set_budget(self, budget_bytes: int) -> MemoryStatus: ...
 
     async def release(self, parts: frozenset[Part], model: str | None) -> None: ...
 
@@ -55,15 +55,15 @@ class Keeper(Protocol):
 
 
 def tenant_row(frontend: Frontend, state: TenantState, budget_bytes: int) -> dict[str, Any]:
-    memory, books = frontend.memory, [report.books for report in frontend.client.reports]
+    memory, stats = frontend.memory, [report.stats for report in frontend.client.reports]
     return {
         "model": frontend.config.model_name,
         "state": state,
         "budget_bytes": budget_bytes,
-        "weight_bytes": memory.prices.weight_bytes,
+        "weight_bytes": memory.cost.weight_bytes,
         "resident_bytes": memory.resident_bytes,
-        "running": sum(rank.running for rank in books),
-        "waiting": sum(rank.waiting for rank in books) + len(memory.door.waiters),
+        "running": sum(rank.running for rank in stats),
+        "waiting": sum(rank.waiting for rank in stats) + len(memory.pending.waiters),
     }
 
 

@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.controller.gauges import real_pools
-from ledgerserve.controller.model_memory import LENT, Residence
+from ledgerserve.controller.model_memory import LENT, ModelMemory
 
 PAGE_POLICY = (
     "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; connect-src 'self'; img-src data:; "
@@ -23,7 +23,7 @@ def status_page(status: int) -> Response:
     return HTMLResponse(page, status, headers={"Content-Security-Policy": PAGE_POLICY})
 
 
-def monitoring_router(client: SchedulerClient, memory: Residence) -> APIRouter:
+def monitoring_router(client: SchedulerClient, memory: ModelMemory) -> APIRouter:
     router = APIRouter(tags=["monitoring"])
 
     @router.get("/health", response_class=PlainTextResponse)
@@ -41,7 +41,7 @@ def monitoring_router(client: SchedulerClient, memory: Residence) -> APIRouter:
     @router.get("/ledger")
     async def ledger() -> Response:
         """The books of each rank, as of its last step."""
-        ranks = [msgspec.structs.replace(r.books, pools=real_pools(r, client.worker)) for r in client.reports]
+        ranks = [msgspec.structs.replace(r.stats, pools=real_pools(r, client.worker)) for r in client.reports]
         return Response(msgspec.json.encode({"ranks": ranks}), media_type="application/json")
 
     @router.get("/metrics", response_class=PlainTextResponse)

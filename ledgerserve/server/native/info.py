@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from fastapi import APIRouter, Query, Response
 
-from ledgerserve.config.topology import Layout, balance_method
+from ledgerserve.config.topology import Topology, balance_method
 from ledgerserve.controller.gauges import accept_length, usage
 from ledgerserve.frontend.chat.template import ChatTemplate
 from ledgerserve.frontend.frontend import Frontend
@@ -28,7 +28,7 @@ _GIB = 2**30
 def info_router(frontend: Frontend, template: ChatTemplate) -> APIRouter:
     router = APIRouter(tags=["information"])
     reasoning_parser = None if template.reasoning_parser == "none" else template.reasoning_parser
-    parsers = {"tool_call_parser": template.form.name, "reasoning_parser": reasoning_parser}
+    parsers = {"tool_call_parser": template.call_format.name, "reasoning_parser": reasoning_parser}
 
     @router.get("/v1/models")
     async def models() -> Response:
@@ -57,7 +57,7 @@ def info_router(frontend: Frontend, template: ChatTemplate) -> APIRouter:
     async def loads(
         dp_rank: Annotated[int | None, Query(ge=0)] = None, include: str = "all", format: Literal["json"] = "json"
     ) -> Response:
-        reports = [report for report in frontend.client.reports if dp_rank in (None, report.books.dp_rank)]
+        reports = [report for report in frontend.client.reports if dp_rank in (None, report.stats.dp_rank)]
         if not reports:
             raise RequestError(
                 f"`dp_rank` must be below {len(frontend.client.reports)}, this server's ranks.", "dp_rank"
@@ -66,7 +66,7 @@ def info_router(frontend: Frontend, template: ChatTemplate) -> APIRouter:
         if not sections.issubset(_LOAD_SECTIONS):
             raise RequestError(f"`include` is a comma-separated list of {', '.join(_LOAD_SECTIONS)}.", "include")
         head = {"timestamp": datetime.now(UTC).isoformat(), "version": VERSION}
-        device = {"accelerator": frontend.client.worker.device, "num_accelerators": Layout.of(frontend.config).ranks}
+        device = {"accelerator": frontend.client.worker.device, "num_accelerators": Topology.of(frontend.config).ranks}
         sections = set(_LOAD_SECTIONS) if not sections or "all" in sections else sections
         return json_response(head | device | {"loads": [_load(frontend, report, sections) for report in reports]})
 
@@ -108,7 +108,7 @@ def _model_info(frontend: Frontend) -> Json:
 
 
 def _settings(frontend: Frontend) -> Json:
-    config, worker, layout = frontend.config, frontend.client.worker, Layout.of(frontend.config)
+    config, worker, topology = frontend.config, frontend.client.worker, Topology.of(frontend.config)
     return {
         **dataclasses.asdict(config),
         **dict.fromkeys(_SECRETS),
@@ -127,11 +127,11 @@ def _settings(frontend: Frontend) -> Json:
         "deterministic": worker.deterministic,
         "attention_backend": worker.attention_backend,
         "disable_overlap_schedule": worker.steps_in_flight == 1,
-        "max_mamba_cache_size": frontend.client.reports[0].books.pools["state"].capacity
+        "max_mamba_cache_size": frontend.client.reports[0].stats.pools["state"].capacity
         if worker.state_bytes
         else None,
-        "dp_size": layout.dp_ranks,  # Routers make one worker of each, so attention groups count.
-        "attn_dp_size": layout.attention_groups,
+        "dp_size": topology.dp_ranks,  # Routers make one worker of each, so attention groups count.
+        "attn_dp_size": topology.attention_groups,
         "pp_layer_partition": ",".join(map(str, worker.stage_layers)) or None,
         "load_balance_method": balance_method(config),
         "is_embedding": False,
@@ -154,7 +154,7 @@ def _server_info(frontend: Frontend, settings: Json) -> Json:
 def _rank_state(frontend: Frontend, report: Report) -> Json:
     memory = _memory(frontend, report)
     state = {
-        "last_gen_throughput": frontend.client.metrics.throughput(report.books.dp_rank),
+        "last_gen_throughput": frontend.client.metrics.throughput(report.stats.dp_rank),
         "effective_max_running_requests_per_dp": frontend.config.max_running_requests,
         "memory_usage": {
             "weight": memory["weight_gb"],
@@ -167,7 +167,7 @@ def _rank_state(frontend: Frontend, report: Report) -> Json:
 
 
 def _memory(frontend: Frontend, report: Report) -> Json:
-    worker, tokens = frontend.client.workers[report.books.dp_rank], report.books.pools["kv"].capacity
+    worker, tokens = frontend.client.workers[report.stats.dp_rank], report.stats.pools["kv"].capacity
     return {
         "weight_gb": worker.weight_bytes / _GIB,
         "kv_cache_gb": worker.kv_bytes_per_token * tokens / _GIB,
@@ -176,30 +176,30 @@ def _memory(frontend: Frontend, report: Report) -> Json:
 
 
 def _short_load(report: Report) -> Json:
-    books = report.books
+    stats = report.stats
     return {
-        "dp_rank": books.dp_rank,
-        "num_reqs": books.running + books.waiting,
-        "num_waiting_reqs": books.waiting,
-        "num_tokens": books.pools["kv"].held + report.waiting_tokens,
+        "dp_rank": stats.dp_rank,
+        "num_reqs": stats.running + stats.waiting,
+        "num_waiting_reqs": stats.waiting,
+        "num_tokens": stats.pools["kv"].held + report.waiting_tokens,
     }
 
 
 def _load(frontend: Frontend, report: Report, sections: set[str]) -> Json:
-    client, books, pool = frontend.client, report.books, report.books.pools["kv"]
+    client, stats, pool = frontend.client, report.stats, report.stats.pools["kv"]
     load: Json = {
         "timestamp": time.time(),
-        "dp_rank": books.dp_rank,
-        "num_running_reqs": books.running,
-        "num_waiting_reqs": books.waiting,
+        "dp_rank": stats.dp_rank,
+        "num_running_reqs": stats.running,
+        "num_waiting_reqs": stats.waiting,
         "num_used_tokens": pool.held,
         "num_total_tokens": pool.held + report.waiting_tokens,
         "max_total_num_tokens": pool.capacity,
         "max_running_requests": frontend.config.max_running_requests,
         "token_usage": usage(report, client.worker),
         "utilization": (pool.held + pool.committed) / pool.capacity,
-        "gen_throughput": client.metrics.throughput(books.dp_rank),
-        "cache_hit_rate": client.metrics.hit_rate(books.dp_rank),
+        "gen_throughput": client.metrics.throughput(stats.dp_rank),
+        "cache_hit_rate": client.metrics.hit_rate(stats.dp_rank),
     }
     if "memory" in sections:
         # What graphs take on a GPU is not measured apart from the rest of a step.

@@ -86,19 +86,19 @@ def wrappers(monkeypatch):
 @pytest.mark.parametrize(
     ("variant", "kv_dtype", "limit"), [(False, "auto", 5e-3), (True, "auto", 5e-3), (False, "fp8_e4m3", 0.1)]
 )
-def test_the_page_tables_give_the_reference_result(clinic, variant, kv_dtype, limit):
-    config, spec = FLASHINFER.but(kv_cache_dtype=kv_dtype).config, clinic.spec(FLASHINFER, MODEL)
-    backends = CudaBackend(config, spec, Device("cpu")), clinic.backend(FLASHINFER.reference, MODEL)
+def test_the_page_tables_give_the_reference_result(doctor, variant, kv_dtype, limit):
+    config, spec = FLASHINFER.but(kv_cache_dtype=kv_dtype).config, doctor.spec(FLASHINFER, MODEL)
+    backends = CudaBackend(config, spec, Device("cpu")), doctor.backend(FLASHINFER.reference, MODEL)
     backends[0]._triton.attend = None
     ours, expected = (operations.attention(operations.Trial(backend, spec), variant=variant) for backend in backends)
     assert ((ours - expected).norm(dim=1) / expected.norm(dim=1)).max() < limit
 
 
-def test_each_replay_of_a_graph_gets_a_new_plan(clinic):
-    worker, jobs = worker_on("cpu", clinic, FLASHINFER, MODEL), driver.mixed_jobs()
+def test_each_replay_of_a_graph_gets_a_new_plan(doctor):
+    worker, jobs = worker_on("cpu", doctor, FLASHINFER, MODEL), driver.mixed_jobs()
     answers = driver.generate(worker, jobs, depth=2)
     assert worker.info.attention_backend == "flashinfer" and worker.backend._step.fixed
-    assert driver.disagreement(clinic.worker(FLASHINFER.reference, MODEL), jobs, answers) < 5e-3
+    assert driver.disagreement(doctor.worker(FLASHINFER.reference, MODEL), jobs, answers) < 5e-3
 
 
 @pytest.mark.parametrize(
@@ -109,18 +109,18 @@ def test_each_replay_of_a_graph_gets_a_new_plan(clinic):
         ({"enable_deterministic_inference": True}, {}, "cannot go with --enable-deterministic-inference"),
     ],
 )
-def test_what_flashinfer_lacks_is_refused(clinic, settings, shape, message):
+def test_what_flashinfer_lacks_is_refused(doctor, settings, shape, message):
     with pytest.raises(ConfigError, match=message):
-        worker_on("cpu", clinic, FLASHINFER.but(**settings), MODEL | shape)
+        worker_on("cpu", doctor, FLASHINFER.but(**settings), MODEL | shape)
 
 
-def test_a_flashinfer_that_cannot_start_is_a_clear_error(clinic, monkeypatch):
+def test_a_flashinfer_that_cannot_start_is_a_clear_error(doctor, monkeypatch):
     monkeypatch.undo()  # The real one, which has no GPU here.
     with pytest.raises(ConfigError, match=r"could not build or run its kernels.*give triton"):
-        worker_on("cpu", clinic, FLASHINFER, MODEL)
+        worker_on("cpu", doctor, FLASHINFER, MODEL)
 
 
-def test_its_build_finds_the_programs_of_an_environment_that_is_not_activated(clinic, monkeypatch, tmp_path):
+def test_its_build_finds_the_programs_of_an_environment_that_is_not_activated(doctor, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    CudaBackend(FLASHINFER.config, clinic.spec(FLASHINFER, MODEL), Device("cpu"))
+    CudaBackend(FLASHINFER.config, doctor.spec(FLASHINFER, MODEL), Device("cpu"))
     assert shutil.which("pytest")

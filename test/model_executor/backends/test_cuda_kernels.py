@@ -28,27 +28,27 @@ ONE_KV_HEAD = {"num_key_value_heads": 1}
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_each_operation(clinic, name):
-    assert_passed([compare(clinic, EAGER.but(page_size=10), OPERATIONS[name], ODD)])
+def test_each_operation(doctor, name):
+    assert_passed([compare(doctor, EAGER.but(page_size=10), OPERATIONS[name], ODD)])
 
 
 @pytest.mark.parametrize("name", ["embedding, norm and products", "attention"])
-def test_the_deterministic_kernels_in_16_bits(clinic, name):
+def test_the_deterministic_kernels_in_16_bits(doctor, name):
     setup = EAGER.but(enable_deterministic_inference=True, dtype="float16")
-    assert_passed([compare(clinic, setup, OPERATIONS[name], HYBRID | NARROW | ONE_KV_HEAD)])
+    assert_passed([compare(doctor, setup, OPERATIONS[name], HYBRID | NARROW | ONE_KV_HEAD)])
 
 
-def test_many_query_heads_on_one_kv_head(clinic):
+def test_many_query_heads_on_one_kv_head(doctor):
     attention = partial(operations.attention, steps=((34, 1, 2), (1, 1, 1)))
-    assert_passed([compare(clinic, EAGER, attention, DENSE | ONE_KV_HEAD | {"num_attention_heads": 20})])
+    assert_passed([compare(doctor, EAGER, attention, DENSE | ONE_KV_HEAD | {"num_attention_heads": 20})])
 
 
-def test_experts_with_more_pairs_than_a_tile(clinic):
-    assert_passed([compare(clinic, EAGER, partial(operations.experts, normalize=True, steps=((100, 1, 1),)))])
+def test_experts_with_more_pairs_than_a_tile(doctor):
+    assert_passed([compare(doctor, EAGER, partial(operations.experts, normalize=True, steps=((100, 1, 1),)))])
 
 
 @pytest.mark.parametrize("delta", [True, False])
-def test_only_kept_tokens_advance_a_state(clinic, delta):
+def test_only_kept_tokens_advance_a_state(doctor, delta):
     class Rewinding(Trial):
         def run(self, forward, width):
             run, slots, results = self.ops.compile(forward), ints([0, 1]), []
@@ -62,17 +62,17 @@ def test_only_kept_tokens_advance_a_state(clinic, delta):
     def operation(trial):
         return operations.recurrent(Rewinding(trial.ops, trial.spec), delta=delta)
 
-    assert_passed([compare(clinic, EAGER, operation, HYBRID | {"linear_num_value_heads": 1})])
+    assert_passed([compare(doctor, EAGER, operation, HYBRID | {"linear_num_value_heads": 1})])
 
 
-def test_fp8_is_stored_as_torch_rounds_it_and_read_back(clinic):
+def test_fp8_is_stored_as_torch_rounds_it_and_read_back(doctor):
     codes = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
     ties = (codes[1:] + codes[:-1]) / 2
     sizes = torch.cat([codes[1:], ties, ties * 0.999, ties * 1.001, torch.tensor([449, 464, 500, 1e9] + [1e-9] * 4)])
     values = torch.cat([sizes, -sizes]).view(4, 256)
     expected = values.clamp(-448, 448).to(torch.float8_e4m3fn)
     model = DENSE | {"num_attention_heads": 1, "head_dim": 256} | ONE_KV_HEAD
-    ops = clinic.backend(EAGER.but(kv_cache_dtype="fp8_e4m3"), model)
+    ops = doctor.backend(EAGER.but(kv_cache_dtype="fp8_e4m3"), model)
     assert (ops.kv_dtype, ops.kv_bytes_per_token) == ("fp8_e4m3", 2 * 2 * 256)
     ops.allocate_kv(1)
     # With a window of one token, attention gives back that token's value.
@@ -84,7 +84,7 @@ def test_fp8_is_stored_as_torch_rounds_it_and_read_back(clinic):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_ties_masks_and_rows_without_a_distribution(clinic):
+def test_ties_masks_and_rows_without_a_distribution(doctor):
     logits = (randn(12, 300) * 2).round()
     logits[0, 7], logits[1, 299], logits[2], logits[3, 2:], logits[4] = (
         torch.nan,
@@ -99,10 +99,10 @@ def test_ties_masks_and_rows_without_a_distribution(clinic):
     draws = Draws(temperature, top_k.astype(np.int32), top_p, min_p, np.arange(12, dtype=np.uint32) * 357_913_941)
     results = []
     for setup in (EAGER, EAGER.reference):
-        ops = clinic.backend(setup, DENSE)
+        ops = doctor.backend(setup, DENSE)
         on_device = ops.upload(logits.numpy())
         tokens = ops.sample(on_device, draws)
-        results.append((tokens, ops.logprobs(on_device, ops.stand_ins(tokens)[:, None], 20)))
+        results.append((tokens, ops.logprobs(on_device, ops.placeholder_tokens(tokens)[:, None], 20)))
         ops.mark().wait()
     (tokens, scores), (expected_tokens, expected) = results
     assert tokens.tolist() == expected_tokens.tolist() and tokens[:3].tolist() == [FAILED] * 3

@@ -4,5 +4,5 @@ from ledgerserve.model_executor.doctor.checks import memory
 from ledgerserve.model_executor.doctor.context import HYBRID
 
 
-def test_pools_shrink_during_generation_and_the_model_sleeps_and_wakes(clinic):
-    assert_passed(memory.check_model(clinic, CUDA, HYBRID | {"head_dim": 16}))
+def test_pools_shrink_during_generation_and_the_model_sleeps_and_wakes(doctor):
+    assert_passed(memory.check_model(doctor, CUDA, HYBRID | {"head_dim": 16}))

@@ -16,7 +16,7 @@ from ledgerserve.model_executor.backends.cuda.passes import graph_sizes
 from ledgerserve.model_executor.doctor import driver
 from ledgerserve.model_executor.doctor.checks.generation import check_determinism
 from ledgerserve.model_executor.doctor.context import DENSE, HYBRID
-from ledgerserve.protocol.messages import Abort, Finished, Submit, Token, Work
+from ledgerserve.protocol.messages import Abort, Finished, SequenceRequest, Submit, Token
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.protocol.step import StateCopy
 from ledgerserve.scheduler.loop import StepLoop
@@ -45,7 +45,7 @@ def test_a_served_model_matches_transformers(launch, tiny_model):
     server.assert_balanced()
 
 
-def test_a_model_that_runs_on_transformers_code(tiny_model, clinic):
+def test_a_model_that_runs_on_transformers_code(tiny_model, doctor):
     job = Job(random_tokens(18), 2, Sampling(logprobs=True))
     worker = load_worker(tiny_model, model_impl="transformers", **ON_CUDA)
     (ours,), (expected,) = (run_jobs(one, [job], chunk=16) for one in (worker, load_worker(tiny_model, "reference")))
@@ -53,11 +53,11 @@ def test_a_model_that_runs_on_transformers_code(tiny_model, clinic):
     assert [s.logprob for s in ours.logprobs] == pytest.approx([s.logprob for s in expected.logprobs], abs=1e-4)
 
 
-def test_padding_changes_no_bit_and_writes_only_to_scratch(clinic):
+def test_padding_changes_no_bit_and_writes_only_to_scratch(doctor):
     jobs = [driver.Job([5 + i] * (i + 1), 2, Sampling(logprobs=True)) for i in range(3)]
     setup, outcomes = CUDA.but(enable_deterministic_inference=True, max_total_tokens=64, max_mamba_cache_size=4), []
     for eager in (False, True):
-        worker = clinic.worker(setup.but(disable_cuda_graph=eager), HYBRID | THIN)
+        worker = doctor.worker(setup.but(disable_cuda_graph=eager), HYBRID | THIN)
         pools = worker.backend.kv_pools() + worker.backend.state_pools()
         for pool in pools:
             pool.fill_(255)
@@ -85,8 +85,8 @@ def even_products(monkeypatch):
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
 
 
-def test_deterministic_inference(clinic, even_products):
-    assert_passed([check_determinism(clinic, CUDA.but(max_running_requests=3), HYBRID | THIN)])
+def test_deterministic_inference(doctor, even_products):
+    assert_passed([check_determinism(doctor, CUDA.but(max_running_requests=3), HYBRID | THIN)])
 
 
 class AbortingInbox(Inbox):
@@ -98,7 +98,7 @@ class AbortingInbox(Inbox):
             self.commands = [Abort(3)]
 
 
-def test_overlap_changes_no_bit_of_grammars_penalties_and_stops(tmp_path, clinic, even_products):
+def test_overlap_changes_no_bit_of_grammars_penalties_and_stops(tmp_path, doctor, even_products):
     folder = tiny_checkpoint(tmp_path, num_hidden_layers=1, num_key_value_heads=1)
     both = {"logprobs": True, "top_logprobs": 2, "stop_token_ids": frozenset({EOS})}
     samplings = [
@@ -110,8 +110,11 @@ def test_overlap_changes_no_bit_of_grammars_penalties_and_stops(tmp_path, clinic
     worker, events = load_worker(folder, enable_deterministic_inference=True, **ON_CUDA), []
     assert worker.info.steps_in_flight == 2
     for depth in (1, 2):
-        works = [Work(tokens=random_tokens(3, i), max_new_tokens=4, sampling=one) for i, one in enumerate(samplings)]
-        inbox = AbortingInbox([Submit(i, work) for i, work in enumerate(works)])
+        sequences = [
+            SequenceRequest(tokens=random_tokens(3, i), max_new_tokens=4, sampling=one)
+            for i, one in enumerate(samplings)
+        ]
+        inbox = AbortingInbox([Submit(i, sequence) for i, sequence in enumerate(sequences)])
         loop = StepLoop(Scheduler(Config(max_running_requests=4), 8, 4096), worker, inbox, lambda: 0.0, depth)
         loop.turn()
         while not loop.idle:
@@ -119,14 +122,14 @@ def test_overlap_changes_no_bit_of_grammars_penalties_and_stops(tmp_path, clinic
         ends = {event.id: event.reason for event in inbox.events if isinstance(event, Finished)}
         assert ends == {0: "stop", 1: "length", 2: "stop", 3: "abort"}
         events.append([event for event in inbox.events if isinstance(event, Token)])
-    expected = run_jobs(load_worker(folder, "reference"), [Job(w.tokens, 4, w.sampling) for w in works[:3]])
+    expected = run_jobs(load_worker(folder, "reference"), [Job(w.tokens, 4, w.sampling) for w in sequences[:3]])
     for index, outcome in enumerate(expected):
         plain, overlapped = ([token for token in one if token.id == index] for one in events)
         assert overlapped == plain and [token.token for token in plain] == outcome.tokens
 
 
-def test_steps_in_flight_give_the_same_bits_and_survive_running_out_of_memory(clinic, monkeypatch):
-    worker, jobs = clinic.worker(CUDA, DENSE | THIN | {"num_hidden_layers": 1}), driver.mixed_jobs()
+def test_steps_in_flight_give_the_same_bits_and_survive_running_out_of_memory(doctor, monkeypatch):
+    worker, jobs = doctor.worker(CUDA, DENSE | THIN | {"num_hidden_layers": 1}), driver.mixed_jobs()
     expected = driver.generate(worker, jobs)
     first, second, third, *_ = driver.plans(jobs, 16, states=False)
     steps = [worker.launch(first)]
@@ -136,12 +139,12 @@ def test_steps_in_flight_give_the_same_bits_and_survive_running_out_of_memory(cl
     steps.append(worker.launch(third))
     failures = [step.wait().failures for step in steps]
     assert not failures[0] and list(failures[1]) == [0, 1, 2] and "out of memory" in failures[1][0]
-    worker.vacate([0, 1, 2])
+    worker.free_slots([0, 1, 2])
     assert driver.generate(worker, jobs, depth=2) == expected
 
 
-def test_overlap_can_be_turned_off(clinic):
-    worker = clinic.worker(CUDA.but(disable_overlap_schedule=True, disable_cuda_graph=True), DENSE | THIN)
+def test_overlap_can_be_turned_off(doctor):
+    worker = doctor.worker(CUDA.but(disable_overlap_schedule=True, disable_cuda_graph=True), DENSE | THIN)
     assert worker.info.steps_in_flight == 1 and "no graphs" in worker.info.kernel_detail
 
 
@@ -163,7 +166,7 @@ class NoWaiting(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("model", [DENSE, HYBRID | EXPERTS], ids=["dense", "hybrid"])
-def test_a_step_neither_waits_for_the_device_nor_uses_a_host_tensor(clinic, monkeypatch, model):
+def test_a_step_neither_waits_for_the_device_nor_uses_a_host_tensor(doctor, monkeypatch, model):
     launches = []
 
     def launch(kernel, *args, **options):
@@ -171,7 +174,7 @@ def test_a_step_neither_waits_for_the_device_nor_uses_a_host_tensor(clinic, monk
         assert all(arg.is_meta for arg in args if isinstance(arg, torch.Tensor)), kernel
 
     monkeypatch.setattr(jit.JITFunction if HAS_GPU else interpreter.InterpretedFunction, "run", launch)
-    worker = worker_on("meta", clinic, CUDA.but(dtype="bfloat16"), model)
+    worker = worker_on("meta", doctor, CUDA.but(dtype="bfloat16"), model)
     rules = {"logit_bias": {3: 1.0}, "min_new_tokens": 2, "stop_token_ids": frozenset({4})}
     jobs = [
         driver.Job([1] * 20, 4, Sampling(temperature=1.0, top_p=0.5, logprobs=True, top_logprobs=3, **rules)),

@@ -10,16 +10,16 @@ from ledgerserve.model_executor.doctor.checks.speculation import CASES, check_ca
 
 
 @pytest.mark.parametrize("case", CASES[:2], ids=lambda case: case.algorithm)
-def test_the_doctors_check(clinic, case):
+def test_the_doctors_check(doctor, case):
     narrow = case._replace(target=case.target | NARROW, draft=case.draft and case.draft | NARROW)
-    assert_passed(check_case(clinic, CUDA.but(disable_cuda_graph=True), narrow))
+    assert_passed(check_case(doctor, CUDA.but(disable_cuda_graph=True), narrow))
 
 
 def test_eagle3_after_overlapped_steps_in_graphs(target, drafts):
     settings = {"kernel_backend": "cuda", "attention_backend": "triton", "device": CUDA.config.device}
     engine = Engine(target, "EAGLE3", drafts["EAGLE3"], steps=2, in_flight=2, max_running_requests=1, **settings)
     engine.scheduler.speculation.policy.choose = lambda decodes, _: {run: 2 for run in decodes if run.scheduled > 15}
-    work = replace(WORK, tokens=WORK.tokens[:14], max_new_tokens=8)
-    [reply] = engine.serve(work)
-    assert reply.tokens == Engine(target, kernel_backend="reference").serve(work)[0].tokens
-    PlainHead(target, drafts["EAGLE3"], [0, 1, 2]).assert_proposed(work, reply)
+    sequence = replace(WORK, tokens=WORK.tokens[:14], max_new_tokens=8)
+    [reply] = engine.serve(sequence)
+    assert reply.tokens == Engine(target, kernel_backend="reference").serve(sequence)[0].tokens
+    PlainHead(target, drafts["EAGLE3"], [0, 1, 2]).assert_proposed(sequence, reply)

@@ -44,11 +44,11 @@ def test_proposals_are_the_same_cold_cached_chunked_and_retracted(tmp_path, draf
         [reply] = engine.serve(branch)
         assert reply.cached == len(branch.tokens) - 1
         plain.assert_proposed(branch, reply)
-    works = [replace(WORK, tokens=random_tokens(9, seed), max_new_tokens=90) for seed in range(3)]
-    replies = start(max_total_tokens=224).serve(*works)
-    work, reply = max(zip(works, replies, strict=True), key=lambda pair: pair[1].finished.retractions)
+    sequences = [replace(WORK, tokens=random_tokens(9, seed), max_new_tokens=90) for seed in range(3)]
+    replies = start(max_total_tokens=224).serve(*sequences)
+    sequence, reply = max(zip(sequences, replies, strict=True), key=lambda pair: pair[1].finished.retractions)
     assert reply.finished.retractions
-    plain.assert_proposed(work, reply)
+    plain.assert_proposed(sequence, reply)
 
 
 def test_the_lane_is_written_at_depth_zero_too(target, drafts):
@@ -62,8 +62,8 @@ def test_the_lane_is_written_at_depth_zero_too(target, drafts):
 def test_the_lane_has_all_the_bytes_that_are_planned_for_it(target, drafts):
     worker, alone = Engine(target, "EAGLE3", drafts["EAGLE3"]).worker, Engine(target).worker
     lane_bytes = 16 * (worker.info.kv_bytes_per_token - alone.info.kv_bytes_per_token)
-    assert sum(pool[0].numel() for pool, _ in worker.lane_pools()) == lane_bytes
-    assert all(len(pool) >= worker.info.kv_pages for pool, _ in worker.lane_pools())
+    assert sum(pool[0].numel() for pool, _ in worker.draft_kv_pools()) == lane_bytes
+    assert all(len(pool) >= worker.info.kv_pages for pool, _ in worker.draft_kv_pools())
 
 
 @pytest.mark.parametrize(

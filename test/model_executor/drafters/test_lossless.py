@@ -11,7 +11,7 @@ from support.speculation import Engine, totals
 from support.workers import random_tokens
 
 from ledgerserve.model_executor import loading
-from ledgerserve.protocol.messages import Work
+from ledgerserve.protocol.messages import SequenceRequest
 from ledgerserve.protocol.sampling import Sampling
 
 ALGORITHMS = ("NGRAM", "STANDALONE", "EAGLE3")
@@ -33,15 +33,15 @@ SAMPLINGS = [
 def make_load():
     shared = random_tokens(70)
     lengths = (0, 1), (70, 5), (70, 26), (37, 20), (0, 32), (64, 1), (0, 9)
-    works = [
-        Work(
+    sequences = [
+        SequenceRequest(
             tokens=shared[:common] + random_tokens(own, seed=1 + index),
             max_new_tokens=45 + index,
             sampling=replace(sampling, logprobs=index != 4),
         )
         for index, ((common, own), sampling) in enumerate(zip(lengths, SAMPLINGS, strict=True))
     ]
-    return [*works, replace(works[1], score_from=60, max_new_tokens=9), replace(works[2], max_new_tokens=0)]
+    return [*sequences, replace(sequences[1], score_from=60, max_new_tokens=9), replace(sequences[2], max_new_tokens=0)]
 
 
 LOAD = make_load()
@@ -50,7 +50,7 @@ LOAD = make_load()
 @functools.cache
 def plainly(folder):
     engine = Engine(folder, disable_radix_cache=True, **pools(folder))
-    return [engine.serve(work)[0] for work in LOAD]
+    return [engine.serve(sequence)[0] for sequence in LOAD]
 
 
 def pools(folder, tokens=4096):
@@ -78,7 +78,7 @@ def test_replies_are_those_without_speculation(target, drafts, algorithm, settin
     assert warm[2].cached or "max_total_tokens" in settings
     proposed, accepted = totals(cold + warm)
     assert 20 < accepted < proposed or "steps" not in settings
-    assert (engine.scheduler.books().retractions > 0) == ("max_total_tokens" in settings)
+    assert (engine.scheduler.stats().retractions > 0) == ("max_total_tokens" in settings)
 
 
 def test_the_load_ends_in_every_way(target):
@@ -99,11 +99,11 @@ def test_rejected_proposals_leave_no_trace_in_a_state_or_a_snapshot(hybrid, draf
     replies = engine.serve(*LOAD)
     proposed, accepted = totals(replies)
     assert replies == expected and 5 < accepted < proposed
-    for work in LOAD[1:3]:
-        [answer] = engine.serve(work)
-        next_turn = replace(work, tokens=[*work.tokens, *answer.tokens, 9, 10], max_new_tokens=12)
+    for sequence in LOAD[1:3]:
+        [answer] = engine.serve(sequence)
+        next_turn = replace(sequence, tokens=[*sequence.tokens, *answer.tokens, 9, 10], max_new_tokens=12)
         [warm] = engine.serve(next_turn)
-        assert warm.cached > len(work.tokens) + 16 and [warm] == cold.serve(next_turn)
+        assert warm.cached > len(sequence.tokens) + 16 and [warm] == cold.serve(next_turn)
 
 
 def test_the_target_as_its_own_draft_is_always_right(target):
@@ -117,25 +117,25 @@ def test_the_target_as_its_own_draft_is_always_right(target):
 @pytest.mark.parametrize("limit", [3, 4, 5, 9])
 def test_a_stop_and_the_limit_inside_one_accepted_run(target, limit):
     free = plainly(target)[1]
-    work = replace(LOAD[1], max_new_tokens=limit)
-    work.sampling = replace(work.sampling, stop_token_ids=frozenset([free.tokens[3]]))
+    sequence = replace(LOAD[1], max_new_tokens=limit)
+    sequence.sampling = replace(sequence.sampling, stop_token_ids=frozenset([free.tokens[3]]))
     engine = Engine(target, "STANDALONE", target, steps=8)
-    [reply] = engine.serve(work)
+    [reply] = engine.serve(sequence)
     assert reply.finished.acceptance.rows == 1
     assert (reply.tokens, reply.ending[0]) == (free.tokens[: min(limit, 4)], "length" if limit < 4 else "stop")
-    assert [reply] == Engine(target).serve(work)
+    assert [reply] == Engine(target).serve(sequence)
 
 
 def test_a_nan_inside_an_accepted_run_ends_only_its_sequence_and_is_not_cached(target, tmp_path):
-    work, tokens = LOAD[1], plainly(target)[1].tokens
-    fatal = next(token for token in tokens[24:] if token not in [*work.tokens, *tokens[:24]])
+    sequence, tokens = LOAD[1], plainly(target)[1].tokens
+    fatal = next(token for token in tokens[24:] if token not in [*sequence.tokens, *tokens[:24]])
     broken = tiny_checkpoint(tmp_path, num_hidden_layers=3)
     weights = load_file(broken / "model.safetensors")
     weights["model.embed_tokens.weight"][fatal] = float("nan")
     save_file(weights, broken / "model.safetensors")
     engine = Engine(broken, "STANDALONE", target, steps=16)
-    short = replace(work, max_new_tokens=24)
-    failed, spared = engine.serve(work, short)
+    short = replace(sequence, max_new_tokens=24)
+    failed, spared = engine.serve(sequence, short)
     # As in a chunk of prefill, a NaN may spoil the earlier positions of its row.
     assert failed.ending[0] == "error" and failed.tokens == tokens[: len(failed.tokens)] and len(failed.tokens) > 16
     assert [spared] == engine.serve(short) == Engine(broken).serve(short)

@@ -6,10 +6,12 @@ from support.speculation import Engine, totals
 from support.workers import random_tokens
 
 from ledgerserve.model_executor.drafters.ngram import RecentAnswers, longest_match
-from ledgerserve.protocol.messages import Work
+from ledgerserve.protocol.messages import SequenceRequest
 from ledgerserve.protocol.sampling import Sampling
 
-WORK = Work(tokens=random_tokens(20), max_new_tokens=60, sampling=Sampling(temperature=5.0, seed=1), cache_salt="a")
+WORK = SequenceRequest(
+    tokens=random_tokens(20), max_new_tokens=60, sampling=Sampling(temperature=5.0, seed=1), cache_salt="a"
+)
 
 
 def test_the_latest_of_the_longest_matches_is_continued():

@@ -12,16 +12,16 @@ from support.workers import Job, load_worker, random_tokens, run_jobs
 from ledgerserve.config.rules import check_config
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.messages import Work
+from ledgerserve.protocol.messages import SequenceRequest
 from ledgerserve.protocol.sampling import Sampling
 
-WORK = Work(tokens=random_tokens(100), max_new_tokens=40, sampling=Sampling(temperature=0.7, seed=1))
+WORK = SequenceRequest(tokens=random_tokens(100), max_new_tokens=40, sampling=Sampling(temperature=0.7, seed=1))
 
 
-def assert_proposed_as_if_alone(draft, work, reply):
+def assert_proposed_as_if_alone(draft, sequence, reply):
     """Each chain is what the draft model says when it is served by itself."""
-    text = [*work.tokens, *reply.tokens]
-    jobs = [Job(text[:known], len(chain), work.sampling) for known, chain in reply.proposals.items()]
+    text = [*sequence.tokens, *reply.tokens]
+    jobs = [Job(text[:known], len(chain), sequence.sampling) for known, chain in reply.proposals.items()]
     assert len(jobs) > 5
     assert [outcome.tokens for outcome in run_jobs(load_worker(draft), jobs)] == list(reply.proposals.values())
 
@@ -48,21 +48,21 @@ def test_proposals_when_the_targets_cached_prefix_is_longer_than_the_drafts(targ
 
 
 def test_proposals_across_retractions(target, drafts):
-    works = [replace(WORK, tokens=random_tokens(30, seed), max_new_tokens=100) for seed in range(4)]
-    replies = Engine(target, "STANDALONE", drafts["STANDALONE"], steps=3, max_total_tokens=320).serve(*works)
-    work, reply = max(zip(works, replies, strict=True), key=lambda pair: pair[1].finished.retractions)
+    sequences = [replace(WORK, tokens=random_tokens(30, seed), max_new_tokens=100) for seed in range(4)]
+    replies = Engine(target, "STANDALONE", drafts["STANDALONE"], steps=3, max_total_tokens=320).serve(*sequences)
+    sequence, reply = max(zip(sequences, replies, strict=True), key=lambda pair: pair[1].finished.retractions)
     assert reply.finished.retractions
-    assert_proposed_as_if_alone(drafts["STANDALONE"], work, reply)
+    assert_proposed_as_if_alone(drafts["STANDALONE"], sequence, reply)
 
 
 @pytest.mark.parametrize("vocab_size", [321, 384])
 def test_a_draft_with_other_padding_and_a_shorter_context_works(target, tmp_path, vocab_size):
     draft = blurred_copy(target, tmp_path, vocab_size=vocab_size, max_position_embeddings=64)
     sampling = Sampling(temperature=1.0, repetition_penalty=1.1, logit_bias={VOCAB_SIZE - 1: 4.0})
-    work = replace(WORK, tokens=[VOCAB_SIZE - 2, *WORK.tokens], sampling=sampling)
+    sequence = replace(WORK, tokens=[VOCAB_SIZE - 2, *WORK.tokens], sampling=sampling)
     engine = Engine(target, "STANDALONE", draft, steps=3)
-    replies = engine.serve(work)
-    assert replies == Engine(target).serve(work) and totals(replies)[1] > 5
+    replies = engine.serve(sequence)
+    assert replies == Engine(target).serve(sequence) and totals(replies)[1] > 5
     assert any("made for 64 tokens" in warning for warning in engine.worker.info.warnings)
 
 
@@ -73,7 +73,7 @@ def test_the_drafts_weights_and_lane_are_in_the_plan(target):
     both, page_bytes = worker.info, 16 * worker.info.kv_bytes_per_token
     assert (both.weight_bytes, both.kv_bytes_per_token) == (2 * alone.weight_bytes, 2 * alone.kv_bytes_per_token)
     assert 0 <= 4 * 2**20 - both.weight_bytes - both.kv_pages * page_bytes < page_bytes
-    assert sum(pool[0].numel() for pool, _ in worker.lane_pools()) == page_bytes // 2
+    assert sum(pool[0].numel() for pool, _ in worker.draft_kv_pools()) == page_bytes // 2
 
 
 def test_a_draft_that_cannot_work_is_refused(target, tmp_path):

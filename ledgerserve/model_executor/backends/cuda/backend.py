@@ -16,10 +16,10 @@ from ledgerserve.model_executor.backends.cuda.attention_choice import choose_fla
 from ledgerserve.model_executor.backends.cuda.device import Device
 from ledgerserve.model_executor.backends.cuda.kernels import experts, kv, linear, recurrent, rows, sampling
 from ledgerserve.model_executor.backends.cuda.kernels.attention import TritonAttention
-from ledgerserve.model_executor.backends.cuda.passes import Pass, Stager, Survey, graph_sizes
+from ledgerserve.model_executor.backends.cuda.passes import Pass, PassTraits, Stager, graph_sizes
 from ledgerserve.model_executor.backends.cuda.pools import KvPool, StatePool
 from ledgerserve.model_executor.backends.cuda.regions import Region
-from ledgerserve.model_executor.backends.cuda.tables import Step, scratch_batch
+from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch, scratch_batch
 from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2
 from ledgerserve.model_executor.memory_plan import step_tokens
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
@@ -36,7 +36,7 @@ class Matrix(NamedTuple):
 
 class CudaBackend(Backend[Tensor, Matrix]):
     name, asynchronous = "cuda", True
-    _step: Step
+    _step: DeviceBatch
 
     def __init__(self, config: Config, spec: ModelSpec, device: Device) -> None:
         self._config, self._spec, self._shape, self._device = config, spec, spec.kv, device
@@ -60,7 +60,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
         self.detail = f"{device.name}, {self.attention_backend} attention, {len(sizes) or 'no'} graphs"
         self.processor = device.name
         self._passes: dict[Callable[[], Tensor], Pass] = {}
-        self._survey: Survey | None = None  # While a pass is tried on scratch memory.
+        self._traits: PassTraits | None = None  # While a pass is tried on scratch memory.
         # A ring of the tokens sampled last. Stand-in ~i means entry i.
         self._recent = torch.zeros(_RECENT_TOKENS, dtype=torch.int32, device=device.torch)
         self._recent_end = 0
@@ -171,24 +171,24 @@ class CudaBackend(Backend[Tensor, Matrix]):
 
     def compile(self, forward: Callable[[], Tensor]) -> Callable[[Batch], Tensor]:
         if forward not in self._passes:
-            _, survey = self._try(forward, [1])
-            self._passes[forward] = Pass(partial(self._run, forward), survey, self._stager, self._plan_replay)
+            _, traits = self._try(forward, [1])
+            self._passes[forward] = Pass(partial(self._run, forward), traits, self._stager, self._plan_replay)
         return self._passes[forward]
 
-    def _run(self, forward: Callable[[], Tensor], step: Step) -> Tensor:
+    def _run(self, forward: Callable[[], Tensor], step: DeviceBatch) -> Tensor:
         self._step = step
         return forward()
 
-    def _try(self, forward: Callable[[], Tensor], counts: list[int]) -> tuple[Tensor, Survey]:
+    def _try(self, forward: Callable[[], Tensor], counts: list[int]) -> tuple[Tensor, PassTraits]:
         """Makes no exchange, so it needs nothing of other ranks."""
         batch = scratch_batch(counts, self._config.page_size)
-        self._survey = survey = Survey()
+        self._traits = traits = PassTraits()
         try:
-            return self._run(forward, self._stager.loose(batch)), survey
+            return self._run(forward, self._stager.loose(batch)), traits
         finally:
-            self._survey = None
+            self._traits = None
 
-    def _plan_replay(self, step: Step) -> None:
+    def _plan_replay(self, step: DeviceBatch) -> None:
         if self._flashinfer is not None:
             self._flashinfer.plan_replay(step)
 
@@ -197,8 +197,8 @@ class CudaBackend(Backend[Tensor, Matrix]):
 
     def fed(self, width: int) -> Tensor:
         x = self._recent.new_empty(len(self._step.host.tokens), width, dtype=self._dtype)
-        if self._survey:
-            self._survey.fed_width = width
+        if self._traits:
+            self._traits.fed_width = width
             return x.zero_()
         assert self._step.fed is not None
         return x.copy_(self._step.fed)
@@ -207,8 +207,8 @@ class CudaBackend(Backend[Tensor, Matrix]):
         return rows.rms_norm(x, weight, eps)
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        if self._survey:
-            self._survey.multiplies = True
+        if self._traits:
+            self._traits.multiplies = True
         if residual is x:  # The result would overwrite inputs that are still to be read.
             residual = x.clone()
         if self.deterministic:
@@ -244,15 +244,15 @@ class CudaBackend(Backend[Tensor, Matrix]):
         return experts.experts(x, scores, *weights, residual, shared, chosen=layer.chosen, normalize=layer.normalize)
 
     def exchange(self, x: Tensor, function: Callable[[Tensor], Tensor], *, same_rows: bool = True) -> Tensor:
-        if self._survey:
-            self._survey.changes_rows |= not same_rows
+        if self._traits:
+            self._traits.changes_rows |= not same_rows
             return x.float().to(self._dtype)
         # Always a copy: the function may have kept what it gives, and a residual is overwritten.
         return function(x.float()).to(self._dtype, memory_format=torch.contiguous_format, copy=True)
 
     def outputs(self, x: Tensor) -> Tensor:
-        if self._survey:
-            self._survey.narrows = True
+        if self._traits:
+            self._traits.narrows = True
         return x.index_select(0, self._step.tables.outputs)
 
     # From hidden states to tokens.
@@ -274,7 +274,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
         self._recent_end = first + len(logits)
         return self._device.download(tokens)
 
-    def stand_ins(self, sampled: Ints) -> Ints:
+    def placeholder_tokens(self, sampled: Ints) -> Ints:
         return ~np.arange(self._recent_end - len(sampled), self._recent_end, dtype=np.int32)
 
     def logprobs(self, logits: Tensor, ids: Ints, top: int) -> Scores:

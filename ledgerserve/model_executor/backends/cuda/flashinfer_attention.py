@@ -9,7 +9,7 @@ from torch import Tensor
 from ledgerserve.architectures.parts import KvShape
 from ledgerserve.model_executor.backends.base import Mark
 from ledgerserve.model_executor.backends.cuda.device import Device
-from ledgerserve.model_executor.backends.cuda.tables import Step
+from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch
 from ledgerserve.model_executor.backends.ops import Attention
 
 # One module then serves prefill and decode at any group size. Left to choose, FlashInfer picks by batch, and may
@@ -33,12 +33,12 @@ class FlashInferAttention:
         # By a graph's rows, or by 0 for no graph. Then by whether it decodes, window and scale.
         self._wrappers: dict[int, dict[tuple[bool, int, float], _Wrapper]] = {}
 
-    def plan_replay(self, step: Step) -> None:
+    def plan_replay(self, step: DeviceBatch) -> None:
         """A graph replays only the kernels, so whatever `attend` planned when it was captured is planned here."""
         for (_, window, scale), wrapper in self._wrappers.get(step.decodes, {}).items():
             self._plan(wrapper, step, window, scale, decode=True)
 
-    def attend(self, queries: Tensor, pool: Tensor, step: Step, layer: Attention) -> Tensor:
+    def attend(self, queries: Tensor, pool: Tensor, step: DeviceBatch, layer: Attention) -> Tensor:
         out, decodes, pool = torch.empty_like(queries), step.decodes, pool.view(self._kv_dtype)
         if decodes:
             self._planned(step, layer, decode=True).run(queries[:decodes], pool, out=out[:decodes])
@@ -46,7 +46,7 @@ class FlashInferAttention:
             self._planned(step, layer, decode=False).run(queries[decodes:], pool, out=out[decodes:])
         return out
 
-    def _planned(self, step: Step, layer: Attention, *, decode: bool) -> Any:
+    def _planned(self, step: DeviceBatch, layer: Attention, *, decode: bool) -> Any:
         wrappers = self._wrappers.setdefault(step.decodes if step.fixed else 0, {})
         key = decode, layer.window, layer.scale
         if key not in wrappers:
@@ -56,7 +56,7 @@ class FlashInferAttention:
         self._plan(wrappers[key], step, layer.window, layer.scale, decode=decode)
         return wrappers[key].inner
 
-    def _make(self, step: Step, *, decode: bool) -> Any:
+    def _make(self, step: DeviceBatch, *, decode: bool) -> Any:
         if not decode:
             return flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace, "NHD", backend=_KERNELS)
         tables = step.tables
@@ -71,7 +71,7 @@ class FlashInferAttention:
             backend=_KERNELS,
         )
 
-    def _plan(self, wrapper: "_Wrapper", step: Step, window: int, scale: float, *, decode: bool) -> None:
+    def _plan(self, wrapper: "_Wrapper", step: DeviceBatch, window: int, scale: float, *, decode: bool) -> None:
         host, pinned = step.host, self._device.pinned
         first, end = (0, step.decodes) if decode else (step.decodes, len(host.last_page_sizes))
         page_firsts = host.page_firsts[first : end + 1]
@@ -93,5 +93,5 @@ class FlashInferAttention:
 class _Wrapper:
     def __init__(self, inner: Any) -> None:
         self.inner = inner
-        self.step: Step | None = None  # The one that it has a plan for.
+        self.step: DeviceBatch | None = None  # The one that it has a plan for.
         self.fetched: Mark | None = None

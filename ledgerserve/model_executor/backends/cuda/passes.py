@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from ledgerserve.model_executor.backends.cuda.device import Device, Replay
-from ledgerserve.model_executor.backends.cuda.tables import Step, Tables, look_up, pack, scratch_batch, unpack
+from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch, Tables, look_up, pack, scratch_batch, unpack
 from ledgerserve.model_executor.backends.ops import Batch, Ints
 
 _MOST_GRAPH_ROWS = 512  # Beyond this, launches are a small part of a step.
 
 
 @dataclass
-class Survey:
+class PassTraits:
     """What a pass turned out to do when it was tried on scratch memory."""
 
     fed_width: int = 0
@@ -44,13 +44,13 @@ class Stager:
         room = len(Tables._fields) * (rows + 4) + rows * (longest // page_size + 1)
         self._fixed = torch.zeros(room, dtype=torch.int32, device=device.torch)
 
-    def loose(self, batch: Batch) -> Step:
+    def loose(self, batch: Batch) -> DeviceBatch:
         host = look_up(batch, self.page_size, self._tile_tokens)
         packed, offsets = pack(host)
         decodes = int(np.append(batch.counts > 1, True).argmax())
-        return Step(host, unpack(self.device.upload(packed), offsets, host), decodes, batch.fed, fixed=False)
+        return DeviceBatch(host, unpack(self.device.upload(packed), offsets, host), decodes, batch.fed, fixed=False)
 
-    def fixed(self, batch: Batch, rows: int, fed: Tensor | None) -> Step:
+    def fixed(self, batch: Batch, rows: int, fed: Tensor | None) -> DeviceBatch:
         """Pads a decode batch to `rows`. Its tables then lie where those of every other such batch do."""
         outputs: Ints = np.zeros(rows, np.int32)
         outputs[: len(batch.outputs)] = batch.outputs
@@ -59,18 +59,24 @@ class Stager:
         self._fixed[: len(packed)].copy_(self.device.pinned(packed), non_blocking=True)
         if fed is not None and batch.fed is not None:
             fed[: len(batch.fed)] = batch.fed
-        return Step(host, unpack(self._fixed, offsets, host), rows, None if fed is None else fed[:rows], fixed=True)
+        return DeviceBatch(
+            host, unpack(self._fixed, offsets, host), rows, None if fed is None else fed[:rows], fixed=True
+        )
 
 
 class Pass:
     def __init__(
-        self, run: Callable[[Step], Tensor], survey: Survey, stager: Stager, plan_replay: Callable[[Step], None]
+        self,
+        run: Callable[[DeviceBatch], Tensor],
+        traits: PassTraits,
+        stager: Stager,
+        plan_replay: Callable[[DeviceBatch], None],
     ) -> None:
-        self._run, self._narrows, self._stager, self._plan_replay = run, survey.narrows, stager, plan_replay
-        self._sizes = stager.sizes if survey.multiplies and not survey.changes_rows else []
+        self._run, self._narrows, self._stager, self._plan_replay = run, traits.narrows, stager, plan_replay
+        self._sizes = stager.sizes if traits.multiplies and not traits.changes_rows else []
         self._fed = None
-        if survey.fed_width and self._sizes:
-            self._fed = torch.zeros(self._sizes[-1], survey.fed_width, device=stager.device.torch)
+        if traits.fed_width and self._sizes:
+            self._fed = torch.zeros(self._sizes[-1], traits.fed_width, device=stager.device.torch)
         runs: list[Replay] = []
         for rows in reversed(self._sizes):
             step = self._stage(scratch_batch([1] * rows, stager.page_size), rows)
@@ -86,7 +92,7 @@ class Pass:
         self._stage(batch, size)
         return self._graphs[size]()[: len(batch.outputs) if self._narrows else rows]
 
-    def _stage(self, batch: Batch, rows: int) -> Step:
+    def _stage(self, batch: Batch, rows: int) -> DeviceBatch:
         step = self._stager.fixed(batch, rows, self._fed)
         self._plan_replay(step)
         return step

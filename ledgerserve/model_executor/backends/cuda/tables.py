@@ -29,7 +29,7 @@ class Tables(NamedTuple, Generic[T]):
     pages: T  # Last, because it alone changes size between two batches of one graph.
 
 
-class Step(NamedTuple):
+class DeviceBatch(NamedTuple):
     host: Tables[Ints]
     tables: Tables[Tensor]
     decodes: int  # The rows before this one have one token each.

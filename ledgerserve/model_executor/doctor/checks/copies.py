@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from ledgerserve.kv_transfer.records import CopyError
 from ledgerserve.model_executor.copies.check import MOST_PAGES, check_copies
-from ledgerserve.model_executor.doctor.context import HYBRID, Clinic, Finding
+from ledgerserve.model_executor.doctor.context import HYBRID, DoctorContext, Finding
 
 
-def check(clinic: Clinic) -> Iterator[Finding]:
-    for setup in clinic.setups:
-        backend, subject = clinic.backend(setup, HYBRID), f"{setup.name}: copies of pages and states"
+def check(doctor: DoctorContext) -> Iterator[Finding]:
+    for setup in doctor.setups:
+        backend, subject = doctor.backend(setup, HYBRID), f"{setup.name}: copies of pages and states"
         backend.allocate_kv(3 * MOST_PAGES)
         backend.allocate_states(3)
         try:

@@ -3,23 +3,23 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ledgerserve.model_executor.doctor.context import DENSE, HYBRID, Clinic, Finding, Setup
+from ledgerserve.model_executor.doctor.context import DENSE, HYBRID, DoctorContext, Finding, Setup
 from ledgerserve.model_executor.doctor.driver import disagreement, generate, mixed_jobs
 
 
-def check(clinic: Clinic) -> Iterator[Finding]:
-    for setup in clinic.setups:
+def check(doctor: DoctorContext) -> Iterator[Finding]:
+    for setup in doctor.setups:
         for name, model in (("dense", DENSE), ("hybrid", HYBRID)):
-            for finding in check_model(clinic, setup, model):
+            for finding in check_model(doctor, setup, model):
                 yield finding._replace(subject=f"{setup.name}: {name}, {finding.subject}")
 
 
-def check_model(clinic: Clinic, setup: Setup, model: dict[str, Any]) -> Iterator[Finding]:
-    jobs, worker = mixed_jobs(), clinic.worker(setup, model)
+def check_model(doctor: DoctorContext, setup: Setup, model: dict[str, Any]) -> Iterator[Finding]:
+    jobs, worker = mixed_jobs(), doctor.worker(setup, model)
     answers = generate(worker, jobs)
 
     def judged_by(judge: Setup, subject: str) -> Finding:
-        distance = disagreement(clinic.worker(judge, model), jobs, answers)
+        distance = disagreement(doctor.worker(judge, model), jobs, answers)
         limit = 1e-4 if worker.info.dtype == "float32" else 0.05
         return Finding(subject, f"logprobs differ by {distance:.1e} on average; {limit:g} is allowed", distance < limit)
 
@@ -31,13 +31,13 @@ def check_model(clinic: Clinic, setup: Setup, model: dict[str, Any]) -> Iterator
     yield _same_bits("overlap against none", generate(worker, jobs, depth=2) == answers)
     # The interpreter multiplies with numpy, where a row's bits depend on its place in the tile.
     if setup.config.attention_backend == "triton" and setup.config.device != "cpu":
-        yield check_determinism(clinic, setup, model)
+        yield check_determinism(doctor, setup, model)
 
 
-def check_determinism(clinic: Clinic, setup: Setup, model: dict[str, Any]) -> Finding:
+def check_determinism(doctor: DoctorContext, setup: Setup, model: dict[str, Any]) -> Finding:
     jobs, exact = mixed_jobs(), setup.but(enable_deterministic_inference=True)
-    crowded = generate(clinic.worker(exact, model), jobs, depth=2)
-    eager = clinic.worker(exact.but(disable_cuda_graph=True), model)
+    crowded = generate(doctor.worker(exact, model), jobs, depth=2)
+    eager = doctor.worker(exact.but(disable_cuda_graph=True), model)
     reordered = generate(eager, jobs[::-1], chunk=512)[::-1]
     return _same_bits("deterministic, in graphs against eager with other batches", crowded == reordered)
 

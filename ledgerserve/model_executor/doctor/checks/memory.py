@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ledgerserve.model_executor.doctor.context import DENSE, HYBRID, Clinic, Finding, Setup
+from ledgerserve.model_executor.doctor.context import DENSE, HYBRID, DoctorContext, Finding, Setup
 from ledgerserve.model_executor.doctor.driver import PAGE_SIZE, mixed_jobs, plans
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.model_executor.worker import Worker
@@ -17,17 +17,17 @@ _LOW_PAGES, _LOW_STATES = 8, 3  # What the jobs use.
 _MOVED_BEFORE_STEP = 2
 
 
-def check(clinic: Clinic) -> Iterator[Finding]:
-    for setup in clinic.setups:
+def check(doctor: DoctorContext) -> Iterator[Finding]:
+    for setup in doctor.setups:
         for name, model in (("dense", DENSE), ("hybrid", HYBRID)):
-            for finding in check_model(clinic, setup, model):
+            for finding in check_model(doctor, setup, model):
                 yield finding._replace(subject=f"{setup.name}: {name}, {finding.subject}")
 
 
-def check_model(clinic: Clinic, setup: Setup, model: dict[str, Any]) -> Iterator[Finding]:
-    worker = clinic.worker(setup, model)
+def check_model(doctor: DoctorContext, setup: Setup, model: dict[str, Any]) -> Iterator[Finding]:
+    worker = doctor.worker(setup, model)
     info, backend, states = worker.info, worker.backend, _LOW_STATES * bool(worker.info.state_slots)
-    maintainer = WorkerMaintainer(setup.config, clinic.spec(setup, model), clinic.folder(model), worker, 1, 1)
+    maintainer = WorkerMaintainer(setup.config, doctor.spec(setup, model), doctor.folder(model), worker, 1, 1)
     steps = list(plans(mixed_jobs(), PAGE_SIZE, states=bool(states)))
     far = _GROWTH_BYTES // (PAGE_SIZE * info.kv_bytes_per_token)
 
@@ -67,15 +67,17 @@ def check_model(clinic: Clinic, setup: Setup, model: dict[str, Any]) -> Iterator
 
 
 def _in_the_tails(plan: StepPlan, pages: int, states: int) -> StepPlan:
-    joins = [join if join.state is None else replace(join, state=join.state + states) for join in plan.joins]
+    new_sequences = [
+        join if join.state is None else replace(join, state=join.state + states) for join in plan.new_sequences
+    ]
     runs = [replace(run, pages=[page + pages for page in run.pages]) for run in plan.page_runs]
-    return replace(plan, joins=joins, page_runs=runs)
+    return replace(plan, new_sequences=new_sequences, page_runs=runs)
 
 
 def _run(worker: Worker, steps: list[StepPlan], *, ends: bool = True) -> list[object]:
     results = [worker.launch(plan).wait() for plan in steps]
     if ends:
-        worker.vacate(list(range(len(mixed_jobs()))))
+        worker.free_slots(list(range(len(mixed_jobs()))))
     for result in results:
         for failure in result.failures.values():
             raise RuntimeError(failure)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.base import Backend, Draws
 from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Mamba2, Rotary
-from ledgerserve.model_executor.doctor.context import HYBRID, Clinic, Finding, Setup
+from ledgerserve.model_executor.doctor.context import HYBRID, DoctorContext, Finding, Setup
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
 
 _LIMITS = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
@@ -117,7 +117,7 @@ def sampling(trial: Trial) -> Tensor:
     keys = np.random.default_rng(0).integers(2**32, size=len(settings), dtype=np.uint32)
     logits = ops.upload(trial.randn(len(settings), vocab).float().numpy())
     tokens = ops.sample(logits, Draws(temperature, top_k.astype(np.int32), top_p, min_p, keys))
-    scores = ops.logprobs(logits, ops.stand_ins(tokens)[:, None], 3)
+    scores = ops.logprobs(logits, ops.placeholder_tokens(tokens)[:, None], 3)
     ops.mark().wait()
     ids = np.concatenate([tokens[:, None], scores.top_ids], axis=1)
     digits = (ids[:, :, None] >> np.arange(13) & 1).reshape(len(ids), -1) * 10
@@ -137,19 +137,19 @@ OPERATIONS: dict[str, Callable[[Trial], Tensor]] = {
 }
 
 
-def check(clinic: Clinic) -> Iterator[Finding]:
-    for setup in clinic.setups:
+def check(doctor: DoctorContext) -> Iterator[Finding]:
+    for setup in doctor.setups:
         for name, operation in OPERATIONS.items():
-            yield compare(clinic, setup, operation)._replace(subject=f"{setup.name}: {name}")
+            yield compare(doctor, setup, operation)._replace(subject=f"{setup.name}: {name}")
 
 
 def compare(
-    clinic: Clinic, setup: Setup, operation: Callable[[Trial], Tensor], model: dict[str, Any] = HYBRID
+    doctor: DoctorContext, setup: Setup, operation: Callable[[Trial], Tensor], model: dict[str, Any] = HYBRID
 ) -> Finding:
     ours, expected = (
-        operation(Trial(clinic.backend(one, model), clinic.spec(one, model))) for one in (setup, setup.reference)
+        operation(Trial(doctor.backend(one, model), doctor.spec(one, model))) for one in (setup, setup.reference)
     )
     sizes = expected.norm(dim=1)
     error = float(((ours - expected).norm(dim=1) / sizes.clamp_min(sizes.median())).max())
-    limit = _LIMITS[clinic.spec(setup, model).dtype]
+    limit = _LIMITS[doctor.spec(setup, model).dtype]
     return Finding(setup.name, f"the worst row is off by {error:.1e} of its size; {limit:g} is allowed", error < limit)

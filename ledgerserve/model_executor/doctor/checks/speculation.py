@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ledgerserve.model_executor.doctor.context import DENSE, HYBRID, Clinic, Finding, Setup
+from ledgerserve.model_executor.doctor.context import DENSE, HYBRID, DoctorContext, Finding, Setup
 from ledgerserve.model_executor.doctor.driver import Answer, Job, disagreement, generate, plans
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.messages import Acceptance
@@ -37,25 +37,25 @@ CASES = (
 )
 
 
-def check(clinic: Clinic) -> Iterator[Finding]:
-    for setup in clinic.setups:
+def check(doctor: DoctorContext) -> Iterator[Finding]:
+    for setup in doctor.setups:
         for case in CASES:
-            for finding in check_case(clinic, setup, case):
+            for finding in check_case(doctor, setup, case):
                 yield finding._replace(subject=f"{setup.name}: {case.name}, {finding.subject}")
 
 
-def check_case(clinic: Clinic, setup: Setup, case: Case) -> Iterator[Finding]:
+def check_case(doctor: DoctorContext, setup: Setup, case: Case) -> Iterator[Finding]:
     # The interpreter multiplies with numpy, where a row's bits depend on its place in the tile.
     if setup.config.attention_backend == "triton" and setup.config.device != "cpu":
         setup = setup.but(enable_deterministic_inference=True)
-    worker = _worker(clinic, setup, case)
+    worker = _worker(doctor, setup, case)
     answers, acceptance = _speculate(worker, _JOBS, catches_up=case.algorithm == "STANDALONE")
     exact, wide = worker.info.deterministic, worker.info.dtype == "float32"
     if exact:
-        same = answers == generate(clinic.worker(setup, case.target), _JOBS)
+        same = answers == generate(doctor.worker(setup, case.target), _JOBS)
         yield Finding("against no speculation", "the same bits" if same else "tokens or logprobs differ", same)
     else:
-        distance = disagreement(clinic.worker(setup.reference, case.target), _JOBS, answers)
+        distance = disagreement(doctor.worker(setup.reference, case.target), _JOBS, answers)
         limit = 1e-4 if wide else 0.05
         text = f"logprobs differ by {distance:.1e} on average; {limit:g} is allowed"
         yield Finding("against reference", text, distance < limit)
@@ -64,14 +64,14 @@ def check_case(clinic: Clinic, setup: Setup, case: Case) -> Iterator[Finding]:
     yield Finding("proposals", text, acceptance.proposed > 0 and acceptance.accepted >= share * acceptance.proposed)
 
 
-def _worker(clinic: Clinic, setup: Setup, case: Case) -> Worker:
-    folder, draft = clinic.folder(case.target), clinic.folder(case.draft) if case.draft else None
+def _worker(doctor: DoctorContext, setup: Setup, case: Case) -> Worker:
+    folder, draft = doctor.folder(case.target), doctor.folder(case.draft) if case.draft else None
     setup = setup.but(
         speculative_algorithm=case.algorithm,
         speculative_draft_model_path=draft and str(draft),
         speculative_num_steps=DEPTH,
     )
-    spec = clinic.spec(setup, case.target)
+    spec = doctor.spec(setup, case.target)
     return Worker(setup.config, spec, folder, folder, lambda done, total: None, draft_folder=draft)
 
 

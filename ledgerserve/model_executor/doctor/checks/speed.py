@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ledgerserve.architectures.spec import ModelSpec
-from ledgerserve.model_executor.doctor.context import Clinic, Finding, Setup
+from ledgerserve.model_executor.doctor.context import DoctorContext, Finding, Setup
 from ledgerserve.model_executor.doctor.driver import Job, generate
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
 
@@ -33,8 +33,8 @@ class Sizes(NamedTuple):
     square: int = 8192  # The side of the matrices whose product gives the card's FLOP/s.
 
 
-def check(clinic: Clinic) -> Iterator[Finding]:
-    for setup in [setup for setup in clinic.cuda_setups if setup.config.device != "cpu"][:1]:
+def check(doctor: DoctorContext) -> Iterator[Finding]:
+    for setup in [setup for setup in doctor.cuda_setups if setup.config.device != "cpu"][:1]:
         torch.cuda.set_device(setup.config.base_gpu_id)
         _release()
         if (free := torch.cuda.mem_get_info()[0]) < _NEEDED_BYTES:
@@ -42,19 +42,19 @@ def check(clinic: Clinic) -> Iterator[Finding]:
                 "not measured", f"it needs {_NEEDED_BYTES >> 30} GiB of GPU memory, and {free >> 30} are free"
             )
         else:
-            yield from measure(clinic, setup.but(attention_backend="auto"), LLAMA_8B, Sizes(), torch.device("cuda"))
+            yield from measure(doctor, setup.but(attention_backend="auto"), LLAMA_8B, Sizes(), torch.device("cuda"))
 
 
 def measure(
-    clinic: Clinic, setup: Setup, model: dict[str, Any], sizes: Sizes, device: torch.device
+    doctor: DoctorContext, setup: Setup, model: dict[str, Any], sizes: Sizes, device: torch.device
 ) -> Iterator[Finding]:
-    spec = clinic.spec(setup, model)
+    spec = doctor.spec(setup, model)
     bandwidth, flops = _limits(sizes, spec, device)
     yield Finding(
         "device", f"copies {bandwidth / 1e9:,.0f} GB/s, read and written, and multiplies at {flops / 1e12:,.1f} TFLOP/s"
     )
     _release()
-    detail, decode, prefill = _ours(clinic, setup, model, sizes, device)
+    detail, decode, prefill = _ours(doctor, setup, model, sizes, device)
     _release()
     their_decode, their_prefill = _transformers(model, spec, sizes, device)
     layer = spec.hidden_size * (2 * (spec.heads + spec.kv_heads) * spec.head_dim + 3 * spec.intermediate_size)
@@ -81,10 +81,10 @@ def _limits(sizes: Sizes, spec: ModelSpec, device: torch.device) -> tuple[float,
 
 
 def _ours(
-    clinic: Clinic, setup: Setup, model: dict[str, Any], sizes: Sizes, device: torch.device
+    doctor: DoctorContext, setup: Setup, model: dict[str, Any], sizes: Sizes, device: torch.device
 ) -> tuple[str, float, float]:
     chunk = sizes.prefill_tokens
-    worker = clinic.worker(setup.but(chunked_prefill_size=chunk, max_total_tokens=2 * chunk + 512), model)
+    worker = doctor.worker(setup.but(chunked_prefill_size=chunk, max_total_tokens=2 * chunk + 512), model)
     depth = worker.info.steps_in_flight
     decode = _seconds(lambda: generate(worker, [Job([1], sizes.decode_tokens)], depth=depth), device)
     prefill = _seconds(lambda: generate(worker, [Job([i % 99 for i in range(chunk)], 1)], chunk=chunk), device)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ledgerserve.architectures.parts import KvShape
 from ledgerserve.model_executor.backends.cuda.kernels.kv import load_kv
-from ledgerserve.model_executor.backends.cuda.tables import Step
+from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch
 from ledgerserve.model_executor.backends.ops import Attention
 
 _MOST_SPLITS = 16
@@ -30,7 +30,7 @@ class TritonAttention:
         self._lanes = max(self._block, self._decode_lanes)
         self.tile_tokens: int = self._lanes // self._group
 
-    def attend(self, queries: Tensor, pool: Tensor, step: Step, layer: Attention) -> Tensor:
+    def attend(self, queries: Tensor, pool: Tensor, step: DeviceBatch, layer: Attention) -> Tensor:
         out, tiles = torch.empty_like(queries), len(step.tables.tile_rows)
         decodes = 0 if self._deterministic else step.decodes
         if decodes:
@@ -39,7 +39,7 @@ class TritonAttention:
             self._launch(out, None, queries, pool, step, layer, range(decodes, tiles), self._lanes, 1)
         return out
 
-    def _decode(self, out: Tensor, queries: Tensor, pool: Tensor, step: Step, layer: Attention) -> None:
+    def _decode(self, out: Tensor, queries: Tensor, pool: Tensor, step: DeviceBatch, layer: Attention) -> None:
         """A few long sequences would leave most of the device idle, so each is split among several programs."""
         shape, rows = self._shape, step.decodes
         # Rounded up, so that padding a batch does not change how it is split.
@@ -53,7 +53,7 @@ class TritonAttention:
         _merge[(rows * shape.heads,)](out, parts, weights, splits, shape.head_dim, self._columns, _MOST_SPLITS)
 
     def _launch(
-        self, out: Tensor, weights: Tensor | None, queries: Tensor, pool: Tensor, step: Step, layer: Attention,
+        self, out: Tensor, weights: Tensor | None, queries: Tensor, pool: Tensor, step: DeviceBatch, layer: Attention,
         tiles: range, lanes: int, splits: int,
     ) -> None:  # fmt: skip
         shape, tables = self._shape, step.tables

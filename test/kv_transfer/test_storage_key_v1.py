@@ -12,7 +12,7 @@ from ledgerserve.config.settings import Config
 from ledgerserve.kv_transfer.identity import KvIdentity
 from ledgerserve.kv_transfer.migration import Install
 from ledgerserve.model_executor.backends.choice import choose_backend
-from ledgerserve.model_executor.copies.layout import share_of
+from ledgerserve.model_executor.copies.layout import kv_layout
 
 INSTALL = Install("0123456789abcdef", "2.13.0+cpu", "5.27.0")
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
@@ -82,7 +82,7 @@ def old_root(folder, settings, shard=None, **info):
         backend.allocate_kv(1)
         if spec.state:
             backend.allocate_states(1)
-    share = share_of(spec, backend.kv_pools(), worker.lane_pools(), backend.state_pools())
+    share = kv_layout(spec, backend.kv_pools(), worker.draft_kv_pools(), backend.state_pools())
     info = replace(worker.info, **{"processor": "avx2"} | info)
     identity = KvIdentity(config, spec, info, share, folder, worker.draft_folder)
     identity.take_probe(dict)

@@ -1,7 +1,7 @@
 """KV made with other weights is never a hit, in any tier, and never crosses to the other side."""
 
 import pytest
-from support.local import DECODE, PREFILL, hand_over, new_handoff
+from support.local import DECODE, PREFILL, hand_over, new_kv_transfer
 from support.server import wait_until
 from support.workers import random_tokens
 
@@ -56,11 +56,11 @@ def test_hand_offs_fail_from_the_first_sides_update_to_the_seconds(local, newer)
     prefill, decode = local(**PREFILL), local(**DECODE)
     prefill.pause()
     first, reply = hand_over(prefill, decode, PROMPT)
-    wait_until(lambda: prefill.report.books.waiting == 1 and not prefill.report.awaiting_peer)
+    wait_until(lambda: prefill.report.stats.waiting == 1 and not prefill.report.awaiting_peer)
     prefill.maintain(LoadWeights(str(newer)))
     prefill.resume()
     assert "has new weights" in reply.error and "has new weights" in first.error
-    assert "the weights' digest is" in decode.submit(PROMPT, handoff=new_handoff(prefill)).error
+    assert "the weights' digest is" in decode.submit(PROMPT, kv_transfer=new_kv_transfer(prefill)).error
     decode.maintain(LoadWeights(str(newer)))
     assert hand_over(prefill, decode, PROMPT)[1].bits == local(newer).generate(PROMPT).bits
 

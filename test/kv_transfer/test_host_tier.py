@@ -51,7 +51,7 @@ def test_a_size_that_the_machine_cannot_hold_is_refused():
 def test_one_budget_covers_pages_lanes_and_states(local, checkpoint):
     draft = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(checkpoint("llama"))}
     server = local("qwen3_5_text", enable_hierarchical_cache=True, hicache_size=0.01, max_mamba_cache_size=8, **draft)
-    info, pools = server.worker.info, server.report.books.pools
+    info, pools = server.worker.info, server.report.stats.pools
     taken = pools["host"].capacity * info.kv_bytes_per_token + pools["host_state"].capacity * info.state_bytes
     assert 0.98e7 < taken <= 1e7
 
@@ -59,14 +59,14 @@ def test_one_budget_covers_pages_lanes_and_states(local, checkpoint):
 def test_a_share_of_nothing_means_no_tier_and_a_warning(local):
     server = local(enable_hierarchical_cache=True, hicache_size=1e-6)
     assert "Running without the host tier: a rank's share of memory, 1000 bytes" in server.tiers.warnings[0]
-    assert "host" not in server.report.books.pools
+    assert "host" not in server.report.stats.pools
     assert len(server.generate(random_tokens(40)).tokens) == 12
 
 
 def test_a_flush_empties_the_host_tier_too(local):
     server = local(enable_hierarchical_cache=True)
     server.generate(random_tokens(100))
-    assert server.report.books.pools["host"].cached == 96
+    assert server.report.stats.pools["host"].cached == 96
     server.flush()
     assert server.generate(random_tokens(100)).started.cached_tokens == 0
 

@@ -31,23 +31,23 @@ def start(request, local, checkpoint, tmp_path):
     return start
 
 
-def lanes(server):
+def draft_kv(server):
     """A draft's lane that came back wrong would change no token, so the proposals' own KV is looked at."""
-    pools = [pool.flatten(1) for pool, _ in server.worker.lane_pools()]
+    pools = [pool.flatten(1) for pool, _ in server.worker.draft_kv_pools()]
     return {hash(page.numpy().tobytes()) for page in torch.cat(pools, dim=1)[:64]} if pools else set()
 
 
 def assert_speculated(server, reply, first_lanes):
     if server.config.speculative_algorithm:
         assert reply.finished.acceptance.proposed
-    if server.worker.lane_pools():
-        assert len(lanes(server) & first_lanes) >= 144 // 16
+    if server.worker.draft_kv_pools():
+        assert len(draft_kv(server) & first_lanes) >= 144 // 16
 
 
 def test_from_the_device_the_host_and_the_disk(start, disk):
     expected = start(plain=True).generate(PROMPT, 40).bits
     server, restarted = start(enable_hierarchical_cache=True, hicache_ratio=8.0, **disk), start(**disk)
-    cold, warm, first_lanes = server.generate(PROMPT, 40), server.generate(PROMPT, 40), lanes(server)
+    cold, warm, first_lanes = server.generate(PROMPT, 40), server.generate(PROMPT, 40), draft_kv(server)
     for seed in range(1, 7):
         server.generate(random_tokens(100, seed), 2)
     replies = [cold, warm, server.generate(PROMPT, 40), *(restarted.generate(PROMPT, 40) for _ in range(2))]
@@ -72,4 +72,4 @@ def test_through_a_prefill_and_a_decode_server(start):
     prefill.assert_balanced()
     decode.assert_balanced()
     assert decode.pages_moved("receive") == prefill.pages_moved("send") == 9 + 0 + 0 + 1 + 6 + 9
-    assert_speculated(decode, pairs[-1][1], lanes(alone))
+    assert_speculated(decode, pairs[-1][1], draft_kv(alone))

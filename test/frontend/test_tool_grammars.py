@@ -12,7 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 from ledgerserve.frontend.chat.conversation import Conversation, Message, NamedTool, Tool
 from ledgerserve.frontend.grammar.builder import Grammar, OutputFormat
 from ledgerserve.frontend.parsing.json_formats import Hermes, Llama3, Mistral
-from ledgerserve.frontend.parsing.parser import ReplyParser, Shape
+from ledgerserve.frontend.parsing.parser import ReplyParser, ReplyStructure
 from ledgerserve.frontend.parsing.qwen3_coder import Qwen3Coder
 from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Reasoning
 from ledgerserve.protocol.errors import RequestError
@@ -39,13 +39,15 @@ SCHEMAS = {"book": BOOKING | {"additionalProperties": False}, "book_now": {"cons
 # A walk byte by byte would never spell these by chance.
 PHRASES = ["\n</parameter>\n", "</parameter>", "</think>", "<think>", "<tool_call>", "</tool_call>", '"', "}", "é🌧"]
 
-each_form = pytest.mark.parametrize("form", FORMS, ids=lambda form: form.name)
+each_form = pytest.mark.parametrize("call_format", FORMS, ids=lambda call_format: call_format.name)
 
 
-def compiled(form, thinking="never", **asked):
-    shape = Shape(Conversation(messages=[Message("user", "Hi")], **{"tools": TOOLS, **asked}), form, thinking)
+def compiled(call_format, thinking="never", **asked):
+    structure = ReplyStructure(
+        Conversation(messages=[Message("user", "Hi")], **{"tools": TOOLS, **asked}), call_format, thinking
+    )
     grammar = Grammar("tools")
-    return shape, LLMatcher(BYTES, asyncio.run(grammar.compile(shape.enforce(grammar))), log_level=0)
+    return structure, LLMatcher(BYTES, asyncio.run(grammar.compile(structure.enforce(grammar))), log_level=0)
 
 
 def allows(matcher, text):
@@ -69,8 +71,8 @@ def walk(matcher, rng):
     return bytes(text).decode()
 
 
-def valid_calls(shape, text):
-    parser = ReplyParser(shape)
+def valid_calls(structure, text):
+    parser = ReplyParser(structure)
     pieces = parser.feed(text, last=True)
     names = [piece.name for piece in pieces if isinstance(piece, CallStart)]
     for name, arguments in zip(names, (piece for piece in pieces if isinstance(piece, Arguments)), strict=True):
@@ -81,45 +83,45 @@ def valid_calls(shape, text):
 
 @each_form
 @pytest.mark.parametrize("thinking", ["never", "optional", "open"])
-def test_a_required_call_is_always_made_and_valid(form, thinking):
-    shape, matcher = compiled(form, thinking, tool_choice="required")
+def test_a_required_call_is_always_made_and_valid(call_format, thinking):
+    structure, matcher = compiled(call_format, thinking, tool_choice="required")
     rng, seen = random.Random(0), set()
     for _ in range(12):
-        names, content = valid_calls(shape, text := walk(matcher, rng))
+        names, content = valid_calls(structure, text := walk(matcher, rng))
         assert names and not content, text
         seen.update(names)
     assert seen == {"book", "book_now"}
 
 
 @each_form
-def test_a_named_tool_is_called_exactly_once(form):
-    shape, matcher = compiled(form, tool_choice=NamedTool("book"))
+def test_a_named_tool_is_called_exactly_once(call_format):
+    structure, matcher = compiled(call_format, tool_choice=NamedTool("book"))
     rng = random.Random(0)
-    assert all(valid_calls(shape, walk(matcher, rng)) == (["book"], "") for _ in range(6))
+    assert all(valid_calls(structure, walk(matcher, rng)) == (["book"], "") for _ in range(6))
 
 
 @each_form
-def test_strict_tools_leave_the_model_free_to_answer_but_not_to_call_badly(form):
-    shape, matcher = compiled(form, "optional")
-    call = form.write([("book_now", {})])
+def test_strict_tools_leave_the_model_free_to_answer_but_not_to_call_badly(call_format):
+    structure, matcher = compiled(call_format, "optional")
+    call = call_format.write([("book_now", {})])
     for text in ("Just 1 < 2 [words].", call, f"<think>\nHm.\n</think>\n\n{call}", "<think>Hm.</think>No."):
         assert allows(matcher, text), text
-    assert allows(matcher, f"One moment.\n{form.openers[0] * form.opener_is_optional}{call}")
+    assert allows(matcher, f"One moment.\n{call_format.openers[0] * call_format.opener_is_optional}{call}")
     for bad in (("book", {}), ("book_now", {"extra": 1}), ("unknown", {})):
-        assert not allows(matcher, form.write([bad])), bad
+        assert not allows(matcher, call_format.write([bad])), bad
     rng = random.Random(0)
     for _ in range(20):
-        valid_calls(shape, walk(matcher, rng))
+        valid_calls(structure, walk(matcher, rng))
 
 
 @each_form
-def test_with_a_format_too_the_reply_is_either_calls_or_that_format(form):
+def test_with_a_format_too_the_reply_is_either_calls_or_that_format(call_format):
     schema = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
     schema |= {"additionalProperties": False}
-    shape, matcher = compiled(form, format=OutputFormat("json_schema", schema, "response_format"))
+    structure, matcher = compiled(call_format, format=OutputFormat("json_schema", schema, "response_format"))
     rng, outcomes = random.Random(0), set()
     for _ in range(20):
-        names, content = valid_calls(shape, walk(matcher, rng))
+        names, content = valid_calls(structure, walk(matcher, rng))
         assert bool(names) != bool(content)
         if content:
             jsonschema.validate(json.loads(content), schema)
@@ -128,17 +130,17 @@ def test_with_a_format_too_the_reply_is_either_calls_or_that_format(form):
 
 
 def test_a_format_binds_the_answer_and_not_the_reasoning():
-    shape, matcher = compiled(Hermes(), "open", tools=[], format=OutputFormat("regex", "yes|no", "regex"))
+    structure, matcher = compiled(Hermes(), "open", tools=[], format=OutputFormat("regex", "yes|no", "regex"))
     assert allows(matcher, text := "Let me see.\n</think>\n\nyes")
     assert not allows(matcher, "Let me see.\n</think>\n\nmaybe")
-    assert ReplyParser(shape).feed(text, last=True) == [Reasoning("Let me see."), Content("yes")]
+    assert ReplyParser(structure).feed(text, last=True) == [Reasoning("Let me see."), Content("yes")]
 
 
 @each_form
-def test_the_tool_that_cannot_be_enforced_is_named(form):
+def test_the_tool_that_cannot_be_enforced_is_named(call_format):
     schema = {"type": "object", "properties": {"ids": {"type": "array", "uniqueItems": True}}}
     with pytest.raises(RequestError, match="uniqueItems") as refusal:
-        compiled(form, tools=[*TOOLS, Tool("pick", parameters=schema, strict=True, param="tools[2]")])
+        compiled(call_format, tools=[*TOOLS, Tool("pick", parameters=schema, strict=True, param="tools[2]")])
     assert refusal.value.param == "tools[2]"
 
 

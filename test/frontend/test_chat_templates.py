@@ -59,7 +59,7 @@ def template_of(tiny_model):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_form_of_calls_is_detected_and_any_history_is_shown_in_it(template_of, name):
     template = template_of(TEMPLATES[name])
-    assert (template.form.name, template.knows_tools) == (name, True)
+    assert (template.call_format.name, template.knows_tools) == (name, True)
     prompt = template.render(Conversation(messages=HISTORY, tools=TOOLS))
     assert all(text in prompt for text in ("Tells the weather.", "Oslo", "<tool>Wet 0.", "<tool>Wet 1."))
 
@@ -85,7 +85,7 @@ def test_tools_are_described_where_the_template_cannot_teach_a_form_that_we_read
     ],
 )
 def test_the_flag_overrides_the_form_and_the_description_teaches_it(template_of, flag, name, example):
-    assert all(template_of(source, tool_call_parser=flag).form.name == name for source in TEMPLATES.values())
+    assert all(template_of(source, tool_call_parser=flag).call_format.name == name for source in TEMPLATES.values())
     assert example in template_of(PLAIN, tool_call_parser=flag).render(Conversation(messages=[USER], tools=TOOLS))
 
 

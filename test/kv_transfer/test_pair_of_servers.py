@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.dialects import CHAT, COMPLETIONS, GENERATE, body_for
-from support.elastic import budget, dial
+from support.elastic import budget, set_budget
 from support.server import wait_until
 from support.workers import random_tokens
 
 ROOMS = itertools.count(1000, 1000)
-ALONE = {"bootstrap_host": "2.2.2.2", "bootstrap_room": 0}  # SGLang's marker for "no transfer".
+SINGLE_RANK = {"bootstrap_host": "2.2.2.2", "bootstrap_room": 0}  # SGLang's marker for "no transfer".
 TEXT = "The quick brown fox jumps over the lazy dog. " * 2
 HELLO = [{"role": "user", "content": TEXT}]
 BODIES = {
@@ -48,7 +48,7 @@ class Pair:
         return [reply.result().raise_for_status().json() for reply in self.send(route, body, **bootstrap)]
 
     def alone(self, route, body):
-        return self.decode.http.post(route, json=body | ALONE).raise_for_status().json()
+        return self.decode.http.post(route, json=body | SINGLE_RANK).raise_for_status().json()
 
 
 @pytest.fixture(scope="module")
@@ -133,11 +133,11 @@ def test_a_prompt_that_waits_for_its_decode_server_holds_the_floor(pair):
     paired = body | {"bootstrap_host": "127.0.0.1", "bootstrap_room": next(ROOMS)}
     with ThreadPoolExecutor() as pool:
         first = pool.submit(pair.prefill.http.post, GENERATE, json=paired)
-        pair.prefill.wait_for(lambda books: books["waiting"])
+        pair.prefill.wait_for(lambda stats: stats["waiting"])
         shrunk = pair.prefill.http.post("/memory_budget", json={"budget_bytes": idle["floor_bytes"]})
-        dial(pair.prefill, budget(pair.prefill)["floor_bytes"])
+        set_budget(pair.prefill, budget(pair.prefill)["floor_bytes"])
         second = pair.decode.http.post(GENERATE, json=paired)
-    dial(pair.prefill, idle["budget_bytes"])
+    set_budget(pair.prefill, idle["budget_bytes"])
     assert (shrunk.status_code, first.result().status_code) == (400, 200)
     assert substance(second.json()) == substance(pair.alone(GENERATE, body))
 
@@ -168,7 +168,7 @@ def stall_in_mid_transfer(pair, seed):
     pair.prefill.http.post("/pause_generation", json={"mode": "in_place"}).raise_for_status()
     sent = metric(pair.prefill, "kv_transfer_latency_ms_count")
     replies = pair.send(GENERATE, {"input_ids": random_tokens(2900, seed), "sampling_params": {"max_new_tokens": 4}})
-    pair.prefill.wait_for(lambda books: books["waiting"] and "pause" in books["waiting_for"])
+    pair.prefill.wait_for(lambda stats: stats["waiting"] and "pause" in stats["waiting_for"])
     wait_until(lambda: not metric(pair.prefill, "num_prefill_bootstrap_queue_reqs"))
     pair.decode.scheduler().suspend()
     pair.prefill.http.post("/continue_generation").raise_for_status()

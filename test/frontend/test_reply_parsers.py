@@ -9,7 +9,7 @@ import pytest
 from ledgerserve.frontend.chat.conversation import Conversation, Message, Tool
 from ledgerserve.frontend.grammar.builder import OutputFormat
 from ledgerserve.frontend.parsing.json_formats import Hermes, Llama3, Mistral
-from ledgerserve.frontend.parsing.parser import ReplyParser, Shape
+from ledgerserve.frontend.parsing.parser import ReplyParser, ReplyStructure
 from ledgerserve.frontend.parsing.qwen3_coder import Qwen3Coder
 from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Reasoning, append
 
@@ -22,23 +22,25 @@ AWKWARD = ("weather", {"city": 'a "}" \\ </tool_call> [TOOL_CALLS] 東京 🌧\n
 HERMES_OSLO = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 
 
-def shape_of(form, thinking="never", **asked):
-    return Shape(Conversation(messages=[Message("user", "Hi")], **{"tools": TOOLS, **asked}), form, thinking)
+def structure_of(call_format, thinking="never", **asked):
+    return ReplyStructure(
+        Conversation(messages=[Message("user", "Hi")], **{"tools": TOOLS, **asked}), call_format, thinking
+    )
 
 
-def feed(shape, chunks):
-    parser, pieces = ReplyParser(shape), []
+def feed(structure, chunks):
+    parser, pieces = ReplyParser(structure), []
     for at, chunk in enumerate(chunks, 1):
         for piece in parser.feed(chunk, last=at == len(chunks)):
             append(pieces, replace(piece, id="") if isinstance(piece, CallStart) else piece)
     return pieces, parser.made_calls
 
 
-def parse(shape, text):
+def parse(structure, text):
     """The pieces, once it is known that no cut changes them."""
-    whole = feed(shape, [text])
+    whole = feed(structure, [text])
     for chunks in [[*text, ""], *([text[:at], text[at:]] for at in range(len(text) + 1))]:
-        assert feed(shape, chunks) == whole, chunks
+        assert feed(structure, chunks) == whole, chunks
     return whole
 
 
@@ -52,7 +54,7 @@ def calls_in(pieces):
 
 
 @pytest.mark.parametrize(
-    ("form", "text", "content", "calls"),
+    ("call_format", "text", "content", "calls"),
     [
         (HERMES, f"Let me look.\n\n{HERMES_OSLO}\n{HERMES_OSLO}\n", "Let me look.", [OSLO, OSLO]),
         (HERMES, f"Before.\n{HERMES_OSLO}\nAfter.", "Before.\nAfter.", [OSLO]),
@@ -72,27 +74,27 @@ def calls_in(pieces):
         ),
     ],
 )
-def test_calls_are_read_as_models_write_them(form, text, content, calls):
-    pieces, made_calls = parse(shape_of(form), text)
+def test_calls_are_read_as_models_write_them(call_format, text, content, calls):
+    pieces, made_calls = parse(structure_of(call_format), text)
     assert (joined(pieces, Content), calls_in(pieces), made_calls) == (content, calls, True)
 
 
-@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-def test_markers_and_brackets_inside_a_string_stay_in_the_string(form):
-    pieces, made_calls = parse(shape_of(form), form.write([AWKWARD, NOW]))
+@pytest.mark.parametrize("call_format", FORMS.values(), ids=FORMS)
+def test_markers_and_brackets_inside_a_string_stay_in_the_string(call_format):
+    pieces, made_calls = parse(structure_of(call_format), call_format.write([AWKWARD, NOW]))
     assert (joined(pieces, Content), calls_in(pieces), made_calls) == ("", [AWKWARD, NOW], True)
 
 
-@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-def test_only_the_first_call_is_kept_when_parallel_calls_are_off(form):
-    pieces, made_calls = parse(shape_of(form, parallel_tool_calls=False), form.write([OSLO, NOW]))
+@pytest.mark.parametrize("call_format", FORMS.values(), ids=FORMS)
+def test_only_the_first_call_is_kept_when_parallel_calls_are_off(call_format):
+    pieces, made_calls = parse(structure_of(call_format, parallel_tool_calls=False), call_format.write([OSLO, NOW]))
     assert (joined(pieces, Content), calls_in(pieces), made_calls) == ("", [OSLO], True)
 
 
-@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-def test_arguments_stream_before_the_call_ends_and_a_cut_call_is_not_whole(form):
-    text = form.write([OSLO])
-    parser = ReplyParser(shape_of(form))
+@pytest.mark.parametrize("call_format", FORMS.values(), ids=FORMS)
+def test_arguments_stream_before_the_call_ends_and_a_cut_call_is_not_whole(call_format):
+    text = call_format.write([OSLO])
+    parser = ReplyParser(structure_of(call_format))
     start, arguments = parser.feed(text[: text.index("lo")])
     assert (start.index, start.name, arguments) == (0, "weather", Arguments(0, '{"city": "Os'))
     assert parser.feed("", last=True) == []
@@ -100,12 +102,12 @@ def test_arguments_stream_before_the_call_ends_and_a_cut_call_is_not_whole(form)
 
 
 def test_a_call_whose_arguments_are_not_json_is_not_whole():
-    pieces, made_calls = parse(shape_of(HERMES), HERMES_OSLO.replace('"Oslo"', "Oslo"))
+    pieces, made_calls = parse(structure_of(HERMES), HERMES_OSLO.replace('"Oslo"', "Oslo"))
     assert (joined(pieces, Arguments), made_calls) == ('{"city": Oslo}', False)
 
 
 @pytest.mark.parametrize(
-    ("form", "text"),
+    ("call_format", "text"),
     [
         (HERMES, "1 < 2, and <tool_cal"),
         (HERMES, "Write <tool_call> before a call.\n\n"),
@@ -116,18 +118,18 @@ def test_a_call_whose_arguments_are_not_json_is_not_whole():
         (CODER, "<tool_call>\n<function=unknown>\n</function>\n</tool_call>"),
     ],
 )
-def test_what_is_not_a_call_to_a_given_tool_is_content_to_the_letter(form, text):
-    assert parse(shape_of(form), text) == ([Content(text)], False)
+def test_what_is_not_a_call_to_a_given_tool_is_content_to_the_letter(call_format, text):
+    assert parse(structure_of(call_format), text) == ([Content(text)], False)
 
 
 @pytest.mark.parametrize("asked", [{"tools": []}, {"tool_choice": "none"}])
 def test_no_call_is_read_where_none_may_be_made(asked):
-    assert parse(shape_of(HERMES, **asked), HERMES_OSLO) == ([Content(HERMES_OSLO)], False)
+    assert parse(structure_of(HERMES, **asked), HERMES_OSLO) == ([Content(HERMES_OSLO)], False)
 
 
 def test_a_marker_inside_a_structured_answer_is_no_call():
     text = json.dumps({"quote": "<function=now></function>"})
-    assert parse(shape_of(CODER, format=OutputFormat.json_object("format")), text) == ([Content(text)], False)
+    assert parse(structure_of(CODER, format=OutputFormat.json_object("format")), text) == ([Content(text)], False)
 
 
 @pytest.mark.parametrize(
@@ -143,28 +145,30 @@ def test_a_marker_inside_a_structured_answer_is_no_call():
     ],
 )
 def test_reasoning_is_split_from_the_answer(thinking, text, expected):
-    assert parse(shape_of(HERMES, thinking), text) == (expected, False)
+    assert parse(structure_of(HERMES, thinking), text) == (expected, False)
 
 
 def test_reasoning_can_stay_in_the_content_while_calls_are_read():
     pieces, _ = parse(
-        shape_of(HERMES, "optional", separate_reasoning=False), f"<think>\nHm.\n</think>\n\n{HERMES_OSLO}"
+        structure_of(HERMES, "optional", separate_reasoning=False), f"<think>\nHm.\n</think>\n\n{HERMES_OSLO}"
     )
     assert (joined(pieces, Content), calls_in(pieces)) == ("<think>\nHm.\n</think>", [OSLO])
 
 
-@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-def test_garbled_replies_parse_the_same_however_they_are_cut(form):
+@pytest.mark.parametrize("call_format", FORMS.values(), ids=FORMS)
+def test_garbled_replies_parse_the_same_however_they_are_cut(call_format):
     rng = random.Random(0)
-    noise = [*form.markers, *form.openers, *'{}[]"\\<>,;: \n', "<think>", "</think>", "</parameter>", ""]
+    noise = [*call_format.markers, *call_format.openers, *'{}[]"\\<>,;: \n', "<think>", "</think>", "</parameter>", ""]
     for _ in range(150):
-        text = rng.choice(["", "Hm. ", "<think>a</think>\n"]) + form.write(rng.choices([OSLO, NOW, AWKWARD], k=2))
+        text = rng.choice(["", "Hm. ", "<think>a</think>\n"]) + call_format.write(
+            rng.choices([OSLO, NOW, AWKWARD], k=2)
+        )
         for _ in range(rng.randint(1, 4)):
             at = rng.randrange(len(text) + 1)
             text = text[:at] + rng.choice(noise) + text[at + rng.choice([0, 1, 5, 1000]) :]
-        shape = shape_of(form, rng.choice(["never", "optional"]), parallel_tool_calls=rng.random() < 0.7)
+        structure = structure_of(call_format, rng.choice(["never", "optional"]), parallel_tool_calls=rng.random() < 0.7)
         at = rng.randrange(len(text) + 1)
-        pieces, made_calls = whole = feed(shape, [text])
-        assert feed(shape, [*text, ""]) == feed(shape, [text[:at], text[at:]]) == whole, text
+        pieces, made_calls = whole = feed(structure, [text])
+        assert feed(structure, [*text, ""]) == feed(structure, [text[:at], text[at:]]) == whole, text
         assert all(piece.text for piece in pieces if not isinstance(piece, CallStart)), text
         assert not made_calls or calls_in(pieces), text

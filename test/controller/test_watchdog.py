@@ -4,13 +4,13 @@ import pytest
 
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.watchdog import Watchdog
-from ledgerserve.protocol.messages import Books, Report
+from ledgerserve.protocol.messages import LedgerStats, Report
 
 CONFIG = Config(watchdog_timeout=10, disaggregation_mode="prefill", disaggregation_timeout=30)
 
 
 def report(waiting, **fields):
-    return Report([], [], Books(0, 0, waiting, 0, {}, None), 0, 0, 0, paused=False, **fields)
+    return Report([], [], LedgerStats(0, 0, waiting, 0, {}, None), 0, 0, 0, paused=False, **fields)
 
 
 def seconds_until_stuck(reports):

@@ -20,14 +20,14 @@ from ledgerserve.model_executor.copies.copier import PoolCopier
 from ledgerserve.model_executor.copies.host_tier import HostTier
 from ledgerserve.model_executor.copies.ports import CudaPort
 from ledgerserve.model_executor.doctor.checks import copies
-from ledgerserve.model_executor.doctor.context import HYBRID, Clinic, Setup
+from ledgerserve.model_executor.doctor.context import HYBRID, DoctorContext, Setup
 from ledgerserve.protocol.copies import Copy
 
 
 def test_the_doctor_checks_every_back_end(tmp_path):
     on_cpu = CUDA.but(device="cpu", attention_backend="auto")
     setups = [CUDA, *(Setup(name, on_cpu.but(kernel_backend=name).config) for name in ("cpu", "reference"))]
-    assert_passed(copies.check(Clinic(tmp_path, setups)))
+    assert_passed(copies.check(DoctorContext(tmp_path, setups)))
 
 
 class LateStream(TorchDispatchMode):
@@ -71,7 +71,7 @@ def test_the_gpu_path_pins_its_memory_and_waits_for_its_stream(tmp_path, monkeyp
         pinned_buffers.append(pin_memory)
         return empty(*shape, **options)
 
-    backend = Clinic(tmp_path, []).backend(CUDA, HYBRID | NARROW)
+    backend = DoctorContext(tmp_path, []).backend(CUDA, HYBRID | NARROW)
     backend.allocate_kv(30)
     backend.allocate_states(3)
     monkeypatch.setattr(copier_module, "open_port", CudaPort)

@@ -6,8 +6,8 @@ from benchmark.dispatch import Cluster
 from ledgerserve.bench.traces import TraceRequest
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.dispatch import Dispatcher
-from ledgerserve.protocol.copies import Handoff
-from ledgerserve.protocol.messages import Finished, Token, Work
+from ledgerserve.protocol.copies import KvTransfer
+from ledgerserve.protocol.messages import Finished, SequenceRequest, Token
 
 
 class Ranks:
@@ -16,8 +16,8 @@ class Ranks:
         self._cache_tokens, self.placed = [cache_tokens] * 3, []
 
     def send(self, tokens, **fields):
-        work = Work(tokens=tokens, max_new_tokens=1, **fields)
-        self.placed.append(self.dispatcher.place(len(self.placed), work, self._cache_tokens))
+        sequence = SequenceRequest(tokens=tokens, max_new_tokens=1, **fields)
+        self.placed.append(self.dispatcher.place(len(self.placed), sequence, self._cache_tokens))
         return self.placed[-1]
 
     def end(self, id):
@@ -76,7 +76,7 @@ def test_what_a_cache_cannot_hold_any_more_is_forgotten_from_the_end():
 
 def test_a_prefill_server_follows_the_room():
     ranks = Ranks(disaggregation_mode="prefill")
-    assert [ranks.send([1], handoff=Handoff(room=room)) for room in (5, 5, 9)] == [2, 2, 0]
+    assert [ranks.send([1], kv_transfer=KvTransfer(room=room)) for room in (5, 5, 9)] == [2, 2, 0]
 
 
 @pytest.mark.parametrize(("method", "misses"), [("cache_aware", 3), ("round_robin", 12)])

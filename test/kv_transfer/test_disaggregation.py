@@ -6,15 +6,15 @@ import sys
 import httpx
 import msgspec
 import pytest
-from support.local import DECODE, PREFILL, hand_over, new_handoff
+from support.local import DECODE, PREFILL, hand_over, new_kv_transfer
 from support.server import wait_until
 from support.workers import random_tokens
 
 from ledgerserve.config.hosts import AllowedHosts
 from ledgerserve.controller.watchdog import Watchdog
-from ledgerserve.kv_transfer.disaggregation import nixl_backend as nixl_carrier
+from ledgerserve.kv_transfer.disaggregation import nixl_backend
 from ledgerserve.kv_transfer.disaggregation.bootstrap import decline, look_up
-from ledgerserve.kv_transfer.disaggregation.link import Ask, End, dial
+from ledgerserve.kv_transfer.disaggregation.link import Ask, End, connect
 from ledgerserve.kv_transfer.records import CopyError, Span
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.messages import Abort
@@ -35,8 +35,8 @@ def test_prefill_holds_nothing_until_decode_has_committed_its_memory(pair):
     prefill, decode = pair
     decode.pause()
     first, reply = hand_over(prefill, decode, PROMPT)
-    wait_until(lambda: prefill.report.awaiting_peer == prefill.report.books.waiting == 1)
-    assert prefill.report.books.pools["kv"].committed == prefill.report.steps == 0
+    wait_until(lambda: prefill.report.awaiting_peer == prefill.report.stats.waiting == 1)
+    assert prefill.report.stats.pools["kv"].committed == prefill.report.steps == 0
     decode.resume()
     assert reply.bits[0][:1] == first.bits[0]
     decode.assert_balanced()
@@ -46,7 +46,7 @@ def test_prefill_holds_nothing_until_decode_has_committed_its_memory(pair):
 
 def test_the_watchdog_excuses_a_wait_for_the_other_side_but_not_for_ever(pair):
     prefill, decode = pair
-    replies = [server.submit(PROMPT, 1, handoff=new_handoff(prefill)) for server in pair]
+    replies = [server.submit(PROMPT, 1, kv_transfer=new_kv_transfer(prefill)) for server in pair]
     wait_until(lambda: prefill.report.awaiting_peer and decode.report.copying)
     for server, reply in zip(pair, replies, strict=True):
         watchdog, report = Watchdog(server.config), server.report
@@ -57,9 +57,9 @@ def test_the_watchdog_excuses_a_wait_for_the_other_side_but_not_for_ever(pair):
 
 def test_opposite_orders_of_arrival_cannot_deadlock(local):
     prefill, decode = local(max_total_tokens=176, **PREFILL), local(max_total_tokens=176, **DECODE)
-    requests = [(random_tokens(150, seed), new_handoff(prefill)) for seed in range(6)]
-    replies = [prefill.submit(prompt, 1, handoff=handoff) for prompt, handoff in requests]
-    replies += [decode.submit(prompt, handoff=handoff) for prompt, handoff in reversed(requests)]
+    requests = [(random_tokens(150, seed), new_kv_transfer(prefill)) for seed in range(6)]
+    replies = [prefill.submit(prompt, 1, kv_transfer=kv_transfer) for prompt, kv_transfer in requests]
+    replies += [decode.submit(prompt, kv_transfer=kv_transfer) for prompt, kv_transfer in reversed(requests)]
     assert [len(reply.bits[0]) for reply in replies] == [1] * 6 + [12] * 6
 
 
@@ -77,10 +77,10 @@ def test_decode_asks_only_for_what_its_cache_lacks(local, model):
 @pytest.mark.parametrize("model", ["llama", "qwen3_5_text"])
 def test_a_hand_off_that_never_comes_holds_up_no_request_with_its_prefix(local, model):
     prefill, decode = local(model, **PREFILL), local(model, disaggregation_decode_enable_radix_cache=True, **DECODE)
-    handoff = new_handoff(prefill)
-    late = decode.submit(PROMPT, handoff=handoff)
+    kv_transfer = new_kv_transfer(prefill)
+    late = decode.submit(PROMPT, kv_transfer=kv_transfer)
     expected = hand_over(prefill, decode, PROMPT)[1].bits
-    prefill.submit(PROMPT, 1, handoff=handoff)
+    prefill.submit(PROMPT, 1, kv_transfer=kv_transfer)
     assert late.bits == expected
     decode.assert_balanced()
 
@@ -125,7 +125,7 @@ def test_prefill_reuses_the_answer_that_decode_offloads(local, disk, model):
 )
 def test_a_mismatch_is_named_before_any_transfer(local, settings, named):
     prefill, decode = local(**PREFILL), local(**settings, **DECODE)
-    assert named in decode.submit(PROMPT, handoff=new_handoff(prefill)).error
+    assert named in decode.submit(PROMPT, kv_transfer=new_kv_transfer(prefill)).error
     decode.assert_balanced()
     assert [done.in_bootstrap for done in decode.copied] == [True] and prefill.report.steps == 0
 
@@ -171,18 +171,21 @@ def test_the_bootstrap_server_rejects_a_rank_that_disagrees(local):
 @pytest.mark.parametrize("other", [{"tokens": [7, *PROMPT[1:]]}, {"tokens": PROMPT[:144]}, {"cache_salt": "x"}])
 def test_two_prompts_in_one_room_are_an_error_on_both_sides(pair, other):
     prefill, decode = pair
-    handoff = new_handoff(prefill)
-    replies = prefill.submit(**{"tokens": PROMPT} | other, handoff=handoff), decode.submit(PROMPT, handoff=handoff)
+    kv_transfer = new_kv_transfer(prefill)
+    replies = (
+        prefill.submit(**{"tokens": PROMPT} | other, kv_transfer=kv_transfer),
+        decode.submit(PROMPT, kv_transfer=kv_transfer),
+    )
     assert all("different prompts" in reply.error for reply in replies)
 
 
 def test_a_room_serves_one_request_at_a_time_and_may_then_be_used_again(pair):
     prefill, decode = pair
-    handoff = new_handoff(prefill)
+    kv_transfer = new_kv_transfer(prefill)
     for prompt in (PROMPT, PROMPT[::-1]):
-        first = prefill.submit(prompt, 1, handoff=handoff)
-        assert "Another request is using" in prefill.submit(prompt, 1, handoff=handoff).error
-        assert decode.submit(prompt, handoff=handoff).bits[0][:1] == first.bits[0]
+        first = prefill.submit(prompt, 1, kv_transfer=kv_transfer)
+        assert "Another request is using" in prefill.submit(prompt, 1, kv_transfer=kv_transfer).error
+        assert decode.submit(prompt, kv_transfer=kv_transfer).bits[0][:1] == first.bits[0]
 
 
 @pytest.mark.parametrize("admitted", [False, True])
@@ -190,7 +193,7 @@ def test_decode_hears_at_once_that_prefill_has_ended_the_request(pair, admitted)
     prefill, decode = pair
     (prefill if admitted else decode).pause()
     first, reply = hand_over(prefill, decode, PROMPT)
-    wait_until(lambda: prefill.report.books.waiting == 1 and prefill.report.awaiting_peer == (not admitted))
+    wait_until(lambda: prefill.report.stats.waiting == 1 and prefill.report.awaiting_peer == (not admitted))
     prefill.post(Abort(first.id))
     assert first.wait().finished.reason == "abort"
     decode.resume()
@@ -201,25 +204,25 @@ def test_prefill_hears_at_once_that_decode_has_ended_the_request(pair):
     prefill, decode = pair
     prefill.pause()
     first, reply = hand_over(prefill, decode, PROMPT)
-    wait_until(lambda: prefill.report.books.waiting == 1 and not prefill.report.awaiting_peer)
+    wait_until(lambda: prefill.report.stats.waiting == 1 and not prefill.report.awaiting_peer)
     decode.post(Abort(reply.id))
     assert "The decode server ended the request" in first.error
 
 
 def test_a_declined_room_ends_whatever_is_in_it_or_comes_to_it(pair):
     prefill, decode = pair
-    early, late, asked = (new_handoff(prefill) for _ in range(3))
-    replies = [prefill.submit(PROMPT, 1, handoff=early), decode.submit(PROMPT, handoff=asked)]
-    for handoff in (early, late, asked):
-        prefill.run(decline(handoff, ANYWHERE, "No."))
-    replies.append(prefill.submit(PROMPT, 1, handoff=late))
+    early, late, asked = (new_kv_transfer(prefill) for _ in range(3))
+    replies = [prefill.submit(PROMPT, 1, kv_transfer=early), decode.submit(PROMPT, kv_transfer=asked)]
+    for kv_transfer in (early, late, asked):
+        prefill.run(decline(kv_transfer, ANYWHERE, "No."))
+    replies.append(prefill.submit(PROMPT, 1, kv_transfer=late))
     assert [reply.error for reply in replies] == ["No."] * 3
 
 
 def test_each_side_gives_up_on_a_clock_though_nothing_runs(local):
     prefill, decode = local(disaggregation_timeout=0.2, **PREFILL), local(disaggregation_timeout=0.1, **DECODE)
-    firsts = [prefill.submit(PROMPT, 1, handoff=new_handoff(prefill)) for _ in range(2)]
-    assert "--disaggregation-timeout" in decode.submit(PROMPT, handoff=new_handoff(prefill)).error
+    firsts = [prefill.submit(PROMPT, 1, kv_transfer=new_kv_transfer(prefill)) for _ in range(2)]
+    assert "--disaggregation-timeout" in decode.submit(PROMPT, kv_transfer=new_kv_transfer(prefill)).error
     assert all("No decode server asked for this prompt within" in first.error for first in firsts)
     prefill.assert_balanced()
     decode.assert_balanced()
@@ -251,10 +254,10 @@ def test_an_outdated_or_unsound_ask_gets_nothing(pair):
     prefill, _ = pair
 
     async def ask(**change):
-        (rank,) = await look_up(new_handoff(prefill), ANYWHERE)
+        (rank,) = await look_up(new_kv_transfer(prefill), ANYWHERE)
         fields = {"room": 1, "ticket": 1, "generation": rank.generation, "first_page": 0, "end_page": 1, "prefix": b""}
         fields |= {"receiver": 0, "receivers": 1, "pages_at_once": 1, "page_spans": [], "state_spans": []}
-        link = await dial(rank.rank_ip, rank.rank_port)
+        link = await connect(rank.rank_ip, rank.rank_port)
         try:
             await link.say(Ask(**fields | change))
             await link.hear(End)
@@ -266,7 +269,7 @@ def test_an_outdated_or_unsound_ask_gets_nothing(pair):
     for change in ({"page_spans": [Span(-4, 0, 8)]}, {"state_spans": [Span(0, 0, 1)]}, {"first_page": 2}):
         with pytest.raises(CopyError, match="does not follow the protocol"):
             prefill.run(ask(**change))
-    (rank,) = prefill.run(look_up(new_handoff(prefill), ANYWHERE))
+    (rank,) = prefill.run(look_up(new_kv_transfer(prefill), ANYWHERE))
     for noise in (b"GET / HTTP/1.1\r\n\r\n", b"\x02\0\0\0\xc1\xc1", b"\x09"):
         with socket.create_connection((rank.rank_ip, rank.rank_port)) as stranger:
             stranger.sendall(noise)
@@ -276,27 +279,28 @@ def test_an_outdated_or_unsound_ask_gets_nothing(pair):
 def test_decode_dials_only_the_ranks_that_it_may(local):
     prefill, decode = local(**PREFILL), local(disaggregation_allowed_hosts="localhost", **DECODE)
     assert (
-        "'127.0.0.1', which --disaggregation-allowed-hosts" in decode.submit(PROMPT, handoff=new_handoff(prefill)).error
+        "'127.0.0.1', which --disaggregation-allowed-hosts"
+        in decode.submit(PROMPT, kv_transfer=new_kv_transfer(prefill)).error
     )
-    handoff = msgspec.structs.replace(new_handoff(prefill), host="localhost")
-    prefill.submit(PROMPT, 1, handoff=handoff)
-    assert decode.submit(PROMPT, handoff=handoff).bits
+    kv_transfer = msgspec.structs.replace(new_kv_transfer(prefill), host="localhost")
+    prefill.submit(PROMPT, 1, kv_transfer=kv_transfer)
+    assert decode.submit(PROMPT, kv_transfer=kv_transfer).bits
 
 
 def test_a_prefill_server_that_has_gone_is_an_error(local):
     prefill, decode = local(**PREFILL), local(**DECODE)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        handoff = msgspec.structs.replace(new_handoff(prefill), port=unused.getsockname()[1])
-        assert "No bootstrap server answers at 127.0.0.1" in decode.submit(PROMPT, handoff=handoff).error
+        kv_transfer = msgspec.structs.replace(new_kv_transfer(prefill), port=unused.getsockname()[1])
+        assert "No bootstrap server answers at 127.0.0.1" in decode.submit(PROMPT, kv_transfer=kv_transfer).error
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="NIXL is for Linux")
 def test_nixl_gives_the_same_bits_and_notices_a_mismatch_and_an_abort(local, monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
-    monkeypatch.setattr(nixl_carrier, "SLOTS", 2)  # So that hand-offs wait for slots, and take several.
-    monkeypatch.setattr(nixl_carrier, "SLOT_BYTES", 10_000)
+    monkeypatch.setattr(nixl_backend, "SLOTS", 2)  # So that hand-offs wait for slots, and take several.
+    monkeypatch.setattr(nixl_backend, "SLOT_BYTES", 10_000)
     nixl, model = {"disaggregation_transfer_backend": "nixl"}, "qwen3_5_text"
     alone, prefill, decode = local(model), local(model, **nixl, **PREFILL), local(model, **nixl, **DECODE)
     prompts = [random_tokens(length, length) for length in (200, 150, 1, 33, 150)]
@@ -307,5 +311,5 @@ def test_nixl_gives_the_same_bits_and_notices_a_mismatch_and_an_abort(local, mon
     assert [reply.bits for _, reply in pairs[1:]] == [alone.generate(prompt).bits for prompt in prompts[1:]]
     prefill.assert_balanced()
     decode.assert_balanced()
-    error = local(model, **DECODE).submit(PROMPT, handoff=new_handoff(prefill)).error
+    error = local(model, **DECODE).submit(PROMPT, kv_transfer=new_kv_transfer(prefill)).error
     assert "(--disaggregation-transfer-backend) is nixl on prefill and tcp on decode" in error

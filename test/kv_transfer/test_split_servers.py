@@ -6,7 +6,7 @@ import pytest
 from support.local import DECODE, PREFILL
 from support.workers import random_tokens
 
-from ledgerserve.protocol.copies import Handoff
+from ledgerserve.protocol.copies import KvTransfer
 
 MODEL = "qwen3_5_text"
 PROMPT = random_tokens(150)
@@ -51,15 +51,17 @@ def assert_close(got, expected):
 def test_two_ranks_hand_over_to_one(prefill, local):
     decode, port = local(MODEL, **DECODE), port_of(prefill)
     for room, fields in [(10, {}), (11, {}), (12, {"disagg_prefill_dp_rank": 1})]:
-        handoff = Handoff(room=room, host="127.0.0.1", port=port, prefill_rank=fields.get("disagg_prefill_dp_rank"))
-        reply = decode.submit(PROMPT, handoff=handoff)
+        kv_transfer = KvTransfer(
+            room=room, host="127.0.0.1", port=port, prefill_rank=fields.get("disagg_prefill_dp_rank")
+        )
+        reply = decode.submit(PROMPT, kv_transfer=kv_transfer)
         assert ask(prefill, port, room, **fields)["meta_info"]["dp_rank"] == (room > 10)
         assert_close(reply.bits, local(MODEL).generate(PROMPT).bits)
 
 
 def test_one_rank_hands_over_to_a_pipeline_of_pairs(decode, local):
     prefill = local(MODEL, **PREFILL)
-    prefill.submit(PROMPT, 1, handoff=Handoff(room=20))
+    prefill.submit(PROMPT, 1, kv_transfer=KvTransfer(room=20))
     reply = ask(decode, prefill.config.disaggregation_bootstrap_port, 20)
     assert_close(bits(reply), local(MODEL).generate(PROMPT).bits)
 

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from ledgerserve.architectures.spec import check_model, read_model_spec
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import Layout
+from ledgerserve.config.topology import Topology
 from ledgerserve.protocol.errors import ConfigError
 
 NODES = {"nnodes": 2, "dist_init_addr": "[::1]:5000"}
@@ -15,8 +15,8 @@ NODES = {"nnodes": 2, "dist_init_addr": "[::1]:5000"}
     "flags", [{"dp_size": 2, "enable_dp_attention": True}, {"attn_dp_size": 2}], ids=["switch", "one flag"]
 )
 def test_each_attention_group_has_one_leader_whichever_node_it_is_on(flags):
-    layout = Layout.of(Config(tp_size=4, **NODES, **flags))
-    assert [(place.node, place.dp_rank, place.leads) for place in layout.places] == [
+    topology = Topology.of(Config(tp_size=4, **NODES, **flags))
+    assert [(rank_info.node, rank_info.dp_rank, rank_info.leads) for rank_info in topology.rank_infos] == [
         (0, 0, True),
         (0, 0, False),
         (1, 1, True),
@@ -25,8 +25,8 @@ def test_each_attention_group_has_one_leader_whichever_node_it_is_on(flags):
 
 
 def test_a_stage_stays_on_one_node_where_it_can():
-    layout = Layout.of(Config(dp_size=2, pp_size=2, tp_size=2, **NODES | {"nnodes": 4}))
-    assert [(place.node, place.local, place.stage) for place in layout.group(1)] == [
+    topology = Topology.of(Config(dp_size=2, pp_size=2, tp_size=2, **NODES | {"nnodes": 4}))
+    assert [(rank_info.node, rank_info.local, rank_info.stage) for rank_info in topology.group(1)] == [
         (2, 0, 0),
         (2, 1, 0),
         (3, 0, 1),
@@ -57,7 +57,7 @@ def test_a_stage_stays_on_one_node_where_it_can():
 )
 def test_what_cannot_work_is_refused(tiny_model, settings, named):
     with pytest.raises(ConfigError, match=named):
-        Layout.of(config := Config(**settings))
+        Topology.of(config := Config(**settings))
         check_model(config, read_model_spec(tiny_model, config))
 
 
