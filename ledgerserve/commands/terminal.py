@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from ledgerserve.config.topology import Topology
 from ledgerserve.controller.client import SchedulerClient
+from ledgerserve.controller.ledger_view import describe_wait
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.runtime.progress import format_size
 
@@ -97,5 +98,5 @@ async def log_status(client: SchedulerClient, prefix: str = "") -> None:
                     kv.cached,
                     kv.free,
                     stats.retractions,
-                    f" | waiting for {stats.waiting_for}" if stats.waiting_for else "",
+                    f" | waiting for {describe_wait(stats)}" if stats.wait else "",
                 )

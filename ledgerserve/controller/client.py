@@ -11,6 +11,7 @@ from typing import Protocol
 import msgspec
 
 from ledgerserve.config.settings import Config
+from ledgerserve.controller.ledger_view import ledger_row
 from ledgerserve.controller.metrics import Metrics
 from ledgerserve.controller.watchdog import Watchdog
 from ledgerserve.protocol.errors import UnavailableError
@@ -25,6 +26,7 @@ from ledgerserve.protocol.messages import (
     Maintain,
     Pause,
     PauseMode,
+    Question,
     Ready,
     Report,
     Resize,
@@ -40,9 +42,6 @@ logger = logging.getLogger(__name__)
 Sink = Callable[[int, Event], None]
 RETRY_AFTER_S = 1
 STOPPING = "The server is shutting down. Send the request to another one."
-
-
-Question = Flush | Pause | Resume | Resize | Maintain
 
 
 class Schedulers(Protocol):
@@ -95,7 +94,7 @@ class SchedulerClient:
     def __init__(self, config: Config, schedulers: Schedulers, ready: list[Ready], dispatch: Dispatch | None) -> None:
         self.workers, self.hosts = [rank.worker for rank in ready], schedulers.hosts
         self.worker = self.workers[0]
-        self.reports = [Report([], [], rank.stats, 0, 0, 0, paused=False) for rank in ready]
+        self.reports = [rank.report for rank in ready]
         self.metrics = Metrics(config, self.worker, lambda: self.reports)
         self.failure: str | None = None
         self.failed = asyncio.Event()
@@ -198,7 +197,9 @@ class SchedulerClient:
         """A rank is dead or stuck."""
         if self.failure is None:
             self.failure = reason
-            stats = " ".join(msgspec.json.encode(report.stats).decode() for report in self.reports)
+            stats = " ".join(
+                msgspec.json.encode(ledger_row(report.stats, self.worker)).decode() for report in self.reports
+            )
             logger.error("%s Last ledger: %s", reason, stats)
             self._schedulers.fail(reason)
             self._end_all(reason)
@@ -243,8 +244,6 @@ class SchedulerClient:
                 tokens += 1
             sequence.sink(sequence.index, event)
         self.metrics.count_step(report, now, tokens)
-        for _ in range(report.unmet_handoffs):
-            self.metrics.count_unmet_handoff(rank)
         for answer in report.answers:
             self._jobs[rank].discard(answer.ticket)
             self._readings[rank].discard(answer.ticket)

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ledgerserve.config.settings import Config
-from ledgerserve.protocol.messages import Acceptance, PoolStats, Report, WorkerInfo
+from ledgerserve.controller.ledger_view import real_pools
+from ledgerserve.protocol.messages import Acceptance, Report, WorkerInfo
 
 
 class GaugeValue(NamedTuple):
@@ -13,15 +14,9 @@ class GaugeValue(NamedTuple):
     value: float
 
 
-def real_pools(report: Report, worker: WorkerInfo) -> dict[str, PoolStats]:
-    """A model without attention has pages only as the tree's unit of length."""
-    pools = report.stats.pools
-    return pools if worker.kv_bytes_per_token else {name: pools[name] for name in pools if name.endswith("state")}
-
-
 def usage(report: Report, worker: WorkerInfo) -> float:
     """The held share of the device's fullest pool."""
-    pools = real_pools(report, worker)
+    pools = real_pools(report.stats, worker)
     return max(pools[name].held / pools[name].capacity for name in ("kv", "state") if name in pools)
 
 
@@ -68,7 +63,9 @@ def _speculation(acceptance: Acceptance) -> Iterator[GaugeValue]:
 
 def _kv_transfers(report: Report, config: Config) -> Iterator[GaugeValue]:
     if config.disaggregation_mode == "prefill":
-        yield GaugeValue("sglang:num_prefill_bootstrap_queue_reqs", "Awaiting decode's ask.", report.awaiting_peer)
+        yield GaugeValue(
+            "sglang:num_prefill_bootstrap_queue_reqs", "Awaiting decode's ask.", report.blocked.get("peer", 0)
+        )
         yield GaugeValue("sglang:num_prefill_inflight_queue_reqs", "Sends in flight.", report.copying.get("send", 0))
     else:
         yield GaugeValue("sglang:num_decode_prealloc_queue_reqs", "Awaiting memory.", report.stats.waiting)

@@ -10,7 +10,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ledgerserve.config.settings import Config
-from ledgerserve.controller.gauges import GaugeValue, readings, real_pools
+from ledgerserve.controller.gauges import GaugeValue, readings
+from ledgerserve.controller.ledger_view import real_pools
 from ledgerserve.protocol.copies import CopyDone
 from ledgerserve.protocol.messages import Report, Started, WorkerInfo
 
@@ -100,12 +101,10 @@ class Metrics(Collector):
         recent.append((now, output_tokens))
         while recent[0][0] < now - THROUGHPUT_WINDOW_S:
             recent.popleft()
+        if report.failed_bootstraps:
+            self._bootstrap_failed.labels(**self._labels(report.stats.dp_rank)).inc(report.failed_bootstraps)
         for done in report.copied:
             self._count_copy(done, self._labels(report.stats.dp_rank))
-
-    def count_unmet_handoff(self, rank: int) -> None:
-        """A prefill request whose decode side never came."""
-        self._bootstrap_failed.labels(**self._labels(rank)).inc()
 
     def _count_copy(self, done: CopyDone, labels: dict[str, str]) -> None:
         self._copies.labels(**labels, kind=done.kind, outcome="failed" if done.error else "done").inc()
@@ -152,7 +151,7 @@ class Metrics(Collector):
             for name, meaning, value in (*readings(report, self._config, self._worker), *recent):
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
                 families.setdefault(name, kind(name, meaning, labels=names)).add_metric(values, value)
-            for pool, accounts in real_pools(report, self._worker).items():
+            for pool, accounts in real_pools(report.stats, self._worker).items():
                 for account, size in msgspec.structs.asdict(accounts).items():
                     ledger.add_metric([*values, pool, account], size)
         yield from (*families.values(), ledger)

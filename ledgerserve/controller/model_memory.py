@@ -236,9 +236,7 @@ class ModelMemory:
         outcome = joined([answer.outcome or Outcome() for answer in answers])
         if all(answer.outcome for answer in answers):
             self.resident_bytes = outcome.resident_bytes
-        # A scheduler has not seen a request that waits for its grammar or for its decode server.
-        accepted = Floor(0, -(-max(self.pending.inside, default=0) // self._config.page_size), 0)
-        return outcome, joint_floor([accepted, *(answer.floor for answer in answers if answer.floor)])
+        return outcome, joint_floor(report.floor for report in self._client.reports)
 
     def _reading(self, outcome: Outcome, floor: Floor) -> MemoryStatus:
         floor_bytes = self.cost.of(least_shape(floor))

@@ -26,7 +26,7 @@ class Watchdog:
         self._paused_s = self._paused_s + self.tick_s if paused else 0.0
         self._silent_s, self._report = self._silent_s + self.tick_s if report is self._report else 0.0, report
         # Sequences that wait for their peer excuse only themselves, or a stream of them would hide a wedge.
-        only_peers = 0 < report.awaiting_peer == report.stats.running + report.stats.waiting
+        only_peers = 0 < report.blocked.get("peer", 0) == report.stats.running + report.stats.waiting
         transferring = (report.copying or only_peers) and self._silent_s <= self._transfer_timeout_s
         if report.steps != self._steps:
             self._steps, self._stalled_s = report.steps, 0.0

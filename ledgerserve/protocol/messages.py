@@ -1,7 +1,7 @@
-"""What the front end and a scheduler say to each other. A sequence is one choice of one prompt."""
+"""What the controller and a scheduler say to each other. A sequence is one choice of one prompt."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, Protocol
 
 import msgspec
 
@@ -12,6 +12,8 @@ from ledgerserve.protocol.sampling import Logprobs, Sampling
 
 PauseMode = Literal["abort", "retract", "in_place"]
 FinishReason = Literal["stop", "length", "abort", "error"]
+BlockReason = Literal["grammar", "peer"]  # Its grammar is being compiled; decode has not asked for its prompt.
+WaitReason = BlockReason | Literal["slots", "prefix", "kv", "kv_release", "state", "compute", "maintenance", "pause"]
 
 
 class SequenceRequest(msgspec.Struct, kw_only=True, gc=False):
@@ -30,6 +32,14 @@ class SequenceRequest(msgspec.Struct, kw_only=True, gc=False):
 class Submit(msgspec.Struct, tag=True):
     id: int
     sequence: SequenceRequest
+
+
+class Unblock(msgspec.Struct, tag=True):
+    """Lifts one reason for which a sequence is blocked. One that has already ended is left alone."""
+
+    id: int
+    reason: BlockReason
+    kv_transfer: KvTransfer | None = None  # For "peer": what decode has asked for.
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -72,7 +82,8 @@ class Maintain(msgspec.Struct, tag=True):
     discard: bool = False
 
 
-Command = Submit | Abort | Flush | Pause | Resume | Resize | Maintain | CopyDone
+Question = Flush | Pause | Resume | Resize | Maintain  # Each gets an `Answer`.
+Command = Submit | Unblock | Abort | CopyDone | Question
 
 
 class Started(msgspec.Struct, tag=0, array_like=True, gc=False):
@@ -121,6 +132,16 @@ class Finished(msgspec.Struct, tag=3, array_like=True, gc=False):
 Event = Started | PromptScores | Token | Finished
 
 
+class Unblocker(Protocol):
+    """Does what blocked sequences wait for, and then posts `Unblock`, or an `Abort` with an error, to the mailbox."""
+
+    def begin(self, submit: Submit) -> bool:
+        """Hears of every sequence, and says whether it is blocked."""
+
+    def end(self, event: Finished) -> None:
+        """Hears of every sequence's end."""
+
+
 class Floor(msgspec.Struct, gc=False):
     """The pools cannot shrink below any of these."""
 
@@ -134,8 +155,7 @@ class Answer(msgspec.Struct, gc=False):
 
     ticket: int
     refusal: str | None = None
-    floor: Floor | None = None  # For `Resize` and `Maintain`,
-    outcome: Outcome | None = None  # and this too if the workers were asked.
+    outcome: Outcome | None = None  # For `Resize` and `Maintain`, if the workers were asked.
 
 
 class PoolStats(msgspec.Struct, gc=False):
@@ -148,15 +168,20 @@ class PoolStats(msgspec.Struct, gc=False):
     committed: int
 
 
+class Wait(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    reason: WaitReason
+    numbers: tuple[int, ...] = ()  # For "kv", tokens needed and available; for "state", slots; for "compute", tokens.
+
+
 class LedgerStats(msgspec.Struct, gc=False):
-    """One rank of `GET /ledger`. `kv` and `host` are counted in tokens, `state` and `host_state` in slots."""
+    """`waiting` includes the blocked. `kv` and `host` are counted in tokens, `state` and `host_state` in slots."""
 
     dp_rank: int
     running: int
     waiting: int
     retractions: int
     pools: dict[str, PoolStats]
-    waiting_for: str | None  # Why the head of the queue was not admitted.
+    wait: Wait | None  # Why the head of the queue was not admitted.
 
 
 class Report(msgspec.Struct, tag=True, gc=False):
@@ -165,6 +190,7 @@ class Report(msgspec.Struct, tag=True, gc=False):
     events: list[Event]
     answers: list[Answer]
     stats: LedgerStats
+    floor: Floor
     steps: int  # Finished since the start: the measure of progress.
     computed_tokens: int  # Since the start.
     waiting_tokens: int
@@ -173,8 +199,8 @@ class Report(msgspec.Struct, tag=True, gc=False):
     copying: dict[CopyKind, int] = {}  # The copies in flight.
     copied: list[CopyDone] = []  # Those that have ended, unless they were cancelled.
     kv_events: list[KvEvent] = []
-    awaiting_peer: int = 0  # On a prefill server: sequences that its mailbox holds until decode asks for them.
-    unmet_handoffs: int = 0  # How many of those have given up since the last report.
+    blocked: dict[BlockReason, int] = {}
+    failed_bootstraps: int = 0  # Since the last report: sequences that failed while they were blocked on their peer.
 
 
 class WorkerInfo(msgspec.Struct, kw_only=True):
@@ -205,7 +231,7 @@ class Loading(msgspec.Struct, tag=True):
 
 class Ready(msgspec.Struct, tag=True):
     worker: WorkerInfo
-    stats: LedgerStats
+    report: Report
 
 
 class Refused(msgspec.Struct, tag=True):

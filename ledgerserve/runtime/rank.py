@@ -12,8 +12,9 @@ from ledgerserve.model_executor.distributed.context import ParallelContext
 from ledgerserve.model_executor.distributed.group_executor import GroupExecutor
 from ledgerserve.model_executor.distributed.start import LoadedRank, start_rank
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
+from ledgerserve.model_executor.sampling.grammar_unblocker import GrammarUnblocker
 from ledgerserve.model_executor.worker import Worker
-from ledgerserve.protocol.messages import Loading, Ready
+from ledgerserve.protocol.messages import BlockReason, Loading, Ready, Unblocker
 from ledgerserve.protocol.step import Executor
 from ledgerserve.runtime.launch import Launch
 from ledgerserve.runtime.mailbox import ChannelMailbox
@@ -30,18 +31,13 @@ def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
     publisher = Publisher(config.kv_events, rank_info.dp_rank) if config.kv_events and rank_info.leads else None
     rank = _load(launch, number, channel)
     folder, pools = Path(launch.model_folder), (rank.info.kv_pages, rank.info.state_slots)
-    inbox, group_worker, tiers = (
-        ChannelMailbox(channel, rank.worker.grammars.compile, publisher),
-        rank.group_worker,
-        None,
-    )
+    mailbox, group_worker, tiers = ChannelMailbox(channel, publisher), rank.group_worker, None
+    unblockers: dict[BlockReason, Unblocker] = {"grammar": GrammarUnblocker(rank.worker.grammars, mailbox.post)}
     if config.uses_copies:
         from ledgerserve.runtime.tiers import RankTiers  # Its imports would slow every other start.
 
-        report, shard = (group_worker.end_copy, group_worker.shard) if group_worker else (inbox.post, None)
-        tiers = RankTiers(
-            config, rank.worker, rank.spec, folder, rank_info, launch.host, *pools, channel.gather, report, shard
-        )
+        tiers = RankTiers(config, rank, folder, rank_info, launch.host, channel.gather, mailbox.post)
+        unblockers |= tiers.unblockers
         rank.info.warnings += tiers.warnings
     maintainer = WorkerMaintainer(config, rank.spec, folder, rank.worker, *pools, tiers)
     gc.freeze()  # A full collection would otherwise walk all of torch's objects in the middle of a step.
@@ -50,15 +46,25 @@ def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
         if not rank_info.leads:
             group_worker.follow()
 
-    group = GroupExecutor(group_worker, config.dist_timeout, inbox.post, channel.wake) if group_worker else None
-    executor, mailbox = group or rank.worker, tiers.mailbox(inbox, channel.wake) if tiers else inbox
+    group = GroupExecutor(group_worker, config.dist_timeout, mailbox.post, channel.wake) if group_worker else None
+    executor = group or rank.worker
     host_pools = (tiers.host_pages, tiers.host_states) if tiers else (0, 0)
     scheduler = _scheduler(config, rank, executor, rank_info.dp_rank, *host_pools)
     depth, copier = rank.info.steps_in_flight, group or tiers
-    loop = StepLoop(scheduler, executor, mailbox, time.monotonic, depth, copier=copier, maintainer=group or maintainer)
+    loop = StepLoop(
+        scheduler,
+        executor,
+        mailbox,
+        time.monotonic,
+        depth,
+        copier=copier,
+        maintainer=group or maintainer,
+        unblockers=unblockers,
+    )
+    report = scheduler.report()
     if publisher:
-        publisher.publish(scheduler.report().kv_events)
-    channel.send(Ready(rank.info, scheduler.stats()))
+        publisher.publish(report.kv_events)
+    channel.send(Ready(rank.info, report))
     while True:
         loop.turn()
         if group:

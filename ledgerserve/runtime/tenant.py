@@ -11,7 +11,6 @@ from ledgerserve.controller.memory_policy import Tenant
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.protocol.maintenance import PARTS
-from ledgerserve.protocol.messages import Floor
 from ledgerserve.server.admin.memory import TenantState
 
 logger = logging.getLogger(__name__)
@@ -67,8 +66,8 @@ class Resident:
         pending, floor = self.memory.pending, self._floor()
         capacity = 0 if self.memory.released else self.frontend.client.capacity_tokens
         outside = [waiter for waiter in pending.waiters if waiter.longest > capacity and not self.memory.lent]
-        reasons = [report.stats.waiting_for or "" for report in self.frontend.client.reports]
-        queueing = any(reason.startswith(("kv", "state")) for reason in reasons)
+        waits = (report.stats.wait for report in self.frontend.client.reports)
+        queueing = any(wait and wait.reason in ("kv", "kv_release", "state") for wait in waits)
         may_grow = pending.inside and time.monotonic() > self._refused_s + self._config.tenant_dwell
         return Tenant(
             weight_bytes=self._weight_bytes,
@@ -150,11 +149,7 @@ class Resident:
         return -(-tokens // self._config.page_size)
 
     def _floor(self) -> PoolSizes:
-        largest, floors = self._pages(max(self.memory.pending.inside, default=1)), []
-        for pools in (report.stats.pools for report in self.frontend.client.reports):
-            states = max(pools["state"].held, 1) if "state" in pools else 0
-            floors.append(Floor(self._pages(pools["kv"].held + pools["kv"].committed), largest, states))
-        return least_shape(joint_floor(floors))
+        return least_shape(joint_floor(report.floor for report in self.frontend.client.reports))
 
     def _needed(self) -> PoolSizes:
         longest = max((waiter.longest for waiter in self.memory.pending.waiters), default=1)

@@ -10,23 +10,20 @@ from typing import TypeVar
 
 import msgspec
 
-from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Gather, RankInfo
-from ledgerserve.kv_transfer.disaggregation.receiver import Team
+from ledgerserve.kv_transfer.disaggregation.prefill import PrefillSide
+from ledgerserve.kv_transfer.disaggregation.receiver import Receiver, Team
 from ledgerserve.kv_transfer.disk_tier import DiskTier
+from ledgerserve.kv_transfer.host_tier import Claim, HostTier, host_ratio
 from ledgerserve.kv_transfer.identity import KvIdentity
-from ledgerserve.kv_transfer.records import KvLayout
+from ledgerserve.kv_transfer.records import Identity, KvLayout
 from ledgerserve.model_executor.copies.copier import PoolCopier
-from ledgerserve.model_executor.copies.host_tier import Claim, HostTier, host_ratio
 from ledgerserve.model_executor.copies.layout import kv_layout
 from ledgerserve.model_executor.copies.probe import probe
-from ledgerserve.model_executor.distributed.shard import ShardRunner
+from ledgerserve.model_executor.distributed.start import LoadedRank
 from ledgerserve.model_executor.host_memory import available_bytes
-from ledgerserve.model_executor.worker import Worker
-from ledgerserve.protocol.copies import CopyDone
-from ledgerserve.runtime.handoff_sides import DecodeSide, PrefillSide
-from ledgerserve.scheduler.loop import Mailbox
+from ledgerserve.protocol.messages import BlockReason, Command, Unblocker
 
 logger = logging.getLogger(__name__)
 
@@ -38,34 +35,34 @@ MAX_HOST_RECORDS = 2**31 - 1
 class _Member(msgspec.Struct):
     dp_rank: int
     claim: Claim
-    share: KvLayout
+    layout: KvLayout
     first_ticket: int
 
 
 class RankTiers:
-    """One rank's `Copier`. All ranks of a server make theirs at once. `report` is called on another thread.
+    """One rank's `Copier`. All ranks of a server make theirs at once.
 
-    `host` is this node's address, as the other nodes know it.
+    `host` is this node's address, as the other nodes know it. `post` reaches the rank's mailbox from any thread.
     """
 
     def __init__(
         self,
         config: Config,
-        worker: Worker,
-        spec: ModelSpec,
+        rank: LoadedRank,
         folder: Path,
         rank_info: RankInfo,
         host: str,
-        kv_pages: int,
-        state_slots: int,
         gather: Gather,
-        report: Callable[[CopyDone], None],
-        shard: ShardRunner | None = None,
+        post: Callable[[Command], None],
     ) -> None:
         self.host_pages = self.host_states = 0
         self.warnings: list[str] = []
-        backend = worker.backend
-        self._config, self._spec, self._worker, self._shard = config, spec, worker, shard
+        self.unblockers: dict[BlockReason, Unblocker] = {}
+        spec, worker, backend, group_worker = rank.spec, rank.worker, rank.worker.backend, rank.group_worker
+        kv_pages, state_slots = rank.info.kv_pages, rank.info.state_slots
+        report = group_worker.end_copy if group_worker else post
+        self._shard = group_worker.shard if group_worker else None
+        self._config, self._spec, self._worker = config, spec, worker
         self._layout = kv_layout(spec, backend.kv_pools(), worker.draft_kv_pools(), backend.state_pools())
         self._copier = copier = PoolCopier(backend, lambda: [pool for pool, _ in worker.draft_kv_pools()], report)
         self.start, self.cancel, self.close = copier.start, copier.cancel, copier.close
@@ -80,32 +77,30 @@ class RankTiers:
             self._disk = DiskTier(config, backend.name, copier.pages, copier.states)
             self.warnings += self._disk.warnings
             copier.handlers |= {"store": self._disk.store, "fetch": self._disk.fetch}
-        self._side: PrefillSide | DecodeSide | None = None
+        self._prefill: PrefillSide | None = None
+        self._receiver: Receiver | None = None
         if config.disaggregation_mode == "prefill":
-            self._side = PrefillSide(config, copier, rank_info, host, self._layout)
+            self._prefill = side = PrefillSide(config, copier.pages, copier.states, copier.loop, rank_info, host, post)
+            copier.handlers["send"] = side.sender.send
+            self.unblockers = {"peer": side.rooms} if side.rooms else {}
         elif config.disaggregation_mode == "decode":
-            rank = sum(member.dp_rank == rank_info.dp_rank for member in everyone[: rank_info.rank])
-            team = Team(tuple(m.share for m in group), rank, group[0].first_ticket)
-            self._side = DecodeSide(config, copier, team, self._stop_offloading)
+            own = sum(member.dp_rank == rank_info.dp_rank for member in everyone[: rank_info.rank])
+            team = Team(tuple(member.layout for member in group), own, group[0].first_ticket)
+            self._receiver = Receiver(config, copier.pages, copier.states, team, self._stop_offloading)
+            copier.handlers["receive"] = self._receiver.receive
         self._identity = None
-        if self._disk or self._side:
+        if self._disk or config.disaggregation_mode != "null":
             self._identity = KvIdentity(config, spec, worker.info, self._layout, folder, worker.draft_folder)
             self.after_load(can_run=True)
-            if self._side:
-                self._side.announce(self._identity.for_peer)
-
-    def mailbox(self, inner: Mailbox, wake: Callable[[], None]) -> Mailbox:
-        """For the rank that has the scheduler. `wake` makes `inner.drain` return, from any thread."""
-        return self._side.waiting_room(inner, wake) if isinstance(self._side, PrefillSide) else inner
+            self._announce(self._identity.for_peer)
 
     def weights_changed(self, folder: Path | None, *, cache_kept: bool) -> None:
         """With no copy in flight."""
+        if self._disk:
+            self._disk.read_only = False
         if self._identity:
             self._identity.weights_changed(folder, cache_kept=cache_kept)
-            if self._disk:
-                self._disk.read_only = False
-            if self._side:
-                self._side.announce(self._identity.for_peer)
+            self._announce(self._identity.for_peer)
 
     def after_load(self, *, can_run: bool) -> None:
         """The probe is a pass of the whole replica, so it waits until every rank has all its weights and pools."""
@@ -115,8 +110,14 @@ class RankTiers:
             identity.take_probe(self._probe)
         if self._disk:
             self._disk.roots = identity.roots(self._disk.old_installs)
-        if self._side:
-            self._side.set_numerics(identity.numerics)
+        if side := self._prefill.sender if self._prefill else self._receiver:
+            side.numerics = identity.numerics
+
+    def _announce(self, identity: Identity) -> None:
+        if self._prefill:
+            self._prefill.announce(identity, self._layout)
+        elif self._receiver:
+            self._receiver.identity = identity
 
     def _probe(self) -> dict[str, str]:
         run = self._shard.run if self._shard else self._worker.run_model

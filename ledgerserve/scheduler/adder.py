@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from ledgerserve.mem_cache.ledger import Ledger
 from ledgerserve.mem_cache.radix_tree import Match
+from ledgerserve.protocol.messages import Wait, WaitReason
 from ledgerserve.protocol.step import StateCopy
 from ledgerserve.scheduler.request import Request, Run
 from ledgerserve.scheduler.snapshots import snapshot_positions
@@ -38,7 +39,7 @@ class PrefillAdder:
         self._ledger, self._promise, self._chunk_tokens, self._use_cache = ledger, promise, chunk_tokens, use_cache
         self._prefilling = list(prefilling)
         self.restores: list[StateCopy] = []  # From the snapshot of each hit to the sequence's own slot.
-        self.waiting_for: str | None = None  # Why the first request that it left was left.
+        self.wait: Wait | None = None  # Why the first request that it left was left.
 
     def admit(self, queue: WaitingQueue, free_slots: list[int], now_s: float) -> Iterator[Run]:
         """Admits in the queue's order, until one does not fit. Takes their slots out of `free_slots`."""
@@ -46,13 +47,13 @@ class PrefillAdder:
         skipped = 0
         for request in queue.in_order(now_s, lambda request: ledger.tree.resumable(self._match(request)).depth):
             if not free_slots:
-                self._note("slots: --max-running-requests are running")
+                self._note("slots")
                 break
             match = self._match(request)
             prefix = ledger.tree.resumable(match)
             cached = prefix.depth * ledger.page_size
             if any(self._will_extend(run, request, cached) for run in self._prefilling):
-                self._note("prefix: a running request is computing the next request's prefix")
+                self._note("prefix")
                 skipped += 1
                 if skipped == MAX_SKIPPED or queue.is_overdue(request, now_s):
                     break
@@ -100,10 +101,10 @@ class PrefillAdder:
         price, available = self._ledger.price(prefix, commit), self._ledger.available
         if price > available:
             size = self._ledger.page_size
-            self._note(f"kv: the next request needs {price * size} tokens, {available * size} are available")
+            self._note("kv", price * size, available * size)
             return False
         if self._ledger.recurrent and not self._ledger.available_states:
-            self._note(f"state: the next request needs a slot, and all {self._ledger.states.capacity} are held")
+            self._note("state", self._ledger.states.capacity)
             return False
         return True
 
@@ -115,11 +116,11 @@ class PrefillAdder:
         backlog = [tokens for run in self._prefilling if not run.loading and (tokens := run.unscheduled_prompt)]
         if sum(backlog) < self._chunk_tokens or 2 * uncached <= min(backlog):
             return True
-        self._note(f"compute: {sum(backlog)} prompt tokens are ahead of the next request")
+        self._note("compute", sum(backlog))
         return False
 
-    def _note(self, reason: str) -> None:
-        self.waiting_for = self.waiting_for or reason
+    def _note(self, reason: WaitReason, *numbers: int) -> None:
+        self.wait = self.wait or Wait(reason, numbers)
 
 
 def share_budget(wanted: dict[Run, int], budget: int) -> dict[Run, int]:

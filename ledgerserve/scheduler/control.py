@@ -1,16 +1,32 @@
 """Commands, and the answers to those that must wait for steps and copies in flight: pause, flush and maintenance."""
 
 from collections import deque
+from collections.abc import Mapping
 
 from ledgerserve.protocol.copies import CopyDone
 from ledgerserve.protocol.maintenance import Maintainer, Measure, Reshape
-from ledgerserve.protocol.messages import Abort, Answer, Command, Floor, Flush, Maintain, Pause, Resize, Resume, Submit
+from ledgerserve.protocol.messages import (
+    Abort,
+    Answer,
+    BlockReason,
+    Command,
+    Flush,
+    Maintain,
+    Pause,
+    Resize,
+    Resume,
+    Submit,
+    Unblock,
+    Unblocker,
+)
 from ledgerserve.scheduler.scheduler import Scheduler
+
+Unblockers = Mapping[BlockReason, Unblocker]
 
 
 class Control:
-    def __init__(self, scheduler: Scheduler, maintainer: Maintainer | None) -> None:
-        self._scheduler, self._maintainer = scheduler, maintainer
+    def __init__(self, scheduler: Scheduler, maintainer: Maintainer | None, unblockers: Unblockers) -> None:
+        self._scheduler, self._maintainer, self._unblockers = scheduler, maintainer, unblockers
         self._unanswered: list[Flush | Pause | Resume] = []
         self._jobs: deque[Resize | Maintain] = deque()
         self._readings: deque[Maintain] = deque()  # These wait for steps only: a hand-off may take minutes.
@@ -24,7 +40,10 @@ class Control:
         scheduler = self._scheduler
         match command:
             case Submit():
-                scheduler.arrive(command, now_s)
+                blocked_on = {reason for reason, unblocker in self._unblockers.items() if unblocker.begin(command)}
+                scheduler.arrive(command, now_s, blocked_on)
+            case Unblock():
+                scheduler.unblock(command)
             case Abort():
                 if request := scheduler.requests.get(command.id):
                     scheduler.finish(request, "error" if command.error else "abort", command.error or "")
@@ -85,27 +104,21 @@ class Control:
             scheduler.flush()
         return Answer(command.ticket)
 
-    def _floor(self) -> Floor:
-        ledger = self._scheduler.ledger
-        largest = max((request.limit for request in self._scheduler.requests.values()), default=1)
-        states = max(ledger.state_stats().held, 1) if ledger.recurrent else 0
-        return Floor(ledger.held + ledger.committed, ledger.pages_for(largest), states)
-
     def _maintain(self, command: Maintain) -> Answer:
         assert self._maintainer is not None
         outcome = self._maintainer.maintain(command.job)
         if command.discard and outcome.refusal is None:
             self._scheduler.retract_all()
             self._scheduler.flush()
-        return Answer(command.ticket, outcome.refusal, self._floor(), outcome)
+        return Answer(command.ticket, outcome.refusal, outcome)
 
     def _resize(self, command: Resize) -> Answer:
-        """Shrinks the books before the memory, and grows them after it, so they never promise what is not there."""
+        """Shrinks the ledger before the memory, and grows it afterwards, so it never promises what is not there."""
         assert self._maintainer is not None
-        ledger, floor, runs = self._scheduler.ledger, self._floor(), self._scheduler.running
+        ledger, floor, runs = self._scheduler.ledger, self._scheduler.floor, self._scheduler.running
         pages, states = command.kv_pages, command.state_slots if ledger.recurrent else 0
         if pages < max(floor.promised_pages, floor.largest_request_pages) or states < floor.state_slots:
-            return Answer(command.ticket, "The pools cannot shrink below what accepted requests need.", floor)
+            return Answer(command.ticket, "The pools cannot shrink below what accepted requests need.")
         shrunk = min(pages, ledger.pool.capacity), min(states, ledger.states.capacity)
         page_moves, state_moves = ledger.resize(*shrunk, [run.lease for run in runs])
         outcome = self._maintainer.maintain(Reshape(pages, states, page_moves, state_moves))
@@ -113,4 +126,4 @@ class Control:
             ledger.resize(pages, states, [])
         for run in runs:
             run.mapped = 0
-        return Answer(command.ticket, outcome.refusal, floor, outcome)
+        return Answer(command.ticket, outcome.refusal, outcome)

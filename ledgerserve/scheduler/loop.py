@@ -8,13 +8,13 @@ from ledgerserve.protocol.copies import Copier
 from ledgerserve.protocol.maintenance import Maintainer
 from ledgerserve.protocol.messages import Command, Report
 from ledgerserve.protocol.step import Executor, PendingStep
-from ledgerserve.scheduler.control import Control
+from ledgerserve.scheduler.control import Control, Unblockers
 from ledgerserve.scheduler.scheduler import Scheduler
 
 
 class Mailbox(Protocol):
-    def drain(self, *, block: bool) -> list[Command]:
-        """The commands that have arrived. With `block` the loop has nothing else to do, so this may sleep."""
+    def drain(self, timeout_s: float | None) -> list[Command]:
+        """The commands that have arrived. It may wait up to `timeout_s`, or with None for ever, for the first."""
 
     def send(self, report: Report) -> None: ...
 
@@ -32,15 +32,17 @@ class StepLoop:
         *,
         copier: Copier | None = None,
         maintainer: Maintainer | None = None,
+        unblockers: Unblockers | None = None,
     ) -> None:
         self._scheduler, self._executor, self._mailbox, self._clock = scheduler, executor, mailbox, clock
-        self._depth, self._copier, self._control = depth, copier, Control(scheduler, maintainer)
+        self._depth, self._copier, self._unblockers = depth, copier, unblockers or {}
+        self._control = Control(scheduler, maintainer, self._unblockers)
         self._in_flight: deque[PendingStep] = deque()
         self.idle = True
 
     def turn(self) -> None:
         scheduler = self._scheduler
-        commands = self._mailbox.drain(block=self.idle)
+        commands = self._mailbox.drain(self._sleep_s() if self.idle else 0)
         now_s = self._clock()
         for command in commands:
             self._control.apply(command, now_s)
@@ -60,7 +62,15 @@ class StepLoop:
             scheduler.commit(self._in_flight.popleft().wait())
             self._report()
 
+    def _sleep_s(self) -> float | None:
+        deadline = self._scheduler.blocked.first_deadline()
+        return None if deadline is None else max(deadline[0] - self._clock(), 0)
+
     def _report(self) -> None:
+        while self._scheduler.ended:
+            event = self._scheduler.ended.pop()
+            for unblocker in self._unblockers.values():
+                unblocker.end(event)
         self._mailbox.send(self._scheduler.report(self._control.take_answers()))
 
     def _start_copies(self) -> None:

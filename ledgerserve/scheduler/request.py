@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ledgerserve.mem_cache.ledger import Lease
 from ledgerserve.mem_cache.node import Tokens
 from ledgerserve.protocol.copies import CopyKind, KvTransfer
-from ledgerserve.protocol.messages import Acceptance, Submit
+from ledgerserve.protocol.messages import Acceptance, BlockReason, Submit
 from ledgerserve.protocol.sampling import Sampling
 
 
@@ -28,6 +28,7 @@ class Request:
     span: int  # The most tokens that it will compute. Its last output token is never fed back.
     score_from: int  # The next prompt position that is owed a logprob; `prompt_len` if none is.
     kv_transfer: KvTransfer | None  # Until it is done with. On the prefill side, `first_page` is the next page to send.
+    blocked_on: set[BlockReason]  # It enters the queue once there is none.
     retractions: int = 0
     acceptance: Acceptance = field(default_factory=Acceptance)
     avoids_tiers: bool = False  # A load failed.
@@ -36,7 +37,7 @@ class Request:
     run: Run | None = None
 
     @classmethod
-    def arrive(cls, submit: Submit, age_rank: int, now_s: float) -> Request:
+    def arrive(cls, submit: Submit, age_rank: int, now_s: float, blocked_on: set[BlockReason]) -> Request:
         sequence = submit.sequence
         prompt_len = len(sequence.tokens)
         limit = prompt_len + sequence.max_new_tokens
@@ -53,6 +54,7 @@ class Request:
             span=max(limit - 1, prompt_len),
             score_from=prompt_len if sequence.score_from is None else min(sequence.score_from, prompt_len),
             kv_transfer=sequence.kv_transfer,
+            blocked_on=blocked_on,
         )
 
     @property

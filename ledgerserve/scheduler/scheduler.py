@@ -1,6 +1,7 @@
 """The scheduler: arrivals and the results of steps and copies go in, plans and reports come out."""
 
 import itertools
+from bisect import bisect_left, insort
 from collections import deque
 
 from ledgerserve.config.settings import Config
@@ -11,20 +12,25 @@ from ledgerserve.protocol.kv_events import AllBlocksCleared, KvEvent, Medium
 from ledgerserve.protocol.messages import (
     Acceptance,
     Answer,
+    BlockReason,
     Event,
     Finished,
     FinishReason,
+    Floor,
     LedgerStats,
     PromptScores,
     Report,
     Started,
     Submit,
     Token,
+    Unblock,
+    Wait,
 )
 from ledgerserve.protocol.sampling import Logprobs
 from ledgerserve.protocol.step import StateCopy, StepPlan, StepResult
 from ledgerserve.scheduler.adder import PROMISES, PrefillAdder, share_budget
 from ledgerserve.scheduler.batch import Rows, Step, advances, make_step
+from ledgerserve.scheduler.blocked import BlockedRequests
 from ledgerserve.scheduler.pacing import Pacer, StepCost
 from ledgerserve.scheduler.request import Request, Run, by_age
 from ledgerserve.scheduler.speculation import Speculation
@@ -35,7 +41,7 @@ from ledgerserve.scheduler.waiting import WaitingQueue
 class Scheduler:
     """Owns every page id and state slot of its pools.
 
-    waiting --admit--> running --stop--> draining --release--> gone, or waiting again if it was retracted
+    [blocked --unblock-->] waiting --admit--> running --stop--> draining --release--> gone, or waiting if retracted
 
     A run drains while a step or a copy in flight still uses its pages; with none, `stop` releases it at once.
     """
@@ -64,7 +70,8 @@ class Scheduler:
         )
         self.promise = PROMISES[config.admission]
         self.requests: dict[int, Request] = {}  # Every unfinished one.
-        self.waiting = WaitingQueue(config)
+        self.blocked, self.waiting = BlockedRequests(config), WaitingQueue(config)
+        self.ended: list[Finished] = []  # For the step loop to take.
         self.running: dict[Run, None] = {}  # These three are ordered sets.
         self.prefilling: dict[Run, None] = {}  # The running ones whose prompt is not all confirmed.
         self.draining: dict[Run, None] = {}
@@ -77,8 +84,9 @@ class Scheduler:
             assert cost is not None
             self._pacer = Pacer(cost, config.target_itl_ms / 1000)
         self._arrivals = itertools.count()
-        self._steps = self._computed_tokens = self._retractions = 0
-        self._waiting_for: str | None = None
+        self._steps = self._computed_tokens = self._retractions = self._failed_bootstraps = 0
+        self._limits: list[int] = []  # Of the unfinished requests, ascending.
+        self._wait: Wait | None = None
         self._events: list[Event] = []
         self._restores: list[StateCopy] = []  # For the next plan.
         self._freed_slots: list[int] = []
@@ -96,19 +104,34 @@ class Scheduler:
     def has_news(self) -> bool:
         return bool(self._events or self._kv_events or self.transfers.unstarted)
 
-    def arrive(self, submit: Submit, now_s: float) -> None:
-        request = Request.arrive(submit, next(self._arrivals), now_s)
+    @property
+    def floor(self) -> Floor:
+        ledger, largest = self.ledger, self._limits[-1] if self._limits else 1
+        states = max(ledger.state_stats().held, 1) if ledger.recurrent else 0
+        return Floor(ledger.held + ledger.committed, ledger.pages_for(largest), states)
+
+    def arrive(self, submit: Submit, now_s: float, blocked_on: set[BlockReason]) -> None:
+        request = Request.arrive(submit, next(self._arrivals), now_s, blocked_on)
         assert request.id not in self.requests, f"sequence {request.id} was submitted twice"
-        if request.prompt_len and request.limit <= self.max_tokens:
-            self.requests[request.id] = request
-            self.waiting.add(request)
-        else:
+        self.requests[request.id] = request
+        insort(self._limits, request.limit)
+        (self.blocked if blocked_on else self.waiting).add(request)
+        if not request.prompt_len or request.limit > self.max_tokens:
             # The front end refuses these first. Let in, one would block the queue for ever.
             message = f"A sequence needs a prompt, and at most {self.max_tokens} tokens; this one has {request.limit}."
-            self._events.append(Finished(request.id, "error", message=message))
+            self.finish(request, "error", message)
+
+    def unblock(self, command: Unblock) -> None:
+        if (request := self.requests.get(command.id)) is not None:
+            request.kv_transfer = command.kv_transfer or request.kv_transfer
+            self.blocked.lift(request, command.reason)
+            if not request.blocked_on:
+                self.waiting.add(request)
 
     def plan(self, now_s: float) -> StepPlan | None:
         """The next step: a row for each running decode, then prefill chunks. None if nothing can run."""
+        while (deadline := self.blocked.first_deadline()) and deadline[0] <= now_s:
+            self.finish(deadline[1], "error", deadline[2])
         rows = self._choose_rows(now_s) if self._may_step() else Rows([], {}, [])
         if not (rows.decodes or rows.chunks or self._restores):
             return None
@@ -162,9 +185,15 @@ class Scheduler:
 
     def finish(self, request: Request, reason: FinishReason, message: str = "") -> None:
         del self.requests[request.id]
+        del self._limits[bisect_left(self._limits, request.limit)]
         request.finished = True
-        self._events.append(Finished(request.id, reason, request.retractions, message, request.acceptance))
-        if request.run is None:
+        self.ended.append(Finished(request.id, reason, request.retractions, message, request.acceptance))
+        self._events.append(self.ended[-1])
+        if request.blocked_on:
+            self._failed_bootstraps += reason == "error" and "peer" in request.blocked_on
+            for block in list(request.blocked_on):
+                self.blocked.lift(request, block)
+        elif request.run is None:
             self.waiting.remove(request)
         elif request.run.stopped:
             self.transfers.cancel(request.run)
@@ -189,29 +218,31 @@ class Scheduler:
             self._events,
             answers or [],
             self.stats(),
+            self.floor,
             self._steps,
             self._computed_tokens,
-            self.waiting.tokens,
+            self.waiting.tokens + self.blocked.tokens,
             self.paused,
             self.speculation.acceptance if self.speculation else Acceptance(),
             self.transfers.counts(),
             self.transfers.ended,
             self._kv_events[:],
+            self.blocked.counts(),
+            self._failed_bootstraps,
         )
-        self._events, self.transfers.ended, self._kv_events[:] = [], [], []
+        self._events, self.transfers.ended, self._kv_events[:], self._failed_bootstraps = [], [], [], 0
         return report
 
     def stats(self) -> LedgerStats:
-        running, waiting = len(self.running) + len(self.draining), len(self.waiting)
+        running, waiting = len(self.running) + len(self.draining), len(self.waiting) + self.blocked.count
         pools = {}
         for ledger, pages, states in (self.ledger, "kv", "state"), (self.host, "host", "host_state"):
             if ledger:
                 pools[pages] = ledger.stats()
             if ledger and ledger.recurrent:
                 pools[states] = ledger.state_stats()
-        return LedgerStats(
-            self._dp_rank, running, waiting, self._retractions, pools, self._waiting_for if waiting else None
-        )
+        wait = (self._wait if self.waiting else None) or next(map(Wait, self.blocked.counts()), None)
+        return LedgerStats(self._dp_rank, running, waiting, self._retractions, pools, wait)
 
     def take_freed_slots(self) -> list[int]:
         """The slots that the workers must empty before the next plan reaches them."""
@@ -224,7 +255,7 @@ class Scheduler:
 
     def _may_step(self) -> bool:
         if self.paused:
-            self._waiting_for = "pause: generation is paused"
+            self._wait = Wait("pause")
             return False
         return not self.held_back and all(step.foreseeable for step in self.in_flight)
 
@@ -232,9 +263,9 @@ class Scheduler:
         decodes, retractions = self._next_decodes(), self._retractions
         short = {run for run in decodes if run.decode_end > run.mapped and not self._grow(run, run.decode_end)}
         if short or self._retractions > retractions:
-            self._waiting_for = "kv: running requests need the pages that are coming free"
+            self._wait = Wait("kv_release")
         elif self.settling:
-            self._waiting_for = "maintenance: the pools or the weights are about to change"
+            self._wait = Wait("maintenance")
         elif self.waiting:
             self._admit(now_s)
         chunks = self._chunks(decodes) if self.prefilling else {}
@@ -271,7 +302,7 @@ class Scheduler:
         for request in admitted:
             self.waiting.remove(request)
         self._restores += adder.restores
-        self._waiting_for = adder.waiting_for
+        self._wait = adder.wait
 
     def _gather_prefix(self, run: Run) -> None:
         """Goes on to its next source, or else lets it start."""

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from starlette.datastructures import QueryParams
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ledgerserve.controller.gauges import real_pools
+from ledgerserve.controller.ledger_view import ledger_row
 from ledgerserve.controller.model_memory import LENT
 from ledgerserve.frontend.body import decode_body
 from ledgerserve.frontend.frontend import Frontend
@@ -110,7 +110,7 @@ def joint_router(frontends: Sequence[Frontend]) -> APIRouter:
     @router.get("/ledger")
     async def ledger(model: str = "") -> Response:
         ranks = [
-            {"model": name, **msgspec.structs.asdict(report.stats), "pools": real_pools(report, one.client.worker)}
+            {"model": name, **ledger_row(report.stats, one.client.worker)}
             for name, one in by_name.items()
             for report in one.client.reports
             if model in ("", name)

@@ -58,8 +58,12 @@ class Auditor:
         scheduler, size = self._scheduler, self._scheduler.ledger.page_size
         slots = sorted([*scheduler.free_slots, *(run.slot for run in runs)])
         require(slots == list(range(self._slots)), "a slot is lost, or has two owners")
-        placed = [request.id for request in scheduler.waiting] + [r.request.id for r in runs if not r.request.finished]
+        queued = [*scheduler.blocked, *scheduler.waiting]
+        placed = [request.id for request in queued] + [run.request.id for run in runs if not run.request.finished]
         require(sorted(placed) == sorted(scheduler.requests), "a request is in no place, or in two")
+        require(scheduler.stats().waiting == len(queued), "a waiting request is not counted")
+        largest = max((request.limit for request in scheduler.requests.values()), default=1)
+        require(scheduler.floor.largest_request_pages == -(-largest // size), "the floor is not the largest request's")
         for run in scheduler.running:
             lease, request = run.lease, run.request
             require(run.computed <= run.scheduled <= min(request.span, len(lease.pages) * size), "a cursor is astray")

@@ -53,7 +53,7 @@ class CheckingCopier:
             self._cancelled.add(id)
             self._due_s[id] = min(self._due_s[id], self._clock.now_s + self._rng.random())
 
-    def take_ended(self) -> list[CopyDone]:
+    def take_due(self) -> list[CopyDone]:
         due = [id for id, due_s in self._due_s.items() if due_s <= self._clock.now_s]
         return [self._end(self.in_flight.pop(id)) for id in due]
 

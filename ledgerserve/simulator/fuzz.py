@@ -5,7 +5,6 @@ import sys
 from collections import Counter
 from functools import partial
 
-from ledgerserve.protocol.copies import CopyDone
 from ledgerserve.protocol.messages import (
     Abort,
     Command,
@@ -13,9 +12,9 @@ from ledgerserve.protocol.messages import (
     Maintain,
     Pause,
     PromptScores,
+    Question,
     Report,
     Started,
-    Submit,
     Token,
 )
 from ledgerserve.scheduler.adder import promise_prompt
@@ -55,6 +54,9 @@ def _run(scenario: Scenario, rng: random.Random) -> Counter[str]:
         require(turn < MAX_TURNS, "the loop turns, but requests do not end")
         failure_rate = scenario.failure_rate if (stormy := clock.now_s < scenario.calm_from_s) else 0
         bench.executor.failure_rate, bench.copier.failure_rate = failure_rate, 4 * failure_rate
+        for unblocker in bench.unblockers.values():
+            unblocker.failure_rate = 4 * failure_rate
+            clients.never_unblocked |= unblocker.silent
         if stormy and rng.random() < min(scenario.abort_rate * (10 if scheduler.draining else 1), 0.5):
             mailbox.injected.append(clients.abort_one(scheduler, rng))
     clients.check_all_ended(bench.copier.sent)
@@ -67,11 +69,12 @@ class _Clients:
 
     def __init__(self, scenario: Scenario) -> None:
         self.seen: Counter[str] = Counter()
+        self.never_unblocked: set[int] = set()
         self._scenario = scenario
         commands = [command for _, command in scenario.script]
         self._outputs: dict[int, list[int]] = {id: [] for id in range(len(scenario.sequences))}  # Of the open ones.
         self._scores: dict[int, list[float]] = {}  # Of the started ones.
-        self._tickets = {command.ticket for command in commands if not isinstance(command, Submit | Abort | CopyDone)}
+        self._tickets = {command.ticket for command in commands if isinstance(command, Question)}
         aborts_all = any(isinstance(command, Pause) and command.mode == "abort" for command in commands)
         self._abortable = set(self._outputs if aborts_all else ())
         self._completed: list[int] = []
@@ -131,7 +134,9 @@ class _Clients:
             require(event.id in self._abortable, f"sequence {event.id} was aborted unasked")
         elif event.reason == "error":
             too_large = len(sequence.tokens) + sequence.max_new_tokens > self._earlier_capacity
-            require(too_large or event.message == "injected", f"sequence {event.id} failed: {event.message}")
+            late = event.id in self.never_unblocked and " within " in event.message
+            self.seen["blocked past the deadline"] += late
+            require(too_large or late or event.message == "injected", f"sequence {event.id} failed: {event.message}")
         else:
             self._completed.append(event.id)
             stopped = bool(right) and right[-1] in sequence.sampling.stop_token_ids
@@ -171,6 +176,8 @@ class _Fairness:
 
 
 def _state(request: Request) -> str:
+    if request.blocked_on:
+        return f"blocked on {' and '.join(sorted(request.blocked_on))}"
     if (run := request.run) is None:
         return "retracted" if request.retractions else "queued"
     if run.stopped:

@@ -5,6 +5,8 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from ledgerserve.config.settings import Config, KvEventsConfig
 from ledgerserve.protocol.copies import KvTransfer
 from ledgerserve.protocol.maintenance import LoadWeights, Measure
@@ -55,7 +57,7 @@ def make_scenario(rng: random.Random) -> Scenario:
     span_s = rng.choice([1, 10, 50, 200])
     arrivals = sorted(rng.uniform(0, span_s) for _ in sequences)
     calm_from_s = span_s + rng.choice([10, 100, 300])
-    script: list[tuple[float, Command]] = [(at, Submit(id, sequences[id])) for id, at in enumerate(arrivals)]
+    script: list[tuple[float, Command]] = [(at, _submit(id, sequences[id])) for id, at in enumerate(arrivals)]
     script += _make_faults(rng, calm_from_s, pages, states)
     script.sort(key=lambda entry: entry[0])
     return Scenario(
@@ -123,7 +125,7 @@ def _make_sequence(rng: random.Random, earlier: list[SequenceRequest], capacity:
     return SequenceRequest(
         tokens=tokens,
         max_new_tokens=room + 1 if kind < 0.02 else room if kind < 0.05 else min(wanted, room),
-        sampling=Sampling(seed=rng.choice([0, 0, 1, 2]), stop_token_ids=stops),
+        sampling=Sampling(seed=rng.choice([0, 0, 1, 2]), stop_token_ids=stops, grammar=rng.choice([None, None, "any"])),
         score_from=rng.randint(1, len(tokens)) if rng.random() < 0.15 else None,
         cache_salt=rng.choice(["", "", "", "1"]),
         priority=rng.choice([0, 0, 0, 1, -1]),
@@ -140,6 +142,12 @@ def _with_kv_transfer(rng: random.Random, sequence: SequenceRequest, config: Con
         room=0, asked=True, first_page=rng.choice([0, 0, rng.randint(0, end), end]), end_page=end
     )
     sequence.max_new_tokens = min(sequence.max_new_tokens, 1)
+
+
+def _submit(id: int, sequence: SequenceRequest) -> Submit:
+    """A prefill server learns only later what decode asks for."""
+    asked = sequence.kv_transfer and sequence.kv_transfer.asked
+    return Submit(id, replace(sequence, kv_transfer=KvTransfer(room=0)) if asked else sequence)
 
 
 def _make_faults(rng: random.Random, calm_from_s: float, pages: int, states: int) -> list[tuple[float, Command]]:

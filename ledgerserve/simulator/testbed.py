@@ -2,10 +2,10 @@
 
 import random
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from ledgerserve.config.settings import Config
-from ledgerserve.protocol.messages import Report, SequenceRequest
+from ledgerserve.protocol.messages import BlockReason, Report, SequenceRequest
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.pacing import StepCost
 from ledgerserve.scheduler.scheduler import Scheduler
@@ -14,6 +14,7 @@ from ledgerserve.simulator.copier import CheckingCopier
 from ledgerserve.simulator.executor import Clock
 from ledgerserve.simulator.model import Memory
 from ledgerserve.simulator.subscriber import Subscriber
+from ledgerserve.simulator.unblocker import CheckingUnblocker
 from ledgerserve.simulator.violation import require
 from ledgerserve.simulator.worker import CheckingExecutor
 from ledgerserve.simulator.world import Script, ScriptedMailbox
@@ -42,7 +43,7 @@ class Testbed:
         depth: int = 1,
         cost: StepCost = COST,
     ) -> None:
-        """`sequences` are the sequences by id."""
+        """`sequences` are by id."""
         self.clock, self._hear = Clock(), hear
         self.scheduler = scheduler = Scheduler(
             config,
@@ -56,10 +57,12 @@ class Testbed:
         device, host = Memory(config.page_size, *pools[:2]), Memory(config.page_size, *pools[2:])
         self.executor = executor = CheckingExecutor(self.clock, cost, device, rng, stages=config.pp_size)
         self.copier = CheckingCopier(self.clock, device, host, sequences, rng)
-        self.mailbox = ScriptedMailbox(script, self.clock, self._pass_on, self.copier)
-        self.loop = StepLoop(
-            scheduler, executor, self.mailbox, lambda: self.clock.now_s, depth, copier=self.copier, maintainer=executor
-        )
+        self.unblockers = {
+            reason: CheckingUnblocker(reason, self.clock, sequences, rng) for reason in get_args(BlockReason)
+        }
+        self.mailbox = ScriptedMailbox(script, self.clock, self._pass_on, self.copier, *self.unblockers.values())
+        fakes: dict[str, Any] = {"copier": self.copier, "maintainer": executor, "unblockers": self.unblockers}
+        self.loop = StepLoop(scheduler, executor, self.mailbox, lambda: self.clock.now_s, depth, **fakes)
         self._auditor = Auditor(scheduler, config.max_running_requests)
         events = config.kv_events
         self._subscriber = Subscriber(scheduler, namespaced=events.format == "dynamo") if events else None
@@ -67,6 +70,10 @@ class Testbed:
     def check(self) -> None:
         """After each turn."""
         self._auditor.check(self.executor.in_use(), self.copier.in_flight.values())
+        queued = [*self.scheduler.waiting, *(run.request for run in self.scheduler.running)]
+        for unblocker in self.unblockers.values():
+            require(unblocker.open == self.scheduler.requests.keys(), "an unblocker has missed a sequence or its end")
+            require(unblocker.unanswered.isdisjoint(one.id for one in queued), "a blocked request was let in")
         if self._subscriber:
             self._subscriber.check()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import shutil
 import tempfile
@@ -126,7 +127,7 @@ class RankEnd:
             self._poller.register(source, zmq.POLLIN)
 
     def gather(self, value: T, kind: type[T], /) -> list[T]:
-        """A `layout.Gather`. The front end has the deadline."""
+        """A `topology.Gather`. The supervisor has the deadline."""
         self.send(Offer(self._encoder.encode(value)))
         gathered = msgspec.msgpack.decode(self._socket.recv(), type=Gathered)
         return [msgspec.msgpack.decode(one, type=kind) for one in gathered.values]
@@ -135,7 +136,7 @@ class RankEnd:
         """All commands that have arrived, after waiting up to `timeout_s` (None: for ever) for the first."""
         commands: list[Command] = []
         if timeout_s != 0:
-            self._poller.poll(None if timeout_s is None else round(timeout_s * 1000))
+            self._poller.poll(None if timeout_s is None else math.ceil(min(timeout_s, 3600) * 1000))
             self._bell.silence()
         while _readable(self._socket):
             commands += self._decoder.decode(self._socket.recv())

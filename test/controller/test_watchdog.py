@@ -4,13 +4,13 @@ import pytest
 
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.watchdog import Watchdog
-from ledgerserve.protocol.messages import LedgerStats, Report
+from ledgerserve.protocol.messages import Floor, LedgerStats, Report
 
 CONFIG = Config(watchdog_timeout=10, disaggregation_mode="prefill", disaggregation_timeout=30)
 
 
 def report(waiting, **fields):
-    return Report([], [], LedgerStats(0, 0, waiting, 0, {}, None), 0, 0, 0, paused=False, **fields)
+    return Report([], [], LedgerStats(0, 0, waiting, 0, {}, None), Floor(0, 1, 0), 0, 0, 0, paused=False, **fields)
 
 
 def seconds_until_stuck(reports):
@@ -20,7 +20,7 @@ def seconds_until_stuck(reports):
 
 @pytest.mark.parametrize(("waiting", "seconds"), [(3, None), (4, 10)])
 def test_sequences_that_await_their_peer_excuse_no_other(waiting, seconds):
-    assert seconds_until_stuck(report(waiting, awaiting_peer=3) for _ in range(100)) == seconds
+    assert seconds_until_stuck(report(waiting, blocked={"peer": 3}) for _ in range(100)) == seconds
 
 
 def test_a_transfer_excuses_a_silent_scheduler_only_until_its_deadline():

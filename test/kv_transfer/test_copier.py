@@ -12,12 +12,12 @@ from support.cuda import CUDA, HAS_GPU, NARROW, assert_passed
 from support.workers import load_worker
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ledgerserve.kv_transfer.host_tier import HostTier
 from ledgerserve.kv_transfer.records import Block, CopyError, resplit, width_of
 from ledgerserve.model_executor.backends.base import Mark
 from ledgerserve.model_executor.copies import copier as copier_module
 from ledgerserve.model_executor.copies.check import check_copies
 from ledgerserve.model_executor.copies.copier import PoolCopier
-from ledgerserve.model_executor.copies.host_tier import HostTier
 from ledgerserve.model_executor.copies.ports import CudaPort
 from ledgerserve.model_executor.doctor.checks import copies
 from ledgerserve.model_executor.doctor.context import HYBRID, DoctorContext, Setup

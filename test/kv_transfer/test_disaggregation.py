@@ -35,7 +35,7 @@ def test_prefill_holds_nothing_until_decode_has_committed_its_memory(pair):
     prefill, decode = pair
     decode.pause()
     first, reply = hand_over(prefill, decode, PROMPT)
-    wait_until(lambda: prefill.report.awaiting_peer == prefill.report.stats.waiting == 1)
+    wait_until(lambda: prefill.report.blocked.get("peer", 0) == prefill.report.stats.waiting == 1)
     assert prefill.report.stats.pools["kv"].committed == prefill.report.steps == 0
     decode.resume()
     assert reply.bits[0][:1] == first.bits[0]
@@ -47,7 +47,7 @@ def test_prefill_holds_nothing_until_decode_has_committed_its_memory(pair):
 def test_the_watchdog_excuses_a_wait_for_the_other_side_but_not_for_ever(pair):
     prefill, decode = pair
     replies = [server.submit(PROMPT, 1, kv_transfer=new_kv_transfer(prefill)) for server in pair]
-    wait_until(lambda: prefill.report.awaiting_peer and decode.report.copying)
+    wait_until(lambda: prefill.report.blocked.get("peer", 0) and decode.report.copying)
     for server, reply in zip(pair, replies, strict=True):
         watchdog, report = Watchdog(server.config), server.report
         seconds = next(at for at in range(1000) if watchdog.tick(report, busy=True, asked=False))
@@ -193,7 +193,7 @@ def test_decode_hears_at_once_that_prefill_has_ended_the_request(pair, admitted)
     prefill, decode = pair
     (prefill if admitted else decode).pause()
     first, reply = hand_over(prefill, decode, PROMPT)
-    wait_until(lambda: prefill.report.stats.waiting == 1 and prefill.report.awaiting_peer == (not admitted))
+    wait_until(lambda: prefill.report.stats.waiting == 1 and prefill.report.blocked.get("peer", 0) == (not admitted))
     prefill.post(Abort(first.id))
     assert first.wait().finished.reason == "abort"
     decode.resume()
@@ -204,7 +204,7 @@ def test_prefill_hears_at_once_that_decode_has_ended_the_request(pair):
     prefill, decode = pair
     prefill.pause()
     first, reply = hand_over(prefill, decode, PROMPT)
-    wait_until(lambda: prefill.report.stats.waiting == 1 and not prefill.report.awaiting_peer)
+    wait_until(lambda: prefill.report.stats.waiting == 1 and not prefill.report.blocked.get("peer", 0))
     decode.post(Abort(reply.id))
     assert "The decode server ended the request" in first.error
 

@@ -2,7 +2,7 @@ import pytest
 from support.workers import random_tokens
 
 from ledgerserve.config.settings import Config
-from ledgerserve.model_executor.copies.host_tier import GIB, Claim, host_bytes, host_ratio
+from ledgerserve.kv_transfer.host_tier import GIB, Claim, host_bytes, host_ratio
 from ledgerserve.protocol.errors import ConfigError
 
 AUTOMATIC = Config(enable_hierarchical_cache=True)

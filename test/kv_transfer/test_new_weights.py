@@ -56,7 +56,7 @@ def test_hand_offs_fail_from_the_first_sides_update_to_the_seconds(local, newer)
     prefill, decode = local(**PREFILL), local(**DECODE)
     prefill.pause()
     first, reply = hand_over(prefill, decode, PROMPT)
-    wait_until(lambda: prefill.report.stats.waiting == 1 and not prefill.report.awaiting_peer)
+    wait_until(lambda: prefill.report.stats.waiting == 1 and not prefill.report.blocked.get("peer", 0))
     prefill.maintain(LoadWeights(str(newer)))
     prefill.resume()
     assert "has new weights" in reply.error and "has new weights" in first.error

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.checkpoints import tiny_checkpoint
-from support.elastic import GREEDY, MIB, budget, cached, post, ranks_rss, set_budget, tenants, under_the_dial
+from support.elastic import GREEDY, MIB, budget, cached, post, ranks_rss, set_budget, tenants, under_a_moving_budget
 from support.same_bits import alone, assert_same, bits, make_load
 from support.server import wait_until
 from support.workers import random_tokens
@@ -72,7 +72,7 @@ def fill(server, tokens):
 def test_shrinking_and_growing_during_generation_changes_no_bit(each):
     expected = alone(each, LOAD)
     fill(each, 1200)  # So that the load's pages lie in the tail.
-    replies, turns = under_the_dial(each, LOAD)
+    replies, turns = under_a_moving_budget(each, LOAD)
     assert turns > 0
     assert_same(replies, expected)
 

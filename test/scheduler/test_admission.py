@@ -1,6 +1,7 @@
 import pytest
 from support.rig import Rig, prompt
 
+from ledgerserve.controller.ledger_view import describe_wait
 from ledgerserve.protocol.messages import Abort, Flush, Pause, Resume
 
 
@@ -8,7 +9,7 @@ def test_two_prompts_that_fit_only_one_at_a_time_both_finish():
     rig = Rig(1024, chunked_prefill_size=64)
     first, second = rig.submit(prompt(1, 700), 8), rig.submit(prompt(2, 700), 8)
     rig.turn()
-    assert rig.scheduler.stats().waiting_for == "kv: the next request needs 720 tokens, 304 are available"
+    assert describe_wait(rig.scheduler.stats()) == "kv: the next request needs 720 tokens, 304 are available"
     rig.finish()
     assert [rig.ended[id].reason for id in (first, second)] == ["length"] * 2
     assert rig.scheduler.stats().retractions == 0

@@ -3,6 +3,7 @@
 import pytest
 from support.rig import Rig, prompt
 
+from ledgerserve.controller.ledger_view import describe_wait
 from ledgerserve.protocol.messages import Abort, PoolStats
 
 PAGE = 16
@@ -81,7 +82,7 @@ def test_pages_and_a_slot_are_taken_together_or_not_at_all():
     rig.submit(prompt(2, 500), 5)
     rig.turn()
     assert rig.scheduler.stats().pools == before
-    assert rig.scheduler.stats().waiting_for == "state: the next request needs a slot, and all 1 are held"
+    assert describe_wait(rig.scheduler.stats()) == "state: the next request needs a slot, and all 1 are held"
     rig.finish()
 
 

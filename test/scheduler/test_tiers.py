@@ -83,7 +83,7 @@ def test_decode_retracts_no_one_in_the_middle_of_a_hand_off(monkeypatch, streams
         rig.submit(prompt(mark, 10), 300)
     late = rig.submit(prompt(9, 150), 10, kv_transfer=KvTransfer(room=1))
     with monkeypatch.context() as slow_prefill:
-        slow_prefill.setattr(rig.copier, "take_ended", list)
+        slow_prefill.setattr(rig.copier, "take_due", list)
         rig.turn(250)
     assert len(rig.tokens[0]) == 215  # All that the hand-off leaves room for.
     assert not any(flight.cancelled for flight in rig.scheduler.transfers.in_flight.values())

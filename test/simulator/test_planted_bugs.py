@@ -97,6 +97,24 @@ BUGS = {
         "oldest running",
         (scheduler, "_retract(youngest)", "_retract(min(self.running, key=by_age))"),
     ),
+    "one answer lifts every block": (
+        "blocked request was let in",
+        (
+            scheduler,
+            "self.blocked.lift(request, command.reason)",
+            "[self.blocked.lift(request, r) for r in set(request.blocked_on)]",
+        ),
+        (
+            scheduler,
+            "self.requests.get(command.id)) is not None:",
+            "self.requests.get(command.id)) and request.blocked_on:",
+        ),
+    ),
+    "a blocked request has no deadline": ("requests do not end", (scheduler, "deadline[0] <= now_s", "False")),
+    "the floor keeps a request that has ended": (
+        "the floor is not",
+        (scheduler, "del self._limits[bisect_left(self._limits, request.limit)]", "pass"),
+    ),
     "waiting earns nothing": (
         "waited too long",
         (waiting, "return now_s - request.arrived_s >= self._aging_s", "return False"),

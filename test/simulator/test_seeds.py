@@ -6,6 +6,7 @@ from ledgerserve.simulator.fuzz import run_seed
 def test_300_seeds_break_no_rule_and_reach_the_hard_cases():
     seen = sum(map(run_seed, range(300)), Counter())
     states = "queued", "between chunks", "in its last chunk", "decoding", "draining", "retracted", "ended"
+    states += "blocked on grammar", "blocked on peer", "blocked on grammar and peer"
     endings = "stop", "length", "abort", "error"
     for case in (
         "cache hits",
@@ -14,6 +15,7 @@ def test_300_seeds_break_no_rule_and_reach_the_hard_cases():
         "storage hits",
         "retractions",
         "shrinks",
+        "blocked past the deadline",
         "accepted proposals",
         "rejected proposals",
         "abort when under a copy",

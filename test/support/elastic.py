@@ -35,7 +35,7 @@ def ranks_rss(server):
     return sum(child.memory_info().rss for child in psutil.Process(server.process.pid).children())
 
 
-def under_the_dial(server, load):
+def under_a_moving_budget(server, load):
     """Runs the load at once, while the budget goes to its floor and back every few steps. Also counts those turns."""
     whole, turns = budget(server)["budget_bytes"], 0
     post(server, "/pause_generation", mode="in_place")

@@ -5,7 +5,7 @@ import itertools
 import queue
 import threading
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 
 from support.server import wait_until
@@ -15,7 +15,9 @@ from ledgerserve.architectures.spec import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Topology
 from ledgerserve.kv_transfer.disaggregation.bootstrap import bootstrap_server
+from ledgerserve.model_executor.distributed.start import LoadedRank
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
+from ledgerserve.model_executor.sampling.grammar_unblocker import GrammarUnblocker
 from ledgerserve.protocol.copies import KvTransfer
 from ledgerserve.protocol.messages import (
     Finished,
@@ -83,28 +85,17 @@ class Local:
 
     def _load(self, folder, config):
         self.worker, spec = make_worker(folder, config), read_model_spec(folder, config)
-        pages, states, rank_info = (
-            self.worker.info.kv_pages,
-            self.worker.info.state_slots,
-            Topology.of(config).rank_info(0),
-        )
-        self.tiers = tiers = RankTiers(
-            config,
-            self.worker,
-            spec,
-            folder,
-            rank_info,
-            "127.0.0.1",
-            pages,
-            states,
-            lambda value, kind: [value],
-            self._inbox.put,
-        )
+        info, rank_info = self.worker.info, Topology.of(config).rank_info(0)
+        pages, states, rank = info.kv_pages, info.state_slots, LoadedRank(self.worker, spec, info, None)
+        self.tiers = tiers = RankTiers(config, rank, folder, rank_info, "127.0.0.1", lambda own, kind: [own], self.post)
+        unblockers = {"grammar": GrammarUnblocker(self.worker.grammars, self.post)} | tiers.unblockers
         pools = {"state_slots": states, "host_pages": tiers.host_pages, "host_states": tiers.host_states}
         scheduler = Scheduler(config, pages, spec.context_length, **pools)
-        self.report, mailbox = scheduler.report(), tiers.mailbox(self, lambda: self._inbox.put(None))
+        self.report = scheduler.report()
         maintainer = WorkerMaintainer(config, spec, folder, self.worker, pages, states, tiers)
-        loop = StepLoop(scheduler, self.worker, mailbox, time.monotonic, copier=tiers, maintainer=maintainer)
+        loop = StepLoop(
+            scheduler, self.worker, self, time.monotonic, copier=tiers, maintainer=maintainer, unblockers=unblockers
+        )
 
         def turn_until_closed():
             while self._open:
@@ -130,15 +121,17 @@ class Local:
         self._threads[0].join()
         self._front.close()
 
-    def drain(self, *, block):
-        commands = [self._inbox.get()] if block else []
+    def drain(self, timeout_s):
+        commands = []
+        with suppress(queue.Empty):
+            commands.append(self._inbox.get(timeout=timeout_s))
         while not self._inbox.empty():
             commands.append(self._inbox.get())
         return [command for command in commands if command is not None]
 
     def send(self, report):
         self.copied += report.copied
-        self.unmet += report.unmet_handoffs
+        self.unmet += report.failed_bootstraps
         self.report = report
         self._answers |= {answer.ticket: answer for answer in report.answers}
         for event in report.events:
@@ -155,8 +148,8 @@ class Local:
     def post(self, command):
         self._inbox.put(command)
 
-    def submit(self, tokens, new_tokens=12, *, seed=0, **fields):
-        sampling, reply = Sampling(temperature=1.0, seed=seed, logprobs=True), Reply(next(self._ids))
+    def submit(self, tokens, new_tokens=12, *, seed=0, grammar=None, **fields):
+        sampling, reply = Sampling(temperature=1.0, seed=seed, logprobs=True, grammar=grammar), Reply(next(self._ids))
         self._replies[reply.id] = reply
         self.post(
             Submit(reply.id, SequenceRequest(tokens=tokens, max_new_tokens=new_tokens, sampling=sampling, **fields))

@@ -28,7 +28,7 @@ _FAULTS = """
 import asyncio, sys
 
 if "ledgerserve.runtime.rank_main" in sys.orig_argv and sys.orig_argv[-1] == "{rank}":
-    from ledgerserve.model_executor.copies.host_tier import HostTier
+    from ledgerserve.kv_transfer.host_tier import HostTier
     from ledgerserve.model_executor.worker import Worker
     from ledgerserve.kv_transfer.records import CopyError
 

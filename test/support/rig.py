@@ -59,7 +59,7 @@ class Rig:
 
     def _hear(self, report):
         self.answers |= {answer.ticket: answer.refusal for answer in report.answers}
-        self.floor = next((answer.floor for answer in report.answers), self.floor)
+        self.floor = report.floor
         self.kv_events += report.kv_events
         for event in report.events:
             assert event.id not in self.ended

@@ -101,7 +101,7 @@ class Inbox:
     def __init__(self, commands):
         self.commands, self.events = commands, []
 
-    def drain(self, *, block):
+    def drain(self, timeout_s):
         commands, self.commands = self.commands, []
         return commands
 

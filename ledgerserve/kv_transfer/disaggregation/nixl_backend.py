@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from ledgerserve.kv_transfer.disaggregation.link import Got, Link, Offer, Want
+from ledgerserve.config.settings import Config
+from ledgerserve.kv_transfer.disaggregation.link import Got, Link, Offer, TcpBackend, TransferBackend, Want
 from ledgerserve.kv_transfer.records import CopyError, Records, slices
 from ledgerserve.protocol.errors import ConfigError
 
@@ -107,3 +108,7 @@ class NixlBackend:
         except self._errors as error:
             self._forget(card)  # This disconnects, which also ends a read that is still under way.
             raise CopyError(f"NIXL could not read from the prefill server: {error}. Send the request again.") from error
+
+
+def open_backend(config: Config) -> TransferBackend:
+    return NixlBackend() if config.disaggregation_transfer_backend == "nixl" else TcpBackend()

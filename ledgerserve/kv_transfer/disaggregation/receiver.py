@@ -11,7 +11,8 @@ import numpy as np
 from ledgerserve.config.hosts import AllowedHosts
 from ledgerserve.config.settings import Config
 from ledgerserve.kv_transfer.disaggregation.bootstrap import look_up
-from ledgerserve.kv_transfer.disaggregation.link import Ask, End, Link, Pages, State, TransferBackend, connect
+from ledgerserve.kv_transfer.disaggregation.link import Ask, End, Link, Pages, State, connect
+from ledgerserve.kv_transfer.disaggregation.nixl_backend import open_backend
 from ledgerserve.kv_transfer.records import (
     BootstrapError,
     CopyError,
@@ -53,17 +54,12 @@ class Receiver:
     """`on_other_bits` is called before a copy ends that took KV from a prefill server with other numerics."""
 
     def __init__(
-        self,
-        config: Config,
-        pages: Pool,
-        states: Pool,
-        backend: TransferBackend,
-        team: Team,
-        on_other_bits: Callable[[], None],
+        self, config: Config, pages: Pool, states: Pool, team: Team, on_other_bits: Callable[[], None]
     ) -> None:
         self.identity: Identity = {}
         self.numerics, self._on_other_bits = "", on_other_bits
-        self._config, self._pages, self._states, self._backend, self._team = config, pages, states, backend, team
+        self._config, self._pages, self._states, self._team = config, pages, states, team
+        self._backend = open_backend(config)
         self._allowed = AllowedHosts(config.disaggregation_allowed_hosts)
         self._too_slow = (
             f"The prefill server did not hand over the prompt within --disaggregation-timeout "

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ledgerserve.kv_transfer.host_tier import HostTier
 from ledgerserve.kv_transfer.records import CopyError
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.copies.copier import DevicePool, PoolCopier
-from ledgerserve.model_executor.copies.host_tier import HostTier
 from ledgerserve.protocol.copies import Copy, CopyDone, CopyKind
 
 MOST_PAGES = 64

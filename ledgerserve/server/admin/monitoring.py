@@ -8,7 +8,7 @@ from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from ledgerserve.controller.client import SchedulerClient
-from ledgerserve.controller.gauges import real_pools
+from ledgerserve.controller.ledger_view import ledger_row
 from ledgerserve.controller.model_memory import LENT, ModelMemory
 
 PAGE_POLICY = (
@@ -40,8 +40,8 @@ def monitoring_router(client: SchedulerClient, memory: ModelMemory) -> APIRouter
 
     @router.get("/ledger")
     async def ledger() -> Response:
-        """The books of each rank, as of its last step."""
-        ranks = [msgspec.structs.replace(r.stats, pools=real_pools(r, client.worker)) for r in client.reports]
+        """The ledger of each rank, as of its last step."""
+        ranks = [ledger_row(report.stats, client.worker) for report in client.reports]
         return Response(msgspec.json.encode({"ranks": ranks}), media_type="application/json")
 
     @router.get("/metrics", response_class=PlainTextResponse)

@@ -6,7 +6,7 @@ from fractions import Fraction
 import msgspec
 
 from ledgerserve.config.settings import Config
-from ledgerserve.model_executor.copies.copier import DevicePool
+from ledgerserve.kv_transfer.records import Pool
 from ledgerserve.protocol.copies import Copy, CopyDone
 from ledgerserve.protocol.errors import ConfigError
 
@@ -49,7 +49,7 @@ def _asked_bytes(config: Config, claim: Claim) -> int:
 
 
 class HostTier:
-    def __init__(self, pages: DevicePool, states: DevicePool, host_pages: int, host_states: int) -> None:
+    def __init__(self, pages: Pool, states: Pool, host_pages: int, host_states: int) -> None:
         self._pages, self._states = pages, states
         try:
             self._host_pages, self._host_states = pages.reserve(host_pages), states.reserve(host_states)
