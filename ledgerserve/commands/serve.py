@@ -36,11 +36,17 @@ def serve(configs: Sequence[Config]) -> int:
 
 
 async def _serve(configs: Sequence[Config]) -> int:
-    async with listening(*configs) as (frontends, url):
-        clients, signals, drain_s = [one.client for one in frontends], _catch_signals(), configs[0].drain_timeout
-        several = len(frontends) > 1
-        print(joint_summary(frontends, url) if several else summary(frontends[0], url), flush=True)
-        statuses = (log_status(one.client, f"{one.config.model_name} | " * several) for one in frontends)
+    async with listening(*configs) as (models, url):
+        clients, signals, drain_s = (
+            [one.controller.client for one in models],
+            _catch_signals(),
+            configs[0].drain_timeout,
+        )
+        several = len(models) > 1
+        print(joint_summary(models, url) if several else summary(models[0], url), flush=True)
+        statuses = (
+            log_status(one.controller.client, f"{one.frontend.config.model_name} | " * several) for one in models
+        )
         await _until_first(signals.get(), *(client.failed.wait() for client in clients), *statuses)
         if not any(client.failure for client in clients):
             for client in clients:

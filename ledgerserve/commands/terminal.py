@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from ledgerserve.config.topology import Topology
 from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.controller.ledger_view import describe_wait
-from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.runtime.progress import format_size
+from ledgerserve.runtime.stack import ServedModel
 
 logger = logging.getLogger(__name__)
 
@@ -23,8 +23,8 @@ def configure_logging(level: str) -> None:
     logging.getLogger("ledgerserve").setLevel(level.upper())
 
 
-def summary(frontend: Frontend, url: str) -> str:
-    config, client = frontend.config, frontend.client
+def summary(model: ServedModel, url: str) -> str:
+    frontend, config, client = model.frontend, model.frontend.config, model.controller.client
     worker, tokens = client.worker, client.capacity_tokens
     promise = "same bits under any load" if worker.deterministic else "output may depend on load"
     key = ' -H "Authorization: Bearer $KEY"' if config.api_key else ""
@@ -38,14 +38,13 @@ def summary(frontend: Frontend, url: str) -> str:
         f"  Weights   {format_size(worker.weight_bytes)}, {config.quantization or worker.dtype}\n"
         f"  KV pool   {tokens:,} tokens, {format_size(tokens * worker.kv_bytes_per_token)} when full\n"
         f"  Context   {min(frontend.spec.context_length, tokens):,} tokens\n"
-        f"{_ranks_line(frontend)}"
+        f"{_ranks_line(Topology.of(config), worker.stage_layers)}"
         f"  URL       {url}\n\n"
         f"curl {url}{route} -H 'Content-Type: application/json'{key} -d '{body}'\n"
     )
 
 
-def _ranks_line(frontend: Frontend) -> str:
-    topology, layers = Topology.of(frontend.config), frontend.client.worker.stage_layers
+def _ranks_line(topology: Topology, layers: list[int]) -> str:
     sizes = {
         "DP": topology.replicas,
         "TP": topology.tp_size,
@@ -59,17 +58,17 @@ def _ranks_line(frontend: Frontend) -> str:
     return f"  Ranks     {topology.ranks}{nodes}: {shape}{split}{each}\n" if shape else ""
 
 
-def joint_summary(frontends: Sequence[Frontend], url: str) -> str:
-    config, worker = frontends[0].config, frontends[0].client.worker
+def joint_summary(served: Sequence[ServedModel], url: str) -> str:
+    config, worker = served[0].frontend.config, served[0].controller.client.worker
     key = ' -H "Authorization: Bearer $KEY"' if config.api_key else ""
     body = shlex.quote(json.dumps({"model": config.model_name, "prompt": "Hello"}))
     models = "".join(
-        f"  Model     {one.config.model_name}: weights {format_size(one.client.worker.weight_bytes)}, "
-        f"context {one.preparer.max_tokens:,} tokens{', asleep' * bool(one.memory.released)}\n"
-        for one in frontends
+        f"  Model     {one.config.model_name}: weights {format_size(controller.client.worker.weight_bytes)}, "
+        f"context {one.preparer.max_tokens:,} tokens{', asleep' * bool(controller.memory.absent)}\n"
+        for one, controller in served
     )
     return (
-        f"\nledgerserve is serving {len(frontends)} models within {format_size(config.memory_budget or 0)}\n"
+        f"\nledgerserve is serving {len(served)} models within {format_size(config.memory_budget or 0)}\n"
         f"  Back end  {worker.kernel_backend} ({worker.kernel_detail})\n"
         f"{models}  URL       {url}\n\n"
         f"curl {url}/v1/completions -H 'Content-Type: application/json'{key} -d {body}\n"

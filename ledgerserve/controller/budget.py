@@ -22,7 +22,7 @@ def joint_floor(floors: Iterable[Floor]) -> Floor:
     return Floor(*map(max, columns))
 
 
-def least_shape(floor: Floor) -> PoolSizes:
+def least_sizes(floor: Floor) -> PoolSizes:
     return PoolSizes(max(floor.promised_pages, floor.largest_request_pages, 1), floor.state_slots)
 
 
@@ -35,13 +35,13 @@ class MemoryCost:
     def weight_bytes(self) -> int:
         return max(rank.weight_bytes for rank in self.ranks)
 
-    def of(self, shape: PoolSizes) -> int:
-        return max(_price(rank, shape) for rank in self.ranks)
+    def of(self, sizes: PoolSizes) -> int:
+        return max(_total_bytes(rank, sizes) for rank in self.ranks)
 
     def fit(self, budget_bytes: int, least: PoolSizes) -> PoolSizes:
         """The largest pools within the budget. `least` must be within it."""
         assert self.of(least) <= budget_bytes
-        rooms = [(rank, budget_bytes - _price(rank, PoolSizes(0, 0))) for rank in self.ranks]
+        rooms = [(rank, budget_bytes - _total_bytes(rank, PoolSizes(0, 0))) for rank in self.ranks]
         states = 0
         if self.first.states:
             share = min(room * self.first.states // _pool_bytes(rank, self.first) for rank, room in rooms)
@@ -55,8 +55,8 @@ class MemoryCost:
 
     def explain(self, budget_bytes: int, floor: Floor) -> str:
         """Why this budget is too low."""
-        least = least_shape(floor)
-        rank = max(self.ranks, key=lambda rank: _price(rank, least))
+        least = least_sizes(floor)
+        rank = max(self.ranks, key=lambda rank: _total_bytes(rank, least))
         terms = [f"{rank.weight_bytes} for the weights", f"{rank.fixed_bytes} for fixed buffers"]
         if rank.page_bytes:
             terms.append(
@@ -71,9 +71,9 @@ class MemoryCost:
         )
 
 
-def _pool_bytes(rank: Footprint, shape: PoolSizes) -> int:
-    return shape.pages * rank.page_bytes + shape.states * rank.state_bytes
+def _pool_bytes(rank: Footprint, sizes: PoolSizes) -> int:
+    return sizes.pages * rank.page_bytes + sizes.states * rank.state_bytes
 
 
-def _price(rank: Footprint, shape: PoolSizes) -> int:
-    return rank.weight_bytes + rank.fixed_bytes + _pool_bytes(rank, shape)
+def _total_bytes(rank: Footprint, sizes: PoolSizes) -> int:
+    return rank.weight_bytes + rank.fixed_bytes + _pool_bytes(rank, sizes)

@@ -1,16 +1,18 @@
-"""The front end's side of the schedulers: it bounds the queue, routes events, and notices when progress stops."""
+"""The controller's side of the schedulers: it bounds the queue, routes events, and notices when progress stops."""
 
 import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
 import msgspec
 
 from ledgerserve.config.settings import Config
+from ledgerserve.controller.dispatch import Dispatcher
 from ledgerserve.controller.ledger_view import ledger_row
 from ledgerserve.controller.metrics import Metrics
 from ledgerserve.controller.watchdog import Watchdog
@@ -24,13 +26,10 @@ from ledgerserve.protocol.messages import (
     Finished,
     Flush,
     Maintain,
-    Pause,
-    PauseMode,
     Question,
     Ready,
     Report,
     Resize,
-    Resume,
     SequenceRequest,
     Started,
     Submit,
@@ -41,6 +40,7 @@ logger = logging.getLogger(__name__)
 
 Sink = Callable[[int, Event], None]
 RETRY_AFTER_S = 1
+PROBE_TIMEOUT_S, _PROBE_POLL_S = 20, 0.02
 STOPPING = "The server is shutting down. Send the request to another one."
 
 
@@ -56,16 +56,6 @@ class Schedulers(Protocol):
     def listen(self, receive: Callable[[Report], None], on_failure: Callable[[str], None]) -> None: ...
 
     def fail(self, reason: str) -> None: ...
-
-
-class Dispatch(Protocol):
-    """`scheduler.dispatch.Dispatcher`."""
-
-    def place(self, id: int, sequence: SequenceRequest, cache_tokens: Sequence[int]) -> int: ...
-
-    def hear(self, rank: int, events: Iterable[Event]) -> None: ...
-
-    def forget(self, rank: int) -> None: ...
 
 
 @dataclass(slots=True)
@@ -88,10 +78,10 @@ class _Open:
 class SchedulerClient:
     """Lives on the event loop. Every submitted sequence gets exactly one `Finished`, even if a scheduler dies.
 
-    Lists are by DP rank. `dispatch` is needed if there are several.
+    Lists are by DP rank.
     """
 
-    def __init__(self, config: Config, schedulers: Schedulers, ready: list[Ready], dispatch: Dispatch | None) -> None:
+    def __init__(self, config: Config, schedulers: Schedulers, ready: list[Ready]) -> None:
         self.workers, self.hosts = [rank.worker for rank in ready], schedulers.hosts
         self.worker = self.workers[0]
         self.reports = [rank.report for rank in ready]
@@ -99,7 +89,8 @@ class SchedulerClient:
         self.failure: str | None = None
         self.failed = asyncio.Event()
         self.open_by_rank = [0] * len(ready)
-        self._config, self._schedulers, self._dispatch = config, schedulers, dispatch
+        self._config, self._schedulers = config, schedulers
+        self._dispatch = Dispatcher(config, len(ready)) if len(ready) > 1 else None
         self._ids = itertools.count()
         self._open: dict[int, _Open] = {}
         self._tickets: list[dict[int, asyncio.Future[Answer]]] = [{} for _ in ready]
@@ -127,8 +118,7 @@ class SchedulerClient:
         """Takes all of `sequences` or none. `sink` is called with a work's index and each of its events."""
         if reason := self.unhealthy():
             raise UnavailableError(reason, RETRY_AFTER_S)
-        tokens = sum(len(sequence.tokens) for sequence in sequences)
-        self._check_room(len(sequences), tokens)
+        self._enter_queue(sequences)
         ids = [next(self._ids) for _ in sequences]
         now, by_rank = time.monotonic(), dict[int, list[Command]]()
         cache_tokens = [_cache_tokens(report) for report in self.reports] if self._dispatch else []
@@ -139,9 +129,17 @@ class SchedulerClient:
             self.open_by_rank[rank] += 1
         for rank, commands in by_rank.items():
             self._schedulers.send(rank, commands)
-        self._queued += len(sequences)
-        self._queued_tokens += tokens
         return ids
+
+    @contextmanager
+    def queue_place(self, sequences: Sequence[SequenceRequest]) -> Iterator[None]:
+        """Counts them against the queue's bound while they wait to be submitted."""
+        self._enter_queue(sequences)
+        try:
+            yield
+        finally:
+            self._queued -= len(sequences)
+            self._queued_tokens -= sum(len(sequence.tokens) for sequence in sequences)
 
     def rank_of(self, id: int) -> int:
         """Of a sequence that is open."""
@@ -177,11 +175,21 @@ class SchedulerClient:
         """Why a cache could not be flushed, or None if all were."""
         return next(filter(None, (answer.refusal for answer in await self.ask_all(Flush))), None)
 
-    async def pause(self, mode: PauseMode) -> None:
-        await self.ask_all(lambda ticket: Pause(ticket, mode))
-
-    async def resume(self) -> None:
-        await self.ask_all(Resume)
+    async def probe(self) -> str | None:
+        """Why the model is unhealthy, or None once each rank has finished a step or is paused."""
+        before, deadline = list(self.reports), time.monotonic() + PROBE_TIMEOUT_S
+        while not self.unhealthy():
+            unproven = [at for at, now in enumerate(self.reports) if now.steps == before[at].steps and not now.paused]
+            if not unproven:
+                break
+            if time.monotonic() > deadline:
+                return f"The model has finished no step for {PROBE_TIMEOUT_S} s."
+            # Anyone's step is proof. An earlier probe counts as open work too, so a rank never has more than one.
+            if idle := [rank for rank in unproven if not self.open_by_rank[rank]]:
+                probes = [SequenceRequest(tokens=[0], max_new_tokens=1, dp_rank=rank) for rank in idle]
+                self.submit(probes, lambda index, event: None, streaming=False)
+            await asyncio.sleep(_PROBE_POLL_S)
+        return self.unhealthy()
 
     def stop_accepting(self) -> None:
         self._stopping = True
@@ -205,18 +213,19 @@ class SchedulerClient:
             self._end_all(reason)
             self.failed.set()
 
-    def _check_room(self, sequences: int, tokens: int) -> None:
+    def _enter_queue(self, sequences: Sequence[SequenceRequest]) -> None:
+        config, tokens = self._config, sum(len(sequence.tokens) for sequence in sequences)
+        full = None
+        if self._queued + len(sequences) > config.max_queued_requests:
+            full = f"{self._queued} requests are waiting (--max-queued-requests {config.max_queued_requests})"
+        elif self._queued_tokens + tokens > config.max_queued_tokens:
+            full = f"{self._queued_tokens} tokens are waiting (--max-queued-tokens {config.max_queued_tokens})"
         # An empty queue takes any request: refusing one that is larger than the bound would invite retries for ever.
-        if not self._queued:
-            return
-        if self._queued + sequences > self._config.max_queued_requests:
-            full = f"{self._queued} requests are waiting (--max-queued-requests {self._config.max_queued_requests})"
-        elif self._queued_tokens + tokens > self._config.max_queued_tokens:
-            full = f"{self._queued_tokens} tokens are waiting (--max-queued-tokens {self._config.max_queued_tokens})"
-        else:
-            return
-        self.metrics.refused.inc()
-        raise UnavailableError(f"The request queue is full: {full}. Try again shortly.", RETRY_AFTER_S)
+        if full and self._queued:
+            self.metrics.refused.inc()
+            raise UnavailableError(f"The request queue is full: {full}. Try again shortly.", RETRY_AFTER_S)
+        self._queued += len(sequences)
+        self._queued_tokens += tokens
 
     def _receive(self, report: Report) -> None:
         if self.failure or self._watch_task.cancelling():

@@ -1,4 +1,4 @@
-"""`--load-balance-method`: which DP rank gets a sequence. The front end and the simulator run the same policy."""
+"""`--load-balance-method`: which DP rank gets a sequence. The controller and the simulator run the same policy."""
 
 import itertools
 from collections import OrderedDict

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tenant:
+class TenantView:
     weight_bytes: int
     step_bytes: int  # What it asks for at a time when its pools are tight.
     held_bytes: int = 0  # 0 while it sleeps.
@@ -48,7 +48,7 @@ class Policy:
     dwell_s: float
     idle_s: float | None = None  # After this long unused, a tenant sleeps unasked.
 
-    def decide(self, tenants: Sequence[Tenant], now_s: float) -> Decision:
+    def decide(self, tenants: Sequence[TenantView], now_s: float) -> Decision:
         """Requests that wait outside come first, the oldest first. Nothing overtakes them, so none starves."""
         sound = [index for index, tenant in enumerate(tenants) if not tenant.stranded]
         reachable = self.budget_bytes - sum(tenant.held_bytes for tenant in tenants if tenant.stranded)
@@ -61,12 +61,12 @@ class Policy:
         unused = [index for index in sound if self.idle_s and _is_cold(tenants[index], now_s, self.idle_s)]
         return Decision([Move(index, 0) for index in unused if tenants[index].held_bytes])
 
-    def reclaim(self, tenants: Sequence[Tenant]) -> list[Move] | None:
+    def reclaim(self, tenants: Sequence[TenantView]) -> list[Move] | None:
         """What brings the tenants within a budget that an operator has lowered. None if nothing can."""
         return self._fund(tenants, None, 0, lambda donor: donor.least_bytes, lambda donor: not donor.busy)
 
-    def _let_in(self, tenants: Sequence[Tenant], index: int, now_s: float) -> Decision:
-        def has_dwelt(donor: Tenant) -> bool:
+    def _let_in(self, tenants: Sequence[TenantView], index: int, now_s: float) -> Decision:
+        def has_dwelt(donor: TenantView) -> bool:
             return now_s - donor.woke_s >= self.dwell_s
 
         asker = tenants[index]
@@ -82,7 +82,7 @@ class Policy:
             short -= tenants[donor].held_bytes
         return Decision(draining=frozenset(draining))
 
-    def _grow(self, before: Sequence[Tenant], index: int, now_s: float) -> Decision | None:
+    def _grow(self, before: Sequence[TenantView], index: int, now_s: float) -> Decision | None:
         """Each step is an ask of its own. Those before the first refusal are carried out together."""
         tenants = list(before)
         while 0 < (asker := tenants[index]).held_bytes < asker.wanted_bytes:
@@ -95,29 +95,29 @@ class Policy:
         gives = [Move(at, now.held_bytes) for at, now in enumerate(tenants) if now.held_bytes < before[at].held_bytes]
         return Decision(gives, Move(index, tenants[index].held_bytes))
 
-    def _fund_step(self, tenants: Sequence[Tenant], index: int, now_s: float) -> list[Move] | None:
+    def _fund_step(self, tenants: Sequence[TenantView], index: int, now_s: float) -> list[Move] | None:
         """Tenants in use even out their pools. A cold one gives all its cache, and its weights to end a queue."""
         asker, awake = tenants[index], [tenant for tenant in tenants if tenant.held_bytes]
         share = (self.budget_bytes - sum(tenant.weight_bytes for tenant in awake)) // len(awake)
         below_share = _pool_bytes(asker) + asker.step_bytes <= share
 
-        def keeps(donor: Tenant) -> int:
+        def keeps(donor: TenantView) -> int:
             if _is_cold(donor, now_s, self.dwell_s):
                 return donor.least_bytes
             return max(donor.least_bytes, donor.weight_bytes + share) if below_share else donor.held_bytes
 
-        def may_sleep(donor: Tenant) -> bool:
+        def may_sleep(donor: TenantView) -> bool:
             return asker.queueing and _is_cold(donor, now_s, self.dwell_s)
 
         return self._fund(tenants, index, asker.step_bytes, keeps, may_sleep)
 
     def _fund(
         self,
-        tenants: Sequence[Tenant],
+        tenants: Sequence[TenantView],
         asker: int | None,
         ask: int,
-        keeps: Callable[[Tenant], int],
-        may_sleep: Callable[[Tenant], bool],
+        keeps: Callable[[TenantView], int],
+        may_sleep: Callable[[TenantView], bool],
     ) -> list[Move] | None:
         donors = sorted(_donors(tenants, asker), key=lambda donor: (tenants[donor].busy, tenants[donor].used_s))
         caches = {donor: max(tenants[donor].held_bytes - keeps(tenants[donor]), 0) for donor in donors}
@@ -133,19 +133,19 @@ class Policy:
                 short -= taken
         return None if short > 0 else gives
 
-    def _free_bytes(self, tenants: Sequence[Tenant]) -> int:
+    def _free_bytes(self, tenants: Sequence[TenantView]) -> int:
         return self.budget_bytes - sum(tenant.held_bytes for tenant in tenants)
 
 
-def _donors(tenants: Sequence[Tenant], asker: int | None) -> list[int]:
+def _donors(tenants: Sequence[TenantView], asker: int | None) -> list[int]:
     return [
         index for index, tenant in enumerate(tenants) if index != asker and tenant.held_bytes and not tenant.stranded
     ]
 
 
-def _pool_bytes(tenant: Tenant) -> int:
+def _pool_bytes(tenant: TenantView) -> int:
     return tenant.held_bytes - tenant.weight_bytes
 
 
-def _is_cold(tenant: Tenant, now_s: float, for_s: float) -> bool:
+def _is_cold(tenant: TenantView, now_s: float, for_s: float) -> bool:
     return not (tenant.busy or tenant.needed_bytes) and now_s - max(tenant.used_s, tenant.woke_s) >= for_s

@@ -134,9 +134,6 @@ class Metrics(Collector):
         recent = [entry for one in (self._ranks if rank is None else [rank]) for entry in self._recent_prompts[one]]
         return sum(cached for cached, _ in recent) / max(sum(prompt for _, prompt in recent), 1)
 
-    def render(self) -> bytes:
-        return generate_latest(self.registry)
-
     def collect(self) -> Iterator[Metric]:
         families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
         names = list(self._labels(0))
@@ -159,3 +156,21 @@ class Metrics(Collector):
     def _labels(self, rank: int) -> dict[str, str]:
         labels = self._model | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
         return labels | {"dp_rank": str(rank)} if len(self._latest()) > 1 else labels
+
+
+def render(models: Sequence[Metrics]) -> bytes:
+    return generate_latest(_Merged(models))
+
+
+class _Merged(Collector):
+    """A family may be written only once. The models' samples differ in `model_name`."""
+
+    def __init__(self, models: Sequence[Metrics]) -> None:
+        self._models = models
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for family in (family for model in self._models for family in model.registry.collect()):
+            if families.setdefault(family.name, family) is not family:
+                families[family.name].samples += family.samples
+        yield from families.values()

@@ -1,243 +1,159 @@
-"""A model's memory, as the front end commands it: the dial, sleep and wake, and the pause that they need.
+"""One model's memory: its state, the size of its pools, and sleep and wake.
 
-It keeps no books. Sizes are read from the schedulers' reports, and measurements from the workers' answers.
+Sizes are read from the schedulers' reports, and measurements from the workers' answers.
 """
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
-from typing import Any, NamedTuple, TypeVar
+import math
+import time
+from collections.abc import Callable
+from typing import Literal
 
 from ledgerserve.config.settings import Config
-from ledgerserve.controller.budget import MemoryCost, PoolSizes, joint_floor, least_shape
+from ledgerserve.controller.budget import MemoryCost, PoolSizes, joint_floor, least_sizes
 from ledgerserve.controller.client import SchedulerClient
+from ledgerserve.controller.jobs import JobRunner
 from ledgerserve.controller.pending import PendingQueue
-from ledgerserve.frontend.prepare import Prepared
-from ledgerserve.protocol.errors import RequestError, UnavailableError
-from ledgerserve.protocol.maintenance import Job, Measure, Outcome, Part, Release, Restore, joined
-from ledgerserve.protocol.messages import Answer, Floor, Maintain, PauseMode, Resize
+from ledgerserve.protocol.errors import RequestError
+from ledgerserve.protocol.maintenance import Measure, Outcome, Part, Release, Restore
+from ledgerserve.protocol.messages import Answer, Floor, Resize
 
-T = TypeVar("T")
-
-LENT = "The model's memory has been released. Wake it with POST /resume_memory_occupation."
+RELEASED = "The model's memory has been released. Wake it with POST /resume_memory_occupation."
 _MOST_UNITS = 2**31 - 1
 
-
-class MemoryStatus(NamedTuple):
-    """What is so after a job."""
-
-    budget_bytes: int
-    floor_bytes: int
-    resident_bytes: int | None
-    released_bytes: int | None
+Transition = Literal["waking", "draining", "stranded"]  # The last has not shown that it gave memory back.
+ModelState = Literal["warm", "unconfirmed", "asleep", "released"] | Transition
 
 
 class ModelMemory:
-    """Its changes run one at a time, and to their end even if whoever asked has gone."""
+    """Refusals are RequestErrors."""
 
     cost: MemoryCost  # From `start` on.
 
-    def __init__(self, config: Config, client: SchedulerClient) -> None:
-        self._config, self._client = config, client
-        self.pending = PendingQueue(config, self._lets_in)
+    def __init__(self, config: Config, context_length: int, client: SchedulerClient) -> None:
+        self.config, self.context_length, self.client = config, context_length, client
+        self.on_change: Callable[[], None] = lambda: None  # Called when a request comes or goes.
+        self.pending = PendingQueue(config.pause_timeout, self._lets_in, lambda: self.on_change())
+        self.jobs = JobRunner(config, client, self.pending.notify)
         client.on_closed = self.pending.reject_all
-        self.released: frozenset[Part] = frozenset()
-        self.lent = False  # Released by an operator, so no request may wake it.
-        self.paused = False  # By an operator.
-        self.resident_bytes: int | None = None  # As last measured.
-        self.warm = False  # Its weights were measured to be there, after they were last loaded.
-        self.promised_tokens: int | None = None  # For a tenant: the pool that it can get when a request needs it.
-        self._still = False
+        self.absent: frozenset[Part] = frozenset()
+        self.released_by_admin = False  # Then no request may wake it.
+        self.transition: Transition | None = None
+        self.promised_tokens: int | None = None  # Among several: the pool that it can get when a request needs it.
+        self.open_requests, self.used_s, self.woke_s = 0, time.monotonic(), -math.inf
         self._shrinking_to = _MOST_UNITS
-        self._lock = asyncio.Lock()
-        self._task: asyncio.Future[Any] | None = None  # The loop holds a task only weakly.
 
     async def start(self) -> None:
-        outcome, _ = await self.run(Measure(), loads=True)
-        self.cost = MemoryCost(outcome.footprints, self.shape)
-        self._read_back()
-        config = self._config
-        budget = None if config.max_total_tokens or config.max_mamba_cache_size else config.memory_budget
-        if budget is not None and self.budget_bytes > budget:  # The plan could not know the fixed buffers.
-            with suppress(RequestError):
-                await self.set_budget(budget)
+        self.cost = MemoryCost((await self.jobs.run(Measure(), loads=True)).footprints, self.sizes)
 
     @property
-    def shape(self) -> PoolSizes:
-        stats = [report.stats.pools for report in self._client.reports]
-        states = min(pools["state"].capacity if "state" in pools else 0 for pools in stats)
-        return PoolSizes(self._client.capacity_tokens // self._config.page_size, states)
+    def state(self) -> ModelState:
+        if self.transition:
+            return self.transition
+        if self.absent:
+            return "released" if self.released_by_admin else "asleep"
+        return "warm" if (self.jobs.resident_bytes or 0) >= self.cost.weight_bytes else "unconfirmed"
 
     @property
-    def budget_bytes(self) -> int:
-        return self.cost.of(self.shape)
+    def sizes(self) -> PoolSizes:
+        ranks = [report.stats.pools for report in self.client.reports]
+        states = min(pools["state"].capacity if "state" in pools else 0 for pools in ranks)
+        return PoolSizes(self.client.capacity_tokens // self.config.page_size, states)
+
+    @property
+    def floor(self) -> Floor:
+        return joint_floor(report.floor for report in self.client.reports)
 
     @property
     def pool_tokens(self) -> int:
         """What a request may count on."""
-        return self.promised_tokens or self._client.capacity_tokens
+        return self.promised_tokens or self.client.capacity_tokens
 
-    async def admit(self, prompts: Sequence[Prepared]) -> set[str]:
-        """`PendingQueue.wait`. It also returns if `pool_tokens` has fallen below what the prompts need."""
-        if self.lent and not self.paused:
-            raise UnavailableError(LENT)
-        if reason := self._client.unhealthy():
-            raise UnavailableError(reason)
-        return await self.pending.wait(prompts)
+    @property
+    def refusal(self) -> str | None:
+        """Why no request may even wait for it. An operator who has paused it is expected to wake it."""
+        return RELEASED if self.released_by_admin and "admin" not in self.jobs.paused_for else None
 
-    async def pause(self, mode: PauseMode) -> None:
-        self.paused = True
-        if mode == "abort":
-            self.pending.abort(None)
-        await self._client.pause(mode)
+    def note_use(self, opened: int = 0) -> None:
+        self.open_requests += opened
+        self.used_s = time.monotonic()
+        self.on_change()
 
-    async def resume(self) -> None:
-        self.paused = False
-        if self.lent:
-            self.pending.reject_all(LENT)
-        await self._go_on()
+    def reject_if_released(self) -> None:
+        if self.refusal:
+            self.pending.reject_all(self.refusal)
 
-    async def measure(self) -> MemoryStatus:
-        async def job() -> MemoryStatus:
-            return self._reading(*await self.run(Measure()))
+    async def measure(self) -> Outcome:
+        return await self.jobs.exclusive(lambda: self.jobs.run(Measure()))
 
-        return await self.alone(job)
+    async def set_budget(self, budget_bytes: int, wanted: PoolSizes | None = None) -> Outcome:
+        """`wanted` is a least size beside the floor."""
 
-    async def set_budget(self, budget_bytes: int, wanted: PoolSizes | None = None) -> MemoryStatus:
-        """Raises RequestError if it is refused. `wanted` is a least size beside the floor."""
+        async def job() -> Outcome:
+            async with self.jobs.paused_if_several():  # Or a floor might rise after other ranks have shrunk.
+                return await self._fit_pools(budget_bytes, wanted or PoolSizes(0, 0))
 
-        async def job() -> MemoryStatus:
-            async with self.in_unison():  # Or a floor might rise after other ranks have shrunk.
-                return await self._turn_dial(budget_bytes, wanted or PoolSizes(0, 0))
+        return await self.jobs.exclusive(job)
 
-        return await self.alone(job)
-
-    async def release(self, parts: frozenset[Part], *, lend: bool) -> MemoryStatus:
-        """Raises RequestError while requests are open, unless an operator has paused them and will wake the model."""
-
-        async def job() -> MemoryStatus:
-            if self.pending.inside and not (self.paused and lend):
-                raise RequestError(
-                    f"Nothing was released: {self.pending.inside.total()} requests are open. Wait for them, or call "
-                    "/pause_generation first."
-                )
-            self.released |= parts
-            self.lent = bool(self.released) and (self.lent or lend)
-            if self.lent and not self.paused:
-                self.pending.reject_all(LENT)
-            async with self.stillness():
-                if not self.pending.inside:
-                    await self._client.pause("abort")  # A health probe would wait for as long as the model sleeps.
-                return self._reading(*await self.run(Release(parts), discard="kv_cache" in parts))
-
-        return await self.alone(job)
-
-    async def restore(self, parts: frozenset[Part], *, lent_too: bool) -> None:
-        """Raises RequestError if it is refused. The parts then stay released on every rank."""
+    async def release(self, parts: frozenset[Part], *, by_admin: bool) -> None:
+        """Refused while requests are open, unless an operator has paused them and will wake the model."""
 
         async def job() -> None:
-            if not (missing := parts & self.released) or (self.lent and not lent_too):
+            if self.open_requests and not (by_admin and "admin" in self.jobs.paused_for):
+                raise RequestError(
+                    f"Nothing was released: {self.open_requests} requests are open. Wait for them, or call "
+                    "/pause_generation first."
+                )
+            self.absent |= parts
+            self.released_by_admin |= by_admin
+            self.reject_if_released()
+            # A health probe would wait for as long as the model sleeps.
+            await self.jobs.pause("sleep", "in_place" if self.open_requests else "abort")
+            await self.jobs.run(Release(parts), discard="kv_cache" in parts)
+
+        await self.jobs.exclusive(job)
+
+    async def restore(self, parts: frozenset[Part], *, by_admin: bool) -> None:
+        """If it is refused, the parts stay absent on every rank."""
+
+        async def job() -> None:
+            if not (missing := parts & self.absent) or (self.released_by_admin and not by_admin):
                 return
-            outcome, _ = await self.run(Restore(missing), loads=True)
-            if outcome.refusal:
-                await self.run(Release(missing))
-                raise RequestError(f"The model cannot wake. {outcome.refusal}")
-            self.released -= missing
-            self._read_back()
-            self.lent &= bool(self.released)
-            self.pending.note_use()
-            self.pending.notify()
-            await self._go_on()
+            if refusal := (await self.jobs.run(Restore(missing), loads=True)).refusal:
+                await self.jobs.run(Release(missing))
+                raise RequestError(f"The model cannot wake. {refusal}")
+            self.absent -= missing
+            self.note_use()
+            if not self.absent:
+                self.released_by_admin, self.woke_s = False, self.used_s
+                await self.jobs.unpause("sleep")
 
-        await self.alone(job)
-
-    async def alone(self, job: Callable[[], Awaitable[T]]) -> T:
-        def end(task: "asyncio.Future[T]") -> None:
-            self._lock.release()
-            if not task.cancelled():
-                task.exception()  # Seen, in case no one waits for it any more.
-
-        await self._lock.acquire()
-        self._task = task = asyncio.ensure_future(job())
-        task.add_done_callback(end)
-        return await asyncio.shield(task)
-
-    @asynccontextmanager
-    async def stillness(self) -> AsyncIterator[None]:
-        """No rank takes a step meanwhile. Only within `alone`."""
-        self._still = True
-        try:
-            await self._client.pause("in_place")
-            yield
-        finally:
-            self._still = False
-            self.pending.notify()
-            await self._go_on()
-
-    def in_unison(self) -> AbstractAsyncContextManager[None]:
-        """`stillness`, if there are several schedulers. One alone takes no step during its own job."""
-        return self.stillness() if len(self._client.reports) > 1 else nullcontext()
-
-    async def run(self, job: Job, *, discard: bool = False, loads: bool = False) -> tuple[Outcome, Floor]:
-        """On every rank. Only within `alone`."""
-        return self._sum_up(await self._ask(lambda ticket: Maintain(ticket, job, discard), loads=loads))
-
-    def _read_back(self) -> None:
-        self.warm = (self.resident_bytes or 0) >= self.cost.weight_bytes
+        await self.jobs.exclusive(job)
 
     def _lets_in(self, tokens: int) -> bool:
-        fits = tokens <= min(self._client.capacity_tokens, self._shrinking_to * self._config.page_size)
-        return (fits and not self.released and not self._still) or tokens > self.pool_tokens
+        """One that the pool has shrunk below is let in too, to be refused."""
+        fits = tokens <= min(self.client.capacity_tokens, self._shrinking_to * self.config.page_size)
+        serves = not self.absent and self.transition != "draining" and "job" not in self.jobs.paused_for
+        return (fits and serves) or tokens > self.pool_tokens
 
-    async def _go_on(self) -> None:
-        if not (self.paused or self._still or self.released):
-            await self._client.resume()
-
-    async def _turn_dial(self, budget_bytes: int, wanted: PoolSizes) -> MemoryStatus:
-        before, cost = self.shape, self.cost
-        _, floor = await self.run(Measure())
-        while cost.of(least := least_shape(floor).at_least(wanted)) <= budget_bytes:
+    async def _fit_pools(self, budget_bytes: int, wanted: PoolSizes) -> Outcome:
+        before, cost = self.sizes, self.cost
+        while cost.of(least := least_sizes(self.floor).at_least(wanted)) <= budget_bytes:
             keeping = least.at_least(before)
-            shape = cost.fit(budget_bytes, keeping if cost.of(keeping) <= budget_bytes else least)
-            answers = await self._resize(shape)
-            outcome, floor = self._sum_up(answers)
+            answers = await self._resize(cost.fit(budget_bytes, keeping if cost.of(keeping) <= budget_bytes else least))
+            outcome = self.jobs.outcome_of(answers)
             if not any(answer.refusal for answer in answers):
-                return self._reading(outcome, floor)
+                return outcome
             if len(answers) > 1 or outcome.refusal:
                 await self._resize(before)
             if outcome.refusal:
                 raise RequestError(f"A budget of {budget_bytes} bytes cannot be had. {outcome.refusal}", "budget_bytes")
             # The floor has risen since it was read. Pools in another proportion may still fit.
-        raise RequestError(cost.explain(budget_bytes, floor), "budget_bytes", code="below_floor")
+        raise RequestError(cost.explain(budget_bytes, self.floor), "budget_bytes", code="below_floor")
 
-    async def _resize(self, shape: PoolSizes) -> list[Answer]:
-        self._shrinking_to = shape.pages
+    async def _resize(self, sizes: PoolSizes) -> list[Answer]:
+        self._shrinking_to = sizes.pages
         try:
-            return await self._ask(lambda ticket: Resize(ticket, *(min(size, _MOST_UNITS) for size in shape)))
+            return await self.jobs.ask(lambda ticket: Resize(ticket, *(min(size, _MOST_UNITS) for size in sizes)))
         finally:
             self._shrinking_to = _MOST_UNITS
             self.pending.notify()
-
-    async def _ask(self, question: Callable[[int], Maintain | Resize], *, loads: bool = False) -> list[Answer]:
-        config = self._config
-        flag, limit_s = (
-            ("--load-timeout", config.load_timeout) if loads else ("--watchdog-timeout", config.watchdog_timeout)
-        )
-        transfer_s = 0 if config.disaggregation_mode == "null" else config.disaggregation_timeout
-        try:
-            async with asyncio.timeout(limit_s + transfer_s):
-                return await self._client.ask_all(question)
-        except TimeoutError:
-            reason = f"A job on the model's memory has not finished within {flag} ({limit_s:g} s)."
-            self._client.fail(reason)
-            raise UnavailableError(reason) from None
-
-    def _sum_up(self, answers: list[Answer]) -> tuple[Outcome, Floor]:
-        outcome = joined([answer.outcome or Outcome() for answer in answers])
-        if all(answer.outcome for answer in answers):
-            self.resident_bytes = outcome.resident_bytes
-        return outcome, joint_floor(report.floor for report in self._client.reports)
-
-    def _reading(self, outcome: Outcome, floor: Floor) -> MemoryStatus:
-        floor_bytes = self.cost.of(least_shape(floor))
-        return MemoryStatus(self.budget_bytes, floor_bytes, outcome.resident_bytes, outcome.released_bytes)

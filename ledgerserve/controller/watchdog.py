@@ -8,7 +8,7 @@ class Watchdog:
     """Adds up the time that one DP rank has spent with work pending since the last finished step.
 
     Only a step clears the sum. Were it cleared whenever nothing is pending, clients that time out and retry would keep
-    a wedged scheduler healthy for ever. It counts ticks, not the clock, so that a front end which was itself suspended
+    a wedged scheduler healthy for ever. It counts ticks, not the clock, so that a controller which was itself suspended
     does not blame the scheduler.
     """
 

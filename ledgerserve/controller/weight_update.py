@@ -1,7 +1,8 @@
 """Puts other weights in the place of a model's, on every rank or on none."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,8 +10,8 @@ import msgspec
 
 from ledgerserve.architectures.spec import ModelSpec, read_model_spec
 from ledgerserve.config.settings import Config
-from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.controller.model_memory import ModelMemory
+from ledgerserve.protocol.control import UpdateWeights
 from ledgerserve.protocol.errors import ConfigError, RequestError, UnavailableError
 from ledgerserve.protocol.maintenance import CheckWeights, LoadWeights, RevertWeights
 
@@ -23,41 +24,56 @@ _MAY_DIFFER = ("eos_token_ids", "warnings")
 class WeightUpdater:
     """Says which weights are served."""
 
-    def __init__(
-        self, config: Config, spec: ModelSpec, client: SchedulerClient, memory: ModelMemory, fetch: Fetch
-    ) -> None:
-        self._config, self._spec, self._client, self._memory, self._fetch = config, spec, client, memory, fetch
-        self.model_path, self.version = config.model_path, "default"
+    def __init__(self, spec: ModelSpec, memory: ModelMemory, fetch: Fetch) -> None:
+        self._config, self._spec, self._memory, self._jobs, self._fetch = (
+            memory.config,
+            spec,
+            memory,
+            memory.jobs,
+            fetch,
+        )
+        self.model_path, self.version = memory.config.model_path, "default"
         self._lock = asyncio.Lock()
 
-    async def update(
-        self, model_path: str, version: str | None, *, abort: Callable[[], None] | None, flush: bool, keep_pause: bool
-    ) -> int:
-        """Open requests end first, unless they are paused. Gives how many those are, or raises RequestError."""
-        memory = self._memory
+    async def update(self, command: UpdateWeights, abort_all: Callable[[], None]) -> int:
+        """Open requests end first, unless they are paused. Gives how many sequences are, or raises RequestError."""
+        memory, jobs = self._memory, self._jobs
 
         async def check() -> None:
-            async with memory.in_unison():  # Or one attention group would wait in a collective while another reads.
-                outcome, _ = await memory.run(CheckWeights(folder), loads=True)
+            async with jobs.paused_if_several():  # Or one attention group would wait in a collective for another.
+                outcome = await jobs.run(CheckWeights(folder), loads=True)
             if outcome.refusal:
                 raise RequestError(outcome.refusal, "model_path")
 
         async def switch() -> int:
-            async with memory.stillness():
-                await self._load(LoadWeights(folder, cache_kept=not flush))
-                self.model_path, self.version = model_path, version or self.version
-                memory.paused |= keep_pause
-                return self._client.open_sequences
+            async with jobs.paused():
+                await self._load(LoadWeights(folder, cache_kept=not command.flush))
+                self.model_path, self.version = command.model_path, command.version or self.version
+                if command.keep_pause:
+                    jobs.paused_for.add("admin")
+                return memory.client.open_sequences
 
         async with self._lock:
-            folder = str(await asyncio.to_thread(self._find, model_path))
-            await memory.alone(check)
+            async with self._deadline("The weights were not fetched", "Download them first, and name their folder"):
+                folder = str(await asyncio.to_thread(self._find, command.model_path))
+            await jobs.exclusive(check)
             with memory.pending.closed():
-                if abort:
-                    abort()
-                while memory.pending.inside and not (memory.paused or memory.released):
-                    await asyncio.sleep(_DRAIN_POLL_S)
-                return await memory.alone(switch)
+                if command.abort:
+                    abort_all()
+                async with self._deadline("The open requests did not end", "Send `abort_all_requests`, or pause first"):
+                    while memory.open_requests and not jobs.paused_for & {"admin", "sleep"}:
+                        await asyncio.sleep(_DRAIN_POLL_S)
+                return await jobs.exclusive(switch)
+
+    @asynccontextmanager
+    async def _deadline(self, problem: str, remedy: str) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self._config.load_timeout):
+                yield
+        except TimeoutError:
+            raise RequestError(
+                f"{problem} within --load-timeout ({self._config.load_timeout:g} s). {remedy}."
+            ) from None
 
     def _find(self, model_path: str) -> Path:
         own = self._spec
@@ -81,12 +97,12 @@ class WeightUpdater:
         return folder
 
     async def _load(self, job: LoadWeights) -> None:
-        loaded, _ = await self._memory.run(job, discard=not job.cache_kept, loads=True)
+        loaded = await self._jobs.run(job, discard=not job.cache_kept, loads=True)
         if loaded.refusal is None:
             return
-        reverted, _ = await self._memory.run(RevertWeights(), loads=True)
+        reverted = await self._jobs.run(RevertWeights(), loads=True)
         if reverted.refusal is None:
             raise RequestError(loaded.refusal, "model_path")
         reason = f"New weights failed halfway, and the old ones are gone. {loaded.refusal} {reverted.refusal}"
-        self._client.fail(reason)
+        self._memory.client.fail(reason)
         raise UnavailableError(reason)

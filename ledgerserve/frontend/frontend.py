@@ -1,25 +1,24 @@
-"""Where every request enters, from a route or from `Engine`. Knows nothing of HTTP."""
+"""Where every request enters, from a route or from `Engine`. It knows no HTTP, and all that it holds is its own."""
 
 import asyncio
+import itertools
 import random
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
-from ledgerserve.controller.client import SchedulerClient
-from ledgerserve.controller.model_memory import ModelMemory
-from ledgerserve.controller.pending import longest_of
-from ledgerserve.controller.weight_update import Fetch, WeightUpdater
 from ledgerserve.frontend.generation import Generation
 from ledgerserve.frontend.limits import MAX_SEQUENCES
 from ledgerserve.frontend.prepare import Preparer, check_size, read_sampling_defaults
 from ledgerserve.frontend.stream import Stream
 from ledgerserve.frontend.tokenizer import Tokenizer
+from ledgerserve.protocol.control import AbortSequences, Controller, SubmitRequest
 from ledgerserve.protocol.errors import RequestError, UnavailableError
+from ledgerserve.protocol.messages import Event
 
 T = TypeVar("T")
 
@@ -34,20 +33,23 @@ class Frontend:
         spec: ModelSpec,
         model_folder: Path,
         tokenizer: Tokenizer,
-        client: SchedulerClient,
-        fetch: Fetch,
+        controller: Controller,
         *,
         bounded: bool = True,
     ) -> None:
         """`bounded` False lifts the limits on a request's size, which only protect one client from another."""
-        self.bounded = bounded
-        self.config, self.spec, self.tokenizer, self.client = config, spec, tokenizer, client
+        self.config, self.spec, self.tokenizer, self.controller, self.bounded = (
+            config,
+            spec,
+            tokenizer,
+            controller,
+            bounded,
+        )
         self.sampling_defaults = read_sampling_defaults(config, model_folder)
-        self.memory = ModelMemory(config, client)
-        self.weights = WeightUpdater(config, spec, client, self.memory, fetch)
-        self.created_s = int(time.time())
-        self._seeds = random.Random(config.random_seed)
-        self._live: dict[str, Stream] = {}
+        self._number, self._keys = controller.attach(self._hear), itertools.count()
+        self._streams: dict[int, Stream] = {}
+        # No two front ends draw the same seeds, and --random-seed is below 2**63.
+        self._seeds = random.Random(None if config.random_seed is None else config.random_seed + (self._number << 63))
         self._disaggregation = None
         if config.disaggregation_mode != "null":
             from ledgerserve.frontend.disaggregation import Disaggregation  # Its imports would slow every other start.
@@ -58,7 +60,9 @@ class Frontend:
 
     @property
     def preparer(self) -> Preparer:
-        return Preparer(self.config, self.spec, self.tokenizer, self.sampling_defaults, self.memory.pool_tokens)
+        return Preparer(
+            self.config, self.spec, self.tokenizer, self.sampling_defaults, self.controller.status().pool_tokens
+        )
 
     async def generate(self, requests: Sequence[Generation], *, streaming: bool) -> Stream:
         """Validates and submits all the prompts or none. Raises RequestError or UnavailableError."""
@@ -77,37 +81,29 @@ class Frontend:
 
     async def _submit(self, requests: Sequence[Generation], *, streaming: bool) -> Stream:
         preparer, seeds = self.preparer, [self._seeds.getrandbits(64) for _ in requests]
+        dp_ranks = len(self.controller.status().reports)
         for request in requests:
-            _check_rank(request, len(self.client.reports))
+            _check_rank(request, dp_ranks)
             if isinstance(request.prompt, str):
                 preparer.refuse_hopeless(len(request.prompt), request.name("prompt"))
         prompts = await self.run_sized(sum(map(_cost_in_chars, requests)), lambda: preparer.prepare(requests, seeds))
         if self.bounded:
             check_size(prompts)
-        aborted = await self.memory.admit(prompts)
-        if longest_of(prompts) > self.memory.pool_tokens:  # The pool has shrunk meanwhile.
-            return await self._submit(requests, streaming=streaming)
-        for prompt in prompts:
-            if prompt.rid in self._live:
-                raise RequestError(f"A request with the `rid` {prompt.rid!r} is still running. Use another.", "rid")
-        stream = Stream(
-            prompts, self.tokenizer, self.client, streaming=streaming, bounded=self.bounded, on_end=self._forget
+        key, sequences = next(self._keys), [sequence for prompt in prompts for sequence in prompt.sequences()]
+        stream = self._streams[key] = Stream(
+            prompts, self.tokenizer, partial(self._abort, key), streaming=streaming, bounded=self.bounded
         )
-        self._live.update((prompt.rid, stream) for prompt in prompts)
-        self.memory.pending.enter(prompts)
-        for rid in aborted:
-            stream.abort(rid)
+        rids, ranks = [choice.prompt.rid for choice in stream.choices], None
+        try:
+            ranks = await self.controller.submit(SubmitRequest(self._number, key, sequences, rids, streaming))
+        finally:
+            if not ranks:
+                del self._streams[key]
+        if ranks is None:  # The pool has shrunk meanwhile.
+            return await self._submit(requests, streaming=streaming)
+        for choice, rank in zip(stream.choices, ranks, strict=True):
+            choice.dp_rank = rank
         return stream
-
-    def abort(self, rid: str) -> None:
-        self.memory.pending.abort(rid)
-        if stream := self._live.get(rid):
-            stream.abort(rid)
-
-    def abort_all(self) -> None:
-        self.memory.pending.abort(None)
-        for stream in set(self._live.values()):
-            stream.abort()
 
     async def run_sized(self, chars: int, job: Callable[[], T]) -> T:
         """Runs a job that costs as much as tokenizing this much text, off the event loop unless it is tiny."""
@@ -116,12 +112,16 @@ class Frontend:
         executor = None if chars <= _ORDINARY_CHARS else self._large_jobs
         return await asyncio.get_running_loop().run_in_executor(executor, job)
 
-    def _forget(self, stream: Stream) -> None:
-        for rid in {prompt.rid for prompt in stream.prompts}:
-            del self._live[rid]
-        self.memory.pending.leave(stream.prompts)
-        if self._disaggregation is not None:
-            self._disaggregation.decline_unstarted(stream)
+    def _abort(self, key: int, indices: list[int], complete: bool) -> None:
+        self.controller.abort(AbortSequences(self._number, key, indices, complete))
+
+    def _hear(self, key: int, index: int, event: Event) -> None:
+        stream = self._streams[key]
+        stream.hear(index, event)
+        if not stream.running:
+            del self._streams[key]
+            if self._disaggregation is not None:
+                self._disaggregation.decline_unstarted(stream)
 
 
 def _check_counts(requests: Sequence[Generation]) -> None:

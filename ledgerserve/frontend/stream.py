@@ -6,7 +6,6 @@ import math
 from collections.abc import AsyncGenerator, Callable, Sequence
 
 from ledgerserve.config.settings import Config
-from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.frontend.generation import Delta, Finish, GenerationError, Score, Usage
 from ledgerserve.frontend.limits import MAX_LOGPROBS, MAX_UNREAD_VALUES
 from ledgerserve.frontend.prepare import Prepared
@@ -15,7 +14,7 @@ from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.messages import Event, Finished, PromptScores, Started, Token
 from ledgerserve.protocol.sampling import Logprobs
 
-LOGPROB_FLOOR = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold.
+LOGPROB_FLOOR = -9999.0  # What OpenAI gives for minus infinity, which JSON cannot hold.
 
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -112,12 +111,12 @@ class Stream:
         self,
         prompts: Sequence[Prepared],
         tokenizer: Tokenizer,
-        client: SchedulerClient,
+        abort: Callable[[list[int], bool], None],
         *,
         streaming: bool,
         bounded: bool,
-        on_end: Callable[["Stream"], None],
     ) -> None:
+        """`abort` takes the indices of choices, and whether their answers are complete."""
         self.prompts = prompts
         self.choices: list[Choice] = []
         self._first_choices: list[Choice] = []
@@ -125,7 +124,7 @@ class Stream:
             start = len(self.choices)
             self.choices += [Choice(start + sample, prompt, tokenizer) for sample in range(prompt.request.n)]
             self._first_choices.append(self.choices[start])
-        self._client, self._streaming, self._on_end = client, streaming, on_end
+        self._abort, self._streaming, self.running = abort, streaming, set(range(len(self.choices)))
         self._ready: dict[int, Choice] = {}
         self._wake = asyncio.Event()
         self._failure: GenerationError | None = None
@@ -134,10 +133,6 @@ class Stream:
         self._most_unread = (MAX_UNREAD_VALUES if streaming else MAX_LOGPROBS) if bounded else math.inf
         self._prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self._completion_tokens = 0
-        sequences = [sequence for prompt in prompts for sequence in prompt.sequences()]
-        self._running = dict(enumerate(client.submit(sequences, self._hear, streaming=streaming)))
-        for index, id in self._running.items():
-            self.choices[index].dp_rank = client.rank_of(id)
 
     @property
     def usage(self) -> Usage:
@@ -149,7 +144,7 @@ class Stream:
 
     async def __aiter__(self) -> AsyncGenerator[Delta, None]:
         try:
-            while self._running or self._ready or self._failure:
+            while self.running or self._ready or self._failure:
                 if self._failure is not None:
                     raise self._failure
                 if not self._ready:
@@ -173,16 +168,12 @@ class Stream:
         assert not self._streaming
         return sorted([delta async for delta in self], key=lambda delta: delta.index)
 
-    def abort(self, rid: str | None = None) -> None:
-        """Ends the choices of this request id, or all, with the finish reason "abort"."""
-        for index, sequence_id in list(self._running.items()):
-            if rid is None or self.choices[index].prompt.rid == rid:
-                self._client.abort(sequence_id)
-
     def close(self) -> None:
-        self.abort()
+        """Ends the choices that still run, with the finish reason "abort"."""
+        if self.running:
+            self._abort(list(self.running), False)
 
-    def _hear(self, index: int, event: Event) -> None:
+    def hear(self, index: int, event: Event) -> None:
         choice = self.choices[index]
         if isinstance(event, Token):
             if choice.matched is None and self._failure is None:
@@ -192,13 +183,11 @@ class Stream:
         elif isinstance(event, PromptScores):
             choice.add_prompt_scores(event.logprobs)
         else:
-            del self._running[index]
+            self.running.remove(index)
             if event.reason == "error" and choice.matched is None:
                 self._fail(GenerationError(event.message))
             choice.end(event)
             self._announce(choice)
-            if not self._running:
-                self._on_end(self)
 
     def _hear_token(self, choice: Choice, event: Token) -> None:
         try:
@@ -207,7 +196,7 @@ class Stream:
             self._fail(GenerationError("`stop_regex` takes too long to match. Use a simpler pattern.", 400))
             return
         if isinstance(choice.matched, str):
-            self._client.abort(self._running[choice.index], complete=True)
+            self._abort([choice.index], True)
         if self._streaming:
             self._unread_values += 1
             if choice.untaken_tokens >= choice.prompt.request.stream_interval:
@@ -224,7 +213,7 @@ class Stream:
     def _fail(self, failure: GenerationError) -> None:
         if self._failure is None:
             self._failure = failure
-            self.abort()
+            self.close()
             self._wake.set()
 
 

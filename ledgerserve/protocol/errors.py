@@ -1,5 +1,7 @@
 """The errors that users are meant to see. Each message gives the cause, the numbers and the remedy."""
 
+from collections.abc import Iterable
+
 
 class LedgerserveError(Exception):
     """The base of every error that is not a bug."""
@@ -23,3 +25,8 @@ class UnavailableError(LedgerserveError):
     def __init__(self, message: str, retry_after_s: int | None = None) -> None:
         super().__init__(message)
         self.retry_after_s = retry_after_s
+
+
+def unknown_model(name: str, served: Iterable[str]) -> RequestError:
+    message = f"The model {name[:200]!r} is not served here. This server has {', '.join(map(repr, served))}."
+    return RequestError(message, "model", status=404, code="model_not_found")

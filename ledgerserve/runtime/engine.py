@@ -12,7 +12,7 @@ from ledgerserve.config.parse import make_config
 from ledgerserve.frontend.body import convert
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.runtime.background import Background
-from ledgerserve.runtime.stack import running_stack
+from ledgerserve.runtime.stack import running_models
 from ledgerserve.server.native.generate import GenerateRequest, Json, Replies, SamplingParams, start
 
 Prompts = str | list[str] | None
@@ -36,8 +36,8 @@ class Engine:
         for name in settings.keys() & _ONLY_FOR_SERVERS:
             raise ConfigError(f"{name} is a setting of the HTTP server, and an Engine has none. Leave it out.")
         config = make_config({**_DEFAULTS, **settings, "model_path": model_path})
-        self._background = Background(lambda: running_stack(config, bounded=False))
-        self._frontend = self._background.value
+        self._background = Background(lambda: running_models([config], bounded=False))
+        self._frontend = self._background.value[0].frontend
         atexit.register(self.shutdown)
 
     def __enter__(self) -> Self:

@@ -7,17 +7,15 @@ import errno
 import gc
 import socket
 import sys
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from ledgerserve.config.settings import Config
-from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.runtime.stack import running_stack
-from ledgerserve.runtime.tenancy import running_tenancy
-from ledgerserve.server.app import create_app, create_joint_app
+from ledgerserve.runtime.stack import ServedModel, running_models
+from ledgerserve.server.app import create_app
 
 LINGER_S = 2.0  # After a failure, so that health checks see the 503; and for last replies to leave.
 KEEP_ALIVE_S = 75  # Longer than routers keep idle connections, or they would reuse one that is closing.
@@ -25,21 +23,17 @@ UNREAD_TIMEOUT_S = 300
 
 
 @contextlib.asynccontextmanager
-async def listening(*configs: Config) -> AsyncIterator[tuple[Sequence[Frontend], str]]:
+async def listening(*configs: Config) -> AsyncIterator[tuple[list[ServedModel], str]]:
     """A running server, and its URL."""
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(bind(configs[0].host, configs[0].port))
-        config, *others = (dataclasses.replace(config, port=listener.getsockname()[1]) for config in configs)
-        if others:
-            tenancy = await stack.enter_async_context(running_tenancy([config, *others]))
-            frontends, app = tenancy.frontends, create_joint_app(tenancy.frontends, tenancy)
-        else:
-            frontends = [await stack.enter_async_context(running_stack(config))]
-            app = create_app(frontends[0])
-        await stack.enter_async_context(serving(app, listener, config))
-        for frontend in frontends:
-            stack.callback(frontend.client.close)  # First, so that open requests get an error, not a cut connection.
-        yield frontends, url_of(config)
+        bound = [dataclasses.replace(config, port=listener.getsockname()[1]) for config in configs]
+        models = await stack.enter_async_context(running_models(bound))
+        app = create_app([(frontend, controller.client.metrics) for frontend, controller in models])
+        await stack.enter_async_context(serving(app, listener, bound[0]))
+        for _, controller in models:
+            stack.callback(controller.client.close)  # First, so that open requests get an error, not a cut connection.
+        yield models, url_of(bound[0])
 
 
 @contextlib.asynccontextmanager

@@ -1,79 +1,101 @@
-"""Starts everything below HTTP: the ranks' processes, the tokenizer and the front end."""
+"""Starts everything below HTTP: for each model its ranks, its controller and a front end."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Topology
 from ledgerserve.controller.client import SchedulerClient
-from ledgerserve.controller.dispatch import Dispatcher
+from ledgerserve.controller.controller import ModelController
+from ledgerserve.controller.memory_manager import MemoryManager
+from ledgerserve.controller.model_memory import ModelMemory
+from ledgerserve.controller.weight_update import WeightUpdater
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.runtime.launch import complete_model, describe_model
+from ledgerserve.protocol.maintenance import PARTS
+from ledgerserve.runtime.launch import Launch, complete_model, describe_model
 from ledgerserve.runtime.model_files import fetch_description, fetch_weights
 from ledgerserve.runtime.progress import loading_bar
 from ledgerserve.runtime.supervisor import RankSupervisor
-from ledgerserve.server.sole_keeper import sleep_when_idle
 from ledgerserve.transport.event_publisher import check_endpoints
 
 logger = logging.getLogger(__name__)
 
 
-@asynccontextmanager
-async def running_stack(config: Config, *, bounded: bool = True, tenant: bool = False) -> AsyncIterator[Frontend]:
-    """Raises ConfigError for what the user can mend, and UnavailableError if a rank dies while loading.
+class ServedModel(NamedTuple):
+    frontend: Frontend
+    controller: ModelController
 
-    A `tenant` is put to sleep and woken from outside.
-    """
+
+@asynccontextmanager
+async def running_models(configs: Sequence[Config], *, bounded: bool = True) -> AsyncIterator[list[ServedModel]]:
+    """Raises ConfigError for what the user can mend, and UnavailableError if a rank dies while loading."""
+    several, loaded = len(configs) > 1, []
+    for config in configs if several else ():
+        await describe_model(config)  # A mistake in the last name should not wait for the others to load.
+    async with AsyncExitStack() as stack:
+        for config in configs:
+            try:
+                loaded.append(await _load(config, stack))
+            except ConfigError as error:
+                raise ConfigError(f"{config.model_path} cannot start. " * several + str(error)) from error
+            if several:  # Each loads while the others sleep, so the budget holds from the start.
+                await loaded[-1][2].release(PARTS, by_admin=False)
+        manager, models = MemoryManager([memory for _, _, memory in loaded]), []
+        for launch, tokenizer, memory in loaded:
+            controller = ModelController(memory, manager, WeightUpdater(launch.spec, memory, _fetch))
+            folder = Path(launch.model_folder)
+            frontend = Frontend(launch.config, launch.spec, folder, tokenizer, controller, bounded=bounded)
+            models.append(ServedModel(frontend, controller))
+        await manager.start()
+        stack.callback(_keep_running(manager, models[0].controller.client).cancel)
+        yield models
+
+
+async def _load(config: Config, stack: AsyncExitStack) -> tuple[Launch, Tokenizer, ModelMemory]:
     dp_ranks = Topology.of(config).dp_ranks
     if config.node_rank:
         raise ConfigError(f"Only node 0 takes requests. Run `ledgerserve serve` for --node-rank {config.node_rank}.")
     if config.kv_events:
         check_endpoints(config.kv_events, dp_ranks)
-    async with AsyncExitStack() as stack:
-        supervisor = stack.enter_context(RankSupervisor(config))
-        if config.disaggregation_mode == "prefill":
-            from ledgerserve.kv_transfer.disaggregation.bootstrap import (
-                bootstrap_server,  # Its imports would slow every other start.
-            )
+    supervisor = stack.enter_context(RankSupervisor(config))
+    if config.disaggregation_mode == "prefill":
+        # Its imports would slow every other start.
+        from ledgerserve.kv_transfer.disaggregation.bootstrap import bootstrap_server
 
-            config = await stack.enter_async_context(bootstrap_server(config))
-        launch = await describe_model(config)
-        tokenizer = asyncio.ensure_future(asyncio.to_thread(Tokenizer, config, Path(launch.tokenizer_folder)))
-        try:
-            launch = await complete_model(launch)
-            with loading_bar(config.model_path) as progress:
-                ready = await supervisor.load(launch, progress)
-        finally:
-            await asyncio.gather(tokenizer, return_exceptions=True)
-        for warning in dict.fromkeys(warning for rank in ready for warning in rank.worker.warnings):
-            logger.warning("%s", warning)
-        dispatcher = Dispatcher(config, dp_ranks) if dp_ranks > 1 else None
-        client = stack.enter_context(closing(SchedulerClient(config, supervisor, ready, dispatcher)))
-        folder = Path(launch.model_folder)
-        frontend = Frontend(config, launch.spec, folder, tokenizer.result(), client, _fetch, bounded=bounded)
-        await frontend.memory.start()
-        if config.sleep_after_idle and not tenant:
-            keep_running(stack, client, sleep_when_idle(frontend, config.sleep_after_idle))
-        yield frontend
+        config = await stack.enter_async_context(bootstrap_server(config))
+    launch = await describe_model(config)
+    tokenizer = asyncio.ensure_future(asyncio.to_thread(Tokenizer, config, Path(launch.tokenizer_folder)))
+    try:
+        launch = await complete_model(launch)
+        with loading_bar(config.model_path) as progress:
+            ready = await supervisor.load(launch, progress)
+    finally:
+        await asyncio.gather(tokenizer, return_exceptions=True)
+    for warning in dict.fromkeys(warning for rank in ready for warning in rank.worker.warnings):
+        logger.warning("%s", warning)
+    client = stack.enter_context(closing(SchedulerClient(config, supervisor, ready)))
+    memory = ModelMemory(config, launch.spec.context_length, client)
+    await memory.start()
+    return launch, tokenizer.result(), memory
 
 
-def keep_running(stack: AsyncExitStack, client: SchedulerClient, loop: Coroutine[Any, Any, None]) -> None:
-    """For what requests depend on to be woken. If a bug ends it, the server fails instead of hanging."""
+def _keep_running(manager: MemoryManager, client: SchedulerClient) -> "asyncio.Task[None]":
+    """Requests depend on it to be woken. If a bug ends it, the server fails instead of hanging."""
 
     def end(task: "asyncio.Task[None]") -> None:
         if not task.cancelled() and (error := task.exception()):
             logger.error("Memory can no longer be moved.", exc_info=error)
             client.fail("The server's memory management has failed. The log has the cause.")
 
-    task = asyncio.create_task(loop)
+    task = asyncio.create_task(manager.run())
     task.add_done_callback(end)
-    stack.callback(task.cancel)
+    return task
 
 
 def _fetch(config: Config) -> Path:

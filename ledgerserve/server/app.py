@@ -3,29 +3,29 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.utils import get_openapi
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
+from ledgerserve.controller.metrics import Metrics
 from ledgerserve.frontend.chat.chat import Chat
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.errors import LedgerserveError, RequestError
 from ledgerserve.protocol.version import VERSION
-from ledgerserve.server.admin.control import admin_router, probe_router
-from ledgerserve.server.admin.memory import Keeper, memory_admin_router, memory_router, update_router
+from ledgerserve.server.admin.control import admin_router
+from ledgerserve.server.admin.memory import memory_admin_router, memory_router
 from ledgerserve.server.admin.monitoring import monitoring_router
 from ledgerserve.server.anthropic.messages import messages_router
 from ledgerserve.server.middleware import AdminRoutes, RequestMiddleware
-from ledgerserve.server.model_router import ModelRouter, joint_router
+from ledgerserve.server.model_router import ModelRouter
 from ledgerserve.server.native.info import info_router
 from ledgerserve.server.native.routes import native_router
 from ledgerserve.server.openai.chat import chat_router
 from ledgerserve.server.openai.completions import completions_router
 from ledgerserve.server.openai.responses import responses_router
-from ledgerserve.server.sole_keeper import SoleKeeper
 from ledgerserve.server.wire import SCHEMAS_KEY, error_response
 
 _ERROR_SCHEMA = {
@@ -63,20 +63,17 @@ class _App(FastAPI):
         return self.openapi_schema
 
 
-def create_app(frontend: Frontend) -> ASGIApp:
-    app, admin_routes = _model_app(frontend, SoleKeeper(frontend), APIRouter())
-    app.add_middleware(RequestMiddleware, config=frontend.config, client=frontend.client, admin_routes=admin_routes)
-    return app
+def create_app(models: Sequence[tuple[Frontend, Metrics]]) -> ASGIApp:
+    (first, metrics), apps = models[0], {}
+    for model in models:
+        apps[model[0].config.model_name], admin_routes = _model_app(*model, models)
+    app = ModelRouter(apps) if len(apps) > 1 else apps[first.config.model_name]
+    return RequestMiddleware(app, first.config, metrics, first.controller.status().pool_tokens, admin_routes)
 
 
-def create_joint_app(frontends: Sequence[Frontend], keeper: Keeper) -> ASGIApp:
-    joint, apps, first = joint_router(frontends), {}, frontends[0]
-    for frontend in frontends:
-        apps[frontend.config.model_name], admin_routes = _model_app(frontend, keeper, joint)
-    return RequestMiddleware(ModelRouter(apps), first.config, first.client, admin_routes)
-
-
-def _model_app(frontend: Frontend, keeper: Keeper, ahead: APIRouter) -> tuple[FastAPI, AdminRoutes]:
+def _model_app(
+    frontend: Frontend, metrics: Metrics, models: Sequence[tuple[Frontend, Metrics]]
+) -> tuple[FastAPI, AdminRoutes]:
     app = _App(
         title="ledgerserve",
         version=VERSION,
@@ -87,18 +84,17 @@ def _model_app(frontend: Frontend, keeper: Keeper, ahead: APIRouter) -> tuple[Fa
         responses={"4XX": _FAILURE, "5XX": _FAILURE},
         exception_handlers=dict.fromkeys((LedgerserveError, HTTPException, RequestValidationError, Exception), _answer),
     )
-    admin, chat = (admin_router(frontend), memory_admin_router(keeper), update_router(frontend)), Chat(frontend)
+    controller, chat = frontend.controller, Chat(frontend)
+    admin = admin_router(controller), memory_admin_router(controller)
     for router in (
-        ahead,
         chat_router(frontend, chat),
         completions_router(frontend),
         responses_router(frontend, chat),
         messages_router(frontend, chat),
         native_router(frontend, chat),
-        info_router(frontend, chat.template),
-        monitoring_router(frontend.client, frontend.memory),
-        probe_router(frontend.client),
-        memory_router(keeper),
+        info_router(frontend, chat.template, metrics, [one for one, _ in models]),
+        monitoring_router(controller, models),
+        memory_router(controller),
         *admin,
     ):
         app.include_router(router)

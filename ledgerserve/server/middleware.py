@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ledgerserve.config.settings import Config
-from ledgerserve.controller.client import SchedulerClient
+from ledgerserve.controller.metrics import Metrics
 from ledgerserve.frontend.limits import BODY_BYTES_PER_TOKEN, MAX_BODY_BYTES, MAX_BODY_SILENCE_S, SMALL_BODY_BYTES
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.server.admin.monitoring import status_page
@@ -23,11 +23,13 @@ AdminRoutes = Collection[tuple[str, str]]  # Method and path.
 class RequestMiddleware:
     """Plain ASGI middleware: Starlette's BaseHTTPMiddleware hides disconnects and copies every chunk."""
 
-    def __init__(self, app: ASGIApp, config: Config, client: SchedulerClient, admin_routes: AdminRoutes) -> None:
-        self._app, self._config, self._metrics, self._admin_routes = app, config, client.metrics, admin_routes
+    def __init__(
+        self, app: ASGIApp, config: Config, metrics: Metrics, pool_tokens: int, admin_routes: AdminRoutes
+    ) -> None:
+        self._app, self._config, self._metrics, self._admin_routes = app, config, metrics, admin_routes
         # Bodies that are still arriving, or being tokenized, are in no queue that could bound them.
         self._held_bytes = 0
-        tokens = config.max_queued_tokens + client.capacity_tokens
+        tokens = config.max_queued_tokens + pool_tokens
         self._most_held_bytes = 2 * MAX_BODY_BYTES + BODY_BYTES_PER_TOKEN * tokens
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from ledgerserve.controller.memory_policy import Decision, Move, Policy, Tenant
+from ledgerserve.controller.memory_policy import Decision, Move, Policy, TenantView
 from ledgerserve.simulator.violation import require
 
 _TICK_S, _LOAD_S, _LONGEST_S, _STRANDED_S = 0.1, 0.3, 1.0, 2.0
@@ -48,9 +48,9 @@ class _Model:
     def floor(self) -> int:
         return self.weight + max(sum(r.size for r in self.running), *(r.size for r in self.inside), 1)
 
-    def view(self, now_s: float) -> Tenant:
+    def view(self, now_s: float) -> TenantView:
         unfit = [request for request in self.outside if self.weight + request.size > self.held]
-        return Tenant(
+        return TenantView(
             weight_bytes=self.weight,
             step_bytes=self.step,
             held_bytes=self.held,
@@ -124,7 +124,7 @@ class _World:
                 model.inside.append(request)
                 model.used_s = self._now_s
 
-    def _judge(self, views: list[Tenant], decision: Decision) -> None:
+    def _judge(self, views: list[TenantView], decision: Decision) -> None:
         sleepers = [views[move.tenant] for move in decision.gives if not move.to_bytes]
         if decision.grant is None:
             idle_s = self._rules.idle_s

@@ -24,7 +24,7 @@ def engine(tiny_model):
 
 
 def assert_aborted(engine, steps_before):
-    client = engine._frontend.client
+    client = engine._frontend.controller.client
     wait_until(lambda: not client.open_sequences)
     assert client.reports[0].stats.pools["kv"].held == 0 and client.reports[0].steps - steps_before < 4000
 
@@ -44,12 +44,12 @@ def test_it_answers_as_the_server_does(engine, tiny_server):
 
 
 def test_only_an_operator_puts_paused_requests_to_sleep_since_nothing_else_would_wake_them(engine):
-    memory, call = engine._frontend.memory, engine._background.call
-    call(memory.pause("in_place"))
+    memory, call = engine._frontend.controller.memory, engine._background.call
+    call(memory.jobs.pause("admin", "in_place"))
     replies = engine.generate("Hello", GREEDY, stream=True)
     with pytest.raises(LedgerserveError, match="1 requests are open"):
-        call(memory.release(PARTS, lend=False))
-    call(memory.resume())
+        call(memory.release(PARTS, by_admin=False))
+    call(memory.jobs.unpause("admin"))
     assert list(replies)[-1]["meta_info"]["completion_tokens"] == 12
 
 
@@ -75,7 +75,7 @@ def test_streams_threads_and_coroutines_agree(engine):
 
 
 def test_leaving_a_stream_or_cancelling_aborts(engine):
-    steps = engine._frontend.client.reports[0].steps
+    steps = engine._frontend.controller.client.reports[0].steps
     stream = engine.generate("Hello", LONG, stream=True)
     next(stream), stream.close()
     assert_aborted(engine, steps)
@@ -84,17 +84,17 @@ def test_leaving_a_stream_or_cancelling_aborts(engine):
         await (await engine.async_generate("Hello", LONG, stream=True)).aclose()
 
     for leave in lambda: engine.generate("Hello", LONG, stream=True).close(), lambda: asyncio.run(close_unread()):
-        steps = engine._frontend.client.reports[0].steps
+        steps = engine._frontend.controller.client.reports[0].steps
         leave()
         assert_aborted(engine, steps)
 
     async def cancelled():
         task = asyncio.create_task(engine.async_generate("Hello", LONG))
-        while not engine._frontend.client.open_sequences:
+        while not engine._frontend.controller.client.open_sequences:
             await asyncio.sleep(0)
         task.cancel()
 
-    steps = engine._frontend.client.reports[0].steps
+    steps = engine._frontend.controller.client.reports[0].steps
     asyncio.run(cancelled())
     assert_aborted(engine, steps)
 
@@ -119,7 +119,7 @@ def test_shutdown_ends_the_child_and_open_requests(tiny_model):
     with ThreadPoolExecutor() as pool:
         with Engine(tiny_model, cpu_threads=1, max_running_requests=1) as engine:
             reply = pool.submit(engine.generate, ["Hello"] * 100, LONG)
-            wait_until(lambda: engine._frontend.client.open_sequences)
+            wait_until(lambda: engine._frontend.controller.client.open_sequences)
         with pytest.raises(LedgerserveError, match="shutting down"):
             reply.result()
     assert set(psutil.Process().children()) <= before

@@ -3,7 +3,7 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from ledgerserve.controller.memory_policy import Decision, Move, Policy, Tenant
+from ledgerserve.controller.memory_policy import Decision, Move, Policy, TenantView
 from ledgerserve.simulator.tenants import run_tenants
 from ledgerserve.simulator.violation import Violation
 
@@ -60,7 +60,7 @@ def test_a_planted_bug_is_found(rule):
 
 def test_the_coldest_gives_first_and_tenants_in_use_even_out():
     def tenant(held_bytes, **more):
-        return Tenant(weight_bytes=100, step_bytes=10, floor_bytes=110, held_bytes=held_bytes, **more)
+        return TenantView(weight_bytes=100, step_bytes=10, floor_bytes=110, held_bytes=held_bytes, **more)
 
     policy, cold, colder = Policy(600, dwell_s=1), tenant(300, used_s=5), tenant(300, used_s=2)
     waking = policy.decide([cold, colder, tenant(0, needed_bytes=250)], 10)

@@ -1,19 +1,23 @@
 """The routes that move a model's memory and change its weights."""
 
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Literal
 
 import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta
 
-from ledgerserve.controller.model_memory import MemoryStatus
-from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.limits import Label
+from ledgerserve.protocol.control import (
+    Controller,
+    ListTenants,
+    MemoryBudget,
+    ReleaseMemory,
+    RestoreMemory,
+    UpdateWeights,
+)
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.protocol.maintenance import PARTS, Part
 from ledgerserve.server.wire import json_response, read_body, takes
-
-TenantState = Literal["warm", "unconfirmed", "waking", "draining", "asleep", "released", "stranded"]
 
 
 class BudgetRequest(msgspec.Struct):
@@ -39,68 +43,39 @@ class UpdateRequest(msgspec.Struct):
     keep_pause: bool | None = None
 
 
-class Keeper(Protocol):
-    """Whoever decides about the memory: of the one model, or of several together. Refusals are RequestErrors."""
-
-    async def measure(self) -> MemoryStatus: ...
-
-    async def set_budget(self, budget_bytes: int) -> MemoryStatus: ...
-
-    async def release(self, parts: frozenset[Part], model: str | None) -> None: ...
-
-    async def restore(self, parts: frozenset[Part], model: str | None) -> None: ...
-
-    def describe(self) -> dict[str, Any]:
-        """The reply of GET /tenants."""
-
-
-def tenant_row(frontend: Frontend, state: TenantState, budget_bytes: int) -> dict[str, Any]:
-    memory, stats = frontend.memory, [report.stats for report in frontend.client.reports]
-    return {
-        "model": frontend.config.model_name,
-        "state": state,
-        "budget_bytes": budget_bytes,
-        "weight_bytes": memory.cost.weight_bytes,
-        "resident_bytes": memory.resident_bytes,
-        "running": sum(rank.running for rank in stats),
-        "waiting": sum(rank.waiting for rank in stats) + len(memory.pending.waiters),
-    }
-
-
-def memory_router(keeper: Keeper) -> APIRouter:
+def memory_router(controller: Controller) -> APIRouter:
     router = APIRouter(tags=["monitoring"])
 
     @router.get("/memory_budget")
     async def memory_budget() -> Response:
         """The budget for weights and pools, how low it could go now, and what they take."""
-        reading = (await keeper.measure())._asdict()
-        del reading["released_bytes"]
-        return json_response(reading)
+        status = (await controller.admin(MemoryBudget()))._asdict()
+        del status["released_bytes"]
+        return json_response(status)
 
     @router.get("/tenants")
     async def tenants() -> Response:
         """Each model's state and share of the memory."""
-        return json_response(keeper.describe())
+        return json_response(await controller.admin(ListTenants()))
 
     return router
 
 
-def memory_admin_router(keeper: Keeper) -> APIRouter:
+def memory_admin_router(controller: Controller) -> APIRouter:
     router = APIRouter(tags=["admin"])
 
     @router.post("/memory_budget", openapi_extra=takes(BudgetRequest))
     async def set_memory_budget(request: Request) -> Response:
         """Shrinks or grows the pools, under load too."""
-        return json_response(
-            (await keeper.set_budget((await read_body(request, BudgetRequest)).budget_bytes))._asdict()
-        )
+        body = await read_body(request, BudgetRequest)
+        return json_response((await controller.admin(MemoryBudget(body.budget_bytes)))._asdict())
 
     @router.get("/release_memory_occupation")
     @router.post("/release_memory_occupation", openapi_extra=takes(OccupationRequest))
     async def release_memory_occupation(request: Request) -> Response:
         """Gives the weights, the pools or both back to the system."""
         body = await read_body(request, OccupationRequest)
-        await keeper.release(body.parts, body.model or request.query_params.get("model"))
+        await controller.admin(ReleaseMemory(body.parts, body.model or request.query_params.get("model")))
         return json_response(None)
 
     @router.get("/resume_memory_occupation")
@@ -108,27 +83,16 @@ def memory_admin_router(keeper: Keeper) -> APIRouter:
     async def resume_memory_occupation(request: Request) -> Response:
         """Takes them again. The model serves once it has both."""
         body = await read_body(request, OccupationRequest)
-        await keeper.restore(body.parts, body.model or request.query_params.get("model"))
+        await controller.admin(RestoreMemory(body.parts, body.model or request.query_params.get("model")))
         return json_response(None)
-
-    return router
-
-
-def update_router(frontend: Frontend) -> APIRouter:
-    router = APIRouter(tags=["admin"])
 
     @router.post("/update_weights_from_disk", openapi_extra=takes(UpdateRequest))
     async def update_weights_from_disk(request: Request) -> Response:
         """Loads other weights of the same model. If that fails, the old ones stay."""
         body = await read_body(request, UpdateRequest)
+        options = bool(body.abort_all_requests), body.flush_cache is not False, bool(body.keep_pause)
         try:
-            paused = await frontend.weights.update(
-                body.model_path,
-                body.weight_version,
-                abort=frontend.abort_all if body.abort_all_requests else None,
-                flush=body.flush_cache is not False,
-                keep_pause=bool(body.keep_pause),
-            )
+            paused = await controller.admin(UpdateWeights(body.model_path, body.weight_version, *options))
         except RequestError as error:
             failure = {"success": False, "message": f"The old weights stay. {error}", "num_paused_requests": 0}
             return json_response(failure, 400)

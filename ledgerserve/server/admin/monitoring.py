@@ -1,15 +1,17 @@
-"""The routes that show how the server is doing. None of them waits for the scheduler."""
+"""The routes that show how the server is doing."""
 
+from collections.abc import Sequence
 from importlib import resources
 
-import msgspec
 from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.controller.ledger_view import ledger_row
-from ledgerserve.controller.model_memory import LENT, ModelMemory
+from ledgerserve.controller.metrics import Metrics, render
+from ledgerserve.frontend.frontend import Frontend
+from ledgerserve.protocol.control import Controller, ProbeHealth
+from ledgerserve.server.wire import json_response
 
 PAGE_POLICY = (
     "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; connect-src 'self'; img-src data:; "
@@ -23,33 +25,51 @@ def status_page(status: int) -> Response:
     return HTMLResponse(page, status, headers={"Content-Security-Policy": PAGE_POLICY})
 
 
-def monitoring_router(client: SchedulerClient, memory: ModelMemory) -> APIRouter:
-    router = APIRouter(tags=["monitoring"])
+def monitoring_router(controller: Controller, models: Sequence[tuple[Frontend, Metrics]]) -> APIRouter:
+    """Only /health_generate is about one model. The others speak for all."""
+    router, controllers = APIRouter(tags=["monitoring"]), {one.config.model_name: one.controller for one, _ in models}
+
+    def unhealthy() -> str | None:
+        return next(filter(None, (one.status().unhealthy for one in controllers.values())), None)
 
     @router.get("/health", response_class=PlainTextResponse)
     async def health() -> Response:
         """200 while steps finish or nothing is pending; else 503 with the reason."""
-        reason = client.unhealthy()
-        return PlainTextResponse(reason or "", status_code=503 if reason else 200)
+        return _verdict(unhealthy())
 
     @router.get("/ready", response_class=PlainTextResponse)
     async def ready() -> Response:
-        """As /health, but also 503 while an operator has released the model's memory."""
-        reason = client.unhealthy() or (LENT if memory.lent else None)
-        return PlainTextResponse(reason or "", status_code=503 if reason else 200)
+        """As /health, but also 503 while an operator has released the memory of every model."""
+        reasons = [one.status().unready for one in controllers.values()]
+        return _verdict(unhealthy() or (reasons[0] if all(reasons) else None))
+
+    @router.get("/health_generate", response_class=PlainTextResponse)
+    async def health_generate() -> Response:
+        """200 once the model finishes a step, or during a pause; else 503 with the reason."""
+        return _verdict(await controller.admin(ProbeHealth()))
 
     @router.get("/ledger")
-    async def ledger() -> Response:
-        """The ledger of each rank, as of its last step."""
-        ranks = [ledger_row(report.stats, client.worker) for report in client.reports]
-        return Response(msgspec.json.encode({"ranks": ranks}), media_type="application/json")
+    async def ledger(model: str = "") -> Response:
+        """The ledger of each rank, as of its last step. `model` chooses among several."""
+        several, statuses = len(controllers) > 1, {name: one.status() for name, one in controllers.items()}
+        ranks = [
+            ({"model": name} if several else {}) | ledger_row(report.stats, status.workers[0])
+            for name, status in statuses.items()
+            for report in status.reports
+            if not several or model in ("", name)
+        ]
+        return json_response({"ranks": ranks})
 
     @router.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
-        return Response(client.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(render([one for _, one in models]), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @router.get("/", include_in_schema=False)
     async def status() -> Response:
         return status_page(200)
 
     return router
+
+
+def _verdict(problem: str | None) -> Response:
+    return PlainTextResponse(problem or "", 503 if problem else 200)

@@ -209,7 +209,7 @@ class _ReplyWriter:
 
     def __init__(self, frontend: Frontend, body: GenerateRequest, choice: Choice, began: float) -> None:
         self._body, self._choice, self._prompt, self._began = body, choice, choice.prompt, began
-        self._tokenizer, self._config, self._weights = frontend.tokenizer, frontend.config, frontend.weights
+        self._tokenizer, self._config, self._status = frontend.tokenizer, frontend.config, frontend.controller.status
         self._incremental = frontend.config.incremental_streaming_output
         self._text = ""
         self._token_ids: list[int] = []
@@ -228,7 +228,7 @@ class _ReplyWriter:
             "reasoning_tokens": 0,
             "cached_tokens": delta.cached_tokens,
             "cached_tokens_details": cache_sources(self._config, [self._choice]),
-            "weight_version": self._weights.version,
+            "weight_version": self._status().weight_version,
             "dp_rank": delta.dp_rank,
         }
         if delta.finish is not None:

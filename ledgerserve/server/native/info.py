@@ -2,17 +2,21 @@
 
 import dataclasses
 import time
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
 import msgspec
 from fastapi import APIRouter, Query, Response
 
+from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Topology, balance_method
 from ledgerserve.controller.gauges import accept_length, usage
+from ledgerserve.controller.metrics import Metrics
 from ledgerserve.frontend.chat.template import ChatTemplate
 from ledgerserve.frontend.frontend import Frontend
-from ledgerserve.protocol.errors import RequestError
+from ledgerserve.protocol.control import ModelStatus
+from ledgerserve.protocol.errors import RequestError, unknown_model
 from ledgerserve.protocol.messages import Report
 from ledgerserve.protocol.version import VERSION
 from ledgerserve.server.wire import json_response
@@ -25,22 +29,20 @@ _LOAD_SECTIONS = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
 _GIB = 2**30
 
 
-def info_router(frontend: Frontend, template: ChatTemplate) -> APIRouter:
-    router = APIRouter(tags=["information"])
+def info_router(frontend: Frontend, template: ChatTemplate, metrics: Metrics, served: Sequence[Frontend]) -> APIRouter:
+    router, by_name = APIRouter(tags=["information"]), {one.config.model_name: one for one in served}
     reasoning_parser = None if template.reasoning_parser == "none" else template.reasoning_parser
     parsers = {"tool_call_parser": template.call_format.name, "reasoning_parser": reasoning_parser}
 
     @router.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [model_card(frontend)]})
+        return json_response({"object": "list", "data": [_model_card(one) for one in served]})
 
     @router.get("/v1/models/{model:path}")
     async def model(model: str) -> Response:
-        card = model_card(frontend)
-        if model != card["id"]:
-            message = f"The model {model[:200]!r} is not served here. This server has {card['id']!r}."
-            raise RequestError(message, "model", status=404, code="model_not_found")
-        return json_response(card)
+        if model not in by_name:
+            raise unknown_model(model, by_name)
+        return json_response(_model_card(by_name[model]))
 
     @router.get("/model_info")
     @router.get("/get_model_info")
@@ -51,37 +53,37 @@ def info_router(frontend: Frontend, template: ChatTemplate) -> APIRouter:
     @router.get("/get_server_info")
     async def server_info() -> Response:
         """Every setting as it was resolved, but for the keys."""
-        return json_response(_server_info(frontend, _settings(frontend) | parsers))
+        return json_response(_server_info(frontend, metrics, parsers))
 
     @router.get("/v1/loads")
     async def loads(
         dp_rank: Annotated[int | None, Query(ge=0)] = None, include: str = "all", format: Literal["json"] = "json"
     ) -> Response:
-        reports = [report for report in frontend.client.reports if dp_rank in (None, report.stats.dp_rank)]
+        status = frontend.controller.status()
+        reports = [report for report in status.reports if dp_rank in (None, report.stats.dp_rank)]
         if not reports:
-            raise RequestError(
-                f"`dp_rank` must be below {len(frontend.client.reports)}, this server's ranks.", "dp_rank"
-            )
+            raise RequestError(f"`dp_rank` must be below {len(status.reports)}, this server's ranks.", "dp_rank")
         sections = {section.strip() for section in include.split(",")} - {""}
         if not sections.issubset(_LOAD_SECTIONS):
             raise RequestError(f"`include` is a comma-separated list of {', '.join(_LOAD_SECTIONS)}.", "include")
         head = {"timestamp": datetime.now(UTC).isoformat(), "version": VERSION}
-        device = {"accelerator": frontend.client.worker.device, "num_accelerators": Topology.of(frontend.config).ranks}
+        device = {"accelerator": status.workers[0].device, "num_accelerators": Topology.of(frontend.config).ranks}
         sections = set(_LOAD_SECTIONS) if not sections or "all" in sections else sections
-        return json_response(head | device | {"loads": [_load(frontend, report, sections) for report in reports]})
+        loads = [_load(frontend.config, status, metrics, report, sections) for report in reports]
+        return json_response(head | device | {"loads": loads})
 
     @router.get("/get_load")
     async def get_load() -> Response:
-        return json_response([_short_load(report) for report in frontend.client.reports])
+        return json_response([_short_load(report) for report in frontend.controller.status().reports])
 
     return router
 
 
-def model_card(frontend: Frontend) -> Json:
+def _model_card(frontend: Frontend) -> Json:
     return {
         "id": frontend.config.model_name,
         "object": "model",
-        "created": frontend.created_s,
+        "created": frontend.controller.status().created_s,
         "owned_by": "sglang",  # Routers choose their dialect by this.
         "root": frontend.config.model_name,
         "parent": None,
@@ -90,14 +92,14 @@ def model_card(frontend: Frontend) -> Json:
 
 
 def _model_info(frontend: Frontend) -> Json:
-    config, spec = frontend.config, frontend.spec
+    config, spec, status = frontend.config, frontend.spec, frontend.controller.status()
     return {
-        "model_path": frontend.weights.model_path,
+        "model_path": status.model_path,
         "served_model_name": config.model_name,
         "tokenizer_path": config.tokenizer_path or config.model_path,
         "is_generation": True,
         "preferred_sampling_params": msgspec.to_builtins(frontend.sampling_defaults) or None,
-        "weight_version": frontend.weights.version,
+        "weight_version": status.weight_version,
         "load_format": config.load_format,
         "disaggregation_mode": config.disaggregation_mode,
         "has_image_understanding": False,
@@ -107,17 +109,17 @@ def _model_info(frontend: Frontend) -> Json:
     }
 
 
-def _settings(frontend: Frontend) -> Json:
-    config, worker, topology = frontend.config, frontend.client.worker, Topology.of(frontend.config)
+def _settings(frontend: Frontend, status: ModelStatus) -> Json:
+    config, worker, topology = frontend.config, status.workers[0], Topology.of(frontend.config)
     return {
         **dataclasses.asdict(config),
         **dict.fromkeys(_SECRETS),
-        "model_path": frontend.weights.model_path,
+        "model_path": status.model_path,
         "tokenizer_path": config.tokenizer_path or config.model_path,
         "served_model_name": config.model_name,
         "context_length": frontend.spec.context_length,
         "model_impl": frontend.spec.implementation,
-        "max_total_tokens": frontend.client.capacity_tokens,
+        "max_total_tokens": min(report.stats.pools["kv"].capacity for report in status.reports),
         "max_prefill_tokens": config.chunk_tokens(frontend.spec.context_length),
         "device": worker.device,
         "dtype": worker.dtype,
@@ -127,35 +129,34 @@ def _settings(frontend: Frontend) -> Json:
         "deterministic": worker.deterministic,
         "attention_backend": worker.attention_backend,
         "disable_overlap_schedule": worker.steps_in_flight == 1,
-        "max_mamba_cache_size": frontend.client.reports[0].stats.pools["state"].capacity
-        if worker.state_bytes
-        else None,
+        "max_mamba_cache_size": status.reports[0].stats.pools["state"].capacity if worker.state_bytes else None,
         "dp_size": topology.dp_ranks,  # Routers make one worker of each, so attention groups count.
         "attn_dp_size": topology.attention_groups,
         "pp_layer_partition": ",".join(map(str, worker.stage_layers)) or None,
         "load_balance_method": balance_method(config),
         "is_embedding": False,
-        "weight_version": frontend.weights.version,
+        "weight_version": status.weight_version,
     }
 
 
-def _server_info(frontend: Frontend, settings: Json) -> Json:
-    client = frontend.client
+def _server_info(frontend: Frontend, metrics: Metrics, parsers: Json) -> Json:
+    config, status = frontend.config, frontend.controller.status()
+    settings = _settings(frontend, status) | parsers
     return settings | {
         "status": "ready",
         "version": VERSION,
-        "max_total_num_tokens": client.capacity_tokens,
+        "max_total_num_tokens": settings["max_total_tokens"],
         "max_req_input_len": frontend.preparer.max_tokens - 1,
-        "kv_events": discovery(frontend.config, len(client.reports), client.hosts),
-        "internal_states": [settings | _rank_state(frontend, report) for report in client.reports],
+        "kv_events": discovery(config, len(status.reports), status.hosts),
+        "internal_states": [settings | _rank_state(config, status, metrics, report) for report in status.reports],
     }
 
 
-def _rank_state(frontend: Frontend, report: Report) -> Json:
-    memory = _memory(frontend, report)
+def _rank_state(config: Config, status: ModelStatus, metrics: Metrics, report: Report) -> Json:
+    memory = _memory(status, report)
     state = {
-        "last_gen_throughput": frontend.client.metrics.throughput(report.stats.dp_rank),
-        "effective_max_running_requests_per_dp": frontend.config.max_running_requests,
+        "last_gen_throughput": metrics.throughput(report.stats.dp_rank),
+        "effective_max_running_requests_per_dp": config.max_running_requests,
         "memory_usage": {
             "weight": memory["weight_gb"],
             "kvcache": memory["kv_cache_gb"],
@@ -166,8 +167,8 @@ def _rank_state(frontend: Frontend, report: Report) -> Json:
     return state if length is None else state | {"avg_spec_accept_length": length}
 
 
-def _memory(frontend: Frontend, report: Report) -> Json:
-    worker, tokens = frontend.client.workers[report.stats.dp_rank], report.stats.pools["kv"].capacity
+def _memory(status: ModelStatus, report: Report) -> Json:
+    worker, tokens = status.workers[report.stats.dp_rank], report.stats.pools["kv"].capacity
     return {
         "weight_gb": worker.weight_bytes / _GIB,
         "kv_cache_gb": worker.kv_bytes_per_token * tokens / _GIB,
@@ -185,8 +186,8 @@ def _short_load(report: Report) -> Json:
     }
 
 
-def _load(frontend: Frontend, report: Report, sections: set[str]) -> Json:
-    client, stats, pool = frontend.client, report.stats, report.stats.pools["kv"]
+def _load(config: Config, status: ModelStatus, metrics: Metrics, report: Report, sections: set[str]) -> Json:
+    worker, stats, pool = status.workers[0], report.stats, report.stats.pools["kv"]
     load: Json = {
         "timestamp": time.time(),
         "dp_rank": stats.dp_rank,
@@ -195,15 +196,15 @@ def _load(frontend: Frontend, report: Report, sections: set[str]) -> Json:
         "num_used_tokens": pool.held,
         "num_total_tokens": pool.held + report.waiting_tokens,
         "max_total_num_tokens": pool.capacity,
-        "max_running_requests": frontend.config.max_running_requests,
-        "token_usage": usage(report, client.worker),
+        "max_running_requests": config.max_running_requests,
+        "token_usage": usage(report, worker),
         "utilization": (pool.held + pool.committed) / pool.capacity,
-        "gen_throughput": client.metrics.throughput(stats.dp_rank),
-        "cache_hit_rate": client.metrics.hit_rate(stats.dp_rank),
+        "gen_throughput": metrics.throughput(stats.dp_rank),
+        "cache_hit_rate": metrics.hit_rate(stats.dp_rank),
     }
     if "memory" in sections:
         # What graphs take on a GPU is not measured apart from the rest of a step.
-        load["memory"] = _memory(frontend, report) | ({"graph_gb": 0.0} if client.worker.device == "cpu" else {})
+        load["memory"] = _memory(status, report) | ({"graph_gb": 0.0} if worker.device == "cpu" else {})
     if "spec" in sections and (length := accept_length(report.acceptance)):
         rate = report.acceptance.accepted / report.acceptance.proposed
         load["speculative"] = {"accept_length": length, "accept_rate": rate}

@@ -120,7 +120,10 @@ class Reply:
 
         def render() -> Response:
             choices = [choice_of(delta) for delta in deltas]
-            tail = {"usage": self._usage(), "metadata": {"weight_version": self._frontend.weights.version}}
+            tail = {
+                "usage": self._usage(),
+                "metadata": {"weight_version": self._frontend.controller.status().weight_version},
+            }
             return json_response({"object": kind, **self._head, "choices": choices, **tail, **self._extension()})
 
         usage = self._stream.usage

@@ -1,0 +1,133 @@
+"""What all the front ends of a model share, behind the messages of `protocol.control`."""
+
+import time
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from ledgerserve.controller.memory_manager import MemoryManager
+from ledgerserve.controller.model_memory import RELEASED, ModelMemory
+from ledgerserve.controller.weight_update import WeightUpdater
+from ledgerserve.protocol import control
+from ledgerserve.protocol.control import AbortSequences, Admin, ModelStatus, Receive, SubmitRequest
+from ledgerserve.protocol.errors import RequestError, UnavailableError
+from ledgerserve.protocol.messages import Event, Finished, PauseMode
+
+
+@dataclass(slots=True, eq=False)
+class _Request:
+    frontend: int
+    key: int
+    rids: list[str]
+    unfinished: int
+    ids: list[int] = field(default_factory=list)  # Of its sequences. Empty while it is pending.
+    aborted: set[int] = field(default_factory=set)  # The indices of those that were aborted meanwhile.
+
+
+class ModelController:
+    """A `Controller` in the front end's own process. The models of a server share `manager`."""
+
+    def __init__(self, memory: ModelMemory, manager: MemoryManager, weights: WeightUpdater) -> None:
+        self.client, self.memory, self._manager, self._weights = memory.client, memory, manager, weights
+        self._frontends: list[Receive] = []
+        self._requests: dict[tuple[int, int], _Request] = {}
+        self._by_rid: dict[str, _Request] = {}
+        self._created_s = int(time.time())
+
+    def attach(self, receive: Receive) -> int:
+        self._frontends.append(receive)
+        return len(self._frontends) - 1
+
+    async def submit(self, message: SubmitRequest) -> list[int] | None:
+        client, memory, sequences = self.client, self.memory, message.sequences
+        if reason := memory.refusal or client.unhealthy():
+            raise UnavailableError(reason)
+        if used := next((rid for rid in message.rids if rid in self._by_rid), None):
+            raise RequestError(f"A request with the `rid` {used!r} is still running. Use another.", "rid")
+        request = _Request(message.frontend, message.key, message.rids, len(sequences))
+        self._requests[request.frontend, request.key] = request
+        self._by_rid |= dict.fromkeys(request.rids, request)
+        longest = max((len(sequence.tokens) + sequence.max_new_tokens for sequence in sequences), default=1)
+        try:
+            if not memory.pending.is_open(longest):
+                with client.queue_place(sequences):
+                    await memory.pending.wait(longest, lambda: 0 < len(request.aborted) == len(sequences))
+            if longest > memory.pool_tokens:
+                return None
+            request.ids = client.submit(sequences, partial(self._deliver, request), streaming=message.streaming)
+        finally:
+            if not request.ids:
+                self._forget(request)
+        memory.note_use(opened=bool(request.ids))
+        self._abort(request, list(request.aborted))
+        return list(map(client.rank_of, request.ids))
+
+    def abort(self, command: AbortSequences) -> None:
+        if request := self._requests.get((command.frontend, command.key)):
+            self._abort(request, command.indices, complete=command.complete)
+
+    async def admin(self, command: Admin[Any]) -> Any:
+        match command:
+            case control.AbortByRid():
+                return self._abort_by_rid(command.rid)
+            case control.FlushCache():
+                return await self.client.flush()
+            case control.ProbeHealth():
+                return await self.client.probe()
+            case control.PauseGeneration():
+                return await self._pause(command.mode)
+            case control.UpdateWeights():
+                return await self._weights.update(command, partial(self._abort_by_rid, None))
+            case control.MemoryBudget(budget_bytes=int(budget_bytes)):
+                return await self._manager.set_budget(budget_bytes)
+            case control.MemoryBudget():
+                return await self._manager.measure()
+            case control.ListTenants():
+                return self._manager.describe()
+            case control.ReleaseMemory():
+                return await self._manager.release(command.parts, command.model)
+            case control.RestoreMemory():
+                return await self._manager.restore(command.parts, command.model)
+        raise AssertionError(f"the controller has no command {type(command).__name__}")
+
+    def status(self) -> ModelStatus:
+        client, weights, unhealthy = self.client, self._weights, self.client.unhealthy()
+        unready = unhealthy or (RELEASED if self.memory.released_by_admin else None)
+        identity = weights.model_path, weights.version, self._created_s
+        return ModelStatus(
+            unhealthy, unready, self.memory.pool_tokens, *identity, client.reports, client.workers, client.hosts
+        )
+
+    async def _pause(self, mode: PauseMode | None) -> None:
+        if mode is None:
+            await self.memory.jobs.unpause("admin")
+            self.memory.reject_if_released()
+            return
+        for request in self._requests.values() if mode == "abort" else ():
+            if not request.ids:  # The schedulers abort the others.
+                self._abort(request, list(range(len(request.rids))))
+        await self.memory.jobs.pause("admin", mode)
+
+    def _abort_by_rid(self, rid: str | None) -> None:
+        for request in self._requests.values() if rid is None else filter(None, [self._by_rid.get(rid)]):
+            self._abort(request, [index for index, own in enumerate(request.rids) if rid in (None, own)])
+
+    def _abort(self, request: _Request, indices: list[int], *, complete: bool = False) -> None:
+        if not request.ids:
+            request.aborted.update(indices)
+            self.memory.pending.notify()
+        for index in indices if request.ids else ():
+            self.client.abort(request.ids[index], complete=complete)
+
+    def _deliver(self, request: _Request, index: int, event: Event) -> None:
+        if isinstance(event, Finished):
+            request.unfinished -= 1
+            if not request.unfinished:
+                self._forget(request)
+                self.memory.note_use(opened=-1)
+        self._frontends[request.frontend](request.key, index, event)
+
+    def _forget(self, request: _Request) -> None:
+        del self._requests[request.frontend, request.key]
+        for rid in set(request.rids):
+            del self._by_rid[rid]

@@ -1,0 +1,83 @@
+"""Runs jobs on a model's workers, one at a time, and keeps its schedulers paused for as long as anything needs that."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from typing import Any, Literal, TypeVar
+
+from ledgerserve.config.settings import Config
+from ledgerserve.controller.client import SchedulerClient
+from ledgerserve.protocol.errors import UnavailableError
+from ledgerserve.protocol.maintenance import Job, Outcome, joined
+from ledgerserve.protocol.messages import Answer, Maintain, Pause, PauseMode, Resize, Resume
+
+T = TypeVar("T")
+PauseReason = Literal["admin", "job", "sleep"]
+
+
+class JobRunner:
+    def __init__(self, config: Config, client: SchedulerClient, on_unpause: Callable[[], None]) -> None:
+        self._config, self._client, self._on_unpause = config, client, on_unpause
+        self.paused_for: set[PauseReason] = set()
+        self.resident_bytes: int | None = None  # As the last job measured it.
+        self._lock = asyncio.Lock()
+        self._task: asyncio.Future[Any] | None = None  # The loop holds a task only weakly.
+
+    async def pause(self, reason: PauseReason, mode: PauseMode) -> None:
+        self.paused_for.add(reason)
+        await self._client.ask_all(lambda ticket: Pause(ticket, mode))
+
+    async def unpause(self, reason: PauseReason) -> None:
+        self.paused_for.discard(reason)
+        self._on_unpause()
+        if not self.paused_for:
+            await self._client.ask_all(Resume)
+
+    async def exclusive(self, job: Callable[[], Awaitable[T]]) -> T:
+        """Once begun, it runs to its end, even if whoever asked has gone. The methods below are for such jobs."""
+
+        def end(task: "asyncio.Future[T]") -> None:
+            self._lock.release()
+            if not task.cancelled():
+                task.exception()  # Seen, in case no one waits for it any more.
+
+        await self._lock.acquire()
+        self._task = task = asyncio.ensure_future(job())
+        task.add_done_callback(end)
+        return await asyncio.shield(task)
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        try:
+            await self.pause("job", "in_place")
+            yield
+        finally:
+            await self.unpause("job")
+
+    def paused_if_several(self) -> AbstractAsyncContextManager[None]:
+        """One scheduler alone takes no step during its own job."""
+        return self.paused() if len(self._client.reports) > 1 else nullcontext()
+
+    async def run(self, job: Job, *, discard: bool = False, loads: bool = False) -> Outcome:
+        """On every rank."""
+        return self.outcome_of(await self.ask(lambda ticket: Maintain(ticket, job, discard), loads=loads))
+
+    async def ask(self, question: Callable[[int], Maintain | Resize], *, loads: bool = False) -> list[Answer]:
+        config = self._config
+        flag, limit_s = (
+            ("--load-timeout", config.load_timeout) if loads else ("--watchdog-timeout", config.watchdog_timeout)
+        )
+        transfer_s = 0 if config.disaggregation_mode == "null" else config.disaggregation_timeout
+        try:
+            async with asyncio.timeout(limit_s + transfer_s):
+                return await self._client.ask_all(question)
+        except TimeoutError:
+            reason = f"A job on the model's memory has not finished within {flag} ({limit_s:g} s)."
+            self._client.fail(reason)
+            raise UnavailableError(reason) from None
+
+    def outcome_of(self, answers: list[Answer]) -> Outcome:
+        outcome = joined([answer.outcome or Outcome() for answer in answers])
+        if all(answer.outcome for answer in answers):
+            self.resident_bytes = outcome.resident_bytes
+        return outcome

@@ -1,0 +1,114 @@
+"""What a front end and a model's controller say to each other. All of it is data, so they need not share a process."""
+
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import msgspec
+
+from ledgerserve.protocol.maintenance import Part
+from ledgerserve.protocol.messages import Event, PauseMode, Report, SequenceRequest, WorkerInfo
+
+R = TypeVar("R")
+Receive = Callable[[int, int, Event], None]  # Takes a request's key, a sequence's index in it, and its event.
+
+
+class SubmitRequest(msgspec.Struct, gc=False):
+    frontend: int  # Which gets the events,
+    key: int  # under this number of its own.
+    sequences: list[SequenceRequest]
+    rids: list[str]  # For each sequence.
+    streaming: bool
+
+
+class AbortSequences(msgspec.Struct, gc=False):
+    frontend: int
+    key: int
+    indices: list[int]
+    complete: bool = False  # The answer is whole, as at a stop string.
+
+
+class ModelStatus(msgspec.Struct, gc=False):
+    """The lists are by DP rank."""
+
+    unhealthy: str | None
+    unready: str | None
+    pool_tokens: int  # What a request may count on.
+    model_path: str
+    weight_version: str
+    created_s: int
+    reports: list[Report]
+    workers: list[WorkerInfo]
+    hosts: list[str]
+
+
+class MemoryStatus(NamedTuple):
+    budget_bytes: int
+    floor_bytes: int
+    resident_bytes: int | None
+    released_bytes: int | None = None
+
+
+class Admin(msgspec.Struct, Generic[R]):
+    """A command whose reply is an R. A refusal is a RequestError."""
+
+
+class AbortByRid(Admin[None]):
+    rid: str | None  # None stands for all.
+
+
+class FlushCache(Admin[str | None]):
+    """Gives why it could not be flushed, if so."""
+
+
+class ProbeHealth(Admin[str | None]):
+    """Waits for a step on each rank. Gives what is wrong, if anything."""
+
+
+class PauseGeneration(Admin[None]):
+    mode: PauseMode | None  # None ends the pause.
+
+
+class UpdateWeights(Admin[int]):
+    """Gives the number of paused sequences."""
+
+    model_path: str
+    version: str | None
+    abort: bool
+    flush: bool
+    keep_pause: bool
+
+
+class MemoryBudget(Admin[MemoryStatus]):
+    """This and those below are about all the server's models."""
+
+    budget_bytes: int | None = None  # None only measures.
+
+
+class ListTenants(Admin[dict[str, Any]]):
+    pass
+
+
+class ReleaseMemory(Admin[None]):
+    parts: frozenset[Part]
+    model: str | None
+
+
+class RestoreMemory(Admin[None]):
+    parts: frozenset[Part]
+    model: str | None
+
+
+class Controller(Protocol):
+    def attach(self, receive: Receive) -> int:
+        """Gives a new front end its number."""
+
+    async def submit(self, request: SubmitRequest) -> list[int] | None:
+        """Takes all its sequences or none, and gives their DP ranks; or None, if they exceed `pool_tokens` by now."""
+
+    def abort(self, command: AbortSequences) -> None:
+        """Each gets only its `Finished` after this."""
+
+    async def admin(self, command: Admin[R]) -> R: ...
+
+    def status(self) -> ModelStatus:
+        """Waits for nothing."""
