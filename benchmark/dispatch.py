@@ -22,7 +22,7 @@ from benchmark.harness import (
     table,
 )
 from benchmark.workloads import WORKLOADS
-from ledgerserve.bench.datasets import Conversation
+from ledgerserve.bench.datasets import BenchConversation
 from ledgerserve.bench.traces import TraceRequest, read_trace
 from ledgerserve.commands.simulate import DEFAULT_COST
 from ledgerserve.config.parse import make_config
@@ -43,7 +43,7 @@ def serve_shuffled(server: Server, seed: int) -> tuple[float, float]:
     """Tokens/s and the hit rate. In the workload's own order, round robin would keep each group on one rank by luck."""
     prompts = WORKLOAD.prompts(load_tokenizer(server.model), seed)
     random.Random(seed).shuffle(prompts)
-    run = server.run([Conversation(text, WORKLOAD.output_tokens) for text in prompts], WORKLOAD.concurrency)
+    run = server.run([BenchConversation(text, WORKLOAD.output_tokens) for text in prompts], WORKLOAD.concurrency)
     rate = checked_rate(WORKLOAD, [(reply.prompt_tokens, reply.output_tokens) for reply in run.replies], run.duration_s)
     return rate, sum(reply.cached_tokens or 0 for reply in run.replies) / (WORKLOAD.requests * WORKLOAD.prompt_tokens)
 

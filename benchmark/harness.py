@@ -24,10 +24,10 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 
 from benchmark.workloads import WARM_UP, Workload
-from ledgerserve.bench.datasets import Conversation
+from ledgerserve.bench.datasets import BenchConversation
 from ledgerserve.bench.dialects import RequestFormat, error_message
-from ledgerserve.bench.load import LoadGenerator, Run, open_session
-from ledgerserve.bench.tokenizer import Tokenizer
+from ledgerserve.bench.load import LoadGenerator, TimedRun, open_session
+from ledgerserve.bench.tokenizer import BenchTokenizer
 from ledgerserve.protocol.errors import ConfigError, LedgerserveError
 
 MODELS = {"135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
@@ -35,7 +35,7 @@ TIMEOUT_S = 900
 MIB = 2**20
 _MODEL_FILES = ["config.json", "generation_config.json", "*token*.json", "model*.safetensors*"]
 
-load_tokenizer = cache(Tokenizer.load)
+load_tokenizer = cache(BenchTokenizer.load)
 # A proxy set in the environment must not come between us and loopback.
 _open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 
@@ -67,13 +67,13 @@ class Server:
     def info(self) -> dict[str, Any]:
         return dict(json.loads(self.call("/server_info")))
 
-    def run(self, conversations: Sequence[Conversation], concurrency: int, **fields: Any) -> Run:
+    def run(self, conversations: Sequence[BenchConversation], concurrency: int, **fields: Any) -> TimedRun:
         """Streams /v1/completions with bench_serving's load generator; `fields` are added to each request."""
-        form = RequestFormat("/v1/completions", self.model, load_tokenizer(self.model), extra_body=fields)
+        request_format = RequestFormat("/v1/completions", self.model, load_tokenizer(self.model), extra_body=fields)
 
-        async def send() -> Run:
+        async def send() -> TimedRun:
             async with open_session({}, TIMEOUT_S) as session:
-                return await LoadGenerator(session, self.url, form).run(conversations, concurrency)
+                return await LoadGenerator(session, self.url, request_format).run(conversations, concurrency)
 
         run = uvloop.run(send())
         if errors := [reply.error for reply in run.replies if reply.error]:
@@ -82,7 +82,8 @@ class Server:
 
     def rate(self, workload: Workload, seed: int, **fields: Any) -> float:
         prompts = workload.prompts(load_tokenizer(self.model), seed)
-        run = self.run([Conversation(text, workload.output_tokens) for text in prompts], workload.concurrency, **fields)
+        conversations = [BenchConversation(text, workload.output_tokens) for text in prompts]
+        run = self.run(conversations, workload.concurrency, **fields)
         lengths = [(reply.prompt_tokens, reply.output_tokens) for reply in run.replies]
         return checked_rate(workload, lengths, run.duration_s)
 

@@ -8,16 +8,16 @@ import numpy as np
 
 from benchmark.harness import BenchmarkError, Server, ledgerserve, load_tokenizer, run_script, script_parser, verdict
 from benchmark.workloads import Workload
-from ledgerserve.bench.datasets import Conversation
+from ledgerserve.bench.datasets import BenchConversation
 
 STREAM = Workload("stream", concurrency=1, requests=1, own_tokens=32, output_tokens=400)
 LONG = Workload("long", concurrency=1, requests=1, own_tokens=4000, output_tokens=1)
 LONG_ARRIVES_S = 0.4
 
 
-def conversation(server: Server, workload: Workload, seed: int, arrival_s: float = 0.0) -> Conversation:
+def conversation(server: Server, workload: Workload, seed: int, arrival_s: float = 0.0) -> BenchConversation:
     [prompt] = workload.prompts(load_tokenizer(server.model), seed)
-    return Conversation(prompt, workload.output_tokens, arrival_s=arrival_s)
+    return BenchConversation(prompt, workload.output_tokens, arrival_s=arrival_s)
 
 
 @dataclass

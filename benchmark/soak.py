@@ -25,7 +25,7 @@ from benchmark.harness import (
     script_parser,
     verdict,
 )
-from ledgerserve.bench.datasets import Conversation
+from ledgerserve.bench.datasets import BenchConversation
 from ledgerserve.bench.dialects import ReplyError, RequestFormat, error_message
 from ledgerserve.bench.load import open_session
 
@@ -47,13 +47,13 @@ class Clients:
         self.asked_tokens = self.received_tokens = 0
         self.rng = np.random.default_rng(0)
         self._url, self._tokenizer = server.url, load_tokenizer(server.model)
-        self._form = RequestFormat("/generate", server.model, self._tokenizer)
+        self._format = RequestFormat("/generate", server.model, self._tokenizer)
         self._prefixes = [self._tokenizer.random_words(self.rng, PREFIX_TOKENS) for _ in range(PREFIXES)]
 
-    def conversation(self) -> Conversation:
+    def conversation(self) -> BenchConversation:
         own = self._tokenizer.random_words(self.rng, int(self.rng.integers(*OWN_TOKENS, endpoint=True)))
         prompt = self._prefixes[self.rng.integers(PREFIXES)] + own
-        return Conversation(self._tokenizer.decode(prompt), int(self.rng.integers(*OUTPUT_TOKENS, endpoint=True)))
+        return BenchConversation(self._tokenizer.decode(prompt), int(self.rng.integers(*OUTPUT_TOKENS, endpoint=True)))
 
     async def visit(self, session: aiohttp.ClientSession) -> None:
         one, fate = self.conversation(), self.rng.random()
@@ -70,8 +70,8 @@ class Clients:
             outcome = f"failed: {error}"
         self.outcomes[outcome] += 1
 
-    async def _read(self, session: aiohttp.ClientSession, one: Conversation, enough: int | None) -> str:
-        body, tokens = self._form.body(one.prompt, one.output_tokens), 0
+    async def _read(self, session: aiohttp.ClientSession, one: BenchConversation, enough: int | None) -> str:
+        body, tokens = self._format.body(one.prompt, one.output_tokens), 0
         async with session.post(f"{self._url}/generate", json=json.loads(body)) as reply:
             if reply.status == 503 and "Retry-After" in reply.headers:
                 return "refused"
@@ -79,7 +79,7 @@ class Clients:
                 raise ReplyError(f"HTTP {reply.status}: {error_message(await reply.read())}")
             async for line in reply.content:
                 if line.startswith(b"data: {"):
-                    so_far = self._form.parser(line[6:]).output_tokens or tokens
+                    so_far = self._format.parser(line[6:]).output_tokens or tokens
                     self.received_tokens += so_far - tokens
                     tokens = so_far
                     if enough and enough <= tokens < one.output_tokens:

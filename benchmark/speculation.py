@@ -23,7 +23,7 @@ from benchmark.harness import (
     verdict,
 )
 from benchmark.workloads import WORKLOADS, Workload
-from ledgerserve.bench.datasets import Conversation
+from ledgerserve.bench.datasets import BenchConversation
 
 PROGRAM = '''def summarize(orders):
     """Totals by customer, largest first."""
@@ -54,7 +54,7 @@ RANDOM_WORDS = Workload("unpredictable", concurrency=1, requests=1, own_tokens=6
 
 class Trial(NamedTuple):
     name: str
-    conversations: list[Conversation]  # All at once. A single one is timed from its first token on.
+    conversations: list[BenchConversation]  # All at once. A single one is timed from its first token on.
     fields: dict[str, Any]
 
 
@@ -65,7 +65,7 @@ class Timing(NamedTuple):
 
 def chat(args: argparse.Namespace, name: str, question: str, tokens: int) -> Trial:
     prompt = load_tokenizer(args.model).render_chat([{"role": "user", "content": question}])
-    return Trial(name, [Conversation(prompt, tokens)], {"ignore_eos": False})
+    return Trial(name, [BenchConversation(prompt, tokens)], {"ignore_eos": False})
 
 
 def spec_bench(args: argparse.Namespace) -> Iterator[Trial]:
@@ -90,14 +90,14 @@ def batch(args: argparse.Namespace) -> Iterator[Trial]:
     wave = WORKLOADS["batch"].one_wave()
     for seed in range(args.rounds):
         prompts = wave.prompts(load_tokenizer(args.model), seed)
-        yield Trial("batch", [Conversation(prompt, wave.output_tokens) for prompt in prompts], {})
+        yield Trial("batch", [BenchConversation(prompt, wave.output_tokens) for prompt in prompts], {})
 
 
 def unpredictable(args: argparse.Namespace) -> Iterator[Trial]:
     """Nothing repeats in the first. The second is full of matches that lead nowhere, which only n-grams fall for."""
     tokenizer = load_tokenizer(args.model)
     for seed in range(args.rounds):
-        one = [Conversation(RANDOM_WORDS.prompts(tokenizer, seed)[0], args.tokens or RANDOM_WORDS.output_tokens)]
+        one = [BenchConversation(RANDOM_WORDS.prompts(tokenizer, seed)[0], args.tokens or RANDOM_WORDS.output_tokens)]
         yield Trial("no word twice", one, {"repetition_penalty": 2, "presence_penalty": 2})
         if args.algorithm == "NGRAM":
             faces = dict.fromkeys(map(str, tokenizer.random_words(np.random.default_rng(seed), 10)), 100)

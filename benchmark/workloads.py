@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ledgerserve.bench.tokenizer import Tokenizer
+from ledgerserve.bench.tokenizer import BenchTokenizer
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Workload:
         """What the rate is a rate of."""
         return self.requests * (self.output_tokens + self.counts_prompt * self.prompt_tokens)
 
-    def prompts(self, tokenizer: Tokenizer, seed: int) -> list[str]:
+    def prompts(self, tokenizer: BenchTokenizer, seed: int) -> list[str]:
         """Another seed or workload gives other words, so nothing measured before is in a cache. Groups interleave."""
         rng = np.random.default_rng([seed, *self.name.encode()])
         prefixes = [tokenizer.random_words(rng, self.shared_tokens) for _ in range(self.groups)]

@@ -14,13 +14,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from ledgerserve.bench import report
 from ledgerserve.bench.args import parse_args
-from ledgerserve.bench.datasets import Conversation, Dataset, Records, with_poisson_arrivals
+from ledgerserve.bench.datasets import BenchConversation, Dataset, Records, with_poisson_arrivals
 from ledgerserve.bench.dialects import BACKENDS, RequestFormat
-from ledgerserve.bench.load import LoadGenerator, Run, open_session
+from ledgerserve.bench.load import LoadGenerator, TimedRun, open_session
 from ledgerserve.bench.plot import sweep_svg
 from ledgerserve.bench.stats import accept_length, cache_report, summarize
 from ledgerserve.bench.target import Target
-from ledgerserve.bench.tokenizer import Tokenizer
+from ledgerserve.bench.tokenizer import BenchTokenizer
 from ledgerserve.protocol.errors import ConfigError
 
 _WARMUP_TOKENS = 32
@@ -52,14 +52,16 @@ class _Bench:
     args: Namespace
     target: Target
     generator: LoadGenerator
-    tokenizer: Tokenizer
+    tokenizer: BenchTokenizer
 
     async def warm_up(self) -> None:
         """With prompts of its own: one from the data set would be a cache hit in the timed run."""
         rng = np.random.default_rng([self.args.seed, 4])
         for _ in range(self.args.warmup_requests):
             prompt = self.tokenizer.decode(self.tokenizer.random_words(rng, _WARMUP_TOKENS))
-            run = await self.generator.run([Conversation(prompt, min(self.args.random_output_len, _WARMUP_TOKENS))])
+            run = await self.generator.run(
+                [BenchConversation(prompt, min(self.args.random_output_len, _WARMUP_TOKENS))]
+            )
             # A failure of any other kind belongs to the measurement, which will count its like.
             if (error := run.replies[0].error) and error.startswith("HTTP 4"):
                 raise ConfigError(
@@ -90,7 +92,7 @@ class _Bench:
         report.print_failures(_console(), run)
         return result
 
-    async def _run(self, conversations: list[Conversation]) -> Run:
+    async def _run(self, conversations: list[BenchConversation]) -> TimedRun:
         columns = ("Requests", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
         progress = Progress(
             *columns, console=Console(stderr=True), refresh_per_second=1, disable=self.args.disable_tqdm
@@ -110,8 +112,8 @@ async def _benchmark(args: Namespace) -> list[dict[str, Any]]:
         _note(f"Connecting to {args.base_url} ...")
         model = _choose_model(args, await target.models(args.ready_check_timeout_sec))
         tokenizer = await _find_tokenizer(args, target, model)
-        form = _request_format(args, model["id"], tokenizer, await target.info("server_info"))
-        bench = _Bench(args, target, LoadGenerator(session, args.base_url, form), tokenizer)
+        request_format = _request_format(args, model["id"], tokenizer, await target.info("server_info"))
+        bench = _Bench(args, target, LoadGenerator(session, args.base_url, request_format), tokenizer)
         for index, rate in enumerate(args.rates):
             dataset = Dataset(args, records, tokenizer, model.get("max_model_len"), run=index)
             if index == 0:
@@ -141,21 +143,23 @@ def _choose_model(args: Namespace, listed: list[dict[str, Any]]) -> dict[str, An
     return listed[0]
 
 
-async def _find_tokenizer(args: Namespace, target: Target, model: dict[str, Any]) -> Tokenizer:
+async def _find_tokenizer(args: Namespace, target: Target, model: dict[str, Any]) -> BenchTokenizer:
     if args.tokenizer:
-        return Tokenizer.load(args.tokenizer)
+        return BenchTokenizer.load(args.tokenizer)
     info = await target.info("model_info")
     name = info.get("tokenizer_path") or info.get("model_path") or args.model or model.get("root") or model["id"]
     try:
-        return Tokenizer.load(str(name))
+        return BenchTokenizer.load(str(name))
     except ConfigError as error:
         if args.tokenize_prompt or args.apply_chat_template:
             raise
         _note(f"{error} Until then, lengths that the server does not report are counted in words.")
-        return Tokenizer.of_words()
+        return BenchTokenizer.of_words()
 
 
-def _request_format(args: Namespace, model: str, tokenizer: Tokenizer, server_info: dict[str, Any]) -> RequestFormat:
+def _request_format(
+    args: Namespace, model: str, tokenizer: BenchTokenizer, server_info: dict[str, Any]
+) -> RequestFormat:
     return RequestFormat(
         route=BACKENDS[args.backend].route,
         model=model,

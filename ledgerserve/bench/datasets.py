@@ -9,7 +9,7 @@ from math import isinf
 import numpy as np
 
 from ledgerserve.bench.sharegpt import read_sharegpt
-from ledgerserve.bench.tokenizer import Tokenizer
+from ledgerserve.bench.tokenizer import BenchTokenizer
 from ledgerserve.bench.traces import BLOCK_TOKENS, TraceRequest, read_trace
 from ledgerserve.protocol.errors import ConfigError
 
@@ -17,7 +17,7 @@ TRACES = ("mooncake", "azure")
 
 
 @dataclass(frozen=True, slots=True)
-class Conversation:
+class BenchConversation:
     """Each turn is one request, sent with the history as soon as the turn before has been answered."""
 
     prompt: str | list[int]
@@ -44,11 +44,11 @@ class Dataset:
     """Run n of a sweep has the lengths of run 0 with other words, so that it finds nothing of run 0 in a cache."""
 
     def __init__(
-        self, args: Namespace, records: Records, tokenizer: Tokenizer, context_tokens: int | None, run: int = 0
+        self, args: Namespace, records: Records, tokenizer: BenchTokenizer, context_tokens: int | None, run: int = 0
     ) -> None:
         self._args, self._records, self._tokenizer, self._run = args, records, tokenizer, run
         self._context_tokens = args.sharegpt_context_len or context_tokens
-        self._shape_rng = np.random.default_rng([args.seed, 0])
+        self._length_rng = np.random.default_rng([args.seed, 0])
         self._word_rng = np.random.default_rng([args.seed, 1, run])
         self.skipped = 0
         self.conversations = list(_MAKERS[args.dataset_name](self))
@@ -58,7 +58,7 @@ class Dataset:
                 f"the context ({self._context_tokens or 'no limit'}). A trace can be shrunk with --trace-length-scale."
             )
 
-    def _random(self) -> Iterator[Conversation]:
+    def _random(self) -> Iterator[BenchConversation]:
         args = self._args
         prompt_lengths = self._lengths(args.random_input_len, args.random_range_ratio, args.num_prompts)
         output_lengths = self._lengths(args.random_output_len, args.random_range_ratio, args.num_prompts)
@@ -74,9 +74,9 @@ class Dataset:
                 ids = vocabulary.take(first + np.arange(length), mode="wrap").tolist()
             else:
                 ids = self._words(length)
-            yield Conversation(self._prompt(ids), output_length)
+            yield BenchConversation(self._prompt(ids), output_length)
 
-    def _shared_prefix(self) -> Iterator[Conversation]:
+    def _shared_prefix(self) -> Iterator[BenchConversation]:
         args, ratio = self._args, self._args.gsp_range_ratio
         conversations = []
         for prefix_length in self._lengths(args.gsp_system_prompt_len, ratio, args.gsp_num_groups):
@@ -84,12 +84,12 @@ class Dataset:
             for output_length in self._lengths(args.gsp_output_len, ratio, args.gsp_prompts_per_group):
                 lengths = self._lengths(args.gsp_question_len, ratio, args.gsp_num_turns)
                 first, *rest = ("\n\n" + self._tokenizer.decode(self._words(length)) for length in lengths)
-                conversations.append(Conversation(prefix + first, output_length, tuple(rest)))
-        order = np.arange(len(conversations)) if args.gsp_ordered else self._shape_rng.permutation(len(conversations))
+                conversations.append(BenchConversation(prefix + first, output_length, tuple(rest)))
+        order = np.arange(len(conversations)) if args.gsp_ordered else self._length_rng.permutation(len(conversations))
         return (conversations[i] for i in order)
 
-    def _sharegpt(self) -> Iterator[Conversation]:
-        def usable() -> Iterator[Conversation]:
+    def _sharegpt(self) -> Iterator[BenchConversation]:
+        def usable() -> Iterator[BenchConversation]:
             for question, answer in self._shuffled_sharegpt():
                 prompt_length = len(self._tokenizer.encode(question))
                 output_length = self._args.sharegpt_output_len or len(self._tokenizer.encode(answer))
@@ -97,11 +97,11 @@ class Dataset:
                 if too_short or not self._fits(prompt_length + output_length):
                     self.skipped += 1
                 else:
-                    yield Conversation(question, output_length)
+                    yield BenchConversation(question, output_length)
 
         return islice(usable(), self._args.num_prompts)
 
-    def _trace(self) -> Iterator[Conversation]:
+    def _trace(self) -> Iterator[BenchConversation]:
         args, scale = self._args, self._args.trace_length_scale
         block_tokens = max(round(BLOCK_TOKENS * scale), 1)
         start_s = None
@@ -115,14 +115,14 @@ class Dataset:
             start_s = request.arrival_s if start_s is None else start_s
             arrival_s = (request.arrival_s - start_s) * args.mooncake_slowdown_factor
             prompt = self._prompt(ids[:prompt_length] or self._words(prompt_length))
-            yield Conversation(prompt, output_length, arrival_s=arrival_s)
+            yield BenchConversation(prompt, output_length, arrival_s=arrival_s)
 
     def _block(self, block: int, length: int) -> list[int]:
         return self._tokenizer.random_words(np.random.default_rng([self._args.seed, 2, self._run, block]), length)
 
     def _shuffled_sharegpt(self) -> list[tuple[str, str]]:
         pairs = self._records.chats
-        return [pairs[i] for i in self._shape_rng.permutation(len(pairs))]
+        return [pairs[i] for i in self._length_rng.permutation(len(pairs))]
 
     def _sharegpt_prompt_ids(self) -> Iterator[list[int]]:
         questions = [question for question, _ in self._shuffled_sharegpt() if question.strip()]
@@ -131,7 +131,7 @@ class Dataset:
         return map(self._tokenizer.encode, cycle(questions))
 
     def _lengths(self, most: int, ratio: float, count: int) -> list[int]:
-        return list(self._shape_rng.integers(max(int(most * ratio), 1), most, count, endpoint=True).tolist())
+        return list(self._length_rng.integers(max(int(most * ratio), 1), most, count, endpoint=True).tolist())
 
     def _words(self, count: int) -> list[int]:
         return self._tokenizer.random_words(self._word_rng, count)
@@ -144,7 +144,7 @@ class Dataset:
         return self._context_tokens is None or tokens + self._tokenizer.added_to_prompts <= self._context_tokens
 
 
-_MAKERS: dict[str, Callable[[Dataset], Iterator[Conversation]]] = {
+_MAKERS: dict[str, Callable[[Dataset], Iterator[BenchConversation]]] = {
     "random": Dataset._random,
     "random-ids": Dataset._random,
     "generated-shared-prefix": Dataset._shared_prefix,
@@ -154,7 +154,7 @@ _MAKERS: dict[str, Callable[[Dataset], Iterator[Conversation]]] = {
 DATASET_NAMES = tuple(_MAKERS)
 
 
-def with_poisson_arrivals(conversations: list[Conversation], rate: float, seed: int) -> list[Conversation]:
+def with_poisson_arrivals(conversations: list[BenchConversation], rate: float, seed: int) -> list[BenchConversation]:
     gaps = np.random.default_rng([seed, 3]).exponential(0 if isinf(rate) else 1 / rate, len(conversations))
     arrivals = (np.cumsum(gaps) - gaps[0]).tolist()
     return [replace(one, arrival_s=arrival) for one, arrival in zip(conversations, arrivals, strict=True)]

@@ -6,28 +6,28 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from ledgerserve.bench.tokenizer import Message, Tokenizer
+from ledgerserve.bench.tokenizer import BenchTokenizer, Message
 
 Route = Literal["/generate", "/v1/completions", "/v1/chat/completions"]
 
 
-class Backend(NamedTuple):
+class ServerKind(NamedTuple):
     route: Route
     port: int = 30000
     flush_route: str = "/flush_cache"
 
 
 BACKENDS = {
-    "sglang": Backend("/generate"),
-    "sglang-native": Backend("/generate"),
-    "sglang-oai": Backend("/v1/completions"),
-    "sglang-oai-chat": Backend("/v1/chat/completions"),
-    "openai": Backend("/v1/completions"),
-    "openai-chat": Backend("/v1/chat/completions"),
-    "vllm": Backend("/v1/completions", 8000, "/reset_prefix_cache"),
-    "vllm-chat": Backend("/v1/chat/completions", 8000, "/reset_prefix_cache"),
-    "lmdeploy": Backend("/v1/completions", 23333),
-    "lmdeploy-chat": Backend("/v1/chat/completions", 23333),
+    "sglang": ServerKind("/generate"),
+    "sglang-native": ServerKind("/generate"),
+    "sglang-oai": ServerKind("/v1/completions"),
+    "sglang-oai-chat": ServerKind("/v1/chat/completions"),
+    "openai": ServerKind("/v1/completions"),
+    "openai-chat": ServerKind("/v1/chat/completions"),
+    "vllm": ServerKind("/v1/completions", 8000, "/reset_prefix_cache"),
+    "vllm-chat": ServerKind("/v1/chat/completions", 8000, "/reset_prefix_cache"),
+    "lmdeploy": ServerKind("/v1/completions", 23333),
+    "lmdeploy-chat": ServerKind("/v1/chat/completions", 23333),
 }
 
 
@@ -35,7 +35,7 @@ class ReplyError(Exception):
     """The server reported a failure, or sent something that is no reply."""
 
 
-class Event(NamedTuple):
+class Chunk(NamedTuple):
     """One streamed chunk, or a whole reply. The counts are totals so far, and None unless the server gave them."""
 
     text: str
@@ -49,7 +49,7 @@ class Event(NamedTuple):
 class RequestFormat:
     route: Route
     model: str
-    tokenizer: Tokenizer
+    tokenizer: BenchTokenizer
     stream: bool = True
     ignore_eos: bool = True
     temperature: float = 0.0
@@ -91,7 +91,7 @@ class RequestFormat:
         return msgspec.json.encode({key: value for key, value in (body | self.extra_body).items() if value is not None})
 
     @property
-    def parser(self) -> Callable[[bytes], Event]:
+    def parser(self) -> Callable[[bytes], Chunk]:
         """Raises ReplyError, or msgspec's DecodeError."""
         return _parse_native if self.route == "/generate" else _parse_openai
 
@@ -143,7 +143,7 @@ _decode_native = msgspec.json.Decoder(_NativeReply).decode
 _NO_USAGE = _Usage()
 
 
-def _parse_openai(data: bytes) -> Event:
+def _parse_openai(data: bytes) -> Chunk:
     reply = _decode_openai(data)
     if reply.error or (reply.choices is None and reply.usage is None):
         raise ReplyError(error_message(data))
@@ -157,17 +157,17 @@ def _parse_openai(data: bytes) -> Event:
             text += (part.reasoning_content or part.reasoning or "") + (part.content or "")
     usage = reply.usage or _NO_USAGE
     cached_tokens = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
-    return Event(text, finished, usage.prompt_tokens, usage.completion_tokens, cached_tokens)
+    return Chunk(text, finished, usage.prompt_tokens, usage.completion_tokens, cached_tokens)
 
 
-def _parse_native(data: bytes) -> Event:
+def _parse_native(data: bytes) -> Chunk:
     reply = _decode_native(data)
     if reply.error or (meta := reply.meta_info) is None:
         raise ReplyError(error_message(data))
     if meta.finish_reason and meta.finish_reason.get("type") == "abort":
         raise ReplyError(f"the server aborted the request: {meta.finish_reason.get('message')}")
     finished = meta.finish_reason is not None
-    return Event(reply.text or "", finished, meta.prompt_tokens, meta.completion_tokens, meta.cached_tokens)
+    return Chunk(reply.text or "", finished, meta.prompt_tokens, meta.completion_tokens, meta.cached_tokens)
 
 
 def error_message(body: bytes) -> str:

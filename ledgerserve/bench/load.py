@@ -10,13 +10,13 @@ from time import perf_counter
 
 import aiohttp
 
-from ledgerserve.bench.datasets import Conversation
-from ledgerserve.bench.dialects import Event, ReplyError, RequestFormat, error_message
+from ledgerserve.bench.datasets import BenchConversation
+from ledgerserve.bench.dialects import Chunk, ReplyError, RequestFormat, error_message
 from ledgerserve.bench.tokenizer import Message
 
 
 @dataclass(slots=True)
-class Reply:
+class TimedReply:
     """Times are perf_counter readings. The counts are the server's, and None where it gave none."""
 
     prompt: str | list[int] | list[Message]
@@ -35,10 +35,10 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Run:
+class TimedRun:
     started_s: float
     duration_s: float
-    replies: list[Reply]
+    replies: list[TimedReply]
 
 
 def open_session(headers: dict[str, str], timeout_s: float) -> aiohttp.ClientSession:
@@ -49,26 +49,26 @@ def open_session(headers: dict[str, str], timeout_s: float) -> aiohttp.ClientSes
 
 
 class LoadGenerator:
-    def __init__(self, session: aiohttp.ClientSession, base_url: str, form: RequestFormat) -> None:
-        self._session, self._url, self._form = session, base_url + form.route, form
-        self._parse = form.parser
+    def __init__(self, session: aiohttp.ClientSession, base_url: str, request_format: RequestFormat) -> None:
+        self._session, self._url, self._format = session, base_url + request_format.route, request_format
+        self._parse = request_format.parser
 
     async def run(
         self,
-        conversations: Sequence[Conversation],
+        conversations: Sequence[BenchConversation],
         max_concurrency: int | None = None,
-        on_reply: Callable[[Reply], None] = lambda reply: None,
-    ) -> Run:
+        on_reply: Callable[[TimedReply], None] = lambda reply: None,
+    ) -> TimedRun:
         """Replies come back in the order of the conversations, each one's turns together."""
         prompts = [
-            self._form.prompt([_message("user", one.prompt)]) if isinstance(one.prompt, str) else one.prompt
+            self._format.prompt([_message("user", one.prompt)]) if isinstance(one.prompt, str) else one.prompt
             for one in conversations
         ]
-        bodies = [self._form.body(p, one.output_tokens) for p, one in zip(prompts, conversations, strict=True)]
-        gate = asyncio.Semaphore(max_concurrency or len(conversations))
+        bodies = [self._format.body(p, one.output_tokens) for p, one in zip(prompts, conversations, strict=True)]
+        slots = asyncio.Semaphore(max_concurrency or len(conversations))
 
-        async def converse(index: int) -> list[Reply]:
-            async with gate:
+        async def converse(index: int) -> list[TimedReply]:
+            async with slots:
                 replies = [await self._send(prompts[index], bodies[index])]
                 on_reply(replies[0])
                 async for reply in self._follow_up(conversations[index], replies[0]):
@@ -84,29 +84,29 @@ class LoadGenerator:
                 if (wait_s := started_s + conversation.arrival_s - perf_counter()) > 0:
                     await asyncio.sleep(wait_s)
                 tasks.append(group.create_task(converse(index)))
-        return Run(started_s, perf_counter() - started_s, [reply for task in tasks for reply in task.result()])
+        return TimedRun(started_s, perf_counter() - started_s, [reply for task in tasks for reply in task.result()])
 
-    async def _follow_up(self, conversation: Conversation, reply: Reply) -> AsyncIterator[Reply]:
+    async def _follow_up(self, conversation: BenchConversation, reply: TimedReply) -> AsyncIterator[TimedReply]:
         if not isinstance(conversation.prompt, str):
             return
         history = [_message("user", conversation.prompt)]
         for question in conversation.follow_ups:
             if reply.error:
                 now = perf_counter()
-                reply = Reply(question, now, now, error="not sent, because an earlier turn failed")
+                reply = TimedReply(question, now, now, error="not sent, because an earlier turn failed")
             else:
                 history += [_message("assistant", reply.text), _message("user", question)]
-                prompt = self._form.prompt(history)
-                reply = await self._send(prompt, self._form.body(prompt, conversation.output_tokens))
+                prompt = self._format.prompt(history)
+                reply = await self._send(prompt, self._format.body(prompt, conversation.output_tokens))
             yield reply
 
-    async def _send(self, prompt: str | list[int] | list[Message], body: bytes) -> Reply:
-        reply = Reply(prompt, perf_counter())
+    async def _send(self, prompt: str | list[int] | list[Message], body: bytes) -> TimedReply:
+        reply = TimedReply(prompt, perf_counter())
         try:
             async with self._session.post(self._url, data=body, headers={"Content-Type": "application/json"}) as http:
                 if http.status != 200:
                     raise ReplyError(f"HTTP {http.status}: {error_message(await http.read())}")
-                if self._form.stream and http.content_type != "application/json":
+                if self._format.stream and http.content_type != "application/json":
                     await self._read_stream(http.content, reply)
                 else:
                     self._record(reply, self._parse(await http.read()), perf_counter())
@@ -123,8 +123,8 @@ class LoadGenerator:
         reply.ended_s = perf_counter()
         return reply
 
-    async def _read_stream(self, content: aiohttp.StreamReader, reply: Reply) -> None:
-        finished, events = False, 0
+    async def _read_stream(self, content: aiohttp.StreamReader, reply: TimedReply) -> None:
+        finished, chunks = False, 0
         rest = b""
         while True:
             data = await content.readany()
@@ -136,31 +136,31 @@ class LoadGenerator:
                 if not line.startswith(b"data:") or not (payload := line[5:].strip()):
                     continue
                 if payload == b"[DONE]":
-                    finished |= events > 0
+                    finished |= chunks > 0
                     continue
-                event = self._parse(payload)
-                self._record(reply, event, now)
-                finished, events = finished or event.finished, events + 1
+                chunk = self._parse(payload)
+                self._record(reply, chunk, now)
+                finished, chunks = finished or chunk.finished, chunks + 1
             if not data:
                 break
         if not finished:
             raise ReplyError("the stream ended before the reply did")
 
-    def _record(self, reply: Reply, event: Event, now: float) -> None:
+    def _record(self, reply: TimedReply, chunk: Chunk, now: float) -> None:
         times = reply.token_times_s
-        if self._form.route == "/generate":
-            if self._form.cumulative_text:
+        if self._format.route == "/generate":
+            if self._format.cumulative_text:
                 reply.pieces.clear()
-            if (new_tokens := (event.output_tokens or 0) - len(times)) > 0:
+            if (new_tokens := (chunk.output_tokens or 0) - len(times)) > 0:
                 # Tokens that came together share the gap before them.
                 gap_s = (now - times[-1]) / new_tokens if times else 0.0
                 times += [now - gap_s * later for later in reversed(range(new_tokens))]
-        elif event.text:
+        elif chunk.text:
             times.append(now)
-        reply.pieces.append(event.text)
-        if event.output_tokens is not None:
-            reply.prompt_tokens, reply.output_tokens = event.prompt_tokens, event.output_tokens
-            reply.cached_tokens = event.cached_tokens
+        reply.pieces.append(chunk.text)
+        if chunk.output_tokens is not None:
+            reply.prompt_tokens, reply.output_tokens = chunk.prompt_tokens, chunk.output_tokens
+            reply.cached_tokens = chunk.cached_tokens
 
 
 def _message(role: str, content: str) -> Message:

@@ -11,7 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from ledgerserve.bench.load import Run
+from ledgerserve.bench.load import TimedRun
 from ledgerserve.bench.stats import METRICS, STATISTICS
 
 _METRIC_NAMES = ("End to end", "First token (TTFT)", "Per token (TPOT)", "Token gap (ITL)")
@@ -52,7 +52,7 @@ def print_result(console: Console, result: dict[str, Any]) -> None:
     console.print(totals, latencies)
 
 
-def print_failures(console: Console, run: Run) -> None:
+def print_failures(console: Console, run: TimedRun) -> None:
     errors = Counter(reply.error for reply in run.replies if reply.error)
     for error, count in errors.most_common(5):
         console.print(f"{count} failed: {printable(error)}", style="red", soft_wrap=True)

@@ -8,7 +8,7 @@ from typing import Any
 from ledgerserve.bench.traces import excerpt, line_error, read_text
 from ledgerserve.protocol.errors import ConfigError
 
-_SHAREGPT_FORM = 'ShareGPT records look like {"conversations": [{"value": "a question"}, {"value": "its answer"}]}'
+_EXAMPLE = 'ShareGPT records look like {"conversations": [{"value": "a question"}, {"value": "its answer"}]}'
 
 
 def read_sharegpt(path: Path) -> list[tuple[str, str]]:
@@ -21,12 +21,12 @@ def read_sharegpt(path: Path) -> list[tuple[str, str]]:
         texts = [value for value in values if value is not None]
         if len(texts) < len(values):
             problem = f"{excerpt(json.dumps(record, ensure_ascii=False))} is not a conversation"
-            remedy = f"{_SHAREGPT_FORM}; a trace needs its --dataset-name"
+            remedy = f"{_EXAMPLE}; a trace needs its --dataset-name"
             raise line_error(path, text.count("\n", 0, offset) + 1, problem, remedy)
         if len(texts) == 2:
             pairs.append((texts[0], texts[1]))
     if not pairs:
-        raise ConfigError(f"{path} has no conversation of two turns or more. {_SHAREGPT_FORM}.")
+        raise ConfigError(f"{path} has no conversation of two turns or more. {_EXAMPLE}.")
     return pairs
 
 
@@ -64,9 +64,9 @@ def _json_records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
             record, end = decoder.raw_decode(text, offset)
         except json.JSONDecodeError as error:
             found = excerpt(text[error.pos : error.pos + 40]) if error.pos < len(text) else "the end of the file"
-            raise line_error(path, error.lineno, f"{error.msg}, found {found}", _SHAREGPT_FORM) from None
+            raise line_error(path, error.lineno, f"{error.msg}, found {found}", _EXAMPLE) from None
         except (RecursionError, ValueError):
             problem = "the record is nested too deeply, or holds too long a number"
-            raise line_error(path, text.count("\n", 0, offset) + 1, problem, _SHAREGPT_FORM) from None
+            raise line_error(path, text.count("\n", 0, offset) + 1, problem, _EXAMPLE) from None
         yield offset, record
         offset = end

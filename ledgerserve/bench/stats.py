@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ledgerserve.bench.load import Reply, Run
-from ledgerserve.bench.tokenizer import Tokenizer
+from ledgerserve.bench.load import TimedReply, TimedRun
+from ledgerserve.bench.tokenizer import BenchTokenizer
 
 METRICS = ("e2e_latency", "ttft", "tpot", "itl")
 STATISTICS = ("mean", "median", "std", "p90", "p95", "p99")
@@ -18,7 +18,7 @@ GOODPUT_METRICS = ("ttft", "tpot", "e2el")
 
 @dataclass(frozen=True)
 class _Measured:
-    reply: Reply
+    reply: TimedReply
     prompt_tokens: int
     output_tokens: int
     retokenized: int
@@ -44,7 +44,7 @@ class _Measured:
 
 
 def summarize(
-    run: Run, tokenizer: Tokenizer, *, goodput_ms: dict[str, float] | None = None, details: bool = False
+    run: TimedRun, tokenizer: BenchTokenizer, *, goodput_ms: dict[str, float] | None = None, details: bool = False
 ) -> dict[str, Any]:
     measured = [_measure(reply, tokenizer) for reply in run.replies]
     done = [one for one in measured if one.reply.error is None]
@@ -77,7 +77,7 @@ def summarize(
     return result
 
 
-def cache_report(run: Run) -> dict[str, float] | None:
+def cache_report(run: TimedRun) -> dict[str, float] | None:
     """None if the server does not say how much of each prompt it had cached."""
     done = [reply for reply in run.replies if reply.error is None]
     prompt_tokens = sum(reply.prompt_tokens or 0 for reply in done)
@@ -97,14 +97,14 @@ def accept_length(server_info: dict[str, Any]) -> float | None:
     return None
 
 
-def _measure(reply: Reply, tokenizer: Tokenizer) -> _Measured:
+def _measure(reply: TimedReply, tokenizer: BenchTokenizer) -> _Measured:
     retokenized = len(tokenizer.encode(reply.text))
     # Never the requested length: a server that stops early must not be credited with the rest.
     output_tokens = retokenized if reply.output_tokens is None else reply.output_tokens
     return _Measured(reply, reply.prompt_tokens or _prompt_tokens(reply, tokenizer), output_tokens, retokenized)
 
 
-def _prompt_tokens(reply: Reply, tokenizer: Tokenizer) -> int:
+def _prompt_tokens(reply: TimedReply, tokenizer: BenchTokenizer) -> int:
     if isinstance(reply.prompt, str):
         return len(tokenizer.encode(reply.prompt, special=True))
     return sum(len(tokenizer.encode(item["content"])) if isinstance(item, dict) else 1 for item in reply.prompt)

@@ -31,12 +31,12 @@ _COMMON_WORDS = (
 
 
 @dataclass(frozen=True)
-class Tokenizer:
+class BenchTokenizer:
     backend: tokenizers.Tokenizer
     folder: Path | None
 
     @classmethod
-    def load(cls, name: str) -> "Tokenizer":
+    def load(cls, name: str) -> "BenchTokenizer":
         """`name` is a folder, a tokenizer.json or a model on the hub."""
         path = Path(name).expanduser()
         path = path if path.exists() else _hub_folder(name)
@@ -50,7 +50,7 @@ class Tokenizer:
         return cls(backend, file.parent)
 
     @classmethod
-    def of_words(cls) -> "Tokenizer":
+    def of_words(cls) -> "BenchTokenizer":
         """Stands in when the server's tokenizer is not to be had: a token is a word or a run of punctuation."""
         vocabulary = {word: i for i, word in enumerate(["<unknown>", *_COMMON_WORDS.split()])}
         backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unknown>"))

@@ -43,7 +43,7 @@ class FixedDepth:
 
 
 @dataclass(slots=True)
-class _Tally:
+class _AcceptanceTally:
     """Fading counts of the proposals that were judged: those accepted, and the first of a row that was not."""
 
     accepted: float = 0.0
@@ -65,11 +65,11 @@ class _Tally:
 class _Record:
     request_id: int
     grade: int  # Its chance that a proposal is accepted, in parts of `_GRADES`.
-    tally: _Tally
+    tally: _AcceptanceTally
     offered: float = 1.0  # How often the drafter has anything to propose.
 
 
-class _Load(NamedTuple):
+class _PlainStep(NamedTuple):
     """A step without proposals."""
 
     rows: int
@@ -109,7 +109,7 @@ class AdaptiveDepth:
         self._lag, self._most = lag, config.most_proposals
         self._target, self._draft = CostCurve(), CostCurve()
         self._records: dict[int, _Record] = {}  # By slot.
-        self._everyone = _Tally()
+        self._everyone = _AcceptanceTally()
         self._stall_s = 0.0
         self._steps = self._probe_turn = 0
         self._probe: tuple[Run, float, float] | None = None  # With its cost, and what an accepted token gives back.
@@ -119,18 +119,18 @@ class AdaptiveDepth:
     def choose(self, decodes: list[Run], prompt_tokens: int) -> dict[Run, int]:
         rows, context = len(decodes), sum([run.scheduled for run in decodes])
         token_s, recurrent = self._target.seconds(rows, context) / rows, decodes[0].lease.state is not None
-        load = _Load(rows, rows + prompt_tokens, context, token_s, recurrent)
+        step = _PlainStep(rows, rows + prompt_tokens, context, token_s, recurrent)
         if decodes[0].scheduled > decodes[0].computed:  # So steps overlap here, and one with drafts cannot.
             self._stall_s = _LOST_OVERLAP_S
         self._probe, self._saving_up = None, False
-        if self._verifying_s(load, 1) >= _FULL_LOAD * load.token_s:
+        if self._verifying_s(step, 1) >= _FULL_LOAD * step.token_s:
             return {}
-        depths, saved_s = self._best(decodes, load)
+        depths, saved_s = self._best(decodes, step)
         ready = [run for run in depths if self._catching_up_s(run) <= saved_s * _expected_output(run)]
         if len(ready) < len(depths):
-            depths, _ = self._best(ready, load)
+            depths, _ = self._best(ready, step)
         if len(depths) < rows and sum(depths.values()) < self._most:
-            self._add_probe(decodes[self._probe_turn % rows], depths, load)
+            self._add_probe(decodes[self._probe_turn % rows], depths, step)
         return depths
 
     def observe(self, plan: StepPlan, runs: list[Run], result: StepResult) -> None:
@@ -159,20 +159,20 @@ class AdaptiveDepth:
         for draft in plan.drafts if self._probe else ():
             self._pay_probe(runs[draft.row], verdicts.get(draft.row))
 
-    def _best(self, runs: list[Run], load: _Load) -> tuple[dict[Run, int], float]:
+    def _best(self, runs: list[Run], step: _PlainStep) -> tuple[dict[Run, int], float]:
         """Also gives the seconds that this saves on each token. Every draft is taken to have caught up."""
-        best, groups = _Option(load.token_s, self._stall_s), self._groups(runs)
+        best, groups = _Option(step.token_s, self._stall_s), self._groups(runs)
         going = groups
         for depth in range(1, MAX_DRAFT_DEPTH + 1):
-            deeper = self._deepen(best, going, depth, load)
+            deeper = self._deepen(best, going, depth, step)
             if deeper.token_s >= best.token_s:
                 break
             best, going = deeper, going[: deeper.groups]
             for group in going:
                 group.depth = depth
-        return {run: group.depth for group in groups if group.depth for run in group.runs}, load.token_s - best.token_s
+        return {run: group.depth for group in groups if group.depth for run in group.runs}, step.token_s - best.token_s
 
-    def _deepen(self, before: _Option, groups: list[_Group], depth: int, load: _Load) -> _Option:
+    def _deepen(self, before: _Option, groups: list[_Group], depth: int, step: _PlainStep) -> _Option:
         """One more pass of the draft, for as many of the groups as gain from it."""
         option, rows = before._replace(groups=0, token_s=math.inf), 0.0
         for group in groups:
@@ -181,10 +181,10 @@ class AdaptiveDepth:
             asked = option.asked + len(group.runs)
             gained = option.gained + group.offered * group.chance
             # A recurrent state is fed what was accepted once more.
-            verified = option.verified + group.offered * (1 + load.recurrent * group.chance)
-            drafting_s = before.drafting_s + self._drafting_s(load, rows)
-            step_s = load.token_s * load.rows + _CAUTION * (self._verifying_s(load, verified) + drafting_s)
-            if asked > self._most or (token_s := step_s / (load.rows + gained)) >= option.token_s:
+            verified = option.verified + group.offered * (1 + step.recurrent * group.chance)
+            drafting_s = before.drafting_s + self._drafting_s(step, rows)
+            step_s = step.token_s * step.rows + _CAUTION * (self._verifying_s(step, verified) + drafting_s)
+            if asked > self._most or (token_s := step_s / (step.rows + gained)) >= option.token_s:
                 break
             option = _Option(token_s, drafting_s, option.groups + 1, asked, gained, verified)
         return option
@@ -200,13 +200,13 @@ class AdaptiveDepth:
             group.offered += record.offered
         return [by_grade[grade] for grade in sorted(by_grade, reverse=True) if grade]
 
-    def _add_probe(self, run: Run, depths: dict[Run, int], load: _Load) -> None:
+    def _add_probe(self, run: Run, depths: dict[Run, int], step: _PlainStep) -> None:
         """Without proposals nothing is measured, and a sequence at depth zero would stay there."""
         if run not in depths:
-            cost_s = self._catching_up_s(run) + self._drafting_s(load, 1) + self._stall_s
-            cost_s += self._verifying_s(load, self._record(run).offered)
+            cost_s = self._catching_up_s(run) + self._drafting_s(step, 1) + self._stall_s
+            cost_s += self._verifying_s(step, self._record(run).offered)
             if cost_s <= self._probe_credit_s:
-                depths[run], self._probe = 1, (run, cost_s, load.token_s)
+                depths[run], self._probe = 1, (run, cost_s, step.token_s)
                 return
             self._saving_up = True
         self._probe_turn += 1
@@ -220,11 +220,11 @@ class AdaptiveDepth:
             else:
                 self._probe_turn += 1
 
-    def _verifying_s(self, load: _Load, proposals: float) -> float:
-        return self._target.seconds(load.tokens + proposals, 0) - self._target.seconds(load.tokens, 0)
+    def _verifying_s(self, step: _PlainStep, proposals: float) -> float:
+        return self._target.seconds(step.tokens + proposals, 0) - self._target.seconds(step.tokens, 0)
 
-    def _drafting_s(self, load: _Load, rows: float) -> float:
-        return self._draft.seconds(rows, rows * load.context / load.rows) if rows else 0.0
+    def _drafting_s(self, step: _PlainStep, rows: float) -> float:
+        return self._draft.seconds(rows, rows * step.context / step.rows) if rows else 0.0
 
     def _catching_up_s(self, run: Run) -> float:
         return max(self._lag(run) - 2, 0) * self._draft.per_token
@@ -232,7 +232,7 @@ class AdaptiveDepth:
     def _record(self, run: Run) -> _Record:
         record = self._records.get(run.slot)
         if record is None or record.request_id != run.request.id:
-            record = self._records[run.slot] = _Record(run.request.id, _grade(self._usual_rate), _Tally())
+            record = self._records[run.slot] = _Record(run.request.id, _grade(self._usual_rate), _AcceptanceTally())
         return record
 
     def _learn(self, record: _Record, verdict: Verdict) -> None:

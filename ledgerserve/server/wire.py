@@ -91,8 +91,8 @@ def anthropic_error(error: LedgerserveError) -> dict[str, Any]:
 
 def error_response(path: str, error: LedgerserveError) -> Response:
     """Routes only raise; the app answers with this."""
-    shape = anthropic_error if path.startswith("/v1/messages") else openai_error
-    response = json_response(shape(error), status_of(error))
+    body_of = anthropic_error if path.startswith("/v1/messages") else openai_error
+    response = json_response(body_of(error), status_of(error))
     if isinstance(error, UnavailableError):
         response.headers["Retry-After"] = str(error.retry_after_s or 1)
     elif response.status_code == 401:

@@ -131,7 +131,7 @@ class Publisher:
                 self._replays.send_multipart([asker, b"", *_END_OF_REPLAY])
 
 
-class _Block(NamedTuple):
+class _CachedBlock(NamedTuple):
     parent: int | None
     tokens: "array[int]"
     salt: str | None
@@ -144,7 +144,7 @@ class _History:
         self._size, self._rank = size, rank
         self._kept: deque[bytes] = deque()
         self._first = 0  # The sequence number of the oldest that is kept.
-        self._blocks: dict[tuple[Medium, int], _Block] = {}  # In the order of storing, so parents come first.
+        self._blocks: dict[tuple[Medium, int], _CachedBlock] = {}  # In the order of storing, so parents come first.
         self._snapshot: bytes | None = None
 
     def add(self, payload: bytes) -> None:
@@ -167,7 +167,7 @@ class _History:
             parent, size = event.parent_block_hash, event.block_size
             for index, block in enumerate(event.block_hashes):
                 tokens = array("I", event.token_ids[index * size : (index + 1) * size])
-                self._blocks[event.medium, block], parent = _Block(parent, tokens, event.cache_salt), block
+                self._blocks[event.medium, block], parent = _CachedBlock(parent, tokens, event.cache_salt), block
         elif isinstance(event, BlockRemoved):
             for block in event.block_hashes:
                 del self._blocks[event.medium, block]

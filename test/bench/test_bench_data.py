@@ -9,9 +9,9 @@ import pytest
 from support.server import MODEL
 
 from ledgerserve.bench.args import parse_args
-from ledgerserve.bench.datasets import Conversation, Dataset, Records, with_poisson_arrivals
+from ledgerserve.bench.datasets import BenchConversation, Dataset, Records, with_poisson_arrivals
 from ledgerserve.bench.sharegpt import read_sharegpt
-from ledgerserve.bench.tokenizer import Tokenizer
+from ledgerserve.bench.tokenizer import BenchTokenizer
 from ledgerserve.protocol.errors import ConfigError
 
 PAIRS = [("What is a café?", "A place that sells coffee."), ("Name a colour", "Dark blue")]
@@ -21,7 +21,7 @@ LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECO
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return Tokenizer.load(MODEL)
+    return BenchTokenizer.load(MODEL)
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_shared_prefix_groups_are_shuffled_unless_ordered(make):
 
 
 def test_arrivals_are_a_poisson_process():
-    conversations = [Conversation("", 1)] * 20_000
+    conversations = [BenchConversation("", 1)] * 20_000
     gaps = np.diff([one.arrival_s for one in with_poisson_arrivals(conversations, 4, seed=1)])
     assert (gaps.mean(), gaps.std(), np.median(gaps)) == pytest.approx((1 / 4, 1 / 4, np.log(2) / 4), rel=0.03)
     assert {one.arrival_s for one in with_poisson_arrivals(conversations[:9], inf, seed=1)} == {0}
@@ -84,8 +84,10 @@ def test_arrivals_are_a_poisson_process():
 def test_sharegpt_asks_for_as_much_as_the_recorded_answer(make, saved):
     path = saved(json.dumps([*RECORDS, {"conversations": [{"value": "Hi"}, {"value": "Too short a prompt"}]}]))
     (coffee, _), (colour, _) = PAIRS
-    assert set(make("--dataset-path", path)) == {Conversation(coffee, 6), Conversation(colour, 2)}
-    assert make("--sharegpt-output-len 9 --sharegpt-context-len 12 --dataset-path", path) == [Conversation(colour, 9)]
+    assert set(make("--dataset-path", path)) == {BenchConversation(coffee, 6), BenchConversation(colour, 2)}
+    assert make("--sharegpt-output-len 9 --sharegpt-context-len 12 --dataset-path", path) == [
+        BenchConversation(colour, 9)
+    ]
     with pytest.raises(ConfigError, match="None of the 3 requests"):
         make("--sharegpt-context-len 2 --dataset-path", path)
 
@@ -172,4 +174,4 @@ def test_the_address_follows_the_back_end(flags, url):
 def test_a_broken_tokenizer_is_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{")
     with pytest.raises(ConfigError, match=r"Cannot read .*tokenizer\.json.*--tokenizer"):
-        Tokenizer.load(str(tmp_path))
+        BenchTokenizer.load(str(tmp_path))

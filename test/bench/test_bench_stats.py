@@ -4,21 +4,21 @@ from xml.etree import ElementTree
 
 import pytest
 
-from ledgerserve.bench.load import Reply, Run
+from ledgerserve.bench.load import TimedReply, TimedRun
 from ledgerserve.bench.plot import sweep_svg
 from ledgerserve.bench.stats import summarize
-from ledgerserve.bench.tokenizer import Tokenizer
+from ledgerserve.bench.tokenizer import BenchTokenizer
 
 REPLIES = [
-    Reply("a", 10.0, 10.7, [10.1, 10.2, 10.4, 10.7], ["day"], prompt_tokens=20, output_tokens=4),
-    Reply("b", 10.5, 11.2, [11.0, 11.1, 11.2], ["day"], prompt_tokens=30, output_tokens=3),
-    Reply("c", 11.3, 11.6, [11.6], ["day"], prompt_tokens=10, output_tokens=1),
-    Reply("d", 10.0, 12.0, [10.1, 11.9], ["day"], prompt_tokens=99, output_tokens=2, error="cut"),
+    TimedReply("a", 10.0, 10.7, [10.1, 10.2, 10.4, 10.7], ["day"], prompt_tokens=20, output_tokens=4),
+    TimedReply("b", 10.5, 11.2, [11.0, 11.1, 11.2], ["day"], prompt_tokens=30, output_tokens=3),
+    TimedReply("c", 11.3, 11.6, [11.6], ["day"], prompt_tokens=10, output_tokens=1),
+    TimedReply("d", 10.0, 12.0, [10.1, 11.9], ["day"], prompt_tokens=99, output_tokens=2, error="cut"),
 ]
 
 
 def test_rates_and_latencies_come_from_completed_requests_only():
-    result = summarize(Run(10.0, 2.0, REPLIES), Tokenizer.of_words())
+    result = summarize(TimedRun(10.0, 2.0, REPLIES), BenchTokenizer.of_words())
     expected = {
         "completed": 3,
         "failed": 1,
@@ -41,14 +41,14 @@ def test_rates_and_latencies_come_from_completed_requests_only():
 
 
 def test_goodput_needs_every_limit_and_a_failure_meets_none():
-    result = summarize(Run(10.0, 2.0, REPLIES), Tokenizer.of_words(), goodput_ms={"ttft": 400, "tpot": 150})
+    result = summarize(TimedRun(10.0, 2.0, REPLIES), BenchTokenizer.of_words(), goodput_ms={"ttft": 400, "tpot": 150})
     assert (result["request_goodput"], result["slo_attainment"]) == (0.5, 0.25)
     assert result["slo_attainment_by_metric"] == {"ttft": 0.5, "tpot": 0.5}
 
 
 def test_a_reply_in_one_piece_has_no_pace():
-    whole = Reply("a", 0.0, 1.0, [1.0] * 8, ["day"], prompt_tokens=1, output_tokens=8)
-    result = summarize(Run(0.0, 1.0, [whole]), Tokenizer.of_words())
+    whole = TimedReply("a", 0.0, 1.0, [1.0] * 8, ["day"], prompt_tokens=1, output_tokens=8)
+    result = summarize(TimedRun(0.0, 1.0, [whole]), BenchTokenizer.of_words())
     assert (result["mean_ttft_ms"], result["mean_tpot_ms"], result["mean_itl_ms"]) == (1000, None, None)
 
 

@@ -57,15 +57,15 @@ def template_of(tiny_model):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_the_form_of_calls_is_detected_and_any_history_is_shown_in_it(template_of, name):
+def test_the_format_of_calls_is_detected_and_any_history_is_shown_in_it(template_of, name):
     template = template_of(TEMPLATES[name])
     assert (template.call_format.name, template.knows_tools) == (name, True)
     prompt = template.render(Conversation(messages=HISTORY, tools=TOOLS))
     assert all(text in prompt for text in ("Tells the weather.", "Oslo", "<tool>Wet 0.", "<tool>Wet 1."))
 
 
-@pytest.mark.parametrize("source", [PLAIN, with_calls("call {{ f.name }}")], ids=["no tools", "an unknown form"])
-def test_tools_are_described_where_the_template_cannot_teach_a_form_that_we_read(template_of, source):
+@pytest.mark.parametrize("source", [PLAIN, with_calls("call {{ f.name }}")], ids=["no tools", "an unknown format"])
+def test_tools_are_described_where_the_template_cannot_teach_a_format_that_we_read(template_of, source):
     prompt = template_of(source).render(Conversation(messages=[Message("system", "Be brief."), *HISTORY], tools=TOOLS))
     system, turns = prompt.split("<user>", 1)
     assert "<system>Be brief.\n\n" in system and "Tells the weather." in system and "<tool_call>" in system
@@ -84,7 +84,7 @@ def test_tools_are_described_where_the_template_cannot_teach_a_form_that_we_read
         ("mistral", "mistral", "[TOOL_CALLS]"),
     ],
 )
-def test_the_flag_overrides_the_form_and_the_description_teaches_it(template_of, flag, name, example):
+def test_the_flag_overrides_the_format_and_the_description_teaches_it(template_of, flag, name, example):
     assert all(template_of(source, tool_call_parser=flag).call_format.name == name for source in TEMPLATES.values())
     assert example in template_of(PLAIN, tool_call_parser=flag).render(Conversation(messages=[USER], tools=TOOLS))
 

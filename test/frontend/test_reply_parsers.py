@@ -16,7 +16,7 @@ from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Re
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "tags": {"type": ["array", "null"]}}
 TOOLS = [Tool("weather", parameters={"type": "object", "properties": PROPERTIES}), Tool("now")]
 HERMES, CODER, LLAMA, MISTRAL = Hermes(), Qwen3Coder(), Llama3(), Mistral(listed=False)
-FORMS = {"hermes": HERMES, "coder": CODER, "llama": LLAMA, "mistral": MISTRAL, "listed": Mistral(listed=True)}
+FORMATS = {"hermes": HERMES, "coder": CODER, "llama": LLAMA, "mistral": MISTRAL, "listed": Mistral(listed=True)}
 OSLO, NOW = ("weather", {"city": "Oslo"}), ("now", {})
 AWKWARD = ("weather", {"city": 'a "}" \\ </tool_call> [TOOL_CALLS] 東京 🌧\n\n b', "days": 2, "tags": [{"a": []}]})
 HERMES_OSLO = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
@@ -79,19 +79,19 @@ def test_calls_are_read_as_models_write_them(call_format, text, content, calls):
     assert (joined(pieces, Content), calls_in(pieces), made_calls) == (content, calls, True)
 
 
-@pytest.mark.parametrize("call_format", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize("call_format", FORMATS.values(), ids=FORMATS)
 def test_markers_and_brackets_inside_a_string_stay_in_the_string(call_format):
     pieces, made_calls = parse(structure_of(call_format), call_format.write([AWKWARD, NOW]))
     assert (joined(pieces, Content), calls_in(pieces), made_calls) == ("", [AWKWARD, NOW], True)
 
 
-@pytest.mark.parametrize("call_format", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize("call_format", FORMATS.values(), ids=FORMATS)
 def test_only_the_first_call_is_kept_when_parallel_calls_are_off(call_format):
     pieces, made_calls = parse(structure_of(call_format, parallel_tool_calls=False), call_format.write([OSLO, NOW]))
     assert (joined(pieces, Content), calls_in(pieces), made_calls) == ("", [OSLO], True)
 
 
-@pytest.mark.parametrize("call_format", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize("call_format", FORMATS.values(), ids=FORMATS)
 def test_arguments_stream_before_the_call_ends_and_a_cut_call_is_not_whole(call_format):
     text = call_format.write([OSLO])
     parser = ReplyParser(structure_of(call_format))
@@ -155,7 +155,7 @@ def test_reasoning_can_stay_in_the_content_while_calls_are_read():
     assert (joined(pieces, Content), calls_in(pieces)) == ("<think>\nHm.\n</think>", [OSLO])
 
 
-@pytest.mark.parametrize("call_format", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize("call_format", FORMATS.values(), ids=FORMATS)
 def test_garbled_replies_parse_the_same_however_they_are_cut(call_format):
     rng = random.Random(0)
     noise = [*call_format.markers, *call_format.openers, *'{}[]"\\<>,;: \n', "<think>", "</think>", "</parameter>", ""]

@@ -10,14 +10,14 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from ledgerserve.frontend.chat.conversation import Conversation, Message, NamedTool, Tool
-from ledgerserve.frontend.grammar.builder import Grammar, OutputFormat
+from ledgerserve.frontend.grammar.builder import GrammarBuilder, OutputFormat
 from ledgerserve.frontend.parsing.json_formats import Hermes, Llama3, Mistral
 from ledgerserve.frontend.parsing.parser import ReplyParser, ReplyStructure
 from ledgerserve.frontend.parsing.qwen3_coder import Qwen3Coder
 from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Reasoning
 from ledgerserve.protocol.errors import RequestError
 
-FORMS = [Hermes(), Qwen3Coder(), Llama3(), Mistral(listed=False), Mistral(listed=True)]
+FORMATS = [Hermes(), Qwen3Coder(), Llama3(), Mistral(listed=False), Mistral(listed=True)]
 BYTES = LLTokenizer("byte")
 BOOKING = {
     "type": "object",
@@ -39,14 +39,14 @@ SCHEMAS = {"book": BOOKING | {"additionalProperties": False}, "book_now": {"cons
 # A walk byte by byte would never spell these by chance.
 PHRASES = ["\n</parameter>\n", "</parameter>", "</think>", "<think>", "<tool_call>", "</tool_call>", '"', "}", "é🌧"]
 
-each_form = pytest.mark.parametrize("call_format", FORMS, ids=lambda call_format: call_format.name)
+each_format = pytest.mark.parametrize("call_format", FORMATS, ids=lambda call_format: call_format.name)
 
 
 def compiled(call_format, thinking="never", **asked):
     structure = ReplyStructure(
         Conversation(messages=[Message("user", "Hi")], **{"tools": TOOLS, **asked}), call_format, thinking
     )
-    grammar = Grammar("tools")
+    grammar = GrammarBuilder("tools")
     return structure, LLMatcher(BYTES, asyncio.run(grammar.compile(structure.enforce(grammar))), log_level=0)
 
 
@@ -81,7 +81,7 @@ def valid_calls(structure, text):
     return names, "".join(piece.text for piece in pieces if isinstance(piece, Content))
 
 
-@each_form
+@each_format
 @pytest.mark.parametrize("thinking", ["never", "optional", "open"])
 def test_a_required_call_is_always_made_and_valid(call_format, thinking):
     structure, matcher = compiled(call_format, thinking, tool_choice="required")
@@ -93,14 +93,14 @@ def test_a_required_call_is_always_made_and_valid(call_format, thinking):
     assert seen == {"book", "book_now"}
 
 
-@each_form
+@each_format
 def test_a_named_tool_is_called_exactly_once(call_format):
     structure, matcher = compiled(call_format, tool_choice=NamedTool("book"))
     rng = random.Random(0)
     assert all(valid_calls(structure, walk(matcher, rng)) == (["book"], "") for _ in range(6))
 
 
-@each_form
+@each_format
 def test_strict_tools_leave_the_model_free_to_answer_but_not_to_call_badly(call_format):
     structure, matcher = compiled(call_format, "optional")
     call = call_format.write([("book_now", {})])
@@ -114,7 +114,7 @@ def test_strict_tools_leave_the_model_free_to_answer_but_not_to_call_badly(call_
         valid_calls(structure, walk(matcher, rng))
 
 
-@each_form
+@each_format
 def test_with_a_format_too_the_reply_is_either_calls_or_that_format(call_format):
     schema = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
     schema |= {"additionalProperties": False}
@@ -136,7 +136,7 @@ def test_a_format_binds_the_answer_and_not_the_reasoning():
     assert ReplyParser(structure).feed(text, last=True) == [Reasoning("Let me see."), Content("yes")]
 
 
-@each_form
+@each_format
 def test_the_tool_that_cannot_be_enforced_is_named(call_format):
     schema = {"type": "object", "properties": {"ids": {"type": "array", "uniqueItems": True}}}
     with pytest.raises(RequestError, match="uniqueItems") as refusal:

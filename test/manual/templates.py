@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLTokenizer
 from ledgerserve.config.settings import Config
 from ledgerserve.frontend.chat.conversation import Conversation, Message, Tool, ToolCall
 from ledgerserve.frontend.chat.template import ChatTemplate
-from ledgerserve.frontend.grammar.builder import Grammar
+from ledgerserve.frontend.grammar.builder import GrammarBuilder
 from ledgerserve.frontend.parsing.parser import ReplyParser, ReplyStructure
 from ledgerserve.frontend.parsing.reply import Arguments
 from ledgerserve.frontend.tokenizer import Tokenizer
@@ -45,7 +45,7 @@ def check(template):
     read = [json.loads(p.text) for p in ReplyParser(structure).feed(turn, last=True) if isinstance(p, Arguments)]
     assert read == [ARGUMENTS] * (1 if call_format.one_call_per_message else 2), f"read {read} from {turn!r}"
 
-    grammar = Grammar("tools")
+    grammar = GrammarBuilder("tools")
     matcher = LLMatcher(LLTokenizer("byte"), asyncio.run(grammar.compile(structure.enforce(grammar))), log_level=0)
     allowed = matcher.try_consume_tokens(list(turn.encode()))
     assert turn.encode()[:allowed].count(b"18") == len(read), f"the grammar stops at {turn.encode()[allowed:]!r}"

@@ -10,7 +10,7 @@ from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Re
 
 
 @dataclass
-class Block:
+class ReplyBlock:
     index: int
     head: Reasoning | Content | CallStart  # The piece that opened it.
     parts: list[str] = field(default_factory=list)
@@ -22,12 +22,12 @@ class Block:
         return "".join(self.parts)
 
 
-Change = tuple[Literal["open", "grow", "close"], Block]
+Change = tuple[Literal["open", "grow", "close"], ReplyBlock]
 
 
-class Blocks:
+class BlockSplitter:
     def __init__(self) -> None:
-        self._last: Block | None = None
+        self._last: ReplyBlock | None = None
 
     def feed(self, delta: ChatDelta) -> Iterator[Change]:
         """Each block is opened, grows by its last part any number of times, and is closed before the next opens."""
@@ -50,5 +50,5 @@ class Blocks:
             if not isinstance(piece, CallStart) and isinstance(last.head, type(piece)):
                 return
             yield "close", last
-        self._last = Block(last.index + 1 if last else 0, piece)
+        self._last = ReplyBlock(last.index + 1 if last else 0, piece)
         yield "open", self._last

@@ -12,7 +12,7 @@ from ledgerserve.frontend.chat.conversation import Conversation, Message, ToolCa
 from ledgerserve.frontend.chat.template import ChatTemplate
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import Delta, Generation, Score, Usage
-from ledgerserve.frontend.grammar.builder import Grammar
+from ledgerserve.frontend.grammar.builder import GrammarBuilder
 from ledgerserve.frontend.limits import MAX_TOKENIZE_CHARS
 from ledgerserve.frontend.parsing.parser import END_THINK, ReplyParser, ReplyStructure
 from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Piece, Reasoning
@@ -140,5 +140,7 @@ class Chat:
 
 async def _grammar(structure: ReplyStructure, marker_ids: dict[str, int]) -> str:
     format = structure.conversation.format
-    grammar = Grammar(format.param if format and not structure.conversation.callable_tools else "tools", marker_ids)
+    grammar = GrammarBuilder(
+        format.param if format and not structure.conversation.callable_tools else "tools", marker_ids
+    )
     return await grammar.compile(await asyncio.to_thread(structure.enforce, grammar))

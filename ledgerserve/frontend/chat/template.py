@@ -16,7 +16,7 @@ from ledgerserve.frontend.parsing.tool_call_format import ToolCallFormat
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import RequestError
 
-# How each form's template writes a call to the function `probe`, whose first argument is `probed`.
+# How each format's template writes a call to the function `probe`, whose first argument is `probed`.
 SIGNATURES: dict[str, ToolCallFormat] = {
     r"<function=probe>\s*<parameter=probed>": Qwen3Coder(),
     r"\[TOOL_CALLS\]\s*probe\b": Mistral(listed=False),
@@ -56,7 +56,7 @@ class ChatTemplate:
             (call_format for signature, call_format in SIGNATURES.items() if re.search(signature, shown)), None
         )
         self.call_format = self._choose_format(config.tool_call_parser, found)
-        # A template whose form we cannot read would teach the model to write it.
+        # A template whose tool-call format we cannot read would teach the model to write it.
         is_readable = found is not None or config.tool_call_parser != "auto"
         self.knows_tools = is_readable and "probed tool" in shown and "probed result" in shown
 

@@ -48,7 +48,7 @@ class OutputFormat:
         return cls("json_schema", {"type": "object"}, param)
 
 
-class Grammar:
+class GrammarBuilder:
     """A Lark grammar being written, one rule a line. Each method returns an expression for use in later rules."""
 
     def __init__(self, param: str, token_ids: Mapping[str, int] | None = None) -> None:
@@ -122,7 +122,7 @@ class Grammar:
 
 async def output_grammar(format: OutputFormat) -> str:
     """The grammar of an output that is `format` and nothing else."""
-    grammar = Grammar(format.param)
+    grammar = GrammarBuilder(format.param)
     return await grammar.compile(await asyncio.to_thread(grammar.output, format))
 
 

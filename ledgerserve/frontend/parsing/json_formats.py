@@ -1,4 +1,4 @@
-"""The forms whose arguments are a JSON object: Hermes and Qwen, Llama 3, and Mistral's two."""
+"""The tool-call formats whose arguments are a JSON object: Hermes and Qwen, Llama 3, and Mistral's two."""
 
 import hashlib
 import json
@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ledgerserve.frontend.chat.conversation import Tool
-from ledgerserve.frontend.grammar.builder import Grammar, either, literal, moved
-from ledgerserve.frontend.parsing.reply import Reply
-from ledgerserve.frontend.parsing.scanner import SPACE, MemoryStatus, Scanner, load
+from ledgerserve.frontend.grammar.builder import GrammarBuilder, either, literal, moved
+from ledgerserve.frontend.parsing.reply import ReplyBuilder
+from ledgerserve.frontend.parsing.scanner import SPACE, Reading, Scanner, load
 from ledgerserve.frontend.parsing.tool_call_format import ToolCallFormat, Tools, arguments_schema
 
 NAME = re.compile(r"[\w.:/-]*")
@@ -24,14 +24,14 @@ class Hermes(ToolCallFormat):
     openers = ("<tool_call>",)
     markers = ("<tool_call>", "</tool_call>")
 
-    def read(self, opener: str, scanner: Scanner, tools: Tools, reply: Reply) -> MemoryStatus[None]:
+    def read(self, opener: str, scanner: Scanner, tools: Tools, reply: ReplyBuilder) -> Reading[None]:
         yield from _read_objects(scanner, tools, reply)
         yield from scanner.take_after_space("</tool_call>")
 
     def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
         return "\n".join(f"<tool_call>\n{_dump(name=name, arguments=values)}\n</tool_call>" for name, values in calls)
 
-    def enforce(self, grammar: Grammar, tools: Sequence[Tool], *, one_call: bool) -> str:
+    def enforce(self, grammar: GrammarBuilder, tools: Sequence[Tool], *, one_call: bool) -> str:
         call = grammar.rule(rf'"\n" {_open_object(grammar, tools)} "}}\n" {grammar.marker("</tool_call>")}')
         return call if one_call else rf'{call} ("\n" {grammar.marker("<tool_call>")} {call})*'
 
@@ -43,14 +43,14 @@ class Llama3(ToolCallFormat):
     openers = markers = ("<|python_tag|>",)
     opener_is_optional = one_call_per_message = True
 
-    def read(self, opener: str, scanner: Scanner, tools: Tools, reply: Reply) -> MemoryStatus[None]:
+    def read(self, opener: str, scanner: Scanner, tools: Tools, reply: ReplyBuilder) -> Reading[None]:
         while (yield from _read_object(scanner, tools, reply, needs_arguments=not opener)):
             yield from scanner.take_after_space(";")
 
     def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
         return "; ".join(_dump(name=name, parameters=values) for name, values in calls)
 
-    def enforce(self, grammar: Grammar, tools: Sequence[Tool], *, one_call: bool) -> str:
+    def enforce(self, grammar: GrammarBuilder, tools: Sequence[Tool], *, one_call: bool) -> str:
         # A schema for the whole call. A literal `{"name"` would win the lexer over from an answer that is JSON too.
         def call(tool: Tool) -> str:
             parameters = moved(arguments_schema(tool), "#/properties/parameters")
@@ -71,7 +71,7 @@ class Mistral(ToolCallFormat):
     def __init__(self, *, listed: bool) -> None:
         self._listed = listed
 
-    def read(self, opener: str, scanner: Scanner, tools: Tools, reply: Reply) -> MemoryStatus[None]:
+    def read(self, opener: str, scanner: Scanner, tools: Tools, reply: ReplyBuilder) -> Reading[None]:
         yield from scanner.run(SPACE)
         if not (name := (yield from scanner.run(NAME))):
             yield from _read_objects(scanner, tools, reply)
@@ -88,7 +88,7 @@ class Mistral(ToolCallFormat):
             return f"[TOOL_CALLS][{', '.join(_dump(name=name, arguments=values) for name, values in calls)}]"
         return "".join(f"[TOOL_CALLS]{name}[ARGS]{json.dumps(values, ensure_ascii=False)}" for name, values in calls)
 
-    def enforce(self, grammar: Grammar, tools: Sequence[Tool], *, one_call: bool) -> str:
+    def enforce(self, grammar: GrammarBuilder, tools: Sequence[Tool], *, one_call: bool) -> str:
         if self._listed:
             call = grammar.rule(rf'{_open_object(grammar, tools)} (", \"id\": \"" {MISTRAL_ID} "\"")? "}}"')
             return f'" "? "[" {call} "]"' if one_call else f'" "? "[" {call} (", " {call})* "]"'
@@ -105,17 +105,17 @@ def _dump(**members: Any) -> str:
     return json.dumps(members, ensure_ascii=False)
 
 
-def _arguments(grammar: Grammar, tool: Tool) -> str:
+def _arguments(grammar: GrammarBuilder, tool: Tool) -> str:
     return grammar.json(arguments_schema(tool), tool.param)
 
 
-def _open_object(grammar: Grammar, tools: Sequence[Tool]) -> str:
+def _open_object(grammar: GrammarBuilder, tools: Sequence[Tool]) -> str:
     """A call to one of `tools`, up to its closing brace."""
     heads = [literal(f'{{"name": "{tool.name}", "arguments": ') for tool in tools]
     return either([f"{head} {_arguments(grammar, tool)}" for head, tool in zip(heads, tools, strict=True)])
 
 
-def _read_objects(scanner: Scanner, tools: Tools, reply: Reply) -> MemoryStatus[None]:
+def _read_objects(scanner: Scanner, tools: Tools, reply: ReplyBuilder) -> Reading[None]:
     """One call, or a list of them."""
     listed = yield from scanner.take_after_space("[")
     while (yield from _read_object(scanner, tools, reply)) and listed:
@@ -124,7 +124,9 @@ def _read_objects(scanner: Scanner, tools: Tools, reply: Reply) -> MemoryStatus[
         yield from scanner.take_after_space("]")
 
 
-def _read_object(scanner: Scanner, tools: Tools, reply: Reply, *, needs_arguments: bool = False) -> MemoryStatus[bool]:
+def _read_object(
+    scanner: Scanner, tools: Tools, reply: ReplyBuilder, *, needs_arguments: bool = False
+) -> Reading[bool]:
     """Reads one call, whatever the order of its keys. Reads nothing if the text turns out not to be one."""
     start, calls = scanner.at, reply.calls
     name = arguments = None
@@ -157,14 +159,14 @@ def _read_object(scanner: Scanner, tools: Tools, reply: Reply, *, needs_argument
     return reply.calls > calls
 
 
-def _read_value(scanner: Scanner) -> MemoryStatus[Any]:
+def _read_value(scanner: Scanner) -> Reading[Any]:
     pieces: list[str] = []
     yield from scanner.run(SPACE)
     yield from scanner.json(pieces.append)
     return load("".join(pieces))
 
 
-def _stream_arguments(name: str, scanner: Scanner, reply: Reply) -> MemoryStatus[None]:
+def _stream_arguments(name: str, scanner: Scanner, reply: ReplyBuilder) -> Reading[None]:
     reply.start_call(name)
     if (yield from scanner.json(reply.arguments)):
         reply.end_call()

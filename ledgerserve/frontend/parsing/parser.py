@@ -1,12 +1,12 @@
-"""A reply is reasoning, then content and tool calls. The parser reads that shape, and the grammar enforces it."""
+"""A reply is reasoning, then content and tool calls. The parser reads that structure; the grammar enforces it."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from ledgerserve.frontend.chat.conversation import Conversation
-from ledgerserve.frontend.grammar.builder import Grammar, either
-from ledgerserve.frontend.parsing.reply import Piece, Reply
-from ledgerserve.frontend.parsing.scanner import SPACE, MemoryStatus, Scanner
+from ledgerserve.frontend.grammar.builder import GrammarBuilder, either
+from ledgerserve.frontend.parsing.reply import Piece, ReplyBuilder
+from ledgerserve.frontend.parsing.scanner import SPACE, Reading, Scanner
 from ledgerserve.frontend.parsing.tool_call_format import ToolCallFormat
 
 THINK, END_THINK = "<think>", "</think>"
@@ -33,14 +33,14 @@ class ReplyStructure:
         asked = self.conversation
         return bool(asked.format) or asked.must_call or any(tool.strict for tool in asked.callable_tools)
 
-    def enforce(self, grammar: Grammar) -> str:
+    def enforce(self, grammar: GrammarBuilder) -> str:
         answer = self._enforce_answer(grammar)
         if self.thinking == "never":
             return answer
         thought = rf"{grammar.text_then(grammar.text(without=[END_THINK]), END_THINK)} /\n\n?/?"
         return f"{thought} {answer}" if self.thinking == "open" else f"({grammar.marker(THINK)} {thought})? {answer}"
 
-    def _enforce_answer(self, grammar: Grammar) -> str:
+    def _enforce_answer(self, grammar: GrammarBuilder) -> str:
         asked, call_format = self.conversation, self.call_format
         if asked.format and not asked.callable_tools:
             return grammar.output(asked.format)
@@ -69,7 +69,7 @@ class ReplyParser:
         self.has_reasoned = False
         self._structure = structure
         self._tools = {tool.name: tool for tool in structure.conversation.callable_tools}
-        self._scanner, self._reply = Scanner(), Reply(one_call=structure.conversation.one_call)
+        self._scanner, self._reply = Scanner(), ReplyBuilder(one_call=structure.conversation.one_call)
         self._reading = self._read()
         next(self._reading)
 
@@ -84,7 +84,7 @@ class ReplyParser:
         next(self._reading, None)
         return self._reply.drain()
 
-    def _read(self) -> MemoryStatus[None]:
+    def _read(self) -> Reading[None]:
         scanner, reply, call_format = self._scanner, self._reply, self._structure.call_format
         yield from self._read_reasoning()
         if self._tools and call_format.opener_is_optional:
@@ -99,7 +99,7 @@ class ReplyParser:
             yield from self._read_calls(opener)
         reply.end()
 
-    def _read_reasoning(self) -> MemoryStatus[None]:
+    def _read_reasoning(self) -> Reading[None]:
         scanner, reply, thinking = self._scanner, self._reply, self._structure.thinking
         if thinking == "never" or not ((yield from scanner.take_after_space(THINK)) or thinking == "open"):
             return
@@ -118,7 +118,7 @@ class ReplyParser:
         elif closed:
             reply.content(END_THINK + scanner.text[start : scanner.at])
 
-    def _read_calls(self, opener: str) -> MemoryStatus[None]:
+    def _read_calls(self, opener: str) -> Reading[None]:
         scanner, reply = self._scanner, self._reply
         start, calls = scanner.at, reply.calls
         yield from self._structure.call_format.read(opener, scanner, self._tools, reply)

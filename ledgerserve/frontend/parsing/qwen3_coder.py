@@ -1,4 +1,4 @@
-"""The form of Qwen3-Coder and Qwen3.5. A string is written bare, so only the tool's schema tells "1" from 1."""
+"""The tool-call format of Qwen3-Coder and Qwen3.5. Strings are bare, so only the schema tells "1" from 1."""
 
 import json
 import re
@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from ledgerserve.frontend.chat.conversation import Tool
-from ledgerserve.frontend.grammar.builder import Grammar, Schema, either, literal, moved
-from ledgerserve.frontend.parsing.reply import Reply
-from ledgerserve.frontend.parsing.scanner import MemoryStatus, Scanner, load
+from ledgerserve.frontend.grammar.builder import GrammarBuilder, Schema, either, literal, moved
+from ledgerserve.frontend.parsing.reply import ReplyBuilder
+from ledgerserve.frontend.parsing.scanner import Reading, Scanner, load
 from ledgerserve.frontend.parsing.tool_call_format import (
     ANNOTATIONS,
     PLAIN_OBJECT,
@@ -41,7 +41,7 @@ class Qwen3Coder(ToolCallFormat):
     openers = ("<tool_call>", "<function=")  # The models often leave out the first.
     markers = ("<tool_call>", "</tool_call>")
 
-    def read(self, opener: str, scanner: Scanner, tools: Tools, reply: Reply) -> MemoryStatus[None]:
+    def read(self, opener: str, scanner: Scanner, tools: Tools, reply: ReplyBuilder) -> Reading[None]:
         if opener == "<tool_call>" and not (yield from scanner.take_after_space("<function=")):
             return
         name = yield from scanner.run(NAME)
@@ -70,14 +70,14 @@ class Qwen3Coder(ToolCallFormat):
             lines += ["</function>", "</tool_call>"]
         return "\n".join(lines)
 
-    def enforce(self, grammar: Grammar, tools: Sequence[Tool], *, one_call: bool) -> str:
+    def enforce(self, grammar: GrammarBuilder, tools: Sequence[Tool], *, one_call: bool) -> str:
         text = grammar.text_then(grammar.text(without=["</parameter>"]), "\n</parameter>\n")
         functions = [f"{literal(f'<function={tool.name}>')} {_parameters(grammar, tool, text)}" for tool in tools]
         call = grammar.rule(rf'"\n" {either(functions)} "</function>\n" {grammar.marker("</tool_call>")}')
         return call if one_call else rf'{call} ("\n" {grammar.marker("<tool_call>")} {call})*'
 
 
-def _parameters(grammar: Grammar, tool: Tool, text: str) -> str:
+def _parameters(grammar: GrammarBuilder, tool: Tool, text: str) -> str:
     root = arguments_schema(tool)
     properties, required = root.get("properties"), root.get("required", [])
     if (
@@ -115,7 +115,7 @@ def _parameters(grammar: Grammar, tool: Tool, text: str) -> str:
     return " ".join(parts)
 
 
-def _read_value(scanner: Scanner, root: Schema, key: str, reply: Reply) -> MemoryStatus[bool]:
+def _read_value(scanner: Scanner, root: Schema, key: str, reply: ReplyBuilder) -> Reading[bool]:
     """False if the value is never closed."""
     properties = root.get("properties")
     schema = _resolve(root, properties.get(key)) if isinstance(properties, dict) else None

@@ -1,4 +1,4 @@
-"""What a parser finds in the text, and the tidying of whitespace that every form shares."""
+"""What a parser finds in the text, and the tidying of whitespace that every tool-call format shares."""
 
 import secrets
 from dataclasses import dataclass, replace
@@ -34,7 +34,7 @@ class Arguments:
 Piece = Reasoning | Content | CallStart | Arguments
 
 
-class Reply:
+class ReplyBuilder:
     """Collects pieces. Trailing whitespace is held back, because before a marker it is only layout."""
 
     def __init__(self, *, one_call: bool) -> None:

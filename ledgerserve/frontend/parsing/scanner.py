@@ -14,7 +14,7 @@ from ledgerserve.frontend.body import check_nesting
 from ledgerserve.protocol.errors import RequestError
 
 T = TypeVar("T")
-MemoryStatus = Generator[None, None, T]
+Reading = Generator[None, None, T]
 Emit = Callable[[str], None]
 
 SPACE = re.compile(r"\s*")
@@ -29,23 +29,23 @@ class Scanner:
         self.at = 0  # A parser may set this back, to read the text again as something else.
         self.ended = False
 
-    def more(self) -> MemoryStatus[bool]:
+    def more(self) -> Reading[bool]:
         """Waits for unread text. False if there will be none."""
         while self.at == len(self.text) and not self.ended:
             yield
         return self.at < len(self.text)
 
-    def sees(self, word: str) -> MemoryStatus[bool]:
+    def sees(self, word: str) -> Reading[bool]:
         while not self.ended and len(self.text) - self.at < len(word) and word.startswith(self.text[self.at :]):
             yield
         return self.text.startswith(word, self.at)
 
-    def take(self, word: str) -> MemoryStatus[bool]:
+    def take(self, word: str) -> Reading[bool]:
         if found := (yield from self.sees(word)):
             self.at += len(word)
         return found
 
-    def take_after_space(self, word: str) -> MemoryStatus[bool]:
+    def take_after_space(self, word: str) -> Reading[bool]:
         """Reads nothing, not even the space, unless `word` follows."""
         start = self.at
         yield from self.run(SPACE)
@@ -53,7 +53,7 @@ class Scanner:
             self.at = start
         return found
 
-    def run(self, characters: re.Pattern[str]) -> MemoryStatus[str]:
+    def run(self, characters: re.Pattern[str]) -> Reading[str]:
         """The longest run that a pattern such as `[a-z]*` matches."""
         start = self.at
         while (yield from self.more()):
@@ -62,7 +62,7 @@ class Scanner:
                 break
         return self.text[start : self.at]
 
-    def until(self, markers: Sequence[str], emit: Emit) -> MemoryStatus[str | None]:
+    def until(self, markers: Sequence[str], emit: Emit) -> Reading[str | None]:
         """Passes on the text before the first marker, and reads that marker. None if the text ends first."""
         plain = re.compile(f"[^{re.escape(''.join(marker[0] for marker in markers))}]*" if markers else "(?s).*")
         while (yield from self.more()):
@@ -76,7 +76,7 @@ class Scanner:
             emit(self.text[start : self.at])
         return None
 
-    def json(self, emit: Emit) -> MemoryStatus[bool]:
+    def json(self, emit: Emit) -> Reading[bool]:
         """Passes on one JSON value, judged by its quotes and brackets alone. False if it never closes."""
         if scalar := (yield from self.run(SCALAR)):
             emit(scalar)

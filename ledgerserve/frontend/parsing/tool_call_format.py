@@ -1,13 +1,13 @@
-"""A form is one family's way to write tool calls: how to read it, write it and enforce it."""
+"""A tool-call format is one family's way to write tool calls: how to read it, write it and enforce it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ledgerserve.frontend.chat.conversation import Tool
-from ledgerserve.frontend.grammar.builder import Grammar, Schema
-from ledgerserve.frontend.parsing.reply import Reply
-from ledgerserve.frontend.parsing.scanner import MemoryStatus, Scanner
+from ledgerserve.frontend.grammar.builder import GrammarBuilder, Schema
+from ledgerserve.frontend.parsing.reply import ReplyBuilder
+from ledgerserve.frontend.parsing.scanner import Reading, Scanner
 from ledgerserve.protocol.errors import RequestError
 
 Tools = Mapping[str, Tool]
@@ -24,7 +24,7 @@ class ToolCallFormat(ABC):
     one_call_per_message = False
 
     @abstractmethod
-    def read(self, opener: str, scanner: Scanner, tools: Tools, reply: Reply) -> MemoryStatus[None]:
+    def read(self, opener: str, scanner: Scanner, tools: Tools, reply: ReplyBuilder) -> Reading[None]:
         """Reads what follows `opener`. If it starts no call, the text is read again as content."""
 
     @abstractmethod
@@ -32,11 +32,11 @@ class ToolCallFormat(ABC):
         """Calls, each a name and arguments, as the model would write them."""
 
     @abstractmethod
-    def enforce(self, grammar: Grammar, tools: Sequence[Tool], *, one_call: bool) -> str:
+    def enforce(self, grammar: GrammarBuilder, tools: Sequence[Tool], *, one_call: bool) -> str:
         """The grammar of what follows the first opener, to the end of the last call."""
 
     def history_id(self, id: str) -> str:
-        """A call's id as the form's templates want it."""
+        """A call's id as the format's templates want it."""
         return id
 
 

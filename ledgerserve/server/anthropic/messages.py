@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from ledgerserve.frontend.chat.blocks import Block, Blocks, Change
+from ledgerserve.frontend.chat.blocks import BlockSplitter, Change, ReplyBlock
 from ledgerserve.frontend.chat.chat import Chat, ChatFinish, ChatStream
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import GenerationError, Usage
@@ -39,7 +39,7 @@ def messages_router(frontend: Frontend, chat: Chat) -> APIRouter:
             return EventStream(_events(stream, head), stream.close, _failure)
         (delta,) = await stream.collect()
         assert delta.finish
-        content = [_content(block) for change, block in Blocks().feed(delta) if change == "close"]
+        content = [_content(block) for change, block in BlockSplitter().feed(delta) if change == "close"]
         return json_response({**head, "content": content, **_stop(delta.finish), "usage": _usage(stream.usage)})
 
     @router.post("/v1/messages/count_tokens", openapi_extra=takes(CountTokensBody))
@@ -52,7 +52,7 @@ def messages_router(frontend: Frontend, chat: Chat) -> APIRouter:
 
 
 async def _events(stream: ChatStream, head: Json) -> AsyncGenerator[bytes, None]:
-    blocks, has_started = Blocks(), False
+    blocks, has_started = BlockSplitter(), False
     async for delta in stream:
         events = []
         if not has_started:  # Not sooner: its usage tells how much of the prompt was cached.
@@ -87,7 +87,7 @@ def _failure(error: GenerationError) -> bytes:
     return sse(anthropic_error(error), "error")
 
 
-def _content(block: Block) -> Json:
+def _content(block: ReplyBlock) -> Json:
     if isinstance(block.head, Reasoning):
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     if isinstance(block.head, Content):

@@ -8,7 +8,7 @@ from ledgerserve.frontend.generation import Delta, Score
 from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Piece, Reasoning
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.server.openai.chat_body import ChatRequest
-from ledgerserve.server.openai.common import Json, Reply
+from ledgerserve.server.openai.common import Envelope, Json
 from ledgerserve.server.wire import read_body, takes
 
 
@@ -22,8 +22,8 @@ def chat_router(frontend: Frontend, chat: Chat) -> APIRouter:
         generation = body.chat_generation()
         conversation = await frontend.run_sized(16 * len(body.messages), body.conversation)
         parsed = await chat.start(conversation, generation, streaming=bool(body.stream))
-        writer = _ChoiceWriter(body, parsed, frontend.tokenizer)
-        reply = Reply(frontend, body, parsed.stream, lambda: parsed.reasoning_tokens)
+        writer = _ChatWriter(body, parsed, frontend.tokenizer)
+        reply = Envelope(frontend, body, parsed.stream, lambda: parsed.reasoning_tokens)
         if body.stream:
             return reply.streamed("chat.completion.chunk", writer.chunks)
         return await reply.whole("chat.completion", writer.whole)
@@ -31,7 +31,7 @@ def chat_router(frontend: Frontend, chat: Chat) -> APIRouter:
     return router
 
 
-class _ChoiceWriter:
+class _ChatWriter:
     """Turns a request's deltas into OpenAI's choices."""
 
     def __init__(self, body: ChatRequest, parsed: ChatStream, tokenizer: Tokenizer) -> None:

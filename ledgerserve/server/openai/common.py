@@ -101,7 +101,7 @@ class OpenAIFields(SamplingFields, kw_only=True):
         return self.output_format(self.response_format.output_format() if self.response_format else None, other)
 
 
-class Reply:
+class Envelope:
     """Wraps a route's choices in OpenAI's envelope, whole or as a stream of chunks."""
 
     def __init__(

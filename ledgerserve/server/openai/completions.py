@@ -15,7 +15,7 @@ from ledgerserve.frontend.prepare import Prepared
 from ledgerserve.frontend.stream import Utf8Decoder
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.openai.common import Json, OpenAIFields, Reply
+from ledgerserve.server.openai.common import Envelope, Json, OpenAIFields
 from ledgerserve.server.wire import read_body, takes
 
 DEFAULT_MAX_TOKENS = 16
@@ -38,11 +38,11 @@ def completions_router(frontend: Frontend) -> APIRouter:
         """Continues texts or lists of token ids."""
         body = await read_body(request, CompletionRequest)
         stream = await frontend.generate(await _generations(body), streaming=bool(body.stream))
-        writers = [_ChoiceWriter(body, choice.prompt, frontend.tokenizer) for choice in stream.choices]
-        reply = Reply(frontend, body, stream)
+        writers = [_CompletionWriter(body, choice.prompt, frontend.tokenizer) for choice in stream.choices]
+        envelope = Envelope(frontend, body, stream)
         if not body.stream:
-            return await reply.whole("text_completion", lambda delta: writers[delta.index].write(delta))
-        return reply.streamed("text_completion", lambda delta: writers[delta.index].chunks(delta))
+            return await envelope.whole("text_completion", lambda delta: writers[delta.index].write(delta))
+        return envelope.streamed("text_completion", lambda delta: writers[delta.index].chunks(delta))
 
     return router
 
@@ -65,7 +65,7 @@ async def _generations(body: CompletionRequest) -> list[Generation]:
     return [replace(common, prompt=prompt) for prompt in prompts]
 
 
-class _ChoiceWriter:
+class _CompletionWriter:
     """Turns one choice's deltas into OpenAI's choices. The first carries the echo."""
 
     def __init__(self, body: CompletionRequest, prompt: Prepared, tokenizer: Tokenizer) -> None:
@@ -128,5 +128,5 @@ def _offsets_in(text: str, scores: list[Score]) -> list[int]:
     for score in scores:
         offsets.append(at)
         piece = utf8.decode(score.raw)
-        at += next((len(form) for form in (piece, piece.removeprefix(" ")) if text.startswith(form, at)), 0)
+        at += next((len(one) for one in (piece, piece.removeprefix(" ")) if text.startswith(one, at)), 0)
     return offsets

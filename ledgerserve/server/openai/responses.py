@@ -8,7 +8,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from ledgerserve.frontend.chat.blocks import Block, Blocks
+from ledgerserve.frontend.chat.blocks import BlockSplitter, ReplyBlock
 from ledgerserve.frontend.chat.chat import Chat, ChatDelta, ChatStream
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import GenerationError
@@ -42,7 +42,7 @@ class _Writer:
     """A whole response is the one in the last event of its stream, so the two cannot differ."""
 
     def __init__(self, stream: ChatStream, id: str, model: str, settings: Json) -> None:
-        self._stream, self._blocks, self._numbers = stream, Blocks(), itertools.count()
+        self._stream, self._blocks, self._numbers = stream, BlockSplitter(), itertools.count()
         self._response: Json = {
             "id": id,
             "object": "response",
@@ -92,12 +92,12 @@ class _Writer:
             self._response["usage"] = self._usage()
             yield self._response["status"], {"response": self._response}
 
-    def _open(self, block: Block) -> Iterator[tuple[str, Json]]:
+    def _open(self, block: ReplyBlock) -> Iterator[tuple[str, Json]]:
         yield "output_item.added", {"output_index": block.index, "item": self._item(block, "in_progress")}
         if not isinstance(block.head, CallStart):
             yield "content_part.added", self._place(block) | {"part": _part(block)}
 
-    def _close(self, block: Block) -> Iterator[tuple[str, Json]]:
+    def _close(self, block: ReplyBlock) -> Iterator[tuple[str, Json]]:
         done = f"{GROWING[type(block.head)]}.done"
         if isinstance(block.head, CallStart):
             yield done, self._place(block) | {"name": block.head.name, "arguments": block.text}
@@ -108,7 +108,7 @@ class _Writer:
         self._response["output"].append(item)
         yield "output_item.done", {"output_index": block.index, "item": item}
 
-    def _item(self, block: Block, status: str) -> Json:
+    def _item(self, block: ReplyBlock, status: str) -> Json:
         item, head = {"id": self._item_id(block), "status": status}, block.head
         if isinstance(head, CallStart):
             return {"type": "function_call", **item, "call_id": head.id, "name": head.name, "arguments": block.text}
@@ -117,14 +117,14 @@ class _Writer:
             return {"type": "reasoning", **item, "summary": [], "content": content}
         return {"type": "message", **item, "role": "assistant", "content": content}
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: ReplyBlock) -> str:
         return f"{ID_PREFIXES[type(block.head)]}_{self._response['id'].removeprefix('resp_')}{block.index}"
 
-    def _place(self, block: Block) -> Json:
+    def _place(self, block: ReplyBlock) -> Json:
         place = {"item_id": self._item_id(block), "output_index": block.index}
         return place if isinstance(block.head, CallStart) else place | {"content_index": 0}
 
-    def _text_fields(self, block: Block) -> Json:
+    def _text_fields(self, block: ReplyBlock) -> Json:
         return self._place(block) | ({"logprobs": []} if isinstance(block.head, Content) else {})
 
     def _usage(self) -> Json:
@@ -138,7 +138,7 @@ class _Writer:
         }
 
 
-def _part(block: Block) -> Json:
+def _part(block: ReplyBlock) -> Json:
     if isinstance(block.head, Reasoning):
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
