@@ -4,12 +4,13 @@ import codecs
 import json
 import math
 import re
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 
-from ledgerserve.frontend.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
+from ledgerserve.frontend.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH, Unsupported
 from ledgerserve.protocol.errors import RequestError
 
 T = TypeVar("T")
@@ -45,11 +46,34 @@ def convert(value: Any, kind: type[T], param: str = "") -> T:
     return converted
 
 
-def refuse_unsupported(within: str = "", /, **fields: object) -> None:
-    """Refuses the known fields that we cannot honour, unless they ask for nothing."""
-    for name, value in fields.items():
+def needed(value: T | None, param: str) -> T:
+    """For a field that only some kinds of item need."""
+    if value is None:
+        raise RequestError(f"`{param}` is required.", param)
+    return value
+
+
+def unsupported_type(param: str, kind: str, supported: str) -> RequestError:
+    return RequestError(f"`{param}` has the type {kind[:100]!r}, but this server takes only {supported}.", param)
+
+
+def refuse_unsupported(body: msgspec.Struct, within: str = "", /, **instead: object) -> None:
+    """Refuses the body's `Unsupported` fields, unless they ask for nothing. `instead` overrules a field's value."""
+    for name, value in ({name: getattr(body, name) for name in _unsupported_fields(type(body))} | instead).items():
         if value:
             raise RequestError(f"`{within}{name}` is not supported by this server. Leave it out.", within + name)
+
+
+def refuse_stored(body: msgspec.Struct, *names: str) -> None:
+    for name in names:
+        if getattr(body, name):
+            remedy = "Leave it out, and send the whole conversation in each request."
+            raise RequestError(f"`{name}` needs stored state, and this server keeps none. {remedy}", name)
+
+
+@cache
+def _unsupported_fields(kind: type[msgspec.Struct]) -> list[str]:
+    return [field.name for field in msgspec.structs.fields(kind) if field.type == Unsupported]
 
 
 def _invalid(error: msgspec.ValidationError, within: str = "") -> RequestError:

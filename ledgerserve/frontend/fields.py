@@ -1,15 +1,18 @@
 """The body fields that SGLang's and OpenAI's routes share, and their translation."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from ledgerserve.frontend import limits
-from ledgerserve.frontend.body import refuse_unsupported
 from ledgerserve.frontend.generation import Bootstrap, Generation
 from ledgerserve.frontend.grammar.builder import OutputFormat
 from ledgerserve.protocol.errors import RequestError
+
+# A body's field that is named as one of `Generation` means the same, in every dialect. These three do not.
+_SHARED = {field.name for field in dataclasses.fields(Generation)} - {"prompt", "logprobs", "top_logprobs"}
 
 
 class BootstrapFields(msgspec.Struct, kw_only=True):
@@ -19,9 +22,6 @@ class BootstrapFields(msgspec.Struct, kw_only=True):
     bootstrap_port: limits.Ports | None = None
     bootstrap_room: limits.Rooms | None = None
     disagg_prefill_dp_rank: limits.Count | None = None
-
-    def bootstrap(self) -> Bootstrap:
-        return Bootstrap(self.bootstrap_host, self.bootstrap_port, self.bootstrap_room, self.disagg_prefill_dp_rank)
 
 
 class SamplingFields(msgspec.Struct, kw_only=True):
@@ -44,28 +44,6 @@ class SamplingFields(msgspec.Struct, kw_only=True):
     ebnf: str | None = None
     custom_params: limits.Unsupported = None
 
-    def generation(self, within: str = "") -> Generation:
-        """The part of a request that these fields decide, but for its prompt and grammar."""
-        refuse_unsupported(within, custom_params=self.custom_params)
-        return Generation(
-            prompt="",
-            n=self.n or 1,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            min_p=self.min_p,
-            frequency_penalty=self.frequency_penalty,
-            presence_penalty=self.presence_penalty,
-            repetition_penalty=self.repetition_penalty,
-            logit_bias=self.logit_bias,
-            stop=self.stop,
-            stop_regex=self.stop_regex,
-            stop_token_ids=self.stop_token_ids,
-            ignore_eos=bool(self.ignore_eos),
-            no_stop_trim=bool(self.no_stop_trim),
-            skip_special_tokens=self.skip_special_tokens is not False,
-        )
-
     def output_format(self, *others: OutputFormat | None, within: str = "") -> OutputFormat | None:
         """The one format that is asked for, here or in `others`."""
         asked = [other for other in others if other is not None]
@@ -77,6 +55,17 @@ class SamplingFields(msgspec.Struct, kw_only=True):
             first, second = asked[0].param, asked[1].param
             raise RequestError(f"`{first}` and `{second}` both constrain the output. Give only one.", second)
         return asked[0] if asked else None
+
+
+def generation_of(body: msgspec.Struct) -> Generation:
+    """With the fields that need no translation, and no prompt yet."""
+    given = {name: value for name, value in msgspec.structs.asdict(body).items() if value is not None}
+    return Generation(prompt="", bootstrap=bootstrap_of(body), **{name: given[name] for name in given.keys() & _SHARED})
+
+
+def bootstrap_of(body: msgspec.Struct) -> Bootstrap:
+    """A struct takes fields from one base only, so some bodies repeat those of `BootstrapFields`."""
+    return Bootstrap(*(getattr(body, name, None) for name in BootstrapFields.__struct_fields__))
 
 
 def schema_format(schema: str | dict[str, Any] | None, param: str) -> OutputFormat | None:
@@ -105,6 +94,4 @@ def split_prompts(prompt: str | Sequence[str | int | list[int]], param: str) -> 
     if len(kinds) > 1:
         raise RequestError(f"`{param}` mixes texts, token ids and lists of token ids. Give one kind.", param)
     items: Any = prompt
-    if kinds == {int}:
-        return [items]
-    return list(items)
+    return [items] if kinds == {int} else list(items)

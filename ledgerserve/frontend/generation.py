@@ -66,9 +66,7 @@ class Generation:
     dp_rank: int | None = None  # Otherwise --load-balance-method chooses.
     cache_salt: str | None = None
     bootstrap: Bootstrap = Bootstrap()
-    kv_transfers: tuple[
-        KvTransfer, ...
-    ] = ()  # One for each choice, or none. `Disaggregation` makes them from `bootstrap`.
+    kv_transfers: tuple[KvTransfer, ...] = ()  # One for each choice, or none. Made from `bootstrap`.
     # The dialect's names for the fields above, where they differ. Errors use them.
     names: Mapping[str, str] = field(default_factory=dict)
 

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,7 @@ class Tokenizer:
         self._variables = export.special_tokens | (config.default_chat_template_kwargs or {})
         decoding = repr(self.backend.decoder)
         self._byte_level, self._byte_fallback = "ByteLevel(" in decoding, "ByteFallback(" in decoding
-        self._bytes: dict[int, bytes] = {}
+        self.token_bytes = cache(self._token_bytes)
         self._check_template(config)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -66,13 +67,6 @@ class Tokenizer:
         text: str = self.backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
         return text
 
-    def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds to a text that has already begun. Empty for the ids that pad a model's vocabulary."""
-        raw = self._bytes.get(token_id)
-        if raw is None:
-            raw = self._bytes[token_id] = self._spell(token_id)
-        return raw
-
     def token_text(self, token_id: int) -> str:
         """The token for people. Part of a character is written as OpenAI writes it, so no two parts look alike."""
         raw = self.token_bytes(token_id)
@@ -81,7 +75,8 @@ class Tokenizer:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
-    def _spell(self, token_id: int) -> bytes:
+    def _token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to a text that has already begun. Empty for the ids that pad a model's vocabulary."""
         token: str | None = self.backend.id_to_token(token_id)
         if token is None:
             return b""
@@ -114,31 +109,22 @@ class Tokenizer:
             )
         if reserved := sorted(_RESERVED.intersection(variables or ())):
             raise RequestError(f"chat_template_kwargs cannot set `{reserved[0]}`.", "chat_template_kwargs")
-        try:
-            return self._render(template, messages, tools, continue_final_message, variables or {})
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
-            # A template is a program, and these are the ways in which it fails on input that it did not expect.
-            raise RequestError(f"The chat template refused `messages`: {str(error)[:500]}", "messages") from error
-
-    def _render(
-        self,
-        template: str,
-        messages: Sequence[Mapping[str, Any]],
-        tools: Any,
-        continue_final_message: bool,
-        variables: Mapping[str, Any],
-    ) -> str:
         # Imported late so that it runs while the weights load, not before the scheduler is started.
         from transformers.utils.chat_template_utils import render_jinja_template
 
         conversations: Any = [list(messages)]
-        rendered: Any = render_jinja_template(
-            conversations,
-            tools=tools or None,
-            chat_template=template,
-            continue_final_message=continue_final_message,
-            **{"add_generation_prompt": not continue_final_message, **self._variables, **variables},
-        )
+        offered: Any = tools or None
+        try:
+            rendered: Any = render_jinja_template(
+                conversations,
+                tools=offered,
+                chat_template=template,
+                continue_final_message=continue_final_message,
+                **{"add_generation_prompt": not continue_final_message, **self._variables, **(variables or {})},
+            )
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+            # A template is a program, and these are the ways in which it fails on input that it did not expect.
+            raise RequestError(f"The chat template refused `messages`: {str(error)[:500]}", "messages") from error
         return str(rendered[0][0])
 
     def _check_template(self, config: Config) -> None:

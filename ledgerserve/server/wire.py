@@ -16,6 +16,7 @@ from ledgerserve.frontend.limits import SMALL_BODY_BYTES
 from ledgerserve.protocol.errors import LedgerserveError, RequestError, UnavailableError
 
 T = TypeVar("T")
+Json = dict[str, Any]
 
 DONE = b"data: [DONE]\n\n"
 SCHEMAS_KEY = "x-schemas"
@@ -44,11 +45,11 @@ async def read_body(request: Request, kind: type[T]) -> T:
     return await asyncio.to_thread(decode_body, data, kind)
 
 
-def takes(kind: type, *, streams: bool = False) -> dict[str, Any]:
+def takes(kind: type, *, streams: bool = False) -> Json:
     """The `openapi_extra` of a route that reads this body. The app moves the schemas among the components."""
     prefix = f"{kind.__name__}."  # Dialects reuse names such as Message.
     (schema,), parts = msgspec.json.schema_components([kind], ref_template=f"#/components/schemas/{prefix}{{name}}")
-    content: dict[str, Any] = {"application/json": {}, **({"text/event-stream": {}} if streams else {})}
+    content: Json = {"application/json": {}, **({"text/event-stream": {}} if streams else {})}
     return {
         "requestBody": {
             "required": bool(parts[kind.__name__].get("required")),
@@ -78,13 +79,13 @@ def status_of(error: LedgerserveError) -> int:
     return 503 if isinstance(error, UnavailableError) else 500
 
 
-def openai_error(error: LedgerserveError) -> dict[str, Any]:
+def openai_error(error: LedgerserveError) -> Json:
     param, code = (error.param, error.code) if isinstance(error, RequestError) else (None, None)
     kind = _OPENAI_TYPES.get(status_of(error), "invalid_request_error")
     return {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
 
 
-def anthropic_error(error: LedgerserveError) -> dict[str, Any]:
+def anthropic_error(error: LedgerserveError) -> Json:
     kind = _ANTHROPIC_TYPES.get(status_of(error), "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": str(error)}}
 

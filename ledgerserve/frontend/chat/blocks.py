@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ledgerserve.frontend.chat.chat import ChatDelta
-from ledgerserve.frontend.generation import GenerationError
+from ledgerserve.frontend.chat.chat import ChatReply
+from ledgerserve.frontend.generation import Delta, GenerationError
 from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Reasoning
 
 
@@ -22,19 +22,20 @@ class ReplyBlock:
         return "".join(self.parts)
 
 
-Change = tuple[Literal["open", "grow", "close"], ReplyBlock]
+Change = Literal["open", "grow", "close"]
 
 
 class BlockSplitter:
-    def __init__(self) -> None:
+    def __init__(self, reply: ChatReply) -> None:
+        self._reply = reply
         self._last: ReplyBlock | None = None
 
-    def feed(self, delta: ChatDelta) -> Iterator[Change]:
+    def feed(self, delta: Delta) -> Iterator[tuple[Change, ReplyBlock]]:
         """Each block is opened, grows by its last part any number of times, and is closed before the next opens."""
         if delta.finish and delta.finish.reason == "abort":
             # Neither dialect has a word for it, and any other would pass a cut reply off as whole.
             raise GenerationError(delta.finish.message or "The request was aborted.", 503)
-        for piece in delta.pieces:
+        for piece in self._reply.parse(delta):
             if not isinstance(piece, Arguments):
                 yield from self._turn_to(piece)
             if not isinstance(piece, CallStart):
@@ -45,7 +46,7 @@ class BlockSplitter:
             self._last.is_cut = delta.finish.reason == "length"
             yield "close", self._last
 
-    def _turn_to(self, piece: Reasoning | Content | CallStart) -> Iterator[Change]:
+    def _turn_to(self, piece: Reasoning | Content | CallStart) -> Iterator[tuple[Change, ReplyBlock]]:
         if last := self._last:
             if not isinstance(piece, CallStart) and isinstance(last.head, type(piece)):
                 return

@@ -1,57 +1,25 @@
-"""Chat in no dialect: a conversation in; reasoning, content and tool calls out."""
+"""Starts the reply to a conversation, and parses its choices into reasoning, content and tool calls."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 import msgspec
 
-from ledgerserve.frontend.chat.conversation import Conversation, Message, ToolCall
+from ledgerserve.frontend.chat.conversation import Conversation
 from ledgerserve.frontend.chat.template import ChatTemplate
 from ledgerserve.frontend.frontend import Frontend
-from ledgerserve.frontend.generation import Delta, Generation, Score, Usage
+from ledgerserve.frontend.generation import Delta, Generation
 from ledgerserve.frontend.grammar.builder import GrammarBuilder
 from ledgerserve.frontend.limits import MAX_TOKENIZE_CHARS
 from ledgerserve.frontend.parsing.parser import END_THINK, ReplyParser, ReplyStructure
-from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Piece, Reasoning
+from ledgerserve.frontend.parsing.reply import Piece
 from ledgerserve.frontend.stream import Stream
 from ledgerserve.frontend.tokenizer import Tokenizer
 
 
-@dataclass(frozen=True)
-class ChatFinish:
-    reason: Literal["stop", "length", "tool_calls", "abort"]
-    matched: int | str | None
-    message: str  # Why it was aborted.
-
-
-@dataclass(frozen=True)
-class ChatDelta:
-    """What one choice has gained. Joined, the deltas do not depend on how they were cut."""
-
-    index: int
-    pieces: list[Piece]  # May be empty while the parser holds text back.
-    token_ids: list[int]
-    scores: list[Score]  # One for each token, those of reasoning and markers too.
-    completion_tokens: int  # So far.
-    finish: ChatFinish | None
-
-    def message(self) -> Message:
-        """The reply, if this delta is the whole of it."""
-        starts = [piece for piece in self.pieces if isinstance(piece, CallStart)]
-        arguments = {piece.index: piece.text for piece in self.pieces if isinstance(piece, Arguments)}
-        return Message(
-            "assistant",
-            content="".join(piece.text for piece in self.pieces if isinstance(piece, Content)),
-            reasoning="".join(piece.text for piece in self.pieces if isinstance(piece, Reasoning)),
-            tool_calls=tuple(ToolCall(start.id, start.name, arguments.get(start.index, "")) for start in starts),
-        )
-
-
-class ChatStream:
-    """A `Stream`, parsed. Unless it is streaming, each choice gives one delta."""
+class ChatReply:
+    """A `Stream`, and a parser for each of its choices."""
 
     def __init__(self, stream: Stream, structure: ReplyStructure, tokenizer: Tokenizer) -> None:
         self.stream = stream
@@ -60,34 +28,21 @@ class ChatStream:
         self._parsers = [ReplyParser(structure) for _ in stream.choices]
         self._token_ids: list[list[int]] = [[] for _ in stream.choices]
 
-    @property
-    def usage(self) -> Usage:
-        return self.stream.usage
-
-    async def __aiter__(self) -> AsyncGenerator[ChatDelta, None]:
-        async with aclosing(aiter(self.stream)) as deltas:
-            async for delta in deltas:
-                yield self.parse(delta)
-
-    async def collect(self) -> list[ChatDelta]:
-        return [self.parse(delta) for delta in await self.stream.collect()]
-
-    def close(self) -> None:
-        self.stream.close()
-
-    def parse(self, delta: Delta) -> ChatDelta:
-        """For callers that read `stream` themselves. Each delta must come here once, in order."""
-        parser, finish = self._parsers[delta.index], None
+    def parse(self, delta: Delta) -> list[Piece]:
+        """Each delta of `stream` must come here once, in order. Empty while the parser holds text back."""
+        parser = self._parsers[delta.index]
         pieces = parser.feed(delta.text, last=delta.finish is not None)
         self._token_ids[delta.index] += delta.token_ids
-        if ending := delta.finish:
-            if ending.reason == "stop" and parser.made_calls:
-                finish = ChatFinish("tool_calls", None, "")
-            else:
-                finish = ChatFinish(ending.reason, ending.matched, ending.message)
-            if parser.has_reasoned:
-                self.reasoning_tokens += self._count_reasoning(self._token_ids[delta.index])
-        return ChatDelta(delta.index, pieces, delta.token_ids, delta.scores, delta.completion_tokens, finish)
+        if delta.finish and parser.has_reasoned:
+            self.reasoning_tokens += self._count_reasoning(self._token_ids[delta.index])
+        return pieces
+
+    def ending(self, delta: Delta) -> tuple[Literal["stop", "length", "tool_calls", "abort"], int | str | None]:
+        """The finish reason and the stop that matched, once a choice's last delta has been parsed."""
+        assert delta.finish is not None
+        if delta.finish.reason == "stop" and self._parsers[delta.index].made_calls:
+            return "tool_calls", None
+        return delta.finish.reason, delta.finish.matched
 
     def _count_reasoning(self, token_ids: list[int]) -> int:
         """The tokens up to the one that closes the reasoning."""
@@ -112,12 +67,11 @@ class Chat:
             len(prompt), lambda: frontend.tokenizer.encode(prompt, add_special_tokens=False)
         )
 
-    async def start(self, conversation: Conversation, generation: Generation, *, streaming: bool) -> ChatStream:
+    async def start(self, conversation: Conversation, generation: Generation, *, streaming: bool) -> ChatReply:
         """Validates and submits. `generation` gives the sampling; its prompt and grammar are replaced."""
         frontend, prompt = self._frontend, await self._render(conversation)
-        structure = ReplyStructure(
-            conversation, self.template.call_format, self.template.thinking(conversation, prompt)
-        )
+        thinking = self.template.thinking(conversation, prompt)
+        structure = ReplyStructure(conversation, self.template.call_format, thinking)
         marker_ids = self.template.token_ids(structure.markers)
         generation = replace(
             generation,
@@ -128,7 +82,7 @@ class Chat:
             shown_token_ids=frozenset(marker_ids.values()),
             names={"prompt": conversation.param, **generation.names},
         )
-        return ChatStream(await frontend.generate([generation], streaming=streaming), structure, frontend.tokenizer)
+        return ChatReply(await frontend.generate([generation], streaming=streaming), structure, frontend.tokenizer)
 
     async def _render(self, conversation: Conversation) -> str:
         # With its keys, a short message counts for about as much as it costs to render.

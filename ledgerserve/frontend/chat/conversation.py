@@ -1,29 +1,16 @@
 """A chat request in no dialect. Every dialect's body is translated into these."""
 
 import re
-from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
-from itertools import groupby
-from typing import Any, Literal, TypeVar
-
-import msgspec
+from typing import Any, Literal
 
 from ledgerserve.frontend.grammar.builder import OutputFormat, Schema
 from ledgerserve.protocol.errors import RequestError
 
-T = TypeVar("T")
-
 MAX_TOOLS = 512
 TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
-PART_SEPARATOR = "\n"  # Between the text parts of one message.
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
-
-
-class Part(msgspec.Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
 
 
 @dataclass(frozen=True)
@@ -89,7 +76,7 @@ class Conversation:
                 raise RequestError(f"Two tools are named {tool.name!r}. Give each a name of its own.", "tools")
             names.add(tool.name)
         if isinstance(self.tool_choice, NamedTool):
-            _check_chosen({self.tool_choice.name}, self.tools)
+            check_chosen({self.tool_choice.name}, self.tools)
         if self.tool_choice == "required" and not self.tools:
             raise RequestError("`tool_choice` requires a call, but `tools` is empty.", "tool_choice")
 
@@ -108,65 +95,6 @@ class Conversation:
         return not self.parallel_tool_calls or isinstance(self.tool_choice, NamedTool)
 
 
-def only_allowed(tools: list[Tool], names: set[str]) -> list[Tool]:
-    _check_chosen(names, tools)
-    return [tool for tool in tools if tool.name in names]
-
-
-def _check_chosen(names: set[str], tools: list[Tool]) -> None:
+def check_chosen(names: set[str], tools: list[Tool]) -> None:
     if unknown := names - {tool.name for tool in tools}:
         raise RequestError(f"`tool_choice` names {min(unknown)[:200]!r}, which is not in `tools`.", "tool_choice")
-
-
-def join_turns(messages: Iterable[Message]) -> list[Message]:
-    """Joins neighbours of the user or of the assistant, for dialects that send one turn in several items."""
-    joined = []
-    for role, group in groupby(messages, key=lambda message: message.role):
-        run = list(group)
-        if role in ("user", "assistant"):
-            content = PART_SEPARATOR.join(message.content for message in run if message.content)
-            reasoning = PART_SEPARATOR.join(message.reasoning for message in run if message.reasoning)
-            run = [Message(role, content, reasoning, tuple(call for message in run for call in message.tool_calls))]
-        joined += run
-    return joined
-
-
-def effort_kwargs(effort: str | None) -> dict[str, Any]:
-    """The template variables that stand for a reasoning effort."""
-    return {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-
-
-def needed(value: T | None, param: str) -> T:
-    """For a field that only some kinds of item need."""
-    if value is None:
-        raise RequestError(f"`{param}` is required.", param)
-    return value
-
-
-def text_of(content: str | list[Part], at: str, text_types: Container[str] = ("text",)) -> str:
-    """The text of a message in either of OpenAI's dialects."""
-    if isinstance(content, str):
-        return content
-    texts = []
-    for index, part in enumerate(content):
-        if part.type == "refusal":
-            texts.append(needed(part.refusal, f"{at}[{index}].refusal"))
-        elif part.type in text_types:
-            texts.append(needed(part.text, f"{at}[{index}].text"))
-        else:
-            raise unsupported_type(f"{at}[{index}]", part.type, "text")
-    return PART_SEPARATOR.join(texts)
-
-
-def unsupported_type(param: str, kind: str, supported: str) -> RequestError:
-    return RequestError(f"`{param}` has the type {kind[:100]!r}, but this server takes only {supported}.", param)
-
-
-def refuse_stored(**fields: object) -> None:
-    for name, value in fields.items():
-        if value:
-            raise RequestError(
-                f"`{name}` needs stored state, and this server keeps none. "
-                "Leave it out, and send the whole conversation in each request.",
-                name,
-            )

@@ -44,17 +44,14 @@ class ChatTemplate:
         first_system = self._probe([system, user])
         self._has_system = first_system is not None and system.content in first_system
         self._refuses_system = first_system is None
-        self._has_late_system = system.content in (
-            self._probe([Message("system", "A"), user, answer, system, user]) or ""
-        )
+        late_system = self._probe([Message("system", "A"), user, answer, system, user])
+        self._has_late_system = system.content in (late_system or "")
         self._has_developer = re.search(r"""["']developer["']""", source) is not None
 
         tool = Tool("probe", "probed tool", {"type": "object", "properties": {"probed": {"type": "integer"}}})
         call = Message("assistant", tool_calls=(ToolCall("abcdefghi", "probe", '{"probed": 1}'),))
         shown = self._probe([user, call, Message("tool", "probed result", tool_call_id="abcdefghi")], [tool]) or ""
-        found = next(
-            (call_format for signature, call_format in SIGNATURES.items() if re.search(signature, shown)), None
-        )
+        found = next((one for signature, one in SIGNATURES.items() if re.search(signature, shown)), None)
         self.call_format = self._choose_format(config.tool_call_parser, found)
         # A template whose tool-call format we cannot read would teach the model to write it.
         is_readable = found is not None or config.tool_call_parser != "auto"
@@ -104,8 +101,9 @@ class ChatTemplate:
     def _choose_format(self, name: str, found: ToolCallFormat | None) -> ToolCallFormat:
         if found and name in ("auto", found.name):
             return found
-        formats = (Qwen3Coder(), Llama3(), Mistral(listed="[ARGS]" not in self._added))
-        return next((call_format for call_format in formats if call_format.name == name), Hermes())
+        if name == Mistral.name:  # Its vocabulary tells which of its two formats a model writes.
+            return Mistral(listed="[ARGS]" not in self._added)
+        return next((call_format for call_format in SIGNATURES.values() if call_format.name == name), Hermes())
 
     def _place_system(self, messages: Sequence[Message]) -> list[Message]:
         """Moves system messages to where the template will not drop them."""

@@ -44,7 +44,7 @@ class Llama3(ToolCallFormat):
     opener_is_optional = one_call_per_message = True
 
     def read(self, opener: str, scanner: Scanner, tools: Tools, reply: ReplyBuilder) -> Reading[None]:
-        while (yield from _read_object(scanner, tools, reply, needs_arguments=not opener)):
+        while (yield from _read_object(scanner, tools, reply, unmarked=not opener)):
             yield from scanner.take_after_space(";")
 
     def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
@@ -124,9 +124,7 @@ def _read_objects(scanner: Scanner, tools: Tools, reply: ReplyBuilder) -> Readin
         yield from scanner.take_after_space("]")
 
 
-def _read_object(
-    scanner: Scanner, tools: Tools, reply: ReplyBuilder, *, needs_arguments: bool = False
-) -> Reading[bool]:
+def _read_object(scanner: Scanner, tools: Tools, reply: ReplyBuilder, *, unmarked: bool = False) -> Reading[bool]:
     """Reads one call, whatever the order of its keys. Reads nothing if the text turns out not to be one."""
     start, calls = scanner.at, reply.calls
     name = arguments = None
@@ -148,7 +146,7 @@ def _read_object(
             yield from _read_value(scanner)
         going = yield from scanner.take_after_space(",")
     closed = not going and (yield from scanner.take_after_space("}"))
-    if arguments is None and not needs_arguments:
+    if arguments is None and not unmarked:  # With no opener, a bare name may be an answer in JSON.
         arguments = {}
     if reply.calls == calls and closed and name and isinstance(arguments, dict):
         reply.start_call(name)

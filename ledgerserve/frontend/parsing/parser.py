@@ -54,9 +54,8 @@ class ReplyStructure:
             return only_calls
         if asked.format:
             return either([only_calls, grammar.output(asked.format)])
-        text = grammar.text(
-            without=[*call_format.openers, THINK] if self.thinking == "optional" else call_format.openers
-        )
+        markers = [*call_format.openers, THINK] if self.thinking == "optional" else call_format.openers
+        text = grammar.text(without=markers)
         if call_format.opener_is_optional:
             text = grammar.lexeme(rf"{text} & ~/\s*\{{(?s:.*)/")
         return either([only_calls, text, f"{grammar.text_then(text, call_format.openers[0])} {calls}"])

@@ -80,12 +80,8 @@ class Qwen3Coder(ToolCallFormat):
 def _parameters(grammar: GrammarBuilder, tool: Tool, text: str) -> str:
     root = arguments_schema(tool)
     properties, required = root.get("properties"), root.get("required", [])
-    if (
-        root.keys() <= PLAIN_OBJECT
-        and not properties
-        and not required
-        and root.get("additionalProperties", True) is True
-    ):
+    names_none = root.keys() <= PLAIN_OBJECT and not properties and not required
+    if names_none and root.get("additionalProperties", True) is True:
         return rf'"\n" ("<parameter=" /[^<>\n]+/ ">\n" {text})*'
     properties = properties or {}
     faults = sorted(root.keys() - PLAIN_OBJECT)

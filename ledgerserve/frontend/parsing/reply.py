@@ -39,7 +39,7 @@ class ReplyBuilder:
 
     def __init__(self, *, one_call: bool) -> None:
         self.calls = 0
-        self.whole_calls = 0
+        self._whole_calls = 0
         self._one_call = one_call
         self._pieces: list[Piece] = []
         self._held_space = ""
@@ -52,7 +52,7 @@ class ReplyBuilder:
 
     def reasoning(self, text: str) -> None:
         if text := self._hold_space(text):
-            self._add(Reasoning(text))
+            append(self._pieces, Reasoning(text))
 
     def end_reasoning(self) -> None:
         self._held_space = ""
@@ -60,11 +60,11 @@ class ReplyBuilder:
     def content(self, text: str) -> None:
         if text := self._hold_space(text):
             self._has_content = True
-            self._add(Content(text))
+            append(self._pieces, Content(text))
 
     def verbatim(self, text: str) -> None:
         """Content that no marker can follow."""
-        self._add(Content(self._held_space + text))
+        append(self._pieces, Content(self._held_space + text))
         self._held_space = ""
 
     def start_call(self, name: str) -> None:
@@ -73,23 +73,23 @@ class ReplyBuilder:
         if not self._has_content:
             self._held_space = ""
         if self._call_is_wanted:
-            self._add(CallStart(self.calls - 1, f"call_{secrets.token_hex(12)}", name))
+            append(self._pieces, CallStart(self.calls - 1, f"call_{secrets.token_hex(12)}", name))
 
     def arguments(self, text: str) -> None:
         if text and self._call_is_wanted:
             self._arguments.append(text)
-            self._add(Arguments(self.calls - 1, text))
+            append(self._pieces, Arguments(self.calls - 1, text))
 
     def end_call(self) -> None:
-        self.whole_calls += isinstance(load("".join(self._arguments)), dict)
+        self._whole_calls += isinstance(load("".join(self._arguments)), dict)
 
     def end(self) -> None:
         if self._held_space and not self.calls:
-            self._add(Content(self._held_space))
+            append(self._pieces, Content(self._held_space))
 
     @property
     def calls_are_whole(self) -> bool:
-        return self.calls > 0 and self.whole_calls == (1 if self._one_call else self.calls)
+        return self.calls > 0 and self._whole_calls == (1 if self._one_call else self.calls)
 
     @property
     def _call_is_wanted(self) -> bool:
@@ -100,9 +100,6 @@ class ReplyBuilder:
         body = text.rstrip()
         self._held_space = text[len(body) :]
         return body
-
-    def _add(self, piece: Piece) -> None:
-        append(self._pieces, piece)
 
 
 def append(pieces: list[Piece], piece: Piece) -> None:

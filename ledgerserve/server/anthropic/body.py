@@ -1,35 +1,20 @@
 """The bodies of Anthropic's /v1/messages and of its count_tokens, and their translation."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from ledgerserve.frontend import limits
-from ledgerserve.frontend.body import refuse_unsupported
-from ledgerserve.frontend.chat.conversation import (
-    PART_SEPARATOR,
-    Conversation,
-    Message,
-    NamedTool,
-    Tool,
-    ToolCall,
-    ToolChoice,
-    join_turns,
-    needed,
-    refuse_stored,
-    unsupported_type,
-)
-from ledgerserve.frontend.fields import BootstrapFields
+from ledgerserve.frontend.body import needed, refuse_stored, refuse_unsupported, unsupported_type
+from ledgerserve.frontend.chat.conversation import Conversation, Message, NamedTool, Tool, ToolCall, ToolChoice
+from ledgerserve.frontend.chat.translation import TextBlock, join_turns, text_of
+from ledgerserve.frontend.fields import BootstrapFields, generation_of
 from ledgerserve.frontend.generation import Generation
 from ledgerserve.frontend.grammar.builder import OutputFormat, Schema
 
 # Agents send this with every request. It asks that nothing be changed.
 KEEP_EVERYTHING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
-
-
-class TextBlock(msgspec.Struct):
-    type: str
-    text: str | None = None
 
 
 class ContentBlock(TextBlock):
@@ -48,7 +33,7 @@ class ContentBlock(TextBlock):
             case _, "text":
                 return Message(role, needed(self.text, f"{at}.text"))
             case "user", "tool_result":
-                result = ("Error: " if self.is_error else "") + _text(self.content or "", f"{at}.content")
+                result = ("Error: " if self.is_error else "") + text_of(self.content or "", f"{at}.content")
                 return Message("tool", result, tool_call_id=needed(self.tool_use_id, f"{at}.tool_use_id"))
             case "assistant", "thinking":
                 return Message(role, reasoning=needed(self.thinking, f"{at}.thinking"))
@@ -68,7 +53,7 @@ class Turn(msgspec.Struct):
 
     def messages(self, at: str) -> list[Message]:
         if self.role == "system" or isinstance(self.content, str) or not self.content:
-            return [Message(self.role, _text(self.content, f"{at}.content"))]
+            return [Message(self.role, text_of(self.content, f"{at}.content"))]
         return [block.message(self.role, f"{at}.content[{index}]") for index, block in enumerate(self.content)]
 
 
@@ -128,14 +113,14 @@ class CountTokensBody(BootstrapFields, kw_only=True):
     context_management: limits.Unsupported = None
 
     def as_conversation(self) -> Conversation:
-        refuse_stored(thread=self.thread, container=self.container, resumption=self.resumption)
+        refuse_stored(self, "thread", "container", "resumption")
         edits = None if self.context_management == KEEP_EVERYTHING else self.context_management
-        refuse_unsupported(mcp_servers=self.mcp_servers, compaction=self.compaction, context_management=edits)
+        refuse_unsupported(self, context_management=edits)
         messages = join_turns(m for at, turn in enumerate(self.messages) for m in turn.messages(f"messages[{at}]"))
         if messages and messages[-1] == Message("assistant"):
             messages.pop()
         if messages and self.system:
-            messages.insert(0, Message("system", _text(self.system, "system")))
+            messages.insert(0, Message("system", text_of(self.system, "system")))
         choice = self.tool_choice or ChosenTools("auto")
         return Conversation(
             messages=messages,
@@ -172,25 +157,4 @@ class MessagesBody(CountTokensBody, kw_only=True):
     cache_salt: limits.Label | None = None
 
     def as_generation(self, message_id: str) -> Generation:
-        return Generation(
-            prompt="",
-            max_tokens=self.max_tokens,
-            stop=self.stop_sequences,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            rid=message_id,
-            priority=self.priority,
-            cache_salt=self.cache_salt,
-            bootstrap=self.bootstrap(),
-            names={"stop": "stop_sequences"},
-        )
-
-
-def _text(content: str | list[TextBlock] | list[ContentBlock], at: str) -> str:
-    if isinstance(content, str):
-        return content
-    for index, block in enumerate(content):
-        if block.type != "text":
-            raise unsupported_type(f"{at}[{index}]", block.type, "text")
-    return PART_SEPARATOR.join(needed(block.text, f"{at}[{index}].text") for index, block in enumerate(content))
+        return replace(generation_of(self), stop=self.stop_sequences, rid=message_id, names={"stop": "stop_sequences"})

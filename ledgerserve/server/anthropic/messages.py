@@ -1,21 +1,19 @@
 """Anthropic's /v1/messages: the routes, and a reply as content blocks and events."""
 
 import uuid
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from ledgerserve.frontend.chat.blocks import BlockSplitter, Change, ReplyBlock
-from ledgerserve.frontend.chat.chat import Chat, ChatFinish, ChatStream
+from ledgerserve.frontend.chat.chat import Chat, ChatReply
 from ledgerserve.frontend.frontend import Frontend
-from ledgerserve.frontend.generation import GenerationError, Usage
+from ledgerserve.frontend.generation import Delta, GenerationError
 from ledgerserve.frontend.parsing.reply import CallStart, Content, Reasoning
 from ledgerserve.frontend.parsing.scanner import load
 from ledgerserve.server.anthropic.body import CountTokensBody, MessagesBody
-from ledgerserve.server.wire import EventStream, anthropic_error, json_response, read_body, sse, takes
-
-Json = dict[str, Any]
+from ledgerserve.server.wire import EventStream, Json, anthropic_error, json_response, read_body, sse, takes
 
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 # The type of a block's deltas, and the field that holds their text.
@@ -33,14 +31,13 @@ def messages_router(frontend: Frontend, chat: Chat) -> APIRouter:
     async def create_message(request: Request) -> Response:
         """Answers a conversation."""
         body, id = await read_body(request, MessagesBody), f"msg_{uuid.uuid4().hex}"
-        stream = await chat.start(body.as_conversation(), body.as_generation(id), streaming=bool(body.stream))
+        reply = await chat.start(body.as_conversation(), body.as_generation(id), streaming=bool(body.stream))
         head = {"id": id, "type": "message", "role": "assistant", "model": body.model or frontend.config.model_name}
         if body.stream:
-            return EventStream(_events(stream, head), stream.close, _failure)
-        (delta,) = await stream.collect()
-        assert delta.finish
-        content = [_content(block) for change, block in BlockSplitter().feed(delta) if change == "close"]
-        return json_response({**head, "content": content, **_stop(delta.finish), "usage": _usage(stream.usage)})
+            return EventStream(_events(reply, head), reply.stream.close, _failure)
+        (delta,) = await reply.stream.collect()
+        content = [_content(block) for change, block in BlockSplitter(reply).feed(delta) if change == "close"]
+        return json_response({**head, "content": content, **_stop(reply, delta), "usage": _usage(reply)})
 
     @router.post("/v1/messages/count_tokens", openapi_extra=takes(CountTokensBody))
     async def count_tokens(request: Request) -> Response:
@@ -51,32 +48,30 @@ def messages_router(frontend: Frontend, chat: Chat) -> APIRouter:
     return router
 
 
-async def _events(stream: ChatStream, head: Json) -> AsyncGenerator[bytes, None]:
-    blocks, has_started = BlockSplitter(), False
-    async for delta in stream:
+async def _events(reply: ChatReply, head: Json) -> AsyncGenerator[bytes, None]:
+    blocks, has_started = BlockSplitter(reply), False
+    async for delta in reply.stream:
         events = []
         if not has_started:  # Not sooner: its usage tells how much of the prompt was cached.
-            usage = _usage(stream.usage) | {"output_tokens": 0}
+            usage = _usage(reply) | {"output_tokens": 0}
             message: Json = {**head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
             events.append(_event("message_start", message=message))
             has_started = True
-        events += _block_events(blocks.feed(delta))
+        events += [_block_event(change, block) for change, block in blocks.feed(delta)]
         if delta.finish:
-            events.append(_event("message_delta", delta=_stop(delta.finish), usage=_usage(stream.usage)))
+            events.append(_event("message_delta", delta=_stop(reply, delta), usage=_usage(reply)))
             events.append(_event("message_stop"))
         if events:
             yield b"".join(events)
 
 
-def _block_events(changes: Iterator[Change]) -> Iterator[bytes]:
-    for change, block in changes:
-        if change == "open":
-            yield _event("content_block_start", index=block.index, content_block=_content(block))
-        elif change == "grow":
-            kind, field = DELTAS[type(block.head)]
-            yield _event("content_block_delta", index=block.index, delta={"type": kind, field: block.parts[-1]})
-        else:
-            yield _event("content_block_stop", index=block.index)
+def _block_event(change: Change, block: ReplyBlock) -> bytes:
+    if change == "open":
+        return _event("content_block_start", index=block.index, content_block=_content(block))
+    if change == "grow":
+        kind, field = DELTAS[type(block.head)]
+        return _event("content_block_delta", index=block.index, delta={"type": kind, field: block.parts[-1]})
+    return _event("content_block_stop", index=block.index)
 
 
 def _event(kind: str, **fields: Any) -> bytes:
@@ -96,14 +91,16 @@ def _content(block: ReplyBlock) -> Json:
     return {"type": "tool_use", "id": block.head.id, "name": block.head.name, "input": load(block.text) or {}}
 
 
-def _stop(finish: ChatFinish) -> Json:
-    if isinstance(finish.matched, str):
-        return {"stop_reason": "stop_sequence", "stop_sequence": finish.matched}
-    return {"stop_reason": STOP_REASONS[finish.reason], "stop_sequence": None}
+def _stop(reply: ChatReply, delta: Delta) -> Json:
+    reason, matched = reply.ending(delta)
+    if isinstance(matched, str):
+        return {"stop_reason": "stop_sequence", "stop_sequence": matched}
+    return {"stop_reason": STOP_REASONS[reason], "stop_sequence": None}
 
 
-def _usage(usage: Usage) -> Json:
+def _usage(reply: ChatReply) -> Json:
     """Here, unlike in OpenAI's dialects, `input_tokens` leaves out the cached ones."""
+    usage = reply.stream.usage
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,

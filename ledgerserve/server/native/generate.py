@@ -13,7 +13,9 @@ from ledgerserve.frontend.body import refuse_unsupported
 from ledgerserve.frontend.fields import (
     BootstrapFields,
     SamplingFields,
+    bootstrap_of,
     cache_namespace,
+    generation_of,
     pinned_rank,
     schema_format,
     split_prompts,
@@ -111,7 +113,7 @@ class Replies:
 
 async def start(frontend: Frontend, body: GenerateRequest) -> Replies:
     began = time.monotonic()
-    _refuse_what_we_lack(body)
+    refuse_unsupported(body)
     given, param = (body.text, "text") if body.input_ids is None else (body.input_ids, "input_ids")
     if given is None or (body.text is not None and body.input_ids is not None):
         raise RequestError("Give either `text` or `input_ids`.", "text")
@@ -121,20 +123,6 @@ async def start(frontend: Frontend, body: GenerateRequest) -> Replies:
     generations = await _generations(body, prompts, _NAMES | {"prompt": param})
     stream = await frontend.generate(generations, streaming=bool(body.stream))
     return Replies(frontend, body, stream, batch=prompts[0] is not given, began=began)
-
-
-def _refuse_what_we_lack(body: GenerateRequest) -> None:
-    refuse_unsupported(
-        input_embeds=body.input_embeds,
-        image_data=body.image_data,
-        audio_data=body.audio_data,
-        video_data=body.video_data,
-        lora_path=body.lora_path,
-        session_params=body.session_params,
-        custom_logit_processor=body.custom_logit_processor,
-        return_hidden_states=body.return_hidden_states,
-        return_routed_experts=body.return_routed_experts,
-    )
 
 
 async def _generations(
@@ -168,7 +156,7 @@ async def _generations(
             rid=rids[at],
             priority=body.priority,
             cache_salt=cache_namespace(salts[at], keys[at]),
-            bootstrap=body.bootstrap(),
+            bootstrap=bootstrap_of(body),
             dp_rank=dp_rank,
             names=names | its_name,
         )
@@ -190,16 +178,15 @@ async def _sampled(params: SamplingParams) -> Generation:
     for name, value in (("max_tokens", params.max_tokens), ("min_tokens", params.min_tokens), ("seed", params.seed)):
         if value is not None:
             raise RequestError(f"`{_WITHIN}{name}` is OpenAI's name. Use `{_NAMES[name]}`.", _WITHIN + name)
-    refuse_unsupported(_WITHIN, structural_tag=params.structural_tag, beam_width=(params.beam_width or 1) > 1)
+    refuse_unsupported(params, _WITHIN, beam_width=(params.beam_width or 1) > 1)
     output = params.output_format(schema_format(params.json_schema, _WITHIN + "json_schema"), within=_WITHIN)
     limit = params.max_new_tokens
     return replace(
-        params.generation(_WITHIN),
+        generation_of(params),
         max_tokens=None if limit is msgspec.UNSET else limit,
         default_max_tokens=DEFAULT_MAX_NEW_TOKENS if limit is msgspec.UNSET else None,
         min_tokens=params.min_new_tokens,
         seed=params.sampling_seed,
-        stream_interval=params.stream_interval or 1,
         grammar=None if output is None else await output_grammar(output),
     )
 

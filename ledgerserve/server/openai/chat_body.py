@@ -7,19 +7,8 @@ import msgspec
 
 from ledgerserve.frontend import limits
 from ledgerserve.frontend.body import refuse_unsupported
-from ledgerserve.frontend.chat.conversation import (
-    Conversation,
-    Message,
-    NamedTool,
-    Part,
-    Role,
-    Tool,
-    ToolCall,
-    ToolChoice,
-    effort_kwargs,
-    only_allowed,
-    text_of,
-)
+from ledgerserve.frontend.chat.conversation import Conversation, Message, NamedTool, Role, Tool, ToolCall, ToolChoice
+from ledgerserve.frontend.chat.translation import Part, effort_kwargs, only_allowed, text_of
 from ledgerserve.frontend.generation import Generation
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.openai.common import OpenAIFields
@@ -110,15 +99,8 @@ class ChatRequest(OpenAIFields, kw_only=True):
         if self.functions or self.function_call not in (None, "none", "auto"):
             param = "functions" if self.functions else "function_call"
             raise RequestError(f"`{param}` is the old form of tool calls. Use `tools` and `tool_choice`.", param)
-        refuse_unsupported(
-            audio=self.audio,
-            input_ids=self.input_ids,
-            moderation=self.moderation,
-            prediction=self.prediction,
-            return_meta_info=self.return_meta_info,
-            store=self.store,
-            web_search_options=self.web_search_options is not None,  # An empty object turns the search on.
-        )
+        # Even an empty object turns the search on.
+        refuse_unsupported(self, function_call=None, web_search_options=self.web_search_options is not None)
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
         generation = self.openai_generation("chatcmpl-", "messages")
@@ -154,7 +136,7 @@ class ChatRequest(OpenAIFields, kw_only=True):
 
 
 def _message(message: ChatMessage, param: str) -> Message:
-    refuse_unsupported(f"{param}.", function_call=message.function_call, audio=message.audio)
+    refuse_unsupported(message, f"{param}.")
     if message.role != "assistant":
         if message.content is None:
             raise RequestError(f"`{param}.content` is required in a {message.role} message.", f"{param}.content")

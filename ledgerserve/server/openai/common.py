@@ -10,16 +10,13 @@ import msgspec
 from starlette.responses import Response
 
 from ledgerserve.frontend import limits
-from ledgerserve.frontend.body import refuse_unsupported
-from ledgerserve.frontend.fields import SamplingFields, cache_namespace, pinned_rank
+from ledgerserve.frontend.fields import SamplingFields, cache_namespace, generation_of, pinned_rank
 from ledgerserve.frontend.frontend import Frontend
-from ledgerserve.frontend.generation import Bootstrap, Delta, Generation, Usage
+from ledgerserve.frontend.generation import Delta, Generation
 from ledgerserve.frontend.grammar.builder import OutputFormat
 from ledgerserve.frontend.stream import Stream
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.wire import DONE, EventStream, json_response, sse
-
-Json = dict[str, Any]
+from ledgerserve.server.wire import DONE, EventStream, Json, json_response, sse
 
 
 class StreamOptions(msgspec.Struct):
@@ -74,25 +71,13 @@ class OpenAIFields(SamplingFields, kw_only=True):
 
     def openai_generation(self, id_prefix: str, prompt_name: str) -> Generation:
         """All but the prompt, the grammar and the logprobs."""
-        refuse_unsupported(
-            lora_path=self.lora_path,
-            custom_logit_processor=self.custom_logit_processor,
-            return_hidden_states=self.return_hidden_states,
-            return_routed_experts=self.return_routed_experts,
-        )
         dp_rank, its_name = pinned_rank(self.routed_dp_rank, self.data_parallel_rank)
         newer = self.max_completion_tokens is not None
         return replace(
-            self.generation(),
+            generation_of(self),
             max_tokens=self.max_completion_tokens if newer else self.max_tokens,
-            min_tokens=self.min_tokens,
-            seed=self.seed,
             rid=self.rid or id_prefix + uuid.uuid4().hex,
-            priority=self.priority,
             cache_salt=cache_namespace(self.cache_salt, self.extra_key),
-            bootstrap=Bootstrap(
-                self.bootstrap_host, self.bootstrap_port, self.bootstrap_room, self.disagg_prefill_dp_rank
-            ),
             dp_rank=dp_rank,
             names={"prompt": prompt_name, "max_tokens": "max_completion_tokens" if newer else "max_tokens"} | its_name,
         )
@@ -156,17 +141,14 @@ class Envelope:
         return {"sglext": {"cached_tokens_details": self._stream.cache_sources(self._frontend.config)}}
 
     def _usage(self) -> Json:
-        return usage_json(self._stream.usage, self._reasoning_tokens())
-
-
-def usage_json(usage: Usage, reasoning_tokens: int) -> Json:
-    counts: Json = {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        "reasoning_tokens": reasoning_tokens,
-    }
-    if reasoning_tokens:
-        counts["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
-    return counts
+        usage, reasoning_tokens = self._stream.usage, self._reasoning_tokens()
+        counts: Json = {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "reasoning_tokens": reasoning_tokens,
+        }
+        if reasoning_tokens:
+            counts["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
+        return counts

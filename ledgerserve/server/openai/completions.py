@@ -15,8 +15,8 @@ from ledgerserve.frontend.prepare import Prepared
 from ledgerserve.frontend.stream import Utf8Decoder
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.openai.common import Envelope, Json, OpenAIFields
-from ledgerserve.server.wire import read_body, takes
+from ledgerserve.server.openai.common import Envelope, OpenAIFields
+from ledgerserve.server.wire import Json, read_body, takes
 
 DEFAULT_MAX_TOKENS = 16
 
@@ -48,7 +48,7 @@ def completions_router(frontend: Frontend) -> APIRouter:
 
 
 async def _generations(body: CompletionRequest) -> list[Generation]:
-    refuse_unsupported(suffix=body.suffix)
+    refuse_unsupported(body)
     if (body.best_of or 1) > (body.n or 1):
         raise RequestError("`best_of` above `n` is not supported. Ask for `n` choices and pick one.", "best_of")
     prompts, common = split_prompts(body.prompt, "prompt"), body.openai_generation("cmpl-", "prompt")

@@ -4,19 +4,16 @@ import itertools
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterator
-from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from ledgerserve.frontend.chat.blocks import BlockSplitter, ReplyBlock
-from ledgerserve.frontend.chat.chat import Chat, ChatDelta, ChatStream
+from ledgerserve.frontend.chat.chat import Chat, ChatReply
 from ledgerserve.frontend.frontend import Frontend
-from ledgerserve.frontend.generation import GenerationError
+from ledgerserve.frontend.generation import Delta, GenerationError
 from ledgerserve.frontend.parsing.reply import CallStart, Content, Reasoning
 from ledgerserve.server.openai.responses_body import ResponsesBody
-from ledgerserve.server.wire import EventStream, json_response, read_body, sse, takes
-
-Json = dict[str, Any]
+from ledgerserve.server.wire import EventStream, Json, json_response, read_body, sse, takes
 
 ID_PREFIXES = {Reasoning: "rs", Content: "msg", CallStart: "fc"}
 GROWING = {Reasoning: "reasoning_text", Content: "output_text", CallStart: "function_call_arguments"}
@@ -29,20 +26,20 @@ def responses_router(frontend: Frontend, chat: Chat) -> APIRouter:
     async def create_response(request: Request) -> Response:
         """Answers a conversation, and stores nothing."""
         body, id = await read_body(request, ResponsesBody), f"resp_{uuid.uuid4().hex}"
-        stream = await chat.start(body.as_conversation(), body.as_generation(id), streaming=bool(body.stream))
-        writer = _Writer(stream, id, body.model or frontend.config.model_name, body.echoed())
+        reply = await chat.start(body.as_conversation(), body.as_generation(id), streaming=bool(body.stream))
+        writer = _ResponseWriter(reply, id, body.model or frontend.config.model_name, body.echoed())
         if body.stream:
-            return EventStream(writer.events(), stream.close, writer.failure)
+            return EventStream(writer.events(), reply.stream.close, writer.failure)
         return json_response(await writer.whole())
 
     return router
 
 
-class _Writer:
+class _ResponseWriter:
     """A whole response is the one in the last event of its stream, so the two cannot differ."""
 
-    def __init__(self, stream: ChatStream, id: str, model: str, settings: Json) -> None:
-        self._stream, self._blocks, self._numbers = stream, BlockSplitter(), itertools.count()
+    def __init__(self, reply: ChatReply, id: str, model: str, settings: Json) -> None:
+        self._reply, self._blocks, self._numbers = reply, BlockSplitter(reply), itertools.count()
         self._response: Json = {
             "id": id,
             "object": "response",
@@ -57,14 +54,14 @@ class _Writer:
         }
 
     async def whole(self) -> Json:
-        (delta,) = await self._stream.collect()
+        (delta,) = await self._reply.stream.collect()
         *_, (_, last) = self._advance(delta)
         response: Json = last["response"]
         return response
 
     async def events(self) -> AsyncGenerator[bytes, None]:
         yield b"".join(self._event(kind, {"response": self._response}) for kind in ("created", "in_progress"))
-        async for delta in self._stream:
+        async for delta in self._reply.stream:
             if events := b"".join(self._event(kind, fields) for kind, fields in self._advance(delta)):
                 yield events
 
@@ -76,7 +73,7 @@ class _Writer:
         name = f"response.{kind}"
         return sse({"type": name, "sequence_number": next(self._numbers), **fields}, name)
 
-    def _advance(self, delta: ChatDelta) -> Iterator[tuple[str, Json]]:
+    def _advance(self, delta: Delta) -> Iterator[tuple[str, Json]]:
         for change, block in self._blocks.feed(delta):
             if change == "open":
                 yield from self._open(block)
@@ -128,12 +125,12 @@ class _Writer:
         return self._place(block) | ({"logprobs": []} if isinstance(block.head, Content) else {})
 
     def _usage(self) -> Json:
-        usage = self._stream.usage
+        usage = self._reply.stream.usage
         return {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": usage.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": self._stream.reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": self._reply.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
 

@@ -1,28 +1,15 @@
 """The body of OpenAI's /v1/responses, and its translation. Nothing is stored, so each request brings its history."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import msgspec
 
 from ledgerserve.frontend import limits
-from ledgerserve.frontend.body import refuse_unsupported
-from ledgerserve.frontend.chat.conversation import (
-    Conversation,
-    Message,
-    NamedTool,
-    Part,
-    Tool,
-    ToolCall,
-    ToolChoice,
-    effort_kwargs,
-    join_turns,
-    needed,
-    only_allowed,
-    refuse_stored,
-    text_of,
-    unsupported_type,
-)
-from ledgerserve.frontend.fields import BootstrapFields
+from ledgerserve.frontend.body import needed, refuse_stored, refuse_unsupported, unsupported_type
+from ledgerserve.frontend.chat.conversation import Conversation, Message, NamedTool, Tool, ToolCall, ToolChoice
+from ledgerserve.frontend.chat.translation import Part, effort_kwargs, join_turns, only_allowed, text_of
+from ledgerserve.frontend.fields import BootstrapFields, generation_of
 from ledgerserve.frontend.generation import Generation
 from ledgerserve.frontend.grammar.builder import OutputFormat, Schema
 from ledgerserve.protocol.errors import RequestError
@@ -130,13 +117,11 @@ class ResponsesBody(BootstrapFields, kw_only=True):
     top_logprobs: limits.Unsupported = None
 
     def as_conversation(self) -> Conversation:
-        refuse_stored(
-            previous_response_id=self.previous_response_id,
-            conversation=self.conversation,
-            prompt=self.prompt,
-            background=self.background,
-        )
-        refuse_unsupported(context_management=self.context_management, moderation=self.moderation)
+        refuse_stored(self, "previous_response_id", "conversation", "prompt", "background")
+        if self.top_logprobs or "message.output_text.logprobs" in (self.include or ()):
+            param = "top_logprobs" if self.top_logprobs else "include"
+            raise RequestError(f"`{param}` asks for logprobs, which only /v1/chat/completions gives.", param)
+        refuse_unsupported(self)
         tools, choice = self._tools()
         return Conversation(
             messages=self._messages(),
@@ -149,20 +134,8 @@ class ResponsesBody(BootstrapFields, kw_only=True):
         )
 
     def as_generation(self, response_id: str) -> Generation:
-        if self.top_logprobs or "message.output_text.logprobs" in (self.include or ()):
-            param = "top_logprobs" if self.top_logprobs else "include"
-            raise RequestError(f"`{param}` asks for logprobs, which only /v1/chat/completions gives.", param)
-        return Generation(
-            prompt="",
-            max_tokens=self.max_output_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            rid=response_id,
-            priority=self.priority,
-            cache_salt=self.cache_salt,
-            bootstrap=self.bootstrap(),
-            names={"max_tokens": "max_output_tokens"},
-        )
+        names = {"max_tokens": "max_output_tokens"}
+        return replace(generation_of(self), max_tokens=self.max_output_tokens, rid=response_id, names=names)
 
     def echoed(self) -> dict[str, Any]:
         """The settings that a response repeats."""
