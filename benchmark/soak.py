@@ -79,7 +79,7 @@ class Clients:
                 raise ReplyError(f"HTTP {reply.status}: {error_message(await reply.read())}")
             async for line in reply.content:
                 if line.startswith(b"data: {"):
-                    so_far = self._format.parser(line[6:]).output_tokens or tokens
+                    so_far = self._format.parse(line[6:]).output_tokens or tokens
                     self.received_tokens += so_far - tokens
                     tokens = so_far
                     if enough and enough <= tokens < one.output_tokens:

@@ -3,9 +3,8 @@
 import json
 import re
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
 from datetime import datetime
-from math import inf, nan
+from math import inf
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -14,30 +13,17 @@ from ledgerserve.bench.datasets import DATASET_NAMES, TRACES
 from ledgerserve.bench.dialects import BACKENDS
 from ledgerserve.bench.stats import GOODPUT_METRICS
 from ledgerserve.bench.traces import MAX_TOKENS
+from ledgerserve.config.parse import number_flag
 from ledgerserve.protocol.errors import ConfigError
 
-
-def _number(kind: Callable[[str], float], low: float, high: float, expected: str) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            value = kind(text)
-        except ValueError:
-            value = nan
-        if not low <= value <= high:
-            raise ArgumentTypeError(f"{text!r} is not {expected}")
-        return value
-
-    return parse
-
-
-_COUNT = _number(int, 1, MAX_TOKENS, f"a whole number from 1 to {MAX_TOKENS}")
-_WHOLE = _number(int, 0, 2**63, "a whole number, 0 or more")
-_PORT = _number(int, 1, 65535, "a port from 1 to 65535")
-_POSITIVE = _number(float, 1e-9, 1e9, "a number above 0")
-_NOT_NEGATIVE = _number(float, 0, 1e9, "a number, 0 or more")
-_SHARE = _number(float, 0, 1, "a number from 0 to 1")
-_POSITIVE_SHARE = _number(float, 1e-9, 1, "a number above 0 and at most 1")
-_RATE = _number(float, 1e-9, inf, "a rate above 0, or inf")
+_COUNT = number_flag(int, 1, MAX_TOKENS, f"a whole number from 1 to {MAX_TOKENS}")
+_WHOLE = number_flag(int, 0, 2**63, "a whole number, 0 or more")
+_PORT = number_flag(int, 1, 65535, "a port from 1 to 65535")
+_POSITIVE = number_flag(float, 1e-9, 1e9, "a number above 0")
+_NOT_NEGATIVE = number_flag(float, 0, 1e9, "a number, 0 or more")
+_SHARE = number_flag(float, 0, 1, "a number from 0 to 1")
+_POSITIVE_SHARE = number_flag(float, 1e-9, 1, "a number above 0 and at most 1")
+_RATE = number_flag(float, 1e-9, inf, "a rate above 0, or inf")
 
 
 def _rates(text: str) -> list[float]:

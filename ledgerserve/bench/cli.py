@@ -94,10 +94,8 @@ class _Bench:
 
     async def _run(self, conversations: list[BenchConversation]) -> TimedRun:
         columns = ("Requests", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
-        progress = Progress(
-            *columns, console=Console(stderr=True), refresh_per_second=1, disable=self.args.disable_tqdm
-        )
-        with progress:
+        console = Console(stderr=True)
+        with Progress(*columns, console=console, refresh_per_second=1, disable=self.args.disable_tqdm) as progress:
             bar = progress.add_task("", total=sum(1 + len(one.follow_ups) for one in conversations))
             return await self.generator.run(conversations, self.args.max_concurrency, lambda _: progress.advance(bar))
 
@@ -157,9 +155,7 @@ async def _find_tokenizer(args: Namespace, target: Target, model: dict[str, Any]
         return BenchTokenizer.of_words()
 
 
-def _request_format(
-    args: Namespace, model: str, tokenizer: BenchTokenizer, server_info: dict[str, Any]
-) -> RequestFormat:
+def _request_format(args: Namespace, model: str, tokenizer: BenchTokenizer, info: dict[str, Any]) -> RequestFormat:
     return RequestFormat(
         route=BACKENDS[args.backend].route,
         model=model,
@@ -171,7 +167,7 @@ def _request_format(
         return_logprob=args.return_logprob,
         apply_chat_template=args.apply_chat_template,
         tokenize_prompt=args.tokenize_prompt,
-        cumulative_text=not server_info.get("incremental_streaming_output"),
+        cumulative_text=not info.get("incremental_streaming_output"),
         extra_body=args.extra_request_body,
     )
 

@@ -4,7 +4,6 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
-from math import isinf
 
 import numpy as np
 
@@ -155,6 +154,6 @@ DATASET_NAMES = tuple(_MAKERS)
 
 
 def with_poisson_arrivals(conversations: list[BenchConversation], rate: float, seed: int) -> list[BenchConversation]:
-    gaps = np.random.default_rng([seed, 3]).exponential(0 if isinf(rate) else 1 / rate, len(conversations))
+    gaps = np.random.default_rng([seed, 3]).exponential(1 / rate, len(conversations))
     arrivals = (np.cumsum(gaps) - gaps[0]).tolist()
     return [replace(one, arrival_s=arrival) for one, arrival in zip(conversations, arrivals, strict=True)]

@@ -1,7 +1,8 @@
 """The three routes that a --backend can name: how to ask each, and how to read its replies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import cycle
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -9,6 +10,7 @@ import msgspec
 from ledgerserve.bench.tokenizer import BenchTokenizer, Message
 
 Route = Literal["/generate", "/v1/completions", "/v1/chat/completions"]
+Prompt = str | list[int] | list[Message]
 
 
 class ServerKind(NamedTuple):
@@ -60,17 +62,18 @@ class RequestFormat:
     cumulative_text: bool = True  # On /generate, unless the server was started to stream deltas.
     extra_body: dict[str, Any] = field(default_factory=dict)
 
-    def prompt(self, messages: Sequence[Message]) -> str | list[int] | list[Message]:
-        """A conversation in the form that the route takes."""
+    def prompt(self, first: str | list[int], later: Sequence[str] = ()) -> Prompt:
+        """A conversation as the route takes it. `later` holds answers and questions in turn."""
+        if not isinstance(first, str):
+            return first
+        turns = first, *later
+        messages = [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), turns)]
         if self.route == "/v1/chat/completions":
-            return list(messages)
-        if self.apply_chat_template:
-            text = self.tokenizer.render_chat(messages)
-        else:
-            text = "".join(message["content"] for message in messages)
+            return messages
+        text = self.tokenizer.render_chat(messages) if self.apply_chat_template else "".join(turns)
         return self.tokenizer.encode(text, special=not self.apply_chat_template) if self.tokenize_prompt else text
 
-    def body(self, prompt: str | list[int] | list[Message], output_tokens: int) -> bytes:
+    def body(self, prompt: Prompt, output_tokens: int) -> bytes:
         sampling: dict[str, Any] = {"temperature": self.temperature, "top_p": self.top_p}
         if self.ignore_eos:
             sampling["ignore_eos"] = True
@@ -90,10 +93,9 @@ class RequestFormat:
             body["stream_options"] = {"include_usage": True}
         return msgspec.json.encode({key: value for key, value in (body | self.extra_body).items() if value is not None})
 
-    @property
-    def parser(self) -> Callable[[bytes], Chunk]:
+    def parse(self, data: bytes) -> Chunk:
         """Raises ReplyError, or msgspec's DecodeError."""
-        return _parse_native if self.route == "/generate" else _parse_openai
+        return _parse_native(data) if self.route == "/generate" else _parse_openai(data)
 
 
 class _Content(msgspec.Struct):

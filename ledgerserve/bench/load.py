@@ -4,22 +4,21 @@ The client may share its cores with the server, so whatever can be done before o
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 
 import aiohttp
 
 from ledgerserve.bench.datasets import BenchConversation
-from ledgerserve.bench.dialects import Chunk, ReplyError, RequestFormat, error_message
-from ledgerserve.bench.tokenizer import Message
+from ledgerserve.bench.dialects import Chunk, Prompt, ReplyError, RequestFormat, error_message
 
 
 @dataclass(slots=True)
 class TimedReply:
     """Times are perf_counter readings. The counts are the server's, and None where it gave none."""
 
-    prompt: str | list[int] | list[Message]
+    prompt: Prompt
     sent_s: float
     ended_s: float = 0.0
     token_times_s: list[float] = field(default_factory=list)
@@ -51,7 +50,6 @@ def open_session(headers: dict[str, str], timeout_s: float) -> aiohttp.ClientSes
 class LoadGenerator:
     def __init__(self, session: aiohttp.ClientSession, base_url: str, request_format: RequestFormat) -> None:
         self._session, self._url, self._format = session, base_url + request_format.route, request_format
-        self._parse = request_format.parser
 
     async def run(
         self,
@@ -60,10 +58,7 @@ class LoadGenerator:
         on_reply: Callable[[TimedReply], None] = lambda reply: None,
     ) -> TimedRun:
         """Replies come back in the order of the conversations, each one's turns together."""
-        prompts = [
-            self._format.prompt([_message("user", one.prompt)]) if isinstance(one.prompt, str) else one.prompt
-            for one in conversations
-        ]
+        prompts = [self._format.prompt(one.prompt) for one in conversations]
         bodies = [self._format.body(p, one.output_tokens) for p, one in zip(prompts, conversations, strict=True)]
         slots = asyncio.Semaphore(max_concurrency or len(conversations))
 
@@ -71,9 +66,9 @@ class LoadGenerator:
             async with slots:
                 replies = [await self._send(prompts[index], bodies[index])]
                 on_reply(replies[0])
-                async for reply in self._follow_up(conversations[index], replies[0]):
-                    replies.append(reply)
-                    on_reply(reply)
+                for _ in conversations[index].follow_ups:
+                    replies.append(await self._follow_up(conversations[index], replies))
+                    on_reply(replies[-1])
                 return replies
 
         tasks = []
@@ -86,21 +81,17 @@ class LoadGenerator:
                 tasks.append(group.create_task(converse(index)))
         return TimedRun(started_s, perf_counter() - started_s, [reply for task in tasks for reply in task.result()])
 
-    async def _follow_up(self, conversation: BenchConversation, reply: TimedReply) -> AsyncIterator[TimedReply]:
-        if not isinstance(conversation.prompt, str):
-            return
-        history = [_message("user", conversation.prompt)]
-        for question in conversation.follow_ups:
-            if reply.error:
-                now = perf_counter()
-                reply = TimedReply(question, now, now, error="not sent, because an earlier turn failed")
-            else:
-                history += [_message("assistant", reply.text), _message("user", question)]
-                prompt = self._format.prompt(history)
-                reply = await self._send(prompt, self._format.body(prompt, conversation.output_tokens))
-            yield reply
+    async def _follow_up(self, conversation: BenchConversation, replies: list[TimedReply]) -> TimedReply:
+        """Asks the question that comes after these replies."""
+        turns = zip(replies, conversation.follow_ups, strict=False)
+        later = [text for reply, question in turns for text in (reply.text, question)]
+        if replies[-1].error:
+            now = perf_counter()
+            return TimedReply(later[-1], now, now, error="not sent, because an earlier turn failed")
+        prompt = self._format.prompt(conversation.prompt, later)
+        return await self._send(prompt, self._format.body(prompt, conversation.output_tokens))
 
-    async def _send(self, prompt: str | list[int] | list[Message], body: bytes) -> TimedReply:
+    async def _send(self, prompt: Prompt, body: bytes) -> TimedReply:
         reply = TimedReply(prompt, perf_counter())
         try:
             async with self._session.post(self._url, data=body, headers={"Content-Type": "application/json"}) as http:
@@ -109,7 +100,7 @@ class LoadGenerator:
                 if self._format.stream and http.content_type != "application/json":
                     await self._read_stream(http.content, reply)
                 else:
-                    self._record(reply, self._parse(await http.read()), perf_counter())
+                    self._record(reply, self._format.parse(await http.read()), perf_counter())
         except ReplyError as error:
             reply.error = str(error)
         except TimeoutError:
@@ -138,7 +129,7 @@ class LoadGenerator:
                 if payload == b"[DONE]":
                     finished |= chunks > 0
                     continue
-                chunk = self._parse(payload)
+                chunk = self._format.parse(payload)
                 self._record(reply, chunk, now)
                 finished, chunks = finished or chunk.finished, chunks + 1
             if not data:
@@ -161,7 +152,3 @@ class LoadGenerator:
         if chunk.output_tokens is not None:
             reply.prompt_tokens, reply.output_tokens = chunk.prompt_tokens, chunk.output_tokens
             reply.cached_tokens = chunk.cached_tokens
-
-
-def _message(role: str, content: str) -> Message:
-    return {"role": role, "content": content}

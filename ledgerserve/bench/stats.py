@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -16,37 +15,24 @@ STATISTICS = ("mean", "median", "std", "p90", "p95", "p99")
 GOODPUT_METRICS = ("ttft", "tpot", "e2el")
 
 
-@dataclass(frozen=True)
 class _Measured:
-    reply: TimedReply
-    prompt_tokens: int
-    output_tokens: int
-    retokenized: int
-
-    @property
-    def e2e_s(self) -> float:
-        return self.reply.ended_s - self.reply.sent_s
-
-    @property
-    def ttft_s(self) -> float:
-        return self.reply.token_times_s[0] - self.reply.sent_s if self.reply.token_times_s else self.e2e_s
-
-    @property
-    def tpot_s(self) -> float | None:
-        """None for a reply that came in one piece, whose pace cannot be seen."""
-        if self.output_tokens < 2 or len(set(self.reply.token_times_s)) < 2:
-            return None
-        return (self.e2e_s - self.ttft_s) / (self.output_tokens - 1)
-
-    @property
-    def itls_s(self) -> list[float]:
-        return [] if self.tpot_s is None else [after - before for before, after in pairwise(self.reply.token_times_s)]
+    def __init__(self, reply: TimedReply, tokenizer: BenchTokenizer) -> None:
+        self.reply, times = reply, reply.token_times_s
+        self.prompt_tokens = reply.prompt_tokens or _prompt_tokens(reply, tokenizer)
+        self.retokenized = len(tokenizer.encode(reply.text))
+        # Never the requested length: a server that stops early must not be credited with the rest.
+        self.output_tokens = self.retokenized if reply.output_tokens is None else reply.output_tokens
+        self.e2e_s = reply.ended_s - reply.sent_s
+        self.ttft_s = times[0] - reply.sent_s if times else self.e2e_s
+        has_pace = self.output_tokens > 1 and len(set(times)) > 1  # A reply that came in one piece shows none.
+        self.tpot_s = (self.e2e_s - self.ttft_s) / (self.output_tokens - 1) if has_pace else None
+        self.itls_s = [after - before for before, after in pairwise(times)] if has_pace else []
 
 
 def summarize(
     run: TimedRun, tokenizer: BenchTokenizer, *, goodput_ms: dict[str, float] | None = None, details: bool = False
 ) -> dict[str, Any]:
-    measured = [_measure(reply, tokenizer) for reply in run.replies]
+    measured = [_Measured(reply, tokenizer) for reply in run.replies]
     done = [one for one in measured if one.reply.error is None]
     prompt_tokens, output_tokens = sum(one.prompt_tokens for one in done), sum(one.output_tokens for one in done)
     result = {
@@ -64,7 +50,7 @@ def summarize(
         "total_throughput": (prompt_tokens + output_tokens) / run.duration_s,
         **_distribution("e2e_latency", [one.e2e_s for one in done]),
         **_distribution("ttft", [one.ttft_s for one in done]),
-        **_distribution("tpot", [tpot for one in done if (tpot := one.tpot_s) is not None]),
+        **_distribution("tpot", [one.tpot_s for one in done if one.tpot_s is not None]),
         **_distribution("itl", [gap for one in done for gap in one.itls_s]),
         "concurrency": sum(one.e2e_s for one in done) / run.duration_s,
         "max_output_tokens_per_s": _peak_tokens_per_s(done, run.started_s),
@@ -95,13 +81,6 @@ def accept_length(server_info: dict[str, Any]) -> float | None:
         case {"internal_states": [{"avg_spec_accept_length": int(length) | float(length)}, *_]}:
             return float(length)
     return None
-
-
-def _measure(reply: TimedReply, tokenizer: BenchTokenizer) -> _Measured:
-    retokenized = len(tokenizer.encode(reply.text))
-    # Never the requested length: a server that stops early must not be credited with the rest.
-    output_tokens = retokenized if reply.output_tokens is None else reply.output_tokens
-    return _Measured(reply, reply.prompt_tokens or _prompt_tokens(reply, tokenizer), output_tokens, retokenized)
 
 
 def _prompt_tokens(reply: TimedReply, tokenizer: BenchTokenizer) -> int:

@@ -1,9 +1,7 @@
 """`ledgerserve simulate`: the planner's flags and its report."""
 
-import argparse
 import dataclasses
 import json
-import math
 from pathlib import Path
 
 from rich.console import Console
@@ -11,7 +9,7 @@ from rich.progress import Progress
 
 from ledgerserve.bench.traces import read_trace
 from ledgerserve.commands.flags import Parser, add_settings
-from ledgerserve.config.parse import make_config
+from ledgerserve.config.parse import make_config, number_flag
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.scheduler.pacing import StepCost
 from ledgerserve.scheduler.scheduler import Scheduler
@@ -23,6 +21,7 @@ MAX_PAGES = 2**24  # The audit lists every page.
 # Worked out, not measured: 8 billion 16-bit weights and 128 KiB of KV a token, at 2.8 TB/s and 600 TFLOP/s.
 DEFAULT_COST = StepCost(per_step=6e-3, per_token=27e-6, per_context_token=47e-9, per_pair=0.9e-9)
 
+_POSITIVE = number_flag(float, 1e-9, 1e9, "a number from 1e-9 to 1e9")
 _SETTINGS = (
     "context_length",
     "max_total_tokens",
@@ -74,25 +73,15 @@ def _parser(prog: str) -> Parser:
     about = f"Replay a request trace through the real scheduler. The pool defaults to {DEFAULT_POOL_TOKENS:,} tokens."
     parser = Parser(prog, about, usage="%(prog)s --trace FILE [flags]")
     parser.add_argument("--trace", type=Path, required=True, metavar="FILE", help="Mooncake JSON lines or an Azure CSV")
-    parser.add_argument("--speedup", type=_positive, default=1.0, metavar="X", help="arrivals come X times as fast")
+    parser.add_argument("--speedup", type=_POSITIVE, default=1.0, metavar="X", help="arrivals come X times as fast")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     costs = parser.add_argument_group("step cost (the defaults are estimates for an 8B model on an H100)")
     for name, (flag, unit, meaning) in _COSTS.items():
         default = dataclasses.asdict(DEFAULT_COST)[name] / unit
         help = f"the cost {meaning} (default: {default:g})"
-        costs.add_argument(flag, dest=name, type=_positive, default=default, metavar="TIME", help=help)
+        costs.add_argument(flag, dest=name, type=_POSITIVE, default=default, metavar="TIME", help=help)
     add_settings(parser, _SETTINGS)
     return parser
-
-
-def _positive(text: str) -> float:
-    try:
-        number = float(text)
-    except ValueError:
-        number = math.nan
-    if not 1e-9 <= number <= 1e9:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1e-9 to 1e9")
-    return number
 
 
 def _table(forecast: Forecast, pool_tokens: int, last_arrival_s: float) -> str:

@@ -5,7 +5,8 @@ import difflib
 import json
 import math
 import re
-from collections.abc import Collection, Mapping
+from argparse import ArgumentTypeError
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -74,6 +75,21 @@ def _convert(name: str, value: Any) -> Any:
     if field.default is True and not converted:
         raise ConfigError(f"{flag_of(name)} is always on, and cannot be switched off. Leave it out.")
     return converted
+
+
+def number_flag(kind: Callable[[str], float], low: float, high: float, expected: str) -> Callable[[str], float]:
+    """An argparse `type` that takes only numbers from `low` to `high`."""
+
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high:
+            raise ArgumentTypeError(f"{text!r} is not {expected}")
+        return value
+
+    return parse
 
 
 def choices_of(kind: Any) -> list[str]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from ledgerserve.config.settings import MAX_DRAFT_DEPTH, Config
 from ledgerserve.protocol.step import StepPlan, StepResult, Verdict
@@ -21,14 +21,6 @@ _EXPECTED_OUTPUT = 256  # Tokens still to come, as far as the limit allows, beyo
 _PROBE_SHARE = 0.015  # Of the time, which may be spent on sequences that are thought not to be worth it.
 
 Lag = Callable[[Run], int]
-
-
-class DepthPolicy(Protocol):
-    def choose(self, decodes: list[Run], prompt_tokens: int) -> dict[Run, int]:
-        """Leaves out those at depth zero. The step also has `prompt_tokens` of prefill, and may never be launched."""
-
-    def observe(self, plan: StepPlan, runs: list[Run], result: StepResult) -> None:
-        """Every finished step; `runs` are its rows."""
 
 
 class FixedDepth:
@@ -117,6 +109,7 @@ class AdaptiveDepth:
         self._saving_up = False
 
     def choose(self, decodes: list[Run], prompt_tokens: int) -> dict[Run, int]:
+        """Leaves out those at depth zero. The step also has `prompt_tokens` of prefill, and may never be launched."""
         rows, context = len(decodes), sum([run.scheduled for run in decodes])
         token_s, recurrent = self._target.seconds(rows, context) / rows, decodes[0].lease.state is not None
         step = _PlainStep(rows, rows + prompt_tokens, context, token_s, recurrent)
@@ -134,15 +127,15 @@ class AdaptiveDepth:
         return depths
 
     def observe(self, plan: StepPlan, runs: list[Run], result: StepResult) -> None:
+        """Every finished step; `runs` are its rows."""
         if result.failures or not runs:
             return
         verdicts = result.verdicts
         proposals = sum(verdict.proposed for verdict in verdicts.values())
         tokens = sum(plan.counts) + proposals
         # Prompt tokens need no logits, so they say less about what a proposal costs.
-        noise = (
-            4 * NOISE if plan.new_sequences or not all(plan.samples) or max(plan.counts) > MAX_DRAFT_DEPTH else NOISE
-        )
+        has_prompts = plan.new_sequences or not all(plan.samples) or max(plan.counts) > MAX_DRAFT_DEPTH
+        noise = 4 * NOISE if has_prompts else NOISE
         self._target.observe([(tokens, sum(plan.starts))], result.seconds - result.draft_seconds, noise)
         if self._saving_up:
             self._probe_credit_s += _PROBE_SHARE * result.seconds
@@ -275,5 +268,5 @@ def _draft_passes(plan: StepPlan, verdicts: dict[int, Verdict]) -> list[tuple[fl
     return [(count, context) for count, context in zip(tokens, contexts, strict=True) if count]
 
 
-def depth_policy(config: Config, lag: Lag) -> DepthPolicy:
+def depth_policy(config: Config, lag: Lag) -> FixedDepth | AdaptiveDepth:
     return FixedDepth(config.speculative_num_steps) if config.speculative_num_steps else AdaptiveDepth(config, lag)

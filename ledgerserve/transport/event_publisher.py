@@ -159,8 +159,7 @@ class _History:
         if wanted < self._first:
             self._snapshot = self._snapshot or encode_batch(time.time(), self._rebuilding(), self._rank)
             yield self._first - 1, self._snapshot
-        skipped = min(max(wanted - self._first, 0), len(self._kept))
-        yield from itertools.islice(enumerate(self._kept, self._first), skipped, None)
+        yield from ((number, payload) for number, payload in enumerate(self._kept, self._first) if number >= wanted)
 
     def _apply(self, event: KvEvent) -> None:
         if isinstance(event, BlockStored):
