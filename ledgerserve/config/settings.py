@@ -208,7 +208,7 @@ class Config:
     )
     pause_timeout: Seconds = setting(OPERATIONS, 3600.0, "how long a pause holds off the watchdog", unit="SECONDS")
     load_timeout: Seconds = setting(
-        OPERATIONS, 1800.0, "how long waking or loading new weights may take", unit="SECONDS"
+        OPERATIONS, 1800.0, "how long waking, or loading the tokenizer or new weights, may take", unit="SECONDS"
     )
     drain_timeout: Seconds = setting(OPERATIONS, 30.0, "how long open requests get after SIGTERM", unit="SECONDS")
     log_level: Literal["debug", "info", "warning", "error"] = setting(OPERATIONS, "info", "the least that is logged")

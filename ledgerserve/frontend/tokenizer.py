@@ -15,6 +15,7 @@ import tokenizers
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError, RequestError
 
+_LONGEST_WAIT_S = 2**31 // 1000  # poll() takes milliseconds in 32 bits.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level vocabularies write printable bytes as themselves, and the others as the characters from 256 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -41,7 +42,7 @@ class Tokenizer:
 
     def __init__(self, config: Config, tokenizer_folder: Path) -> None:
         override = None if config.chat_template is None else _read_template(Path(config.chat_template))
-        export = _export(tokenizer_folder)
+        export = _export(tokenizer_folder, min(config.load_timeout, _LONGEST_WAIT_S))
         self.backend = tokenizers.Tokenizer.from_str(export.backend)
         self.backend.no_padding()
         self.backend.no_truncation()
@@ -142,10 +143,16 @@ class Tokenizer:
                 ) from error
 
 
-def _export(folder: Path) -> _Export:
+def _export(folder: Path, timeout_s: float) -> _Export:
     # -P keeps the script's folder, with its tokenizer.py, off the import path.
     command = [sys.executable, "-P", str(Path(__file__).with_name("tokenizer_export.py")), str(folder)]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False, timeout=timeout_s)
+    except subprocess.TimeoutExpired:
+        raise ConfigError(
+            f"The tokenizer in {folder} did not load within {timeout_s:g} s. "
+            "Check that the folder's disk or mount answers, or raise --load-timeout."
+        ) from None
     if done.returncode != 0:
         cause = done.stdout.decode(errors="replace")[:400] or f"the loader ended with status {done.returncode}"
         raise ConfigError(

@@ -2,6 +2,7 @@
 
 import json
 
+import psutil
 import pytest
 from support.checkpoints import real_checkpoint
 from tokenizers import Tokenizer as Backend
@@ -59,3 +60,13 @@ def test_an_unusable_template_file_is_refused_at_the_start(tiny_model, tmp_path,
 def test_half_a_pair_from_python_is_refused_before_the_tokenizer_sees_it():
     with pytest.raises(RequestError, match=r"`text\[1\]` holds half of a surrogate pair"):
         convert({"text": ["whole", "cut \ud83d"]}, GenerateRequest)
+
+
+def test_a_loader_that_outlasts_the_load_timeout_is_ended(tiny_model, tmp_path, monkeypatch):
+    # Python runs this file as it starts, so it holds the loader up as a stalled mount would.
+    (tmp_path / "sitecustomize.py").write_text("import time; time.sleep(30)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    children = set(psutil.Process().children())
+    with pytest.raises(ConfigError, match=r"did not load within 0\.2 s.*raise --load-timeout"):
+        Tokenizer(Config(load_timeout=0.2), tiny_model)
+    assert set(psutil.Process().children()) <= children
