@@ -94,7 +94,10 @@ class LoadGenerator:
     async def _send(self, prompt: Prompt, body: bytes) -> TimedReply:
         reply = TimedReply(prompt, perf_counter())
         try:
-            async with self._session.post(self._url, data=body, headers={"Content-Type": "application/json"}) as http:
+            # The session's own timeout starts only once the request is written, which a stalled server can prevent.
+            async with asyncio.timeout(self._session.timeout.sock_read):
+                http = await self._session.post(self._url, data=body, headers={"Content-Type": "application/json"})
+            async with http:
                 if http.status != 200:
                     raise ReplyError(f"HTTP {http.status}: {error_message(await http.read())}")
                 if self._format.stream and http.content_type != "application/json":

@@ -1,5 +1,6 @@
 """The load generator against servers that are not ours, and that misbehave in known ways."""
 
+import asyncio
 import re
 import socket
 import subprocess
@@ -8,6 +9,11 @@ import threading
 import time
 
 import pytest
+
+from ledgerserve.bench.datasets import BenchConversation
+from ledgerserve.bench.dialects import RequestFormat
+from ledgerserve.bench.load import LoadGenerator, open_session
+from ledgerserve.bench.tokenizer import BenchTokenizer
 
 FLAGS = "--backend openai --warmup-requests 0 --random-input-len 8 --random-output-len 50 --random-range-ratio 1"
 DONE = b"data: [DONE]\n\n"
@@ -80,6 +86,17 @@ def test_a_silent_server_times_out_and_what_was_not_measured_is_null(bench, fore
     run = bench(foreign.url, f"{FLAGS} --num-prompts 1 --request-timeout 0.2")
     assert run.status == 1 and "sent nothing for 0.2 s" in run.out
     assert run.result["completed"] == 0 and run.result["median_ttft_ms"] is None
+
+
+def test_a_server_that_never_reads_the_request_times_out():
+    async def send(url):
+        async with open_session({}, 0.2) as session, asyncio.timeout(20):
+            generator = LoadGenerator(session, url, RequestFormat("/generate", "m", BenchTokenizer.of_words()))
+            return await generator.run([BenchConversation("a" * 2**25, 1)])  # More than the sockets buffer.
+
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        (reply,) = asyncio.run(send(f"http://127.0.0.1:{deaf.getsockname()[1]}")).replies
+    assert "sent nothing for 0.2 s" in reply.error
 
 
 def test_the_first_token_is_the_first_text_not_the_role(bench, foreign):
