@@ -13,7 +13,7 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ledgerserve.commands.terminal import configure_logging, joint_summary, log_status, summary
+from ledgerserve.commands.terminal import configure_logging, log_status, summary
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.runtime.http import LINGER_S, bind, listening, serving, url_of
@@ -37,16 +37,11 @@ def serve(configs: Sequence[Config]) -> int:
 
 async def _serve(configs: Sequence[Config]) -> int:
     async with listening(*configs) as (models, url):
-        clients, signals, drain_s = (
-            [one.controller.client for one in models],
-            _catch_signals(),
-            configs[0].drain_timeout,
-        )
-        several = len(models) > 1
-        print(joint_summary(models, url) if several else summary(models[0], url), flush=True)
-        statuses = (
-            log_status(one.controller.client, f"{one.frontend.config.model_name} | " * several) for one in models
-        )
+        clients, drain_s = [model.controller.client for model in models], configs[0].drain_timeout
+        signals = _catch_signals()
+        print(summary(models, url), flush=True)
+        prefixes = [f"{config.model_name} | " if len(configs) > 1 else "" for config in configs]
+        statuses = map(log_status, clients, prefixes)
         await _until_first(signals.get(), *(client.failed.wait() for client in clients), *statuses)
         if not any(client.failure for client in clients):
             for client in clients:

@@ -23,56 +23,45 @@ def configure_logging(level: str) -> None:
     logging.getLogger("ledgerserve").setLevel(level.upper())
 
 
-def summary(model: ServedModel, url: str) -> str:
-    frontend, config, client = model.frontend, model.frontend.config, model.controller.client
-    worker, tokens = client.worker, client.capacity_tokens
+def summary(models: Sequence[ServedModel], url: str) -> str:
+    (frontend, controller), several = models[0], len(models) > 1
+    config, worker, tokens = frontend.config, controller.client.worker, controller.client.capacity_tokens
     promise = "same bits under any load" if worker.deterministic else "output may depend on load"
+    rows = [("Back end", f"{worker.kernel_backend} ({worker.kernel_detail}); {promise}")]
+    if several:
+        served = f"{len(models)} models within {format_size(config.memory_budget or 0)}"
+        rows += [("Model", _model_row(model)) for model in models]
+    else:
+        served = config.model_name
+        rows += [
+            ("Weights", f"{format_size(worker.weight_bytes)}, {config.quantization or worker.dtype}"),
+            ("KV pool", f"{tokens:,} tokens, {format_size(tokens * worker.kv_bytes_per_token)} when full"),
+            ("Context", f"{frontend.preparer.max_tokens:,} tokens"),
+        ]
+    rows += [("Ranks", _ranks_row(Topology.of(config), worker.stage_layers)), ("URL", url)]
+    chats = frontend.tokenizer.chat_template() is not None
+    body: dict[str, object] = {"messages": [{"role": "user", "content": "Hello!"}]} if chats else {"prompt": "Hello"}
+    data = shlex.quote(json.dumps({"model": config.model_name} | body if several else body))
     key = ' -H "Authorization: Bearer $KEY"' if config.api_key else ""
-    body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}]})
-    route = "/v1/chat/completions"
-    if frontend.tokenizer.chat_template() is None:
-        route, body = "/v1/completions", json.dumps({"prompt": "Hello"})
-    return (
-        f"\nledgerserve is serving {config.model_name}\n"
-        f"  Back end  {worker.kernel_backend} ({worker.kernel_detail}); {promise}\n"
-        f"  Weights   {format_size(worker.weight_bytes)}, {config.quantization or worker.dtype}\n"
-        f"  KV pool   {tokens:,} tokens, {format_size(tokens * worker.kv_bytes_per_token)} when full\n"
-        f"  Context   {min(frontend.spec.context_length, tokens):,} tokens\n"
-        f"{_ranks_line(Topology.of(config), worker.stage_layers)}"
-        f"  URL       {url}\n\n"
-        f"curl {url}{route} -H 'Content-Type: application/json'{key} -d '{body}'\n"
-    )
+    table = "".join(f"  {name:10}{text}\n" for name, text in rows if text)
+    curl = f"curl {url}/v1/{'chat/' * chats}completions -H 'Content-Type: application/json'{key} -d {data}"
+    return f"\nledgerserve is serving {served}\n{table}\n{curl}\n"
 
 
-def _ranks_line(topology: Topology, layers: list[int]) -> str:
-    sizes = {
-        "DP": topology.replicas,
-        "TP": topology.tp_size,
-        "attention DP": topology.attention_groups,
-        "PP": topology.stages,
-    }
-    shape = ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
+def _model_row(model: ServedModel) -> str:
+    weights, asleep = format_size(model.controller.client.worker.weight_bytes), bool(model.controller.memory.absent)
+    context = f"context {model.frontend.preparer.max_tokens:,} tokens"
+    return f"{model.frontend.config.model_name}: weights {weights}, {context}{', asleep' * asleep}"
+
+
+def _ranks_row(topology: Topology, layers: list[int]) -> str:
+    names = "DP", "TP", "attention DP", "PP"
+    sizes = topology.replicas, topology.tp_size, topology.attention_groups, topology.stages
+    shape = ", ".join(f"{name} {size}" for name, size in zip(names, sizes, strict=True) if size > 1)
     split = f" ({' + '.join(map(str, layers))} layers)" if layers else ""
     nodes = f" on {topology.nodes} nodes" if topology.nodes > 1 else ""
     each = "; weights and pool are those of each DP rank" if topology.dp_ranks > 1 else ""
-    return f"  Ranks     {topology.ranks}{nodes}: {shape}{split}{each}\n" if shape else ""
-
-
-def joint_summary(served: Sequence[ServedModel], url: str) -> str:
-    config, worker = served[0].frontend.config, served[0].controller.client.worker
-    key = ' -H "Authorization: Bearer $KEY"' if config.api_key else ""
-    body = shlex.quote(json.dumps({"model": config.model_name, "prompt": "Hello"}))
-    models = "".join(
-        f"  Model     {one.config.model_name}: weights {format_size(controller.client.worker.weight_bytes)}, "
-        f"context {one.preparer.max_tokens:,} tokens{', asleep' * bool(controller.memory.absent)}\n"
-        for one, controller in served
-    )
-    return (
-        f"\nledgerserve is serving {len(served)} models within {format_size(config.memory_budget or 0)}\n"
-        f"  Back end  {worker.kernel_backend} ({worker.kernel_detail})\n"
-        f"{models}  URL       {url}\n\n"
-        f"curl {url}/v1/completions -H 'Content-Type: application/json'{key} -d {body}\n"
-    )
+    return f"{topology.ranks}{nodes}: {shape}{split}{each}" if shape else ""
 
 
 async def log_status(client: SchedulerClient, prefix: str = "") -> None:

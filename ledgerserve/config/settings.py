@@ -170,9 +170,12 @@ class Config:
     )
     disaggregation_transfer_backend: Literal["tcp", "nixl"] = setting(DISAGGREGATION, "tcp", "what carries the KV")
     disaggregation_allowed_hosts: str | None = setting(
-        DISAGGREGATION, None, "the prefill hosts and networks that decode may dial (default: any)", unit="HOST,CIDR"
+        DISAGGREGATION,
+        None,
+        "the prefill hosts and networks that decode may connect to (default: any)",
+        unit="HOST,CIDR",
     )
-    disaggregation_timeout: Seconds = setting(DISAGGREGATION, 300.0, "how long a hand-off may take", unit="SECONDS")
+    disaggregation_timeout: Seconds = setting(DISAGGREGATION, 300.0, "how long a KV transfer may take", unit="SECONDS")
     disaggregation_decode_enable_radix_cache: bool = setting(
         DISAGGREGATION, False, "decode keeps a prefix cache, and asks only for what it lacks"
     )

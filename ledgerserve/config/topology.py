@@ -85,7 +85,7 @@ class Topology:
         )
 
     def group(self, dp_rank: int) -> list[RankInfo]:
-        """Its leader first."""
+        """The one with the scheduler first."""
         return [rank_info for rank_info in self.rank_infos if rank_info.dp_rank == dp_rank]
 
     def describe(self, rank: int) -> str:

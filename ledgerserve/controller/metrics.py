@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ledgerserve.config.settings import Config
-from ledgerserve.controller.gauges import GaugeValue, readings
+from ledgerserve.controller.gauges import readings
 from ledgerserve.controller.ledger_view import real_pools
 from ledgerserve.protocol.copies import CopyDone
 from ledgerserve.protocol.messages import Report, Started, WorkerInfo
@@ -67,8 +67,8 @@ class Metrics(Collector):
         self._cached = {tier: cached.labels(**model, cache_source=tier) for tier in ("device", "host", "storage")}
         self._copies = counter("ledgerserve:copies_total", "Copies that ended.", *rank, "kind", "outcome")
         self._copied_bytes = counter("ledgerserve:copied_bytes_total", "What they moved.", *rank, "kind")
-        self._bootstrap_failed = counter("sglang:num_bootstrap_failed_reqs_total", "Hand-offs never begun.", *rank)
-        self._transfer_failed = counter("sglang:num_transfer_failed_reqs_total", "Hand-offs broken off.", *rank)
+        self._bootstrap_failed = counter("sglang:num_bootstrap_failed_reqs_total", "KV transfers never begun.", *rank)
+        self._transfer_failed = counter("sglang:num_transfer_failed_reqs_total", "KV transfers broken off.", *rank)
         self._transfer_ms = histogram("sglang:kv_transfer_latency_ms", "A transfer's time.", TRANSFER_BUCKETS_MS, *rank)
         self._transfer_speed = histogram("sglang:kv_transfer_speed_gb_s", "Its speed.", TRANSFER_BUCKETS_GB_S, *rank)
         for one in self._ranks if side != "null" else ():
@@ -142,8 +142,8 @@ class Metrics(Collector):
             rank = report.stats.dp_rank
             values = list(self._labels(rank).values())
             recent = [
-                GaugeValue("sglang:gen_throughput", "Recent output tokens a second.", self.throughput(rank)),
-                GaugeValue("sglang:cache_hit_rate", "Cached share of recent prompts.", self.hit_rate(rank)),
+                ("sglang:gen_throughput", "Recent output tokens a second.", self.throughput(rank)),
+                ("sglang:cache_hit_rate", "Cached share of recent prompts.", self.hit_rate(rank)),
             ]
             for name, meaning, value in (*readings(report, self._config, self._worker), *recent):
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily

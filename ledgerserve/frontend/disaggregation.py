@@ -1,4 +1,4 @@
-"""The front end's part in disaggregation: which hand-off each sequence belongs to."""
+"""The front end's part in disaggregation: which KV transfer each sequence belongs to."""
 
 import asyncio
 import itertools
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-NO_TRANSFER = "2.2.2.2"  # SGLang's marker for a request that one side serves alone. It is never dialled.
+NO_TRANSFER = "2.2.2.2"  # SGLang's marker for a request that one side serves alone. It is never contacted.
 MAX_DECLINING = 64
 
 
@@ -33,7 +33,7 @@ class Disaggregation:
         self._declining: set[asyncio.Task[None]] = set()
 
     def pair(self, requests: Sequence[Generation]) -> list[Generation]:
-        """The prompts of one request, each with a hand-off for each choice."""
+        """The prompts of one request, each with a KV transfer for each choice."""
         given, counts = requests[0].bootstrap, [request.n for request in requests]
         if given.room is None:
             raise RequestError(

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 DEFAULT_FOLDER, DEFAULT_CAP_BYTES = "~/.cache/ledgerserve/kv", 16 * 2**30
 TIMEOUT_S = 60.0
-DRAFTED = 1  # The flag of a page whose draft lane is filled.
+DRAFTED = 1  # The flag of a page that holds the draft's KV.
 _TOO_SLOW = f"The storage tier did not finish a copy in {TIMEOUT_S:g} s."
 
 

@@ -19,7 +19,7 @@ class Claim(msgspec.Struct, frozen=True):
 
     machine: str
     available_bytes: int
-    pool_bytes: int  # Pages, with the draft's lane, and states.
+    pool_bytes: int  # Pages, with the draft's KV, and states.
     dedicated: bool  # Otherwise the pools will come out of `available_bytes` too, as they fill.
 
 

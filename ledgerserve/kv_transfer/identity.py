@@ -56,7 +56,7 @@ class KvIdentity:
 
     @property
     def for_peer(self) -> Identity:
-        """The two sides of a hand-off must be one release, but what is stored outlives it."""
+        """The two sides of a KV transfer must be one release, but what is stored outlives it."""
         labelled = {label: self._settings.get(name, "none") for name, label in _LABELS.items()}
         transport = {"the transport (--disaggregation-transfer-backend)": self._config.disaggregation_transfer_backend}
         return {"ledgerserve's version": VERSION} | labelled | transport

@@ -23,7 +23,7 @@ class CopyError(LedgerserveError):
 
 
 class BootstrapError(CopyError):
-    """A hand-off that failed before the two sides had agreed on it."""
+    """A KV transfer that failed before the two sides had agreed on it."""
 
 
 class Block(msgspec.Struct, frozen=True, array_like=True):

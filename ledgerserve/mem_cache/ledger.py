@@ -121,7 +121,7 @@ class Ledger:
         lease.pins.append(node)
 
     def drafted_pages(self, lease: Lease, start: int = 0) -> int:
-        """The depth of the first page from `start` on whose draft lane is empty."""
+        """The depth of the first page from `start` on that lacks the draft's KV."""
         while start < len(lease.pages) and lease.pages[start] in self.pool.drafted:
             start += 1
         return start

@@ -6,7 +6,7 @@ class PagePool:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.drafted: set[int] = set()  # The pages whose lane a standalone draft model has filled.
+        self.drafted: set[int] = set()  # The pages that hold a standalone draft model's KV.
         self._returned: list[int] = []
         self._untouched_from = 0
 

@@ -34,13 +34,13 @@ class Copy(msgspec.Struct, kw_only=True):
     pages: list[int]  # May be empty.
     # Slots by depth. A copy inwards has one, at its end; a fetch fills it from the depth that it reaches.
     states: dict[int, int] = {}
-    drafted: int = 0  # Outwards: the depth up to which a standalone draft's lane is filled.
+    drafted: int = 0  # Outwards: the depth up to which a standalone draft's KV is there.
     host_pages: list[int] = []  # For backup and load: the other ends of `pages` and `states`.
     host_states: dict[int, int] = {}
     tokens: Sequence[int] = ()  # For store, fetch and receive: from the start of the sequence to the copy's end.
     salt: str = ""
     kv_transfer: KvTransfer | None = None
-    last: bool = False  # The send that completes a hand-off.
+    last: bool = False  # The send that completes a KV transfer.
     cached_tokens: int = 0  # What the sender found in its own cache.
 
 

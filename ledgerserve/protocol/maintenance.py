@@ -5,7 +5,7 @@ from typing import Literal, Protocol
 
 import msgspec
 
-Part = Literal["weights", "kv_cache"]  # The second is every pool: KV, the draft's lane and recurrent states.
+Part = Literal["weights", "kv_cache"]  # The second is every pool: KV, the draft's KV and recurrent states.
 PARTS: frozenset[Part] = frozenset(("weights", "kv_cache"))
 
 

@@ -1,4 +1,4 @@
-"""Gives a rank the copies that its flags ask for: the host tier, the disk tier, and its side of hand-offs."""
+"""Gives a rank the copies that its flags ask for: the host tier, the disk tier, and its side of KV transfers."""
 
 import logging
 import math

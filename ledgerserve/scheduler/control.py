@@ -29,7 +29,7 @@ class Control:
         self._scheduler, self._maintainer, self._unblockers = scheduler, maintainer, unblockers
         self._unanswered: list[Flush | Pause | Resume] = []
         self._jobs: deque[Resize | Maintain] = deque()
-        self._readings: deque[Maintain] = deque()  # These wait for steps only: a hand-off may take minutes.
+        self._readings: deque[Maintain] = deque()  # These wait for steps only: a KV transfer may take minutes.
         self._answers: list[Answer] = []
 
     @property

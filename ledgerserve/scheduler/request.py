@@ -7,55 +7,30 @@ from dataclasses import dataclass, field
 
 from ledgerserve.mem_cache.ledger import Lease
 from ledgerserve.mem_cache.node import Tokens
-from ledgerserve.protocol.copies import CopyKind, KvTransfer
+from ledgerserve.protocol.copies import CopyKind
 from ledgerserve.protocol.messages import Acceptance, BlockReason, Submit
-from ledgerserve.protocol.sampling import Sampling
 
 
-@dataclass(slots=True, eq=False)
 class Request:
     """Holds no pages: only a `Run` can."""
 
-    id: int
-    age_rank: int  # The order of first arrival, kept across retractions. Lower is older.
-    arrived_s: float
-    priority: int
-    salt: str
-    sampling: Sampling
-    tokens: Tokens  # The prompt, then the confirmed output.
-    prompt_len: int
-    limit: int  # Prompt + output limit.
-    span: int  # The most tokens that it will compute. Its last output token is never fed back.
-    score_from: int  # The next prompt position that is owed a logprob; `prompt_len` if none is.
-    kv_transfer: KvTransfer | None  # Until it is done with. On the prefill side, `first_page` is the next page to send.
-    blocked_on: set[BlockReason]  # It enters the queue once there is none.
-    retractions: int = 0
-    acceptance: Acceptance = field(default_factory=Acceptance)
-    avoids_tiers: bool = False  # A load failed.
-    started: bool = False
-    finished: bool = False
-    run: Run | None = None
-
-    @classmethod
-    def arrive(cls, submit: Submit, age_rank: int, now_s: float, blocked_on: set[BlockReason]) -> Request:
-        sequence = submit.sequence
-        prompt_len = len(sequence.tokens)
-        limit = prompt_len + sequence.max_new_tokens
-        return cls(
-            id=submit.id,
-            age_rank=age_rank,
-            arrived_s=now_s,
-            priority=sequence.priority,
-            salt=sequence.cache_salt,
-            sampling=sequence.sampling,
-            tokens=array("i", sequence.tokens),
-            prompt_len=prompt_len,
-            limit=limit,
-            span=max(limit - 1, prompt_len),
-            score_from=prompt_len if sequence.score_from is None else min(sequence.score_from, prompt_len),
-            kv_transfer=sequence.kv_transfer,
-            blocked_on=blocked_on,
-        )
+    def __init__(self, submit: Submit, age_rank: int, now_s: float, blocked_on: set[BlockReason]) -> None:
+        sequence, self.id, self.arrived_s = submit.sequence, submit.id, now_s
+        self.age_rank = age_rank  # The order of first arrival, kept across retractions. Lower is older.
+        self.blocked_on = blocked_on  # It enters the queue once there is none.
+        self.priority, self.salt, self.sampling = sequence.priority, sequence.cache_salt, sequence.sampling
+        self.tokens: Tokens = array("i", sequence.tokens)  # The prompt, then the confirmed output.
+        self.prompt_len = prompt_len = len(self.tokens)
+        self.limit = prompt_len + sequence.max_new_tokens
+        self.span = max(self.limit - 1, prompt_len)  # The most that it computes: the last output is never fed back.
+        # The next prompt position that is owed a logprob; `prompt_len` if none is.
+        self.score_from = prompt_len if sequence.score_from is None else min(sequence.score_from, prompt_len)
+        # Until it is done with. On the prefill side, `first_page` is the next page to send.
+        self.kv_transfer = sequence.kv_transfer
+        self.retractions, self.acceptance = 0, Acceptance()
+        self.avoids_tiers = False  # A load failed.
+        self.started = self.finished = False
+        self.run: Run | None = None
 
     @property
     def reusable_tokens(self) -> int:

@@ -111,7 +111,7 @@ class Scheduler:
         return Floor(ledger.held + ledger.committed, ledger.pages_for(largest), states)
 
     def arrive(self, submit: Submit, now_s: float, blocked_on: set[BlockReason]) -> None:
-        request = Request.arrive(submit, next(self._arrivals), now_s, blocked_on)
+        request = Request(submit, next(self._arrivals), now_s, blocked_on)
         assert request.id not in self.requests, f"sequence {request.id} was submitted twice"
         self.requests[request.id] = request
         insort(self._limits, request.limit)
@@ -330,7 +330,7 @@ class Scheduler:
             if self.draining:
                 return False  # Pages are on their way back; retracting more now would be for nothing.
             assert len(self.running) > 1, f"sequence {run.request.id} does not fit the pool alone"
-            # Breaking off a hand-off would fail the request on the prefill side, and so at the router.
+            # Breaking off a KV transfer would fail the request on the prefill side, and so at the router.
             youngest = max(self.running.keys() - self.transfers.receivers(), key=by_age)
             if youngest is min(self.running, key=by_age):
                 return False

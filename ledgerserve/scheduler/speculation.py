@@ -12,7 +12,7 @@ class Speculation:
     def __init__(self, config: Config, ledger: Ledger, chunk_tokens: int) -> None:
         self.policy = depth_policy(config, self._lag)
         self.acceptance = Acceptance()
-        # An EAGLE3 head fills its lane in step with the target, and n-grams have none.
+        # An EAGLE3 head computes its KV in step with the target, and n-grams have none.
         self._has_cursor = config.speculative_algorithm == "STANDALONE"
         self._ledger, self._chunk_tokens = ledger, chunk_tokens
 
@@ -56,7 +56,7 @@ class Speculation:
         return len(run.request.tokens) - self._skip_cached(run) if self._has_cursor else 0
 
     def _skip_cached(self, run: Run) -> int:
-        """The draft's cached prefix is the pages whose lane is filled. The target's may be longer."""
+        """The draft's cached prefix is the pages that hold its KV. The target's may be longer."""
         size = self._ledger.page_size
         filled = self._ledger.drafted_pages(run.lease, run.draft_computed // size)
         return max(run.draft_computed, min(filled * size, len(run.request.tokens) - 1))

@@ -29,7 +29,7 @@ class CheckingCopier:
         self._clock, self._device, self._host, self._sequences, self._rng = clock, device, host, sequences, rng
         self._due_s: dict[int, float] = {}
         self._cancelled: set[int] = set()
-        # Keyed by the last KV of a page, which stands for its prefix. A page's entry says whether its lane is filled.
+        # Keyed by the last KV of a page, which stands for its prefix. A page's entry says whether it holds draft KV.
         self._stored_pages: dict[Cell, bool] = {}
         self._stored_states: set[Cell] = set()
 
@@ -110,7 +110,7 @@ class CheckingCopier:
             [cell for page in contents.kv for cell in page] == right[start:end], "a copy read a stale or foreign page"
         )
         draft_kv = [cell for page in contents.draft_kv[: max(copy.drafted - copy.first_page, 0)] for cell in page]
-        require(draft_kv == right[start : start + len(draft_kv)], "a copy read a stale or foreign lane")
+        require(draft_kv == right[start : start + len(draft_kv)], "a copy read a stale or foreign draft KV")
         for depth, state in contents.states.items():
             require(state == right[depth * size - 1], "a copy read a stale or foreign state")
 
@@ -120,8 +120,8 @@ class CheckingCopier:
         require(
             copy.first_page == self.sent.get(copy.sequence, min(asked.first_page, asked.end_page)), "a send left a gap"
         )
-        require(copy.last == (end == asked.end_page), "a hand-off did not end where it was asked to")
-        require(not (self._device.states and copy.last and copy.pages) or copy.states, "a hand-off lacks its state")
+        require(copy.last == (end == asked.end_page), "a KV transfer did not end where it was asked to")
+        require(not (self._device.states and copy.last and copy.pages) or copy.states, "a KV transfer lacks its state")
         self.sent[copy.sequence] = end
 
 

@@ -120,7 +120,7 @@ class _Clients:
             kv_transfer = self._scenario.sequences[id].kv_transfer
             require(
                 not (kv_transfer and kv_transfer.asked) or sent.get(id) == kv_transfer.end_page,
-                "a hand-off was left undone",
+                "a KV transfer was left undone",
             )
 
     def _check_end(self, event: Finished) -> None:
@@ -166,7 +166,7 @@ class _Fairness:
             oldest = min(self._running | running, key=lambda request: request.age_rank)
             require(oldest not in retracted, "the oldest running request was retracted")
             receiving = {f.run.request for f in scheduler.transfers.in_flight.values() if f.copy.kind == "receive"}
-            require(receiving.isdisjoint(retracted), "a retraction broke off a hand-off")
+            require(receiving.isdisjoint(retracted), "a retraction broke off a KV transfer")
         waiting = set(scheduler.waiting)
         for request in running.keys() - self._running.keys():
             overtaken = any(other.age_rank < request.age_rank for other in self._overdue & waiting)

@@ -24,7 +24,7 @@ Percentiles = dict[str, float] | None  # None where nothing was measured.
 @dataclass(frozen=True)
 class Forecast:
     completed: int
-    too_large: int  # Refused at the door.
+    too_large: int  # Refused on arrival.
     duration_s: float
     steps: int
     computed_tokens: int  # With what was computed again after a retraction.

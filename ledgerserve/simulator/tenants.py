@@ -1,4 +1,4 @@
-"""Competing tenants under the real tenancy policy. A seed decides their sizes, their load and their faults."""
+"""Competing tenants under the real memory policy. A seed decides their sizes, their load and their faults."""
 
 import random
 from collections import Counter
@@ -92,7 +92,7 @@ class _World:
             for model in self._models:
                 self._serve(model)
             if self._rng.random() < 0.005:
-                self._turn_dial(self._rng.randint(self._least, self._most))
+                self._set_budget(self._rng.randint(self._least, self._most))
             views = [model.view(self._now_s) for model in self._models]
             decision = self._plant(self._rules).decide(views, self._now_s)
             self._judge(views, decision)
@@ -166,7 +166,7 @@ class _World:
         model.held = move.to_bytes
         self._check_budget()
 
-    def _turn_dial(self, budget: int) -> None:
+    def _set_budget(self, budget: int) -> None:
         rules = replace(self._rules, budget_bytes=budget)
         gives = self._plant(rules).reclaim([model.view(self._now_s) for model in self._models])
         if gives is not None and all(map(self._give, gives)):

@@ -61,9 +61,9 @@ class CheckingExecutor(TimedExecutor):
         self._in_flight.popleft()
 
     def free_slots(self, slots: list[int]) -> None:
-        require(not set(slots) & {use.slot for use in self.in_use()}, "a slot was vacated under a step in flight")
+        require(not set(slots) & {use.slot for use in self.in_use()}, "a slot was freed under a step in flight")
         for slot in slots:
-            require(self.slots.pop(slot, None), f"slot {slot} was vacated twice")
+            require(self.slots.pop(slot, None), f"slot {slot} was freed twice")
 
     def maintain(self, job: Job) -> Outcome:
         require(not self._in_flight, "maintenance began under a step in flight")
@@ -90,7 +90,7 @@ class CheckingExecutor(TimedExecutor):
 
     def _prepare(self, plan: StepPlan) -> None:
         for new in plan.new_sequences:
-            require(new.slot not in self.slots, f"slot {new.slot} was filled before it was vacated")
+            require(new.slot not in self.slots, f"slot {new.slot} was filled before it was freed")
             self.slots[new.slot] = _Slot(new, list(new.tokens), new.state)
         for run in plan.page_runs:
             pages = self.slots[run.slot].pages
@@ -120,7 +120,9 @@ class CheckingExecutor(TimedExecutor):
             end = draft.start + draft.count
             require(end == known or (end < known and not draft.depth), "a draft proposed before it had caught up")
             memory.write(memory.draft_kv, slot.pages, draft.start, kv[draft.start : end + max(draft.depth - 1, 0)])
-            require(memory.read(memory.draft_kv, slot.pages, end) == kv[:end], "a draft read a stale or foreign lane")
+            require(
+                memory.read(memory.draft_kv, slot.pages, end) == kv[:end], "a draft read a stale or foreign draft KV"
+            )
         return tokens[known:]
 
     def _write(self, plan: StepPlan, row: int, proposals: list[int], result: StepResult) -> int:

@@ -74,11 +74,11 @@ BUGS = {
         (scheduler, "if not self.ledger.recurrent:", "if True:"),
     ),
     "draft and target share one cursor": (
-        "stale or foreign lane",
+        "stale or foreign draft KV",
         (speculation, "start = self._skip_cached(run)", "start = run.computed"),
     ),
-    "a reused page is taken to have its draft lane": (
-        "stale or foreign lane",
+    "a reused page is taken to have its draft KV": (
+        "stale or foreign draft KV",
         (page_pool, "self.drafted.difference_update(pages)", "pass"),
     ),
     "a shrink does not tell the worker of moved pages": (

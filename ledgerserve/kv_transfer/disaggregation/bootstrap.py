@@ -180,7 +180,7 @@ async def register(config: Config, rank: PrefillRank) -> None:
 
 
 async def look_up(kv_transfer: KvTransfer, allowed: AllowedHosts) -> list[PrefillRank]:
-    """The ranks that have this hand-off's other half, each with a host that may be dialled."""
+    """The ranks that have this KV transfer's other half, each with a host that is allowed."""
     _check_allowed(kv_transfer.host, allowed)
     query = {
         "room": kv_transfer.room,
@@ -205,7 +205,7 @@ async def look_up(kv_transfer: KvTransfer, allowed: AllowedHosts) -> list[Prefil
 
 
 async def decline(kv_transfer: KvTransfer, allowed: AllowedHosts, message: str) -> None:
-    """Tells the prefill side that this hand-off will never take place. Raises CopyError."""
+    """Tells the prefill side that this KV transfer will never take place. Raises CopyError."""
     first, *_ = await look_up(kv_transfer, allowed)
     async with deadline(TIMEOUT_S, "The prefill rank did not answer."):
         link = await connect(first.rank_ip, first.rank_port)

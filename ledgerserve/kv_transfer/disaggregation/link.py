@@ -1,4 +1,4 @@
-"""One hand-off's TCP connection from a decode rank to a prefill rank, and what is said on it.
+"""One KV transfer's TCP connection from a decode rank to a prefill rank, and what is said on it.
 
 Pages travel on the connection that asked for them, and it closes with its copy. So nothing can arrive late.
 """
@@ -151,10 +151,12 @@ class Link:
         self._socket.close()
 
     def broken(self) -> CopyError:
-        return CopyError(f"The {self._peer} does not follow the protocol of hand-offs. Run one version on both sides.")
+        return CopyError(
+            f"The {self._peer} does not follow the protocol of KV transfers. Run one version on both sides."
+        )
 
     def _lost(self) -> CopyError:
-        return CopyError(f"The connection to the {self._peer} was lost during the hand-off. Send the request again.")
+        return CopyError(f"The connection to the {self._peer} was lost during the KV transfer. Send the request again.")
 
     async def _next(self) -> Message:
         await self.read(memoryview(length := bytearray(_LENGTH.size)))

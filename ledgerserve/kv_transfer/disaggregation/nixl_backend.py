@@ -1,4 +1,4 @@
-"""Moves a hand-off's bytes with NIXL, which takes RDMA where there is any.
+"""Moves a KV transfer's bytes with NIXL, which takes RDMA where there is any.
 
 Decode reads from prefill, between slots of host memory that are registered once. Nobody ever writes to another process.
 """
@@ -48,7 +48,7 @@ class NixlBackend:
         self._reads: set[asyncio.Task[None]] = set()
 
     async def send(self, link: Link, data: Records) -> None:
-        """A slot that is reused under a read spoils it. Then the link is closed too, so the hand-off fails."""
+        """A slot that is reused under a read spoils it. Then the link is closed too, so the KV transfer fails."""
         for part in slices(data.size, SLOT_BYTES):
             await link.hear(Want)  # Slots that waited for busy receivers could wait for each other.
             slot = await self._free.get()

@@ -1,4 +1,4 @@
-"""A decode rank's side of hand-offs. All of it runs on the copies' event loop."""
+"""A decode rank's side of KV transfers. All of it runs on the copies' event loop."""
 
 import time
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""A prefill rank's side of hand-offs. All of it runs on the copies' event loop."""
+"""A prefill rank's side of KV transfers. All of it runs on the copies' event loop."""
 
 import asyncio
 import socket
@@ -19,7 +19,7 @@ OUTDATED = "The prefill server has restarted or has new weights since decode loo
 
 
 class Dropped(NamedTuple):
-    """A hand-off that was asked for cannot be completed."""
+    """A KV transfer that was asked for cannot be completed."""
 
     room: int
     ticket: int
@@ -47,7 +47,7 @@ class Sender:
         self.tell: Callable[[News], None] = lambda news: None  # Only the rank that has the scheduler listens.
         self._pages, self._states, self._backend, self._timeout_s = pages, states, backend, timeout_s
         self._open: dict[int, _Outgoing] = {}
-        self._too_slow = f"The hand-off outlasted the prefill server's --disaggregation-timeout ({timeout_s:g} s)."
+        self._too_slow = f"The KV transfer outlasted the prefill server's --disaggregation-timeout ({timeout_s:g} s)."
 
     async def serve(self, listener: socket.socket) -> None:
         loop, tasks = asyncio.get_running_loop(), set()
@@ -56,7 +56,7 @@ class Sender:
             while True:
                 try:
                     connection, _ = await loop.sock_accept(listener)
-                except OSError:  # Out of descriptors, until some hand-off ends.
+                except OSError:  # Out of descriptors, until some KV transfer ends.
                     await asyncio.sleep(0.1)
                     continue
                 tasks.add(task := loop.create_task(self._greet(Link(connection, "decode server"))))
@@ -66,7 +66,7 @@ class Sender:
         assert copy.kv_transfer is not None
         ticket, failure = (
             copy.kv_transfer.room,
-            "The prefill server ended the request before the hand-off was complete.",
+            "The prefill server ended the request before the KV transfer was complete.",
         )
         outgoing = self._open.setdefault(ticket, _Outgoing())
         try:
@@ -81,7 +81,7 @@ class Sender:
             raise
 
     def fail(self, ticket: int, message: str) -> None:
-        """Does nothing to a hand-off that is over."""
+        """Does nothing to a KV transfer that is over."""
         if (outgoing := self._open.pop(ticket, None)) is not None:
             outgoing.failure = message
             outgoing.linked.set()
@@ -151,7 +151,7 @@ class Sender:
         try:
             async with deadline(self._timeout_s, self._too_slow):
                 await link.listen()
-            message = "The decode server ended the request, or was lost, during the hand-off."
+            message = "The decode server ended the request, or was lost, during the KV transfer."
         except CopyError as error:
             message = str(error)
         if not outgoing.complete:
