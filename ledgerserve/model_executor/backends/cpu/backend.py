@@ -1,6 +1,7 @@
 """`base.Backend` on the library. Python holds all memory but scratch; the library is handed pointers."""
 
 from collections.abc import Callable
+from ctypes import c_size_t
 from functools import partial
 
 import numpy as np
@@ -35,7 +36,7 @@ class CpuBackend(HostBackend[Activations, Matrix]):
                 f"The cpu back end takes heads of an even size up to {native.MAX_HEAD_DIM}, and this model's have "
                 f"{spec.head_dim} elements. Use --kernel-backend reference."
             )
-        self._engine = native.Engine(isa, threads)
+        self._engine = native.KernelEngine(isa, threads)
         self._library, self._handle = self._engine.library, self._engine.handle
         self._state_shape, self._page_size = spec.state, config.page_size
         self._unquantized = unquantized = Format.FLOAT32 if spec.dtype == "float32" else Format.INT16
@@ -69,7 +70,9 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         return self._pack(self._format, weights, up, None, None)
 
     def _packed_bytes(self, matrix: Matrix) -> int:
-        return int(self._library.ls_matrix_bytes(self._handle, matrix))
+        size = c_size_t()
+        check(self._library.ls_matrix_bytes(self._handle, matrix, size))
+        return size.value
 
     def _pack(
         self, format: Format, weights: Tensor, up: Tensor | None, bias: Tensor | None, up_bias: Tensor | None
@@ -82,7 +85,7 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         for index in reversed(range(count)):
             matrix.data = start + index * size
             halves = weights[index].data_ptr(), None if up is None else up[index].data_ptr()
-            self._library.ls_pack(self._handle, native.Source(*halves, _SOURCE_FORMATS[weights.dtype]), matrix)
+            check(self._library.ls_pack(self._handle, native.Source(*halves, _SOURCE_FORMATS[weights.dtype]), matrix))
         return matrix
 
     def _bias(self, bias: Tensor | None) -> int | None:

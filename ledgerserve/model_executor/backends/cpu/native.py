@@ -15,7 +15,7 @@ from ledgerserve.model_executor.backends.base import BackendUnavailableError
 from ledgerserve.protocol.errors import ConfigError
 
 ISAS = ("avx512", "avx2", "portable")  # Fastest first.
-ABI_VERSION = 1
+ABI_VERSION = 2
 MAX_HEAD_DIM = 256
 STRIP = 16  # Tokens whose KV is stored together.
 PADDING = 32  # Kernels read and write rows up to the next multiple of this many elements.
@@ -25,6 +25,10 @@ _REINSTALL = "Install a C++ compiler (g++ or clang++), then install ledgerserve 
 
 class Format(enum.IntEnum):
     FLOAT32, FLOAT16, BFLOAT16, INT8, INT16, FLOAT8 = range(6)
+
+
+class Status(enum.IntEnum):
+    DONE, NO_MEMORY, UNKNOWN_FORMAT = range(3)
 
 
 class OpKind(enum.IntEnum):
@@ -118,13 +122,13 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ls_supports": (c_bool, c_char_p),
     "ls_create": (_ENGINE, c_char_p, c_int32),
     "ls_destroy": (None, _ENGINE),
-    "ls_matrix_bytes": (c_size_t, _ENGINE, POINTER(Matrix)),
-    "ls_pack": (None, _ENGINE, POINTER(Source), POINTER(Matrix)),
-    "ls_forward": (c_bool, _ENGINE, POINTER(Program), POINTER(Batch)),
-    "ls_resume": (c_bool, _ENGINE, POINTER(Program), c_int32),
-    "ls_linear": (c_bool, _ENGINE, POINTER(Op), c_int32),
+    "ls_matrix_bytes": (c_int32, _ENGINE, POINTER(Matrix), POINTER(c_size_t)),
+    "ls_pack": (c_int32, _ENGINE, POINTER(Source), POINTER(Matrix)),
+    "ls_forward": (c_int32, _ENGINE, POINTER(Program), POINTER(Batch)),
+    "ls_resume": (c_int32, _ENGINE, POINTER(Program), c_int32),
+    "ls_linear": (c_int32, _ENGINE, POINTER(Op), c_int32),
     "ls_sample": (None, _ENGINE, POINTER(Rows), c_int32, c_int32, POINTER(Draws), c_void_p),
-    "ls_logprobs": (c_bool, _ENGINE, POINTER(Rows), c_int32, c_int32, POINTER(Scores)),
+    "ls_logprobs": (c_int32, _ENGINE, POINTER(Rows), c_int32, c_int32, POINTER(Scores)),
 }
 
 
@@ -146,7 +150,7 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
-class Engine:
+class KernelEngine:
     """The kernels of one instruction set, and the threads that run them."""
 
     def __init__(self, isa: str, threads: int) -> None:
@@ -170,9 +174,11 @@ def rows_of(tensor: Tensor) -> Rows:
     return Rows(tensor.data_ptr(), tensor.stride(0))
 
 
-def check(had_memory: bool) -> None:
-    if not had_memory:
+def check(status: int) -> None:
+    if status == Status.NO_MEMORY:
         raise MemoryError("The kernels could not get their scratch memory.")
+    if status == Status.UNKNOWN_FORMAT:
+        raise ValueError("A kernel was given weights or KV in a format that it lacks. Add the format in csrc/kernels.")
 
 
 def padded(count: int) -> int:

@@ -13,7 +13,9 @@ _NO_ROWS = native.Rows()
 
 
 class Replay:
-    def __init__(self, engine: native.Engine, buffers: Buffers, trace: Trace, result: Value, page_size: int) -> None:
+    def __init__(
+        self, engine: native.KernelEngine, buffers: Buffers, trace: Trace, result: Value, page_size: int
+    ) -> None:
         trace.add(Op(OpKind.RESULT), Value(result.width, result.rows), input=result)
         self._engine, self._buffers, self._page_size = engine, buffers, page_size
         self._calls, self._ids = trace.calls, trace.assign_buffers()

@@ -9,6 +9,9 @@ namespace ledgerserve {
 // kInt16 or kFloat8.
 enum class Format : int32_t { kFloat32, kFloat16, kBfloat16, kInt8, kInt16, kFloat8 };
 
+// How a call ended.
+enum class Status : int32_t { kDone, kNoMemory, kUnknownFormat };
+
 // Row-major floats. A kernel that writes rows may fill them up to the next multiple of 32.
 struct Rows {
   float* data;

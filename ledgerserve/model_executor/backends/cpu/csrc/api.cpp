@@ -1,4 +1,4 @@
-// The functions that native.py calls. An engine takes one call at a time, and trusts its arguments.
+// The functions that native.py calls. An engine takes one call at a time, and trusts its pointers and sizes.
 #include <new>
 #include <string_view>
 #include <system_error>
@@ -22,14 +22,16 @@ const Kernels* find_kernels(std::string_view isa) {
   return isa == "portable" ? portable_kernels() : nullptr;
 }
 
-// False if memory ran out. Memory is taken only between jobs, so the engine is still sound.
+// Both failures happen only between jobs, so the engine is still sound.
 template <class Body>
-bool guarded(const Body& body) {
+Status guarded(const Body& body) {
   try {
     body();
-    return true;
+    return Status::kDone;
   } catch (const std::bad_alloc&) {
-    return false;
+    return Status::kNoMemory;
+  } catch (const UnknownFormat&) {
+    return Status::kUnknownFormat;
   }
 }
 
@@ -38,7 +40,7 @@ bool guarded(const Body& body) {
 #define LS_EXPORT extern "C" __attribute__((visibility("default")))
 
 // Raised with every change to abi.h or to these functions: a clone may hold a library that is out of date.
-LS_EXPORT int ls_abi_version() { return 1; }
+LS_EXPORT int ls_abi_version() { return 2; }
 
 LS_EXPORT bool ls_supports(const char* isa) { return find_kernels(isa) != nullptr; }
 
@@ -53,21 +55,23 @@ LS_EXPORT Engine* ls_create(const char* isa, int threads) {
 
 LS_EXPORT void ls_destroy(Engine* engine) { delete engine; }
 
-LS_EXPORT size_t ls_matrix_bytes(Engine* engine, const Matrix* matrix) { return engine->kernels.matrix_bytes(*matrix); }
-
-LS_EXPORT void ls_pack(Engine* engine, const Source* source, const Matrix* matrix) {
-  engine->kernels.pack(engine->pool, *source, *matrix);
+LS_EXPORT Status ls_matrix_bytes(Engine* engine, const Matrix* matrix, size_t* bytes) {
+  return guarded([&] { *bytes = engine->kernels.matrix_bytes(*matrix); });
 }
 
-LS_EXPORT bool ls_forward(Engine* engine, const Program* program, const Batch* batch) {
+LS_EXPORT Status ls_pack(Engine* engine, const Source* source, const Matrix* matrix) {
+  return guarded([&] { engine->kernels.pack(engine->pool, *source, *matrix); });
+}
+
+LS_EXPORT Status ls_forward(Engine* engine, const Program* program, const Batch* batch) {
   return guarded([&] { engine->replay.run(*program, *batch); });
 }
 
-LS_EXPORT bool ls_resume(Engine* engine, const Program* program, int exchanged_rows) {
+LS_EXPORT Status ls_resume(Engine* engine, const Program* program, int exchanged_rows) {
   return guarded([&] { engine->replay.resume(*program, exchanged_rows); });
 }
 
-LS_EXPORT bool ls_linear(Engine* engine, const Op* op, int rows) {
+LS_EXPORT Status ls_linear(Engine* engine, const Op* op, int rows) {
   return guarded([&] { engine->kernels.linear(engine->pool, *op, rows, nullptr); });
 }
 
@@ -75,7 +79,7 @@ LS_EXPORT void ls_sample(Engine* engine, const Rows* logits, int rows, int vocab
   engine->kernels.sample(engine->pool, *logits, rows, vocab, *draws, tokens);
 }
 
-LS_EXPORT bool ls_logprobs(Engine* engine, const Rows* logits, int rows, int vocab, const Scores* scores) {
+LS_EXPORT Status ls_logprobs(Engine* engine, const Rows* logits, int rows, int vocab, const Scores* scores) {
   return guarded([&] { engine->kernels.logprobs(engine->pool, *logits, rows, vocab, *scores); });
 }
 

@@ -40,6 +40,9 @@ struct Kernels {
   void (*logprobs)(Pool&, Rows logits, int rows, int vocab, const Scores&);
 };
 
+// For a format that a kernel lacks. Nothing catches it on the pool's threads, so a kernel looks before it starts a job.
+struct UnknownFormat {};
+
 // Each is null on a processor that cannot run it.
 const Kernels* avx512_kernels();
 const Kernels* avx2_kernels();

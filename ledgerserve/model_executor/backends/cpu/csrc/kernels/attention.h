@@ -278,5 +278,6 @@ void attend_in(Pool& pool, const Op& op, const AttentionPlan& plan, Rows turns) 
 void attend(Pool& pool, const Op& op, const AttentionPlan& plan, Rows turns) {
   if (op.attention.kv_format == Format::kFloat32) return attend_in<Float32, Float32>(pool, op, plan, turns);
   if (op.attention.kv_format == Format::kInt16) return attend_in<Int16, Int16>(pool, op, plan, turns);
-  attend_in<Int16, Float8>(pool, op, plan, turns);
+  if (op.attention.kv_format == Format::kFloat8) return attend_in<Int16, Float8>(pool, op, plan, turns);
+  throw UnknownFormat{};
 }

@@ -90,9 +90,10 @@ void store_token(const Op& op, const Token& token, int head, Rows turns) {
 void store_kv(Pool& pool, const Op& op, const std::vector<Token>& tokens, Rows turns) {
   const Attention& layer = op.attention;
   const int count = static_cast<int>(tokens.size()), parts = ceil_div(count, 2 * kStrip);
-  const auto store_one = layer.kv_format == Format::kFloat32 ? store_token<Float32>
-                         : layer.kv_format == Format::kInt16 ? store_token<Int16>
-                                                             : store_token<Float8>;
+  const auto store_one = layer.kv_format == Format::kFloat32  ? store_token<Float32>
+                         : layer.kv_format == Format::kInt16  ? store_token<Int16>
+                         : layer.kv_format == Format::kFloat8 ? store_token<Float8>
+                                                              : throw UnknownFormat{};
   pool.run(layer.kv_heads * parts, [&](int task, int) {
     const int head = task / parts, part = task % parts;
     const int first = cut(count, parts, part), end = cut(count, parts, part + 1);

@@ -43,6 +43,7 @@ class Product {
       : pool_(pool), op_(op), matrix_(op.matrix), next_(next), rows_(rows), first_input_(first_input), inputs_(inputs) {
     groups_ = ceil_div(inputs, N::kGroup);
     panels_ = panel_count(matrix_);
+    next_bytes_ = next ? panel_bytes(*next) : 0;
     tiles_ = ceil_div(rows, N::kTileRows);
     const int tile_bytes = N::kTileRows * inputs * sizeof(typename N::Element);
     blocks_ = ceil_div(tiles_, std::max(1, kBlockBytes / tile_bytes));
@@ -93,7 +94,7 @@ class Product {
     const int tasks = blocks_ * panels_;
     if (tiles <= 1) return {slab_of(task % panels_) + kStreamAhead, bytes, rounds};
     if (next_ && task + 1 == pool_.share(tasks, thread + 1)) {
-      return {panel_at(*next_, pool_.share(panel_count(*next_), thread)), std::min(bytes, panel_bytes(*next_)), rounds};
+      return {panel_at(*next_, pool_.share(panel_count(*next_), thread)), std::min(bytes, next_bytes_), rounds};
     }
     return {slab_of((task + 1) % panels_), bytes, rounds};
   }
@@ -161,6 +162,7 @@ class Product {
   const Op& op_;
   const Matrix& matrix_;
   const Matrix* next_;
+  size_t next_bytes_;  // Of a panel.
   int rows_, first_input_, inputs_, groups_, panels_, tiles_, blocks_;
   Staged<N>* staged_;
 };

@@ -167,5 +167,7 @@ LS_INLINE void with_rows(int rows, const Body& body) {
 template <class Body>
 LS_INLINE auto with_numbers(Format format, const Body& body) {
   if (format == Format::kInt8) return body(Int8{});
-  return format == Format::kInt16 ? body(Int16{}) : body(Float32{});
+  if (format == Format::kInt16) return body(Int16{});
+  if (format == Format::kFloat32) return body(Float32{});
+  throw UnknownFormat{};
 }

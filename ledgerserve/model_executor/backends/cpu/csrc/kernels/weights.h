@@ -39,18 +39,28 @@ LS_INLINE Floats high_bfloats(Words pairs) { return Floats(pairs & 0xffff0000); 
 template <class N>
 constexpr uint32_t kOffsetBits = N::kOffset * 0x01010101u;
 
-LS_INLINE Floats load_source(const void* tensor, Format format, size_t at, int count) {
-  if (format == Format::kFloat32) return load_first(static_cast<const float*>(tensor) + at, count);
+template <Format kFormat>
+LS_INLINE Floats load_source(const void* tensor, size_t at, int count) {
+  if constexpr (kFormat == Format::kFloat32) return load_first(static_cast<const float*>(tensor) + at, count);
   const Halves bits = load_first<Halves>(static_cast<const uint16_t*>(tensor) + at, count);
-  return format == Format::kFloat16 ? from_halves(bits) : low_bfloats(__builtin_convertvector(bits, Words));
+  return kFormat == Format::kFloat16 ? from_halves(bits) : low_bfloats(__builtin_convertvector(bits, Words));
 }
 
-template <class N>
-void pack_group(const void* tensor, Format format, size_t at, int left, char* group, int lane) {
+// Calls body(format), with a checkpoint's format as a compile-time constant.
+template <class Body>
+void with_source(Format format, const Body& body) {
+  if (format == Format::kFloat32) return body(std::integral_constant<Format, Format::kFloat32>{});
+  if (format == Format::kFloat16) return body(std::integral_constant<Format, Format::kFloat16>{});
+  if (format == Format::kBfloat16) return body(std::integral_constant<Format, Format::kBfloat16>{});
+  throw UnknownFormat{};
+}
+
+template <class N, Format kSource>
+void pack_group(const void* tensor, size_t at, int left, char* group, int lane) {
   const int count = group_inputs<N>(0, left);
   alignas(kCacheLine) float values[N::kGroup];
   for (int i = 0; i < count; i += kLanes) {
-    store(values + i, load_source(tensor, format, at + i, left - i) * (1.0f / N::kMixGain));
+    store(values + i, load_source<kSource>(tensor, at + i, left - i) * (1.0f / N::kMixGain));
   }
   N::mix(values, count);
   const float exact = N::scale(values, count);
@@ -67,7 +77,7 @@ void pack_group(const void* tensor, Format format, size_t at, int left, char* gr
 }
 
 // The matrix's memory starts as zeros.
-template <class N>
+template <class N, Format kSource>
 void pack_panel(const Source& source, const Matrix& m, int panel) {
   for (int first = 0; first < m.inputs; first += N::kGroup) {
     char* group = panel_at(m, panel) + panel_bytes<N>(first);
@@ -75,14 +85,16 @@ void pack_panel(const Source& source, const Matrix& m, int panel) {
       const int output = panel * panel_outputs(m) + lane % panel_outputs(m);
       if (output >= m.outputs) continue;
       const void* tensor = m.gated && lane >= kLanes ? source.up : source.weight;
-      pack_group<N>(tensor, source.format, size_t(output) * m.inputs + first, m.inputs - first, group, lane);
+      pack_group<N, kSource>(tensor, size_t(output) * m.inputs + first, m.inputs - first, group, lane);
     }
   }
 }
 
 void pack(Pool& pool, const Source& source, const Matrix& m) {
-  pool.run(panel_count(m),
-           [&](int panel, int) { with_numbers(m.format, [&](auto n) { pack_panel<decltype(n)>(source, m, panel); }); });
+  with_source(source.format, [&](auto from) {
+    auto* pack_one = with_numbers(m.format, [](auto n) { return &pack_panel<decltype(n), decltype(from)::value>; });
+    pool.run(panel_count(m), [&](int panel, int) { pack_one(source, m, panel); });
+  });
 }
 
 template <class N>
@@ -104,8 +116,6 @@ void read_row(const Matrix& table, int id, float factor, float* row) {
 }
 
 void embed(Pool& pool, const Op& op, const int32_t* ids, int rows) {
-  for_each_row(pool, rows, [&](int row) {
-    with_numbers(op.matrix.format,
-                 [&](auto n) { read_row<decltype(n)>(op.matrix, ids[row], op.scale, op.result[row]); });
-  });
+  auto* read = with_numbers(op.matrix.format, [](auto n) { return &read_row<decltype(n)>; });
+  for_each_row(pool, rows, [&](int row) { read(op.matrix, ids[row], op.scale, op.result[row]); });
 }
