@@ -12,7 +12,8 @@ from random import Random
 from statistics import median
 
 from benchmark.harness import model_folder, positive, run_script, script_parser
-from ledgerserve.architectures.spec import ModelSpec, read_model_spec
+from ledgerserve.architectures.reader import read_model_spec
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.model_source import ModelSource
 from ledgerserve.model_executor.worker import Worker
@@ -34,7 +35,7 @@ class Step:
     def operations(self, spec: ModelSpec) -> float:
         shapes = ModelSource(Config(load_format="dummy"), spec, Path()).shapes
         body = sum(math.prod(shape) for name, shape in shapes.items() if "_proj" in name)
-        attention = 2 * spec.layers * spec.heads * spec.head_dim * (self.start + (self.tokens + 1) / 2)
+        attention = 2 * spec.kv.layers * spec.kv.heads * spec.kv.head_dim * (self.start + (self.tokens + 1) / 2)
         return 2 * self.rows * (self.tokens * (body + attention) + spec.vocab_size * spec.hidden_size)
 
     def kv_tokens(self) -> int:
@@ -61,8 +62,8 @@ def prepare(worker: Worker, step: Step, vocab_size: int, slots: Iterator[int], p
         tokens = prefix + rng.choices(range(vocab_size), k=length - step.shared)
         table = prefix_pages + list(islice(pages, (length - step.shared) // PAGE + 1))
         known = 0 if slot == own[0] else step.shared
-        join = NewSequence(slot, tokens, length, step.sampling, length)
-        worker.launch(StepPlan([join], [PageRun(slot, 0, table)], [], [], [], [])).wait()
+        new = NewSequence(slot, tokens, length, step.sampling, length)
+        worker.launch(StepPlan([new], [PageRun(slot, 0, table)], [], [], [], [])).wait()
         if step.start > known:
             worker.launch(StepPlan([], [], [slot], [known], [step.start - known], [False])).wait()
     return StepPlan([], [], own, [step.start] * step.rows, [step.tokens] * step.rows, [True] * step.rows)

@@ -1,1 +1,1 @@
-"""What a checkpoint's config.json says, for each family that runs natively. It imports no torch."""
+"""What a checkpoint's config.json says. Each family is one file in `dense`, `moe` or `hybrid`, and found there."""

@@ -1,7 +1,13 @@
 """A config.json as transformers understands it, for the models that run on its code. Reading one imports it."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
+from msgspec.structs import replace
+
+from ledgerserve.architectures.family import Transformer
+from ledgerserve.architectures.files import convert
+from ledgerserve.architectures.rope import Rope
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
 
@@ -12,6 +18,26 @@ _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "max_position_embeddings"),
     *("num_attention_heads", "num_key_value_heads", "head_dim"),
 )
+
+
+class Fallback(Transformer, kw_only=True):
+    """Only the sizes of its layers mean anything."""
+
+    warnings: tuple[str, ...]
+
+    @classmethod
+    def from_transformers(cls, raw: dict[str, Any], config: Config) -> Self:
+        architecture, theirs = transformers_config(raw)
+        _refuse_settings(config, architecture)
+        sizes, warnings = _sizes(theirs)
+        names = {"architecture": architecture, "model_type": theirs.model_type}
+        return convert(sizes | names | {"warnings": warnings}, cls)
+
+    def turning(self) -> tuple[int, float]:
+        return self.head_size, 0
+
+    def spec(self, rope: Rope) -> ModelSpec:
+        return replace(super().spec(rope), implementation="transformers", warnings=self.warnings)
 
 
 def transformers_config(raw: dict[str, Any]) -> tuple[str, "PreTrainedConfig"]:
@@ -33,8 +59,8 @@ def transformers_config(raw: dict[str, Any]) -> tuple[str, "PreTrainedConfig"]:
         raise ConfigError(f"Transformers cannot use the model's config.json: {error}. Mend it.") from error
 
 
-def sizes(config: "PreTrainedConfig") -> tuple[dict[str, Any], tuple[str, ...]]:
-    """The keys of `Fields` that size the pools, and warnings."""
+def _sizes(config: "PreTrainedConfig") -> tuple[dict[str, Any], tuple[str, ...]]:
+    """The keys that size the pools, and warnings."""
     text = config.get_text_config()
     keys = text.to_dict()
     keys |= {usual: keys[own] for usual, own in text.attribute_map.items() if own in keys}
@@ -51,7 +77,7 @@ def sizes(config: "PreTrainedConfig") -> tuple[dict[str, Any], tuple[str, ...]]:
     return found | {"max_position_embeddings": min(short)}, (warning,)
 
 
-def refuse_settings(config: Config, architecture: str) -> None:
+def _refuse_settings(config: Config, architecture: str) -> None:
     """These need a model that is written in our own operations."""
     for flag, given in {
         f"--quantization {config.quantization}": config.quantization,

@@ -6,9 +6,8 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
-
-from ledgerserve.architectures.spec import ModelSpec, read_model_spec
+from ledgerserve.architectures.reader import read_model_spec
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.model_memory import ModelMemory
 from ledgerserve.protocol.control import UpdateWeights
@@ -82,15 +81,15 @@ class WeightUpdater:
         )
         try:
             folder = self._fetch(config)
-            given = msgspec.structs.asdict(read_model_spec(folder, config))
+            given = read_model_spec(folder, config).facts()
         except ConfigError as error:
             raise RequestError(str(error), "model_path") from error
         except (OSError, RuntimeError, ValueError) as error:  # Such as a name that is too long to be a path.
             raise RequestError(f"`model_path` cannot be read: {str(error)[:200]}.", "model_path") from error
-        for name, value in msgspec.structs.asdict(own).items():
-            if name not in _MAY_DIFFER and given[name] != value:
+        for name, value in own.facts().items():
+            if name not in _MAY_DIFFER and (other := given.get(name)) != value:
                 raise RequestError(
-                    f"{model_path} is another model: its {name} is {given[name]}, not {value}. Only the weights may "
+                    f"{model_path} is another model: its {name} is {other}, not {value}. Only the weights may "
                     "differ. Start a new server for it.",
                     "model_path",
                 )

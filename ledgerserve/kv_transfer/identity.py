@@ -69,7 +69,7 @@ class KvIdentity:
     def roots(self, installs: list[Install]) -> list[bytes]:
         """The one to write under, then those of these installations of release 0.1.0."""
         old = [self._v1.root(self._settings, self._layout, install) for install in installs if self._shared]
-        return list(dict.fromkeys([storage_root(self._settings, self._numerics, self._layout), *old]))
+        return list(dict.fromkeys([storage_root(self._settings, self._numerics, self._layout), *filter(None, old)]))
 
     def _forget_probe(self, *, private: bool) -> None:
         self._numerics["probe"] = secrets.token_hex()

@@ -9,8 +9,8 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ledgerserve.architectures.files import weight_files
-from ledgerserve.architectures.spec import ModelSpec, read_json_object
+from ledgerserve.architectures.files import read_json_object, weight_files
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.kv_transfer.records import KvLayout
 from ledgerserve.protocol.errors import ConfigError

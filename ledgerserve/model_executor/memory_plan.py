@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ledgerserve.architectures.layers import RecurrentSpec
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import MOST_TOKENS
@@ -37,7 +38,8 @@ def step_tokens(config: Config, spec: ModelSpec) -> int:
     tokens = config.chunk_tokens(spec.context_length) + config.max_running_requests
     if proposals := config.most_proposals:
         # A recurrent state lags by what up to two steps accepted. Drafts may share pages, so no pool bounds them.
-        tokens += proposals * (3 if spec.recurrence else 1) + config.max_running_requests
+        recurrent = any(isinstance(layer.mixer, RecurrentSpec) for layer in spec.layers)
+        tokens += proposals * (3 if recurrent else 1) + config.max_running_requests
     elif config.max_total_tokens:
         tokens = min(tokens, config.max_total_tokens)
     return min(tokens, config.max_running_requests * spec.context_length, MOST_TOKENS)
@@ -46,7 +48,7 @@ def step_tokens(config: Config, spec: ModelSpec) -> int:
 def step_bytes(config: Config, spec: ModelSpec) -> int:
     """An upper estimate: one layer's float32 activations for the largest batch, and a slice of logits with copies."""
     tokens = step_tokens(config, spec)
-    width = 4 * spec.hidden_size + 3 * spec.widest_row
+    width = 4 * spec.hidden_size + 3 * max(layer.widest_row(spec.hidden_size) for layer in spec.layers)
     return 4 * (tokens * width + 5 * min(tokens, logits_slice_rows(spec.vocab_size)) * spec.vocab_size)
 
 

@@ -35,7 +35,7 @@ class ModelSource:
     def __init__(self, config: Config, spec: ModelSpec, folder: Path) -> None:
         dummy = config.load_format == "dummy"
         self._weights: WeightSource = (
-            RandomWeights(spec.dtype, config.random_seed or 0) if dummy else Checkpoint(folder)
+            RandomWeights(spec.dtype, config.random_seed or 0) if dummy else Checkpoint(folder, spec.tensor_names)
         )
         self._spec = replace(spec, tied_head=spec.tied_head and not self._weights.has_own_head())
         self._own = self._plan(spec.shard)
@@ -47,7 +47,7 @@ class ModelSource:
 
     def layer_bytes(self, ops: Ops[Any, Any]) -> list[int]:
         """What each of the model's layers would take on this rank as a stage of a pipeline, with embedding or head."""
-        stages = (replace(self._spec.shard, first_layer=i, end_layer=i + 1) for i in range(self._spec.layers))
+        stages = (replace(self._spec.shard, first_layer=i, end_layer=i + 1) for i in range(len(self._spec.layers)))
         return [self._plan(stage).bytes_on(ops) for stage in stages]
 
     def load(

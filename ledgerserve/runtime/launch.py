@@ -6,7 +6,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from ledgerserve.architectures.spec import ModelSpec, check_model, read_model_spec
+from ledgerserve.architectures.reader import read_model_spec
+from ledgerserve.architectures.spec import ModelSpec, check_model
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import LOOPBACK
 from ledgerserve.runtime.model_files import fetch_description, fetch_draft, fetch_weights

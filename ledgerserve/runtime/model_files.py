@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from pathlib import Path
 
-from ledgerserve.architectures.spec import read_json_object
+from ledgerserve.architectures.files import read_json_object
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 from msgspec.structs import replace
+from support.checkpoints import TINY
 from transformers import AutoConfig
 
-from ledgerserve.architectures.families import FAMILIES
-from ledgerserve.architectures.spec import read_model_spec
+from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
 
@@ -34,7 +34,7 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("model_type", [one.model_type for one in FAMILIES.values() if one.model_type not in NESTED])
+@pytest.mark.parametrize("model_type", [name for name in TINY if name not in NESTED])
 def test_missing_keys_default_as_in_transformers(tmp_path, read, model_type):
     least = {"model_type": model_type, "eos_token_id": 5} | ({"hidden_size": 4096} if model_type == "mamba2" else {})
     spec = read(least)
@@ -51,7 +51,7 @@ def test_the_text_model_is_found_in_a_published_config(tmp_path, read, model_typ
     spec = read(nested)
     assert replace(spec, architecture=flat.architecture, model_type=flat.model_type) == flat
     for override in ({"num_hidden_layers": 2}, {"text_config": {"num_hidden_layers": 2}}):
-        assert read(nested, json_model_override_args=override).layers == 2
+        assert len(read(nested, json_model_override_args=override).layers) == 2
 
 
 def test_the_implementation_is_ours_where_we_have_one(read):
@@ -114,7 +114,7 @@ def test_refused(read, keys, message):
     ids=str,
 )
 def test_which_layers_slide(read, keys, windows):
-    assert [layer.window for layer in read(keys).layer_kinds] == windows
+    assert [layer.mixer.window for layer in read(keys).layers] == windows
 
 
 @pytest.mark.parametrize(
@@ -139,9 +139,10 @@ def test_context_ends_where_our_attention_would_differ(read, keys, context):
 @pytest.mark.parametrize("saved", [{"rope_theta": 777.0}, {"rope_parameters": {"rope_theta": 777.0}}], ids=str)
 @pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
 def test_a_rope_override_in_either_form_keeps_theta(read, saved, key):
-    rope = read(saved, json_model_override_args={key: YARN}).rope
+    rope = read(saved, json_model_override_args={key: YARN}).layers[0].mixer.rope
     assert (rope.rope_type, rope.factor, rope.rope_theta) == ("yarn", 4, 777)
-    assert read(saved | {"rope_scaling": YARN}, json_model_override_args={key: None}).rope.rope_type == "default"
+    plain = read(saved | {"rope_scaling": YARN}, json_model_override_args={key: None})
+    assert plain.layers[0].mixer.rope.rope_type == "default"
 
 
 def test_end_tokens_come_from_both_files(tmp_path, read):

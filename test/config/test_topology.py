@@ -1,9 +1,9 @@
 """The numbering of ranks, and the scale-out flags that cannot go together."""
 
 import pytest
-from msgspec.structs import replace
 
-from ledgerserve.architectures.spec import check_model, read_model_spec
+from ledgerserve.architectures.reader import read_model_spec
+from ledgerserve.architectures.spec import check_model
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Topology
 from ledgerserve.protocol.errors import ConfigError
@@ -62,7 +62,7 @@ def test_what_cannot_work_is_refused(tiny_model, settings, named):
 
 
 def test_a_model_on_the_code_of_transformers_cannot_be_split(tiny_model):
-    spec = replace(read_model_spec(tiny_model, Config()), implementation="transformers")
-    check_model(Config(dp_size=2), spec)
-    with pytest.raises(ConfigError, match="--tp-size cannot go with --model-impl transformers"):
-        check_model(Config(tp_size=2), spec)
+    read_model_spec(tiny_model, Config(model_impl="transformers", dp_size=2))
+    for axis in ("tp", "pp"):
+        with pytest.raises(ConfigError, match=f"--{axis}-size 2 cannot go with --model-impl transformers"):
+            read_model_spec(tiny_model, Config(model_impl="transformers", **{f"{axis}_size": 2}))

@@ -2,12 +2,12 @@
 
 import pytest
 from msgspec.structs import replace
-from support.checkpoints import ARCHITECTURES, HYBRIDS, tiny_checkpoint
+from support.checkpoints import FIRST_FAMILIES, tiny_checkpoint
 from support.speculation import tiny_head
 from support.workers import make_worker
 
 from ledgerserve.architectures.parts import Shard, Split
-from ledgerserve.architectures.spec import read_model_spec
+from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.kv_transfer.identity import KvIdentity
 from ledgerserve.kv_transfer.migration import Install
@@ -20,7 +20,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 SLIDING = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
 
 # By name: the architecture, its changes to config.json, and the settings.
-MODELS = {name: (name, {}, {}) for name in (*ARCHITECTURES, "qwen3_moe", *HYBRIDS)} | {
+MODELS = {name: (name, {}, {}) for name in FIRST_FAMILIES} | {
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}, {}),
     "llama3 rope": ("llama", {"rope_scaling": LLAMA3}, {}),
     "yarn override": ("qwen2", {}, {"json_model_override_args": {"rope_scaling": YARN}}),
@@ -72,7 +72,7 @@ ROOTS = {
 }
 
 
-def old_root(folder, settings, shard=None, **info):
+def old_roots(folder, settings, shard=None, **info):
     config = Config(load_format="dummy", cpu_threads=1, memory_budget=2**26, **settings)
     spec, worker = read_model_spec(folder, config), make_worker(folder, config)
     backend = worker.backend
@@ -86,7 +86,12 @@ def old_root(folder, settings, shard=None, **info):
     info = replace(worker.info, **{"processor": "avx2"} | info)
     identity = KvIdentity(config, spec, info, share, folder, worker.draft_folder)
     identity.take_probe(dict)
-    return identity.roots([INSTALL])[1].hex()[:16]
+    return identity.roots([INSTALL])[1:]
+
+
+def old_root(*arguments, **info):
+    (root,) = old_roots(*arguments, **info)
+    return root.hex()[:16]
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.checkpoints import ARCHITECTURES, tiny_checkpoint
+from support.checkpoints import TINY, tiny_checkpoint
 from support.workers import Job, load_worker, random_tokens, run_job
 
 import ledgerserve
@@ -105,11 +105,12 @@ def test_dtype_narrows_a_float32_checkpoint_but_for_its_norms(tmp_path, tiny_mod
     assert narrow.info.weight_bytes < 0.55 * wide.info.weight_bytes
 
 
-@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "qwen3_next"])
+@pytest.mark.parametrize("architecture", TINY)
 def test_dummy_weights_need_no_file_and_follow_the_seed(tmp_path, architecture):
     (tiny_checkpoint(tmp_path, architecture) / "model.safetensors").unlink()
     layers = {"num_hidden_layers": 24, "layer_types": None}
-    deep = {"load_format": "dummy", "dtype": "float16", "json_model_override_args": layers}
+    pools = {"max_total_tokens": None, "memory_budget": 2**26}  # Not every family has KV.
+    deep = pools | {"load_format": "dummy", "dtype": "float16", "json_model_override_args": layers}
     first, again, other = (run_job(load_worker(tmp_path, random_seed=seed, **deep), JOB) for seed in (1, 1, 2))
     assert first == again != other
     assert len(first.logprobs) == 8 and all(math.isfinite(one.logprob) for one in first.logprobs)

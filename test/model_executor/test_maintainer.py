@@ -9,7 +9,7 @@ from support.checkpoints import tiny_checkpoint
 from support.speculation import Engine, blurred_copy, tiny_head
 from support.workers import BACKENDS, Job, make_worker, random_tokens, run_job
 
-from ledgerserve.architectures.spec import read_model_spec
+from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.protocol.maintenance import (

@@ -5,7 +5,7 @@ import json
 import pytest
 from safetensors.torch import load_file, save_file
 from support.accuracy import assert_matches_transformers, assert_real_model_matches, small_worker
-from support.checkpoints import ARCHITECTURES, HYBRIDS, real_checkpoint, tiny_checkpoint
+from support.checkpoints import TINY, real_checkpoint, tiny_checkpoint
 from support.workers import Job, load_worker, random_tokens, run_job
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
@@ -72,7 +72,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "qwen3_moe", *HYBRIDS])
+@pytest.mark.parametrize("architecture", TINY)
 def test_architecture(tmp_path, architecture):
     assert_matches_transformers(tiny_checkpoint(tmp_path, architecture))
 

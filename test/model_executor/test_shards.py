@@ -99,7 +99,7 @@ def test_dp_attention(folder, backend, size, rows_by_group):
 
 def test_a_stage_for_each_layer_gives_the_same_bits(folder, backend):
     whole = Pass(folder, backend)
-    stages = [Pass(folder, backend, Shard(first_layer=i, end_layer=i + 1)) for i in range(whole.spec.layers)]
+    stages = [Pass(folder, backend, Shard(first_layer=i, end_layer=i + 1)) for i in range(len(whole.spec.layers))]
 
     def through_all(rows, start=0):
         fed = None
@@ -114,9 +114,9 @@ def test_a_stage_for_each_layer_gives_the_same_bits(folder, backend):
 
 def test_taps_see_what_goes_into_a_layer(folder, backend):
     seen = []
-    tapped = Pass(folder, backend, taps=dict.fromkeys((0, 1), lambda rows: seen.append(rows.clone())))
+    hooked = Pass(folder, backend, hooks=dict.fromkeys((0, 1), lambda rows: seen.append(rows.clone())))
     seen.clear()  # A back end may try a pass when it compiles it.
-    assert torch.equal(tapped(PROMPTS), Pass(folder, backend)(PROMPTS))
+    assert torch.equal(hooked(PROMPTS), Pass(folder, backend)(PROMPTS))
     network, expected = AutoModelForCausalLM.from_pretrained(folder), []
     for layer in network.base_model.layers[:2]:
         layer.register_forward_pre_hook(lambda module, given: expected.append(given[0].flatten(0, 1).detach()))

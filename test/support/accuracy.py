@@ -5,7 +5,7 @@ from support.checkpoints import VOCAB_SIZE
 from support.workers import BACKENDS, Job, load_worker, random_tokens, run_jobs
 from transformers import AutoModelForCausalLM
 
-from ledgerserve.architectures.spec import read_model_spec
+from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.sampling import Sampling
 

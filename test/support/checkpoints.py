@@ -8,12 +8,9 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from ledgerserve.architectures.families import FAMILIES
+from ledgerserve.architectures.reader import families
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
-# With recurrent layers. Those that end in _text are as transformers saves them; the two before those, as published.
-HYBRIDS = ("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "granitemoehybrid", "mamba2")
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 EOS = 2
 TOKENIZER_SIZE = 320
@@ -39,8 +36,12 @@ _DELTA_NET = {
     "linear_conv_kernel_dim": 4,
 }
 _DELTA_NET_EXPERTS = _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 48}
-_OWN_KEYS = {
+# By model type: what its config.json has beyond `_config`. A row here puts a family in the tests of every family.
+# Those that end in _text are as transformers saves them; without that ending, as published.
+TINY = {
+    "llama": {},
     "mistral": {"sliding_window": None},
+    "qwen2": {},
     "qwen3": {"head_dim": 32},
     "qwen3_moe": _EXPERTS,
     "qwen3_5": _DELTA_NET,
@@ -69,13 +70,20 @@ _OWN_KEYS = {
     },
     "mamba2": {"n_groups": 2, "num_heads": 8, "head_dim": 16, "state_size": 16, "conv_kernel": 4, "chunk_size": 32},
 }
+# The families of the first release. `_Weights` lays theirs out as published, and pinned digests depend on its numbers.
+FIRST_FAMILIES = (
+    *("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"),
+    *("qwen3_next", "granitemoehybrid", "mamba2"),
+)
+_FAMILIES = {kind: family for family in families().values() for kind in family.model_types.values()}
+HYBRIDS = [kind for kind in TINY if ".hybrid." in _FAMILIES[kind].__module__]
 
 
 def tiny_checkpoint(folder, architecture="llama", *, seed=0, shards=1, **config_overrides) -> Path:
     """`architecture` is a model type, such as "qwen3". Weights are float32 unless `torch_dtype` says otherwise."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    config = _config(architecture.removesuffix("ForCausalLM").lower()) | config_overrides
+    config = _config(architecture) | config_overrides
     (folder / "config.json").write_text(json.dumps(_as_published(config)))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": config["eos_token_id"]}))
     (folder / "tokenizer.json").write_text(_tokenizer_json(), encoding="utf-8")
@@ -86,7 +94,7 @@ def tiny_checkpoint(folder, architecture="llama", *, seed=0, shards=1, **config_
         "chat_template": CHAT_TEMPLATE,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
-    _save(folder, _weights(config, seed), shards)
+    _save(folder, _weights(architecture, config, seed), shards)
     return folder
 
 
@@ -104,7 +112,7 @@ def real_checkpoint(name=REAL_MODEL) -> Path:
 
 def _config(model_type):
     config = {
-        "architectures": [next(name for name, family in FAMILIES.items() if family.model_type == model_type)],
+        "architectures": [next(name for name, one in families().items() if one.model_types[name] == model_type)],
         "model_type": model_type,
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 64,
@@ -121,7 +129,7 @@ def _config(model_type):
         "eos_token_id": EOS,
         "torch_dtype": "float32",
     }
-    return config | _OWN_KEYS.get(model_type, {})
+    return config | TINY[model_type]
 
 
 def _as_published(config):
@@ -132,13 +140,25 @@ def _as_published(config):
     return outer | {"text_config": text | {"model_type": f"{config['model_type']}_text"}, "vision_config": {"depth": 1}}
 
 
-def _weights(config, seed):
-    weights = _Weights(config, seed).tensors
+def _weights(model_type, config, seed):
+    weights = _Weights(config, seed).tensors if model_type in FIRST_FAMILIES else _weights_of_transformers(config, seed)
     if config["model_type"] in ("qwen3_5", "qwen3_5_moe"):
         weights = {name.replace("model.", "model.language_model."): weight for name, weight in weights.items()}
         weights |= {"model.visual.pos_embed.weight": torch.ones(4, 4), "mtp.fc.weight": torch.ones(4, 4)}
     dtype = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}[config["torch_dtype"]]
     return {name: weight.to(dtype) for name, weight in weights.items()}
+
+
+def _weights_of_transformers(config, seed):
+    """Its names and shapes, with numbers as strong as those of `_Weights`."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    generator = torch.Generator().manual_seed(seed)
+    weights = {}
+    for name, usual in AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).named_parameters():
+        noise = torch.randn(usual.shape, generator=generator)
+        weights[name] = usual.detach() + 0.3 * noise if usual.ndim == 1 else 1.5 * noise / usual.shape[-1] ** 0.5
+    return weights
 
 
 class _Weights:

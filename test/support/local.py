@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from support.server import wait_until
 from support.workers import make_worker
 
-from ledgerserve.architectures.spec import read_model_spec
+from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Topology
 from ledgerserve.kv_transfer.disaggregation.bootstrap import bootstrap_server

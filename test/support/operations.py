@@ -4,12 +4,13 @@ import functools
 import random
 import tempfile
 
-import msgspec
 import numpy as np
 import torch
+from msgspec.structs import replace
 from support.checkpoints import tiny_checkpoint
 
-from ledgerserve.architectures.spec import read_model_spec
+from ledgerserve.architectures.layers import RecurrentSpec
+from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.cpu import CpuBackend
 from ledgerserve.model_executor.backends.cpu.native import supported_isas
@@ -31,14 +32,22 @@ def _spec():
         return read_model_spec(tiny_checkpoint(folder, num_hidden_layers=1), Config())
 
 
+def _shaped(shape, **fields):
+    """`shape` holds fields of its one attention layer, or is the mixer of each of two recurrent ones."""
+    (layer,) = _spec().layers
+    if isinstance(shape, RecurrentSpec):
+        layers = (replace(layer, mixer=shape),) * 2
+    else:
+        layers = (replace(layer, mixer=replace(layer.mixer, **shape or {})),)
+    return replace(_spec(), layers=layers, **fields)
+
+
 def cpu(isa="auto", threads=1, dtype="float32", shape=None, **settings):
-    """`shape` holds fields of the model's spec."""
-    spec = msgspec.structs.replace(_spec(), dtype=dtype, **shape or {})
-    return CpuBackend(Config(cpu_isa=isa, cpu_threads=threads, **settings), spec)
+    return CpuBackend(Config(cpu_isa=isa, cpu_threads=threads, **settings), _shaped(shape, dtype=dtype))
 
 
 def reference(shape=None, **settings):
-    return ReferenceBackend(Config(cpu_threads=1, **settings), msgspec.structs.replace(_spec(), **shape or {}))
+    return ReferenceBackend(Config(cpu_threads=1, **settings), _shaped(shape))
 
 
 def randn(*shape, seed=0):

@@ -4,7 +4,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ledgerserve.architectures.parts import Shard
-from ledgerserve.architectures.spec import read_model_spec
+from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.backends.ops import Batch
@@ -15,13 +15,13 @@ WHOLE = Shard()
 
 
 class Pass:
-    def __init__(self, folder, backend, shard=WHOLE, collectives=None, taps=None, **settings):
+    def __init__(self, folder, backend, shard=WHOLE, collectives=None, hooks=None, **settings):
         config = Config(kernel_backend=backend, cpu_threads=1, **settings)
         self.spec = replace(read_model_spec(folder, config), shard=shard)
         self.backend, _ = choose_backend(config, self.spec)
         self.source = open_model(config, self.spec, folder)
         read = []
-        self.model = self.source.load(self.backend, lambda done, total: read.append(done), collectives, taps)
+        self.model = self.source.load(self.backend, lambda done, total: read.append(done), collectives, hooks)
         self.bytes_read = read[-1]
         self.backend.allocate_kv(SLOTS * PAGES)
         if self.spec.state:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from support.workers import Job, load_worker, random_tokens, run_job
 
-from ledgerserve.architectures.spec import read_model_spec
+from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.memory_plan import step_bytes
 from ledgerserve.protocol.errors import ConfigError

@@ -58,7 +58,7 @@ class ReferenceBackend(HostBackend[Tensor, Matrix]):
                 f"--kv-cache-dtype {self.kv_dtype} cannot go with --kernel-backend reference. "
                 f"Give one of auto, {', '.join(_KV_TYPES)}."
             )
-        half_bytes = spec.kv.kv_heads * spec.head_dim * _KV_TYPES[self.kv_dtype].itemsize
+        half_bytes = spec.kv.kv_heads * spec.kv.head_dim * _KV_TYPES[self.kv_dtype].itemsize
         self.kv_bytes_per_token = spec.kv.layers * 2 * half_bytes
         page_bytes = config.page_size * half_bytes
         self._kv_pool = HostPool(2 * spec.kv.layers, lambda pages: pages * page_bytes, MOST_TOKENS // config.page_size)

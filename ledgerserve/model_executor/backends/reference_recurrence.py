@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu, softplus
 
-from ledgerserve.architectures.parts import Recurrence
+from ledgerserve.architectures.parts import StateShape
 from ledgerserve.model_executor.backends.host_store import HostPool
 from ledgerserve.model_executor.backends.ops import Batch, DeltaNet, Mamba2
 
@@ -18,7 +18,7 @@ class States:
     inputs: Tensor  # [layers, slots, conv_width - 1, channels], the oldest first.
     matrices: Tensor  # [layers, slots, value_heads, key_dim, value_dim]
 
-    def __init__(self, shape: Recurrence) -> None:
+    def __init__(self, shape: StateShape) -> None:
         self._shape = shape
         self._sizes = (shape.conv_width - 1, shape.channels), (shape.value_heads, shape.key_dim, shape.value_dim)
         self.pools = [HostPool(shape.layers, partial(mul, 4 * math.prod(sizes))) for sizes in self._sizes]

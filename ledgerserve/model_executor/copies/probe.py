@@ -41,9 +41,11 @@ def probe(
             for (block, head), part in zip(heads, parts, strict=True):
                 digests[f"{block.name}/{head}"] = hashlib.sha256(part.numpy().tobytes()).hexdigest()
     # So few positions would hide a change in the slowest frequencies.
-    frequencies, scale = rotary_frequencies(spec.rope, int(spec.head_dim * spec.rope.partial_rotary_factor))
-    rotary = hashlib.sha256(frequencies.numpy().tobytes() + struct.pack("<f", scale)).hexdigest()
-    return digests | {f"rotary.{index}": rotary for index in spec.own_layers if not spec.layer_kinds[index].recurrent}
+    for index, layer in spec.attention_layers.items():
+        frequencies, scale = rotary_frequencies(layer.rope, layer.head_dim)
+        rotary = frequencies.numpy().tobytes() + struct.pack("<f", scale)
+        digests[f"rotary.{index}"] = hashlib.sha256(rotary).hexdigest()
+    return digests
 
 
 def _batches(spec: ModelSpec, pages: int, chunk: int) -> Iterator[Batch]:

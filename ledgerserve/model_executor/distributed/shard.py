@@ -32,7 +32,7 @@ class ShardRunner:
         self, spec: ModelSpec, network: Network, host_bytes: int, load: Callable[[ParallelContext], Worker]
     ) -> None:
         self._spec, self._network, self._shares_layers = spec, network, spec.shard.mlp.size > 1
-        self._first, self._last = spec.own_layers.start == 0, spec.own_layers.stop == spec.layers
+        self._first, self._last = spec.own_layers.start == 0, spec.own_layers.stop == len(spec.layers)
         self._recurrent = spec.state is not None
         self._fed: Tensor | None = None
         self._result: Tensor | None = None
@@ -83,5 +83,5 @@ class ShardRunner:
             plan = replace(plan, restores=[], snapshots=[])
         if self._last:
             return plan
-        new_sequences = [replace(join, sampling=Sampling(), score_from=join.prompt_len) for join in plan.new_sequences]
+        new_sequences = [replace(new, sampling=Sampling(), score_from=new.prompt_len) for new in plan.new_sequences]
         return replace(plan, new_sequences=new_sequences, samples=[False] * len(plan.slots))

@@ -92,7 +92,7 @@ def _connect(
     device = torch.device(kind, config.base_gpu_id if kind == "cuda" else 0)
     network = Network(config, topology, rank_info, host, device, gather)
     if topology.stages == 1 or config.pp_layer_partition:
-        return network, given_partition(config) or [spec.layers]
+        return network, given_partition(config) or [len(spec.layers)]
     offer = _room(config, spec, backend, host_bytes), _layer_needs(config, spec, folder, backend)
     offers = gather(offer, tuple[int, list[LayerNeeds]])
     replica = [other for other in topology.rank_infos if other.replica == rank_info.replica]
@@ -112,9 +112,10 @@ def _room(config: Config, spec: ModelSpec, backend: Backend[Any, Any], host_byte
 def _layer_needs(config: Config, spec: ModelSpec, folder: Path, backend: Backend[Any, Any]) -> list[LayerNeeds]:
     kv_bytes = backend.kv_bytes_per_token // max(spec.kv.layers, 1)
     state_bytes = 4 * spec.state.slot_floats // spec.state.layers if spec.state else 0
+    recurrent = spec.recurrent_layers
     needs = [
-        LayerNeeds(size, size + state_bytes, 0) if kind.recurrent else LayerNeeds(size, size, kv_bytes)
-        for size, kind in zip(ModelSource(config, spec, folder).layer_bytes(backend), spec.layer_kinds, strict=True)
+        LayerNeeds(size, size + state_bytes, 0) if index in recurrent else LayerNeeds(size, size, kv_bytes)
+        for index, size in enumerate(ModelSource(config, spec, folder).layer_bytes(backend))
     ]
     # A step reads all of the head, but only a few rows of the embedding.
     needs[0] = needs[0]._replace(read=needs[0].read - backend.matrix_bytes(spec.vocab_size, spec.hidden_size))

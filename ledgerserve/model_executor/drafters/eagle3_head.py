@@ -16,13 +16,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ledgerserve.architectures.parts import Size
-from ledgerserve.architectures.spec import ModelSpec, read_json_object, read_model_spec
+from ledgerserve.architectures.files import Size, read_json_object
+from ledgerserve.architectures.layers import AttentionSpec, MlpSpec
+from ledgerserve.architectures.reader import read_model_spec
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
-from ledgerserve.model_executor.backends.ops import A, Attention, M, Ops, Rotary
-from ledgerserve.model_executor.layers.mixers import norm_weight
-from ledgerserve.model_executor.layers.mlps import DenseMlp
-from ledgerserve.model_executor.layers.rope import rotary_frequencies
+from ledgerserve.model_executor.backends.ops import A, Attention, M, Ops
+from ledgerserve.model_executor.layers.context import LayerContext
+from ledgerserve.model_executor.layers.mlp import DenseMlp
 from ledgerserve.model_executor.weights.checkpoint import (
     HEAD,
     TORCH_DTYPES,
@@ -43,8 +44,11 @@ class Eagle3Head(Generic[M]):
     """Its three passes each start from `Batch.fed`. `spec.vocab_size` counts the tokens that it can propose."""
 
     def __init__(self, spec: ModelSpec, target: ModelSpec, load: Loader[M], target_embedding: M) -> None:
-        hidden, queries, keys = spec.hidden_size, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        self._spec, self._captured_width = spec, 3 * target.hidden_size
+        (layer,), hidden, context = spec.layers, spec.hidden_size, LayerContext(load, spec.hidden_size, spec.shard)
+        mixer = layer.mixer
+        assert isinstance(mixer, AttentionSpec) and isinstance(layer.mlp, MlpSpec)
+        queries, keys = mixer.heads * mixer.head_dim, mixer.kv_heads * mixer.head_dim
+        self._width, self._captured_width, self._eps = hidden, 3 * target.hidden_size, spec.final_norm.eps
         self._embedding = target_embedding
         if load.has(_EMBEDDING) or hidden != target.hidden_size:
             self._embedding = load.matrix(TensorSlice(_EMBEDDING, (target.vocab_size, hidden)))
@@ -60,19 +64,13 @@ class Eagle3Head(Generic[M]):
             for half in (range(hidden), range(hidden, 2 * hidden))
         )
         self._output = load.matrix(TensorSlice("midlayer.self_attn.o_proj.weight", (hidden, queries)))
-        self._mlp = DenseMlp(spec, load, "midlayer", "mlp", spec.intermediate_size)
-        self._token_norm, self._hidden_norm, self._mlp_norm, self._norm = (
-            norm_weight(spec, load, name, hidden)
-            for name in (
-                "midlayer.input_layernorm",
-                "midlayer.hidden_norm",
-                "midlayer.post_attention_layernorm",
-                "norm",
-            )
+        self._mlp = DenseMlp(layer.mlp, context, "midlayer")
+        self._token_norm, self._hidden_norm, self._mlp_norm = (
+            context.norm(layer.mixer_norm, f"midlayer.{name}")
+            for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm")
         )
-        frequencies, scale = rotary_frequencies(spec.rope, spec.head_dim)
-        rotary = Rotary(load.constant(frequencies), scale)
-        self._attention = Attention(0, rotary, None, None, spec.norm_eps, spec.head_dim**-0.5, first_position=1)
+        self._norm = context.norm(spec.final_norm, "norm")
+        self._attention = Attention(0, context.rotary(mixer), None, None, 0.0, mixer.head_dim**-0.5, first_position=1)
 
     def fuse(self, ops: Ops[A, M]) -> A:
         """From three of the target's hidden states, side by side."""
@@ -80,7 +78,7 @@ class Eagle3Head(Generic[M]):
 
     def layer(self, ops: Ops[A, M]) -> A:
         """From the state before each token: a fused one, or an earlier result of this pass."""
-        x, eps = ops.fed(self._spec.hidden_size), self._spec.norm_eps
+        x, eps = ops.fed(self._width), self._eps
         qkv = ops.linear(ops.rms_norm(ops.embed(self._embedding), self._token_norm, eps), self._token_qkv)
         qkv = ops.linear(ops.rms_norm(x, self._hidden_norm, eps), self._hidden_qkv, qkv)
         x = ops.linear(ops.attention(qkv, self._attention, outputs_only=True), self._output, ops.outputs(x))
@@ -88,7 +86,7 @@ class Eagle3Head(Generic[M]):
 
     def norm(self, ops: Ops[A, M]) -> A:
         """From a result of `layer`, for `logits`."""
-        return ops.rms_norm(ops.fed(self._spec.hidden_size), self._norm, self._spec.norm_eps)
+        return ops.rms_norm(ops.fed(self._width), self._norm, self._eps)
 
 
 class _EagleConfig(msgspec.Struct):
@@ -109,14 +107,14 @@ class Eagle3Source:
         fields = _read_fields(folder)
         own = replace(config, json_model_override_args=_AS_LLAMA, context_length=None, dtype=target.dtype)
         spec = read_model_spec(folder, own)
-        if spec.layers != 1 or spec.vocab_size != target.vocab_size:
+        if len(spec.layers) != 1 or spec.vocab_size != target.vocab_size:
             raise ConfigError(
-                f"It has {spec.layers} layers and {spec.vocab_size} tokens, where a head for this model has 1 and "
+                f"It has {len(spec.layers)} layers and {spec.vocab_size} tokens, where a head for this model has 1 and "
                 f"{target.vocab_size}. {_ANOTHER}"
             )
         vocab_size = fields.draft_vocab_size or spec.vocab_size
         self.spec = msgspec.structs.replace(spec, vocab_size=vocab_size, context_length=target.context_length)
-        self.hooked_layers = _hooked_layers(fields, target.layers)
+        self.hooked_layers = _hooked_layers(fields, len(target.layers))
         dummy = config.load_format == "dummy"
         self._weights: WeightSource = RandomWeights(spec.dtype, config.random_seed or 0) if dummy else _HeadFile(folder)
         self._target, self._plan = target, LoadPlanner(self._weights)

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ledgerserve.architectures.spec import ModelSpec, read_model_spec
+from ledgerserve.architectures.reader import read_model_spec
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.ops import Batch, Ints
 from ledgerserve.model_executor.drafters.base import Proposals

@@ -65,14 +65,14 @@ def _try(network: PreTrainedModel, head: nn.Module, spec: ModelSpec) -> tuple[li
     def alone(q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
         """Depends on all three, but on no other token."""
         wanted.append(_wanted(spec, q, k, v, mask, options))
-        return (q.tanh() + (k.tanh() + v).repeat_interleave(spec.heads // spec.kv_heads, dim=1)).flatten(1)
+        return (q.tanh() + (k.tanh() + v).repeat_interleave(q.shape[1] // k.shape[1], dim=1)).flatten(1)
 
     positions = torch.arange(min(_PROBE_TOKENS, spec.context_length))
     tokens, everything = (positions * 37 + 11) % spec.vocab_size, torch.ones(1, len(positions))
     trial = partial(run, network, attend=alone, attention_mask=everything)
     forward = trial(tokens, positions).float()
-    if len(wanted) != spec.layers:
-        raise UnfitError(spec, f"its {spec.layers} layers attend {len(wanted)} times")
+    if len(wanted) != (layers := len(spec.layers)):
+        raise UnfitError(spec, f"its {layers} layers attend {len(wanted)} times")
     backward = trial(tokens.flip(0), positions.flip(0)).float().flip(0)
     if (forward - backward).norm() > forward.norm() * (1e-4 if spec.dtype == "float32" else 2e-2):
         raise UnfitError(spec, "its tokens affect each other outside attention, or it ignores their positions")
@@ -81,7 +81,7 @@ def _try(network: PreTrainedModel, head: nn.Module, spec: ModelSpec) -> tuple[li
         factors = trial(tokens, positions)[0] / logits
     if not torch.allclose(factors, factors[0]):
         raise UnfitError(spec, "it caps its logits")
-    return wanted[: spec.layers], float(factors[0])
+    return wanted[:layers], float(factors[0])
 
 
 def _wanted(spec: ModelSpec, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Wanted:
@@ -90,12 +90,12 @@ def _wanted(spec: ModelSpec, q: Tensor, k: Tensor, v: Tensor, mask: Any, options
         raise UnfitError(spec, f"its attention takes `{unknown[0]}`")
     if options.get("is_causal") is False:
         raise UnfitError(spec, "it attends in both directions")
-    shapes = [tuple(x.shape[1:]) for x in (q, k, v)]
-    if shapes != [(heads, spec.head_dim) for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]:
+    shapes, kv = [tuple(x.shape[1:]) for x in (q, k, v)], spec.kv
+    if shapes != [(heads, kv.head_dim) for heads in (kv.heads, kv.kv_heads, kv.kv_heads)]:
         raise UnfitError(spec, f"its queries, keys and values have the shapes {shapes}, unlike what config.json says")
     if not isinstance(mask, _Window) or mask.size is None:
         raise UnfitError(spec, "its attention mask is neither causal nor a sliding window")
-    return Wanted(float(options.get("scaling") or spec.head_dim**-0.5), mask.size)
+    return Wanted(float(options.get("scaling") or kv.head_dim**-0.5), mask.size)
 
 
 class _Window(NamedTuple):

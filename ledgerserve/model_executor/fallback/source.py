@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging
 
+from ledgerserve.architectures.files import read_json_object
 from ledgerserve.architectures.parts import Shard
-from ledgerserve.architectures.spec import ModelSpec, read_json_object
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.architectures.transformers_config import transformers_config
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
@@ -32,7 +33,7 @@ class TransformersSource:
         self._config, self._spec, self._folder, self._dtype = config, spec, folder, TORCH_DTYPES[spec.dtype]
         logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         if config.load_format != "dummy":
-            Checkpoint(folder)  # It names a file that is missing or damaged.
+            Checkpoint(folder, {})  # It names a file that is missing or damaged.
         raw = read_json_object(folder / "config.json") | (config.json_model_override_args or {})
         _, self._settings = transformers_config(raw)
         with torch.device("meta"):
@@ -54,7 +55,7 @@ class TransformersSource:
         collectives: Collectives | None = None,
         hooks: HiddenStateHooks | None = None,
     ) -> Model[A, M]:
-        assert self._spec.shard == Shard() and not hooks, "`refuse_settings` must name the flag that asked for this"
+        assert self._spec.shard == Shard() and not hooks, "`read_model_spec` must name the flag that asked for this"
         total = self.weight_bytes(backend)
         progress(0, total)
         torch.set_num_threads(self._config.cpu_threads or usable_cpus())  # Here it does most of the work.
@@ -110,7 +111,8 @@ class _Passes:
     def __init__(
         self, backend: Backend[Any, Any], network: PreTrainedModel, spec: ModelSpec, wanted: list[Wanted], width: int
     ) -> None:
-        unturned, qkv = Rotary(backend.vector(torch.empty(0)), 1.0), (spec.heads + 2 * spec.kv_heads) * spec.head_dim
+        unturned, kv = Rotary(backend.vector(torch.empty(0)), 1.0), spec.kv
+        qkv = (kv.heads + 2 * kv.kv_heads) * kv.head_dim
 
         def compile_layer(layer: Attention) -> Callable[[Batch], Tensor]:
             return backend.compile(lambda: backend.attention(backend.fed(qkv), layer))

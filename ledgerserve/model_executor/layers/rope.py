@@ -4,11 +4,12 @@ import math
 
 import torch
 
-from ledgerserve.architectures.parts import Rope
+from ledgerserve.architectures.rope import Rope
 
 
-def rotary_frequencies(rope: Rope, turning: int) -> tuple[torch.Tensor, float]:
-    """The angle per position of each pair among a head's `turning` elements, and the factor on cos and sin."""
+def rotary_frequencies(rope: Rope, head_dim: int) -> tuple[torch.Tensor, float]:
+    """The angle per position of each pair of a head's elements that turns, and the factor on cos and sin."""
+    turning = int(head_dim * rope.partial_rotary_factor)
     plain = 1.0 / rope.rope_theta ** (torch.arange(0, turning, 2, dtype=torch.float32) / turning)
     match rope.rope_type:
         case "default" | "dynamic":  # Dynamic scaling changes nothing within the context that we allow.
@@ -19,7 +20,7 @@ def rotary_frequencies(rope: Rope, turning: int) -> tuple[torch.Tensor, float]:
             return _slow_down(plain, rope.factor, _llama3_share(plain, rope)), 1.0
         case "yarn":
             return _slow_down(plain, rope.factor, _yarn_share(turning, rope)), _yarn_scale(rope)
-    raise AssertionError(f"read_model_spec let the rope type {rope.rope_type} through")
+    raise AssertionError(f"read_rope let the rope type {rope.rope_type} through")
 
 
 def _slow_down(plain: torch.Tensor, factor: float, share: torch.Tensor) -> torch.Tensor:

@@ -24,20 +24,6 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {
     "float32": torch.float32,
 }
 _LFS_POINTER = b"version https://git-lfs"
-# Families and versions of transformers spell the same tensors differently. Models ask for the spelling on the right.
-_SPELLINGS = [
-    (re.compile(theirs), ours)
-    for theirs, ours in {
-        r"^model\.language_model\.": "model.",
-        r"^backbone\.embeddings?\.": "model.embed_tokens.",
-        r"^backbone\.norm_f\.": "model.norm.",
-        r"^backbone\.layers\.(\d+)\.norm\.": r"model.layers.\1.input_layernorm.",
-        r"^backbone\.layers\.(\d+)\.mixer\.": r"model.layers.\1.mamba.",
-        r"\.block_sparse_moe\.router(\.layer)?\.": ".mlp.gate.",
-        r"\.block_sparse_moe\.(input_linear\.weight|experts\.gate_up_proj)": ".mlp.experts.gate_up_proj",
-        r"\.block_sparse_moe\.(output_linear\.weight|experts\.down_proj)": ".mlp.experts.down_proj",
-    }.items()
-]
 # Tables that we compute, the encoder of images, and the layers that predict further tokens.
 _NOT_OURS = re.compile(r"rotary_emb|^model\.visual\.|^mtp\.")
 
@@ -93,12 +79,13 @@ class RandomWeights:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, tensor_names: dict[str, str]) -> None:
         self._folder = folder
         # A mapped file counts as resident beside the packed weights, so it is mapped only for reading a part.
         self._files = {path: _open(path, "pread") for path in weight_files(folder)}
         self._mapped: dict[Path, Any] = {}
-        self._stored = {_respell(key): (path, key) for path, file in self._files.items() for key in file.keys()}  # noqa: SIM118
+        keys = [(path, key) for path, file in self._files.items() for key in file.keys()]  # noqa: SIM118
+        self._stored = {_renamed(key, tensor_names): (path, key) for path, key in keys}
 
     def has(self, name: str) -> bool:
         return name in self._stored
@@ -169,9 +156,9 @@ def _layer_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def _respell(name: str) -> str:
-    for theirs, ours in _SPELLINGS:
-        name = theirs.sub(ours, name)
+def _renamed(name: str, tensor_names: dict[str, str]) -> str:
+    for stored, asked in tensor_names.items():
+        name = re.sub(stored, asked, name)
     return name
 
 

@@ -30,7 +30,7 @@ def facts(launch: Launch) -> dict[str, str]:
     for name, value in msgspec.to_builtins(config).items():
         if name in shared or (name == "random_seed" and config.load_format == "dummy"):
             found[flag_of(name)] = value
-    found |= {f"the model's {name}": value for name, value in msgspec.to_builtins(launch.spec).items()}
+    found |= {f"the model's {name}": value for name, value in launch.spec.facts().items()}
     found["the tokenizer's digest"] = _digest(Path(launch.tokenizer_folder), "tokenizer.json")
     if config.load_format != "dummy":
         found["the weights' digest"] = _digest(Path(launch.model_folder), _WEIGHTS)

@@ -5,7 +5,8 @@ import pytest
 import torch
 from support.operations import ISAS, assert_near, assert_same_bits, batch_of, cpu, ints, randn, reference, run_sequences
 
-from ledgerserve.architectures.parts import Layer, Recurrence
+from ledgerserve.architectures.layers import RecurrentSpec
+from ledgerserve.architectures.parts import StateShape
 from ledgerserve.model_executor.backends.cpu.replay import SLICE_TOKENS
 from ledgerserve.model_executor.backends.ops import DeltaNet, Mamba2
 
@@ -19,8 +20,8 @@ every_kind = pytest.mark.parametrize("kind", ["delta_net", "mamba2", "mamba2 wit
 
 def compiled(make, kind, sizes="odd"):
     """The back end, its pass, and the width of a row."""
-    shape = Recurrence(kind=kind.split()[0], layers=2, **SIZES[sizes])
-    ops = make(shape={"recurrence": shape, "layers": 2, "layer_kinds": (Layer(recurrent=True),) * 2})
+    shape = StateShape(**SIZES[sizes])
+    ops = make(shape=RecurrentSpec(shape, 1e-5))
     ops.allocate_states(4)
     for pool in ops.state_pools():
         pool.fill_(0xFF)

@@ -31,10 +31,10 @@ class CpuBackend(HostBackend[Activations, Matrix]):
 
     def __init__(self, config: Config, spec: ModelSpec) -> None:
         isa, threads = _choose_isa(config.cpu_isa), config.cpu_threads or usable_cpus()
-        if spec.kv.layers and (spec.head_dim > native.MAX_HEAD_DIM or spec.head_dim % 2):
+        if (head_dim := spec.kv.head_dim) > native.MAX_HEAD_DIM or head_dim % 2:
             raise BackendUnavailableError(
                 f"The cpu back end takes heads of an even size up to {native.MAX_HEAD_DIM}, and this model's have "
-                f"{spec.head_dim} elements. Use --kernel-backend reference."
+                f"{head_dim} elements. Use --kernel-backend reference."
             )
         self._engine = native.KernelEngine(isa, threads)
         self._library, self._handle = self._engine.library, self._engine.handle

@@ -67,6 +67,6 @@ def _start(spec: ModelSpec, stager: Stager, pool: KvPool) -> "FlashInferAttentio
     counts = [1, 128]  # For its smallest tile and its largest, which a card may have too little shared memory for.
     step, no_rotary = stager.loose(scratch_batch(counts, stager.page_size)), Rotary(torch.empty(0), 1.0)
     queries = kv.new_zeros(sum(counts), shape.heads, shape.head_dim, dtype=dtype)
-    for window in {kind.window for kind in spec.layer_kinds if not kind.recurrent}:
+    for window in {layer.window for layer in spec.attention_layers.values()}:
         attention.attend(queries, kv, step, Attention(0, no_rotary, None, None, 0.0, shape.head_dim**-0.5, window))
     return attention

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ledgerserve.architectures.parts import KvShape, Recurrence
+from ledgerserve.architectures.parts import KvShape, StateShape
 from ledgerserve.model_executor.backends.cuda.device import Device
 
 
@@ -27,7 +27,7 @@ class KvPool:
 class StatePool:
     """A slot is contiguous, so one copy moves it."""
 
-    def __init__(self, device: Device, shape: Recurrence) -> None:
+    def __init__(self, device: Device, shape: StateShape) -> None:
         self.shape, self.region = shape, device.region()
         self._rows = self.region.rows((shape.slot_floats,), torch.float32)
         by_layer, inputs = self._rows.view(len(self._rows), shape.layers, -1), (shape.conv_width - 1) * shape.channels

@@ -57,8 +57,9 @@ def measure(
     detail, decode, prefill = _ours(doctor, setup, model, sizes, device)
     _release()
     their_decode, their_prefill = _transformers(model, spec, sizes, device)
-    layer = spec.hidden_size * (2 * (spec.heads + spec.kv_heads) * spec.head_dim + 3 * spec.intermediate_size)
-    read = (spec.layers * layer + spec.vocab_size * spec.hidden_size) * TORCH_DTYPES[spec.dtype].itemsize
+    kv = spec.kv
+    body = kv.layers * spec.hidden_size * (2 * (kv.heads + kv.kv_heads) * kv.head_dim + 3 * model["intermediate_size"])
+    read = (body + spec.vocab_size * spec.hidden_size) * TORCH_DTYPES[spec.dtype].itemsize
     yield Finding("back end", detail)
     yield Finding(
         "decode at batch 1",
@@ -68,7 +69,7 @@ def measure(
     yield Finding(
         f"prefill of {sizes.prefill_tokens} tokens",
         f"{prefill:,.0f} tokens/s, {prefill / their_prefill:.2f} times transformers' {their_prefill:,.0f}; "
-        f"its layers' products take {prefill * 2 * spec.layers * layer / flops:.0%} of the FLOP/s limit",
+        f"its layers' products take {prefill * 2 * body / flops:.0%} of the FLOP/s limit",
     )
 
 

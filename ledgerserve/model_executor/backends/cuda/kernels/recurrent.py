@@ -5,14 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ledgerserve.architectures.parts import Recurrence
+from ledgerserve.architectures.parts import StateShape
 from ledgerserve.model_executor.backends.cuda.kernels.rows import log1p, own_rows, sigmoid, tile
 from ledgerserve.model_executor.backends.cuda.tables import Tables
 from ledgerserve.model_executor.backends.ops import DeltaNet, Mamba2
 
 
 def recurrent(
-    x: Tensor, inputs: Tensor, matrices: Tensor, tables: Tables[Tensor], layer: DeltaNet | Mamba2, shape: Recurrence
+    x: Tensor, inputs: Tensor, matrices: Tensor, tables: Tables[Tensor], layer: DeltaNet | Mamba2, shape: StateShape
 ) -> Tensor:
     """`inputs` and `matrices` are this layer's part of every state slot, indexed by slot first."""
     (count, width), batch_rows, delta = x.shape, len(tables.states), isinstance(layer, DeltaNet)

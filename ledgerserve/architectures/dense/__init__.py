@@ -1,0 +1,1 @@
+"""Families whose layers all attend, and have no experts."""

@@ -1,0 +1,24 @@
+"""Llama, and the many models that are published under its name."""
+
+from typing import ClassVar
+
+from msgspec.structs import replace
+
+from ledgerserve.architectures.family import TypedTransformer
+from ledgerserve.architectures.files import Size
+from ledgerserve.architectures.layers import AttentionSpec, MlpSpec
+from ledgerserve.architectures.rope import Rope
+
+
+class Llama(TypedTransformer):
+    model_types: ClassVar = {"LlamaForCausalLM": "llama"}
+
+    max_position_embeddings: Size = 2048
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    def attention(self, index: int, rope: Rope) -> AttentionSpec:
+        return replace(super().attention(index, rope), qkv_bias=self.attention_bias, output_bias=self.attention_bias)
+
+    def dense(self) -> MlpSpec:
+        return MlpSpec(self.intermediate_size, self.mlp_bias)

@@ -1,0 +1,126 @@
+"""Reads a checkpoint's config.json, and checks it. Both processes do so at start, so it imports nothing heavy."""
+
+import functools
+import importlib
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from ledgerserve.architectures.family import Family
+from ledgerserve.architectures.files import OVERRIDE, convert, present, read_json_object
+from ledgerserve.architectures.rope import Rope, read_rope
+from ledgerserve.architectures.spec import DType, ModelSpec
+from ledgerserve.architectures.transformers_config import Fallback
+from ledgerserve.config.settings import Config
+from ledgerserve.protocol.errors import ConfigError
+
+_DTYPES: dict[str, DType] = {
+    "bfloat16": "bfloat16",
+    "float16": "float16",
+    "half": "float16",
+    "float32": "float32",
+    "float": "float32",
+}
+
+
+@functools.cache
+def families() -> dict[str, type[Family]]:
+    """By architecture."""
+    paths = sorted(Path(__file__).parent.glob("*/[a-z]*.py"))
+    modules = [importlib.import_module(f"{__package__}.{path.parent.name}.{path.stem}") for path in paths]
+    classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
+    return {name: one for one in classes if issubclass(one, Family) for name in vars(one).get("model_types", ())}
+
+
+def read_model_spec(folder: Path, config: Config) -> ModelSpec:
+    """Raises ConfigError for a model that we cannot run, or would run wrongly."""
+    family, rope = read_family(folder, config)
+    saved, overrides = map(_text_model, _sources(folder, config))
+    return replace(
+        family.spec(rope),
+        context_length=_context_length(family.max_position_embeddings, rope, config.context_length),
+        eos_token_ids=_eos_token_ids(folder, saved | overrides, family.vocab_size),
+        dtype=_dtype(config, overrides, saved),
+    )
+
+
+def read_family(folder: Path, config: Config) -> tuple[Family, Rope]:
+    given = _sources(folder, config)
+    saved, overrides = map(_text_model, given)
+    _refuse_variants(raw := saved | overrides)
+    family = _native_family(raw, config) or Fallback.from_transformers(given[0] | given[1], config)
+    family.check()
+    return family, read_rope([saved, overrides], family.max_position_embeddings, *family.turning())
+
+
+def _sources(folder: Path, config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
+    return read_json_object(folder / "config.json"), config.json_model_override_args or {}
+
+
+def _text_model(raw: dict[str, Any]) -> dict[str, Any]:
+    """A model that also sees images nests what we need."""
+    text = convert(raw.get("text_config") or {}, dict[str, Any], "`text_config`")
+    nested = raw | present(text, *text) | present(raw, "architectures", "model_type")
+    return nested | ({"tie_word_embeddings": True} if raw.get("tie_word_embeddings") and text else {})
+
+
+def _native_family(raw: dict[str, Any], config: Config) -> Family | None:
+    names = convert(raw.get("architectures") or [], list[str], "`architectures`")
+    model_type = raw.get("model_type")
+    if config.model_impl == "transformers":
+        return None
+    for name, family in families().items():
+        if name in names or (not names and model_type == family.model_types[name]):
+            return family.read(name, raw)
+    if config.model_impl == "auto":
+        return None
+    found = ", ".join(names) or model_type or "(none named in config.json)"
+    raise ConfigError(
+        f"--model-impl {config.model_impl} does not have the architecture {found}. "
+        f"Drop it, or choose a model of {', '.join(families())}."
+    )
+
+
+def _refuse_variants(raw: dict[str, Any]) -> None:
+    if raw.get("quantization_config") or raw.get("quantization") or raw.get("compression_config"):
+        raise ConfigError(
+            "This checkpoint is already quantized, and we cannot read its weights. "
+            "Serve the unquantized model, with --quantization int8 if memory is short."
+        )
+    if raw.get("is_causal") is False or raw.get("use_bidirectional_attention"):
+        raise ConfigError("This model attends in both directions, so it cannot generate text. Choose a causal model.")
+    if raw.get("rope_interleaved"):
+        raise ConfigError("`rope_interleaved` is not supported. Choose a checkpoint in transformers' own layout.")
+
+
+def _context_length(limit: int, rope: Rope, asked: int | None) -> int:
+    # Dynamic scaling starts beyond the limit, where it would change the keys that are already cached.
+    if rope.rope_type == "yarn":
+        limit = max(limit, min(int(rope.original_max_position_embeddings * rope.factor), 2**31 - 1))
+    if asked is not None and asked > limit:
+        extend = f", or extend the model with a yarn `rope_scaling` in {OVERRIDE}" * (rope.partial_rotary_factor > 0)
+        raise ConfigError(
+            f"--context-length {asked} is above the model's {limit} tokens. Give {limit} or less{extend}."
+        )
+    return asked or limit
+
+
+def _eos_token_ids(folder: Path, raw: dict[str, Any], vocab_size: int) -> tuple[int, ...]:
+    path = folder / "generation_config.json"
+    found: list[int] = []
+    for source in (raw, read_json_object(path) if path.exists() else {}):
+        value = source.get("eos_token_id")
+        if value is not None:
+            found += convert(value if isinstance(value, list) else [value], list[int], "`eos_token_id`")
+    # An id outside the vocabulary is never sampled, and must not be used as an index.
+    return tuple(token for token in dict.fromkeys(found) if 0 <= token < vocab_size)
+
+
+def _dtype(config: Config, *sources: dict[str, Any]) -> DType:
+    named = [source[key] for source in sources for key in ("dtype", "torch_dtype") if source.get(key)]
+    name = config.dtype if config.dtype != "auto" else str(named[0] if named else "float32")
+    if name not in _DTYPES:
+        raise ConfigError(f"The checkpoint's type {name} is not supported. Give --dtype bfloat16, float16 or float32.")
+    # Quantized weights go with 16-bit KV, so with --quantization a float32 checkpoint is no reason to refuse.
+    return "float16" if config.dtype == "auto" and config.quantization and name == "float32" else _DTYPES[name]

@@ -1,0 +1,32 @@
+"""What every kind of layer is made with."""
+
+from dataclasses import dataclass, field
+from typing import Generic
+
+from torch import Tensor
+
+from ledgerserve.architectures.layers import AttentionSpec, NormSpec
+from ledgerserve.architectures.parts import Shard
+from ledgerserve.architectures.rope import Rope
+from ledgerserve.model_executor.backends.ops import M, Rotary
+from ledgerserve.model_executor.layers.rope import rotary_frequencies
+from ledgerserve.model_executor.weights.loader import Loader, TensorSlice
+
+
+@dataclass(frozen=True)
+class LayerContext(Generic[M]):
+    load: Loader[M]
+    hidden_size: int
+    shard: Shard
+    _rotaries: dict[tuple[Rope, int], Rotary] = field(default_factory=dict)
+
+    def norm(self, spec: NormSpec, module: str, size: int | None = None, scale: float = 1.0) -> Tensor:
+        stored = TensorSlice(f"{module}.weight", (size or self.hidden_size,))
+        return self.load.vector(stored, lambda weight: (weight + spec.offset) * scale)
+
+    def rotary(self, spec: AttentionSpec) -> Rotary:
+        """Layers that turn alike share one, so that a back end computes its angles once in a pass."""
+        if (key := (spec.rope, spec.head_dim)) not in self._rotaries:
+            frequencies, scale = rotary_frequencies(*key)
+            self._rotaries[key] = Rotary(self.load.constant(frequencies), scale)
+        return self._rotaries[key]

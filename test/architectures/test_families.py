@@ -1,0 +1,103 @@
+"""A family is one file and one tiny checkpoint, and nothing else knows it."""
+
+import ast
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+from support.checkpoints import TINY, tiny_checkpoint
+
+import ledgerserve
+from ledgerserve.architectures.reader import families, read_model_spec
+from ledgerserve.architectures.spec import ModelSpec
+from ledgerserve.config.settings import Config
+
+PACKAGE = Path(ledgerserve.__file__).parent
+MODEL_TYPES = {kind for family in families().values() for kind in family.model_types.values()}
+FROZEN = PACKAGE / "kv_transfer/storage_key_v1.py"  # It repeats what release 0.1.0 did.
+
+DECIDING = "test", "subject", "slice", "func"  # Of `if`, `match`, a look-up, and a call such as `startswith`.
+
+GRANITE = """
+from msgspec.structs import replace
+from ledgerserve.architectures.dense.llama import Llama
+
+class Granite(Llama):
+    model_types = {"GraniteForCausalLM": "granite"}
+    attention_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+
+    def attention(self, index, rope):
+        return replace(super().attention(index, rope), scale=self.attention_multiplier)
+
+    def spec(self, rope):
+        return replace(super().spec(rope), residual_scale=self.residual_multiplier)
+"""
+RUN_GRANITE = """
+import pathlib
+from kv_transfer.test_storage_key_v1 import old_roots
+from support.accuracy import assert_matches_transformers
+from support.checkpoints import TINY, tiny_checkpoint
+
+TINY["granite"] = {"attention_multiplier": 0.15, "residual_multiplier": 0.7}
+folder = tiny_checkpoint(pathlib.Path("model"), "granite")
+assert_matches_transformers(folder, model_impl="native")
+assert old_roots(folder, {}) == [] != old_roots(folder, {"model_impl": "transformers"})
+"""
+
+
+def test_a_new_file_is_a_new_family_and_has_no_entries_of_the_first_release(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "ledgerserve")
+    for folder in ("support", "kv_transfer"):
+        shutil.copytree(Path(__file__).parents[1] / folder, tmp_path / folder)
+    (tmp_path / "ledgerserve/architectures/dense/granite.py").write_text(GRANITE)
+    subprocess.run([sys.executable, "-c", RUN_GRANITE], cwd=tmp_path, check=True)
+
+
+def test_every_family_has_a_tiny_checkpoint():
+    assert set(TINY) == MODEL_TYPES
+
+
+def test_nothing_else_branches_on_the_family():
+    def names_a_family(node):
+        if isinstance(node, ast.Constant):
+            return node.value in ("model_type", *families())
+        return getattr(node, "attr", getattr(node, "id", None)) in ("model_type", "architecture")
+
+    def decides_by(node):
+        return [node] if isinstance(node, ast.Compare) else [getattr(node, key, None) for key in DECIDING]
+
+    found = [
+        f"{path.relative_to(PACKAGE)}:{part.lineno}"
+        for path in PACKAGE.rglob("*.py")
+        if path != FROZEN and PACKAGE / "architectures" not in path.parents
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        for part in filter(None, decides_by(node))
+        if any(map(names_a_family, ast.walk(part)))
+    ]
+    assert not found
+
+
+@pytest.mark.parametrize("model_type", TINY)
+def test_a_spec_reaches_the_ranks_unchanged(tmp_path, model_type):
+    spec = read_model_spec(tiny_checkpoint(tmp_path, model_type), Config())
+    assert msgspec.json.decode(msgspec.json.encode(spec), type=ModelSpec) == spec
+
+
+@pytest.mark.parametrize(
+    ("override", "differing"),
+    [
+        ({"rope_theta": 7.0}, {"mixer.rope.rope_theta": 7.0}),
+        ({"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}, {"mixer.window": [0, 9]}),
+        ({"num_hidden_layers": 3}, {"layers": 3}),
+    ],
+    ids=str,
+)
+def test_facts_name_just_what_differs(tmp_path, override, differing):
+    folder = tiny_checkpoint(tmp_path, "qwen2")
+    configs = Config(), Config(json_model_override_args=override)
+    first, second = (read_model_spec(folder, config).facts() for config in configs)
+    assert {name: value for name, value in second.items() if first[name] != value} == differing
