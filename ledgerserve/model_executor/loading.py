@@ -17,7 +17,7 @@ from ledgerserve.model_executor.distributed.context import ParallelContext
 from ledgerserve.model_executor.drafters.base import Drafter
 from ledgerserve.model_executor.drafters.choice import choose_drafter
 from ledgerserve.model_executor.host_memory import return_freed_memory
-from ledgerserve.model_executor.memory_plan import Needs, Pools, logits_slice_rows, plan_pools, step_bytes
+from ledgerserve.model_executor.memory_plan import Needs, PlannedPools, logits_slice_rows, plan_pools, step_bytes
 from ledgerserve.model_executor.model import Model
 from ledgerserve.model_executor.model_source import open_model
 from ledgerserve.model_executor.sampling.grammars import Grammars
@@ -37,7 +37,7 @@ class Folders:
 
 @dataclass(frozen=True)
 class Loaded:
-    backend: Backend[Any, Any]
+    backends: list[Backend[Any, Any]]  # The target's, then the draft model's if there is one.
     model: Model[Any, Any]
     run: Callable[[Batch], torch.Tensor]
     drafter: Drafter | None
@@ -56,14 +56,18 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
         source = open_model(config, spec, folders.model)
         drafter = choose_drafter(config, spec, backend.name, folders.draft, folders.tokenizer)
         available = backend.available_bytes() if dedicated or parallel.host_bytes is None else parallel.host_bytes
+        backends = [backend, *([drafter.backend] if drafter and drafter.backend else [])]
         needs = _needs(config, spec, backend, source.weight_bytes(backend), drafter)
-        pools = plan_pools(config, needs, available, spec.context_length)
+        # To refuse early. Only the loaded model shows how its weights are padded and, on a GPU, what a step takes.
+        plan_pools(config, replace(needs, fixed_bytes=constant_bytes(backends)), available, spec.context_length)
         grammars = Grammars(folders.tokenizer, spec)
         model = source.load(backend, progress, parallel.collectives, drafter.hooks if drafter else None)
         drafting = drafter.load(model, progress) if drafter else 0
         measured = backend.measure_step(model.forward, model.head, slice_rows) if model.forward else None
         if measured is not None:
-            pools = plan_pools(config, replace(needs, step_bytes=measured + drafting), available, spec.context_length)
+            needs = replace(needs, step_bytes=measured + drafting)
+        needs = replace(needs, fixed_bytes=max(constant_bytes(backends) - needs.weight_bytes, 0))
+        pools = plan_pools(config, needs, available, spec.context_length)
         backend.allocate_kv(pools.pages)
         if pools.state_slots:
             backend.allocate_states(pools.state_slots)
@@ -78,7 +82,11 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
         warnings.append(refusal)
     return_freed_memory()
     info = _info(config, spec, backend, needs, pools, [*warnings, *spec.warnings, *source.warnings])
-    return Loaded(backend, model, run, drafter, grammars, slots, sampler, slice_rows, info)
+    return Loaded(backends, model, run, drafter, grammars, slots, sampler, slice_rows, info)
+
+
+def constant_bytes(backends: list[Backend[Any, Any]]) -> int:
+    return sum(backend.constant_bytes() for backend in backends)
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -102,9 +110,9 @@ def _needs(
 
 
 def _info(
-    config: Config, spec: ModelSpec, backend: Backend[Any, Any], needs: Needs, pools: Pools, warnings: list[str]
+    config: Config, spec: ModelSpec, backend: Backend[Any, Any], needs: Needs, pools: PlannedPools, warnings: list[str]
 ) -> WorkerInfo:
-    native = spec.implementation == "native"  # Transformers' code varies with the batch, and cannot read stand-ins.
+    native = spec.implementation == "native"  # Transformers' code varies with the batch, and reads no placeholders.
     return WorkerInfo(
         device=backend.device,
         kernel_backend=backend.name,

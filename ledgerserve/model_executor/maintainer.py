@@ -12,9 +12,9 @@ from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Topology
 from ledgerserve.model_executor.backends.host_store import total
 from ledgerserve.model_executor.host_memory import return_freed_memory
-from ledgerserve.model_executor.loading import is_out_of_memory
-from ledgerserve.model_executor.memory_plan import Pools
-from ledgerserve.model_executor.model_source import ModelSource, open_model
+from ledgerserve.model_executor.loading import constant_bytes, is_out_of_memory
+from ledgerserve.model_executor.memory_plan import PlannedPools
+from ledgerserve.model_executor.model_source import open_model
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol import maintenance
 from ledgerserve.protocol.errors import ConfigError
@@ -50,18 +50,17 @@ class WorkerMaintainer:
     ) -> None:
         """The sizes are those that the group agreed on, which may be below this worker's."""
         self._config, self._spec, self._worker, self._listener = config, spec, worker, listener
-        self._backend, info, topology = worker.backend, worker.info, Topology.of(config)
-        draft_backend = worker.drafter.backend if worker.drafter else None
-        self._backends = [worker.backend, *([draft_backend] if draft_backend else [])]
+        self._backend, self._backends = worker.backend, worker.backends
+        info, topology = worker.info, Topology.of(config)
         self._neighbours = 1 if worker.backend.dedicated_memory else topology.ranks // topology.nodes
         self._origin = self._previous = _Origin(folder, None if config.load_format == "dummy" else _files(folder))
         self._released: set[Part] = set()
-        self._pools = Pools(kv_pages, state_slots)
+        self._pools = PlannedPools(kv_pages, state_slots)
         self._allocate(self._pools)
         self._own_weight_bytes = info.weight_bytes - (worker.drafter.needs.weight_bytes if worker.drafter else 0)
         # What the plan counts as weights includes a drafter's buffers, and not the back ends' rounding.
         weights = min(info.weight_bytes, self._resident_bytes() or info.weight_bytes)
-        fixed = max(sum(backend.constant_bytes() for backend in self._backends), info.weight_bytes) - weights
+        fixed = max(constant_bytes(self._backends), info.weight_bytes) - weights
         self._footprint = Footprint(weights, fixed, info.kv_bytes_per_token * config.page_size, info.state_bytes)
 
     def maintain(self, job: Job) -> Outcome:
@@ -101,15 +100,15 @@ class WorkerMaintainer:
     def _resident_bytes(self) -> int | None:
         return total([backend.resident_bytes() for backend in self._backends])
 
-    def _allocate(self, pools: Pools) -> None:
+    def _allocate(self, pools: PlannedPools) -> None:
         for backend in self._backends:
             backend.allocate_kv(pools.pages)
         if self._spec.state is not None:
             self._backend.allocate_states(pools.state_slots)
 
     def _reshape(self, job: Reshape) -> None:
-        wanted = Pools(job.kv_pages, job.state_slots)
-        self._pools = Pools(min(wanted.pages, self._pools.pages), min(wanted.state_slots, self._pools.state_slots))
+        wanted = PlannedPools(job.kv_pages, job.state_slots)
+        self._pools = PlannedPools(*map(min, wanted, self._pools))
         if "kv_cache" not in self._released:
             self._move(job)
             self._allocate(self._pools)
@@ -128,14 +127,14 @@ class WorkerMaintainer:
         if self._spec.state is not None:
             self._worker.move_states(job.state_moves)
 
-    def _grow(self, current: Pools, wanted: Pools) -> None:
+    def _grow(self, current: PlannedPools, wanted: PlannedPools) -> None:
         try:
             self._allocate(wanted)
         except MemoryError:
             self._allocate(current)
             raise
 
-    def _check_room(self, pools: Pools, *, weights: bool) -> None:
+    def _check_room(self, pools: PlannedPools, *, weights: bool) -> None:
         """A CPU would hand out the addresses, and kill us when they are used."""
         size = self._footprint
         wanted = weights * size.weight_bytes + pools.pages * size.page_bytes + pools.state_slots * size.state_bytes
@@ -149,7 +148,7 @@ class WorkerMaintainer:
     def _release(self, parts: frozenset[Part]) -> None:
         self._released |= parts
         if "kv_cache" in parts:
-            self._allocate(Pools(0, 0))
+            self._allocate(PlannedPools(0, 0))
         for backend in self._backends if "weights" in parts else ():
             backend.release_weights()
         torch.cuda.empty_cache()  # What past steps took. The graphs keep theirs.
@@ -158,7 +157,7 @@ class WorkerMaintainer:
     def _restore(self, parts: frozenset[Part]) -> None:
         """All of them or none."""
         absent = self._released - parts
-        self._check_room(Pools(0, 0) if "kv_cache" in absent else self._pools, weights="weights" not in absent)
+        self._check_room(PlannedPools(0, 0) if "kv_cache" in absent else self._pools, weights="weights" not in absent)
         try:
             if "weights" in parts:
                 self._load(self._origin)
@@ -178,8 +177,7 @@ class WorkerMaintainer:
                 f"The weights in {folder} take {size} bytes, and those in place {self._own_weight_bytes}: one of them "
                 "has a head of its own. Start a new server for them."
             )
-        if isinstance(source, ModelSource):
-            source.read_through()
+        source.check_finite()
 
     def _switch_to(self, origin: _Origin) -> None:
         if "weights" not in self._released:

@@ -20,9 +20,10 @@ class Needs:
     kv_bytes_per_token: int
     state_bytes: int = 0  # Of one slot.
     dedicated: bool = False  # Whether the memory is a device's own, which is there to be filled.
+    fixed_bytes: int = 0  # What the back ends take beyond weights, pages and slots. It is part of the budget.
 
 
-class Pools(NamedTuple):
+class PlannedPools(NamedTuple):
     pages: int
     state_slots: int
 
@@ -52,7 +53,7 @@ def step_bytes(config: Config, spec: ModelSpec) -> int:
     return 4 * (tokens * width + 5 * min(tokens, logits_slice_rows(spec.vocab_size)) * spec.vocab_size)
 
 
-def plan_pools(config: Config, needs: Needs, available: int, context_length: int) -> Pools:
+def plan_pools(config: Config, needs: Needs, available: int, context_length: int) -> PlannedPools:
     _refuse_idle_flags(config, needs)
     page_bytes = config.page_size * needs.kv_bytes_per_token
     least = page_bytes + needs.state_bytes
@@ -74,7 +75,7 @@ def plan_pools(config: Config, needs: Needs, available: int, context_length: int
                 f"{limit.reason}{states}, which leaves {_size(left)}. "
                 f"Lower it to {left // page_bytes * config.page_size} or less, or {limit.remedy}."
             )
-    return Pools(min(pages, MOST_TOKENS // config.page_size), slots)
+    return PlannedPools(min(pages, MOST_TOKENS // config.page_size), slots)
 
 
 class _Limit(NamedTuple):
@@ -99,10 +100,11 @@ def _refuse_idle_flags(config: Config, needs: Needs) -> None:
 
 def _limits(config: Config, needs: Needs, available: int, least: int) -> tuple[_Limit, int]:
     """What the pools may take, and what they take where no flag gives their sizes."""
-    room = available - needs.weight_bytes - needs.step_bytes
+    taken = needs.weight_bytes + needs.fixed_bytes
+    buffers = f", fixed buffers {_size(needs.fixed_bytes)}" if needs.fixed_bytes else ""
+    room, held = available - taken - needs.step_bytes, _size(needs.weight_bytes) + buffers
     machine = (
-        f"{_size(available)} of memory is available, the weights take {_size(needs.weight_bytes)} and a step up to "
-        f"{_size(needs.step_bytes)}"
+        f"{_size(available)} of memory is available, the weights take {held} and a step up to {_size(needs.step_bytes)}"
     )
     if room < least:
         step_remedy = "lower --chunked-prefill-size, " if needs.step_bytes > needs.weight_bytes / 4 else ""
@@ -123,16 +125,15 @@ def _limits(config: Config, needs: Needs, available: int, least: int) -> tuple[_
             )
     else:
         return limit, min(max(int(room * _DEDICATED_SHARE) if needs.dedicated else available // 4, least), room)
-    if budget < needs.weight_bytes + least:
+    if budget < taken + least:
         if budget < 1024 and config.memory_budget is not None:
             raise ConfigError(f"--memory-budget {budget} is in bytes. Give it a unit, as in {budget}GiB.")
         raise ConfigError(
-            f"The weights need {_size(needs.weight_bytes)} and the shortest sequence {_size(least)}, but the budget is "
+            f"The weights need {held} and the shortest sequence {_size(least)}, but the budget is "
             f"{_size(budget)}{source}. Raise {flag}, or {_shrink_weights(config, needs)}."
         )
-    if budget - needs.weight_bytes < room:
-        reason = f"the budget is {_size(budget)}, the weights take {_size(needs.weight_bytes)}"
-        limit = _Limit(budget - needs.weight_bytes, reason, f"raise {flag}")
+    if budget - taken < room:
+        limit = _Limit(budget - taken, f"the budget is {_size(budget)}, the weights take {held}", f"raise {flag}")
     return limit, limit.size
 
 

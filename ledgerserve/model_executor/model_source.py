@@ -4,7 +4,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from msgspec.structs import replace
 
 from ledgerserve.architectures.parts import Shard
@@ -21,9 +20,9 @@ from ledgerserve.model_executor.weights.checkpoint import (
     Progress,
     RandomWeights,
     WeightSource,
+    check_finite,
 )
 from ledgerserve.model_executor.weights.loader import LoadPlanner, WeightLoader
-from ledgerserve.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
     from ledgerserve.model_executor.fallback.source import TransformersSource
@@ -65,14 +64,9 @@ class ModelSource:
         forward = partial(decoder.forward, backend, collectives, hooks or {})
         return Model(partial(backend.compile, forward), forward, decoder.embedding, decoder.head)
 
-    def read_through(self) -> None:
-        """Refuses what would fail halfway through `load`, or give no output afterwards."""
+    def check_finite(self) -> None:
         for name, shape in self._own.shapes.items():
-            extremes = torch.stack(self._weights.read(name, shape, lazily=False).aminmax())
-            if not extremes.to(TORCH_DTYPES[self._spec.dtype]).isfinite().all():
-                raise ConfigError(
-                    f"{name} holds a number that is not finite in {self._spec.dtype}. Check its training."
-                )
+            check_finite(name, self._weights.read(name, shape, lazily=False), self._spec.dtype)
 
     def _plan(self, shard: Shard) -> LoadPlanner:
         planner = LoadPlanner(self._weights)

@@ -35,7 +35,7 @@ class Slots:
             end = plan.starts[row] + plan.counts[row]
             self.tokens[plan.slots[row], end : end + len(tokens)] = tokens
             counts[row] += len(tokens)
-        batch = self.cut(slots, starts, counts)
+        batch = self.batch_of(slots, starts, counts)
         if proposals:
             wanted = counts - known + plan.samples
             outputs = np.arange(wanted.sum()) + (batch.outputs + 1 - wanted.cumsum()).repeat(wanted)
@@ -50,7 +50,7 @@ class Slots:
             kept[list(plan.kept)] = list(plan.kept.values())
         return batch._replace(states=self._states[slots], kept=kept)
 
-    def cut(self, slots: Ints, starts: Ints, counts: Ints) -> Batch:
+    def batch_of(self, slots: Ints, starts: Ints, counts: Ints) -> Batch:
         """Its outputs are the last tokens of all rows."""
         ends = counts.cumsum(dtype=np.int32)
         if ends[-1] == len(slots):

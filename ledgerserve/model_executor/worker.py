@@ -43,7 +43,8 @@ class Worker:
         draft_folder: Path | None = None,
     ) -> None:
         loaded = load(config, spec, Folders(model_folder, tokenizer_folder, draft_folder), progress, parallel)
-        self.backend, self.grammars, self.info = loaded.backend, loaded.grammars, loaded.info
+        self.backend, self.backends = loaded.backends[0], loaded.backends
+        self.grammars, self.info = loaded.grammars, loaded.info
         self.drafter, self.draft_folder = loaded.drafter, draft_folder
         self.run_model, self._head, self._slice_rows = loaded.run, loaded.model.head, loaded.slice_rows
         self._slots, self._sampler = loaded.slots, loaded.sampler
@@ -127,7 +128,7 @@ class Worker:
 
     def _let_follow(self, drafter: Drafter, step: LaunchedStep, batch: Batch, proposals: Proposals) -> None:
         if drafter.follows_tokens and self.backend.asynchronous and not proposals:
-            if self._in_flight:  # Only the target's back end knows what its stand-ins mean.
+            if self._in_flight:  # Only the target's back end knows what its placeholder tokens mean.
                 self._in_flight[-1].wait()
             batch = self._slots.batch(step.plan, {})
         ends = batch.starts + batch.counts

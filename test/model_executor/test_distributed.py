@@ -5,7 +5,13 @@ import random
 
 import pytest
 
-from ledgerserve.model_executor.distributed.merge import DISAGREEMENT, merge_copies, merge_results
+from ledgerserve.model_executor.distributed.merge import (
+    DISAGREEMENT,
+    Hardware,
+    check_alike,
+    merge_copies,
+    merge_results,
+)
 from ledgerserve.model_executor.distributed.partition import LayerNeeds, plan_partition
 from ledgerserve.protocol.copies import Copy, CopyDone
 from ledgerserve.protocol.errors import ConfigError
@@ -48,6 +54,27 @@ def test_a_row_fails_if_it_failed_on_any_rank_or_the_last_stage_disagrees():
     merged = merge_results(plan, first + last, 2)
     assert merged.failures == {0: "no memory", 1: DISAGREEMENT, 2: DISAGREEMENT}
     assert (merged.tokens[3], merged.seconds, merged.verdicts) == (8, 6.0, {})
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_ranks_that_promise_bits_must_compute_alike(sharded):
+    cpus = [Hardware("cpu", "cpu", isa, True) for isa in ("avx512", "avx512", "avx2", "portable")]
+    with pytest.raises(ConfigError, match=r"Rank 0 .* avx512 and rank 2 with avx2.* --cpu-isa portable"):
+        check_alike(cpus, sharded=sharded)
+    gpus = [Hardware("cuda", "cuda", name, True) for name in ("H100", "A100")]
+    with pytest.raises(ConfigError, match=r"H100 and rank 1 with A100.* drop --enable-deterministic-inference"):
+        check_alike(gpus, sharded=sharded)
+    with pytest.raises(ConfigError, match="rank 1 has reference on cpu"):
+        check_alike([cpus[0], Hardware("cpu", "reference", "", False)], sharded=sharded)
+    for unlike in (cpus, gpus):
+        check_alike([one._replace(deterministic=False) for one in unlike], sharded=sharded)
+
+
+def test_only_whole_replicas_may_have_other_back_ends():
+    ranks = [Hardware("cuda", "cuda", "H100", False), Hardware("cpu", "reference", "", False)]
+    check_alike(ranks, sharded=False)
+    with pytest.raises(ConfigError, match="cuda back end on cuda, and rank 1 has reference on cpu"):
+        check_alike(ranks, sharded=True)
 
 
 def test_a_fetch_reaches_as_far_as_on_every_rank_and_a_state_must_be_of_one_depth():

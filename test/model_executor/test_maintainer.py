@@ -1,10 +1,13 @@
 """Moving pages, sleeping and loading again, on every kind of worker."""
 
+import math
 import os
 import random
 import shutil
+from bisect import bisect_left
 
 import pytest
+from safetensors.torch import load_file, save_file
 from support.checkpoints import tiny_checkpoint
 from support.speculation import Engine, blurred_copy, tiny_head
 from support.workers import BACKENDS, Job, make_worker, random_tokens, run_job
@@ -12,6 +15,7 @@ from support.workers import BACKENDS, Job, make_worker, random_tokens, run_job
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
+from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.maintenance import (
     PARTS,
     CheckWeights,
@@ -101,6 +105,51 @@ def test_weights_that_are_loaded_in_place_equal_those_of_a_new_worker(tmp_path, 
     assert run_job(worker, JOB) == before
 
 
+@pytest.mark.parametrize("impl", ["native", "transformers"])
+@pytest.mark.parametrize("number", [math.nan, -math.inf, 1e6], ids=["nan", "infinity", "beyond float16"])
+def test_new_weights_must_be_finite(tmp_path, tiny_model, impl, number):
+    _, do = maintained(tiny_model, model_impl=impl, dtype="float16")
+    file, name = tiny_checkpoint(tmp_path) / "model.safetensors", "model.layers.1.mlp.up_proj.weight"
+    weights = load_file(file, backend="pread")
+    weights[name][7, 3] = number
+    save_file(weights, file)
+    assert f"{name} holds a number that is not finite" in do(CheckWeights(str(tmp_path)), refused=True).refusal
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {}),
+        ("llama", {"max_total_tokens": 32, "kernel_backend": "reference"}),
+        ("llama", {"model_impl": "transformers"}),
+        ("llama", {"speculative_algorithm": "STANDALONE"}),
+        ("llama", {"speculative_algorithm": "EAGLE3", "chunked_prefill_size": 16, "max_running_requests": 1}),
+        ("qwen3_5_moe", {"quantization": "int8"}),
+        ("mamba2", {"max_mamba_cache_size": 2}),
+    ],
+    ids=str,
+)
+def test_a_worker_starts_within_its_budget_or_not_at_all(tmp_path, family, settings):
+    model = draft = tiny_checkpoint(tmp_path / "model", family, num_hidden_layers=3)
+    if algorithm := settings.get("speculative_algorithm"):
+        draft = tiny_head(tmp_path / "head", layer_ids=[-1, 0, 1]) if algorithm == "EAGLE3" else draft
+        settings = settings | {"speculative_draft_model_path": str(draft)}
+
+    def starts(budget):
+        try:
+            worker, do = maintained(model, **{"max_total_tokens": None} | settings, memory_budget=budget)
+        except ConfigError as error:
+            assert "aise --memory-budget" in str(error)
+            return False
+        (size,), info = do(Measure()).footprints, worker.info
+        pools = info.kv_pages * size.page_bytes + info.state_slots * size.state_bytes
+        assert size.weight_bytes + size.fixed_bytes + pools <= budget
+        return True
+
+    # The search ends at the least budget that starts.
+    assert 2**16 < bisect_left(range(2**22), True, lo=2**16, key=starts) < 2**22
+
+
 def test_a_load_that_fails_halfway_is_reverted(tmp_path, monkeypatch):
     old, new = (tiny_checkpoint(tmp_path / str(seed), seed=seed) for seed in (0, 1))
     worker, do = maintained(old)
@@ -135,7 +184,7 @@ def test_a_head_that_was_trained_apart_has_no_place_beside_a_tied_one(tmp_path, 
 
 
 @pytest.mark.parametrize("algorithm", ["STANDALONE", "EAGLE3"])
-def test_a_drafts_lane_moves_with_the_pages_and_its_weights_sleep_too(tmp_path, algorithm):
+def test_a_drafts_kv_moves_with_the_pages_and_its_weights_sleep_too(tmp_path, algorithm):
     model = tiny_checkpoint(tmp_path / "model", num_hidden_layers=4)
     draft = (
         blurred_copy(model, tmp_path / "d")

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from support.workers import BACKENDS, load_worker
 
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.host_memory import cgroup_room
+from ledgerserve.model_executor.loading import constant_bytes
 from ledgerserve.model_executor.memory_plan import Needs, plan_pools
 from ledgerserve.protocol.errors import ConfigError
 
@@ -101,11 +103,34 @@ def test_states_that_cannot_be_had_are_refused(needs, settings, message):
 
 
 def test_a_worker_keeps_within_its_budget_or_refuses_before_loading(tiny_model):
-    info = load_worker(tiny_model, memory_budget=MIB, max_total_tokens=None).info
+    worker = load_worker(tiny_model, memory_budget=MIB, max_total_tokens=None)
+    info = worker.info
     page_bytes = 16 * info.kv_bytes_per_token
-    assert MIB - page_bytes < info.weight_bytes + info.kv_pages * page_bytes <= MIB
-    with pytest.raises(ConfigError, match="Raise --memory-budget"):
-        load_worker(tiny_model, progress=lambda *_: pytest.fail("loading began"), memory_budget=info.weight_bytes)
+    assert MIB - page_bytes < constant_bytes(worker.backends) + info.kv_pages * page_bytes <= MIB
+    no_buffers = info.weight_bytes + page_bytes
+    with pytest.raises(ConfigError, match=r"fixed buffers.*Raise --memory-budget"):
+        load_worker(tiny_model, progress=lambda *_: pytest.fail("loading began"), memory_budget=no_buffers)
+
+
+@pytest.mark.parametrize(
+    ("settings", "pools"),
+    [
+        ({"memory_budget": 331 * MIB}, (1, 1)),
+        ({"mem_fraction_static": 0.1}, (50, 3)),
+        ({"memory_budget": 400 * MIB, "max_mamba_cache_size": 7}, (10, 7)),
+        ({"memory_budget": 330 * MIB}, "300 MiB, fixed buffers 20 MiB and the shortest sequence 11 MiB.* Raise --mem"),
+        ({"memory_budget": 400 * MIB, "max_mamba_cache_size": 8}, "fixed buffers 20 MiB.* Lower it to 7 or less"),
+        ({"memory_budget": 400 * MIB, "max_total_tokens": 1200}, "fixed buffers 20 MiB.* Lower it to 1120 or less"),
+    ],
+    ids=str,
+)
+def test_fixed_buffers_are_part_of_the_budget(settings, pools):
+    plan = partial(plan_pools, Config(**settings), replace(HYBRID, fixed_bytes=20 * MIB), 4000 * MIB, 4096)
+    if isinstance(pools, str):
+        with pytest.raises(ConfigError, match=pools):
+            plan()
+    else:
+        assert plan() == pools
 
 
 def v2_group(path, limit, usage=0, cache=0):

@@ -5,6 +5,7 @@ import socket
 import pytest
 from support import ranks
 from support.checkpoints import tiny_checkpoint
+from support.operations import ISAS
 from support.ranks import assert_near_transformers, on_rank
 from support.server import wait_until
 from support.workers import random_tokens
@@ -12,8 +13,8 @@ from support.workers import random_tokens
 TIMEOUT_S = 10
 
 
-def node_flags(port):
-    return "--tp", 2, "--nnodes", 2, "--dist-init-addr", f"127.0.0.1:{port}", "--cpu-threads", 1
+def node_flags(port, axis="--tp"):
+    return axis, 2, "--nnodes", 2, "--dist-init-addr", f"127.0.0.1:{port}", "--cpu-threads", 1
 
 
 @pytest.fixture(scope="module")
@@ -61,3 +62,14 @@ def test_nodes_that_disagree_both_name_what_differs(launch, tiny_model, tmp_path
     for node in first, launch(*flags, "--node-rank", 1, "--page-size", 32, model=other, wait=False):
         assert node.process.wait(240) == 2
         assert "--page-size is 16 on node 0 and 32 on node 1; the weights' digest is" in node.log
+
+
+@pytest.mark.skipif(len(ISAS) < 2, reason="this processor has one instruction set")
+@pytest.mark.parametrize("axis", ["--dp", "--pp"])
+def test_nodes_with_other_instruction_sets_would_give_other_bits(launch, tiny_model, axis):
+    flags, isas = node_flags(ranks.free_ports(1), axis), (ISAS[0], "portable")
+    nodes = [launch(*flags, "--node-rank", i, "--cpu-isa", isas[i], model=tiny_model, wait=False) for i in (0, 1)]
+    for node in nodes:
+        assert node.process.wait(240) != 0
+        assert f"Rank 0 computes with {ISAS[0]} and rank 1 with portable" in node.log
+        assert "Give --cpu-isa portable" in node.log

@@ -159,20 +159,23 @@ class Backend(Ops[A, M]):
         """
 
     @abstractmethod
-    def page_rows(self, width: int, before: int = 0) -> torch.Tensor:
-        """Float32: `before` rows of zeros, then a row for each page that the pool has, which moves with the page."""
+    def add_page_rows(self, width: int, before: int) -> Callable[[], torch.Tensor]:
+        """A float32 table: `before` rows of zeros, then a row for each page of the pool, which moves with the page.
+
+        It is added before the pool is planned, and the result gives it once the pool is allocated.
+        """
 
     @abstractmethod
     def move_pages(self, moves: dict[int, int]) -> None:
         """Copies each page to its target. No page is both."""
 
+    @abstractmethod
     def kv_pools(self) -> list[torch.Tensor]:
         """All stored KV, as uint8 views [pages, kv_heads, ...] with any strides, in the order of the layers."""
-        raise self._lacks("copies of KV")
 
+    @abstractmethod
     def state_pools(self) -> list[torch.Tensor]:
         """All stored states, as uint8 views [slots, ...] with any strides, in the order of the layers."""
-        raise self._lacks("copies of states")
 
     # Between the host and the device.
 

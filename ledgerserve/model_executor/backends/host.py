@@ -1,5 +1,7 @@
 """What the back ends in host memory share: where their weights, KV and recurrent states are kept."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -15,8 +17,8 @@ class HostBackend(Backend[A, M]):
 
     def __init__(self, spec: ModelSpec, kv: HostPool) -> None:
         """The units of `kv` are pages."""
-        self._arena, self._paged, self._pages = Arena(), [kv], 0
-        self._page_rows: list[Tensor] = []
+        self._arena, self._paged = Arena(), [kv]
+        self._page_rows: list[tuple[Callable[[], Tensor], int]] = []
         self._state_pool = None if spec.state is None else States(spec.state)
 
     @property
@@ -49,19 +51,21 @@ class HostBackend(Backend[A, M]):
         self._arena.trim()
         for pool in self._paged:
             pool.resize(pages)
-        self._pages, self.most_pages = pages, self._paged[0].most
+        self.most_pages = self._paged[0].most
 
-    def page_rows(self, width: int, before: int = 0) -> Tensor:
+    def add_page_rows(self, width: int, before: int) -> Callable[[], Tensor]:
         pool = HostPool(1, lambda pages: 4 * width * (before + pages))
-        pool.resize(self._pages)
-        rows = torch.from_numpy(pool.reserved).view(torch.float32).view(-1, width)
+
+        def table() -> Tensor:
+            return torch.from_numpy(pool.reserved).view(torch.float32).view(-1, width)
+
         self._paged.append(pool)
-        self._page_rows.append(rows[before:])
-        return rows
+        self._page_rows.append((table, before))
+        return table
 
     def move_pages(self, moves: dict[int, int]) -> None:
         self._move_kv(moves)
-        move_rows(self._page_rows, moves)
+        move_rows([table()[before:] for table, before in self._page_rows], moves)
 
     def _move_kv(self, moves: dict[int, int]) -> None:
         move_rows(self.kv_pools(), moves)

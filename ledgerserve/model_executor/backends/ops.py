@@ -12,8 +12,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ledgerserve.protocol.errors import ConfigError
-
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 A = TypeVar("A")  # Activations, one row for each token. Models pass them along and never look inside.
@@ -230,6 +228,3 @@ class Ops(ABC, Generic[A, M]):
     @abstractmethod
     def outputs(self, x: A) -> A:
         """Only the rows of `Batch.outputs`."""
-
-    def _lacks(self, what: str) -> ConfigError:
-        return ConfigError(f"The {self.name} back end cannot run {what}. Use --kernel-backend reference.")

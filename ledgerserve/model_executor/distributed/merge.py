@@ -1,7 +1,10 @@
-"""Makes one answer of those of a group's ranks."""
+"""Makes one answer of those of a group's ranks, and refuses ranks whose answers could not agree."""
+
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ledgerserve.model_executor.backends.cpu.native import ISAS
 from ledgerserve.protocol.copies import Copy, CopyDone
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.messages import WorkerInfo
@@ -59,11 +62,30 @@ def merge_infos(parts: list[WorkerInfo]) -> WorkerInfo:
     )
 
 
-def check_alike(by_rank: list[tuple[str, str]]) -> None:
-    """Each is a rank's device and back end."""
-    for rank, (device, backend) in enumerate(by_rank):
-        if (device, backend) != by_rank[0]:
+class Hardware(NamedTuple):
+    """What a rank computes with."""
+
+    device: str
+    backend: str
+    processor: str
+    deterministic: bool
+
+
+def check_alike(by_rank: list[Hardware], *, sharded: bool) -> None:
+    """Replicas that each hold a whole model and promise no bits may differ in anything."""
+    first, promised = by_rank[0], any(rank.deterministic for rank in by_rank)
+    for rank, other in enumerate(by_rank):
+        if (sharded or promised) and (other.device, other.backend) != (first.device, first.backend):
             raise ConfigError(
-                f"Rank 0 has the {by_rank[0][1]} back end on {by_rank[0][0]}, and rank {rank} has {backend} on "
-                f"{device}. Install alike on all nodes, or give --device and --kernel-backend."
+                f"Rank 0 has the {first.backend} back end on {first.device}, and rank {rank} has {other.backend} on "
+                f"{other.device}. Install alike on all nodes, or give --device and --kernel-backend."
+            )
+        if promised and other.processor != first.processor:
+            remedy = "Use one kind of GPU, or drop --enable-deterministic-inference."
+            if first.backend == "cpu":
+                slowest = max((one.processor for one in by_rank if one.backend == "cpu"), key=ISAS.index)
+                remedy = f"Give --cpu-isa {slowest} on every node."
+            raise ConfigError(
+                f"Rank 0 computes with {first.processor} and rank {rank} with {other.processor}, so the same request "
+                f"would not always give the same bits. {remedy}"
             )

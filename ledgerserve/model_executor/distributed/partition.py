@@ -12,7 +12,7 @@ class LayerNeeds(NamedTuple):
     """In bytes, on one rank."""
 
     read: int  # What a step reads, which stands for the time that it takes.
-    fixed: int  # Its weights, and one sequence's recurrent state.
+    fixed: int  # Its weights, its pool's fixed buffers, and one sequence's recurrent state.
     per_token: int
 
 

@@ -19,7 +19,7 @@ from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
 from ledgerserve.model_executor.backends.cuda.opening import check_base_gpu
 from ledgerserve.model_executor.distributed.context import SINGLE_RANK, ParallelContext
 from ledgerserve.model_executor.distributed.group_worker import GroupWorker
-from ledgerserve.model_executor.distributed.merge import check_alike, merge_infos
+from ledgerserve.model_executor.distributed.merge import Hardware, check_alike, merge_infos
 from ledgerserve.model_executor.distributed.messages import Message
 from ledgerserve.model_executor.distributed.network import Network
 from ledgerserve.model_executor.distributed.partition import LayerNeeds, plan_partition
@@ -60,6 +60,7 @@ def start_rank(
     host_bytes = available // gather(own_name, str).count(own_name)
     if topology.ranks == topology.replicas:
         worker = load(config, spec, ParallelContext(host_bytes))
+        check_alike(gather(_hardware(worker.backend, spec), Hardware), sharded=False)
         return LoadedRank(worker, spec, worker.info, None)
     if len({other.node for other in topology.rank_infos if other.replica == rank_info.replica}) == 1:
         host = LOOPBACK
@@ -68,11 +69,8 @@ def start_rank(
     network, counts = _connect(config, spec, folder, rank_info, host, host_bytes, gather)
     first = sum(counts[: rank_info.stage])
     if topology.stages > 1:
-        whole, spec = (
-            spec,
-            replace(spec, shard=replace(spec.shard, first_layer=first, end_layer=first + counts[rank_info.stage])),
-        )
-        config = _for_stage(config, whole, spec)
+        stage = replace(spec, shard=replace(spec.shard, first_layer=first, end_layer=first + counts[rank_info.stage]))
+        config, spec = _for_stage(config, spec, stage), stage
     shard = ShardRunner(spec, network, host_bytes, lambda parallel: load(config, spec, parallel))
     mesh = Mesh[Message](host, Message)
     mesh.addresses, infos = zip(*gather((mesh.address, shard.worker.info), tuple[Address, WorkerInfo]), strict=True)
@@ -87,9 +85,8 @@ def _connect(
 ) -> tuple[Network, list[int]]:
     """Also gives the layers of each stage."""
     topology, (backend, _) = Topology.of(config), choose_backend(config, spec)
-    kind = torch.device(backend.device).type
-    check_alike(gather((kind, backend.name), tuple[str, str]))
-    device = torch.device(kind, config.base_gpu_id if kind == "cuda" else 0)
+    check_alike(gather(_hardware(backend, spec), Hardware), sharded=True)
+    device = torch.device(backend.device, config.base_gpu_id if backend.device == "cuda" else 0)
     network = Network(config, topology, rank_info, host, device, gather)
     if topology.stages == 1 or config.pp_layer_partition:
         return network, given_partition(config) or [len(spec.layers)]
@@ -99,6 +96,11 @@ def _connect(
     rooms = [min(offers[one.rank][0] for one in replica if one.stage == stage) for stage in range(topology.stages)]
     wanted = config.max_total_tokens or topology.stages * spec.context_length  # A sequence for each step in flight.
     return network, plan_partition(offers[replica[0].rank][1], rooms, wanted, config.page_size)
+
+
+def _hardware(backend: Backend[Any, Any], spec: ModelSpec) -> Hardware:
+    deterministic = backend.deterministic and spec.implementation == "native"
+    return Hardware(backend.device, backend.name, backend.processor, deterministic)
 
 
 def _room(config: Config, spec: ModelSpec, backend: Backend[Any, Any], host_bytes: int) -> int:
@@ -112,9 +114,11 @@ def _room(config: Config, spec: ModelSpec, backend: Backend[Any, Any], host_byte
 def _layer_needs(config: Config, spec: ModelSpec, folder: Path, backend: Backend[Any, Any]) -> list[LayerNeeds]:
     kv_bytes = backend.kv_bytes_per_token // max(spec.kv.layers, 1)
     state_bytes = 4 * spec.state.slot_floats // spec.state.layers if spec.state else 0
-    recurrent = spec.recurrent_layers
+    recurrent, buffers = spec.recurrent_layers, backend.constant_bytes() // len(spec.layers)
     needs = [
-        LayerNeeds(size, size + state_bytes, 0) if index in recurrent else LayerNeeds(size, size, kv_bytes)
+        LayerNeeds(size, size + buffers + state_bytes, 0)
+        if index in recurrent
+        else LayerNeeds(size, size + buffers, kv_bytes)
         for index, size in enumerate(ModelSource(config, spec, folder).layer_bytes(backend))
     ]
     # A step reads all of the head, but only a few rows of the embedding.

@@ -76,7 +76,7 @@ class ChainDrafter(Drafter):
             while going:
                 chains = [chains[index] for index in going]
                 slots, starts = np.array([(c.slot, c.known + len(c.tokens) - 1) for c in chains], np.int32).T.copy()
-                batch = self._slots.cut(slots, starts, np.ones_like(slots))
+                batch = self._slots.batch_of(slots, starts, np.ones_like(slots))
                 going = self._extend(chains, self._advance(batch, np.array(going, np.int32)))
         return {row: chain.tokens for row, chain in by_row.items()}
 

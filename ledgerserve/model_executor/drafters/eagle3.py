@@ -1,6 +1,6 @@
 """An EAGLE3 head as a chain of proposals.
 
-The lane's entry at position i is made from the target's fused hidden state at i - 1 and token i, so a page's lane
+The draft KV at position i is made from the target's fused hidden state at i - 1 and token i, so a page's draft KV
 depends only on the tokens that key the page. Position 0 has none. Every pass of the target is followed by one that
 writes these entries, which also replaces those that were made from the head's own states while it proposed.
 """
@@ -36,7 +36,7 @@ class Eagle3Drafter(ChainDrafter):
     _norm: Pass
     _target_ids: Tensor  # Of the head's own vocabulary.
     _captured: Tensor  # The three hidden states of each token in the target's last pass, side by side.
-    _fused: Tensor  # The fused states that a later step will need: see `start`.
+    _fused: Tensor  # The fused states that a later step will need: see `load`.
     _own: Tensor  # The head's states in its last pass, before their norm.
 
     def __init__(self, config: Config, target: ModelSpec, folder: Path) -> None:
@@ -45,7 +45,7 @@ class Eagle3Drafter(ChainDrafter):
         super().__init__(config, target, source.spec)
         self._page_size, self._slot_count = config.page_size, config.max_running_requests
         self._width = source.spec.hidden_size
-        # A graph hands the taps its rows of padding too.
+        # A graph hands the hidden-state hooks its rows of padding too.
         self._captured_shape = max(step_tokens(config, target), self._slot_count), 3 * target.hidden_size
         self.hooks = {layer: partial(self._hook, place) for place, layer in enumerate(source.hooked_layers)}
         self.follows_tokens = True
@@ -62,6 +62,10 @@ class Eagle3Drafter(ChainDrafter):
         self._passes = [partial(forward, self.backend) for forward in (head.fuse, head.layer, head.norm)]
         self._target_ids = self.backend.upload(self._source.target_ids)
         self._captured = self._zeros(*self._captured_shape)
+        # Row 0 stays zero. Each slot has the state at its last verified position, and then that at the last one which
+        # its recurrent state has seen. Each page has the state at its last position, for whoever resumes after it.
+        self._verified, self._kept, self._page_ends = 1, 1 + self._slot_count, 1 + 2 * self._slot_count
+        self._fused_table = self.backend.add_page_rows(self._width, before=self._page_ends)
         return self.backend.measure_step(self._passes[1], head.logits, self._slice_rows) or 0
 
     def reload(self) -> None:
@@ -75,10 +79,7 @@ class Eagle3Drafter(ChainDrafter):
     def start(self, pages: int, slots: Slots, sampler: Sampler) -> None:
         super().start(pages, slots, sampler)
         self._fuse, self._layer, self._norm = map(self.backend.compile, self._passes)
-        # Row 0 stays zero. Each slot has the state at its last verified position, and then that at the last one which
-        # its recurrent state has seen. Each page has the state at its last position, for whoever resumes after it.
-        self._verified, self._kept, self._page_ends = 1, 1 + self._slot_count, 1 + 2 * self._slot_count
-        self._fused = self.backend.page_rows(self._width, before=self._page_ends)
+        self._fused = self._fused_table()
 
     def draft_kv_pools(self) -> list[Tensor]:
         kv = super().draft_kv_pools()
@@ -86,7 +87,7 @@ class Eagle3Drafter(ChainDrafter):
 
     def propose(self, plan: StepPlan) -> Proposals:
         rows = [(plan.slots[draft.row], known_tokens(plan, draft.row) - 1, 1) for draft in plan.drafts]
-        batch = self._slots.cut(*np.array(rows, np.int32).T.copy())
+        batch = self._slots.batch_of(*np.array(rows, np.int32).T.copy())
         return self._chain(plan, self._predict(batch, self._fused[self.backend.upload(self._verified + batch.slots)]))
 
     def follow(self, batch: Batch, ends: Ints) -> None:
@@ -101,7 +102,7 @@ class Eagle3Drafter(ChainDrafter):
         self._layer(own._replace(fed=before))
 
     def _places_before(self, batch: Batch) -> Ints:
-        """Where the state before each row is. A sequence joins at the start of a page."""
+        """Where the state before each row is. A new sequence begins at the start of a page."""
         page, entry = np.divmod(batch.starts, self._page_size)
         in_page = self._page_ends + batch.page_table[batch.slots, page - 1]
         in_slot = (self._verified if batch.kept is None else self._kept) + batch.slots

@@ -60,7 +60,7 @@ class StandaloneDrafter(ChainDrafter):
 
     def propose(self, plan: StepPlan) -> Proposals:
         rows = [(plan.slots[draft.row], draft.start, draft.count) for draft in plan.drafts]
-        batch = self._slots.cut(*np.array(rows, np.int32).T.copy())
+        batch = self._slots.batch_of(*np.array(rows, np.int32).T.copy())
         outputs = batch.outputs[[draft.depth > 0 for draft in plan.drafts]]
         return self._chain(plan, self._forward(batch._replace(outputs=outputs)))
 

@@ -1,5 +1,6 @@
 """A model that runs on transformers' own code in PyTorch, with the back end's paged attention, head and sampling."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -24,7 +25,7 @@ from ledgerserve.model_executor.fallback.probe import UnfitError, Wanted, probe,
 from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.model_executor.layers.decoder import HiddenStateHooks
 from ledgerserve.model_executor.model import Model
-from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES, Checkpoint, Progress
+from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES, Checkpoint, Progress, check_finite
 from ledgerserve.protocol.errors import ConfigError
 
 
@@ -70,6 +71,13 @@ class TransformersSource:
             tensor.data = backend.store(tensor.data)
         progress(total, total)
         return Model(partial(_Passes, backend, network, self._spec, wanted, last.in_features), None, None, head)
+
+    def check_finite(self) -> None:
+        """Transformers renames tensors as it loads them, so all are read but those that it is known to skip."""
+        checkpoint, skipped = Checkpoint(self._folder, {}), self._outline._keys_to_ignore_on_load_unexpected or ()
+        for name in checkpoint.names():
+            if not any(re.search(pattern, name) for pattern in skipped):
+                check_finite(name, checkpoint.read(name, (), lazily=False), self._spec.dtype)
 
     def _initialized(self) -> PreTrainedModel:
         try:

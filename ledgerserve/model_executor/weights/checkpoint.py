@@ -90,6 +90,9 @@ class Checkpoint:
     def has(self, name: str) -> bool:
         return name in self._stored
 
+    def names(self) -> list[str]:
+        return list(self._stored)
+
     def has_own_head(self) -> bool:
         if HEAD not in self._stored or EMBEDDING not in self._stored:
             return False
@@ -149,6 +152,14 @@ class Checkpoint:
                 f"{within[0]}. Use the config.json that came with these weights, or choose another model."
             )
         return [f"{len(unused)} tensors of the checkpoint are not used, such as {unused[0]}."] if unused else []
+
+
+def check_finite(name: str, tensor: torch.Tensor, dtype: DType) -> None:
+    """Having read it also shows that loading will not fail halfway."""
+    if tensor.is_floating_point() and tensor.numel():
+        extremes = torch.stack(tensor.to(TORCH_DTYPES[dtype]).aminmax())
+        if not extremes.isfinite().all():
+            raise ConfigError(f"{name} holds a number that is not finite in {dtype}. Check its training.")
 
 
 def _layer_of(name: str) -> int | None:

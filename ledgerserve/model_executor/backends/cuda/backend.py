@@ -49,7 +49,6 @@ class CudaBackend(Backend[Tensor, Matrix]):
         self.kv = KvPool(device, spec.kv, config.page_size, kv_dtype)
         self.states = None if spec.state is None else StatePool(device, spec.state)
         self.most_pages = min([MOST_TOKENS // config.page_size, *(len(layer) - 1 for layer in self.kv.layers)])
-        self._pages = 0
         self._peak_bytes = 0  # What torch held after the largest step.
         self._page_rows: list[tuple[Region, Tensor, int]] = []
         sizes = [] if config.disable_cuda_graph else graph_sizes(config.max_running_requests)
@@ -61,7 +60,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
         self.processor = device.name
         self._passes: dict[Callable[[], Tensor], Pass] = {}
         self._traits: PassTraits | None = None  # While a pass is tried on scratch memory.
-        # A ring of the tokens sampled last. Stand-in ~i means entry i.
+        # A ring of the tokens sampled last. Placeholder token ~i means entry i.
         self._recent = torch.zeros(_RECENT_TOKENS, dtype=torch.int32, device=device.torch)
         self._recent_end = 0
 
@@ -140,15 +139,14 @@ class CudaBackend(Backend[Tensor, Matrix]):
         self.kv.resize(pages)
         for region, table, before in self._page_rows:
             region.resize((before + pages) * table[0].nbytes)
-        self._pages = pages
 
-    def page_rows(self, width: int, before: int = 0) -> Tensor:
+    def add_page_rows(self, width: int, before: int) -> Callable[[], Tensor]:
         region = self._device.region()
         table = region.rows((width,), torch.float32)
         self._page_rows.append((region, table, before))
-        self.allocate_kv(self._pages)
+        region.resize(table[:before].nbytes)
         table[:before].zero_()
-        return table
+        return lambda: table
 
     def move_pages(self, moves: dict[int, int]) -> None:
         move_rows([*self.kv_pools(), *(table[before:] for _, table, before in self._page_rows)], moves)
