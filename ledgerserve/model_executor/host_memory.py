@@ -1,8 +1,9 @@
-"""How much memory this process may take, and arrays that take it only as they are written."""
+"""How much memory and how many CPUs this process may take, and arrays that take memory only as they are written."""
 
 import ctypes
 import math
 import mmap
+import os
 import platform
 import sys
 from collections.abc import Iterator
@@ -16,9 +17,9 @@ from numpy.typing import NDArray
 
 T = TypeVar("T", bound=np.generic)
 
-# The mount point under the cgroup root, the limit's file, the usage's file, and the prefix of keys in memory.stat.
-_CGROUP_V2 = ("", "memory.max", "memory.current", "")
-_CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+_OUR_CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# By the version of cgroups: the limit's file, the usage's file, and the prefix of keys in memory.stat.
+_MEMORY_FILES = {1: ("limit_in_bytes", "usage_in_bytes", "total_"), 2: ("max", "current", "")}
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: type[T]) -> NDArray[T]:
@@ -42,25 +43,46 @@ def return_freed_memory() -> None:
 
 def available_bytes() -> int:
     """Inside a container, the machine's figure alone would get us killed."""
-    return min([psutil.virtual_memory().available, *cgroup_room(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
+    return min([psutil.virtual_memory().available, *cgroup_room(*_OUR_CGROUPS)])
+
+
+def usable_cpus() -> int:
+    """Inside a container, threads beyond its quota would get them all throttled."""
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min([allowed, *map(math.ceil, cgroup_quotas(*_OUR_CGROUPS))])
 
 
 def cgroup_room(membership: Path, root: Path) -> Iterator[int]:
-    """The room under each limit: that of our own group, and those of the groups around it."""
+    """The room under each limit."""
+    for folder, version in _cgroups(membership, root, "memory"):
+        limit_file, usage_file, prefix = _MEMORY_FILES[version]
+        limit = _read(folder / f"memory.{limit_file}").strip()
+        if limit.isdigit():
+            stat = dict(row.split() for row in _read(folder / "memory.stat").splitlines())
+            # Usage counts cached files, our own checkpoint among them, which the kernel drops under pressure.
+            cache = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+            yield max(int(limit) - max(int(_read(folder / f"memory.{usage_file}") or 0) - cache, 0), 0)
+
+
+def cgroup_quotas(membership: Path, root: Path) -> Iterator[float]:
+    """The CPUs that each limit allows."""
+    for folder, version in _cgroups(membership, root, "cpu"):
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if version == 1 else ("cpu.max",)
+        match " ".join(_read(folder / file) for file in files).split():
+            case [quota, period] if quota.isdigit():  # No limit is "max" or -1.
+                yield int(quota) / int(period)
+
+
+def _cgroups(membership: Path, root: Path, controller: str) -> Iterator[tuple[Path, int]]:
+    """The folder of our own group and those of the groups around it, each with its version."""
     for line in _read(membership).splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
-        mount, limit_file, usage_file, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
         # A container may see its own group at the mount point, under a path that names it as the host does.
         own = Path(group.lstrip("/"))
-        for folder in (root / mount / path for path in (own, *own.parents)):
-            limit = _read(folder / limit_file).strip()
-            if limit.isdigit():
-                stat = dict(row.split() for row in _read(folder / "memory.stat").splitlines())
-                # Usage counts cached files, our own checkpoint among them, which the kernel drops under pressure.
-                cache = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
-                yield max(int(limit) - max(int(_read(folder / usage_file) or 0) - cache, 0), 0)
+        for path in (own, *own.parents):
+            yield (root / controller / path, 1) if controllers else (root / path, 2)
 
 
 def _read(path: Path) -> str:

@@ -59,7 +59,7 @@ class LaunchedStep:
                 result.failures[rows[index]] = message
         for row in result.failures:
             result.verdicts.pop(row, None)
-        # Only now: what was drawn before the failure had to be read, or its stand-ins would stay in the slots.
+        # Only now: what was drawn before the failure had to be read, or its placeholder tokens would stay.
         if self.failure:
             failures = dict.fromkeys(range(len(result.tokens)), self.failure)
             self.result = StepResult(result.tokens, result.seconds, failures=failures)

@@ -1,6 +1,6 @@
 """Plans a worker's memory, loads its models and allocates its pools."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +12,7 @@ from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.choice import choose_backend
-from ledgerserve.model_executor.backends.ops import Batch
+from ledgerserve.model_executor.backends.ops import RunPass
 from ledgerserve.model_executor.distributed.context import ParallelContext
 from ledgerserve.model_executor.drafters.base import Drafter
 from ledgerserve.model_executor.drafters.choice import choose_drafter
@@ -39,7 +39,7 @@ class Folders:
 class Loaded:
     backends: list[Backend[Any, Any]]  # The target's, then the draft model's if there is one.
     model: Model[Any, Any]
-    run: Callable[[Batch], torch.Tensor]
+    run: RunPass
     drafter: Drafter | None
     grammars: Grammars
     slots: Slots

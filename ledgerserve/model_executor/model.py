@@ -4,14 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic
 
-from torch import Tensor
-
-from ledgerserve.model_executor.backends.ops import A, Batch, M
+from ledgerserve.model_executor.backends.ops import A, M, RunPass
 
 
 @dataclass(frozen=True)
 class Model(Generic[A, M]):
-    compile: Callable[[], Callable[[Batch], Tensor]]  # Called once the pools exist.
+    compile: Callable[[], RunPass]  # Called once the pools exist.
     forward: Callable[[], A] | None  # The pass that it compiles, if the model is all in the back end's operations.
     embedding: M | None  # Of a pipeline's stages, only the first has this,
     head: M | None  # and only the last has this.

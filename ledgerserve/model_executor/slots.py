@@ -1,4 +1,4 @@
-"""Each admitted sequence's tokens and page table, and the batches that are cut from them."""
+"""Each admitted sequence's tokens and page table, and the batches that are made of them."""
 
 import numpy as np
 
@@ -17,7 +17,7 @@ class Slots:
     def fill(self, new: NewSequence) -> None:
         self.tokens[new.slot, : len(new.tokens)] = new.tokens
         if self._states is not None:
-            assert new.state is not None, f"slot {new.slot} joined without a state"
+            assert new.state is not None, f"slot {new.slot} was added without a state"
             self._states[new.slot] = new.state
 
     def move_states(self, moves: dict[int, int]) -> None:

@@ -29,4 +29,4 @@ def doctor(tmp_path_factory):
 
         # The interpreter spends half its time on overflow checks whose outcome it ignores.
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    return DoctorContext(tmp_path_factory.mktemp("clinic"), [])
+    return DoctorContext(tmp_path_factory.mktemp("doctor"), [])

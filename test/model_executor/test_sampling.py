@@ -109,7 +109,7 @@ def test_huge_and_tiny_numbers_still_give_tokens(worker, settings):
 def test_frequency_and_presence_penalties_count_the_output(worker, frequency, presence):
     bias = dict.fromkeys(PROMPT, 4.0)  # So that tokens repeat, the prompt's among them.
     sampling = Sampling(frequency_penalty=frequency, presence_penalty=presence, logit_bias=bias, **EVERY_TOKEN)
-    outcome = run_job(worker, Job(PROMPT, 40, sampling), rejoin_after=15)
+    outcome = run_job(worker, Job(PROMPT, 40, sampling), resume_after=15)
     for position, scores in enumerate(outcome.logprobs):
         said = Counter(outcome.tokens[:position])
         adjusted = [
@@ -127,7 +127,7 @@ def test_repetition_penalty_matches_transformers(worker, tiny_model, penalty):
 
     model, prompt = AutoModelForCausalLM.from_pretrained(tiny_model), random_tokens(100)
     expected = model.generate(torch.tensor([prompt]), max_new_tokens=20, repetition_penalty=penalty, eos_token_id=None)
-    tokens = run_job(worker, Job(prompt, 20, Sampling(repetition_penalty=penalty)), rejoin_after=7).tokens
+    tokens = run_job(worker, Job(prompt, 20, Sampling(repetition_penalty=penalty)), resume_after=7).tokens
     assert tokens == expected[0, 100:].tolist() != run_job(worker, Job(prompt, 20)).tokens
 
 
@@ -140,7 +140,7 @@ def test_logit_bias_forces_and_bans(worker):
 @pytest.mark.parametrize("least", [0, 1, 6])
 def test_min_tokens_holds_off_stop_tokens_for_exactly_that_long(worker, least):
     sampling = Sampling(min_new_tokens=least, stop_token_ids=frozenset({2, 7}), logit_bias={2: 100, 7: 90})
-    assert run_job(worker, Job(PROMPT, 24, sampling), rejoin_after=3).tokens[least:] == [2]
+    assert run_job(worker, Job(PROMPT, 24, sampling), resume_after=3).tokens[least:] == [2]
 
 
 def neighbours():
@@ -159,7 +159,7 @@ def neighbours():
 def test_neighbours_and_earlier_tenants_of_a_slot_change_nothing(worker):
     jobs = neighbours()
     alone = [run_job(worker, job) for job in jobs]
-    for together in (run_jobs(worker, jobs, chunk=7), run_jobs(worker, jobs[::-1], rejoin_after=4)[::-1]):
+    for together in (run_jobs(worker, jobs, chunk=7), run_jobs(worker, jobs[::-1], resume_after=4)[::-1]):
         for one, other in zip(alone, together, strict=True):
             assert one.tokens == other.tokens
             assert [dict(s.top).keys() for s in one.logprobs] == [dict(s.top).keys() for s in other.logprobs]

@@ -112,7 +112,7 @@ def test_a_stage_for_each_layer_gives_the_same_bits(folder, backend):
     assert sum(stage.backend.kv_bytes_per_token for stage in stages) == whole.backend.kv_bytes_per_token
 
 
-def test_taps_see_what_goes_into_a_layer(folder, backend):
+def test_hidden_state_hooks_see_what_goes_into_a_layer(folder, backend):
     seen = []
     hooked = Pass(folder, backend, hooks=dict.fromkeys((0, 1), lambda rows: seen.append(rows.clone())))
     seen.clear()  # A back end may try a pass when it compiles it.

@@ -37,7 +37,7 @@ def under(grammar, **settings):
 
 def test_output_fits_the_schema_and_then_stops(worker, tokenizer):
     jobs = [Job(PROMPT, 100, under(f"start: %json {json.dumps(SCHEMA)}", seed=seed)) for seed in range(12)]
-    outcomes = run_jobs(worker, jobs, rejoin_after=5)
+    outcomes = run_jobs(worker, jobs, resume_after=5)
     for outcome in outcomes:
         assert outcome.tokens[-1] == EOS and max(outcome.tokens) < TOKENIZER_SIZE
         jsonschema.validate(json.loads(tokenizer.decode(outcome.tokens)), SCHEMA)
@@ -45,7 +45,7 @@ def test_output_fits_the_schema_and_then_stops(worker, tokenizer):
 
 
 def test_characters_that_span_tokens(worker, tokenizer):
-    outcome = run_job(worker, Job(PROMPT, 40, under("start: /[😀-😎]{2}[一-龥]{2}/")), rejoin_after=2)
+    outcome = run_job(worker, Job(PROMPT, 40, under("start: /[😀-😎]{2}[一-龥]{2}/")), resume_after=2)
     assert re.fullmatch("[😀-😎]{2}[一-龥]{2}", tokenizer.decode(outcome.tokens))
 
 

@@ -21,8 +21,8 @@ def test_a_snapshot_resumes_from_the_kept_tokens(tmp_path, backend):
     assert (worker.info.state_slots, worker.info.kv_bytes_per_token) == (5, 0)
 
     def finish(slot, start, **fields):
-        join, pages = NewSequence(slot, PROMPT, 4, Sampling(logprobs=True), 4, state=slot), PageRun(slot, 0, [slot])
-        plan = StepPlan([join], [pages], [slot], [start], [4 - start], [True], **fields)
+        new, pages = NewSequence(slot, PROMPT, 4, Sampling(logprobs=True), 4, state=slot), PageRun(slot, 0, [slot])
+        plan = StepPlan([new], [pages], [slot], [start], [4 - start], [True], **fields)
         return worker.launch(plan).wait().logprobs[0].logprob
 
     expected = finish(0, 0, kept={0: 3}, snapshots=[StateCopy(0, 3)])

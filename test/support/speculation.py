@@ -139,7 +139,7 @@ def tiny_head(folder, *, layer_ids=None, hidden=64, own_embedding=False, pickled
         "midlayer.mlp.up_proj": (96, hidden),
         "midlayer.mlp.down_proj": (hidden, 96),
     } | ({"embed_tokens": (VOCAB_SIZE, hidden)} if own_embedding else {})
-    # Attention is made strong, so that a single wrong entry in the lane changes proposals.
+    # Attention is made strong, so that a single wrong entry of the draft KV changes proposals.
     gains = {name: 4.0 if "o_proj" in name else 1.5 if "self_attn" in name else 1.0 for name in shapes}
     weights = {
         f"{name}.weight": torch.randn(shape, generator=generator) * gains[name] / shape[1] ** 0.5

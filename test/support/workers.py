@@ -44,10 +44,10 @@ class Outcome:
     failure: str | None = None
 
 
-def run_jobs(worker, jobs, *, chunk=512, page_size=16, rejoin_after=None):
+def run_jobs(worker, jobs, *, chunk=512, page_size=16, resume_after=None):
     """Runs all jobs at once on shuffled pages, each row taking at most `chunk` tokens a step.
 
-    With `rejoin_after`, a job starts again from its tokens once it has that many, as after a retraction.
+    With `resume_after`, a job starts again from its tokens once it has that many, as after a retraction.
     """
     pool = min(worker.info.kv_pages, 8192)
     free = random.Random(len(jobs)).sample(range(pool), pool)
@@ -73,7 +73,7 @@ def run_jobs(worker, jobs, *, chunk=512, page_size=16, rejoin_after=None):
             if outcome.failure or stopped or (left[row] <= chunk and len(outcome.tokens) == job.new_tokens):
                 worker.free_slots([slot])
                 del cursors[slot]
-            elif samples[row] and len(outcome.tokens) == rejoin_after:
+            elif samples[row] and len(outcome.tokens) == resume_after:
                 worker.free_slots([slot])
                 tokens, prompt_len = job.prompt + outcome.tokens, len(job.prompt)
                 new_sequences.append(NewSequence(slot, tokens, prompt_len, job.sampling, prompt_len, states[slot]))

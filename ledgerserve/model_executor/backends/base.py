@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ledgerserve.model_executor.backends.ops import A, Batch, Floats, Ints, M, Ops
+from ledgerserve.model_executor.backends.ops import A, Floats, Ints, M, Ops, RunPass
 from ledgerserve.model_executor.host_memory import available_bytes
 from ledgerserve.protocol.errors import ConfigError
 
@@ -28,6 +28,13 @@ MOST_TOKENS = 2**31 - 2**11  # Back ends index the pool with 32 bits, and may ad
 
 class BackendUnavailableError(ConfigError):
     """Raised by the constructor of a back end that this installation lacks."""
+
+
+class PlainMatrix(NamedTuple):
+    """For the back ends that pack nothing."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None
 
 
 class Draws(NamedTuple):
@@ -194,7 +201,7 @@ class Backend(Ops[A, M]):
         return np.maximum(sampled, 0)
 
     @abstractmethod
-    def compile(self, forward: Callable[[], A]) -> Callable[[Batch], torch.Tensor]:
+    def compile(self, forward: Callable[[], A]) -> RunPass:
         """`forward` makes the same calls every time, so it may be traced once and replayed for any batch.
 
         The callable gives its result, which is valid until the next call. That has a row for each of `batch.outputs`,

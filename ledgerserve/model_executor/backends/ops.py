@@ -37,6 +37,9 @@ class Batch(NamedTuple):
     fed: torch.Tensor | None = None  # For `Ops.fed`: float32 [len(tokens), width], on the back end's device.
 
 
+RunPass = Callable[[Batch], torch.Tensor]  # A compiled forward pass.
+
+
 @dataclass(frozen=True, eq=False)
 class Rotary:
     """With n frequencies, turns elements i and i + n by float32(position) * inverse_frequencies[i], a float32 product.

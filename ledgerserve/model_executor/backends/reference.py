@@ -13,22 +13,17 @@ from torch.nn import functional
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
-from ledgerserve.model_executor.backends.base import FAILED, MOST_TOKENS, Draws, Scores
-from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
+from ledgerserve.model_executor.backends.base import FAILED, MOST_TOKENS, Draws, PlainMatrix, Scores
 from ledgerserve.model_executor.backends.host import HostBackend
 from ledgerserve.model_executor.backends.host_store import HostPool
-from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2, Rotary
+from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2, Rotary, RunPass
+from ledgerserve.model_executor.host_memory import usable_cpus
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
 from ledgerserve.protocol.errors import ConfigError
 
 _KV_TYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _WIDENED_AT_ONCE = 2**20  # Elements of a 16-bit matrix: few enough to stay in cache, and never a second copy.
 _QUERIES_AT_ONCE = 256  # Bounds the causal mask.
-
-
-class Matrix(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
 
 
 class _Step(NamedTuple):
@@ -42,7 +37,7 @@ class _Step(NamedTuple):
     rows: list[tuple[int, Tensor]]  # Each row's token count, and the cells of its whole sequence.
 
 
-class ReferenceBackend(HostBackend[Tensor, Matrix]):
+class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
     name, deterministic = "reference", False
     _kv: Tensor  # [layers, 2, cells, kv_heads, head_dim]
     _step: _Step
@@ -67,14 +62,14 @@ class ReferenceBackend(HostBackend[Tensor, Matrix]):
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         return outputs * inputs * TORCH_DTYPES[self._spec.dtype].itemsize
 
-    def matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        return Matrix(self.store(weight), None if bias is None else self.vector(bias))
+    def matrix(self, weight: Tensor, bias: Tensor | None) -> PlainMatrix:
+        return PlainMatrix(self.store(weight), None if bias is None else self.vector(bias))
 
-    def gated_matrix(self, gate: Tensor, up: Tensor, gate_bias: Tensor | None, up_bias: Tensor | None) -> Matrix:
+    def gated_matrix(self, gate: Tensor, up: Tensor, gate_bias: Tensor | None, up_bias: Tensor | None) -> PlainMatrix:
         bias = None if gate_bias is None or up_bias is None else torch.cat([gate_bias, up_bias])
         return self.matrix(torch.cat([gate, up]), bias)
 
-    def expert_matrix(self, weights: Tensor, up: Tensor | None) -> Matrix:
+    def expert_matrix(self, weights: Tensor, up: Tensor | None) -> PlainMatrix:
         return self.matrix(weights if up is None else torch.cat([weights, up], dim=1), None)
 
     def allocate_kv(self, pages: int) -> None:
@@ -88,7 +83,7 @@ class ReferenceBackend(HostBackend[Tensor, Matrix]):
         halves = self._kv.flatten(0, 1).unbind() if self._shape.layers else ()
         return [torch.unflatten(half, 0, (-1, self._page_size)).view(torch.uint8).transpose(1, 2) for half in halves]
 
-    def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
+    def embed(self, table: PlainMatrix, scale: float = 1.0) -> Tensor:
         return table.weight[self._step.tokens].float() * scale
 
     def fed(self, width: int) -> Tensor:
@@ -99,14 +94,14 @@ class ReferenceBackend(HostBackend[Tensor, Matrix]):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
-    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, matrix: PlainMatrix, residual: Tensor | None = None) -> Tensor:
         blocks = torch.split(matrix.weight, max(_WIDENED_AT_ONCE // x.shape[1], 1))
         y = torch.cat([x @ block.float().T for block in blocks], dim=1)
         if matrix.bias is not None:
             y += matrix.bias
         return y if residual is None else y + residual
 
-    def swiglu(self, x: Tensor, gated: Matrix) -> Tensor:
+    def swiglu(self, x: Tensor, gated: PlainMatrix) -> Tensor:
         gate, up = self.linear(x, gated).chunk(2, dim=1)
         return functional.silu(gate) * up
 
@@ -132,7 +127,7 @@ class ReferenceBackend(HostBackend[Tensor, Matrix]):
         return self._states.advance(x, layer, self._step.batch)
 
     def experts(
-        self, x: Tensor, scores: Tensor, layer: Experts[Matrix], residual: Tensor | None, shared: Tensor | None
+        self, x: Tensor, scores: Tensor, layer: Experts[PlainMatrix], residual: Tensor | None, shared: Tensor | None
     ) -> Tensor:
         routing = scores[:, : layer.count]
         chosen = routing.argsort(dim=1, descending=True, stable=True)[:, : layer.chosen]
@@ -140,8 +135,10 @@ class ReferenceBackend(HostBackend[Tensor, Matrix]):
         y = torch.zeros_like(x)
         for expert in sorted(set(chosen.flatten().tolist())):
             tokens, places = torch.where(chosen == expert)
-            inner = self.swiglu(x[tokens], Matrix(layer.gate_up.weight[expert], None))
-            y[tokens] += self.linear(inner, Matrix(layer.down.weight[expert], None)) * weights[tokens, places, None]
+            inner = self.swiglu(x[tokens], PlainMatrix(layer.gate_up.weight[expert], None))
+            y[tokens] += (
+                self.linear(inner, PlainMatrix(layer.down.weight[expert], None)) * weights[tokens, places, None]
+            )
         if shared is not None:
             y += scores[:, layer.count, None].sigmoid() * shared
         return y if residual is None else y + residual
@@ -152,7 +149,7 @@ class ReferenceBackend(HostBackend[Tensor, Matrix]):
     def outputs(self, x: Tensor) -> Tensor:
         return x[self._step.outputs]
 
-    def compile(self, forward: Callable[[], Tensor]) -> Callable[[Batch], Tensor]:
+    def compile(self, forward: Callable[[], Tensor]) -> RunPass:
         def run(batch: Batch) -> Tensor:
             self._step = self._look_up(batch)
             return forward()
@@ -172,7 +169,7 @@ class ReferenceBackend(HostBackend[Tensor, Matrix]):
         tokens, outputs = torch.from_numpy(batch.tokens), torch.from_numpy(batch.outputs)
         return _Step(batch, tokens, torch.cat(positions), outputs, torch.cat(cells), rows)
 
-    def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
+    def logits(self, hidden: Tensor, head: PlainMatrix) -> Tensor:
         return self.linear(hidden, head)
 
     def sample(self, logits: Tensor, draws: Draws) -> Ints:

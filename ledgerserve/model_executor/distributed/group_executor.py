@@ -11,6 +11,7 @@ from typing import TypeVar
 from ledgerserve.model_executor.distributed.group_worker import GroupWorker
 from ledgerserve.model_executor.distributed.merge import merge_copies, merge_results
 from ledgerserve.model_executor.distributed.messages import (
+    AppendTokens,
     CancelCopy,
     Collect,
     DoJob,
@@ -20,7 +21,6 @@ from ledgerserve.model_executor.distributed.messages import (
     Order,
     PassWanted,
     RunStep,
-    Sampled,
     StartCopy,
     Stepped,
 )
@@ -33,7 +33,7 @@ A = TypeVar("A", Stepped, JobDone)
 
 
 @dataclass(frozen=True)
-class _Pending:
+class _GroupStep:
     collect: Callable[[], StepResult]
 
     def wait(self) -> StepResult:
@@ -52,13 +52,13 @@ class GroupExecutor:
         self._group_worker, self._mesh, self._topology = group_worker, group_worker.mesh, group_worker.topology
         self._timeout_s, self._post, self._wake = timeout_s, post, wake
         own = group_worker.rank_info
-        self._followers = [rank_info.rank for rank_info in self._topology.group(own.dp_rank)[1:]]
+        self._others = [rank_info.rank for rank_info in self._topology.group(own.dp_rank)[1:]]
         self._neighbours = [
             rank_info.rank
             for rank_info in self._topology.rank_infos
             if rank_info.leads and rank_info.replica == own.replica and rank_info != own
         ]
-        self._answers = {rank: queue.SimpleQueue[Stepped | JobDone]() for rank in self._followers}
+        self._answers = {rank: queue.SimpleQueue[Stepped | JobDone]() for rank in self._others}
         self._passes = self._passes_wanted = 0
         self._copies: dict[int, tuple[Copy, list[CopyDone]]] = {}
         self._broken_copies: deque[int] = deque()  # Failed on one rank, and still running on others.
@@ -69,10 +69,10 @@ class GroupExecutor:
             self._passes += 1
             self._mesh.send(self._neighbours, PassWanted(self._passes))
         self._order(RunStep(plan))
-        return _Pending(partial(self._collect, plan))
+        return _GroupStep(partial(self._collect, plan))
 
     def tend(self, *, idle: bool) -> None:
-        """After each turn of the loop. Without a step of its own, it joins a pass that other attention groups began."""
+        """After each turn of the loop. Without a step of its own, it takes part in a pass of other attention groups."""
         while self._broken_copies:
             self.cancel(self._broken_copies.popleft())
         if idle and self._passes < self._passes_wanted:
@@ -92,8 +92,8 @@ class GroupExecutor:
     def maintain(self, job: Job) -> Outcome:
         return joined([done.outcome for done in self._all_answers(self._order(DoJob(job)), JobDone)])
 
-    def _order(self, order: Order, followers: list[int] | None = None) -> Stepped | JobDone | None:
-        self._mesh.send(self._followers if followers is None else followers, order)
+    def _order(self, order: Order, ranks: list[int] | None = None) -> Stepped | JobDone | None:
+        self._mesh.send(self._others if ranks is None else ranks, order)
         return self._group_worker.obey(order)
 
     def _collect(self, plan: StepPlan) -> StepResult:
@@ -103,14 +103,14 @@ class GroupExecutor:
         if piped and (rows := [row for row, samples in enumerate(plan.samples) if samples]):
             slots, positions = [plan.slots[row] for row in rows], [plan.starts[row] + plan.counts[row] for row in rows]
             self._order(
-                Sampled(slots, positions, [result.tokens[row] for row in rows]), self._followers[: stage_size - 1]
+                AppendTokens(slots, positions, [result.tokens[row] for row in rows]), self._others[: stage_size - 1]
             )
         return result
 
     def _all_answers(self, own: object, kind: type[A]) -> list[A]:
         assert isinstance(own, kind)
         answers = [own]
-        for rank in self._followers:
+        for rank in self._others:
             try:
                 answer = self._answers[rank].get(timeout=self._timeout_s)
             except queue.Empty:
@@ -135,7 +135,7 @@ class GroupExecutor:
     def _count_copy(self, done: CopyDone) -> None:
         parts = self._copies[done.id][1]
         parts.append(done)
-        if len(parts) > len(self._followers):
+        if len(parts) > len(self._others):
             self._post(merge_copies(*self._copies.pop(done.id)))
         elif done.error:
             self._broken_copies.append(done.id)

@@ -1,10 +1,11 @@
-"""A rank that does as its group's leader says. The leader's own process has one too."""
+"""A rank that does as its group's executor says. The executor's own process has one too."""
 
 from collections import deque
 from typing import NoReturn
 
 from ledgerserve.config.topology import RankInfo, Topology
 from ledgerserve.model_executor.distributed.messages import (
+    AppendTokens,
     CancelCopy,
     Collect,
     DoJob,
@@ -13,7 +14,6 @@ from ledgerserve.model_executor.distributed.messages import (
     JobDone,
     Message,
     RunStep,
-    Sampled,
     StartCopy,
     Stepped,
 )
@@ -32,7 +32,7 @@ class GroupWorker:
         self.copier: Copier | None = None
         self.maintainer: Maintainer | None = None
         self.in_flight: deque[PendingStep] = deque()
-        self._leader = [topology.group(rank_info.dp_rank)[0].rank]
+        self._executor_rank = [topology.group(rank_info.dp_rank)[0].rank]
 
     def follow(self) -> NoReturn:
         while True:
@@ -41,7 +41,7 @@ class GroupWorker:
             if isinstance(order, RunStep) and self.topology.stages > 1:
                 answer = self.obey(Collect())  # Asked for, it would queue behind the next step.
             if answer is not None:
-                self.mesh.send(self._leader, answer)
+                self.mesh.send(self._executor_rank, answer)
 
     def obey(self, order: Message) -> Stepped | JobDone | None:
         match order:
@@ -51,7 +51,7 @@ class GroupWorker:
                 return Stepped(self.rank_info.rank, self.in_flight.popleft().wait())
             case EmptyPass():
                 self.shard.empty_pass()
-            case Sampled():
+            case AppendTokens():
                 self.shard.worker.append(order.slots, order.positions, order.tokens)
             case FreeSlots():
                 self.shard.worker.free_slots(order.slots)
@@ -67,4 +67,4 @@ class GroupWorker:
 
     def end_copy(self, done: CopyDone) -> None:
         """For this rank's copier, on any thread."""
-        self.mesh.send(self._leader, done)
+        self.mesh.send(self._executor_rank, done)

@@ -1,4 +1,4 @@
-"""What a group's leader and its other ranks say to each other."""
+"""What a group's executor and its workers say to each other."""
 
 import msgspec
 
@@ -19,7 +19,7 @@ class EmptyPass(msgspec.Struct, tag=True):
     """Under DP attention: another group has a step, and needs this one's part of the MLPs."""
 
 
-class Sampled(msgspec.Struct, tag=True):
+class AppendTokens(msgspec.Struct, tag=True):
     """From the end of a pipeline, for its first stage."""
 
     slots: list[int]
@@ -43,7 +43,7 @@ class DoJob(msgspec.Struct, tag=True):
     job: Job
 
 
-Order = RunStep | Collect | EmptyPass | Sampled | FreeSlots | StartCopy | CancelCopy | DoJob
+Order = RunStep | Collect | EmptyPass | AppendTokens | FreeSlots | StartCopy | CancelCopy | DoJob
 
 
 class Stepped(msgspec.Struct, tag=True):
@@ -57,7 +57,7 @@ class JobDone(msgspec.Struct, tag=True):
 
 
 class PassWanted(msgspec.Struct, tag=True):
-    """Under DP attention, from one leader to the others. Passes are numbered from 1."""
+    """Under DP attention, from one group's executor to the others. Passes are numbered from 1."""
 
     number: int
 

@@ -24,7 +24,7 @@ Group = dist.ProcessGroup
 
 
 class Network:
-    """`models.collectives.Collectives`, and the hand-over between stages. Every wait ends at --dist-timeout."""
+    """`layers.collectives.Collectives`, and the hand-over between stages. Every wait ends at --dist-timeout."""
 
     def __init__(
         self, config: Config, topology: Topology, rank_info: RankInfo, host: str, device: torch.device, gather: Gather

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ledgerserve.architectures.spec import ModelSpec
-from ledgerserve.model_executor.backends.ops import Batch
-from ledgerserve.model_executor.distributed.context import ParallelContext, Pass
+from ledgerserve.model_executor.backends.ops import Batch, RunPass
+from ledgerserve.model_executor.distributed.context import ParallelContext
 from ledgerserve.model_executor.distributed.network import Network
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.errors import UnavailableError
@@ -26,7 +26,7 @@ _NO_ROWS = Batch(_NONE, _NONE, _NONE, _NONE, _NONE, np.zeros((1, 1), np.int32))
 class ShardRunner:
     """Whatever happens on this rank alone, it makes the sends and collectives that the others count on, or raises."""
 
-    _run: Pass
+    _run: RunPass
 
     def __init__(
         self, spec: ModelSpec, network: Network, host_bytes: int, load: Callable[[ParallelContext], Worker]
@@ -69,7 +69,7 @@ class ShardRunner:
     def empty_pass(self) -> None:
         self._pass(_NO_ROWS._replace(states=_NONE, kept=_NONE) if self._recurrent else _NO_ROWS)
 
-    def _around(self, run: Pass) -> Pass:
+    def _around(self, run: RunPass) -> RunPass:
         self._run = run
         return self._pass
 

@@ -15,7 +15,6 @@ from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import LOOPBACK, Gather, RankInfo, Topology, given_partition
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.choice import choose_backend
-from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
 from ledgerserve.model_executor.backends.cuda.opening import check_base_gpu
 from ledgerserve.model_executor.distributed.context import SINGLE_RANK, ParallelContext
 from ledgerserve.model_executor.distributed.group_worker import GroupWorker
@@ -24,7 +23,7 @@ from ledgerserve.model_executor.distributed.messages import Message
 from ledgerserve.model_executor.distributed.network import Network
 from ledgerserve.model_executor.distributed.partition import LayerNeeds, plan_partition
 from ledgerserve.model_executor.distributed.shard import ShardRunner
-from ledgerserve.model_executor.host_memory import available_bytes
+from ledgerserve.model_executor.host_memory import available_bytes, usable_cpus
 from ledgerserve.model_executor.memory_plan import step_bytes
 from ledgerserve.model_executor.model_source import ModelSource
 from ledgerserve.model_executor.worker import Worker

@@ -1,1 +1,1 @@
-"""What `ledgerserve doctor` looks at. Each module of `checks` has a `check(clinic)` that yields findings."""
+"""What `ledgerserve doctor` looks at. Each module of `checks` has a `check(doctor)` that yields findings."""

@@ -1,10 +1,11 @@
 """What checks share: the back ends that this machine can run, and small models with random weights."""
 
 import json
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.architectures.spec import ModelSpec
@@ -46,6 +47,10 @@ class Finding(NamedTuple):
     subject: str
     text: str
     passed: bool | None = None  # None for a fact that is neither good nor bad.
+
+
+def same_bits(subject: str, same: bool) -> Finding:
+    return Finding(subject, "the same bits" if same else "tokens or logprobs differ", same)
 
 
 @dataclass(frozen=True)
@@ -112,5 +117,12 @@ class DoctorContext:
         return choose_backend(setup.config, self.spec(setup, model))[0]
 
     def worker(self, setup: Setup, model: dict[str, Any]) -> Worker:
-        folder = self.folder(model)
-        return Worker(setup.config, self.spec(setup, model), folder, folder, lambda done, total: None)
+        folder, draft = self.folder(model), setup.config.speculative_draft_model_path
+        spec, draft_folder = self.spec(setup, model), Path(draft) if draft else None
+        return Worker(setup.config, spec, folder, folder, lambda done, total: None, draft_folder=draft_folder)
+
+    def each_model(self, check: Callable[[Self, Setup, dict[str, Any]], Iterator[Finding]]) -> Iterator[Finding]:
+        for setup in self.setups:
+            for name, model in (("dense", DENSE), ("hybrid", HYBRID)):
+                for finding in check(self, setup, model):
+                    yield finding._replace(subject=f"{setup.name}: {name}, {finding.subject}")

@@ -6,27 +6,27 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ledgerserve.model_executor.doctor.context import VOCAB_SIZE
+from ledgerserve.model_executor.doctor.context import VOCAB_SIZE, Finding
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.sampling import Sampling
-from ledgerserve.protocol.step import NewSequence, PageRun, PendingStep, StepPlan
+from ledgerserve.protocol.step import NewSequence, PageRun, PendingStep, StepPlan, StepResult
 
 PAGE_SIZE = 16
 
 
-class Job(NamedTuple):
+class GenerationJob(NamedTuple):
     prompt: list[int]
     new_tokens: int  # With 0, the prompt is scored instead.
     sampling: Sampling = Sampling()
 
 
 @dataclass
-class Answer:
+class Generated:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
 
-def mixed_jobs() -> list[Job]:
+def mixed_jobs() -> list[GenerationJob]:
     """They end one after the other, and between them are greedy, filtered and penalized."""
     samplings = (
         Sampling(logprobs=True),
@@ -35,28 +35,34 @@ def mixed_jobs() -> list[Job]:
     )
     sizes = ((14, 4), (3, 5), (19, 2))
     return [
-        Job(random.Random(prompt).choices(range(VOCAB_SIZE), k=prompt), new, sampling)
+        GenerationJob(random.Random(prompt).choices(range(VOCAB_SIZE), k=prompt), new, sampling)
         for (prompt, new), sampling in zip(sizes, samplings, strict=True)
     ]
 
 
-def generate(worker: Worker, jobs: list[Job], *, chunk: int = 16, depth: int = 1) -> list[Answer]:
+def generate(worker: Worker, jobs: list[GenerationJob], *, chunk: int = 16, depth: int = 1) -> list[Generated]:
     """`depth` steps are in flight. Raises RuntimeError if a row fails."""
-    answers = [Answer() for _ in jobs]
+    answers = [Generated() for _ in jobs]
     in_flight: deque[tuple[StepPlan, PendingStep]] = deque()
     for plan in plans(jobs, chunk, states=worker.info.state_slots > 0):
         in_flight.append((plan, worker.launch(plan)))
         if len(in_flight) == depth:
-            _record(answers, *in_flight.popleft())
-    while in_flight:
-        _record(answers, *in_flight.popleft())
+            oldest, step = in_flight.popleft()
+            record(answers, oldest, step.wait())
+    for plan, step in in_flight:
+        record(answers, plan, step.wait())
     worker.free_slots(list(range(len(jobs))))
     return answers
 
 
-def disagreement(judge: Worker, jobs: list[Job], answers: list[Answer]) -> float:
+def judged_by(judge: Worker, subject: str, jobs: list[GenerationJob], answers: list[Generated]) -> Finding:
+    distance, limit = disagreement(judge, jobs, answers), 1e-4 if judge.info.dtype == "float32" else 0.05
+    return Finding(subject, f"logprobs differ by {distance:.1e} on average; {limit:g} is allowed", distance < limit)
+
+
+def disagreement(judge: Worker, jobs: list[GenerationJob], answers: list[Generated]) -> float:
     """The mean distance between the answers' logprobs and those that `judge` gives their tokens as a prompt."""
-    whole = [Job(job.prompt + answer.tokens, 0) for job, answer in zip(jobs, answers, strict=True)]
+    whole = [GenerationJob(job.prompt + answer.tokens, 0) for job, answer in zip(jobs, answers, strict=True)]
     distances = [
         abs(given - expected)
         for answer, scored in zip(answers, generate(judge, whole, chunk=512), strict=True)
@@ -65,7 +71,7 @@ def disagreement(judge: Worker, jobs: list[Job], answers: list[Answer]) -> float
     return sum(distances) / len(distances)
 
 
-def plans(jobs: list[Job], chunk: int, *, states: bool) -> Iterator[StepPlan]:
+def plans(jobs: list[GenerationJob], chunk: int, *, states: bool) -> Iterator[StepPlan]:
     """Job i has slot and state i. The jobs' pages are interleaved."""
     new_sequences, runs = [], []
     for slot, (prompt, new_tokens, sampling) in enumerate(jobs):
@@ -85,8 +91,7 @@ def plans(jobs: list[Job], chunk: int, *, states: bool) -> Iterator[StepPlan]:
         new_sequences, runs = [], []
 
 
-def _record(answers: list[Answer], plan: StepPlan, step: PendingStep) -> None:
-    result = step.wait()
+def record(answers: list[Generated], plan: StepPlan, result: StepResult) -> None:
     for row, slot in enumerate(plan.slots):
         if row in result.failures:
             raise RuntimeError(result.failures[row])
@@ -95,3 +100,6 @@ def _record(answers: list[Answer], plan: StepPlan, step: PendingStep) -> None:
             answers[slot].tokens.append(result.tokens[row])
         if row in result.logprobs:
             answers[slot].logprobs.append(result.logprobs[row].logprob)
+        if verdict := result.verdicts.get(row):
+            answers[slot].tokens += verdict.tokens
+            answers[slot].logprobs += [scores.logprob for scores in verdict.logprobs]

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import torch
 
-from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
 from ledgerserve.model_executor.doctor import checks
 from ledgerserve.model_executor.doctor.context import DoctorContext, Finding, find_setups
-from ledgerserve.model_executor.host_memory import available_bytes
+from ledgerserve.model_executor.host_memory import available_bytes, usable_cpus
 from ledgerserve.protocol.errors import LedgerserveError
 
 CHECKS = [module.name for module in pkgutil.iter_modules(checks.__path__)]

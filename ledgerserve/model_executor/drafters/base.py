@@ -33,7 +33,7 @@ class Drafter:
         self.backend: Backend[Any, Any] | None = None  # Its own, if it has a model.
         self.needs = Needs(0, 0, 0)
         self.hooks: HiddenStateHooks = {}  # For the target's pass.
-        self.follows_tokens = False  # Whether `follow` reads `Batch.tokens`, which then holds no stand-ins.
+        self.follows_tokens = False  # Whether `follow` reads `Batch.tokens`, which then holds no placeholder tokens.
         self.warnings: list[str] = []
 
     def load(self, target: Model[Any, Any], progress: Progress) -> int:

@@ -2,7 +2,6 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,8 +18,6 @@ from ledgerserve.model_executor.memory_plan import logits_slice_rows
 from ledgerserve.model_executor.sampling.sampler import Sampler
 from ledgerserve.model_executor.slots import Slots
 from ledgerserve.protocol.step import StepPlan
-
-Pass = Callable[[Batch], Tensor]
 
 # A token to which the draft gives probability q is accepted with about this chance + (1 - this chance) * q.
 _BLIND_CHANCE = 0.25

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
-from ledgerserve.model_executor.backends.ops import Batch, Ints
+from ledgerserve.model_executor.backends.ops import Batch, Ints, RunPass
 from ledgerserve.model_executor.drafters.base import Proposals, known_tokens
-from ledgerserve.model_executor.drafters.chain import ChainDrafter, Pass
+from ledgerserve.model_executor.drafters.chain import ChainDrafter
 from ledgerserve.model_executor.drafters.eagle3_head import Eagle3Head, Eagle3Source
 from ledgerserve.model_executor.host_memory import lazy_zeros
 from ledgerserve.model_executor.memory_plan import Needs, step_bytes, step_tokens
@@ -31,9 +31,9 @@ from ledgerserve.protocol.step import StepPlan
 
 class Eagle3Drafter(ChainDrafter):
     _head: Eagle3Head[Any]
-    _fuse: Pass
-    _layer: Pass
-    _norm: Pass
+    _fuse: RunPass
+    _layer: RunPass
+    _norm: RunPass
     _target_ids: Tensor  # Of the head's own vocabulary.
     _captured: Tensor  # The three hidden states of each token in the target's last pass, side by side.
     _fused: Tensor  # The fused states that a later step will need: see `load`.

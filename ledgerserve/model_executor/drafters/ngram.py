@@ -22,19 +22,19 @@ _LONGEST_ANSWER = 2**13  # Indexing one holds up the step loop, for about 0.2 mi
 _ANSWER_OVERHEAD = 4  # In tokens.
 
 
-class Match(NamedTuple):
+class NgramMatch(NamedTuple):
     length: int
     sequel: str
 
 
-def longest_match(ending: str, text: str, most: int) -> Match:
+def longest_match(ending: str, text: str, most: int) -> NgramMatch:
     """Up to `most` tokens that follow the latest of the longest matches. It reads `text` at most once."""
     matched, end = 0, len(text) - 1
     for length in _MATCH_LENGTHS:
         if length > len(ending) or (found := text.rfind(ending[-length:], 0, end)) < 0:
             break
         matched, end = length, found + length
-    return Match(matched, text[end : end + most] if matched else "")
+    return NgramMatch(matched, text[end : end + most] if matched else "")
 
 
 class RecentAnswers:
@@ -52,7 +52,7 @@ class RecentAnswers:
         while self._room < 0:
             self._forget(*self._answers.popleft())
 
-    def match(self, salt: str, ending: str, most: int) -> Match:
+    def match(self, salt: str, ending: str, most: int) -> NgramMatch:
         answer = self._latest.get(salt, {}).get(ending[-_KEY_TOKENS:], "")
         return longest_match(ending, answer, most)
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
-from ledgerserve.model_executor.backends.ops import Batch, Ints
+from ledgerserve.model_executor.backends.ops import Batch, Ints, RunPass
 from ledgerserve.model_executor.drafters.base import Proposals
-from ledgerserve.model_executor.drafters.chain import ChainDrafter, Pass
+from ledgerserve.model_executor.drafters.chain import ChainDrafter
 from ledgerserve.model_executor.memory_plan import Needs, step_bytes
 from ledgerserve.model_executor.model import Model
 from ledgerserve.model_executor.model_source import ModelSource
@@ -27,7 +27,7 @@ from ledgerserve.protocol.step import StepPlan
 
 class StandaloneDrafter(ChainDrafter):
     _model: Model[Any, Any]
-    _run: Pass
+    _run: RunPass
 
     def __init__(self, config: Config, target: ModelSpec, folder: Path, tokenizer_folder: Path) -> None:
         config = replace(config, json_model_override_args=None, context_length=None, model_impl="native")

@@ -1,7 +1,6 @@
 """A model that runs on transformers' own code in PyTorch, with the back end's paged attention, head and sampling."""
 
 import re
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,9 +18,9 @@ from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.architectures.transformers_config import transformers_config
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
-from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
-from ledgerserve.model_executor.backends.ops import A, Attention, Batch, M, Ops, Rotary
+from ledgerserve.model_executor.backends.ops import A, Attention, Batch, M, Ops, Rotary, RunPass
 from ledgerserve.model_executor.fallback.probe import UnfitError, Wanted, probe, run
+from ledgerserve.model_executor.host_memory import usable_cpus
 from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.model_executor.layers.decoder import HiddenStateHooks
 from ledgerserve.model_executor.model import Model
@@ -122,7 +121,7 @@ class _Passes:
         unturned, kv = Rotary(backend.vector(torch.empty(0)), 1.0), spec.kv
         qkv = (kv.heads + 2 * kv.kv_heads) * kv.head_dim
 
-        def compile_layer(layer: Attention) -> Callable[[Batch], Tensor]:
+        def compile_layer(layer: Attention) -> RunPass:
             return backend.compile(lambda: backend.attention(backend.fed(qkv), layer))
 
         self._upload, self._network = backend.upload, network

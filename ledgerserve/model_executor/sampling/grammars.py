@@ -17,7 +17,7 @@ from ledgerserve.protocol.errors import RequestError
 
 
 @dataclass(eq=False)
-class Grammar:
+class CompiledGrammar:
     """A matcher at its start, which sequences copy."""
 
     matcher: LLMatcher
@@ -29,7 +29,7 @@ class Grammars:
     def __init__(self, tokenizer_folder: Path, spec: ModelSpec) -> None:
         self._vocab_size = spec.vocab_size
         self._compiling: WeakValueDictionary[str, Future[object]] = WeakValueDictionary()
-        self._compiled: WeakValueDictionary[str, Grammar] = WeakValueDictionary()
+        self._compiled: WeakValueDictionary[str, CompiledGrammar] = WeakValueDictionary()
         # Two threads, so that one huge grammar does not hold up all the small ones.
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="grammar")
         # Built while the weights load. It holds the GIL, so on first use it would freeze every running stream.
@@ -55,7 +55,7 @@ class Grammars:
             future = self._compiling[grammar] = self._threads.submit(self.get, grammar)
         return future
 
-    def get(self, grammar: str) -> Grammar:
+    def get(self, grammar: str) -> CompiledGrammar:
         if (compiled := self._compiled.get(grammar)) is not None:
             return compiled
         if refusal := self.refusal():
@@ -65,7 +65,7 @@ class Grammars:
         matcher.compute_bitmask()  # The first mask is by far the slowest, and copies inherit the work.
         if matcher.is_error():
             raise RequestError(f"The grammar cannot be used: {matcher.get_error().strip()}")
-        return self._compiled.setdefault(grammar, Grammar(matcher, tokenizer, self._vocab_size))
+        return self._compiled.setdefault(grammar, CompiledGrammar(matcher, tokenizer, self._vocab_size))
 
 
 def _build_tokenizer(path: Path, spec: ModelSpec) -> LLTokenizer:
@@ -81,7 +81,7 @@ def _build_tokenizer(path: Path, spec: ModelSpec) -> LLTokenizer:
 class Matcher:
     """One sequence's place in its grammar."""
 
-    def __init__(self, grammar: Grammar, stop_tokens: frozenset[int]) -> None:
+    def __init__(self, grammar: CompiledGrammar, stop_tokens: frozenset[int]) -> None:
         self._grammar, self._matcher, self._consumed = grammar, grammar.matcher.deep_copy(), 0
         self._stops = sorted(stop_tokens)
         self._model_ends = [token for token in grammar.tokenizer.eos_tokens if token < grammar.vocab_size]
@@ -99,7 +99,7 @@ class Matcher:
     def allowed(self, output: Ints, *, may_stop: bool) -> NDArray[np.bool_]:
         """Raises RequestError if the grammar allows nothing, or has run into one of llguidance's limits.
 
-        `output` is all of it so far: whatever is new is consumed first, so a rejoined sequence catches up.
+        `output` is all of it so far: whatever is new is consumed first, so a resumed sequence catches up.
         """
         matcher = self._matcher
         for token in output[self._consumed :].tolist():

@@ -1,6 +1,6 @@
 """What one sequence does to its logits before it draws: penalties, then bias, then masks.
 
-Everything follows from the sequence's tokens, so a sequence that rejoins after a retraction loses nothing.
+Everything follows from the sequence's tokens, so a sequence that resumes after a retraction loses nothing.
 """
 
 import copy

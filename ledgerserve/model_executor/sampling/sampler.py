@@ -41,7 +41,7 @@ class Sampled(NamedTuple):
 
 class Sampler:
     def __init__(self, backend: Backend[Any, Any], grammars: Grammars, histories: Ints, vocab_size: int) -> None:
-        """`histories` holds each slot's tokens. The sampler appends to it: a stand-in, and later the token."""
+        """`histories` holds each slot's tokens. The sampler appends to it: a placeholder, and later the token."""
         self._backend, self._grammars, self._histories, self._vocab_size = backend, grammars, histories, vocab_size
         slots = len(histories)
         self._temperature, self._top_p, self._min_p = np.zeros((3, slots), np.float32)

@@ -15,7 +15,7 @@ NOT_FINITE = "The model's logits are not finite. Its weights may be damaged, or 
 
 
 class Scoring:
-    """Has the back end score one token, or its stand-in, under each row of logits."""
+    """Has the back end score one token, or its placeholder, under each row of logits."""
 
     def __init__(
         self, backend: Backend[Any, Any], logits: torch.Tensor, tokens: Ints, samplings: Sequence[Sampling]

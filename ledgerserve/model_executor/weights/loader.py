@@ -112,7 +112,7 @@ class WeightLoader(Loader[M]):
     def __init__(
         self, weights: WeightSource, ops: Ops[Any, M], dtype: torch.dtype, progress: Progress, total: int
     ) -> None:
-        """`total` is the survey's count of elements."""
+        """`total` is the planner's count of elements."""
         super().__init__(weights)
         self._weights, self._ops, self._dtype = weights, ops, dtype
         self._progress, self._done, self._total = progress, 0, total

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from support.operations import cpu, randn
 
-from ledgerserve.model_executor.backends.cpu.cores import cgroup_quotas
+from ledgerserve.model_executor.host_memory import cgroup_quotas
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's affinity masks and thread ids")
 

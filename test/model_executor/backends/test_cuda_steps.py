@@ -54,7 +54,7 @@ def test_a_model_that_runs_on_transformers_code(tiny_model, doctor):
 
 
 def test_padding_changes_no_bit_and_writes_only_to_scratch(doctor):
-    jobs = [driver.Job([5 + i] * (i + 1), 2, Sampling(logprobs=True)) for i in range(3)]
+    jobs = [driver.GenerationJob([5 + i] * (i + 1), 2, Sampling(logprobs=True)) for i in range(3)]
     setup, outcomes = CUDA.but(enable_deterministic_inference=True, max_total_tokens=64, max_mamba_cache_size=4), []
     for eager in (False, True):
         worker = doctor.worker(setup.but(disable_cuda_graph=eager), HYBRID | THIN)
@@ -177,10 +177,10 @@ def test_a_step_neither_waits_for_the_device_nor_uses_a_host_tensor(doctor, monk
     worker = worker_on("meta", doctor, CUDA.but(dtype="bfloat16"), model)
     rules = {"logit_bias": {3: 1.0}, "min_new_tokens": 2, "stop_token_ids": frozenset({4})}
     jobs = [
-        driver.Job([1] * 20, 4, Sampling(temperature=1.0, top_p=0.5, logprobs=True, top_logprobs=3, **rules)),
-        driver.Job([2] * 40, 0),
-        driver.Job([3] * 2, 6),
-        driver.Job([4] * 2, 1, Sampling(repetition_penalty=1.2, frequency_penalty=0.5)),
+        driver.GenerationJob([1] * 20, 4, Sampling(temperature=1.0, top_p=0.5, logprobs=True, top_logprobs=3, **rules)),
+        driver.GenerationJob([2] * 40, 0),
+        driver.GenerationJob([3] * 2, 6),
+        driver.GenerationJob([4] * 2, 1, Sampling(repetition_penalty=1.2, frequency_penalty=0.5)),
     ]
     launches.clear()
     with NoWaiting():

@@ -51,7 +51,7 @@ def test_proposals_are_the_same_cold_cached_chunked_and_retracted(tmp_path, draf
     plain.assert_proposed(sequence, reply)
 
 
-def test_the_lane_is_written_at_depth_zero_too(target, drafts):
+def test_the_draft_kv_is_written_at_depth_zero_too(target, drafts):
     engine = Engine(target, "EAGLE3", drafts["EAGLE3"], steps=3, in_flight=2)
     policy = engine.scheduler.speculation.policy
     policy.choose = lambda decodes, prompt_tokens: {run: 3 for run in decodes if run.scheduled % 20 < 8}
@@ -59,10 +59,10 @@ def test_the_lane_is_written_at_depth_zero_too(target, drafts):
     PlainHead(target, drafts["EAGLE3"], [0, 1, 2]).assert_proposed(WORK, reply)
 
 
-def test_the_lane_has_all_the_bytes_that_are_planned_for_it(target, drafts):
+def test_the_draft_kv_has_all_the_bytes_that_are_planned_for_it(target, drafts):
     worker, alone = Engine(target, "EAGLE3", drafts["EAGLE3"]).worker, Engine(target).worker
-    lane_bytes = 16 * (worker.info.kv_bytes_per_token - alone.info.kv_bytes_per_token)
-    assert sum(pool[0].numel() for pool, _ in worker.draft_kv_pools()) == lane_bytes
+    draft_bytes = 16 * (worker.info.kv_bytes_per_token - alone.info.kv_bytes_per_token)
+    assert sum(pool[0].numel() for pool, _ in worker.draft_kv_pools()) == draft_bytes
     assert all(len(pool) >= worker.info.kv_pages for pool, _ in worker.draft_kv_pools())
 
 
@@ -94,6 +94,6 @@ def test_a_pickle_that_names_code_is_refused(target, tmp_path):
         Engine(target, "EAGLE3", head)
 
 
-def test_transformers_code_has_no_taps(target, drafts):
+def test_transformers_code_has_no_hidden_state_hooks(target, drafts):
     with pytest.raises(ConfigError, match="--speculative-algorithm EAGLE3 cannot go with --model-impl transformers"):
         Engine(target, "EAGLE3", drafts["EAGLE3"], model_impl="transformers")

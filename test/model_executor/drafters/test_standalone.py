@@ -66,7 +66,7 @@ def test_a_draft_with_other_padding_and_a_shorter_context_works(target, tmp_path
     assert any("made for 64 tokens" in warning for warning in engine.worker.info.warnings)
 
 
-def test_the_drafts_weights_and_lane_are_in_the_plan(target):
+def test_the_drafts_weights_and_kv_are_in_the_plan(target):
     alone = load_worker(target).info
     flags = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(target)}
     worker = load_worker(target, memory_budget=4 * 2**20, max_total_tokens=None, **flags)

@@ -13,13 +13,13 @@ from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import BackendUnavailableError, Draws, Scores
 from ledgerserve.model_executor.backends.cpu import native
 from ledgerserve.model_executor.backends.cpu.buffers import Buffers, Results
-from ledgerserve.model_executor.backends.cpu.cores import usable_cpus
-from ledgerserve.model_executor.backends.cpu.kv import KvPool
+from ledgerserve.model_executor.backends.cpu.kv import StripPool
 from ledgerserve.model_executor.backends.cpu.native import Format, Matrix, Op, OpKind, RowKind, address, check, rows_of
 from ledgerserve.model_executor.backends.cpu.replay import SLICE_TOKENS, Replay
 from ledgerserve.model_executor.backends.cpu.trace import Activations, Exchange, Normed, Trace, Value
 from ledgerserve.model_executor.backends.host import HostBackend
-from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2
+from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2, RunPass
+from ledgerserve.model_executor.host_memory import usable_cpus
 from ledgerserve.protocol.errors import ConfigError
 
 _SOURCE_FORMATS = {torch.float32: Format.FLOAT32, torch.float16: Format.FLOAT16, torch.bfloat16: Format.BFLOAT16}
@@ -42,7 +42,7 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         self._unquantized = unquantized = Format.FLOAT32 if spec.dtype == "float32" else Format.INT16
         self._format = Format.INT8 if config.quantization else unquantized
         self.kv_dtype = unquantized.name.lower() if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
-        self._kv = KvPool(spec.kv, self.kv_dtype, config.page_size)
+        self._kv = StripPool(spec.kv, self.kv_dtype, config.page_size)
         super().__init__(spec, self._kv.pool)
         self._buffers = Buffers(SLICE_TOKENS)
         self._kept: list[Tensor] = []  # The vectors that operations point to.
@@ -184,7 +184,7 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         value = self._trace.settle(x)
         return self._trace.add(Op(OpKind.SELECT), Value(value.width, RowKind.OUTPUTS), input=value)
 
-    def compile(self, forward: Callable[[], Activations]) -> Callable[[Batch], Tensor]:
+    def compile(self, forward: Callable[[], Activations]) -> RunPass:
         self._trace = Trace()
         result = self._trace.settle(forward())
         replay = Replay(self._engine, self._buffers, self._trace, result, self._page_size)

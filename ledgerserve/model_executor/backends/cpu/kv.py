@@ -13,7 +13,7 @@ _TYPES = {"float32": (Format.FLOAT32, 4), "int16": (Format.INT16, 2), "fp8_e4m3"
 _SCALE_BYTES = 4
 
 
-class KvPool:
+class StripPool:
     def __init__(self, shape: KvShape, dtype: str, page_size: int) -> None:
         if dtype not in _TYPES:
             raise ConfigError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
-from ledgerserve.model_executor.backends.base import MOST_TOKENS, Backend, Draws, Mark, Scores, move_rows
+from ledgerserve.model_executor.backends.base import MOST_TOKENS, Backend, Draws, Mark, PlainMatrix, Scores, move_rows
 from ledgerserve.model_executor.backends.cuda.attention_choice import choose_flashinfer
 from ledgerserve.model_executor.backends.cuda.device import Device
 from ledgerserve.model_executor.backends.cuda.kernels import experts, kv, linear, recurrent, rows, sampling
@@ -20,7 +20,7 @@ from ledgerserve.model_executor.backends.cuda.passes import Pass, PassTraits, St
 from ledgerserve.model_executor.backends.cuda.pools import KvPool, StatePool
 from ledgerserve.model_executor.backends.cuda.regions import Region
 from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch, scratch_batch
-from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2
+from ledgerserve.model_executor.backends.ops import Attention, DeltaNet, Experts, Ints, Mamba2, RunPass
 from ledgerserve.model_executor.memory_plan import step_tokens
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
 from ledgerserve.protocol.errors import ConfigError
@@ -29,12 +29,7 @@ _RECENT_TOKENS = 2**20  # Far more than the steps in flight can sample.
 _HEADROOM_BYTES = 256 * 2**20  # For kernels that load late, and for batches that fragment memory in other ways.
 
 
-class Matrix(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
-
-
-class CudaBackend(Backend[Tensor, Matrix]):
+class CudaBackend(Backend[Tensor, PlainMatrix]):
     name, asynchronous = "cuda", True
     _step: DeviceBatch
 
@@ -72,14 +67,16 @@ class CudaBackend(Backend[Tensor, Matrix]):
     def vector(self, values: Tensor) -> Tensor:
         return self._store([values], torch.float32)
 
-    def matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        return Matrix(self._store([weight], self._dtype), None if bias is None else self._store([bias], self._dtype))
+    def matrix(self, weight: Tensor, bias: Tensor | None) -> PlainMatrix:
+        return PlainMatrix(
+            self._store([weight], self._dtype), None if bias is None else self._store([bias], self._dtype)
+        )
 
-    def gated_matrix(self, gate: Tensor, up: Tensor, gate_bias: Tensor | None, up_bias: Tensor | None) -> Matrix:
+    def gated_matrix(self, gate: Tensor, up: Tensor, gate_bias: Tensor | None, up_bias: Tensor | None) -> PlainMatrix:
         bias = None if gate_bias is None or up_bias is None else self._store([gate_bias, up_bias], self._dtype)
-        return Matrix(self._store([gate, up], self._dtype), bias)
+        return PlainMatrix(self._store([gate, up], self._dtype), bias)
 
-    def expert_matrix(self, weights: Tensor, up: Tensor | None) -> Matrix:
+    def expert_matrix(self, weights: Tensor, up: Tensor | None) -> PlainMatrix:
         return self.matrix(weights if up is None else torch.cat([weights, up], dim=1), None)
 
     def _store(self, parts: list[Tensor], dtype: torch.dtype) -> Tensor:
@@ -112,7 +109,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
         """Torch's cache is emptied for a sleep. What steps will take again is not there for weights and pools."""
         return max(self._device.free_bytes() - max(self._peak_bytes - torch.cuda.memory_reserved(), 0), 0)
 
-    def measure_step(self, forward: Callable[[], Tensor], head: Matrix | None, logit_rows: int) -> int | None:
+    def measure_step(self, forward: Callable[[], Tensor], head: PlainMatrix | None, logit_rows: int) -> int | None:
         """Graphs are captured here. Torch keeps what it has allocated, so the free memory afterwards shows the peak."""
         if not self.dedicated_memory:
             return None
@@ -123,7 +120,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
         self._peak_bytes = torch.cuda.memory_reserved()
         return max(before - self._device.free_bytes(), 0) + _HEADROOM_BYTES
 
-    def rehearse(self, forward: Callable[[], Tensor], head: Matrix | None, logit_rows: int) -> None:
+    def rehearse(self, forward: Callable[[], Tensor], head: PlainMatrix | None, logit_rows: int) -> None:
         """Runs the largest step on scratch memory, with every kernel that a step can need."""
         tokens = step_tokens(self._config, self._spec)
         decodes = min(self._config.max_running_requests, tokens) - 1
@@ -167,7 +164,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
 
     # The forward pass.
 
-    def compile(self, forward: Callable[[], Tensor]) -> Callable[[Batch], Tensor]:
+    def compile(self, forward: Callable[[], Tensor]) -> RunPass:
         if forward not in self._passes:
             _, traits = self._try(forward, [1])
             self._passes[forward] = Pass(partial(self._run, forward), traits, self._stager, self._plan_replay)
@@ -190,7 +187,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
         if self._flashinfer is not None:
             self._flashinfer.plan_replay(step)
 
-    def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
+    def embed(self, table: PlainMatrix, scale: float = 1.0) -> Tensor:
         return rows.embed(table.weight, self._step.tables.tokens, self._recent, scale)
 
     def fed(self, width: int) -> Tensor:
@@ -204,7 +201,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rows.rms_norm(x, weight, eps)
 
-    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, matrix: PlainMatrix, residual: Tensor | None = None) -> Tensor:
         if self._traits:
             self._traits.multiplies = True
         if residual is x:  # The result would overwrite inputs that are still to be read.
@@ -216,7 +213,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
         residual.addmm_(x, matrix.weight.T)
         return residual if matrix.bias is None else residual.add_(matrix.bias)
 
-    def swiglu(self, x: Tensor, gated: Matrix) -> Tensor:
+    def swiglu(self, x: Tensor, gated: PlainMatrix) -> Tensor:
         return rows.swiglu(self.linear(x, gated))
 
     def attention(self, qkv: Tensor, layer: Attention, *, outputs_only: bool = False) -> Tensor:
@@ -236,7 +233,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
         return recurrent.recurrent(x, inputs, matrices, self._step.tables, layer, states.shape)
 
     def experts(
-        self, x: Tensor, scores: Tensor, layer: Experts[Matrix], residual: Tensor | None, shared: Tensor | None
+        self, x: Tensor, scores: Tensor, layer: Experts[PlainMatrix], residual: Tensor | None, shared: Tensor | None
     ) -> Tensor:
         weights = layer.gate_up.weight, layer.down.weight
         return experts.experts(x, scores, *weights, residual, shared, chosen=layer.chosen, normalize=layer.normalize)
@@ -255,7 +252,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
 
     # From hidden states to tokens.
 
-    def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
+    def logits(self, hidden: Tensor, head: PlainMatrix) -> Tensor:
         hidden = hidden.to(self._dtype)
         if self.deterministic:
             return linear.linear(hidden, head.weight, head.bias, None, torch.float32)

@@ -1,4 +1,4 @@
-"""Everything that differs between a GPU and a stand-in for one: copies, marks, graphs and memory."""
+"""Everything that differs between a GPU and what imitates one: copies, marks, graphs and memory."""
 
 import gc
 import threading
@@ -16,7 +16,7 @@ from ledgerserve.model_executor.backends.base import Mark
 from ledgerserve.model_executor.backends.cuda.regions import MappedRegion, Region
 from ledgerserve.model_executor.host_memory import available_bytes, lazy_zeros
 
-Replay = Callable[[], Tensor]
+RunGraph = Callable[[], Tensor]
 _NOT_THERE_YET = -(2**30)
 
 
@@ -66,7 +66,7 @@ class Device:
                 array[...] = tensor.numpy()
                 self._arrived += 1
 
-    def capture(self, runs: list[Replay]) -> list[Replay]:
+    def capture(self, runs: list[RunGraph]) -> list[RunGraph]:
         """Each run has been made once already, and reads only memory that stays where it is."""
         return runs
 
@@ -111,7 +111,7 @@ class Gpu(Device):
     def mark(self) -> Mark:
         return _Event()
 
-    def capture(self, runs: list[Replay]) -> list[Replay]:
+    def capture(self, runs: list[RunGraph]) -> list[RunGraph]:
         """The graphs share their working memory, so the largest should come first."""
         pool = torch.cuda.graph_pool_handle()
         # Else cuBLAS would reuse a workspace in the pool of older graphs, which torch frees when those are dropped.
@@ -126,7 +126,7 @@ class Gpu(Device):
                 gc.enable()
 
 
-def _graph(run: Replay, pool: Any) -> Replay:
+def _graph(run: RunGraph, pool: Any) -> RunGraph:
     graph = torch.cuda.CUDAGraph()
     # Other threads, such as NCCL's watchdog, may call CUDA meanwhile.
     with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):

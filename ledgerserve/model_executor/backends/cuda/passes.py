@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ledgerserve.model_executor.backends.cuda.device import Device, Replay
+from ledgerserve.model_executor.backends.cuda.device import Device, RunGraph
 from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch, Tables, look_up, pack, scratch_batch, unpack
 from ledgerserve.model_executor.backends.ops import Batch, Ints
 
@@ -77,7 +77,7 @@ class Pass:
         self._fed = None
         if traits.fed_width and self._sizes:
             self._fed = torch.zeros(self._sizes[-1], traits.fed_width, device=stager.device.torch)
-        runs: list[Replay] = []
+        runs: list[RunGraph] = []
         for rows in reversed(self._sizes):
             step = self._stage(scratch_batch([1] * rows, stager.page_size), rows)
             runs.append(partial(run, step))

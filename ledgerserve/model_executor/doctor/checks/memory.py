@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ledgerserve.model_executor.doctor.context import DENSE, HYBRID, DoctorContext, Finding, Setup
+from ledgerserve.model_executor.doctor.context import DoctorContext, Finding, Setup, same_bits
 from ledgerserve.model_executor.doctor.driver import PAGE_SIZE, mixed_jobs, plans
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.model_executor.worker import Worker
@@ -18,10 +18,7 @@ _MOVED_BEFORE_STEP = 2
 
 
 def check(doctor: DoctorContext) -> Iterator[Finding]:
-    for setup in doctor.setups:
-        for name, model in (("dense", DENSE), ("hybrid", HYBRID)):
-            for finding in check_model(doctor, setup, model):
-                yield finding._replace(subject=f"{setup.name}: {name}, {finding.subject}")
+    return doctor.each_model(check_model)
 
 
 def check_model(doctor: DoctorContext, setup: Setup, model: dict[str, Any]) -> Iterator[Finding]:
@@ -49,7 +46,7 @@ def check_model(doctor: DoctorContext, setup: Setup, model: dict[str, Any]) -> I
     released = do(Reshape(_LOW_PAGES, states, *moves)).released_bytes
     freed = backend.available_bytes() - free_bytes
     rest = [replace(steps[_MOVED_BEFORE_STEP], page_runs=steps[0].page_runs), *steps[_MOVED_BEFORE_STEP + 1 :]]
-    yield _same_bits("shrunk during generation", begun + _run(worker, rest) == expected)
+    yield same_bits("shrunk during generation", begun + _run(worker, rest) == expected)
 
     seen = [released or 0, *([freed] if backend.dedicated_memory else [])]
     driver = f", and the driver has {freed >> 20} MiB more" if backend.dedicated_memory else ""
@@ -63,13 +60,11 @@ def check_model(doctor: DoctorContext, setup: Setup, model: dict[str, Any]) -> I
     yield Finding(
         "asleep", f"{left} bytes stay; the fixed buffers may take {fixed}", left is not None and left <= fixed
     )
-    yield _same_bits("woken", _run(worker, steps) == expected)
+    yield same_bits("woken", _run(worker, steps) == expected)
 
 
 def _in_the_tails(plan: StepPlan, pages: int, states: int) -> StepPlan:
-    new_sequences = [
-        join if join.state is None else replace(join, state=join.state + states) for join in plan.new_sequences
-    ]
+    new_sequences = [new if new.state is None else replace(new, state=new.state + states) for new in plan.new_sequences]
     runs = [replace(run, pages=[page + pages for page in run.pages]) for run in plan.page_runs]
     return replace(plan, new_sequences=new_sequences, page_runs=runs)
 
@@ -82,7 +77,3 @@ def _run(worker: Worker, steps: list[StepPlan], *, ends: bool = True) -> list[ob
         for failure in result.failures.values():
             raise RuntimeError(failure)
     return [result.logprobs for result in results]
-
-
-def _same_bits(subject: str, same: bool) -> Finding:
-    return Finding(subject, "the same bits" if same else "the logprobs differ", same)

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ledgerserve.model_executor.doctor.context import DENSE, HYBRID, DoctorContext, Finding, Setup
-from ledgerserve.model_executor.doctor.driver import Answer, Job, disagreement, generate, plans
+from ledgerserve.model_executor.doctor.context import DENSE, HYBRID, DoctorContext, Finding, Setup, same_bits
+from ledgerserve.model_executor.doctor.driver import Generated, GenerationJob, generate, judged_by, plans, record
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.messages import Acceptance
 from ledgerserve.protocol.sampling import Sampling
-from ledgerserve.protocol.step import Draft, StepPlan, StepResult
+from ledgerserve.protocol.step import Draft, StepPlan
 
 DEPTH = 2
 _HEAD = {
@@ -18,8 +18,12 @@ _HEAD = {
 }
 # The second can say only two tokens, so its prompt always has something to propose, rightly or not.
 _JOBS = [
-    Job(list(range(20, 37)), 5, Sampling(logprobs=True, temperature=1.0, top_k=20, repetition_penalty=0.7, seed=1)),
-    Job([7, 7, 8, 8, 7, 7, 8, 7, 8, 8, 8, 7, 7], 8, Sampling(logprobs=True, temperature=1, logit_bias={7: 99, 8: 99})),
+    GenerationJob(
+        list(range(20, 37)), 5, Sampling(logprobs=True, temperature=1.0, top_k=20, repetition_penalty=0.7, seed=1)
+    ),
+    GenerationJob(
+        [7, 7, 8, 8, 7, 7, 8, 7, 8, 8, 8, 7, 7], 8, Sampling(logprobs=True, temperature=1, logit_bias={7: 99, 8: 99})
+    ),
 ]
 
 
@@ -52,39 +56,30 @@ def check_case(doctor: DoctorContext, setup: Setup, case: Case) -> Iterator[Find
     answers, acceptance = _speculate(worker, _JOBS, catches_up=case.algorithm == "STANDALONE")
     exact, wide = worker.info.deterministic, worker.info.dtype == "float32"
     if exact:
-        same = answers == generate(doctor.worker(setup, case.target), _JOBS)
-        yield Finding("against no speculation", "the same bits" if same else "tokens or logprobs differ", same)
+        yield same_bits("against no speculation", answers == generate(doctor.worker(setup, case.target), _JOBS))
     else:
-        distance = disagreement(doctor.worker(setup.reference, case.target), _JOBS, answers)
-        limit = 1e-4 if wide else 0.05
-        text = f"logprobs differ by {distance:.1e} on average; {limit:g} is allowed"
-        yield Finding("against reference", text, distance < limit)
+        yield judged_by(doctor.worker(setup.reference, case.target), "against reference", _JOBS, answers)
     share = 0.0 if case.draft != case.target else 1.0 if exact or wide else 0.5
     text = f"{acceptance.accepted} of {acceptance.proposed} accepted"
     yield Finding("proposals", text, acceptance.proposed > 0 and acceptance.accepted >= share * acceptance.proposed)
 
 
 def _worker(doctor: DoctorContext, setup: Setup, case: Case) -> Worker:
-    folder, draft = doctor.folder(case.target), doctor.folder(case.draft) if case.draft else None
-    setup = setup.but(
-        speculative_algorithm=case.algorithm,
-        speculative_draft_model_path=draft and str(draft),
-        speculative_num_steps=DEPTH,
-    )
-    spec = doctor.spec(setup, case.target)
-    return Worker(setup.config, spec, folder, folder, lambda done, total: None, draft_folder=draft)
+    draft = str(doctor.folder(case.draft)) if case.draft else None
+    setup = setup.but(speculative_algorithm=case.algorithm, speculative_draft_model_path=draft)
+    return doctor.worker(setup.but(speculative_num_steps=DEPTH), case.target)
 
 
-def _speculate(worker: Worker, jobs: list[Job], *, catches_up: bool) -> tuple[list[Answer], Acceptance]:
+def _speculate(worker: Worker, jobs: list[GenerationJob], *, catches_up: bool) -> tuple[list[Generated], Acceptance]:
     """Plain steps, which overlap, until all prompts are done; then steps with drafts."""
-    answers, acceptance, recurrent = [Answer() for _ in jobs], Acceptance(), worker.info.state_slots > 0
+    answers, acceptance, recurrent = [Generated() for _ in jobs], Acceptance(), worker.info.state_slots > 0
     launched = []
     for plan in plans(jobs, 16, states=recurrent):
         launched.append((plan, worker.launch(plan)))
         if all(plan.samples):
             break
     for plan, step in launched:
-        _record(answers, plan, step.wait())
+        record(answers, plan, step.wait())
 
     def known(slot: int) -> int:
         return len(jobs[slot].prompt) + len(answers[slot].tokens)
@@ -97,21 +92,9 @@ def _speculate(worker: Worker, jobs: list[Job], *, catches_up: bool) -> tuple[li
             if depth := min(DEPTH, jobs[slot].new_tokens - len(answers[slot].tokens) - 1):
                 plan.drafts.append(Draft(row, drafted[slot], known(slot) - drafted[slot] if catches_up else 0, depth))
         result = worker.launch(plan).wait()
-        _record(answers, plan, result)
+        record(answers, plan, result)
         for slot, end in zip(slots, ends, strict=True):
             computed[slot], drafted[slot] = end if recurrent else known(slot) - 1, end if catches_up else 0
         for verdict in result.verdicts.values():
             acceptance = acceptance.plus(verdict.proposed, len(verdict.tokens))
     return answers, acceptance
-
-
-def _record(answers: list[Answer], plan: StepPlan, result: StepResult) -> None:
-    for row, slot in enumerate(plan.slots):
-        if row in result.failures:
-            raise RuntimeError(result.failures[row])
-        if plan.samples[row]:
-            verdict = result.verdicts.get(row)
-            answers[slot].tokens += [result.tokens[row], *(verdict.tokens if verdict else [])]
-            answers[slot].logprobs += [
-                one.logprob for one in (result.logprobs[row], *(verdict.logprobs if verdict else []))
-            ]

@@ -9,7 +9,7 @@ import torch
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.doctor.context import DoctorContext, Finding, Setup
-from ledgerserve.model_executor.doctor.driver import Job, generate
+from ledgerserve.model_executor.doctor.driver import GenerationJob, generate
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
 
 LLAMA_8B = {
@@ -87,8 +87,10 @@ def _ours(
     chunk = sizes.prefill_tokens
     worker = doctor.worker(setup.but(chunked_prefill_size=chunk, max_total_tokens=2 * chunk + 512), model)
     depth = worker.info.steps_in_flight
-    decode = _seconds(lambda: generate(worker, [Job([1], sizes.decode_tokens)], depth=depth), device)
-    prefill = _seconds(lambda: generate(worker, [Job([i % 99 for i in range(chunk)], 1)], chunk=chunk), device)
+    decode = _seconds(lambda: generate(worker, [GenerationJob([1], sizes.decode_tokens)], depth=depth), device)
+    prefill = _seconds(
+        lambda: generate(worker, [GenerationJob([i % 99 for i in range(chunk)], 1)], chunk=chunk), device
+    )
     return worker.info.kernel_detail, sizes.decode_tokens / decode, chunk / prefill
 
 
