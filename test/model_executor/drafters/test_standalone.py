@@ -11,6 +11,7 @@ from support.workers import Job, load_worker, random_tokens, run_jobs
 
 from ledgerserve.config.rules import check_config
 from ledgerserve.config.settings import Config
+from ledgerserve.model_executor.loading import constant_bytes
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.messages import SequenceRequest
 from ledgerserve.protocol.sampling import Sampling
@@ -72,7 +73,7 @@ def test_the_drafts_weights_and_kv_are_in_the_plan(target):
     worker = load_worker(target, memory_budget=4 * 2**20, max_total_tokens=None, **flags)
     both, page_bytes = worker.info, 16 * worker.info.kv_bytes_per_token
     assert (both.weight_bytes, both.kv_bytes_per_token) == (2 * alone.weight_bytes, 2 * alone.kv_bytes_per_token)
-    assert 0 <= 4 * 2**20 - both.weight_bytes - both.kv_pages * page_bytes < page_bytes
+    assert 0 <= 4 * 2**20 - constant_bytes(worker.backends) - both.kv_pages * page_bytes < page_bytes
     assert sum(pool[0].numel() for pool, _ in worker.draft_kv_pools()) == page_bytes // 2
 
 
