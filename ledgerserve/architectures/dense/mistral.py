@@ -10,7 +10,7 @@ from ledgerserve.architectures.layers import AttentionSpec
 from ledgerserve.architectures.rope import Rope
 
 
-class Mistral(TypedTransformer):
+class MistralFamily(TypedTransformer):
     model_types: ClassVar = {"MistralForCausalLM": "mistral"}
 
     max_position_embeddings: Size = 131072
