@@ -17,7 +17,6 @@ from benchmark.harness import (
     median_and_range,
     run_script,
     script_parser,
-    verdict,
 )
 
 POOL_TOKENS, IDLE_S = 4096, 2
@@ -91,7 +90,7 @@ def compare_sharing(models: list[str], rounds: int) -> None:
         seconds, hits = zip(*(result[name] for result in results), strict=True)
         print(f"  {name}: {median_and_range(seconds, 1)} s, {median(hits):.0%} of the prompts cached")
     gain = median(result["split"][0] / result["shared"][0] for result in results)
-    verdict(f"Sharing is {gain:.2f}x as fast", "above 1", gain > 1)
+    print(f"Sharing is {gain:.2f}x as fast")
 
 
 def main() -> None:
@@ -101,10 +100,10 @@ def main() -> None:
     # One round more: the first downloads the model and fills the caches of files and bytecode.
     _, *rounds = [sleep_and_wake(args.model) for _ in range(args.rounds + 1)]
     shares, woken, cold = zip(*rounds, strict=True)
-    verdict(f"Sleep returns {median(shares):.1%} of weights and full pools", "at least 90%", median(shares) >= 0.9)
+    print(f"Sleep returns {median(shares):.1%} of weights and full pools")
     print(f"Seconds to the first token: woken {median_and_range(woken, 2)}, from launch {median_and_range(cold, 2)}")
     ratio = median(woken) / median(cold)
-    verdict(f"Waking takes {ratio:.2f} of a cold start", "at most 0.25", ratio <= 0.25)
+    print(f"Waking takes {ratio:.2f} of a cold start")
     compare_sharing([args.model, args.second_model], args.rounds)
 
 

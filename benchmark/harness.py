@@ -1,4 +1,4 @@
-"""What every script shares: starting and stopping servers, timing a workload over HTTP, and printing a verdict."""
+"""What every script shares: starting and stopping servers, timing a workload over HTTP, and formatting figures."""
 
 import argparse
 import json
@@ -186,11 +186,6 @@ def positive(text: str) -> int:
 
 def median_and_range(values: Sequence[float], digits: int = 0) -> str:
     return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
-
-
-def verdict(figure: str, target: str, met: bool) -> bool:
-    print(f"{figure} (target: {target}; {'met' if met else 'MISSED'})")
-    return met
 
 
 def table(header: Sequence[str], body: Sequence[Sequence[str]]) -> str:

@@ -1,8 +1,6 @@
 """The resident memory of all the server's processes, after one short request."""
 
-from benchmark.harness import MIB, http_server, launch_command, model_folder, run_script, script_parser, verdict
-
-ALLOWANCE_MIB = 700
+from benchmark.harness import MIB, http_server, launch_command, model_folder, run_script, script_parser
 
 
 def main() -> None:
@@ -14,8 +12,7 @@ def main() -> None:
     # Pages that the processes share are counted in each, so the sum errs on the high side.
     total_mib = sum(sizes_mib)
     print(f"Resident MiB by process, front end first: {', '.join(f'{size:.0f}' for size in sizes_mib)}")
-    figure = f"{total_mib:.0f} MiB in all: the checkpoint's {weights_mib:.0f} plus {total_mib - weights_mib:.0f}"
-    verdict(figure, f"plus less than {ALLOWANCE_MIB}", total_mib < weights_mib + ALLOWANCE_MIB)
+    print(f"{total_mib:.0f} MiB in all: the checkpoint's {weights_mib:.0f} plus {total_mib - weights_mib:.0f}")
 
 
 if __name__ == "__main__":

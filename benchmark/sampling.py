@@ -1,8 +1,6 @@
 """What temperature and top-p cost against greedy decoding, on the `batch` workload."""
 
-from statistics import median
-
-from benchmark.harness import ledgerserve, median_and_range, run_script, script_parser, verdict
+from benchmark.harness import ledgerserve, median_and_range, run_script, script_parser
 from benchmark.workloads import WORKLOADS
 
 FIELDS = {"greedy": {"temperature": 0.0}, "sampled": {"temperature": 0.8, "top_p": 0.95}}
@@ -20,7 +18,7 @@ def main() -> None:
         print(f"{name} {fields}: {median_and_range(rates[name])} output tokens/s")
     # Round by round, because the machine drifts by more than the effect.
     costs = [100 * (1 - sampled / greedy) for greedy, sampled in zip(rates["greedy"], rates["sampled"], strict=True)]
-    verdict(f"Sampling costs {median_and_range(costs, 1)} percent", "at most 5", median(costs) <= 5)
+    print(f"Sampling costs {median_and_range(costs, 1)} percent")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import sys
 import time
 from collections import Counter
 from statistics import mean
@@ -23,7 +22,6 @@ from benchmark.harness import (
     positive,
     run_script,
     script_parser,
-    verdict,
 )
 from ledgerserve.bench.datasets import BenchConversation
 from ledgerserve.bench.dialects import ReplyError, RequestFormat, error_message
@@ -89,12 +87,12 @@ class Clients:
         return "completed"
 
 
-def checked_books(server: Server) -> dict[str, Any]:
+def checked_ledger(server: Server) -> dict[str, Any]:
     stats: dict[str, Any] = json.loads(server.call("/ledger"))["ranks"][0]
     for pool in stats["pools"].values():
         unheld = pool["free"] + pool["cached"]
         if unheld + pool["held"] != pool["capacity"] or pool["committed"] > unheld:
-            raise BenchmarkError(f"The books do not balance: {stats}")
+            raise BenchmarkError(f"The ledger does not balance: {stats}")
     return stats
 
 
@@ -115,7 +113,7 @@ async def overload(server: Server, clients: Clients, seconds: int, tokens_per_s:
                 next_s += clients.rng.exponential(mean(OUTPUT_TOKENS) / (OVERLOAD * tokens_per_s))
                 await asyncio.sleep(next_s - time.monotonic())
             await asyncio.to_thread(server.call, "/health")
-            stats = await asyncio.to_thread(checked_books, server)
+            stats = await asyncio.to_thread(checked_ledger, server)
             samples.append(memory(server.processes()))
             now_s = time.monotonic()
             recent = (clients.received_tokens - before) / (now_s - window_started_s)
@@ -136,13 +134,24 @@ def idle_share(processes: list[psutil.Process]) -> float:
     return (cpu_s() - before_s) / IDLE_S
 
 
-def judge_memory(samples: list[Memory]) -> bool:
-    """The first fifth is left out: a pool's pages become resident only when they are first used."""
+def report_memory(samples: list[Memory]) -> float:
+    """Gives the relative growth after the first fifth: a pool's pages become resident only when they are first used."""
     settled = samples[WINDOWS // 5 :]
     first, last = settled[0], settled[-1]
     growth = max(sample.anonymous_mib for sample in settled) - first.anonymous_mib
     figure = f"Resident MiB: {first.resident_mib:.1f} after a fifth of the run, {last.resident_mib:.1f} at its end"
-    return verdict(f"{figure}; at most {growth:+.1f} anonymous", "under 1%", growth < first.anonymous_mib / 100)
+    print(f"{figure}; at most {growth:+.1f} anonymous")
+    return growth / first.anonymous_mib
+
+
+def faults(lost_requests: int, tied_up_tokens: int, memory_growth: float, idle_core_share: float) -> list[str]:
+    found = {
+        "lost requests": lost_requests > 0,
+        "leaked pages": tied_up_tokens > 0,
+        "leaked memory": memory_growth >= 0.01,
+        "spins while idle": idle_core_share >= 0.01,
+    }
+    return [fault for fault, happened in found.items() if happened]
 
 
 def main() -> None:
@@ -159,18 +168,17 @@ def main() -> None:
         print(f"Capacity at the start: {tokens_per_s:.0f} output tokens/s")
         samples = uvloop.run(overload(server, clients, args.seconds, tokens_per_s))
         time.sleep(5)  # For the last hang-up to reach the scheduler.
-        idle, stats = idle_share(server.processes()), checked_books(server)
+        idle, stats = idle_share(server.processes()), checked_ledger(server)
     print(f"{clients.outcomes.total()} requests: {dict(clients.outcomes)}; {stats['retractions']} retractions")
     failed = sum(count for outcome, count in clients.outcomes.items() if outcome.startswith("failed"))
     left = stats["running"] + stats["waiting"]
     tied_up = sum(pool["held"] + pool["committed"] for pool in stats["pools"].values())
-    verdicts = [
-        verdict(f"{failed} requests failed and {left} never ended", "none", failed == left == 0),
-        verdict(f"{tied_up} tokens are still held or committed", "none", tied_up == 0),
-        judge_memory(samples),
-        verdict(f"Idle, it uses {idle:.2%} of a core", "under 1%", idle < 0.01),
-    ]
-    sys.exit(not all(verdicts))
+    print(f"{failed} requests failed and {left} never ended")
+    print(f"{tied_up} tokens are still held or committed")
+    growth = report_memory(samples)
+    print(f"Idle, it uses {idle:.2%} of a core")
+    if found := faults(failed + left, tied_up, growth, idle):
+        raise BenchmarkError(f"The server {' and '.join(found)}.")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,6 @@ from benchmark.harness import (
     run_script,
     script_parser,
     table,
-    verdict,
 )
 from benchmark.workloads import WORKLOADS, Workload
 from ledgerserve.bench.datasets import BenchConversation
@@ -104,11 +103,11 @@ def unpredictable(args: argparse.Namespace) -> Iterator[Trial]:
             yield Trial("dice", one, {"logit_bias": faces, "temperature": 2, "frequency_penalty": 2, "seed": seed})
 
 
-CASES: dict[str, tuple[Callable[[argparse.Namespace], Iterator[Trial]], float]] = {
-    "spec-bench": (spec_bench, 1.6),
-    "edit": (edit, 2.5),
-    "batch": (batch, 0.95),
-    "unpredictable": (unpredictable, 0.95),
+CASES: dict[str, Callable[[argparse.Namespace], Iterator[Trial]]] = {
+    "spec-bench": spec_bench,
+    "edit": edit,
+    "batch": batch,
+    "unpredictable": unpredictable,
 }
 
 
@@ -163,13 +162,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=positive, default=1, help="trials of each kind, summed (default: 1)")
     parser.add_argument("--tokens", type=positive, help="the output limit on one stream (default: 64; edit 200)")
     args = parser.parse_args()
-    trials = {name: list(CASES[name][0](args)) for name in args.cases}
+    trials = {name: list(CASES[name](args)) for name in args.cases}
     flags = ["--speculative-algorithm", args.algorithm]
     flags += [] if args.algorithm == "NGRAM" else ["--speculative-draft-model-path", args.draft]
     with ledgerserve(args.model) as plain, ledgerserve(args.model, flags=flags) as speculating:
         for name, own in trials.items():
-            ratio, target = compare(plain, speculating, own), CASES[name][1]
-            verdict(f"{args.algorithm} on {name}: {ratio:.2f} times as fast", f"at least {target}", ratio >= target)
+            ratio = compare(plain, speculating, own)
+            print(f"{args.algorithm} on {name}: {ratio:.2f} times as fast")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from benchmark.limits import Machine, limit
 from benchmark.results import Row, read_results, write_results
 from benchmark.scheduling import SteadyState
 from benchmark.simulation import ADMISSIONS, forecast
+from benchmark.soak import faults
 from benchmark.workloads import WORKLOADS, Workload
 from ledgerserve.bench.traces import TraceRequest
 
@@ -92,3 +93,9 @@ def test_the_scheduling_cost_is_that_of_a_full_batch_on_a_full_pool():
     stats = state.scheduler.stats()
     assert min(state.running) >= 248 and stats.waiting == 20 and stats.retractions == 0
     assert stats.pools["kv"].free < 1000 and stats.pools["kv"].cached > 10_000
+
+
+def test_the_soak_fails_on_a_fault_and_names_it():
+    assert faults(0, 0, memory_growth=0.001, idle_core_share=0.002) == []
+    assert faults(1, 0, memory_growth=0.05, idle_core_share=0) == ["lost requests", "leaked memory"]
+    assert faults(0, 16, memory_growth=0, idle_core_share=1) == ["leaked pages", "spins while idle"]
