@@ -1,4 +1,4 @@
-"""A folder of checksummed entries under a size cap, which servers may share. docs/cache-tiers.md has the format."""
+"""A folder of checksummed entries under a size cap, which servers may share. See docs/reference/stored-formats.md."""
 
 import fcntl
 import os

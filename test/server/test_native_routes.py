@@ -112,7 +112,7 @@ def test_the_openapi_spec_describes_the_real_bodies(spec, route):
 
 
 def test_the_manual_names_every_route_and_field(spec):
-    manual = set(re.findall(r"[\w/{}]+", (DOCS / "api.md").read_text()))
+    manual = set(re.findall(r"[\w/{}]+", (DOCS / "reference/http-api.md").read_text()))
     assert set(spec["paths"]) - manual == set()
     for name in ("ChatRequest", "CompletionRequest", "GenerateRequest", "GenerateRequest.SamplingParams"):
         fields = spec["components"]["schemas"][name if "." in name else f"{name}.{name}"]["properties"]

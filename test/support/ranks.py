@@ -17,7 +17,7 @@ from support.server import wait_until
 
 from ledgerserve.protocol.kv_events import block_hashes, page_digests
 
-_MANUAL = (Path(__file__).parents[2] / "docs" / "kv-events.md").read_text()
+_MANUAL = (Path(__file__).parents[2] / "docs/reference/kv-events.md").read_text()
 _MEDIA = {"kv": "GPU", "host": "CPU_PINNED"}
 _names = {}
 exec(re.search(r"```python\n(.*?)```", _MANUAL, re.DOTALL)[1], _names)

@@ -1,4 +1,4 @@
-"""The cpu back end: our own vector kernels and threads. docs/cpu.md says how they work."""
+"""The cpu back end: our own vector kernels and threads. docs/internals/back-ends.md says how they work."""
 
 from ledgerserve.model_executor.backends.cpu.backend import CpuBackend
 
