@@ -13,7 +13,7 @@ BUILT_FROM := pyproject.toml setup.py $(shell find ledgerserve -path '*/csrc/*' 
 # The tests import little of what they install, so bytecode is left to be written on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lint record-release
+.PHONY: serve test lint docs record-release
 
 serve: .venv/installed
 	$(BIN)/ledgerserve serve "$(MODEL)" $(FLAGS)
@@ -26,6 +26,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/python -m docs.generate_flags
 
 record-release: .venv/installed-dev
 	PYTHONPATH=test $(BIN)/python -m compatibility.record
