@@ -195,10 +195,10 @@ class Config:
         API, "model", "where chat takes unset sampling fields from; model is generation_config.json"
     )
     tool_call_parser: Literal["auto", "hermes", "qwen", "qwen25", "qwen3_coder", "llama3", "mistral"] = setting(
-        API, "auto", "the form of the model's tool calls"
+        API, "auto", "the format of the model's tool calls"
     )
     reasoning_parser: Literal["auto", "none", "qwen3", "qwen3-thinking", "deepseek-r1"] = setting(
-        API, "auto", "the form of the model's reasoning"
+        API, "auto", "the format of the model's reasoning"
     )
     allow_auto_truncate: bool = setting(API, False, "lower an output limit that does not fit, instead of refusing")
     incremental_streaming_output: bool = setting(API, False, "/generate streams deltas, not the text so far")

@@ -23,7 +23,6 @@ LLAMA_8B = {
     "max_position_embeddings": 8192,
 }
 _NEEDED_BYTES = 19 * 2**30
-_GOAL = 0.85
 
 
 class Sizes(NamedTuple):
@@ -64,7 +63,7 @@ def measure(
     yield Finding(
         "decode at batch 1",
         f"{decode:,.1f} tokens/s, {decode / their_decode:.2f} times transformers' {their_decode:,.1f}; "
-        f"{decode * read / bandwidth:.0%} of the bandwidth limit, where the goal is {_GOAL:.0%}",
+        f"{decode * read / bandwidth:.0%} of the bandwidth limit",
     )
     yield Finding(
         f"prefill of {sizes.prefill_tokens} tokens",
