@@ -51,7 +51,8 @@ def read_family(folder: Path, config: Config) -> tuple[Family, Rope]:
     _refuse_variants(raw := saved | overrides)
     family = _native_family(raw, config) or Fallback.from_transformers(given[0] | given[1], config)
     family.check()
-    return family, read_rope([saved, overrides], family.max_position_embeddings, *family.turning())
+    rope = read_rope([saved, overrides], family.max_position_embeddings, family.default_theta, *family.turning())
+    return family, rope
 
 
 def _sources(folder: Path, config: Config) -> tuple[dict[str, Any], dict[str, Any]]:

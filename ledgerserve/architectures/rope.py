@@ -35,14 +35,15 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     truncate: bool = True
 
 
-def read_rope(sources: list[dict[str, Any]], max_positions: int, head_dim: int, turning: float) -> Rope:
+def read_rope(sources: list[dict[str, Any]], max_positions: int, theta: float, head_dim: int, turning: float) -> Rope:
     """Reads `rope_scaling` beside `rope_theta`, or `rope_parameters`. A later source may use the other form.
 
-    `turning` is the family's `partial_rotary_factor`. If it is 0 or 1, the family's code knows no other.
+    `theta` and `turning` are the family's `rope_theta` and `partial_rotary_factor`. If `turning` is 0 or 1, the
+    family's code knows no other.
     """
     if not turning:
         return Rope(original_max_position_embeddings=max_positions, partial_rotary_factor=0)
-    given: dict[str, Any] = {"partial_rotary_factor": turning}
+    given: dict[str, Any] = {"rope_theta": theta, "partial_rotary_factor": turning}
     for source in sources:
         if "rope_scaling" in source or "rope_parameters" in source:
             given = {key: given[key] for key in _KEPT if key in given}

@@ -11,6 +11,7 @@ import pytest
 from support.checkpoints import TINY, tiny_checkpoint
 
 import ledgerserve
+from ledgerserve.architectures.dense.llama import Llama
 from ledgerserve.architectures.reader import families, read_model_spec
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
@@ -55,6 +56,13 @@ def test_a_new_file_is_a_new_family_and_has_no_entries_of_the_first_release(tmp_
         shutil.copytree(Path(__file__).parents[1] / folder, tmp_path / folder)
     (tmp_path / "ledgerserve/architectures/dense/granite.py").write_text(GRANITE)
     subprocess.run([sys.executable, "-c", RUN_GRANITE], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize(("keys", "theta"), [({"rope_theta": None}, 2e6), ({"rope_theta": 7.0}, 7.0)], ids=str)
+def test_a_family_may_have_its_own_default_theta(tmp_path, monkeypatch, keys, theta):
+    monkeypatch.setattr(Llama, "default_theta", 2e6)
+    spec = read_model_spec(tiny_checkpoint(tmp_path, **keys), Config())
+    assert spec.facts()["mixer.rope.rope_theta"] == theta
 
 
 def test_every_family_has_a_tiny_checkpoint():
