@@ -129,6 +129,8 @@ def _config(model_type):
         "eos_token_id": EOS,
         "torch_dtype": "float32",
     }
+    if model_type not in FIRST_FAMILIES:
+        config["pad_token_id"] = 0  # A family's default may lie beyond the tiny vocabulary.
     return config | TINY[model_type]
 
 
@@ -150,15 +152,16 @@ def _weights(model_type, config, seed):
 
 
 def _weights_of_transformers(config, seed):
-    """Its names and shapes, with numbers as strong as those of `_Weights`."""
+    """The names and shapes that it saves, as published, with numbers as strong as those of `_Weights`."""
     from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.core_model_loading import revert_weight_conversion
 
     generator = torch.Generator().manual_seed(seed)
-    weights = {}
-    for name, usual in AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).named_parameters():
+    model, weights = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)), {}
+    for name, usual in model.named_parameters():
         noise = torch.randn(usual.shape, generator=generator)
         weights[name] = usual.detach() + 0.3 * noise if usual.ndim == 1 else 1.5 * noise / usual.shape[-1] ** 0.5
-    return weights
+    return {name: weight.contiguous().clone() for name, weight in revert_weight_conversion(model, weights).items()}
 
 
 class _Weights:
