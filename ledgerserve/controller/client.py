@@ -5,7 +5,7 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -114,18 +114,21 @@ class SchedulerClient:
     def unhealthy(self) -> str | None:
         return self.failure or (STOPPING if self._stopping else None)
 
-    def submit(self, sequences: Sequence[SequenceRequest], sink: Sink, *, streaming: bool) -> list[int]:
-        """Takes all of `sequences` or none. `sink` is called with a work's index and each of its events."""
+    def submit(
+        self, sequences: Sequence[SequenceRequest], sink: Sink, *, streaming: bool, queued: bool = True
+    ) -> list[int]:
+        """Takes all or none. `sink` gets each one's index and events. Only `queued` ones count against the bound."""
         if reason := self.unhealthy():
             raise UnavailableError(reason, RETRY_AFTER_S)
-        self._enter_queue(sequences)
+        if queued:
+            self._enter_queue(sequences)
         ids = [next(self._ids) for _ in sequences]
         now, by_rank = time.monotonic(), dict[int, list[Command]]()
         cache_tokens = [_cache_tokens(report) for report in self.reports] if self._dispatch else []
         for index, (id, sequence) in enumerate(zip(ids, sequences, strict=True)):
             rank = self._dispatch.place(id, sequence, cache_tokens) if self._dispatch else 0
             by_rank.setdefault(rank, []).append(Submit(id, sequence))
-            self._open[id] = _Open(rank, sink, index, streaming, len(sequence.tokens), now, now)
+            self._open[id] = _Open(rank, sink, index, streaming, len(sequence.tokens), now, now, queued=queued)
             self.open_by_rank[rank] += 1
         for rank, commands in by_rank.items():
             self._schedulers.send(rank, commands)
@@ -177,18 +180,19 @@ class SchedulerClient:
 
     async def probe(self) -> str | None:
         """Why the model is unhealthy, or None once each rank has finished a step or is paused."""
-        before, deadline = list(self.reports), time.monotonic() + PROBE_TIMEOUT_S
-        while not self.unhealthy():
-            unproven = [at for at, now in enumerate(self.reports) if now.steps == before[at].steps and not now.paused]
-            if not unproven:
-                break
-            if time.monotonic() > deadline:
-                return f"The model has finished no step for {PROBE_TIMEOUT_S} s."
-            # Anyone's step is proof. An earlier probe counts as open work too, so a rank never has more than one.
-            if idle := [rank for rank in unproven if not self.open_by_rank[rank]]:
-                probes = [SequenceRequest(tokens=[0], max_new_tokens=1, dp_rank=rank) for rank in idle]
-                self.submit(probes, lambda index, event: None, streaming=False)
-            await asyncio.sleep(_PROBE_POLL_S)
+        before, busy, deadline = list(self.reports), self.open_by_rank, time.monotonic() + PROBE_TIMEOUT_S
+        with ExitStack() as sent:  # Behind a pause, one would wait until the watchdog took it for stuck work.
+            while not self.unhealthy():
+                ranks = [at for at, now in enumerate(self.reports) if now.steps == before[at].steps and not now.paused]
+                if not ranks:
+                    break
+                if time.monotonic() > deadline:
+                    return f"The model has finished no step for {PROBE_TIMEOUT_S} s."
+                # Anyone's step is proof. An earlier probe counts as open work too, so a rank never has more than one.
+                probes = [SequenceRequest(tokens=[0], max_new_tokens=1, dp_rank=at) for at in ranks if not busy[at]]
+                for id in self.submit(probes, lambda index, event: None, streaming=False, queued=False):
+                    sent.callback(self.abort, id, complete=True)
+                await asyncio.sleep(_PROBE_POLL_S)
         return self.unhealthy()
 
     def stop_accepting(self) -> None:
@@ -260,9 +264,10 @@ class SchedulerClient:
                 asker.set_result(answer)
 
     def _leave_queue(self, sequence: _Open) -> None:
-        sequence.queued = False
-        self._queued -= 1
-        self._queued_tokens -= sequence.prompt_tokens
+        if sequence.queued:
+            sequence.queued = False
+            self._queued -= 1
+            self._queued_tokens -= sequence.prompt_tokens
 
     def _finish(self, event: Finished, now: float) -> None:
         sequence = self._open.pop(event.id)
@@ -270,8 +275,7 @@ class SchedulerClient:
         prompt_tokens = 0 if sequence.queued else sequence.prompt_tokens
         if sequence.queued and sequence.aborted and event.reason == "error":
             event = Finished(event.id, "abort")  # Aborted while it waited for a larger pool, which it never got.
-        if sequence.queued:
-            self._leave_queue(sequence)
+        self._leave_queue(sequence)
         took_s = now - sequence.submitted_at
         self.metrics.count_end(took_s, prompt_tokens, sequence.output_tokens, streaming=sequence.streaming)
         if event.reason == "error":

@@ -106,8 +106,7 @@ class ModelMemory:
             self.absent |= parts
             self.released_by_admin |= by_admin
             self.reject_if_released()
-            # A health probe would wait for as long as the model sleeps.
-            await self.jobs.pause("sleep", "in_place" if self.open_requests else "abort")
+            await self.jobs.pause("sleep", "in_place")
             await self.jobs.run(Release(parts), discard="kv_cache" in parts)
 
         await self.jobs.exclusive(job)

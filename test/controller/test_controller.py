@@ -159,3 +159,31 @@ def test_an_update_gives_up_on_requests_that_do_not_end_and_lets_those_behind_it
     object.__setattr__(pair.config, "load_timeout", 1800.0)
     pair.admin(0, control.PauseGeneration(None))
     assert slow.result()["output_ids"] == behind.result()["output_ids"] == expected["output_ids"]
+
+
+@pytest.mark.parametrize("command", [control.ReleaseMemory(PARTS, None), control.PauseGeneration("abort")])
+def test_a_health_probe_that_arrives_just_behind_a_pause_is_not_left_waiting(pair, command):
+    """The watchdog would take it for stuck work, and end a server that is merely asleep."""
+    client = pair.controller.client
+
+    async def race():
+        pausing = asyncio.ensure_future(pair.controller.admin(command))
+        while not client._tickets[0]:
+            await asyncio.sleep(0)
+        return await pair.controller.admin(control.ProbeHealth()), await pausing
+
+    assert pair.background.call(race()) == (None, None)
+    wait_until(lambda: not client.open_sequences, timeout_s=5)
+
+
+def test_a_queue_that_is_full_of_requests_waiting_for_memory_does_not_fail_the_health_probe(pair):
+    async def probe_behind_a_full_queue():
+        with pair.controller.memory.pending.closed():
+            replies = [pair.ask(0) for _ in range(3)]
+            await asyncio.to_thread(pair.wait_for_waiting, 3)
+            return replies, await pair.controller.admin(control.ProbeHealth())
+
+    refused = pair.refused
+    replies, problem = pair.background.call(probe_behind_a_full_queue())
+    assert (problem, pair.refused) == (None, refused)
+    assert all(len(reply.result()["output_ids"]) == 8 for reply in replies)
