@@ -11,7 +11,7 @@ from ledgerserve.protocol.errors import ConfigError
 def main(argv: list[str], prog: str) -> int:
     parser = Parser(prog, "Keep the disk tier's entries of release 0.1.0 as hits. No entry is changed.")
     parser.add_argument("folder", metavar="DIR", help="the --hicache-storage-dir")
-    about = "the old virtual environment, or the folder that holds its ledgerserve package"
+    about = "the old virtual environment, the folder that holds its ledgerserve package, or its _kernels.abi3.so"
     parser.add_argument("--from", dest="old", required=True, metavar="OLD", help=about)
     about = "the version that it ran with, as `pip show torch` gives it (default: the one in OLD, or else here)"
     parser.add_argument("--torch", metavar="VERSION", help=about)

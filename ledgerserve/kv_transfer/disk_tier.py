@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import itertools
 import logging
+import shlex
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -92,7 +93,8 @@ class DiskTier:
         if noted is None and not guessed and has_entries(folder):
             self.warnings.append(
                 f"{folder} holds entries of ledgerserve 0.1.0. They are misses until you run `ledgerserve "
-                f"migrate-cache {folder} --from OLD`, with OLD its virtual environment. Or delete the folder."
+                f"migrate-cache {shlex.quote(str(folder))} --from OLD`, with OLD its virtual environment. Or delete "
+                "the folder."
             )
         return (noted or []) + guessed
 

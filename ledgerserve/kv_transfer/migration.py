@@ -14,8 +14,8 @@ from ledgerserve.protocol.errors import ConfigError
 
 NOTE = "ledgerserve.installs"
 _LIBRARY = "ledgerserve/model_executor/backends/cpu/_kernels*.so"
-_IN_LATER_LIBRARIES = b"ls_abi_version"
-_REMEDY = "Name the virtual environment of ledgerserve 0.1.0, or the folder that holds its built `ledgerserve` package."
+_IN_EVERY_LIBRARY, _IN_LATER_LIBRARIES = b"ls_supports", b"ls_abi_version"
+_REMEDY = "Name 0.1.0's virtual environment, the folder that holds its built `ledgerserve` package, or its library."
 
 
 class Install(msgspec.Struct, frozen=True):
@@ -61,10 +61,9 @@ def add_to_note(folder: Path, install: Install) -> None:
 def find_install(old: Path, torch: str | None) -> Install:
     """Nothing of it is run, as its Python may be gone. A package that it lacks is taken to be the one here."""
     places = _import_path(old)
-    library = next((path for place in places for path in place.glob(_LIBRARY)), None)
-    if library is None:
+    library = old if old.is_file() else next((path for place in places for path in place.glob(_LIBRARY)), None)
+    if library is None or _IN_EVERY_LIBRARY not in (content := library.read_bytes()):
         raise ConfigError(f"--from {old} has no {_LIBRARY}. {_REMEDY}")
-    content = library.read_bytes()
     if _IN_LATER_LIBRARIES in content:
         raise ConfigError(f"{library} is of a later release than 0.1.0, whose entries need no migration. {_REMEDY}")
 
@@ -83,5 +82,6 @@ def _import_path(old: Path) -> list[Path]:
             with contextlib.suppress(ValueError, KeyError):
                 places.append(Path(unquote(json.loads(origin.read_bytes())["url"].removeprefix("file://"))))
         for listing in site.glob("*.pth"):
-            places += [site / line for line in listing.read_text().splitlines() if not line.startswith("import")]
+            lines = listing.read_text(errors="surrogateescape").splitlines()
+            places += [site / line for line in lines if not line.startswith("import")]
     return places

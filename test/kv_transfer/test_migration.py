@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -96,6 +97,12 @@ def test_until_then_each_start_names_the_command(local, disk, folder):
     assert server.generate(PROMPT).started.from_storage == 0
 
 
+def test_the_command_that_it_names_can_be_pasted_into_a_shell(local, disk, folder):
+    spaced = str(folder.rename(folder.with_name("my cache")))
+    warning = local(**disk | {"hicache_storage_dir": spaced}).tiers.warnings[0]
+    assert shlex.split(warning.split("`")[1])[2] == spaced
+
+
 @pytest.mark.parametrize("model", ["llama", "qwen3_5"])
 def test_a_conversation_goes_on_from_old_entries_to_new(local, disk, folder, old, model):
     migrate(folder, "--from", old)
@@ -120,7 +127,9 @@ def test_the_old_install_is_found_however_it_was_made(folder, old, tmp_path):
     }.items():
         path.parent.mkdir(parents=True)
         path.write_text(text)
-    for place in (old, old / "ledgerserve", tmp_path / "editable", tmp_path / "venv", site):
+    (site / "other.pth").write_bytes("/home/josé/src\n".encode("latin-1"))
+    kept = shutil.copy(next(old.glob("ledgerserve/**/_kernels*.so")), tmp_path / "kept.so")
+    for place in (old, kept, old / "ledgerserve", tmp_path / "editable", tmp_path / "venv", site):
         migrate(folder, "--from", place)
     migrate(folder, "--from", old, "--torch", "2.12.0")
     assert [install.torch for install in read_note(folder)] == [version("torch"), "2.11.0", "2.12.0"]
@@ -131,6 +140,7 @@ def test_mistakes_are_refused_and_change_nothing(folder, old, tmp_path):
     for words, message in [
         ((tmp_path / "typo", "--from", old), "holds no disk tier"),
         ((folder, "--from", tmp_path), "has no ledgerserve/"),
+        ((folder, "--from", old / "setup.py"), "has no ledgerserve/"),
         ((folder, "--from", ROOT), "later release"),
         ((folder,), "required: --from"),
     ]:

@@ -60,7 +60,7 @@ def _batches(spec: ModelSpec, pages: int, chunk: int) -> Iterator[Batch]:
 
 @contextmanager
 def _scratch(backend: Backend[Any, Any], pages: int) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-    """The first pages and the first state, zeroed. They get their content back, and a smaller pool its size."""
+    """The first pages, zeroed, and the first state. They get their content back, and a smaller pool its size."""
     size = min((len(pool) for pool in backend.kv_pools()), default=pages)
     if pages > backend.most_pages and size < pages:
         raise ConfigError(f"Under this `ulimit -v`, stored KV needs --max-total-tokens {PROBE_TOKENS} or more.")
