@@ -1,5 +1,6 @@
 """`ledgerserve migrate-cache`: lets servers find the disk tier's entries that release 0.1.0 stored."""
 
+import os
 from pathlib import Path
 
 from ledgerserve.commands.flags import Parser
@@ -16,7 +17,7 @@ def main(argv: list[str], prog: str) -> int:
     about = "the version that it ran with, as `pip show torch` gives it (default: the one in OLD, or else here)"
     parser.add_argument("--torch", metavar="VERSION", help=about)
     given = parser.parse(argv)
-    folder, old = (Path(given[name]).expanduser().absolute() for name in ("folder", "old"))
+    folder, old = (Path(os.path.expanduser(given[name])).absolute() for name in ("folder", "old"))
     try:
         if not ((folder / USAGE).exists() or has_entries(folder)):
             raise ConfigError(f"{folder} holds no disk tier. Name the servers' --hicache-storage-dir.")
