@@ -36,11 +36,13 @@ def alone(server, load):
 
 
 def together(server, load):
-    """Paused while they arrive, so that they really are in one batch."""
+    """Paused while they arrive, so that they really are in one batch, and always in this order."""
     server.http.post("/pause_generation", json={"mode": "in_place"}).raise_for_status()
     with ThreadPoolExecutor(len(load)) as pool:
-        replies = [pool.submit(server.generate, prompt, **params) for prompt, params in load]
-        server.wait_for(lambda stats: stats["waiting"] == len(load) or any(reply.done() for reply in replies))
+        replies = []
+        for prompt, params in load:
+            replies.append(pool.submit(server.generate, prompt, **params))
+            server.wait_for(lambda stats: stats["waiting"] == len(replies) or any(reply.done() for reply in replies))
         server.http.post("/continue_generation", json={}).raise_for_status()
         return [reply.result() for reply in replies]
 
