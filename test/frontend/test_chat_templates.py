@@ -98,8 +98,8 @@ def test_a_model_that_may_not_call_sees_no_tools(template_of, source):
     ("shown", "expected"),
     [
         ("true", "<system>A<user>Rain?<system>B<user>Rain?"),
-        ("m.role != 'system' or loop.first", "<system>A\n\nB<user>Rain?<user>Rain?"),
-        ("m.role != 'system'", "<user>A\n\nB\n\nRain?<user>Rain?"),
+        ("m.role != 'system' or loop.first", "<system>A<user>Rain?\n\nB<user>Rain?"),
+        ("m.role != 'system'", "<user>A\n\nRain?\n\nB<user>Rain?"),
     ],
     ids=["anywhere", "only first", "never"],
 )

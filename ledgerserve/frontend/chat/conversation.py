@@ -28,6 +28,7 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""  # The call that a tool message answers.
     name: str | None = None
+    is_null: bool = False  # The content was null rather than empty, which some templates write differently.
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Tool:
     name: str
     description: str | None = None
     parameters: Schema | None = None
-    strict: bool = False
+    strict: bool | None = None
     param: str = "tools"  # The field to blame for its schema.
 
 
@@ -54,7 +55,9 @@ class Conversation:
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     format: OutputFormat | None = None  # Of an answer that is not a tool call.
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    thinking: bool | None = None  # None leaves it to `reasoning_effort`, and then to the template.
+    reasoning_effort: str | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # They win over the two above.
     continue_final_message: bool = False
     separate_reasoning: bool = True  # False leaves the reasoning, and its markers, in the content.
     param: str = "messages"  # What the dialect calls the messages.

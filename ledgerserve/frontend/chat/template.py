@@ -4,14 +4,17 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
 
 from ledgerserve.config.settings import Config
-from ledgerserve.frontend.chat.conversation import Conversation, Message, Role, Tool, ToolCall
+from ledgerserve.frontend.chat.conversation import Conversation, Message, Tool, ToolCall
+from ledgerserve.frontend.chat.fitting import fit, instruct, render_with_prefaces
+from ledgerserve.frontend.chat.reasoning_switch import ReasoningSwitch
+from ledgerserve.frontend.chat.template_input import InputForm, arguments_of
+from ledgerserve.frontend.chat.template_traits import CALL, RESULT, TOOLS, USER, Prober, learn_traits
 from ledgerserve.frontend.parsing.json_formats import Hermes, Llama3, Mistral
 from ledgerserve.frontend.parsing.parser import END_THINK, THINK, Thinking
 from ledgerserve.frontend.parsing.qwen3_coder import Qwen3Coder
-from ledgerserve.frontend.parsing.scanner import load
 from ledgerserve.frontend.parsing.tool_call_format import ToolCallFormat
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import RequestError
@@ -30,7 +33,7 @@ TOOLS_PROMPT = """You can call these functions:
 To call one, reply in this form:
 {example}
 
-Its result will come back between <tool_response> tags. If no function is needed, answer as usual."""
+Its result will come back{where}. If no function is needed, answer as usual."""
 
 
 class ChatTemplate:
@@ -39,15 +42,12 @@ class ChatTemplate:
         source = tokenizer.chat_template() or ""
         self._added = {token.content: id for id, token in tokenizer.backend.get_added_tokens_decoder().items()}
 
-        user, answer = Message("user", "Hello"), Message("assistant", "Hi")
-        system = Message("system", "probed system")
-        first_system = self._probe([system, user])
-        self._has_system = first_system is not None and system.content in first_system
-        self._refuses_system = first_system is None
-        late_system = self._probe([Message("system", "A"), user, answer, system, user])
-        self._has_late_system = system.content in (late_system or "")
-        self._has_developer = re.search(r"""["']developer["']""", source) is not None
+        prober = Prober(tokenizer)
+        self._switch = ReasoningSwitch(prober)
+        prober = replace(prober, variables=self._switch.on)  # Some show past reasoning only while it is on.
+        self._traits, self._traits_with_tools = learn_traits(prober), learn_traits(replace(prober, tools=TOOLS))
 
+        user = Message("user", "Hello")
         tool = Tool("probe", "probed tool", {"type": "object", "properties": {"probed": {"type": "integer"}}})
         call = Message("assistant", tool_calls=(ToolCall("abcdefghi", "probe", '{"probed": 1}'),))
         shown = self._probe([user, call, Message("tool", "probed result", tool_call_id="abcdefghi")], [tool]) or ""
@@ -68,17 +68,13 @@ class ChatTemplate:
     def render(self, conversation: Conversation) -> str:
         # Left out when it may not call any, since a model that sees tools would try.
         tools = conversation.tools if conversation.tool_choice != "none" else []
-        messages = self._place_system(conversation.messages)
-        if self.knows_tools:
-            messages = self._fit_calls(messages)
-        else:
-            messages, tools = self._describe(tools, self._spell_calls(messages)), []
-        return self._tokenizer.render_chat(
-            [_message(message) for message in messages],
-            tools=[_tool(tool) for tool in tools],
-            continue_final_message=conversation.continue_final_message,
-            variables=conversation.template_kwargs,
-        )
+        if not tools or not self.knows_tools:
+            return self._render(conversation, described=tools)
+        try:
+            return self._render(conversation, offered=tools)
+        except RequestError:
+            # Templates that walk a schema fail on valid ones. If the cause is another, this fails as well.
+            return self._render(conversation, described=tools)
 
     def thinking(self, conversation: Conversation, prompt: str) -> Thinking:
         """Where the model's reasoning stands at the end of `prompt`."""
@@ -94,7 +90,8 @@ class ChatTemplate:
     def _probe(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str | None:
         """None if the template refuses."""
         try:
-            return self._tokenizer.render_chat([_message(m) for m in messages], tools=[_tool(tool) for tool in tools])
+            form = self._traits_with_tools.form
+            return self._tokenizer.render_chat(form.messages(messages), tools=form.tools(tools))
         except RequestError:
             return None
 
@@ -105,82 +102,33 @@ class ChatTemplate:
             return Mistral(listed="[ARGS]" not in self._added)
         return next((call_format for call_format in SIGNATURES.values() if call_format.name == name), Hermes())
 
-    def _place_system(self, messages: Sequence[Message]) -> list[Message]:
-        """Moves system messages to where the template will not drop them."""
-        if not self._has_developer:
-            messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
-        instructions = [message.content for message in messages if message.role == "system"]
-        if not instructions or self._refuses_system or (self._has_system and self._has_late_system):
-            return list(messages)
-        return self._instruct("\n\n".join(instructions), [m for m in messages if m.role != "system"])
+    def _render(self, conversation: Conversation, offered: Sequence[Tool] = (), described: Sequence[Tool] = ()) -> str:
+        """The template shows the `offered` tools, and the system prompt the `described` ones."""
+        traits, messages = self._traits_with_tools if offered else self._traits, conversation.messages
+        # The history must show calls in the format that the description teaches.
+        spells = not traits.calls or (described and not self._writes_own_format)
+        if described:
+            listed = "\n".join(json.dumps(InputForm().function(tool), ensure_ascii=False) for tool in described)
+            example = self.call_format.write([("function_name", {"argument_name": "value"})])
+            where = " between <tool_response> tags" if spells else ""
+            messages = instruct(messages, TOOLS_PROMPT.format(tools=listed, example=example, where=where))
+        if command := self._switch.command(conversation):
+            messages = instruct(messages, command)
+        return render_with_prefaces(
+            fit(messages, traits, self._write_calls if spells else None),
+            traits,
+            lambda fitted: self._tokenizer.render_chat(
+                traits.form.messages(fitted),
+                tools=traits.form.tools(offered),
+                continue_final_message=conversation.continue_final_message,
+                variables=self._switch.variables(conversation),
+            ),
+        )
 
-    def _instruct(self, text: str, messages: list[Message]) -> list[Message]:
-        role: Role = "system" if self._has_system else "user"
-        if not messages or messages[0].role != role:
-            return [Message(role, text), *messages]
-        parts = (messages[0].content, text) if role == "system" else (text, messages[0].content)
-        return [replace(messages[0], content="\n\n".join(parts)), *messages[1:]]
+    @cached_property
+    def _writes_own_format(self) -> bool:
+        prompt = Prober(self._tokenizer, form=self._traits.form).render(USER, CALL, RESULT)
+        return "".join(self._write_calls(CALL.tool_calls).split()) in "".join(prompt.split())
 
-    def _describe(self, tools: Sequence[Tool], messages: list[Message]) -> list[Message]:
-        if not tools:
-            return messages
-        listed = "\n".join(json.dumps(_tool(tool)["function"], ensure_ascii=False) for tool in tools)
-        example = self.call_format.write([("function_name", {"argument_name": "value"})])
-        return self._instruct(TOOLS_PROMPT.format(tools=listed, example=example), messages)
-
-    def _spell_calls(self, messages: Sequence[Message]) -> list[Message]:
-        """Calls become the assistant's text and results the user's, in turns that still alternate."""
-        spelled: list[Message] = []
-        after_result = False
-        for message in messages:
-            is_result = message.role == "tool"
-            if message.tool_calls:
-                calls = self.call_format.write([(call.name, _arguments(call)) for call in message.tool_calls])
-                message = replace(message, content=f"{message.content}\n{calls}".lstrip(), tool_calls=())
-            elif is_result:
-                message = Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
-            if after_result and message.role == "user":
-                message = Message("user", f"{spelled.pop().content}\n{message.content}")
-            spelled.append(message)
-            after_result = is_result
-        return spelled
-
-    def _fit_calls(self, messages: Sequence[Message]) -> list[Message]:
-        fitted, history_id = [], self.call_format.history_id
-        for message in messages:
-            calls = tuple(replace(call, id=history_id(call.id)) for call in message.tool_calls)
-            if message.role == "tool":
-                fitted.append(replace(message, tool_call_id=history_id(message.tool_call_id)))
-            elif self.call_format.one_call_per_message:
-                fitted.append(replace(message, tool_calls=calls[:1]))
-                fitted += [Message("assistant", tool_calls=(call,)) for call in calls[1:]]
-            else:
-                fitted.append(replace(message, tool_calls=calls))
-        return fitted
-
-
-def _message(message: Message) -> dict[str, Any]:
-    """Templates test whether a key is there, so those with nothing to say are left out."""
-    calls = [
-        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": _arguments(call)}}
-        for call in message.tool_calls
-    ]
-    optional = {
-        "name": message.name,
-        "reasoning_content": message.reasoning,
-        "tool_calls": calls,
-        "tool_call_id": message.tool_call_id,
-    }
-    return {"role": message.role, "content": message.content} | {key: v for key, v in optional.items() if v}
-
-
-def _tool(tool: Tool) -> dict[str, Any]:
-    parameters = tool.parameters or {"type": "object", "properties": {}}
-    function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
-    return {"type": "function", "function": function}
-
-
-def _arguments(call: ToolCall) -> dict[str, Any]:
-    """Templates need an object. A call that was cut off has none, yet the conversation must go on."""
-    arguments = load(call.arguments)
-    return arguments if isinstance(arguments, dict) else {}
+    def _write_calls(self, calls: Sequence[ToolCall]) -> str:
+        return self.call_format.write([(call.name, arguments_of(call)) for call in calls])

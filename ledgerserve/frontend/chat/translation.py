@@ -2,7 +2,6 @@
 
 from collections.abc import Container, Iterable, Sequence
 from itertools import groupby
-from typing import Any
 
 import msgspec
 
@@ -46,11 +45,6 @@ def join_turns(messages: Iterable[Message]) -> list[Message]:
             run = [Message(role, content, reasoning, tuple(call for message in run for call in message.tool_calls))]
         joined += run
     return joined
-
-
-def effort_kwargs(effort: str | None) -> dict[str, Any]:
-    """The template variables that stand for a reasoning effort."""
-    return {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
 
 
 def only_allowed(tools: list[Tool], names: set[str]) -> list[Tool]:

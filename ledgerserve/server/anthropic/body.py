@@ -68,7 +68,7 @@ class CustomTool(msgspec.Struct):
         if self.type not in (None, "custom"):
             raise unsupported_type(at, self.type or "", "custom tools, which the client runs")
         name = needed(self.name, f"{at}.name")
-        return Tool(name, self.description, self.input_schema, bool(self.strict), f"{at}.input_schema")
+        return Tool(name, self.description, self.input_schema, self.strict, f"{at}.input_schema")
 
 
 class ChosenTools(msgspec.Struct):
@@ -128,7 +128,9 @@ class CountTokensBody(BootstrapFields, kw_only=True):
             tool_choice=choice.choice(),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             format=self._format(),
-            template_kwargs=self._template_kwargs(),
+            # Off unless asked for: clients that do not ask take the first block to be the text.
+            thinking=self.thinking is not None and self.thinking.type != "disabled",
+            reasoning_effort=(self.output_config and self.output_config.effort) or None,
             continue_final_message=bool(messages) and messages[-1].role == "assistant",
         )
 
@@ -138,12 +140,6 @@ class CountTokensBody(BootstrapFields, kw_only=True):
         if self.output_format:
             return OutputFormat("json_schema", self.output_format.schema, "output_format.schema")
         return None
-
-    def _template_kwargs(self) -> dict[str, Any]:
-        # Off unless asked for: clients that do not ask take the first block to be the text.
-        thinks = self.thinking is not None and self.thinking.type != "disabled"
-        effort = self.output_config.effort if self.output_config else None
-        return {"enable_thinking": thinks} | ({"reasoning_effort": effort} if effort else {})
 
 
 class MessagesBody(CountTokensBody, kw_only=True):

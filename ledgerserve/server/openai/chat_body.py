@@ -8,7 +8,7 @@ import msgspec
 from ledgerserve.frontend import limits
 from ledgerserve.frontend.body import refuse_unsupported
 from ledgerserve.frontend.chat.conversation import Conversation, Message, NamedTool, Role, Tool, ToolCall, ToolChoice
-from ledgerserve.frontend.chat.translation import Part, effort_kwargs, only_allowed, text_of
+from ledgerserve.frontend.chat.translation import Part, only_allowed, text_of
 from ledgerserve.frontend.generation import Generation
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.openai.common import OpenAIFields
@@ -31,6 +31,8 @@ class ChatMessage(msgspec.Struct):
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None  # As text, this and the next are other names of `reasoning_content`.
+    thinking: Any = None
     tool_calls: list[ChatToolCall] | None = None
     tool_call_id: str | None = None
     function_call: limits.Unsupported = None
@@ -114,14 +116,15 @@ class ChatRequest(OpenAIFields, kw_only=True):
             tool_choice=choice,
             parallel_tool_calls=self.parallel_tool_calls is not False,
             format=self.asked_format(),
-            template_kwargs=effort_kwargs(self.reasoning_effort) | (self.chat_template_kwargs or {}),
+            reasoning_effort=self.reasoning_effort,
+            template_kwargs=self.chat_template_kwargs or {},
             continue_final_message=bool(self.continue_final_message),
             separate_reasoning=self.separate_reasoning is not False,
         )
 
     def _tools(self) -> tuple[list[Tool], ToolChoice]:
         tools = [
-            Tool(f.name, f.description, f.parameters, bool(f.strict), f"tools[{at}].function.parameters")
+            Tool(f.name, f.description, f.parameters, f.strict, f"tools[{at}].function.parameters")
             for at, f in enumerate(tool.function for tool in self.tools or ())
         ]
         choice = self.tool_choice or "auto"
@@ -142,12 +145,14 @@ def _message(message: ChatMessage, param: str) -> Message:
             raise RequestError(f"`{param}.content` is required in a {message.role} message.", f"{param}.content")
         if message.tool_calls:
             raise RequestError(f"Only an assistant message can have `{param}.tool_calls`.", f"{param}.tool_calls")
+    reasonings = (message.reasoning_content, message.reasoning, message.thinking)
     return Message(
         message.role,
         text_of(message.content or "", f"{param}.content") or message.refusal or "",
-        reasoning=message.reasoning_content or "",
+        reasoning=next((text for text in reasonings if text and isinstance(text, str)), ""),
         tool_calls=tuple(map(_call, message.tool_calls or ())),
         tool_call_id=message.tool_call_id or "",
+        is_null=message.content is None,
         name=message.name,
     )
 

@@ -8,7 +8,7 @@ import msgspec
 from ledgerserve.frontend import limits
 from ledgerserve.frontend.body import needed, refuse_stored, refuse_unsupported, unsupported_type
 from ledgerserve.frontend.chat.conversation import Conversation, Message, NamedTool, Tool, ToolCall, ToolChoice
-from ledgerserve.frontend.chat.translation import Part, effort_kwargs, join_turns, only_allowed, text_of
+from ledgerserve.frontend.chat.translation import Part, join_turns, only_allowed, text_of
 from ledgerserve.frontend.fields import BootstrapFields, generation_of
 from ledgerserve.frontend.generation import Generation
 from ledgerserve.frontend.grammar.builder import OutputFormat, Schema
@@ -60,7 +60,7 @@ class FunctionTool(msgspec.Struct):
         if self.type != "function":
             raise unsupported_type(at, self.type, "function")
         name = needed(self.name, f"{at}.name")
-        return Tool(name, self.description, self.parameters, bool(self.strict), f"{at}.parameters")
+        return Tool(name, self.description, self.parameters, self.strict, f"{at}.parameters")
 
 
 class AllowedTool(msgspec.Struct):
@@ -129,7 +129,7 @@ class ResponsesBody(BootstrapFields, kw_only=True):
             tool_choice=choice,
             parallel_tool_calls=self.parallel_tool_calls is not False,
             format=self._format(),
-            template_kwargs=effort_kwargs(self.reasoning.effort if self.reasoning else None),
+            reasoning_effort=self.reasoning.effort if self.reasoning else None,
             param="input",
         )
 

@@ -1,0 +1,83 @@
+"""Writes messages and tools as the dictionaries that a chat template reads."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ledgerserve.frontend.chat.conversation import Message, Role, Tool, ToolCall
+from ledgerserve.frontend.parsing.scanner import load
+
+THINKING_PART = "content"  # As a `reasoning_key`: a part of type `thinking` at the start of the content.
+
+
+@dataclass(frozen=True)
+class InputForm:
+    """The defaults are what most templates read."""
+
+    roles_in_parts: frozenset[Role] = frozenset()  # Their content is a list of parts.
+    no_content: str | None = ""  # Of a message that has only calls.
+    omits_null: bool = False  # As transformers does with a null content, which not every template survives.
+    arguments_as_text: bool = False
+    short_ids: bool = False  # Nine letters or digits.
+    named_results: bool = False
+    complete_tools: bool = False  # Each has a description and properties.
+    reasoning_key: str = "reasoning_content"
+
+    def messages(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        written, names = [], {}
+        for message in messages:
+            names.update({call.id: call.name for call in message.tool_calls})
+            is_named = self.named_results and message.role == "tool"
+            written.append(
+                self._message(message, message.name or (names.get(message.tool_call_id) if is_named else ""))
+            )
+        return written
+
+    def tools(self, tools: Sequence[Tool]) -> list[dict[str, Any]]:
+        return [{"type": "function", "function": self.function(tool)} for tool in tools]
+
+    def function(self, tool: Tool) -> dict[str, Any]:
+        description, parameters = tool.description, tool.parameters
+        if self.complete_tools:
+            description, parameters = description or "", parameters or {"type": "object"}
+            parameters = parameters | {"properties": parameters.get("properties", {})}
+        given = {"name": tool.name, "description": description, "parameters": parameters, "strict": tool.strict}
+        return {key: value for key, value in given.items() if value is not None}
+
+    def _message(self, message: Message, name: str | None) -> dict[str, Any]:
+        parts = [{"type": "text", "text": message.content}]
+        content: Any = parts if message.role in self.roles_in_parts else message.content
+        if message.tool_calls and not content:
+            content = self.no_content
+        optional = {
+            "name": name,
+            "reasoning_content": message.reasoning,
+            "tool_calls": [self._call(call) for call in message.tool_calls],
+            "tool_call_id": self._id(message.tool_call_id) if message.role == "tool" else "",
+        }
+        if self.reasoning_key != THINKING_PART:
+            optional[self.reasoning_key] = message.reasoning
+        elif message.reasoning:
+            content = [{"type": "thinking", "thinking": message.reasoning}, *parts]
+        # Templates test whether a key is there, so those with nothing to say are left out.
+        is_omitted = self.omits_null and message.is_null and message.tool_calls and not content
+        required = {"role": message.role} | ({} if is_omitted else {"content": content})
+        return required | {key: value for key, value in optional.items() if value}
+
+    def _call(self, call: ToolCall) -> dict[str, Any]:
+        arguments: Any = arguments_of(call)
+        if self.arguments_as_text:
+            arguments = call.arguments if arguments else "{}"
+        return {"id": self._id(call.id), "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+    def _id(self, id: str) -> str:
+        fits = not self.short_ids or re.fullmatch("[a-zA-Z0-9]{9}", id)
+        return id if fits else hashlib.sha256(id.encode()).hexdigest()[:9]
+
+
+def arguments_of(call: ToolCall) -> dict[str, Any]:
+    """A call that was cut off has no arguments, yet the conversation must go on."""
+    arguments = load(call.arguments)
+    return arguments if isinstance(arguments, dict) else {}
