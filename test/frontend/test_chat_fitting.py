@@ -70,6 +70,7 @@ STRICT = {
         refuse=f"{LATE} or 'user' not in messages | map(attribute='role')",
         text="{{ m.reasoning_content if 'user' not in messages[loop.index:] | map(attribute='role') }}{{ m.content }}",
     ),
+    "needs reasoning": source(refuse="m.role == 'assistant' and m.reasoning_content is undefined"),
     "short ids and named results": source(refuse="m.role == 'tool' and (m.tool_call_id | length != 9 or not m.name)"),
     "null content and arguments as text": source(
         text="{{ m.content or '' }}",

@@ -93,7 +93,10 @@ def main():
         tokenizer._templates = {"default": source}
         template = ChatTemplate(config, tokenizer)
         checks = differences(template, reference, source), losses(template, args.conversations), rewrites(template)
-        found = [f"\n  {len(all)} like: {min(all, key=len)}" for all in map(list, checks) if all]
+        try:
+            found = [f"\n  {len(some)} like: {min(some, key=len)}" for some in map(list, checks) if some]
+        except RequestError as error:
+            found = [f"\n  {error}"]
         print(f"{file}: {'FAILED' + ''.join(found) if found else 'ok'}", flush=True)
         failures += bool(found)
     return bool(failures)

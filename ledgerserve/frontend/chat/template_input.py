@@ -24,6 +24,7 @@ class InputForm:
     named_results: bool = False
     complete_tools: bool = False  # Each has a description and properties.
     reasoning_key: str = "reasoning_content"
+    needs_reasoning: bool = False  # In each of the assistant's messages, even if empty.
 
     def messages(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
         written, names = [], {}
@@ -64,6 +65,8 @@ class InputForm:
         # Templates test whether a key is there, so those with nothing to say are left out.
         is_omitted = self.omits_null and message.is_null and message.tool_calls and not content
         required = {"role": message.role} | ({} if is_omitted else {"content": content})
+        if self.needs_reasoning and message.role == "assistant":
+            required["reasoning_content"] = ""
         return required | {key: value for key, value in optional.items() if value}
 
     def _call(self, call: ToolCall) -> dict[str, Any]:

@@ -143,6 +143,8 @@ def _learn_form(prober: Prober) -> Prober:
         USER
     ):
         prober = other
+    if not prober.render(USER, ANSWER, USER_2) and (other := prober.using(needs_reasoning=True)).shows(USER, ANSWER):
+        prober = other
     prober = _learn_parts(prober, {"assistant"}, USER, ANSWER, USER_2)
     prober = _learn_parts(prober, set(INSTRUCTING), SYSTEM, USER)
 
