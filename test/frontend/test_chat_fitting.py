@@ -154,6 +154,13 @@ def test_a_result_whose_call_was_cut_from_the_history_becomes_the_users(template
     assert turns(template, USER, RESULT) == "<user>Rain?<user><tool_response>\nWet.\n</tool_response>"
 
 
+def test_a_call_keeps_its_name_where_the_template_writes_only_its_id(template_of):
+    template = template_of(
+        source(text="{{ m.tool_call_id }}{{ m.content }}", call="{{ c.id }}{{ c.function.arguments | tojson }}")
+    )
+    assert turns(template, USER, CALL, RESULT).count("functions.weather:0") == 2
+
+
 def test_a_templates_own_refusal_still_reaches_the_client(template_of):
     with pytest.raises(RequestError, match="refused"):
         turns(template_of(source(refuse="m.content == 'Rain?'")), USER, tools=TOOLS)

@@ -30,7 +30,7 @@ OPEN = {"/health", "/health_generate", "/ready", "/metrics"}
 ADMIN = {"/flush_cache", "/abort_request", "/pause_generation", "/continue_generation"}
 TEMPLATE = """\
 {% for message in messages %}
-{% if message.role == 'assistant' and loop.first %}{{ raise_exception('The user must begin.') }}{% endif %}
+{% if message.content == 'Bye' %}{{ raise_exception('It is too early to leave.') }}{% endif %}
 {{ mark }}{{ message.content }}{{ eos_token }}
 {% endfor %}
 """
@@ -117,10 +117,10 @@ def test_a_template_file_is_rendered_with_the_servers_variables_under_the_reques
     assert prompt(chat_template_kwargs={"mark": "# "}) == "# Hi<|im_end|>\n"
 
 
-def test_a_template_that_rejects_the_roles_gives_its_reason(configured):
-    error = refusal(post(configured, CHAT, body_for(CHAT, [{"role": "assistant", "content": "Hi"}], stream=True)))
+def test_a_template_that_rejects_a_message_gives_its_reason(configured):
+    error = refusal(post(configured, CHAT, body_for(CHAT, "Bye", stream=True)))
     assert error["param"] == "messages"
-    assert "The user must begin." in error["message"]
+    assert "It is too early to leave." in error["message"]
 
 
 def test_chat_alone_takes_unset_fields_from_the_model(configured):

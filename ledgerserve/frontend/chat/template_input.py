@@ -3,8 +3,9 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any, Literal
 
 from ledgerserve.frontend.chat.conversation import Message, Role, Tool, ToolCall
 from ledgerserve.frontend.parsing.scanner import load
@@ -20,20 +21,24 @@ class InputForm:
     no_content: str | None = ""  # Of a message that has only calls.
     omits_null: bool = False  # As transformers does with a null content, which not every template survives.
     arguments_as_text: bool = False
-    short_ids: bool = False  # Nine letters or digits.
+    # "short" is nine letters or digits. "named" is `functions.NAME:N`, for templates that write the id and no name.
+    ids: Literal["any", "short", "named"] = "any"
     named_results: bool = False
     complete_tools: bool = False  # Each has a description and properties.
     reasoning_key: str = "reasoning_content"
     needs_reasoning: bool = False  # In each of the assistant's messages, even if empty.
 
     def messages(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
-        written, names = [], {}
+        written, numbers = [], count()
+        sent: dict[str, ToolCall] = {}  # By the client's id.
         for message in messages:
-            names.update({call.id: call.name for call in message.tool_calls})
-            is_named = self.named_results and message.role == "tool"
-            written.append(
-                self._message(message, message.name or (names.get(message.tool_call_id) if is_named else ""))
-            )
+            calls = tuple(replace(c, id=self._id(c.id, c.name, next(numbers))) for c in message.tool_calls)
+            sent.update(zip((call.id for call in message.tool_calls), calls, strict=True))
+            if message.role == "tool":
+                call = sent.get(message.tool_call_id) or ToolCall(self._id(message.tool_call_id), "", "")
+                name = message.name or (call.name if self.named_results else None)
+                message = replace(message, tool_call_id=call.id, name=name)
+            written.append(self._message(replace(message, tool_calls=calls)))
         return written
 
     def tools(self, tools: Sequence[Tool]) -> list[dict[str, Any]]:
@@ -47,16 +52,16 @@ class InputForm:
         given = {"name": tool.name, "description": description, "parameters": parameters, "strict": tool.strict}
         return {key: value for key, value in given.items() if value is not None}
 
-    def _message(self, message: Message, name: str | None) -> dict[str, Any]:
+    def _message(self, message: Message) -> dict[str, Any]:
         parts = [{"type": "text", "text": message.content}]
         content: Any = parts if message.role in self.roles_in_parts else message.content
         if message.tool_calls and not content:
             content = self.no_content
         optional = {
-            "name": name,
+            "name": message.name,
             "reasoning_content": message.reasoning,
             "tool_calls": [self._call(call) for call in message.tool_calls],
-            "tool_call_id": self._id(message.tool_call_id) if message.role == "tool" else "",
+            "tool_call_id": message.tool_call_id,
         }
         if self.reasoning_key != THINKING_PART:
             optional[self.reasoning_key] = message.reasoning
@@ -73,11 +78,14 @@ class InputForm:
         arguments: Any = arguments_of(call)
         if self.arguments_as_text:
             arguments = call.arguments if arguments else "{}"
-        return {"id": self._id(call.id), "type": "function", "function": {"name": call.name, "arguments": arguments}}
+        return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
-    def _id(self, id: str) -> str:
-        fits = not self.short_ids or re.fullmatch("[a-zA-Z0-9]{9}", id)
-        return id if fits else hashlib.sha256(id.encode()).hexdigest()[:9]
+    def _id(self, id: str, name: str = "", number: int = 0) -> str:
+        if self.ids == "named" and name and not re.fullmatch(rf"functions\.{re.escape(name)}:\d+", id):
+            return f"functions.{name}:{number}"
+        if self.ids == "short" and not re.fullmatch("[a-zA-Z0-9]{9}", id):
+            return hashlib.sha256(id.encode()).hexdigest()[:9]
+        return id
 
 
 def arguments_of(call: ToolCall) -> dict[str, Any]:

@@ -153,7 +153,7 @@ def _learn_form(prober: Prober) -> Prober:
         "named_results": (False, True),
         "no_content": ("", None),
         "arguments_as_text": (False, True),
-        "short_ids": (False, True),
+        "ids": ("any", "short"),
     }
     trials = (prober.using(**dict(zip(options, values, strict=True))) for values in product(*options.values()))
     prober = next((trial for trial in trials if trial.shows(USER, CALL, RESULT)), prober)
@@ -162,6 +162,9 @@ def _learn_form(prober: Prober) -> Prober:
     if "{'probed': 'probe_one" in prober.render(USER, CALL, RESULT) and as_text.shows(USER, CALL, RESULT):
         prober = as_text
 
+    unlisted = prober.render(USER, replace(CALL, tool_calls=(ToolCall("probed_id", "unlisted", "{}"),)))
+    if "probed_id" in unlisted and "unlisted" not in unlisted:
+        prober = prober.using(ids="named")
     prober = prober.using(omits_null=prober.using(omits_null=True).shows(USER, replace(CALL, is_null=True), RESULT))
 
     trials = (prober.using(reasoning_key=key) for key in REASONING_KEYS)
