@@ -7,12 +7,14 @@ from typing import Any
 import msgspec
 
 from ledgerserve.frontend import limits
+from ledgerserve.frontend.foreign_fields import ForeignFields
 from ledgerserve.frontend.generation import Bootstrap, Generation
 from ledgerserve.frontend.grammar.builder import OutputFormat
 from ledgerserve.protocol.errors import RequestError
 
-# A body's field that is named as one of `Generation` means the same, in every dialect. These three do not.
-_SHARED = {field.name for field in dataclasses.fields(Generation)} - {"prompt", "logprobs", "top_logprobs"}
+# A body's field that is named as one of `Generation` means the same, in every dialect. These do not.
+_OWN = {"prompt", "max_tokens", "grammar", "logprobs", "top_logprobs"}
+_SHARED = {field.name for field in dataclasses.fields(Generation)} - _OWN
 
 
 class BootstrapFields(msgspec.Struct, kw_only=True):
@@ -24,7 +26,7 @@ class BootstrapFields(msgspec.Struct, kw_only=True):
     disagg_prefill_dp_rank: limits.Count | None = None
 
 
-class SamplingFields(msgspec.Struct, kw_only=True):
+class SamplingFields(ForeignFields, kw_only=True):
     n: limits.Choices | None = None
     temperature: limits.Temperature | None = None
     top_p: limits.TopP | None = None
@@ -42,34 +44,56 @@ class SamplingFields(msgspec.Struct, kw_only=True):
     skip_special_tokens: bool | None = None
     regex: str | None = None
     ebnf: str | None = None
+    json_schema: str | dict[str, Any] | None = None
     custom_params: limits.Unsupported = None
 
-    def output_format(self, *others: OutputFormat | None, within: str = "") -> OutputFormat | None:
+    def one_format(self, *others: OutputFormat | None, within: str = "") -> OutputFormat | None:
         """The one format that is asked for, here or in `others`."""
         asked = [other for other in others if other is not None]
+        if self.json_schema is not None and self.json_schema != "":
+            asked.append(OutputFormat("json_schema", self.json_schema, within + "json_schema"))
         if self.regex:
             asked.append(OutputFormat("regex", self.regex, within + "regex"))
         if self.ebnf:
             asked.append(OutputFormat("ebnf", self.ebnf, within + "ebnf"))
+        asked += self.foreign_formats(within)
+        # Clients that suit several servers send one format in each spelling.
+        asked[1:] = [other for other in asked[1:] if (other.kind, other.source) != (asked[0].kind, asked[0].source)]
         if len(asked) > 1:
             first, second = asked[0].param, asked[1].param
             raise RequestError(f"`{first}` and `{second}` both constrain the output. Give only one.", second)
         return asked[0] if asked else None
 
 
-def generation_of(body: msgspec.Struct) -> Generation:
-    """With the fields that need no translation, and no prompt yet."""
-    given = {name: value for name, value in msgspec.structs.asdict(body).items() if value is not None}
-    return Generation(prompt="", bootstrap=bootstrap_of(body), **{name: given[name] for name in given.keys() & _SHARED})
+class TopLevelFields(SamplingFields, kw_only=True):
+    """What every route but /generate takes beside its API's own fields."""
+
+    model: limits.Label | None = None
+    min_tokens: limits.Count | None = None
+    seed: limits.Seed | None = None
+    stream: bool | None = None
+    priority: limits.Priority | None = None
+    cache_salt: limits.Label | None = None
+    bootstrap_host: limits.Hosts | None = None
+    bootstrap_port: limits.Ports | None = None
+    bootstrap_room: limits.Rooms | None = None
+    disagg_prefill_dp_rank: limits.Count | None = None
+
+
+def generation_of(body: SamplingFields, max_tokens: int | None, default_max_tokens: int | None = None) -> Generation:
+    """With the fields that need no translation, and no prompt yet. Our spelling of a field wins over another's."""
+    if max_tokens is None and body.n_predict is not None:
+        max_tokens, default_max_tokens = None if body.n_predict < 0 else body.n_predict, None
+    fields = (*body.respelled().items(), *msgspec.structs.asdict(body).items())
+    given = {name: value for name, value in fields if value is not None and name in _SHARED}
+    return Generation(
+        prompt="", max_tokens=max_tokens, default_max_tokens=default_max_tokens, bootstrap=bootstrap_of(body), **given
+    )
 
 
 def bootstrap_of(body: msgspec.Struct) -> Bootstrap:
     """A struct takes fields from one base only, so some bodies repeat those of `BootstrapFields`."""
     return Bootstrap(*(getattr(body, name, None) for name in BootstrapFields.__struct_fields__))
-
-
-def schema_format(schema: str | dict[str, Any] | None, param: str) -> OutputFormat | None:
-    return None if schema is None or schema == "" else OutputFormat("json_schema", schema, param)
 
 
 def cache_namespace(cache_salt: str | None, extra_key: str | None) -> str | None:

@@ -33,6 +33,7 @@ class Generation:
     n: int = 1
     max_tokens: int | None = None
     default_max_tokens: int | None = None  # Lowered to what fits. With neither, output runs to what fits.
+    lowers_max_tokens: bool = False  # To what fits, where it would otherwise be refused.
     min_tokens: int | None = None
 
     use_model_defaults: bool = False  # Chat takes unset sampling fields from --sampling-defaults.

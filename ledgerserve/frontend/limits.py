@@ -29,12 +29,13 @@ MAX_DETOKENIZE_TOKENS = 2**20  # Or the context length, if that is more.
 MAX_UNREAD_VALUES = 2**18  # Tokens and logprobs that a streaming client has left unread.
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+CountOrAll = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 TokenId = Count
 TokenIds = Annotated[list[TokenId], Meta(max_length=MAX_LISTED_IDS)]
 Choices = Annotated[int, Meta(ge=1, le=MAX_N)]
 Temperature = Annotated[float, Meta(ge=0, le=100)]
-TopP = Annotated[float, Meta(gt=0, le=1)]
-TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1, description="-1 keeps every token. 0 is refused.")]
+TopP = Annotated[float, Meta(ge=0, le=1)]
+TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1, description="-1 and 0 keep every token.")]
 MinP = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Meta(ge=0.001, le=2)]

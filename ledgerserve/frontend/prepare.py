@@ -104,7 +104,7 @@ class Preparer:
     def refuse_hopeless(self, chars: int, param: str) -> None:
         """Refuses a text that cannot fit however it is tokenized."""
         if chars > self.max_tokens * self.tokenizer.longest_token:
-            raise self._too_long(f"{chars} characters", param)
+            raise self._too_long(f"at least {-(-chars // self.tokenizer.longest_token)}", self.max_tokens, param)
 
     def check_ids(self, token_ids: Sequence[int], param: str) -> None:
         for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
@@ -122,18 +122,22 @@ class Preparer:
             prompt = self.tokenizer.encode(prompt, add_special_tokens=request.add_special_tokens)
         if not prompt:
             raise RequestError(f"`{param}` is empty. Give at least one token.", param)
-        if len(prompt) + (request.max_tokens != 0) > self.max_tokens:
-            raise self._too_long(f"{len(prompt)} tokens", param)
+        if len(prompt) > (most := self.max_tokens - (request.max_tokens != 0)):
+            raise self._too_long(str(len(prompt)), most, param)
         self.check_ids(prompt, param)
         return prompt
 
-    def _too_long(self, size: str, param: str) -> RequestError:
-        return RequestError(
-            f"`{param}` ({size}) with its output is longer than the model's context length: the maximum context "
-            f"length is {self._limit_in_words()}. Shorten it.",
-            param,
-            code="context_length_exceeded",
-        )
+    def _too_long(self, tokens: str, most: int, param: str) -> RequestError:
+        # Anthropic's words, from which Claude Code reads both numbers.
+        cause = f"The prompt is too long: {tokens} tokens > {most} maximum"
+        remedy = f"`{param}` with its output is longer than the model's context length. Shorten it"
+        return self._overflow(f"{cause}. {remedy}", param)
+
+    def _overflow(self, cause: str, param: str) -> RequestError:
+        """LiteLLM looks for OpenAI's sentence, and LangChain for the code in the text."""
+        code = "context_length_exceeded"
+        message = f"{cause}. This model's maximum context length is {self._limit_in_words()} ({code})."
+        return RequestError(message, param, code=code)
 
     def _limit_in_words(self) -> str:
         if self.pool_tokens < self.spec.context_length:
@@ -145,13 +149,11 @@ class Preparer:
         least = request.min_tokens or 0
         if asked is None:
             asked = room if request.default_max_tokens is None else min(max(request.default_max_tokens, least), room)
-        elif asked > room and not self.config.allow_auto_truncate:
-            raise RequestError(
-                f"The maximum context length is {self._limit_in_words()}, but the request needs "
-                f"{prompt_tokens + asked}: {prompt_tokens} for the prompt and {asked} for the output. "
-                f"Lower `{param}` to {room}, or shorten the prompt.",
+        elif asked > room and not (request.lowers_max_tokens or self.config.allow_auto_truncate):
+            raise self._overflow(
+                f"The request needs {prompt_tokens + asked} tokens: {prompt_tokens} for the prompt and {asked} for the "
+                f"output. Lower `{param}` to {room}, or shorten the prompt",
                 param,
-                code="context_length_exceeded",
             )
         if least > asked:
             param = request.name("min_tokens")
@@ -159,8 +161,6 @@ class Preparer:
         return min(asked, room)
 
     def _sampling(self, request: Generation, fresh_seed: int) -> Sampling:
-        if request.top_k == 0:
-            raise RequestError("`top_k` 0 would keep no token. Give 1 or more, or -1 for all.", request.name("top_k"))
         if request.seed is not None and not -(2**63) <= request.seed < 2**64:
             raise RequestError(f"`{request.name('seed')}` is wider than 64 bits.", request.name("seed"))
         self.check_ids(request.token_ids_logprob, request.name("token_ids_logprob"))

@@ -7,7 +7,7 @@ import pytest
 from support.dialects import paused
 
 from ledgerserve.frontend.chat.conversation import MAX_TOOLS
-from ledgerserve.server.anthropic.body import KEEP_EVERYTHING, MessagesBody
+from ledgerserve.server.anthropic.body import MessagesBody
 from ledgerserve.server.openai.responses_body import ResponsesBody
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -15,6 +15,7 @@ PLAIN = {
     RESPONSES: {"input": "Hello", "max_output_tokens": 4, "temperature": 0},
     MESSAGES: {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4, "temperature": 0},
 }
+KEEP_EVERYTHING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
 TOOL = {"type": "function", "name": "now"}
 
 
@@ -50,7 +51,11 @@ def text_of(reply):
         ({"tools": [TOOL], "tool_choice": TOOL | {"name": "later"}}, "tool_choice", "later"),
         ({"tool_choice": "required"}, "tool_choice", "empty"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "required"),
-        ({"truncation": "auto"}, "truncation", "auto"),
+        ({"tools": [{"type": "shell", "environment": {"type": "container_auto"}}]}, "tools[0].environment", "auto"),
+        ({"tools": [{"type": "namespace", "name": "a", "tools": [{"type": "mcp"}]}]}, "tools[0].tools[0]", "mcp"),
+        ({"input": [{"type": "additional_tools", "tools": [{"type": "mcp"}]}]}, "input[0].tools[0]", "mcp"),
+        ({"input": from_user({"type": "input_file", "file_id": "file_1"})}, "input[0].content[0]", "file"),
+        ({"n": 2}, "n", "not supported"),
         ({"include": ["message.output_text.logprobs"]}, "include", "logprobs"),
     ],
 )
@@ -68,12 +73,14 @@ def test_responses_refuses_by_name_in_openais_shape(tiny_server, fields, param, 
         ({"thread": {"id": "thread_1"}}, "`thread` needs stored state"),
         ({"container": "container_1"}, "`container` needs stored state"),
         ({"mcp_servers": [{"name": "files"}]}, "`mcp_servers`"),
-        ({"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "`context_management`"),
+        ({"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "`context_management.edits[0]`"),
         ({"messages": [], "system": "Be brief."}, "`messages` is empty"),
         ({"messages": from_user({"type": "image"})}, "`messages[0].content[0]` has the type 'image'"),
         ({"messages": from_user({"type": "tool_use"})}, "from the user"),
         ({"messages": from_user({"type": "tool_result"})}, "`messages[0].content[0].tool_use_id` is required"),
-        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
+        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
+        ({"messages": from_user({"type": "document", "source": {"type": "base64"}})}, "source` has the type 'base64'"),
+        ({"messages": from_user({"type": "web_fetch_tool_result", "content": {}})}, "'web_fetch_tool_result'"),
         ({"tool_choice": {"type": "tool"}}, "`tool_choice.name` is required"),
     ],
 )

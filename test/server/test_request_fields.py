@@ -52,7 +52,8 @@ def test_no_seed_is_fresh_and_every_seed_of_64_bits_is_its_own(tiny_server, rout
 
 @every_route
 @pytest.mark.parametrize(
-    "fields", [{"temperature": 1e-12}, {"temperature": 5e-324}, {"top_p": 1e-12}, {"top_k": 1}, {"min_p": 1}]
+    "fields",
+    [{"temperature": 1e-12}, {"temperature": 5e-324}, {"top_p": 1e-12}, {"top_p": 0}, {"top_k": 1}, {"min_p": 1}],
 )
 def test_the_narrowest_sampling_is_greedy(tiny_server, route, fields):
     assert ask(tiny_server, route, **{"temperature": 1} | fields) == ask(tiny_server, route)

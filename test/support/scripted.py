@@ -38,14 +38,17 @@ TEMPLATE = (
 )
 
 
-def scripted_checkpoint(folder):
-    folder = tiny_checkpoint(folder, vocab_size=TOKENIZER_SIZE + len(SCRIPT))
+def scripted_checkpoint(folder, scripts=None, template=TEMPLATE, **config):
+    """`scripts` has the lines to recite after each character that a prompt may end with."""
+    scripts = scripts or {":": SCRIPT}
+    lines = [line for script in scripts.values() for line in script]
+    folder = tiny_checkpoint(folder, vocab_size=TOKENIZER_SIZE + len(lines), **config)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     # Qwen leaves its markers plain and Mistral makes them special, so here are some of each.
-    tokenizer.add_tokens([AddedToken(line, special=line.startswith("<tool"), normalized=False) for line in SCRIPT])
+    tokenizer.add_tokens([AddedToken(line, special=line.startswith("<tool"), normalized=False) for line in lines])
     tokenizer.save(str(folder / "tokenizer.json"))
-    config = json.loads((folder / "tokenizer_config.json").read_text())
-    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": TEMPLATE}))
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": template}))
 
     weights = load_file(folder / "model.safetensors")
     for name, weight in weights.items():
@@ -53,10 +56,11 @@ def scripted_checkpoint(folder):
             weight.zero_()
     weights["model.norm.weight"].fill_(1)
     embedding, head = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
-    order = [tokenizer.token_to_id(token) for token in (":", *SCRIPT)]
+    chains = [[tokenizer.token_to_id(token) for token in (start, *script)] for start, script in scripts.items()]
+    order = [token for chain in chains for token in chain]
     embedding[order] = torch.eye(len(order), embedding.shape[1])
     head[:, : len(order)] = 0
-    for place, successor in enumerate([*order[1:], EOS]):
+    for place, successor in enumerate(token for chain in chains for token in (*chain[1:], EOS)):
         head[successor, place] = 10
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder

@@ -1,7 +1,7 @@
 """A chat request in no dialect. Every dialect's body is translated into these."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ledgerserve.frontend.grammar.builder import OutputFormat, Schema
@@ -38,6 +38,7 @@ class Tool:
     parameters: Schema | None = None
     strict: bool | None = None
     param: str = "tools"  # The field to blame for its schema.
+    enforced: Schema | None = None  # Replaces `parameters` for a call, but is not shown to the model.
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ ToolChoice = Literal["auto", "none", "required"] | NamedTool
 class Conversation:
     messages: list[Message]
     tools: list[Tool] = field(default_factory=list)
+    loaded_tools: list[Tool] = field(default_factory=list)  # Callable too, but defined in a message.
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     format: OutputFormat | None = None  # Of an answer that is not a tool call.
@@ -67,10 +69,11 @@ class Conversation:
             raise RequestError(f"`{self.param}` is empty. Give at least one message.", self.param)
         if self.continue_final_message and (self.messages[-1].role != "assistant" or self.messages[-1].tool_calls):
             raise RequestError("Only an assistant message without tool calls can be continued.", self.param)
-        if len(self.tools) > MAX_TOOLS:
-            raise RequestError(f"There are {len(self.tools)} tools, but the limit is {MAX_TOOLS}.", "tools")
+        tools = self.tools + self.loaded_tools
+        if len(tools) > MAX_TOOLS:
+            raise RequestError(f"There are {len(tools)} tools, but the limit is {MAX_TOOLS}.", "tools")
         names: set[str] = set()
-        for tool in self.tools:
+        for tool in tools:
             if not TOOL_NAME.fullmatch(tool.name):
                 raise RequestError(
                     f"{tool.name[:200]!r} cannot name a tool. Use 1 to 128 letters, digits and _ - . : /", "tools"
@@ -79,8 +82,8 @@ class Conversation:
                 raise RequestError(f"Two tools are named {tool.name!r}. Give each a name of its own.", "tools")
             names.add(tool.name)
         if isinstance(self.tool_choice, NamedTool):
-            check_chosen({self.tool_choice.name}, self.tools)
-        if self.tool_choice == "required" and not self.tools:
+            check_chosen({self.tool_choice.name}, tools)
+        if self.tool_choice == "required" and not tools:
             raise RequestError("`tool_choice` requires a call, but `tools` is empty.", "tool_choice")
 
     @property
@@ -89,9 +92,10 @@ class Conversation:
 
     @property
     def callable_tools(self) -> list[Tool]:
+        tools = [replace(t, parameters=t.enforced) if t.enforced else t for t in self.tools + self.loaded_tools]
         if isinstance(self.tool_choice, NamedTool):
-            return [tool for tool in self.tools if tool.name == self.tool_choice.name]
-        return [] if self.tool_choice == "none" else self.tools
+            return [tool for tool in tools if tool.name == self.tool_choice.name]
+        return [] if self.tool_choice == "none" else tools
 
     @property
     def one_call(self) -> bool:

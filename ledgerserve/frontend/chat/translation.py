@@ -1,14 +1,25 @@
 """What the dialects share in translating a body into a `Conversation`."""
 
+import base64
+import json
+import re
 from collections.abc import Container, Iterable, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 import msgspec
 
 from ledgerserve.frontend.body import needed, unsupported_type
 from ledgerserve.frontend.chat.conversation import Message, Tool, check_chosen
+from ledgerserve.frontend.grammar.builder import Schema
+from ledgerserve.protocol.errors import RequestError
 
 PART_SEPARATOR = "\n"  # Between the text parts of one message.
+STRING: Schema = {"type": "string"}
+STRINGS: Schema = {"type": "array", "items": STRING}
+
+_BILLING_HEADER = re.compile(r"(?im)^[ \t]*x-anthropic-billing-header:.*\n*")
+_TEXT_DATA = re.compile(r"data:(?:text/[^,]*|application/(?:json|xml|yaml)[^,]*);base64,")
 
 
 class TextBlock(msgspec.Struct):
@@ -16,8 +27,27 @@ class TextBlock(msgspec.Struct):
     text: str | None = None
 
 
+class File(msgspec.Struct):
+    filename: str | None = None
+    file_data: str | None = None
+
+    def text(self, at: str) -> str:
+        try:
+            if self.file_data and (head := _TEXT_DATA.match(self.file_data)):
+                return document("file", base64.b64decode(self.file_data[head.end() :]).decode(), name=self.filename)
+        except ValueError as error:
+            raise RequestError(f"The file in `{at}` is not base64 of UTF-8 text: {error}.", at) from None
+        remedy = "Send `file_data` as data:text/plain;base64,..."
+        raise RequestError(f"`{at}` is a file, and this server reads only text in the request. {remedy}", at)
+
+
 class Part(TextBlock):
-    refusal: str | None = None  # Only in OpenAI's dialects.
+    """In OpenAI's dialects. Chat nests a file's fields, and Responses does not."""
+
+    refusal: str | None = None
+    file: File | None = None
+    filename: str | None = None
+    file_data: str | None = None
 
 
 def text_of(content: str | Sequence[TextBlock], at: str, text_types: Container[str] = ("text",)) -> str:
@@ -27,11 +57,39 @@ def text_of(content: str | Sequence[TextBlock], at: str, text_types: Container[s
     for index, part in enumerate(content):
         if isinstance(part, Part) and part.type == "refusal":
             texts.append(needed(part.refusal, f"{at}[{index}].refusal"))
+        elif isinstance(part, Part) and part.type in ("file", "input_file"):
+            texts.append((part.file or File(part.filename, part.file_data)).text(f"{at}[{index}]"))
         elif part.type in text_types:
             texts.append(needed(part.text, f"{at}[{index}].text"))
         else:
             raise unsupported_type(f"{at}[{index}]", part.type, "text")
     return PART_SEPARATOR.join(texts)
+
+
+def document(tag: str, text: str, **about: str | None) -> str:
+    lines = "".join(f"<{name}>{value}</{name}>\n" for name, value in about.items() if value)
+    return f"<{tag}>\n{lines}{text}\n</{tag}>"
+
+
+def definitions(tools: Iterable[Tool]) -> str:
+    """For tools that join in mid-conversation. Listed at the prompt's start, they would spoil the cached prefix."""
+    listed = ({"name": t.name, "description": t.description or "", "parameters": t.parameters or {}} for t in tools)
+    return "\n".join(["You can now also call:", *(json.dumps(tool, ensure_ascii=False) for tool in listed)])
+
+
+def object_schema(required: Schema, **optional: Schema) -> Schema:
+    return {"type": "object", "properties": required | optional, "required": list(required)}
+
+
+def without_billing_header(messages: Iterable[Message]) -> list[Message]:
+    """Claude Code's line for Anthropic's accounts changes with each request. Proxies pass it on in any dialect."""
+    kept = []
+    for message in messages:
+        if message.role in ("system", "developer") and (found := _BILLING_HEADER.subn("", message.content))[1]:
+            kept += [replace(message, content=found[0])] if found[0] else []
+        else:
+            kept.append(message)
+    return kept
 
 
 def join_turns(messages: Iterable[Message]) -> list[Message]:

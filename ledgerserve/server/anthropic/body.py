@@ -1,74 +1,20 @@
 """The bodies of Anthropic's /v1/messages and of its count_tokens, and their translation."""
 
 from dataclasses import replace
+from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from ledgerserve.frontend import limits
-from ledgerserve.frontend.body import needed, refuse_stored, refuse_unsupported, unsupported_type
-from ledgerserve.frontend.chat.conversation import Conversation, Message, NamedTool, Tool, ToolCall, ToolChoice
-from ledgerserve.frontend.chat.translation import TextBlock, join_turns, text_of
-from ledgerserve.frontend.fields import BootstrapFields, generation_of
+from ledgerserve.frontend.body import convert, needed, refuse_stored, unsupported_type
+from ledgerserve.frontend.chat.conversation import Conversation, Message, NamedTool, ToolChoice
+from ledgerserve.frontend.chat.translation import TextBlock, join_turns, text_of, without_billing_header
+from ledgerserve.frontend.fields import TopLevelFields, generation_of
 from ledgerserve.frontend.generation import Generation
 from ledgerserve.frontend.grammar.builder import OutputFormat, Schema
-
-# Agents send this with every request. It asks that nothing be changed.
-KEEP_EVERYTHING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
-
-
-class ContentBlock(TextBlock):
-    """Every kind of block in one, so that a kind we lack is refused by its name."""
-
-    thinking: str | None = None
-    id: str | None = None
-    name: str | None = None
-    input: dict[str, Any] | None = None
-    tool_use_id: str | None = None
-    content: str | list[TextBlock] | None = None
-    is_error: bool | None = None
-
-    def message(self, role: Literal["user", "assistant"], at: str) -> Message:
-        match role, self.type:
-            case _, "text":
-                return Message(role, needed(self.text, f"{at}.text"))
-            case "user", "tool_result":
-                result = ("Error: " if self.is_error else "") + text_of(self.content or "", f"{at}.content")
-                return Message("tool", result, tool_call_id=needed(self.tool_use_id, f"{at}.tool_use_id"))
-            case "assistant", "thinking":
-                return Message(role, reasoning=needed(self.thinking, f"{at}.thinking"))
-            case "assistant", "redacted_thinking":  # Another server's ciphertext, which says nothing to this model.
-                return Message(role)
-            case "assistant", "tool_use":
-                arguments = msgspec.json.encode(self.input or {}).decode()
-                call = ToolCall(needed(self.id, f"{at}.id"), needed(self.name, f"{at}.name"), arguments)
-                return Message(role, tool_calls=(call,))
-        kinds = "text or tool_result" if role == "user" else "text, thinking or tool_use"
-        raise unsupported_type(at, self.type, f"{kinds} from the {role}")
-
-
-class Turn(msgspec.Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[ContentBlock]
-
-    def messages(self, at: str) -> list[Message]:
-        if self.role == "system" or isinstance(self.content, str) or not self.content:
-            return [Message(self.role, text_of(self.content, f"{at}.content"))]
-        return [block.message(self.role, f"{at}.content[{index}]") for index, block in enumerate(self.content)]
-
-
-class CustomTool(msgspec.Struct):
-    type: str | None = None
-    name: str | None = None
-    description: str | None = None
-    input_schema: Schema | None = None
-    strict: bool | None = None
-
-    def tool(self, at: str) -> Tool:
-        if self.type not in (None, "custom"):
-            raise unsupported_type(at, self.type or "", "custom tools, which the client runs")
-        name = needed(self.name, f"{at}.name")
-        return Tool(name, self.description, self.input_schema, self.strict, f"{at}.input_schema")
+from ledgerserve.server.anthropic.tools import ClientTool, Toolbox
+from ledgerserve.server.anthropic.turns import Turn, messages_of
 
 
 class ChosenTools(msgspec.Struct):
@@ -96,41 +42,79 @@ class OutputOptions(msgspec.Struct):
     effort: limits.Label | None = None
 
 
-class CountTokensBody(BootstrapFields, kw_only=True):
-    model: limits.Label | None = None
+class KeptThinking(msgspec.Struct):
+    type: Literal["all", "thinking_turns"]
+    value: limits.Count = 1
+
+
+class ContextEdit(msgspec.Struct):
+    type: str
+    keep: Any = None
+
+
+class ContextEdits(msgspec.Struct):
+    edits: Annotated[list[ContextEdit], msgspec.Meta(max_length=16)] | None = None
+
+    def apply(self, messages: list[Message]) -> None:
+        for index, edit in enumerate(self.edits or ()):
+            at = f"context_management.edits[{index}]"
+            if edit.type != "clear_thinking_20251015":
+                raise unsupported_type(at, edit.type, "clear_thinking_20251015")
+            if edit.keep == "all":
+                continue
+            keep = convert(edit.keep or {"type": "thinking_turns"}, KeptThinking, f"{at}.keep")
+            if keep.type == "thinking_turns":
+                # A turn runs from one user message to the next, with all its tool calls.
+                starts = [
+                    0,
+                    *(place for place, message in enumerate(messages) if message.role == "user"),
+                    len(messages),
+                ]
+                thought = [a for a, b in pairwise(starts) if any(message.reasoning for message in messages[a:b])]
+                end = [*thought, len(messages)][max(len(thought) - keep.value, 0)]
+                messages[:end] = [replace(message, reasoning="") for message in messages[:end]]
+
+
+class CountTokensBody(TopLevelFields, kw_only=True):
     messages: list[Turn]
     system: str | list[TextBlock] | None = None
-    tools: list[CustomTool] | None = None
+    tools: list[ClientTool] | None = None
     tool_choice: ChosenTools | None = None
     thinking: ThinkingOptions | None = None
     output_config: OutputOptions | None = None
     output_format: SchemaFormat | None = None  # The older place of `output_config.format`.
+    context_management: ContextEdits | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    return_tokens_as_token_ids: limits.Unsupported = None
     thread: limits.Unsupported = None
     container: limits.Unsupported = None
     resumption: limits.Unsupported = None
     mcp_servers: limits.Unsupported = None
     compaction: limits.Unsupported = None
-    context_management: limits.Unsupported = None
 
     def as_conversation(self) -> Conversation:
         refuse_stored(self, "thread", "container", "resumption")
-        edits = None if self.context_management == KEEP_EVERYTHING else self.context_management
-        refuse_unsupported(self, context_management=edits)
-        messages = join_turns(m for at, turn in enumerate(self.messages) for m in turn.messages(f"messages[{at}]"))
+        self.refuse_unsupported(n=(self.n or self.n_cmpl or 1) > 1)
+        choice = self.tool_choice or ChosenTools("auto")
+        tools = Toolbox(self.tools or [], choice.name)
+        messages = join_turns(without_billing_header(messages_of(self.messages, tools)))
+        if self.context_management:
+            self.context_management.apply(messages)
         if messages and messages[-1] == Message("assistant"):
             messages.pop()
         if messages and self.system:
-            messages.insert(0, Message("system", text_of(self.system, "system")))
-        choice = self.tool_choice or ChosenTools("auto")
+            messages[:0] = without_billing_header([Message("system", text_of(self.system, "system"))])
         return Conversation(
             messages=messages,
-            tools=[tool.tool(f"tools[{at}]") for at, tool in enumerate(self.tools or ())],
+            tools=tools.listed,
+            loaded_tools=list(tools.loaded.values()),
             tool_choice=choice.choice(),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
-            format=self._format(),
+            format=self.one_format(self._format()),
             # Off unless asked for: clients that do not ask take the first block to be the text.
             thinking=self.thinking is not None and self.thinking.type != "disabled",
-            reasoning_effort=(self.output_config and self.output_config.effort) or None,
+            reasoning_effort=self._effort(),
+            template_kwargs=self.chat_template_kwargs or {},
             continue_final_message=bool(messages) and messages[-1].role == "assistant",
         )
 
@@ -141,16 +125,17 @@ class CountTokensBody(BootstrapFields, kw_only=True):
             return OutputFormat("json_schema", self.output_format.schema, "output_format.schema")
         return None
 
+    def _effort(self) -> str | None:
+        options = (self.output_config, *(turn.output_config for turn in self.messages))
+        return next((one.effort for one in reversed(options) if one and one.effort), None)
+
 
 class MessagesBody(CountTokensBody, kw_only=True):
     max_tokens: limits.Count
     stop_sequences: Annotated[list[limits.Stop], msgspec.Meta(max_length=limits.MAX_STOPS)] | None = None
-    temperature: limits.Temperature | None = None
-    top_p: limits.TopP | None = None
-    top_k: limits.TopK | None = None
-    stream: bool | None = None
-    priority: limits.Priority | None = None
-    cache_salt: limits.Label | None = None
 
     def as_generation(self, message_id: str) -> Generation:
-        return replace(generation_of(self), stop=self.stop_sequences, rid=message_id, names={"stop": "stop_sequences"})
+        generation = generation_of(self, self.max_tokens)
+        if self.stop_sequences:
+            generation = replace(generation, stop=self.stop_sequences, names={"stop": "stop_sequences"})
+        return replace(generation, rid=message_id, lowers_max_tokens=True)

@@ -31,7 +31,8 @@ def messages_router(frontend: Frontend, chat: Chat) -> APIRouter:
     async def create_message(request: Request) -> Response:
         """Answers a conversation."""
         body, id = await read_body(request, MessagesBody), f"msg_{uuid.uuid4().hex}"
-        reply = await chat.start(body.as_conversation(), body.as_generation(id), streaming=bool(body.stream))
+        conversation = await frontend.run_sized(len(await request.body()) // 16, body.as_conversation)
+        reply = await chat.start(conversation, body.as_generation(id), streaming=bool(body.stream))
         head = {"id": id, "type": "message", "role": "assistant", "model": body.model or frontend.config.model_name}
         if body.stream:
             return EventStream(_events(reply, head), reply.stream.close, _failure)
@@ -43,7 +44,8 @@ def messages_router(frontend: Frontend, chat: Chat) -> APIRouter:
     async def count_tokens(request: Request) -> Response:
         """Counts the tokens of a conversation, with its system prompt and tools."""
         body = await read_body(request, CountTokensBody)
-        return json_response({"input_tokens": len(await chat.tokens(body.as_conversation()))})
+        conversation = await frontend.run_sized(len(await request.body()) // 16, body.as_conversation)
+        return json_response({"input_tokens": len(await chat.tokens(conversation))})
 
     return router
 
@@ -95,6 +97,8 @@ def _stop(reply: ChatReply, delta: Delta) -> Json:
     reason, matched = reply.ending(delta)
     if isinstance(matched, str):
         return {"stop_reason": "stop_sequence", "stop_sequence": matched}
+    if reason == "length" and delta.completion_tokens < (reply.stream.prompts[0].request.max_tokens or 0):
+        return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
     return {"stop_reason": STOP_REASONS[reason], "stop_sequence": None}
 
 

@@ -17,7 +17,6 @@ from ledgerserve.frontend.fields import (
     cache_namespace,
     generation_of,
     pinned_rank,
-    schema_format,
     split_prompts,
 )
 from ledgerserve.frontend.frontend import Frontend
@@ -44,9 +43,7 @@ class SamplingParams(SamplingFields, kw_only=True):
     max_new_tokens: limits.Count | msgspec.UnsetType | None = msgspec.UNSET
     min_new_tokens: limits.Count | None = None
     sampling_seed: limits.Seed | None = None
-    json_schema: str | dict[str, Any] | None = None
     stream_interval: Annotated[int, msgspec.Meta(ge=1, le=128)] | None = None
-    structural_tag: limits.Unsupported = None
     beam_width: limits.Count | None = None
     max_tokens: limits.Unsupported = None
     min_tokens: limits.Unsupported = None
@@ -83,6 +80,18 @@ class GenerateRequest(BootstrapFields, kw_only=True):
     custom_logit_processor: limits.Unsupported = None
     return_hidden_states: limits.Unsupported = None
     return_routed_experts: limits.Unsupported = None
+    return_tokens_as_token_ids: limits.Unsupported = None
+    # Other servers take these here, and we in `sampling_params`.
+    grammar: limits.Unsupported = None
+    json_schema: limits.Unsupported = None
+    structured_outputs: limits.Unsupported = None
+    guided_json: limits.Unsupported = None
+    guided_regex: limits.Unsupported = None
+    guided_choice: limits.Unsupported = None
+    guided_grammar: limits.Unsupported = None
+
+
+_MISPLACED = [name for name in GenerateRequest.__struct_fields__ if name in SamplingFields.__struct_fields__]
 
 
 class Replies:
@@ -113,6 +122,9 @@ class Replies:
 
 async def start(frontend: Frontend, body: GenerateRequest) -> Replies:
     began = time.monotonic()
+    for name in _MISPLACED:
+        if getattr(body, name):
+            raise RequestError(f"`{name}` belongs in `sampling_params`. Move it there.", name)
     refuse_unsupported(body)
     given, param = (body.text, "text") if body.input_ids is None else (body.input_ids, "input_ids")
     if given is None or (body.text is not None and body.input_ids is not None):
@@ -178,13 +190,10 @@ async def _sampled(params: SamplingParams) -> Generation:
     for name, value in (("max_tokens", params.max_tokens), ("min_tokens", params.min_tokens), ("seed", params.seed)):
         if value is not None:
             raise RequestError(f"`{_WITHIN}{name}` is OpenAI's name. Use `{_NAMES[name]}`.", _WITHIN + name)
-    refuse_unsupported(params, _WITHIN, beam_width=(params.beam_width or 1) > 1)
-    output = params.output_format(schema_format(params.json_schema, _WITHIN + "json_schema"), within=_WITHIN)
-    limit = params.max_new_tokens
+    params.refuse_unsupported(_WITHIN, beam_width=(params.beam_width or 1) > 1)
+    output, limit = params.one_format(within=_WITHIN), params.max_new_tokens
     return replace(
-        generation_of(params),
-        max_tokens=None if limit is msgspec.UNSET else limit,
-        default_max_tokens=DEFAULT_MAX_NEW_TOKENS if limit is msgspec.UNSET else None,
+        generation_of(params, None, DEFAULT_MAX_NEW_TOKENS) if limit is msgspec.UNSET else generation_of(params, limit),
         min_tokens=params.min_new_tokens,
         seed=params.sampling_seed,
         grammar=None if output is None else await output_grammar(output),

@@ -1,5 +1,7 @@
 """POST /v1/chat/completions."""
 
+from collections.abc import Iterator
+
 from fastapi import APIRouter, Request, Response
 
 from ledgerserve.frontend.chat.chat import Chat, ChatReply
@@ -9,6 +11,7 @@ from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Pi
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.server.openai.chat_body import ChatRequest
 from ledgerserve.server.openai.common import Envelope
+from ledgerserve.server.openai.custom_tools import InputReader, input_of
 from ledgerserve.server.wire import Json, read_body, takes
 
 
@@ -20,7 +23,7 @@ def chat_router(frontend: Frontend, chat: Chat) -> APIRouter:
         """Answers a conversation."""
         body = await read_body(request, ChatRequest)
         generation = body.chat_generation()
-        conversation = await frontend.run_sized(16 * len(body.messages), body.conversation)
+        conversation = await frontend.run_sized(len(await request.body()) // 16, body.conversation)
         reply = await chat.start(conversation, generation, streaming=bool(body.stream))
         writer = _ChatWriter(body, reply, frontend.tokenizer)
         envelope = Envelope(frontend, body, reply.stream, lambda: reply.reasoning_tokens)
@@ -38,11 +41,13 @@ class _ChatWriter:
         self._body, self._reply, self._tokenizer = body, reply, tokenizer
         self._begun: set[int] = set()
         self._held_reasoning: dict[int, str] = {}
+        self._custom = {tool.custom.name for tool in body.tools or () if tool.custom}
+        self._inputs: dict[int, tuple[int, InputReader]] = {}  # By choice, the custom call that it is writing.
 
     def whole(self, delta: Delta) -> Json:
-        pieces = self._reply.parse(delta)
+        pieces = self._parse(delta)
         arguments = {piece.index: piece.text for piece in pieces if isinstance(piece, Arguments)}
-        calls = [_call(piece, arguments.get(piece.index, "")) for piece in pieces if isinstance(piece, CallStart)]
+        calls = [self._call(piece, arguments.get(piece.index, "")) for piece in pieces if isinstance(piece, CallStart)]
         message: Json = {
             "role": "assistant",
             "content": _text(pieces, Content) or (None if calls else ""),
@@ -56,10 +61,10 @@ class _ChatWriter:
 
     def chunks(self, delta: Delta) -> list[Json]:
         """The role, each piece and the finish reason get a chunk each."""
-        pieces = self._reply.parse(delta)
+        pieces = self._parse(delta)
         if self._body.stream_reasoning is False:
             pieces = self._gather_reasoning(delta, pieces)
-        chunks = [_chunk(delta.index, _change(piece)) for piece in pieces]
+        chunks = [_chunk(delta.index, change) for change in self._changes(delta, pieces)]
         if delta.token_ids and (details := self._token_details(delta)):
             # Every token is reported as it comes, even while its text is withheld.
             chunks = chunks or [_chunk(delta.index, {})]
@@ -70,6 +75,41 @@ class _ChatWriter:
         if delta.finish is not None:
             chunks.append(_chunk(delta.index, {}) | self._ending(delta))
         return chunks
+
+    def _parse(self, delta: Delta) -> list[Piece]:
+        pieces = self._reply.parse(delta)
+        return [p for p in pieces if not isinstance(p, Reasoning)] if self._body.include_reasoning is False else pieces
+
+    def _changes(self, delta: Delta, pieces: list[Piece]) -> Iterator[Json]:
+        for piece in pieces:
+            match piece:
+                case Content():
+                    yield {"content": piece.text}
+                case Reasoning():
+                    yield {"reasoning_content": piece.text}
+                case CallStart():
+                    yield from self._more_input(delta.index, None)
+                    if piece.name in self._custom:
+                        self._inputs[delta.index] = piece.index, InputReader()
+                    yield {"tool_calls": [{"index": piece.index, **self._call(piece, "")}]}
+                case Arguments() if delta.index in self._inputs:
+                    yield from self._more_input(delta.index, piece.text)
+                case Arguments():
+                    yield {"tool_calls": [{"index": piece.index, "function": {"arguments": piece.text}}]}
+        if delta.finish:
+            yield from self._more_input(delta.index, None)
+
+    def _more_input(self, choice: int, arguments: str | None) -> Iterator[Json]:
+        """None ends the custom call, if there is one."""
+        if choice in self._inputs:
+            index, reader = self._inputs.pop(choice) if arguments is None else self._inputs[choice]
+            if text := reader.feed(arguments or "", last=arguments is None):
+                yield {"tool_calls": [{"index": index, "custom": {"input": text}}]}
+
+    def _call(self, start: CallStart, arguments: str) -> Json:
+        if start.name in self._custom:
+            return {"id": start.id, "type": "custom", "custom": {"name": start.name, "input": input_of(arguments)}}
+        return {"id": start.id, "type": "function", "function": {"name": start.name, "arguments": arguments}}
 
     def _gather_reasoning(self, delta: Delta, pieces: list[Piece]) -> list[Piece]:
         reasoning = self._held_reasoning.pop(delta.index, "") + _text(pieces, Reasoning)
@@ -94,29 +134,13 @@ class _ChatWriter:
         return details
 
     def _logprob(self, score: Score) -> Json:
-        text, spell = self._tokenizer.token_text, self._tokenizer.token_bytes
+        text, spell = self._body.token_names(self._tokenizer), self._tokenizer.token_bytes
         top = [{"token": text(other), "logprob": logprob, "bytes": list(spell(other))} for other, logprob in score.top]
         return {"token": text(score.token_id), "logprob": score.logprob, "bytes": list(score.raw), "top_logprobs": top}
 
 
 def _chunk(index: int, change: Json) -> Json:
     return {"index": index, "delta": change, "logprobs": None, "finish_reason": None}
-
-
-def _change(piece: Piece) -> Json:
-    match piece:
-        case Content():
-            return {"content": piece.text}
-        case Reasoning():
-            return {"reasoning_content": piece.text}
-        case CallStart():
-            return {"tool_calls": [{"index": piece.index, **_call(piece, "")}]}
-        case Arguments():
-            return {"tool_calls": [{"index": piece.index, "function": {"arguments": piece.text}}]}
-
-
-def _call(start: CallStart, arguments: str) -> Json:
-    return {"id": start.id, "type": "function", "function": {"name": start.name, "arguments": arguments}}
 
 
 def _text(pieces: list[Piece], kind: type[Content | Reasoning]) -> str:

@@ -6,12 +6,13 @@ from typing import Any, Literal
 import msgspec
 
 from ledgerserve.frontend import limits
-from ledgerserve.frontend.body import refuse_unsupported
+from ledgerserve.frontend.body import needed, refuse_unsupported
 from ledgerserve.frontend.chat.conversation import Conversation, Message, NamedTool, Role, Tool, ToolCall, ToolChoice
-from ledgerserve.frontend.chat.translation import Part, only_allowed, text_of
+from ledgerserve.frontend.chat.translation import Part, only_allowed, text_of, without_billing_header
 from ledgerserve.frontend.generation import Generation
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.openai.common import OpenAIFields
+from ledgerserve.server.openai.custom_tools import InputFormat, custom_call, custom_tool
 
 
 class CalledFunction(msgspec.Struct):
@@ -19,10 +20,24 @@ class CalledFunction(msgspec.Struct):
     arguments: str | dict[str, Any] | None = None
 
 
+class CalledCustom(msgspec.Struct):
+    name: str
+    input: str
+
+
 class ChatToolCall(msgspec.Struct):
-    function: CalledFunction
+    function: CalledFunction | None = None
+    custom: CalledCustom | None = None
     id: str | None = None
-    type: Literal["function"] | None = None
+    type: Literal["function", "custom"] | None = None
+
+    def call(self, at: str) -> ToolCall:
+        if self.custom:
+            return custom_call(self.id or "", self.custom.name, self.custom.input)
+        function = needed(self.function, f"{at}.function")
+        arguments = function.arguments
+        text = msgspec.json.encode(arguments).decode() if isinstance(arguments, dict) else arguments
+        return ToolCall(self.id or "", function.name, text or "")
 
 
 class ChatMessage(msgspec.Struct):
@@ -46,9 +61,23 @@ class Function(msgspec.Struct):
     strict: bool | None = None
 
 
+class Custom(msgspec.Struct):
+    name: str
+    description: str | None = None
+    format: InputFormat | None = None
+
+
 class ChatTool(msgspec.Struct):
-    function: Function
-    type: Literal["function"] | None = None
+    function: Function | None = None
+    custom: Custom | None = None
+    type: Literal["function", "custom"] | None = None
+
+    def tool(self, at: str) -> Tool:
+        if self.custom or self.type == "custom":
+            custom = needed(self.custom, f"{at}.custom")
+            return custom_tool(custom.name, custom.description, custom.format, f"{at}.custom")
+        f = needed(self.function, f"{at}.function")
+        return Tool(f.name, f.description, f.parameters, f.strict, f"{at}.function.parameters")
 
 
 class FunctionName(msgspec.Struct):
@@ -56,8 +85,9 @@ class FunctionName(msgspec.Struct):
 
 
 class ToolName(msgspec.Struct):
-    function: FunctionName
-    type: Literal["function"] | None = None
+    function: FunctionName | None = None
+    custom: FunctionName | None = None
+    type: Literal["function", "custom"] | None = None
 
 
 class AllowedTools(msgspec.Struct):
@@ -66,9 +96,18 @@ class AllowedTools(msgspec.Struct):
 
 
 class ChosenTools(msgspec.Struct):
-    type: Literal["function", "allowed_tools"] | None = None
+    type: Literal["function", "custom", "allowed_tools"] | None = None
     function: FunctionName | None = None
+    custom: FunctionName | None = None
     allowed_tools: AllowedTools | None = None
+
+
+class ReasoningSwitch(msgspec.Struct):
+    """OpenRouter's `reasoning`, and the `thinking` of DeepSeek and Anthropic."""
+
+    effort: limits.Label | None = None
+    enabled: bool | None = None
+    type: str | None = None
 
 
 class ChatRequest(OpenAIFields, kw_only=True):
@@ -85,15 +124,26 @@ class ChatRequest(OpenAIFields, kw_only=True):
     continue_final_message: bool | None = None
     return_prompt_token_ids: bool | None = None
     modalities: list[Literal["text"]] | None = None
-    verbosity: Literal["medium"] | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None  # These three have no effect on the reply.
+    store: Any = None
+    prediction: Any = None
+    reasoning: bool | ReasoningSwitch | None = None
+    thinking: bool | ReasoningSwitch | None = None
+    enable_thinking: bool | None = None
+    include_reasoning: bool | None = None
+    reasoning_format: str | None = None
+    add_generation_prompt: bool | None = None
+    add_special_tokens: limits.Unsupported = None
+    chat_template: limits.Unsupported = None
+    documents: limits.Unsupported = None
+    echo: limits.Unsupported = None
+    return_prompt_text: limits.Unsupported = None
     audio: limits.Unsupported = None
     function_call: limits.Unsupported = None
     functions: limits.Unsupported = None
     input_ids: limits.Unsupported = None
     moderation: limits.Unsupported = None
-    prediction: limits.Unsupported = None
     return_meta_info: limits.Unsupported = None
-    store: limits.Unsupported = None
     web_search_options: limits.Unsupported = None
 
     def chat_generation(self) -> Generation:
@@ -102,39 +152,51 @@ class ChatRequest(OpenAIFields, kw_only=True):
             param = "functions" if self.functions else "function_call"
             raise RequestError(f"`{param}` is the old form of tool calls. Use `tools` and `tool_choice`.", param)
         # Even an empty object turns the search on.
-        refuse_unsupported(self, function_call=None, web_search_options=self.web_search_options is not None)
+        self.refuse_unsupported(function_call=None, web_search_options=self.web_search_options is not None)
+        if self.add_generation_prompt is False and not self.continue_final_message:
+            raise RequestError("`add_generation_prompt` false needs `continue_final_message`.", "add_generation_prompt")
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
         generation = self.openai_generation("chatcmpl-", "messages")
         return replace(generation, logprobs=bool(self.logprobs), top_logprobs=self.top_logprobs or 0)
 
     def conversation(self) -> Conversation:
-        tools, choice = self._tools()
+        (tools, choice), (thinking, effort) = self._tools(), self._reasoning()
         return Conversation(
-            messages=[_message(message, f"messages[{at}]") for at, message in enumerate(self.messages)],
+            messages=without_billing_header(_message(one, f"messages[{at}]") for at, one in enumerate(self.messages)),
             tools=tools,
             tool_choice=choice,
             parallel_tool_calls=self.parallel_tool_calls is not False,
             format=self.asked_format(),
-            reasoning_effort=self.reasoning_effort,
+            thinking=thinking,
+            reasoning_effort=effort,
             template_kwargs=self.chat_template_kwargs or {},
             continue_final_message=bool(self.continue_final_message),
-            separate_reasoning=self.separate_reasoning is not False,
+            separate_reasoning=self.separate_reasoning is not False and self.reasoning_format != "none",
         )
 
+    def _reasoning(self) -> tuple[bool | None, str | None]:
+        """Whether to reason, and how hard, in whichever spelling."""
+        thinking: bool | None = None
+        effort: str | None = self.reasoning_effort
+        for switch in (self.enable_thinking, self.thinking, self.reasoning):
+            if isinstance(switch, ReasoningSwitch):
+                effort = effort or switch.effort
+                switch = switch.enabled if switch.type is None else switch.type != "disabled"
+            thinking = thinking if switch is None else switch
+        return thinking, effort
+
     def _tools(self) -> tuple[list[Tool], ToolChoice]:
-        tools = [
-            Tool(f.name, f.description, f.parameters, f.strict, f"tools[{at}].function.parameters")
-            for at, f in enumerate(tool.function for tool in self.tools or ())
-        ]
+        tools = [tool.tool(f"tools[{at}]") for at, tool in enumerate(self.tools or ())]
         choice = self.tool_choice or "auto"
         if isinstance(choice, str):
             return tools, choice
-        if choice.function is not None:
-            return tools, NamedTool(choice.function.name)
+        if named := choice.function or choice.custom:
+            return tools, NamedTool(named.name)
         if choice.allowed_tools is None:
-            raise RequestError("`tool_choice` needs `function` or `allowed_tools`.", "tool_choice")
-        allowed = {tool.function.name for tool in choice.allowed_tools.tools}
+            raise RequestError("`tool_choice` needs `function`, `custom` or `allowed_tools`.", "tool_choice")
+        param = "tool_choice.allowed_tools.tools[].function"
+        allowed = {needed(tool.function or tool.custom, param).name for tool in choice.allowed_tools.tools}
         return only_allowed(tools, allowed), choice.allowed_tools.mode
 
 
@@ -150,14 +212,8 @@ def _message(message: ChatMessage, param: str) -> Message:
         message.role,
         text_of(message.content or "", f"{param}.content") or message.refusal or "",
         reasoning=next((text for text in reasonings if text and isinstance(text, str)), ""),
-        tool_calls=tuple(map(_call, message.tool_calls or ())),
+        tool_calls=tuple(call.call(f"{param}.tool_calls[{at}]") for at, call in enumerate(message.tool_calls or ())),
         tool_call_id=message.tool_call_id or "",
         is_null=message.content is None,
         name=message.name,
     )
-
-
-def _call(call: ChatToolCall) -> ToolCall:
-    arguments = call.function.arguments
-    text = msgspec.json.encode(arguments).decode() if isinstance(arguments, dict) else arguments
-    return ToolCall(call.id or "", call.function.name, text or "")

@@ -10,11 +10,12 @@ import msgspec
 from starlette.responses import Response
 
 from ledgerserve.frontend import limits
-from ledgerserve.frontend.fields import SamplingFields, cache_namespace, generation_of, pinned_rank
+from ledgerserve.frontend.fields import TopLevelFields, cache_namespace, generation_of, pinned_rank
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import Delta, Generation
 from ledgerserve.frontend.grammar.builder import OutputFormat
 from ledgerserve.frontend.stream import Stream
+from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.wire import DONE, EventStream, Json, json_response, sse
 
@@ -31,10 +32,13 @@ class NamedSchema(msgspec.Struct):
 class ResponseFormat(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema: dict[str, Any] | None = None  # llama.cpp's place for it.
 
     def output_format(self) -> OutputFormat | None:
         if self.type == "text":
             return None
+        if self.schema and not self.json_schema:
+            return OutputFormat("json_schema", self.schema, "response_format")
         if self.type == "json_object":
             return OutputFormat.json_object("response_format")
         param = "response_format.json_schema.schema"
@@ -43,47 +47,41 @@ class ResponseFormat(msgspec.Struct):
         return OutputFormat("json_schema", self.json_schema.schema, "response_format")
 
 
-class OpenAIFields(SamplingFields, kw_only=True):
-    model: limits.Label | None = None
+class OpenAIFields(TopLevelFields, kw_only=True):
     max_tokens: limits.Count | None = None
     max_completion_tokens: limits.Count | None = None
-    min_tokens: limits.Count | None = None
-    seed: limits.Seed | None = None
     response_format: ResponseFormat | None = None
-    stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
     rid: limits.Label | None = None
-    priority: limits.Priority | None = None
-    cache_salt: limits.Label | None = None
     extra_key: limits.Label | None = None
     routed_dp_rank: limits.Count | None = None
     data_parallel_rank: limits.Count | None = None
-    bootstrap_host: limits.Hosts | None = None
-    bootstrap_port: limits.Ports | None = None
-    bootstrap_room: limits.Rooms | None = None
-    disagg_prefill_dp_rank: limits.Count | None = None
     return_cached_tokens_details: bool | None = None
     lora_path: limits.Unsupported = None
     custom_logit_processor: limits.Unsupported = None
     return_hidden_states: limits.Unsupported = None
     return_routed_experts: limits.Unsupported = None
 
-    def openai_generation(self, id_prefix: str, prompt_name: str) -> Generation:
+    def openai_generation(self, id_prefix: str, prompt_name: str, default_max_tokens: int | None = None) -> Generation:
         """All but the prompt, the grammar and the logprobs."""
         dp_rank, its_name = pinned_rank(self.routed_dp_rank, self.data_parallel_rank)
         newer = self.max_completion_tokens is not None
         return replace(
-            generation_of(self),
-            max_tokens=self.max_completion_tokens if newer else self.max_tokens,
+            generation_of(self, self.max_completion_tokens if newer else self.max_tokens, default_max_tokens),
             rid=self.rid or id_prefix + uuid.uuid4().hex,
             cache_salt=cache_namespace(self.cache_salt, self.extra_key),
             dp_rank=dp_rank,
             names={"prompt": prompt_name, "max_tokens": "max_completion_tokens" if newer else "max_tokens"} | its_name,
         )
 
-    def asked_format(self, other: OutputFormat | None = None) -> OutputFormat | None:
-        return self.output_format(self.response_format.output_format() if self.response_format else None, other)
+    def asked_format(self) -> OutputFormat | None:
+        return self.one_format(self.response_format.output_format() if self.response_format else None)
+
+    def token_names(self, tokenizer: Tokenizer) -> Callable[[int], str]:
+        """How logprobs name a token."""
+        return "token_id:{}".format if self.return_tokens_as_token_ids else tokenizer.token_text
 
 
 class Envelope:

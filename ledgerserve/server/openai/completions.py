@@ -1,13 +1,11 @@
 """POST /v1/completions."""
 
 from dataclasses import replace
-from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from ledgerserve.frontend import limits
-from ledgerserve.frontend.body import refuse_unsupported
-from ledgerserve.frontend.fields import schema_format, split_prompts
+from ledgerserve.frontend.fields import split_prompts
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import Delta, Generation, Score
 from ledgerserve.frontend.grammar.builder import output_grammar
@@ -26,7 +24,7 @@ class CompletionRequest(OpenAIFields, kw_only=True):
     echo: bool | None = None
     logprobs: limits.OpenAITopLogprobs | None = None
     best_of: limits.Choices | None = None
-    json_schema: str | dict[str, Any] | None = None
+    add_special_tokens: bool | None = None
     suffix: limits.Unsupported = None
 
 
@@ -48,15 +46,17 @@ def completions_router(frontend: Frontend) -> APIRouter:
 
 
 async def _generations(body: CompletionRequest) -> list[Generation]:
-    refuse_unsupported(body)
+    body.refuse_unsupported()
     if (body.best_of or 1) > (body.n or 1):
         raise RequestError("`best_of` above `n` is not supported. Ask for `n` choices and pick one.", "best_of")
-    prompts, common = split_prompts(body.prompt, "prompt"), body.openai_generation("cmpl-", "prompt")
+    prompts, common = (
+        split_prompts(body.prompt, "prompt"),
+        body.openai_generation("cmpl-", "prompt", DEFAULT_MAX_TOKENS),
+    )
     limits.check_prompt_count(len(prompts), "prompt")
-    output = body.asked_format(schema_format(body.json_schema, "json_schema"))
+    output = body.asked_format()
     common = replace(
         common,
-        default_max_tokens=DEFAULT_MAX_TOKENS,
         grammar=None if output is None else await output_grammar(output),
         logprobs=body.logprobs is not None,
         top_logprobs=body.logprobs or 0,
@@ -70,6 +70,7 @@ class _CompletionWriter:
 
     def __init__(self, body: CompletionRequest, prompt: Prepared, tokenizer: Tokenizer) -> None:
         self._body, self._prompt, self._tokenizer = body, prompt, tokenizer
+        self._token_name = body.token_names(tokenizer)
         self._first = True
         self._utf8 = Utf8Decoder(errors="replace")
         self._offset = 0
@@ -106,7 +107,7 @@ class _CompletionWriter:
         for score in delta.scores:
             offsets.append(self._offset)
             self._offset += len(self._utf8.decode(score.raw))
-        scores, text = delta.prompt_scores + delta.scores, self._tokenizer.token_text
+        scores, text = delta.prompt_scores + delta.scores, self._token_name
         return {
             "tokens": [text(score.token_id) for score in scores],
             "token_logprobs": [score.logprob for score in scores],
@@ -118,7 +119,7 @@ class _CompletionWriter:
         alternatives: dict[str, float] = {}
         for token_id, logprob in score.top:
             # Two tokens may have one spelling. Scorers take the greatest value for the greedy choice, so it must stay.
-            alternatives.setdefault(self._tokenizer.token_text(token_id), logprob)
+            alternatives.setdefault(self._token_name(token_id), logprob)
         return alternatives
 
 

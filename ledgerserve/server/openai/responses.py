@@ -4,19 +4,23 @@ import itertools
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterator
+from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
 
 from ledgerserve.frontend.chat.blocks import BlockSplitter, ReplyBlock
 from ledgerserve.frontend.chat.chat import Chat, ChatReply
+from ledgerserve.frontend.chat.conversation import Conversation
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import Delta, GenerationError
 from ledgerserve.frontend.parsing.reply import CallStart, Content, Reasoning
+from ledgerserve.server.openai.custom_tools import InputReader, input_of
 from ledgerserve.server.openai.responses_body import ResponsesBody
+from ledgerserve.server.openai.responses_tools import Offered
 from ledgerserve.server.wire import EventStream, Json, json_response, read_body, sse, takes
 
 ID_PREFIXES = {Reasoning: "rs", Content: "msg", CallStart: "fc"}
-GROWING = {Reasoning: "reasoning_text", Content: "output_text", CallStart: "function_call_arguments"}
+GROWING = {Reasoning: "reasoning_text", Content: "output_text"}
 
 
 def responses_router(frontend: Frontend, chat: Chat) -> APIRouter:
@@ -26,8 +30,12 @@ def responses_router(frontend: Frontend, chat: Chat) -> APIRouter:
     async def create_response(request: Request) -> Response:
         """Answers a conversation, and stores nothing."""
         body, id = await read_body(request, ResponsesBody), f"resp_{uuid.uuid4().hex}"
-        reply = await chat.start(body.as_conversation(), body.as_generation(id), streaming=bool(body.stream))
-        writer = _ResponseWriter(reply, id, body.model or frontend.config.model_name, body.echoed())
+        conversation, offered = await frontend.run_sized(len(await request.body()) // 16, body.as_conversation)
+        if body.truncation == "auto":
+            room = frontend.preparer.max_tokens - (body.max_output_tokens or 1)
+            conversation = await _truncated(chat, conversation, room)
+        reply = await chat.start(conversation, body.as_generation(id), streaming=bool(body.stream))
+        writer = _ResponseWriter(reply, offered, id, body.model or frontend.config.model_name, body.echoed())
         if body.stream:
             return EventStream(writer.events(), reply.stream.close, writer.failure)
         return json_response(await writer.whole())
@@ -35,11 +43,29 @@ def responses_router(frontend: Frontend, chat: Chat) -> APIRouter:
     return router
 
 
+async def _truncated(chat: Chat, conversation: Conversation, room: int) -> Conversation:
+    """Without as few of the oldest exchanges as leave a prompt that fits. Instructions and the last exchange stay."""
+    messages = conversation.messages
+    starts = [0, *[at for at, message in enumerate(messages) if message.role == "user"][1:]]
+
+    def since(start: int) -> Conversation:
+        instructions = [message for message in messages[:start] if message.role in ("system", "developer")]
+        return replace(conversation, messages=instructions + messages[start:])
+
+    low, high = 0, len(starts) - 1
+    while low < high:
+        middle = (low + high) // 2 if low else 0  # Most conversations fit whole.
+        fits = len(await chat.tokens(since(starts[middle]))) <= room
+        low, high = (low, middle) if fits else (middle + 1, high)
+    return since(starts[low])
+
+
 class _ResponseWriter:
     """A whole response is the one in the last event of its stream, so the two cannot differ."""
 
-    def __init__(self, reply: ChatReply, id: str, model: str, settings: Json) -> None:
+    def __init__(self, reply: ChatReply, offered: dict[str, Offered], id: str, model: str, settings: Json) -> None:
         self._reply, self._blocks, self._numbers = reply, BlockSplitter(reply), itertools.count()
+        self._offered, self._input = offered, InputReader()
         self._response: Json = {
             "id": id,
             "object": "response",
@@ -78,7 +104,7 @@ class _ResponseWriter:
             if change == "open":
                 yield from self._open(block)
             elif change == "grow":
-                yield f"{GROWING[type(block.head)]}.delta", self._text_fields(block) | {"delta": block.parts[-1]}
+                yield from self._grow(block)
             else:
                 yield from self._close(block)
         if delta.finish:
@@ -94,13 +120,26 @@ class _ResponseWriter:
         if not isinstance(block.head, CallStart):
             yield "content_part.added", self._place(block) | {"part": _part(block)}
 
+    def _grow(self, block: ReplyBlock) -> Iterator[tuple[str, Json]]:
+        text = block.parts[-1]
+        if not isinstance(block.head, CallStart):
+            yield f"{GROWING[type(block.head)]}.delta", self._text_fields(block) | {"delta": text}
+        elif (kind := self._offered[block.head.name].type) == "function":
+            yield "function_call_arguments.delta", self._place(block) | {"delta": text}
+        elif kind == "custom" and (text := self._input.feed(text)):
+            yield "custom_tool_call_input.delta", self._place(block) | {"delta": text}
+
     def _close(self, block: ReplyBlock) -> Iterator[tuple[str, Json]]:
-        done = f"{GROWING[type(block.head)]}.done"
-        if isinstance(block.head, CallStart):
-            yield done, self._place(block) | {"name": block.head.name, "arguments": block.text}
-        else:
-            yield done, self._text_fields(block) | {"text": block.text}
+        if not isinstance(block.head, CallStart):
+            yield f"{GROWING[type(block.head)]}.done", self._text_fields(block) | {"text": block.text}
             yield "content_part.done", self._place(block) | {"part": _part(block)}
+        elif (tool := self._offered[block.head.name]).type == "function":
+            yield "function_call_arguments.done", self._place(block) | {"name": tool.name, "arguments": block.text}
+        elif tool.type == "custom":
+            if rest := self._input.feed("", last=True):
+                yield "custom_tool_call_input.delta", self._place(block) | {"delta": rest}
+            yield "custom_tool_call_input.done", self._place(block) | {"input": input_of(block.text)}
+            self._input = InputReader()
         item = self._item(block, "incomplete" if block.is_cut else "completed")
         self._response["output"].append(item)
         yield "output_item.done", {"output_index": block.index, "item": item}
@@ -108,7 +147,7 @@ class _ResponseWriter:
     def _item(self, block: ReplyBlock, status: str) -> Json:
         item, head = {"id": self._item_id(block), "status": status}, block.head
         if isinstance(head, CallStart):
-            return {"type": "function_call", **item, "call_id": head.id, "name": head.name, "arguments": block.text}
+            return {**self._offered[head.name].item(block.text), **item, "call_id": head.id}
         content = [_part(block)] if block.parts else []
         if isinstance(head, Reasoning):
             return {"type": "reasoning", **item, "summary": [], "content": content}
