@@ -98,6 +98,7 @@ def claude(run, isolated):
         "ANTHROPIC_MODEL": "local",
         "ANTHROPIC_DEFAULT_HAIKU_MODEL": "local",
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "131072",
         "PATH": os.defpath,
     }
     flags = "--print", "--output-format", "json", "--permission-mode", "acceptEdits", "--allowedTools", "Bash"
@@ -136,8 +137,9 @@ def test_an_overflow_is_recognised(codex):
 def test_claude_code_calls_a_tool(claude, tmp_path):
     result = claude("Make a file%")
     assert (result["result"], (tmp_path / "made.txt").read_text()) == (ANSWER, "by a command\n")
+    assert result["modelUsage"]["local"]["contextWindow"] == 131072
     assert result["usage"]["cache_read_input_tokens"] > 0.9 * result["usage"]["input_tokens"]
 
 
 def test_claude_code_recognises_an_overflow(claude):
-    assert claude("Q" * 140_000)["result"].startswith("Prompt is too long")
+    assert claude("Q" * 100_000)["result"].startswith("Prompt is too long")

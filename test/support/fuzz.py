@@ -16,7 +16,10 @@ SCHEMAS = [{}, {"type": "object", "properties": {"a": {"type": "string"}}, "requ
 # A field's values, or their schema. No values leaves it out, and `Struct.field` makes it required.
 PLAUSIBLE = {
     **dict.fromkeys(("routed_dp_rank", "data_parallel_rank", "beam_width", "input_ids", "ebnf", "json_schema"), ()),
+    **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_grammar", "grammar"), ()),
+    **dict.fromkeys(("guided_choice", "n_cmpl", "repeat_last_n", "add_generation_prompt", "context_management"), ()),
     **dict.fromkeys(("min_tokens", "min_new_tokens", "n"), (None, 1, 3)),
+    **dict.fromkeys(("ResponsesBody.n", "MessagesBody.n", "CountTokensBody.n", "custom"), ()),
     **dict.fromkeys(("stop_token_ids", "token_ids_logprob"), (None, [], [2, 324])),
     **dict.fromkeys(("parameters", "input_schema", "schema"), SCHEMAS),
     **dict.fromkeys(("GenerateRequest.text", "Part.text", "TextBlock.text", "ContentBlock.text"), TEXT),
@@ -24,8 +27,9 @@ PLAUSIBLE = {
     **dict.fromkeys(("Part.type", "TextBlock.type", "ContentBlock.type"), ("text",)),
     "Item.type": ["message", "reasoning", "function_call", "function_call_output"],
     "Item.role": ["system", "developer", "user", "assistant"],
-    "FunctionTool.type": ["function"],
-    "CustomTool.type": ["custom"],
+    "ResponsesTool.type": ["function", "custom", "local_shell", "shell", "apply_patch", "tool_search"],
+    "ClientTool.type": ["custom", "bash_20250124"],
+    "ChatTool.type": ["function"],
     "name": ["f", "g", "h"],
     "call_id": TEXT,
     "logit_bias": [None, {"2": -100}, {"324": 100, "40": 100}],
@@ -49,7 +53,10 @@ def narrow(name, schema):
         elif key in PLAUSIBLE:
             properties[field] = PLAUSIBLE[key] if isinstance(PLAUSIBLE[key], dict) else {"enum": PLAUSIBLE[key]}
             required |= {field} if key != field or field in ("name", "call_id") else set()
-        elif field in ("messages", "input") and kind != "ContentBlock":
+        elif (kind, field) in (("Turn", "content"), ("ChatTool", "function"), ("ChatToolCall", "function")):
+            properties[field] = {"allOf": [allowed, {"not": {"type": "null"}}]}
+            required.add(field)
+        elif field in ("messages", "input") and kind not in ("ContentBlock", "Item"):
             properties[field] = {"allOf": [allowed, {"type": "array", "minItems": 1}]}
             required.add(field)
     schema["required"], schema["additionalProperties"] = sorted(required), False
