@@ -202,6 +202,7 @@ class Config:
     )
     allow_auto_truncate: bool = setting(API, False, "lower an output limit that does not fit, instead of refusing")
     incremental_streaming_output: bool = setting(API, False, "/generate streams deltas, not the text so far")
+    stream_keep_alive: Seconds = setting(API, 10.0, "the longest silence in a streamed reply", unit="SECONDS")
     random_seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = setting(
         API, None, "seeds the seeds of requests that bring none, and dummy weights", unit="N"
     )

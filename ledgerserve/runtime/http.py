@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.runtime.http_protocol import HttpProtocol
 from ledgerserve.runtime.stack import ServedModel, running_models
 from ledgerserve.server.app import create_app
 
@@ -42,7 +43,7 @@ async def serving(app: ASGIApp, listener: socket.socket, config: Config) -> Asyn
     server = _Server(
         uvicorn.Config(
             app,
-            http="httptools",
+            http=HttpProtocol,
             ws="none",
             log_config=None,
             access_log=False,

@@ -19,6 +19,7 @@ from ledgerserve.server.admin.control import admin_router
 from ledgerserve.server.admin.memory import memory_admin_router, memory_router
 from ledgerserve.server.admin.monitoring import monitoring_router
 from ledgerserve.server.anthropic.messages import messages_router
+from ledgerserve.server.keep_alive import KeepAlive
 from ledgerserve.server.middleware import AdminRoutes, RequestMiddleware
 from ledgerserve.server.model_router import ModelRouter
 from ledgerserve.server.native.info import info_router
@@ -66,7 +67,8 @@ class _App(FastAPI):
 def create_app(models: Sequence[tuple[Frontend, Metrics]]) -> ASGIApp:
     (first, metrics), apps = models[0], {}
     for model in models:
-        apps[model[0].config.model_name], admin_routes = _model_app(*model, models)
+        routes, admin_routes = _model_app(*model, models)
+        apps[model[0].config.model_name] = KeepAlive(routes, first.config.stream_keep_alive)
     app = ModelRouter(apps) if len(apps) > 1 else apps[first.config.model_name]
     return RequestMiddleware(app, first.config, metrics, first.controller.status().pool_tokens, admin_routes)
 

@@ -1,4 +1,4 @@
-"""What every request passes on its way to a route: the key, the size limit, and a watch on the connection."""
+"""What every request passes on its way to a route: the key, the reading of its body, and a watch on the connection."""
 
 import asyncio
 import hmac
@@ -12,6 +12,7 @@ from ledgerserve.controller.metrics import Metrics
 from ledgerserve.frontend.limits import BODY_BYTES_PER_TOKEN, MAX_BODY_BYTES, MAX_BODY_SILENCE_S, SMALL_BODY_BYTES
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.server.admin.monitoring import status_page
+from ledgerserve.server.encodings import is_encoded, plain_body
 from ledgerserve.server.wire import error_response, status_of
 
 OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
@@ -37,6 +38,10 @@ class RequestMiddleware:
             await self._app(scope, receive, send)
             return
         status: int | None = None
+        # A route's pattern also matches its path with a line feed at the end.
+        method, path = scope["method"], scope["path"].removesuffix("\n")
+        if method == "HEAD" and ("GET", path) not in self._admin_routes:
+            scope = {**scope, "method": "GET"}  # The server's own scope still says HEAD, so it sends no body.
 
         async def noting_send(message: Message) -> None:
             nonlocal status
@@ -44,30 +49,40 @@ class RequestMiddleware:
             await send(message)
 
         try:
-            await self._serve(scope, receive, noting_send)
+            await self._serve(scope, path, receive, noting_send)
             status = status or CLIENT_LEFT
         finally:
             # The route's template, never the path: a label must not take its values from clients.
             endpoint = scope["route"].path if "route" in scope else "unrouted"
-            self._metrics.count_http(endpoint, scope["method"], status or 500)
+            self._metrics.count_http(endpoint, method, status or 500)
 
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _serve(self, scope: Scope, path: str, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         chunks: list[bytes] = []
         try:
-            # A route's pattern also matches its path with a line feed at the end.
-            self._check_access(scope["method"], scope["path"].removesuffix("\n"), headers)
+            self._check_access(scope["method"], path, headers)
             if await self._read_body(headers, receive, chunks):
                 chunks = [b"".join(chunks)]
+                if is_encoded(headers):
+                    plain = await asyncio.to_thread(plain_body, headers, chunks[0])
+                    self._held_bytes -= len(chunks.pop())
+                    self._hold(chunks, plain, len(plain))
                 await self._run_while_connected(scope, chunks[0], receive, send)
         except (RequestError, UnavailableError) as error:
             # A browser cannot send the key before the page, which holds no data, has asked for it.
             is_page = scope["path"] == "/" and status_of(error) == 401
-            await (status_page(401) if is_page else error_response(scope["path"], error))(scope, receive, send)
+            response = status_page(401) if is_page else error_response(scope["path"], error)
+            if response.status_code == 405:
+                response.headers["Allow"] = "GET, POST"
+            if "expect" in headers and not chunks:  # No body will come, and the next request would be taken for it.
+                response.headers["Connection"] = "close"
+            await response(scope, receive, send)
         finally:
             self._held_bytes -= sum(map(len, chunks))
 
     def _check_access(self, method: str, path: str, headers: Headers) -> None:
+        if method == "HEAD":  # FastAPI would run the GET, which on an admin route changes something.
+            raise RequestError(f"HEAD is not allowed on {path}. Use POST.", status=405)
         commands = (method, path) in self._admin_routes
         # These need no JSON body, so a browser would send them for any page without asking us first.
         if commands and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
@@ -102,8 +117,9 @@ class RequestMiddleware:
 
     async def _read_body(self, headers: Headers, receive: Receive, chunks: list[bytes]) -> bool:
         """Fills `chunks`, which count as held until the caller lets go. False if the client left first."""
-        size, declared = 0, int(headers.get("content-length", 0))
-        while max(size, declared) <= MAX_BODY_BYTES:
+        size = 0
+        _check_size(int(headers.get("content-length", 0)))
+        while True:
             try:
                 async with asyncio.timeout(MAX_BODY_SILENCE_S):
                     message = await receive()
@@ -111,14 +127,22 @@ class RequestMiddleware:
                 raise RequestError(f"The body stopped for {MAX_BODY_SILENCE_S} s. Send it again.", status=408) from None
             if message["type"] == "http.disconnect":
                 return False
-            chunks.append(message.get("body", b""))
-            size += len(chunks[-1])
-            self._held_bytes += len(chunks[-1])
-            if size > SMALL_BODY_BYTES and self._held_bytes > self._most_held_bytes:
-                raise UnavailableError(
-                    f"Open requests already hold {self._most_held_bytes // 2**20} MiB of bodies, the most that "
-                    "--max-queued-tokens allows. Try again shortly."
-                )
-            if size <= MAX_BODY_BYTES and not message.get("more_body"):
+            size += len(chunk := message.get("body", b""))
+            self._hold(chunks, chunk, size)
+            if not message.get("more_body"):
                 return True
+
+    def _hold(self, chunks: list[bytes], chunk: bytes, body_size: int) -> None:
+        chunks.append(chunk)
+        self._held_bytes += len(chunk)
+        if body_size > SMALL_BODY_BYTES and self._held_bytes > self._most_held_bytes:
+            raise UnavailableError(
+                f"Open requests already hold {self._most_held_bytes // 2**20} MiB of bodies, the most that "
+                "--max-queued-tokens allows. Try again shortly."
+            )
+        _check_size(body_size)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
         raise RequestError(f"The body is larger than the limit of {MAX_BODY_BYTES // 2**20} MiB. Split it.", status=413)

@@ -20,6 +20,11 @@ Json = dict[str, Any]
 
 DONE = b"data: [DONE]\n\n"
 SCHEMAS_KEY = "x-schemas"
+EVENT_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+)
 
 _JSON = ("/json", "+json")
 _OPENAI_TYPES = {401: "authentication_error", 500: "server_error", 503: "server_error"}
@@ -115,11 +120,7 @@ class EventStream(Response):
         failure: Callable[[GenerationError], bytes] = openai_failure,
     ) -> None:
         super().__init__()
-        self.raw_headers = [
-            (b"content-type", b"text/event-stream; charset=utf-8"),
-            (b"cache-control", b"no-cache"),
-            (b"x-accel-buffering", b"no"),
-        ]
+        self.raw_headers = list(EVENT_STREAM_HEADERS)
         self._events, self._close, self._failure = events, close, failure
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -92,6 +92,7 @@ def events_of(reply):
     assert reply.status_code == 200, reply.text
     assert reply.headers["content-type"].startswith("text/event-stream")
     *frames, done, rest = reply.content.decode().split("\n\n")
+    frames = [frame for frame in frames if frame]  # The others kept a slow stream alive.
     assert (done, rest) == ("data: [DONE]", "")
     assert all(frame.startswith("data: ") and len(frame.splitlines()) == 1 for frame in frames)
     return [strict_json(frame[6:]) for frame in frames]

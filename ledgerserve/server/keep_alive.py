@@ -1,0 +1,99 @@
+"""Sends bytes on a silent stream, so that proxies and clients do not take it for a dead connection."""
+
+import asyncio
+import time
+
+import msgspec
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ledgerserve.frontend.body import decode_body
+from ledgerserve.frontend.limits import SMALL_BODY_BYTES
+from ledgerserve.protocol.errors import RequestError
+from ledgerserve.server.wire import DONE, EVENT_STREAM_HEADERS, Json, sse
+
+_MESSAGES, _RESPONSES = "/v1/messages", "/v1/responses"
+# SGLang's bench_serving fails on a comment, and a load tool may take a chunk without text for the first token.
+_BLANK_LINES = b"\n\n"
+_FILLERS = dict.fromkeys(("/generate", "/v1/completions", "/v1/chat/completions", _RESPONSES), _BLANK_LINES) | {
+    _MESSAGES: sse({"type": "ping"}, "ping")
+}
+
+
+class _Streamed(msgspec.Struct):
+    stream: bool | None = None
+
+
+class KeepAlive:
+    """It stands behind the middleware, which has read the body and gives it whole at each `receive`."""
+
+    def __init__(self, app: ASGIApp, interval_s: float) -> None:
+        self._app, self._interval_s = app, interval_s
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("path") not in _FILLERS:
+            await self._app(scope, receive, send)
+            return
+        reply = _Reply(scope["path"], send)
+        filling = asyncio.create_task(reply.fill_silences(receive, self._interval_s))
+        try:
+            await self._app(scope, receive, reply.send)
+        finally:
+            filling.cancel()
+
+
+class _Reply:
+    """A route may wait before it answers, as for a sleeping model. Then the stream begins without it."""
+
+    def __init__(self, path: str, send: Send) -> None:
+        self._path, self._send, self._turn = path, send, asyncio.Lock()
+        self._last_sent_s = time.monotonic()
+        self._status: int | None = None  # The route's.
+        self._began_early = self._ended = False
+
+    async def send(self, message: Message) -> None:
+        async with self._turn:
+            if message["type"] == "http.response.start":
+                self._status = message["status"]
+                if self._began_early:
+                    return
+            else:
+                self._ended = not message.get("more_body")
+                if self._began_early and self._status != 200:
+                    message = {**message, "body": _as_event(self._path, msgspec.json.decode(message["body"]))}
+            await self._send(message)
+            self._last_sent_s = time.monotonic()
+
+    async def fill_silences(self, receive: Receive, interval_s: float) -> None:
+        await asyncio.sleep(interval_s)  # Most requests have ended by then, and their bodies need no second look.
+        body = (await receive())["body"]
+        if not (_streams(body) if len(body) <= SMALL_BODY_BYTES else await asyncio.to_thread(_streams, body)):
+            return
+        while True:
+            async with self._turn:
+                if self._ended or self._status not in (None, 200):
+                    return
+                if time.monotonic() >= self._last_sent_s + interval_s:
+                    await self._fill()
+            await asyncio.sleep(self._last_sent_s + interval_s - time.monotonic())
+
+    async def _fill(self) -> None:
+        if self._status is None and not self._began_early:
+            self._began_early = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM_HEADERS})
+        await self._send({"type": "http.response.body", "body": _FILLERS[self._path], "more_body": True})
+        self._last_sent_s = time.monotonic()
+
+
+def _streams(body: bytes) -> bool:
+    try:
+        return bool(decode_body(body, _Streamed).stream)
+    except RequestError:  # The route refuses it.
+        return False
+
+
+def _as_event(path: str, refusal: Json) -> bytes:
+    if path == _MESSAGES:
+        return sse(refusal, "error")
+    if path == _RESPONSES:  # The API's schema has the fields at the top, and the SDK raises only for `error`.
+        return sse(refusal["error"] | refusal | {"type": "error", "sequence_number": 0}, "error")
+    return sse(refusal) + DONE
