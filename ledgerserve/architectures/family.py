@@ -25,7 +25,11 @@ RECURRENT, SLIDING = ("linear_attention", "mamba"), "sliding_attention"  # In `l
 class Family(msgspec.Struct, kw_only=True):
     model_types: ClassVar[dict[str, str]]  # From config.json's `architectures` to its `model_type`.
     # From patterns in the names of stored tensors to what the layers ask for. Dummy weights are seeded by the latter.
-    tensor_names: ClassVar[dict[str, str]] = {r"^model\.language_model\.": "model."}
+    tensor_names: ClassVar[dict[str, str]] = {
+        r"^model\.(?=model\.|lm_head\.)": "",  # Saved from inside a wrapper.
+        r"^(model\.)?language_model\.(?!model\.|lm_head\.)": "model.",
+        r"^(?=(embed_tokens|layers|norm)\.)": "model.",  # Saved from the base model.
+    }
     other_keys: ClassVar[dict[str, str]] = {}  # From another key for a field to the field. That key wins.
     null_is_default: ClassVar[tuple[str, ...]] = ()  # Prefixes of the keys for which null means the default.
     default_theta: ClassVar[float] = 10000.0  # If config.json has no `rope_theta`.

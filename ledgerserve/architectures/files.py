@@ -16,6 +16,11 @@ Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 AGAIN = "Download or copy the model again."
 OVERRIDE = "--json-model-override-args"
 
+SAFETENSORS, SAFETENSORS_INDEX = "model.safetensors", "model.safetensors.index.json"
+SHARDS = "model*-of-*.safetensors"
+PICKLES = "pytorch_model.bin", "pytorch_model.bin.index.json"
+_LAST_RESORT = "adapter_model", "consolidated", "value_head"  # Not the model, or not in transformers' layout.
+
 
 def read_json_object(path: Path) -> dict[str, Any]:
     try:
@@ -43,19 +48,58 @@ def present(source: dict[str, Any], *keys: str) -> dict[str, Any]:
     return {key: source[key] for key in keys if source.get(key) is not None}
 
 
+def architecture_names(raw: dict[str, Any]) -> list[str]:
+    names = raw.get("architectures") or []
+    return [names] if isinstance(names, str) else convert(names, list[str], "`architectures`")
+
+
 def weight_files(folder: Path) -> list[Path]:
-    """Some folders also hold a second copy of the weights under other names, so the usual names come first."""
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if index.exists():
-        shards = read_json_object(index).get("weight_map")
-        if not isinstance(shards, dict):
-            raise ConfigError(f"{index} has no weight_map. {AGAIN}")
-        return sorted({folder / str(name) for name in shards.values()})
-    if files := sorted(folder.glob("[!.]*.safetensors")):
-        return files
+    """In transformers' order, since some folders hold several copies of the weights. Other names come last."""
+    named = named_weights(folder)
+    if named and (folder / named).exists():
+        return listed_files(folder, named)
+    for name in (SAFETENSORS, SAFETENSORS_INDEX):
+        # An index that is left from an earlier save names no file that is there.
+        if any(map(Path.exists, files := listed_files(folder, name))):
+            return files
+    if files and (shards := sorted(folder.glob(SHARDS))):
+        return shards
+    others = sorted(folder.glob("[!.]*.safetensors"))
+    if not all(path.name.startswith(_LAST_RESORT) for path in others):
+        return others
+    for name in PICKLES:
+        if (folder / name).exists():
+            return listed_files(folder, name)
+    if found := files or others:
+        return found
+    if named:
+        raise ConfigError(f"{folder} lacks {named}, which its config.json names as `transformers_weights`. {AGAIN}")
     raise ConfigError(
-        f"{folder} has no .safetensors files, and we read no other format. "
+        f"{folder} has no .safetensors files and no {PICKLES[0]}, and we read no other format. "
         "Convert the model with transformers' save_pretrained, or use --load-format dummy for random weights."
     )
+
+
+def is_pickled(path: Path) -> bool:
+    return path.suffix == ".bin"
+
+
+def named_weights(folder: Path) -> str | None:
+    """The file or index that config.json names."""
+    path = folder / "config.json"
+    name = read_json_object(path).get("transformers_weights") if path.exists() else None
+    if name is not None and (not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts):
+        raise ConfigError(f"`transformers_weights` in {path} must name a file inside the model's folder. Mend it.")
+    return name
+
+
+def listed_files(folder: Path, name: str) -> list[Path]:
+    """The file itself, or the shards of an index. They may be missing."""
+    if not name.endswith(".index.json"):
+        return [folder / name]
+    if not (index := folder / name).exists():
+        return []
+    shards = read_json_object(index).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise ConfigError(f"{index} has no weight_map. {AGAIN}")
+    return sorted({folder / str(shard) for shard in shards.values()})

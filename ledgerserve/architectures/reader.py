@@ -2,16 +2,17 @@
 
 import functools
 import importlib
+import re
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from ledgerserve.architectures.family import Family
-from ledgerserve.architectures.files import OVERRIDE, convert, present, read_json_object
+from ledgerserve.architectures.files import OVERRIDE, architecture_names, convert, present, read_json_object
 from ledgerserve.architectures.rope import Rope, read_rope
 from ledgerserve.architectures.spec import DType, ModelSpec
-from ledgerserve.architectures.transformers_config import Fallback
+from ledgerserve.architectures.transformers_config import Fallback, causal_architecture
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
 
@@ -21,7 +22,14 @@ _DTYPES: dict[str, DType] = {
     "half": "float16",
     "float32": "float32",
     "float": "float32",
+    "float64": "float32",
 }
+# Parts of the names in `architectures`.
+_GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration")
+_OTHER_TASK = re.compile(
+    "Classif|Reward|Regression|Scor(e|ing)|Critic|Rank|Rerank|Retriev|Embedding|Encoder|Bi(directional|Model)"
+    "|QuestionAnswering|MaskedLM|MultipleChoice|NextSentence|ForDecision"
+)
 
 
 @functools.cache
@@ -37,8 +45,10 @@ def read_model_spec(folder: Path, config: Config) -> ModelSpec:
     """Raises ConfigError for a model that we cannot run, or would run wrongly."""
     family, rope = read_family(folder, config)
     saved, overrides = map(_text_model, _sources(folder, config))
+    spec = family.spec(rope)
     return replace(
-        family.spec(rope),
+        spec,
+        warnings=spec.warnings + _own_code_warning(saved | overrides, spec.architecture),
         context_length=_context_length(family.max_position_embeddings, rope, config.context_length),
         eos_token_ids=_eos_token_ids(folder, saved | overrides, family.vocab_size),
         dtype=_dtype(config, overrides, saved),
@@ -56,6 +66,10 @@ def read_family(folder: Path, config: Config) -> tuple[Family, Rope]:
 
 
 def _sources(folder: Path, config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        raise ConfigError(
+            f"{folder} holds an adapter, not a model. Merge it with PEFT's merge_and_unload, and save that."
+        )
     return read_json_object(folder / "config.json"), config.json_model_override_args or {}
 
 
@@ -67,13 +81,19 @@ def _text_model(raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def _native_family(raw: dict[str, Any], config: Config) -> Family | None:
-    names = convert(raw.get("architectures") or [], list[str], "`architectures`")
-    model_type = raw.get("model_type")
+    """As in transformers, `model_type` decides. The names decide for a type that it lacks."""
+    names, model_type = architecture_names(raw), raw.get("model_type")
     if config.model_impl == "transformers":
         return None
-    for name, family in families().items():
-        if name in names or (not names and model_type == family.model_types[name]):
-            return family.read(name, raw)
+    typed = [name for name, family in families().items() if family.model_types[name] == model_type]
+    named = [name for name in families() if name in names]
+    if typed:
+        family = families()[typed[0]]
+        return family.read(next((name for name in named if name in family.model_types), typed[0]), raw)
+    # Ministral is transformers' name for a Mistral with `layer_types`.
+    by_name = config.model_impl != "auto" or model_type in (None, "ministral")
+    if named and (by_name or not causal_architecture(str(model_type))):
+        return families()[named[0]].read(named[0], raw)
     if config.model_impl == "auto":
         return None
     found = ", ".join(names) or model_type or "(none named in config.json)"
@@ -84,6 +104,14 @@ def _native_family(raw: dict[str, Any], config: Config) -> Family | None:
 
 
 def _refuse_variants(raw: dict[str, Any]) -> None:
+    # Transformers would put a head on these that was never trained to write, and say nothing if it is tied.
+    if (names := architecture_names(raw)) and all(
+        _OTHER_TASK.search(name) and not _GENERATES.search(name) for name in names
+    ):
+        raise ConfigError(
+            f"The architecture {', '.join(names)} is not supported: it scores, classifies or embeds text, and does "
+            "not generate it. Choose a causal language model."
+        )
     if raw.get("quantization_config") or raw.get("quantization") or raw.get("compression_config"):
         raise ConfigError(
             "This checkpoint is already quantized, and we cannot read its weights. "
@@ -93,6 +121,13 @@ def _refuse_variants(raw: dict[str, Any]) -> None:
         raise ConfigError("This model attends in both directions, so it cannot generate text. Choose a causal model.")
     if raw.get("rope_interleaved"):
         raise ConfigError("`rope_interleaved` is not supported. Choose a checkpoint in transformers' own layout.")
+
+
+def _own_code_warning(raw: dict[str, Any], architecture: str) -> tuple[str, ...]:
+    names = architecture_names(raw)
+    if not (raw.get("auto_map") and names) or architecture in names:
+        return ()
+    return (f"The model's own code for {names[0]} is never run. It runs as {architecture}, which may differ.",)
 
 
 def _context_length(limit: int, rope: Rope, asked: int | None) -> int:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 from msgspec.structs import replace
 
 from ledgerserve.architectures.family import Transformer
-from ledgerserve.architectures.files import convert
+from ledgerserve.architectures.files import architecture_names, convert
 from ledgerserve.architectures.rope import Rope
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
@@ -44,19 +44,35 @@ def transformers_config(raw: dict[str, Any]) -> tuple[str, "PreTrainedConfig"]:
     """Also gives the architecture. Only transformers' own classes are looked at, never code in the model's folder."""
     from huggingface_hub.errors import StrictDataclassError
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    model_type, names = str(raw.get("model_type")), raw.get("architectures") or []
-    architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
-    if architecture is None or (names and architecture not in names):
+    model_type, names = str(raw.get("model_type")), architecture_names(raw)
+    refused = f"The architecture {', '.join(names) or model_type} is not supported"
+    if (architecture := causal_architecture(model_type)) is None:
         raise ConfigError(
-            f"The architecture {', '.join(names) or model_type} is not supported: neither we nor the installed "
-            "transformers have it as a model that generates text. Choose another model, or upgrade transformers."
+            f"{refused}: neither we nor the installed transformers have the `model_type` {model_type} as a model "
+            "that generates text. Choose another model, or upgrade transformers."
         )
     try:
-        return architecture, CONFIG_MAPPING[model_type].from_dict(dict(raw))
+        theirs = CONFIG_MAPPING[model_type].from_dict(raw | {"architectures": names or None})
     except (StrictDataclassError, ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise ConfigError(f"Transformers cannot use the model's config.json: {error}. Mend it.") from error
+    # Transformers also has a causal class for BERT, and for the decoder of BART or Whisper alone.
+    if names and architecture not in names and _has_encoder(theirs):
+        raise ConfigError(f"{refused}: it is an encoder, or needs one. Choose a decoder-only model.")
+    return architecture, theirs
+
+
+def causal_architecture(model_type: str) -> str | None:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+
+
+def _has_encoder(config: "PreTrainedConfig") -> bool:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    is_masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.to_dict().get("is_decoder")
+    return bool(is_masked or config.is_encoder_decoder)
 
 
 def _sizes(config: "PreTrainedConfig") -> tuple[dict[str, Any], tuple[str, ...]]:

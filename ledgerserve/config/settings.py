@@ -53,7 +53,9 @@ class Config:
     )
     quantization: Literal["int8"] | None = setting(MODEL, None, "quantize the weights while loading")
     context_length: Count | None = setting(MODEL, None, "prompt + output (default: the model's)", unit="TOKENS")
-    load_format: Literal["auto", "safetensors", "dummy"] = setting(MODEL, "auto", "dummy makes random weights")
+    load_format: Literal["auto", "safetensors", "dummy"] = setting(
+        MODEL, "auto", "auto also reads .bin files; dummy makes random weights"
+    )
     model_impl: Literal["auto", "native", "sglang", "transformers"] = setting(
         MODEL, "auto", "whose model code runs; auto takes transformers' for an architecture that we lack"
     )

@@ -55,10 +55,8 @@ def weights_digest(config: Config, folder: Path | None) -> str:
     """Of every byte: a fine-tune may change a few rows, and neither names nor dates say what a file holds."""
     if folder is None:
         return f"dummy with seed {config.random_seed or 0}"
-    pickled = folder / "pytorch_model.bin"  # Many EAGLE3 heads have nothing else.
-    files = [pickled] if pickled.exists() and not any(folder.glob("*.safetensors")) else weight_files(folder)
     with ThreadPoolExecutor(HASHING_THREADS) as threads:
-        return json_digest(list(threads.map(file_digest, files)))[:32]
+        return json_digest(list(threads.map(file_digest, weight_files(folder))))[:32]
 
 
 def config_digest(folder: Path, overrides: dict[str, object] | None) -> str:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from ledgerserve.architectures.files import is_pickled, weight_files
 from ledgerserve.architectures.parts import Shard
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
@@ -23,6 +24,7 @@ from ledgerserve.model_executor.weights.checkpoint import (
     check_finite,
 )
 from ledgerserve.model_executor.weights.loader import LoadPlanner, WeightLoader
+from ledgerserve.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
     from ledgerserve.model_executor.fallback.source import TransformersSource
@@ -75,6 +77,8 @@ class ModelSource:
 
 
 def open_model(config: Config, spec: ModelSpec, folder: Path) -> "ModelSource | TransformersSource":
+    if config.load_format == "safetensors" and is_pickled(first := weight_files(folder)[0]):
+        raise ConfigError(f"--load-format safetensors rules out {first}, and there are no other weights. Drop it.")
     if spec.implementation == "native":
         return ModelSource(config, spec, folder)
     # Importing transformers' models takes seconds.

@@ -1,15 +1,24 @@
 """Finds a model's files: in a folder, or on the Hugging Face hub."""
 
+import logging
+import re
 from contextlib import nullcontext
 from pathlib import Path
 
-from ledgerserve.architectures.files import read_json_object
+from ledgerserve.architectures.files import PICKLES, SAFETENSORS, SAFETENSORS_INDEX, SHARDS, listed_files, named_weights
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
 
+logger = logging.getLogger(__name__)
+
 _DESCRIPTION = ["*.json", "*.txt", "*.jinja", "*.model"]
 _OTHER_FORMATS = ["onnx/*", "original/*", "openvino/*", "runs/*"]
-_INDEX = "model.safetensors.index.json"
+_ANY_SAFETENSORS = "*.safetensors"
+_GO_ONLINE = "Check the connection and HF_HUB_OFFLINE, or name a folder."
+
+
+class _UnreachableError(Exception):
+    """The hub gave no answer, and the cache lacks some of what was asked for."""
 
 
 def fetch_description(config: Config) -> tuple[Path, Path]:
@@ -26,21 +35,44 @@ def fetch_draft(config: Config) -> Path | None:
         return None
     folder = _folder(config, name, None, "--speculative-draft-model-path")
     fetch_weights(config, name, folder)
-    if config.speculative_algorithm == "EAGLE3" and _downloads(config, name) and not any(folder.glob("*.safetensors")):
-        _download(config, name, folder.name, ["pytorch_model.bin"], quiet=False)  # Many heads have only this.
     return folder
 
 
 def fetch_weights(config: Config, model: str, folder: Path) -> None:
-    """Completes the folder that holds the model's description."""
+    """Completes the folder that holds the model's description, with one copy of the weights."""
     if not _downloads(config, model):
         return
-    names = ["model.safetensors"]
-    if (folder / _INDEX).exists():
-        names = sorted({str(name) for name in read_json_object(folder / _INDEX).get("weight_map", {}).values()})
-    if not all((folder / name).exists() for name in names):
-        # The folder is named after its commit, and the branch may have moved since.
-        _download(config, model, folder.name, names, quiet=False)
+    from huggingface_hub import constants
+
+    usual = [named] if (named := named_weights(folder)) else [SAFETENSORS, SAFETENSORS_INDEX]
+    if any(_has_all(folder, name) for name in usual):
+        return
+    pickles = () if config.load_format == "safetensors" and model != config.speculative_draft_model_path else PICKLES
+    unreachable = None
+    for name in dict.fromkeys((*usual, SAFETENSORS, SAFETENSORS_INDEX, SHARDS, *pickles, _ANY_SAFETENSORS)):
+        patterns = [path.relative_to(folder).as_posix() for path in listed_files(folder, name)]
+        if patterns and not unreachable and ("*" in name or not _has_all(folder, name)):
+            try:
+                # The folder is named after its commit, and the branch may have moved since.
+                _download(config, model, folder.name, patterns, ["*/*"] if "*" in name else [], quiet=False)
+            except _UnreachableError as error:
+                unreachable = error
+        if _has_all(folder, name):
+            return
+    if unreachable or constants.HF_HUB_OFFLINE:
+        cause = unreachable or "HF_HUB_OFFLINE is set"
+        raise ConfigError(f"The cache lacks weights of {model}, and the hub cannot be reached: {cause}. {_GO_ONLINE}")
+
+
+def _has_all(folder: Path, name: str) -> bool:
+    """`name` may be a pattern. The name of a shard says how many there are."""
+    if "*" in name:
+        found = list(folder.glob(name))
+        return bool(found) and all(
+            len(found) >= int(count) for path in found for count in re.findall(r"-of-(\d+)", path.name)
+        )
+    files = listed_files(folder, name)
+    return bool(files) and all(map(Path.exists, files))
 
 
 def _downloads(config: Config, model: str) -> bool:
@@ -60,10 +92,26 @@ def _folder(config: Config, name: str, revision: str | None, flag: str) -> Path:
         raise ConfigError(f"{name} is a file. Name the folder that holds config.json and the .safetensors weights.")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise ConfigError(f"There is no folder {name}. Check the path, or name a hub model as OWNER/NAME.")
-    return _download(config, name, revision, _DESCRIPTION, quiet=True)
+    try:
+        return _download(config, name, revision, _DESCRIPTION, _OTHER_FORMATS, quiet=True)
+    except _UnreachableError as error:
+        return _cached_folder(config, name, revision, error)
 
 
-def _download(config: Config, name: str, revision: str | None, patterns: list[str], *, quiet: bool) -> Path:
+def _cached_folder(config: Config, name: str, revision: str | None, error: _UnreachableError) -> Path:
+    """Transformers caches only the files that it reads, which are fewer than we ask for."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for file in ("config.json", "tokenizer_config.json", "tokenizer.json"):
+        if isinstance(path := try_to_load_from_cache(name, file, config.download_dir, revision), str):
+            logger.warning("The hub cannot be reached, so only the cached files of %s are used: %s.", name, error)
+            return Path(path).parent
+    raise ConfigError(f"{name} is not a folder or in the cache, and the hub cannot be reached: {error}. {_GO_ONLINE}")
+
+
+def _download(
+    config: Config, name: str, revision: str | None, patterns: list[str], ignored: list[str], *, quiet: bool
+) -> Path:
     # Imported late: it takes a third of a second, which a model in a folder need not wait for.
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -75,7 +123,7 @@ def _download(config: Config, name: str, revision: str | None, patterns: list[st
                 revision=revision,
                 cache_dir=config.download_dir,
                 allow_patterns=patterns,
-                ignore_patterns=_OTHER_FORMATS,
+                ignore_patterns=ignored,
             )
     except errors.GatedRepoError as error:
         raise ConfigError(f"{name} is gated. Accept its terms on the hub, then run `hf auth login`.") from error
@@ -88,6 +136,8 @@ def _download(config: Config, name: str, revision: str | None, patterns: list[st
         ) from error
     except (OSError, errors.HTTPError) as error:  # type: ignore[attr-defined]
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        if isinstance(error, errors.LocalEntryNotFoundError):
+            raise _UnreachableError(cause) from error
         raise ConfigError(
             f"{name} is not a folder, and could not be downloaded: {cause}. "
             "Check the name, the connection and the free disk space, or name a folder."

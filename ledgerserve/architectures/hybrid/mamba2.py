@@ -14,12 +14,13 @@ TimeStepLimit = tuple[float, float | dict[str, str] | None] | None
 
 class PureMamba2(Family):
     model_types: ClassVar = {"Mamba2ForCausalLM": "mamba2"}
-    tensor_names: ClassVar = Family.tensor_names | {
+    tensor_names: ClassVar = {
+        r"^(?=(embeddings?|layers|norm_f)\.)": "backbone.",  # Saved from the base model.
         r"^backbone\.embeddings?\.": "model.embed_tokens.",
         r"^backbone\.norm_f\.": "model.norm.",
         r"^backbone\.layers\.(\d+)\.norm\.": r"model.layers.\1.input_layernorm.",
         r"^backbone\.layers\.(\d+)\.mixer\.": r"model.layers.\1.mamba.",
-    }
+    } | Family.tensor_names
     null_is_default = ("layer_norm_epsilon", "n_groups", "num_heads", "state_size", "head_dim", "conv_kernel")
 
     max_position_embeddings: Size = 131072

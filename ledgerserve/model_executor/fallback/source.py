@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging
 
-from ledgerserve.architectures.files import read_json_object
+from ledgerserve.architectures.files import is_pickled, read_json_object, weight_files
 from ledgerserve.architectures.parts import Shard
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.architectures.transformers_config import transformers_config
@@ -89,9 +89,12 @@ class TransformersSource:
 
     def _pretrained(self) -> PreTrainedModel:
         kind: Any = type(self._outline)
+        safe, settings = not is_pickled(weight_files(self._folder)[0]), self._settings
+        if kind.config_class is type(settings.get_text_config()):  # The text model of one that also sees images.
+            settings = settings.get_text_config()
         try:
             network, report = kind.from_pretrained(
-                self._folder, config=self._settings, dtype=self._dtype, use_safetensors=True, output_loading_info=True
+                self._folder, config=settings, dtype=self._dtype, use_safetensors=safe, output_loading_info=True
             )
         except (OSError, RuntimeError, SafetensorError, ValueError) as error:
             raise ConfigError(f"Transformers cannot load the weights in {self._folder}: {error}") from error

@@ -1,4 +1,4 @@
-"""Where a model's tensors come from: safetensors files, or a random generator."""
+"""Where a model's tensors come from: safetensors or PyTorch files, or a random generator."""
 
 import math
 import re
@@ -10,8 +10,9 @@ from typing import Any, Literal, Protocol
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ledgerserve.architectures.files import AGAIN, weight_files
+from ledgerserve.architectures.files import AGAIN, is_pickled, weight_files
 from ledgerserve.architectures.spec import DType
+from ledgerserve.model_executor.weights.pickled import PickledFile
 from ledgerserve.protocol.errors import ConfigError
 
 TensorShapes = dict[str, tuple[int, ...]]
@@ -86,6 +87,7 @@ class Checkpoint:
         self._mapped: dict[Path, Any] = {}
         keys = [(path, key) for path, file in self._files.items() for key in file.keys()]  # noqa: SIM118
         self._stored = {_renamed(key, tensor_names): (path, key) for path, key in keys}
+        self._stored |= {key: (path, key) for path, key in keys if key in self._stored}  # An exact name wins.
 
     def has(self, name: str) -> bool:
         return name in self._stored
@@ -122,16 +124,19 @@ class Checkpoint:
 
     def _check_needed(self, shapes: TensorShapes) -> None:
         if missing := [name for name in shapes if name not in self._stored]:
+            headless = (
+                "It was saved without its head, as a base model or a classifier is. Choose a causal language model."
+            )
             raise ConfigError(
                 f"{self._folder} lacks {len(missing)} of the {len(shapes)} tensors that its config.json calls "
-                f"for, such as {missing[0]}. {AGAIN}"
+                f"for, such as {missing[0]}. {headless if missing == [HEAD] else AGAIN}"
             )
         for name, shape in shapes.items():
             path, key = self._stored[name]
             stored = self._files[path].get_slice(key)
-            if stored.get_dtype() not in ("BF16", "F16", "F32"):
+            if stored.get_dtype() not in ("BF16", "F16", "F32", "F64"):
                 raise ConfigError(
-                    f"{key} is stored as {stored.get_dtype()}, and we read only BF16, F16 and F32. "
+                    f"{key} is stored as {stored.get_dtype()}, and we read only BF16, F16, F32 and F64. "
                     "Serve the unquantized model, with --quantization int8 if memory is short."
                 )
             if tuple(stored.get_shape()) != shape:
@@ -174,12 +179,12 @@ def _renamed(name: str, tensor_names: dict[str, str]) -> str:
 
 
 def _open(path: Path, backend: Literal["pread", "mmap"]) -> Any:
-    """Gives a `safe_open`, whose methods have no types."""
+    """Gives a `safe_open`, whose methods have no types, or its like."""
     try:
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise ConfigError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
-        return safe_open(path, "pt", backend=backend)
+        return PickledFile(path) if is_pickled(path) else safe_open(path, "pt", backend=backend)
     except FileNotFoundError as error:
         raise ConfigError(f"The weights file {path} is missing. {AGAIN}") from error
     except OSError as error:

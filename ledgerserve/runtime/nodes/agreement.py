@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from ledgerserve.architectures.files import weight_files
 from ledgerserve.config.settings import ALWAYS_ON, API, OPERATIONS, flag_of
 from ledgerserve.protocol.version import VERSION
 from ledgerserve.runtime.launch import Launch
@@ -17,7 +18,6 @@ _OWN_SETTINGS = {
     *("model_path", "tokenizer_path", "served_model_name", "revision", "download_dir", "speculative_draft_model_path"),
     *("hicache_storage_dir", "hicache_storage_size"),
 }
-_WEIGHTS = "model*.safetensors"
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 _MOST_NAMED = 8
 
@@ -31,11 +31,11 @@ def facts(launch: Launch) -> dict[str, str]:
         if name in shared or (name == "random_seed" and config.load_format == "dummy"):
             found[flag_of(name)] = value
     found |= {f"the model's {name}": value for name, value in launch.spec.facts().items()}
-    found["the tokenizer's digest"] = _digest(Path(launch.tokenizer_folder), "tokenizer.json")
+    found["the tokenizer's digest"] = _digest([Path(launch.tokenizer_folder, "tokenizer.json")])
     if config.load_format != "dummy":
-        found["the weights' digest"] = _digest(Path(launch.model_folder), _WEIGHTS)
+        found["the weights' digest"] = _digest(weight_files(Path(launch.model_folder)))
         if launch.draft_folder is not None:
-            found["the draft weights' digest"] = _digest(Path(launch.draft_folder), _WEIGHTS, "pytorch_model.bin")
+            found["the draft weights' digest"] = _digest(weight_files(Path(launch.draft_folder)))
     return {name: json.dumps(value, sort_keys=True) for name, value in found.items()}
 
 
@@ -51,10 +51,10 @@ def differences(ours: dict[str, str], theirs: dict[str, str], node: int) -> str 
     return f"The nodes disagree: {'; '.join(named + more)}. Start all with the same model and flags."
 
 
-def _digest(folder: Path, *patterns: str) -> str:
+def _digest(paths: list[Path]) -> str:
     """Of pieces spread through each file: enough to tell two trainings apart, without reading everything twice."""
     digest = hashlib.sha256()
-    for path in sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file()):
+    for path in filter(Path.is_file, paths):
         size = path.stat().st_size
         digest.update(size.to_bytes(8))
         with path.open("rb") as file:

@@ -1,0 +1,118 @@
+"""What is fetched from a hub, here a small one on loopback, and what is served from the cache without it."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants, snapshot_download
+
+from ledgerserve.architectures.files import weight_files
+from ledgerserve.config.settings import Config
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.runtime.model_files import fetch_description, fetch_weights
+
+NAME, COMMIT = "owner/model", "a" * 40
+SINGLE, INDEX, PICKLE = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"
+SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+
+
+def index_of(*files):
+    return json.dumps({"weight_map": dict(enumerate(files))})
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, files = unquote(urlsplit(self.path).path), self.server.files
+        if "/tree/" in path:
+            entries = [
+                {"type": "file", "path": name, "size": len(text), "oid": oid(text)} for name, text in files.items()
+            ]
+            text = json.dumps(entries)
+        elif path.startswith("/api/"):
+            text = json.dumps({"id": NAME, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]})
+        else:
+            text = files[path.split("/", 5)[5]]
+        self.send_response(200)
+        for name, value in {"Content-Length": len(text), "ETag": oid(text), "X-Repo-Commit": COMMIT}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(text.encode())
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+def oid(text):
+    return hashlib.sha1(text.encode()).hexdigest()
+
+
+@pytest.fixture
+def publish(monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        url = f"http://127.0.0.1:{hub.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+
+        def publish(weights, texts):
+            hub.files = {"config.json": "{}", "results.json": "[]"} | {name: name for name in weights} | texts
+
+        yield publish
+        hub.shutdown()
+
+
+def fetch(cache, **settings):
+    config = Config(model_path=NAME, download_dir=str(cache), **settings)
+    folder, _ = fetch_description(config)
+    fetch_weights(config, NAME, folder)
+    return folder
+
+
+REPOSITORIES = {  # The weights that are read, the other weights, and the JSON files.
+    "one file": ([SINGLE], [PICKLE, "consolidated.safetensors"], {}),
+    "shards": (SHARDS, [PICKLE, "consolidated.safetensors"], {INDEX: index_of(*SHARDS)}),
+    "a stale index": ([SINGLE], [], {INDEX: index_of(*SHARDS)}),
+    "a stale index and new shards": (SHARDS, ["consolidated.safetensors"], {INDEX: index_of("gone.safetensors")}),
+    "a named file": (["a/b.safetensors"], [SINGLE], {"config.json": '{"transformers_weights": "a/b.safetensors"}'}),
+    "another name": (["weights.safetensors"], ["step-1/model.safetensors"], {}),
+    "a pickle": ([PICKLE], ["training_args.bin", "adapter_model.safetensors"], {}),
+    "pickled shards": (["1.bin", "2.bin"], [], {f"{PICKLE}.index.json": index_of("1.bin", "2.bin")}),
+}
+
+
+@pytest.mark.parametrize("kind", REPOSITORIES)
+def test_one_copy_of_the_weights_is_fetched_and_then_found_offline(publish, tmp_path, monkeypatch, kind):
+    wanted, others, texts = REPOSITORIES[kind]
+    publish(wanted + others, texts)
+    folder = fetch(tmp_path)
+    assert weight_files(folder) == [folder / name for name in wanted]
+    assert not any((folder / name).exists() for name in others)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetch(tmp_path) == folder
+
+
+@pytest.mark.parametrize("revision", [None, COMMIT])
+@pytest.mark.parametrize("weights", [SINGLE, PICKLE])
+def test_offline_the_needed_files_are_enough(publish, tmp_path, monkeypatch, revision, weights):
+    publish([SINGLE, PICKLE], {})
+    folder = snapshot_download(NAME, cache_dir=tmp_path, allow_patterns=["config.json", weights])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert list(map(str, weight_files(fetch(tmp_path, revision=revision)))) == [f"{folder}/{weights}"]
+
+
+def test_offline_what_the_cache_lacks_is_named(publish, tmp_path, monkeypatch):
+    publish(SHARDS, {INDEX: index_of(*SHARDS)})
+    snapshot_download(NAME, cache_dir=tmp_path, allow_patterns=["*.json", SHARDS[0]])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ConfigError, match="cache lacks weights of owner/model, and the hub cannot be reached"):
+        fetch(tmp_path)
+    with pytest.raises(ConfigError, match="not a folder or in the cache"):
+        fetch(tmp_path / "empty")
