@@ -87,7 +87,7 @@ class Score(msgspec.Struct, gc=False):
 
 class Finish(msgspec.Struct, gc=False):
     reason: Literal["stop", "length", "abort"]
-    matched: int | str | None = None  # The stop token, or the text that a stop string or regex matched.
+    matched: int | str | None = None  # The stop token, string or pattern.
     retractions: int = 0
     message: str = ""  # Why it was aborted.
     acceptance: Acceptance = Acceptance()

@@ -57,7 +57,8 @@ class Choice:
 
     def add_token(self, token_id: int, logprobs: Logprobs | None) -> None:
         sampling = self.prompt.sampling
-        raw = b"" if token_id in self._hidden else self._tokenizer.token_bytes(token_id)
+        skipped = token_id in self._hidden
+        raw = b"" if skipped else self._tokenizer.token_bytes(token_id)
         self._token_ids.append(token_id)
         if logprobs is not None:
             self._scores.append(_score(token_id, raw, logprobs))
@@ -66,16 +67,16 @@ class Choice:
             if not self.prompt.request.no_stop_trim:
                 return
         piece = self._utf8.decode(raw)
-        if piece and self._scanner is not None:
+        if self._scanner is not None and (text := self._tokenizer.token_text(token_id) if skipped else piece):
             may_stop = self.matched is None and self.taken_tokens + len(self._token_ids) > sampling.min_new_tokens
-            piece = self._scanner.feed(piece, may_stop=may_stop)
+            piece = self._scanner.feed(text, may_stop=may_stop, skipped=skipped)
             if self._scanner.matched is not None:
                 self.matched = self._scanner.matched
         self._pieces.append(piece)
 
     def end(self, event: Finished) -> None:
         if not isinstance(self.matched, str):
-            withheld = "" if self._scanner is None else self._scanner.withheld()
+            withheld = "" if self._scanner is None else self._scanner.withheld
             self._pieces.append(withheld + self._utf8.decode(b"", final=True))
         if self.matched is not None:
             self.finish = Finish("stop", self.matched, event.retractions, acceptance=event.acceptance)
@@ -185,7 +186,7 @@ class Stream:
         else:
             self.running.remove(index)
             if event.reason == "error" and choice.matched is None:
-                self._fail(GenerationError(event.message))
+                self._fail(GenerationError(event.message, event.status))
             choice.end(event)
             self._announce(choice)
 

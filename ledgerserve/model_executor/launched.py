@@ -7,6 +7,7 @@ from typing import Any
 from ledgerserve.model_executor.backends.base import Backend, Mark
 from ledgerserve.model_executor.sampling.sampler import Drawing, Sampler
 from ledgerserve.model_executor.sampling.scoring import NOT_FINITE, Scoring
+from ledgerserve.protocol.errors import Failure
 from ledgerserve.protocol.step import StepPlan, StepResult
 
 
@@ -44,7 +45,7 @@ class LaunchedStep:
         for scored_rows, scoring in self.scorings:
             for row, scores in zip(scored_rows, scoring.read(), strict=True):
                 if scores is None:
-                    result.failures[row] = NOT_FINITE
+                    result.failures[row] = Failure(NOT_FINITE)
                 else:
                     result.prompt_logprobs.setdefault(row, []).append(scores)
         for row in result.failures:
@@ -55,11 +56,11 @@ class LaunchedStep:
                 result.tokens[row] = token
             for index, logprobs in sampled.logprobs.items():
                 result.logprobs[rows[index]] = logprobs
-            for index, message in sampled.failures.items():
-                result.failures[rows[index]] = message
+            for index, failure in sampled.failures.items():
+                result.failures[rows[index]] = failure
         for row in result.failures:
             result.verdicts.pop(row, None)
         # Only now: what was drawn before the failure had to be read, or its placeholder tokens would stay.
         if self.failure:
-            failures = dict.fromkeys(range(len(result.tokens)), self.failure)
+            failures = dict.fromkeys(range(len(result.tokens)), Failure(self.failure))
             self.result = StepResult(result.tokens, result.seconds, failures=failures)

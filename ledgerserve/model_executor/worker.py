@@ -111,11 +111,22 @@ class Worker:
         plan, drafter = step.plan, self.drafter
         proposals = self._propose(step, drafter) if drafter and plan.drafts else {}
         batch = self._slots.batch(plan, proposals)
+        rows = [row for row, samples in enumerate(plan.samples) if samples]
+        slots, positions = batch.slots, batch.starts + (np.array(plan.counts, np.int32) if proposals else batch.counts)
+        if len(rows) < len(slots):
+            slots, positions = slots[rows], positions[rows]
+        # Grammars and penalties need the last token on the host. A device gets our forward pass to go on with first.
+        overlapping = bool(self._in_flight) and self._sampler.reads_tokens(slots.tolist())
+        if not overlapping:
+            self._sampler.start_masks(slots, positions)
         hidden = self._forward(step, batch)
+        if overlapping:
+            self._in_flight[-1].wait()
+            self._sampler.start_masks(slots, positions)
         if proposals:
             self._verifier.verify(plan, proposals, hidden, step.result)
         else:
-            self._sample(step, batch, hidden)
+            self._sample(step, rows, slots, positions, hidden)
         if drafter:
             self._let_follow(drafter, step, batch, proposals)
 
@@ -152,14 +163,7 @@ class Worker:
             del logits  # Before the next slice is made.
         return self._pick(hidden, outputs, batch.outputs)
 
-    def _sample(self, step: LaunchedStep, batch: Batch, hidden: torch.Tensor) -> None:
-        rows = [row for row, samples in enumerate(step.plan.samples) if samples]
-        slots, positions = batch.slots, batch.starts + batch.counts
-        if len(rows) < len(slots):
-            slots, positions = slots[rows], positions[rows]
-        # Grammars and penalties need the last token on the host. The device has our forward pass to go on with.
-        if self._in_flight and self._sampler.reads_tokens(slots.tolist()):
-            self._in_flight[-1].wait()
+    def _sample(self, step: LaunchedStep, rows: list[int], slots: Ints, positions: Ints, hidden: torch.Tensor) -> None:
         for first in range(0, len(rows), self._slice_rows):
             part = slice(first, first + self._slice_rows)
             logits = self.backend.logits(hidden[part], self._head)

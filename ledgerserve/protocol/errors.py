@@ -1,6 +1,14 @@
 """The errors that users are meant to see. Each message gives the cause, the numbers and the remedy."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Failure(NamedTuple):
+    """Why an accepted sequence failed, as processes tell each other."""
+
+    message: str
+    status: int = 500  # 400 if the request is at fault, 503 if it may succeed later.
 
 
 class LedgerserveError(Exception):

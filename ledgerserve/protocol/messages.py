@@ -47,6 +47,7 @@ class Abort(msgspec.Struct, tag=True):
 
     id: int
     error: str | None = None  # If given, the sequence ends as failed.
+    status: int = 500  # Of that error.
 
 
 class Flush(msgspec.Struct, tag=True):
@@ -127,6 +128,7 @@ class Finished(msgspec.Struct, tag=3, array_like=True, gc=False):
     retractions: int = 0
     message: str = ""
     acceptance: Acceptance = Acceptance()
+    status: int = 500  # Of an error.
 
 
 Event = Started | PromptScores | Token | Finished

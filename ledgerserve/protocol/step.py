@@ -9,6 +9,7 @@ from typing import Protocol
 
 import msgspec
 
+from ledgerserve.protocol.errors import Failure
 from ledgerserve.protocol.sampling import Logprobs, Sampling
 
 
@@ -85,7 +86,7 @@ class StepResult(msgspec.Struct, gc=False):
     logprobs: dict[int, Logprobs] = {}
     # For the prompt tokens at positions start + 1 to start + count, from `score_from` on.
     prompt_logprobs: dict[int, list[Logprobs]] = {}
-    failures: dict[int, str] = {}  # These rows' pages hold nothing usable. A step that fails whole lists every row.
+    failures: dict[int, Failure] = {}  # These rows' pages hold nothing usable. A step that fails whole lists all.
     verdicts: dict[int, Verdict] = {}  # For each row with a depth that did not fail.
     draft_seconds: float = 0.0  # The drafter's part of `seconds`.
 

@@ -10,6 +10,7 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from ledgerserve.config.parse import make_config
 from ledgerserve.frontend.body import convert
+from ledgerserve.frontend.grammar.checker import end_idle_checkers
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.runtime.background import Background
 from ledgerserve.runtime.stack import running_models
@@ -50,6 +51,7 @@ class Engine:
         """Ends the child process. Requests that are still open raise."""
         atexit.unregister(self.shutdown)
         self._background.close()
+        end_idle_checkers()
 
     @overload
     def generate(

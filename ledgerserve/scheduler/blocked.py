@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ledgerserve.config.settings import Config
+from ledgerserve.protocol.errors import Failure
 from ledgerserve.protocol.messages import BlockReason
 from ledgerserve.scheduler.request import Request
 
@@ -13,13 +14,14 @@ class BlockedRequests:
     def __init__(self, config: Config) -> None:
         self.count = self.tokens = 0
         peer_s = config.disaggregation_timeout
-        self._timeouts: dict[BlockReason, tuple[float, str]] = {
-            "grammar": (GRAMMAR_TIMEOUT_S, f"The grammar did not compile within {GRAMMAR_TIMEOUT_S:g} s. Try again."),
-            "peer": (
-                peer_s,
-                f"No decode server asked for this prompt within --disaggregation-timeout ({peer_s:g} s). Check that "
-                "one got the request, with the same `bootstrap_room`.",
-            ),
+        slow_grammar = f"The server is busy: the grammar did not compile within {GRAMMAR_TIMEOUT_S:g} s. Try again."
+        no_peer = (
+            f"No decode server asked for this prompt within --disaggregation-timeout ({peer_s:g} s). Check that "
+            "one got the request, with the same `bootstrap_room`."
+        )
+        self._timeouts: dict[BlockReason, tuple[float, Failure]] = {
+            "grammar": (GRAMMAR_TIMEOUT_S, Failure(slow_grammar, 503)),
+            "peer": (peer_s, Failure(no_peer)),
         }
         # Ordered sets. All of one reason have the same time, so the first has the earliest deadline.
         self._by_reason: dict[BlockReason, dict[Request, None]] = {reason: {} for reason in self._timeouts}
@@ -42,7 +44,7 @@ class BlockedRequests:
         if not request.blocked_on:
             self.count, self.tokens = self.count - 1, self.tokens - len(request.tokens)
 
-    def first_deadline(self) -> tuple[float, Request, str] | None:
+    def first_deadline(self) -> tuple[float, Request, Failure] | None:
         """When, whose, and the error for it."""
         deadlines = []
         for reason, (timeout_s, error) in self._timeouts.items() if self.count else ():

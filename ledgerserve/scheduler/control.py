@@ -46,7 +46,9 @@ class Control:
                 scheduler.unblock(command)
             case Abort():
                 if request := scheduler.requests.get(command.id):
-                    scheduler.finish(request, "error" if command.error else "abort", command.error or "")
+                    scheduler.finish(
+                        request, "error" if command.error else "abort", command.error or "", command.status
+                    )
             case CopyDone():
                 scheduler.end_copy(command)
             case Pause():

@@ -131,7 +131,7 @@ class Scheduler:
     def plan(self, now_s: float) -> StepPlan | None:
         """The next step: a row for each running decode, then prefill chunks. None if nothing can run."""
         while (deadline := self.blocked.first_deadline()) and deadline[0] <= now_s:
-            self.finish(deadline[1], "error", deadline[2])
+            self.finish(deadline[1], "error", *deadline[2])
         rows = self._choose_rows(now_s) if self._may_step() else Rows([], {}, [])
         if not (rows.decodes or rows.chunks or self._restores):
             return None
@@ -144,11 +144,11 @@ class Scheduler:
         number, plan, runs, decodes = self.in_flight.popleft()
         assert number == self._steps
         self._computed_tokens += sum(plan.counts)
-        for row, message in result.failures.items():
+        for row, failure in result.failures.items():
             self._computed_tokens -= plan.counts[row]
             runs[row].failed = True
             if not runs[row].request.finished:
-                self.finish(runs[row].request, "error", message)
+                self.finish(runs[row].request, "error", *failure)
         for row, scores in result.prompt_logprobs.items():
             if not (request := runs[row].request).finished:
                 request.score_from += len(scores)
@@ -183,11 +183,11 @@ class Scheduler:
         if run in self.draining:
             self._release_if_unused(run)
 
-    def finish(self, request: Request, reason: FinishReason, message: str = "") -> None:
+    def finish(self, request: Request, reason: FinishReason, message: str = "", status: int = 500) -> None:
         del self.requests[request.id]
         del self._limits[bisect_left(self._limits, request.limit)]
         request.finished = True
-        self.ended.append(Finished(request.id, reason, request.retractions, message, request.acceptance))
+        self.ended.append(Finished(request.id, reason, request.retractions, message, request.acceptance, status))
         self._events.append(self.ended[-1])
         if request.blocked_on:
             self._failed_bootstraps += reason == "error" and "peer" in request.blocked_on

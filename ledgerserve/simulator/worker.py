@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ledgerserve.protocol.errors import Failure
 from ledgerserve.protocol.maintenance import Job, Measure, Outcome, Reshape
 from ledgerserve.protocol.sampling import Logprobs
 from ledgerserve.protocol.step import Draft, NewSequence, StateCopy, StepPlan, StepResult, Verdict
@@ -43,7 +44,8 @@ class CheckingExecutor(TimedExecutor):
         self._prepare(plan)
         rows = range(len(plan.slots))
         if rows and self._rng.random() < self.failure_rate:
-            result.failures = dict.fromkeys(rows if self._rng.random() < 0.5 else [self._rng.choice(rows)], "injected")
+            failed = rows if self._rng.random() < 0.5 else [self._rng.choice(rows)]
+            result.failures = dict.fromkeys(failed, Failure("injected"))
         self._copy_states(plan.restores)
         proposals = {draft.row: self._propose(draft, plan) for draft in plan.drafts}
         # All rows write before any reads, as on a device: a page that two rows share by mistake then shows.

@@ -21,6 +21,8 @@ from support.dialects import (
     streamed_or_not,
 )
 
+from ledgerserve.frontend.stops import Stops, StopScanner
+
 PLAIN = "one two STOP three STAR four"
 ODD = "a😀中文 é\u0301\u2028\u2029\x85\x00\r\n\ndata: [DONE]\ufeff\ufffd👩‍👩‍👧z"
 
@@ -40,8 +42,8 @@ def saying(text):
         ({"stop": ["STOP three STAB", "three"]}, "one two STOP ", "three"),
         ({"stop": "one"}, "", "one"),
         ({"stop": "STOP", "no_stop_trim": True}, "one two STOP", "STOP"),
-        ({"stop_regex": r"ST[A-N]\w "}, "one two STOP three ", "STAR "),
-        ({"stop_regex": r"(?<=three )S", "stop": "four"}, "one two STOP three ", "S"),
+        ({"stop_regex": r"ST[A-N]\w "}, "one two STOP three ", r"ST[A-N]\w "),
+        ({"stop_regex": r"(?<=three )S", "stop": "four"}, "one two STOP three ", "(?<=three )S"),
         ({"stop": "STOP three STAB"}, PLAIN, EOS),
         ({"stop": "four!", "stop_regex": "STAR.*!"}, PLAIN, EOS),
     ],
@@ -49,6 +51,36 @@ def saying(text):
 def test_no_part_of_a_stop_is_sent_and_no_other_text_is_lost(tiny_server, route, stream, stops, text, matched):
     choice = ask(tiny_server, route, stream=stream, **saying(PLAIN), **stops).only
     assert (choice.text, choice.finish, choice.matched) == (text, "stop", matched)
+
+
+@every_route
+@pytest.mark.parametrize("stops", [{"stop": "<|im_start|>"}, {"stop_regex": r"<\|im_\w+\|>"}])
+def test_a_skipped_special_token_is_a_stop_like_any_text(tiny_server, route, stops):
+    reply = ask(tiny_server, route, logit_bias={"1": 100}, max_tokens=5, **stops)
+    assert (reply.only.text, reply.only.finish, reply.only.matched) == ("", "stop", *stops.values())
+    assert reply.completion_tokens == 1
+
+
+@pytest.mark.parametrize(
+    ("stop", "keep_match", "text"),
+    [
+        ("<s>", False, "one ST"),
+        ("<s>", True, "one ST"),
+        ("STOP", False, "one "),
+        ("STOP", True, "one STOP"),
+        ("T<s>O", False, "one S"),
+        ("T<s>O", True, "one STO"),
+        ("P<s><s> tw", False, "one STO"),
+        ("OP two", False, "one ST"),
+        ("T<s>OP<s>!", False, "one STOP two"),
+    ],
+)
+def test_a_stop_matches_with_or_without_the_skipped_tokens(stop, keep_match, text):
+    scanner, sent = StopScanner(Stops([stop], [], "stop"), keep_match=keep_match), ""
+    for piece in ("one S", "T", "<s>", "OP", "<s>", "<s>", " t", "wo"):
+        if scanner.matched is None:
+            sent += scanner.feed(piece, may_stop=True, skipped=piece == "<s>")
+    assert (sent, scanner.matched) == (text, None if stop.endswith("!") else stop)
 
 
 @every_route

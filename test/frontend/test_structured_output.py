@@ -18,8 +18,9 @@ def record(**properties):
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
-def with_schema(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}
+def with_schema(schema, strict=True):
+    named = {"name": "answer", "schema": schema, "strict": strict}
+    return {"response_format": {"type": "json_schema", "json_schema": named}}
 
 
 def answers(server, **fields):
@@ -65,7 +66,7 @@ def test_finished_output_passes_an_independent_validator(tiny_server, schema):
         ({"type": "object", "properties": []}, "properties"),
         ({"type": "object", "required": "name"}, "required"),
         ({"type": "string", "pattern": "(?=a)"}, "look-"),
-        ({"type": "string", "format": "shoe-size"}, "shoe-size"),
+        ({"type": "object", "propertyNames": {"pattern": "^a", "maxLength": 3}}, "propertyNames"),
         ({"type": "integer", "minimum": 5, "maximum": 1}, "minimum"),
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"$ref": "#"}, "cannot be enforced"),
@@ -77,6 +78,22 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_keyword_before_any_heade
     assert reply.status_code == 400, reply.text
     assert named in reply.json()["error"]["message"]
     assert reply.json()["error"]["param"] == "response_format"
+
+
+@pytest.mark.parametrize("strict", [False, None, True])
+def test_only_a_schema_that_is_not_strict_is_loosened(tiny_server, strict):
+    schema = {"type": "array", "items": {"type": "string", "maxLength": 1}, "uniqueItems": True, "maxItems": 2}
+    format = {"type": "json_schema", "name": "answer", "schema": schema, "strict": strict}
+    chat = tiny_server.http.post(CHAT, json={**ASK, **with_schema(schema, strict)})
+    response = tiny_server.http.post("/v1/responses", json={"input": "Hello", "text": {"format": format}})
+    assert chat.status_code == response.status_code == (400 if strict else 200)
+
+
+def test_a_pattern_that_outgrows_the_limits_midway_is_the_clients_fault(tiny_server):
+    body = {**ASK, "regex": r"[ab]{3}((([a-z]?){50}){50}){50}x", "max_tokens": 200}
+    reply = tiny_server.http.post(CHAT, json=body)
+    assert reply.status_code == 400 and re.search("cannot go on.*Simplify", reply.text), reply.text
+    assert list(tiny_server.events(CHAT, body))[-1]["error"]["type"] == "invalid_request_error"
 
 
 @pytest.mark.parametrize("blank", [" ", "\n", "\t"])

@@ -14,7 +14,7 @@ from ledgerserve.model_executor.distributed.merge import (
 )
 from ledgerserve.model_executor.distributed.partition import LayerNeeds, plan_partition
 from ledgerserve.protocol.copies import Copy, CopyDone
-from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.errors import ConfigError, Failure
 from ledgerserve.protocol.step import StepPlan, StepResult, Verdict
 
 MIB = 2**20
@@ -46,13 +46,13 @@ def test_no_split_that_fits_has_a_faster_slowest_stage(seed):
 
 def test_a_row_fails_if_it_failed_on_any_rank_or_the_last_stage_disagrees():
     plan = StepPlan([], [], [0, 1, 2, 3, 4], [0] * 5, [1] * 5, [True, True, True, True, False])
-    first = [StepResult([0] * 5, 1.0), StepResult([0] * 5, 2.0, failures={0: "no memory"})]
+    first = [StepResult([0] * 5, 1.0), StepResult([0] * 5, 2.0, failures={0: Failure("no memory")})]
     last = [
         StepResult([5, 6, 7, 8, 1], 4.0, verdicts={2: Verdict(1, [9], [])}),
         StepResult([5, 0, 7, 8, 2], 3.0, verdicts={2: Verdict(1, [], [])}),
     ]
     merged = merge_results(plan, first + last, 2)
-    assert merged.failures == {0: "no memory", 1: DISAGREEMENT, 2: DISAGREEMENT}
+    assert merged.failures == {0: Failure("no memory"), 1: Failure(DISAGREEMENT), 2: Failure(DISAGREEMENT)}
     assert (merged.tokens[3], merged.seconds, merged.verdicts) == (8, 6.0, {})
 
 

@@ -4,12 +4,15 @@ import json
 import re
 
 import jsonschema
+import numpy as np
 import pytest
+import torch
 from support.checkpoints import EOS, TOKENIZER_SIZE, tiny_checkpoint
 from support.workers import Inbox, Job, load_worker, random_tokens, run_job, run_jobs
 from tokenizers import Tokenizer
 
 from ledgerserve.config.settings import Config
+from ledgerserve.model_executor.sampling.masks import apply_masks
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.protocol.messages import Finished, SequenceRequest, Submit, Token
 from ledgerserve.protocol.sampling import Sampling
@@ -49,6 +52,41 @@ def test_characters_that_span_tokens(worker, tokenizer):
     assert re.fullmatch("[😀-😎]{2}[一-龥]{2}", tokenizer.decode(outcome.tokens))
 
 
+def test_a_grammar_may_spell_added_and_special_tokens(tmp_path):
+    path = tiny_checkpoint(tmp_path) / "tokenizer.json"
+    tokenizer = Tokenizer.from_file(str(path))
+    tokenizer.add_tokens(["<tool_call>", "[THINK]"])
+    tokenizer.add_special_tokens(["[CALL]", "the"])  # The last is the result of a merge too.
+    tokenizer.save(str(path))
+    texts = ["<tool_call>", "[THINK]", "[CALL]", "<|im_start|>", "<|im_end|>", "the"]
+    cases = [(f'start: "tag {text} end"', re.escape(f"tag {text} end")) for text in texts]
+    cases += [(f"start: {json.dumps(text)} /[a-z]{{2}}/", re.escape(text) + "[a-z]{2}") for text in texts]
+    cases += [(f"start: %json {json.dumps({'const': text})}", re.escape(f'"{text}"')) for text in texts]
+    outcomes = run_jobs(load_worker(tmp_path), [Job(PROMPT, 40, under(grammar)) for grammar, _ in cases])
+    for outcome, (_, pattern) in zip(outcomes, cases, strict=True):
+        assert outcome.failure is None and re.fullmatch(pattern, tokenizer.decode(outcome.tokens))
+
+
+def test_forced_text_gets_the_tokens_that_the_model_knows_it_by(worker, tokenizer):
+    text = "what is the weather in the north"
+    outcomes = run_jobs(worker, [Job(PROMPT, 40, under(f'start: "{text}"', seed=seed)) for seed in range(4)])
+    assert all(outcome.tokens == [*tokenizer.encode(text).ids, EOS] for outcome in outcomes)
+
+
+@pytest.mark.parametrize("as_on_a_device", [False, True])
+def test_masks_are_added_to_their_rows_and_hide_no_nan(worker, monkeypatch, as_on_a_device):
+    monkeypatch.setattr(worker.backend, "asynchronous", as_on_a_device)
+    rng, vocab_size = np.random.default_rng(0), 1_000_003
+    logits = torch.from_numpy(rng.standard_normal((9, vocab_size), np.float32))
+    logits[:, ::7] = torch.nan
+    allowed = {row: rng.random(vocab_size) < 0.5 for row in (0, 2, 3, 5, 8)}
+    expected = logits.clone()
+    for row, mask in allowed.items():
+        expected[row] += torch.where(torch.from_numpy(mask), 0.0, -torch.inf)
+    apply_masks(worker.backend, logits, {row: np.packbits(mask, bitorder="little") for row, mask in allowed.items()})
+    assert np.array_equal(logits, expected, equal_nan=True)
+
+
 @pytest.mark.parametrize(("least", "digits"), [(0, 2), (4, 4), (9, 6)])
 def test_min_tokens_yields_only_to_a_grammar_that_has_ended(worker, least, digits):
     sampling = under("start: /[3-9]{2,6}/", min_new_tokens=least, logit_bias={EOS: 100})
@@ -69,7 +107,7 @@ def test_a_bad_grammar_ends_only_its_own_sequence(worker):
     with pytest.raises(RequestError, match=r"grammar cannot be used.*missing"):
         worker.grammars.compile("start: missing").result()
     bad, sound = run_jobs(worker, [Job(PROMPT, 5, under("start: missing")), Job(PROMPT, 5)])
-    assert "missing" in bad.failure
+    assert "missing" in bad.failure and bad.status == 400
     assert sound == run_job(worker, Job(PROMPT, 5))
 
 
@@ -77,8 +115,17 @@ def test_a_grammar_that_dies_midway_ends_only_its_own_sequence(tmp_path):
     """The model lacks the tokenizer's last tokens, and the grammar comes to need one."""
     worker = load_worker(tiny_checkpoint(tmp_path, vocab_size=TOKENIZER_SIZE - 10))
     dead, sound = run_jobs(worker, [Job(PROMPT, 5, under(f'start: "q" <[{TOKENIZER_SIZE - 1}]>')), Job(PROMPT, 5)])
-    assert len(dead.tokens) == 1 and "cannot go on" in dead.failure
+    assert len(dead.tokens) == 1 and "cannot go on" in dead.failure and dead.status == 400
     assert sound == run_job(worker, Job(PROMPT, 5))
+
+
+def test_a_grammar_that_reached_a_limit_is_compiled_afresh_for_later_requests(worker):
+    grammar = "start: /[ab]{3}((([a-z]?){50}){50}){50}0/"
+    in_use = worker.grammars.compile(grammar)
+    broken = in_use.result()
+    assert run_job(worker, Job(PROMPT, 400, under(grammar))).status == 400
+    assert worker.grammars.compile(grammar).result() is not broken
+    assert run_job(worker, Job(PROMPT, 4, under(grammar))).failure is None
 
 
 def test_a_grammar_is_compiled_once_while_it_is_in_use(worker):

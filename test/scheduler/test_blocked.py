@@ -51,11 +51,12 @@ def test_it_can_be_aborted_alone_or_by_a_pause(busy):
 
 @pytest.mark.parametrize("busy", [0.05], indirect=True)
 def test_an_idle_scheduler_wakes_for_its_deadline(busy):
-    assert "did not compile within 0.05 s" in busy[0].submit([5], grammar=DIGITS).error
+    late = busy[0].submit([5], grammar=DIGITS)
+    assert "did not compile within 0.05 s" in late.error and late.finished.status == 503
 
 
 def test_a_bad_grammar_fails_only_its_sequence(busy):
     server, go_on = busy
     bad, good = server.submit([5], grammar="start: missing"), server.submit([5], grammar=DIGITS)
     go_on.set()
-    assert "The grammar cannot be used" in bad.error and good.bits
+    assert "The grammar cannot be used" in bad.error and bad.finished.status == 400 and good.bits

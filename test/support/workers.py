@@ -42,6 +42,7 @@ class Outcome:
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
     failure: str | None = None
+    status: int | None = None
 
 
 def run_jobs(worker, jobs, *, chunk=512, page_size=16, resume_after=None):
@@ -87,7 +88,7 @@ def run_job(worker, job, **options):
 
 
 def _record(outcome, result, row, sampled):
-    outcome.failure = result.failures.get(row)
+    outcome.failure, outcome.status = result.failures.get(row, (None, None))
     outcome.prompt_logprobs += result.prompt_logprobs.get(row, [])
     if sampled and not outcome.failure:
         outcome.tokens.append(result.tokens[row])

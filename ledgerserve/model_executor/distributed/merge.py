@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ledgerserve.model_executor.backends.cpu.native import ISAS
 from ledgerserve.protocol.copies import Copy, CopyDone
-from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.errors import ConfigError, Failure
 from ledgerserve.protocol.messages import WorkerInfo
 from ledgerserve.protocol.step import StepPlan, StepResult
 
@@ -17,11 +17,11 @@ def merge_results(plan: StepPlan, results: list[StepResult], stage_size: int) ->
     """By rank. Each of the last stage samples for itself. A row fails if it failed anywhere, or if they differ."""
     stages = [results[first : first + stage_size] for first in range(0, len(results), stage_size)]
     main, *others = stages[-1]
-    failures = {row: message for result in reversed(results) for row, message in result.failures.items()}
+    failures = {row: failure for result in reversed(results) for row, failure in result.failures.items()}
     for other in others:
         for row, samples in enumerate(plan.samples):
             if samples and _drawn(other, row) != _drawn(main, row):
-                failures.setdefault(row, DISAGREEMENT)
+                failures.setdefault(row, Failure(DISAGREEMENT))
     for row in failures:
         for by_row in (main.logprobs, main.prompt_logprobs, main.verdicts):
             by_row.pop(row, None)

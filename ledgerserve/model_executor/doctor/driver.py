@@ -94,7 +94,7 @@ def plans(jobs: list[GenerationJob], chunk: int, *, states: bool) -> Iterator[St
 def record(answers: list[Generated], plan: StepPlan, result: StepResult) -> None:
     for row, slot in enumerate(plan.slots):
         if row in result.failures:
-            raise RuntimeError(result.failures[row])
+            raise RuntimeError(result.failures[row].message)
         answers[slot].logprobs += [scores.logprob for scores in result.prompt_logprobs.get(row, [])]
         if plan.samples[row]:
             answers[slot].tokens.append(result.tokens[row])

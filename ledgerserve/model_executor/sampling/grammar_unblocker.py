@@ -34,7 +34,7 @@ class GrammarUnblocker:
         if (error := compiled.exception()) is None:
             self._post(Unblock(id, "grammar"))
         elif isinstance(error, RequestError):
-            self._post(Abort(id, str(error)))
+            self._post(Abort(id, str(error), error.status))
         else:
             logger.error("A grammar failed to compile.", exc_info=error)
             self._post(Abort(id, f"The grammar failed with {type(error).__name__}. The server's log has the cause."))

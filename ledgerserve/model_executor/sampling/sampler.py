@@ -1,6 +1,7 @@
 """From logits to each sequence's next token. Only sequences with rules or logprobs cost any Python of their own."""
 
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ from ledgerserve.model_executor.backends.base import FAILED, Backend, Draws, noi
 from ledgerserve.model_executor.backends.ops import Ints
 from ledgerserve.model_executor.sampling.grammars import Grammars
 from ledgerserve.model_executor.sampling.logit_rules import LogitRules, edits_logits, reads_tokens
+from ledgerserve.model_executor.sampling.masks import Bits, Matcher, apply_masks
 from ledgerserve.model_executor.sampling.scoring import NOT_FINITE, Scoring
-from ledgerserve.protocol.errors import RequestError
+from ledgerserve.protocol.errors import Failure, RequestError
 from ledgerserve.protocol.sampling import Logprobs, Sampling
 from ledgerserve.protocol.step import NewSequence
 
@@ -26,7 +28,7 @@ class Drawing(NamedTuple):
     slots: Ints
     positions: Ints
     tokens: Ints
-    failures: dict[int, str]
+    failures: dict[int, Failure]
     reported: list[int]  # The rows that `scoring` is about.
     scoring: Scoring | None
 
@@ -36,7 +38,7 @@ class Sampled(NamedTuple):
 
     tokens: list[int]
     logprobs: dict[int, Logprobs]
-    failures: dict[int, str]
+    failures: dict[int, Failure]
 
 
 class Sampler:
@@ -51,6 +53,11 @@ class Sampler:
         self._reading: set[int] = set()
         self._rules: dict[int, LogitRules] = {}
         self._reporting: dict[int, Sampling] = {}
+        self._matchers: dict[int, Matcher] = {}
+        self._prompt_lens: dict[int, int] = {}  # Of the slots that have a matcher.
+        self._bad_grammars: dict[int, Failure] = {}
+        self._mask_thread = ThreadPoolExecutor(1, thread_name_prefix="masks")
+        self._masking: Future[None] | None = None
 
     def add(self, new: NewSequence) -> None:
         slot, sampling = new.slot, new.sampling
@@ -62,31 +69,38 @@ class Sampler:
             self._random.add(slot)
             self._streams[slot] = noise_stream(sampling.seed, sampling.choice)
         if edits_logits(sampling):
-            self._rules[slot] = LogitRules(sampling, new.prompt_len, self._grammars, self._backend)
-            if reads_tokens(sampling):
-                self._reading.add(slot)
+            self._rules[slot] = LogitRules(sampling, new.prompt_len, self._backend)
+        if reads_tokens(sampling):
+            self._reading.add(slot)
+        if sampling.grammar is not None:
+            self._add_matcher(new, sampling.grammar)
         if sampling.logprobs:
             self._reporting[slot] = sampling
 
     def free_slot(self, slot: int) -> None:
         self._random.discard(slot)
         self._reading.discard(slot)
-        self._rules.pop(slot, None)
-        self._reporting.pop(slot, None)
+        for by_slot in (self._rules, self._reporting, self._matchers, self._prompt_lens, self._bad_grammars):
+            by_slot.pop(slot, None)
 
     def reads_tokens(self, slots: list[int]) -> bool:
         """Whether `draw` for these slots must come after `read` of all their earlier draws."""
         return bool(self._reading) and not self._reading.isdisjoint(slots)
 
+    def start_masks(self, slots: Ints, positions: Ints) -> None:
+        """Has a thread compute the masks that `draw` will need. The tokens before `positions` must be known."""
+        if rows := _rows_in(self._matchers, slots):
+            self._wait_for_masks()
+            self._masking = self._mask_thread.submit(Matcher.compute_masks, self._outputs(slots[rows], positions[rows]))
+
     def draw(self, logits: torch.Tensor, slots: Ints, positions: Ints) -> Drawing:
-        """Row i gives the token at `positions[i]` of `slots[i]`. The logits are used up. Waits for nothing."""
+        """Row i gives the token at `positions[i]` of `slots[i]`. The logits are used up. Waits only for masks."""
         backend = self._backend
         reported = _rows_in(self._reporting, slots)
-        ruled = _rows_in(self._rules, slots)
         # Logprobs are those of the model, so they need a copy from before the rules.
-        copied = reported and (ruled or len(reported) < len(slots))
+        copied = reported and (len(reported) < len(slots) or _rows_in(self._rules, slots) or self._matchers)
         untouched = logits[backend.upload(np.array(reported))] if copied else logits
-        failures = self._apply_rules(logits, slots, positions, ruled)
+        failures = self._apply_rules(logits, slots, positions)
         tokens = backend.sample(logits, self._draws(slots, positions))
         placeholder_tokens = backend.placeholder_tokens(tokens)
         scoring = None
@@ -104,7 +118,7 @@ class Sampler:
             self._histories[slots, positions] = np.maximum(drawn, 0)
         tokens = drawn.tolist()
         if FAILED in tokens:
-            failures = dict.fromkeys(np.flatnonzero(drawn == FAILED).tolist(), NOT_FINITE) | failures
+            failures = dict.fromkeys(np.flatnonzero(drawn == FAILED).tolist(), Failure(NOT_FINITE)) | failures
         if scoring is None:
             return Sampled(tokens, {}, failures)
         scores = zip(reported, scoring.read(), strict=True)
@@ -113,7 +127,7 @@ class Sampler:
     def guess(self, logits: torch.Tensor, slots: Ints, positions: Ints) -> list[tuple[int, float]]:
         """Draws from a drafter's logits with the same rules and noise. Gives each token, or FAILED, and its logprob."""
         backend = self._backend
-        failures = self._apply_rules(logits, slots, positions, _rows_in(self._rules, slots))
+        failures = self._apply_rules(logits, slots, positions)
         tokens = backend.sample(logits, self._draws(slots, positions))
         scores = backend.logprobs(logits, backend.placeholder_tokens(tokens)[:, None], 0)
         backend.mark().wait()
@@ -124,23 +138,52 @@ class Sampler:
 
     @contextmanager
     def supposing(self, slots: list[int]) -> Iterator[None]:
-        """Within it, these slots' rules may read tokens that will turn out to be wrong."""
-        true = {slot: self._rules[slot] for slot in self._reading.intersection(slots)}
-        self._rules |= {slot: rules.fork() for slot, rules in true.items()}
+        """Within it, these slots' grammars may read tokens that will turn out to be wrong."""
+        self._wait_for_masks()
+        true = {slot: self._matchers[slot] for slot in slots if slot in self._matchers}
+        self._matchers |= {slot: matcher.fork() for slot, matcher in true.items()}
         try:
             yield
         finally:
-            self._rules |= true
+            self._matchers |= true
 
-    def _apply_rules(self, logits: torch.Tensor, slots: Ints, positions: Ints, rows: list[int]) -> dict[int, str]:
-        """Gives the rows that fail."""
-        failures = {}
-        for row in rows:
-            try:
-                self._rules[slots[row]].apply(logits[row], self._histories[slots[row], : positions[row]])
-            except RequestError as error:
-                failures[row] = str(error)
+    def _add_matcher(self, new: NewSequence, grammar: str) -> None:
+        try:
+            self._matchers[new.slot] = Matcher(self._grammars.get(grammar), new.sampling)
+            self._prompt_lens[new.slot] = new.prompt_len
+        except RequestError as error:
+            self._bad_grammars[new.slot] = Failure(str(error), error.status)
+
+    def _apply_rules(self, logits: torch.Tensor, slots: Ints, positions: Ints) -> dict[int, Failure]:
+        """Penalties and biases, then grammars. Gives the rows that fail."""
+        for row in _rows_in(self._rules, slots):
+            self._rules[slots[row]].apply(logits[row], self._histories[slots[row], : positions[row]])
+        failures = {row: self._bad_grammars[slots[row]] for row in _rows_in(self._bad_grammars, slots)}
+        if not (rows := _rows_in(self._matchers, slots)):
+            return failures
+        self._wait_for_masks()
+        outputs = self._outputs(slots[rows], positions[rows])
+        Matcher.compute_masks(outputs)  # Those that were not started: after a proposal, or for one.
+        masks: dict[int, Bits] = {}
+        for row, (matcher, _) in zip(rows, outputs, strict=True):
+            if isinstance(matcher.mask, Failure):
+                failures[row] = matcher.mask
+            else:
+                masks[row] = matcher.mask
+        if masks:
+            apply_masks(self._backend, logits, masks)
         return failures
+
+    def _outputs(self, slots: Ints, positions: Ints) -> list[tuple[Matcher, Ints]]:
+        return [
+            (self._matchers[slot], self._histories[slot, self._prompt_lens[slot] : position])
+            for slot, position in zip(slots.tolist(), positions.tolist(), strict=True)
+        ]
+
+    def _wait_for_masks(self) -> None:
+        masking, self._masking = self._masking, None
+        if masking is not None:
+            masking.result()
 
     def _draws(self, slots: Ints, positions: Ints) -> Draws:
         keys = noise_keys(self._streams.take(slots), positions) if self._random else self._no_keys[: len(slots)]

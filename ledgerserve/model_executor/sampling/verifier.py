@@ -10,6 +10,7 @@ from torch import Tensor
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.drafters.base import Proposals, known_tokens
 from ledgerserve.model_executor.sampling.sampler import Sampled, Sampler
+from ledgerserve.protocol.errors import Failure
 from ledgerserve.protocol.sampling import Logprobs
 from ledgerserve.protocol.step import StepPlan, StepResult, Verdict
 
@@ -23,7 +24,7 @@ class _Row:
     first: int  # Of its logits. It has one more than it has proposals.
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
-    failure: str | None = None
+    failure: Failure | None = None
 
     def take(self, sampled: Sampled, indices: range) -> bool:
         """Takes the tokens at its next positions, and says whether it wants more."""

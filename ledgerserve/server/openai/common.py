@@ -27,6 +27,7 @@ class StreamOptions(msgspec.Struct):
 
 class NamedSchema(msgspec.Struct):
     schema: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(msgspec.Struct):
@@ -44,7 +45,7 @@ class ResponseFormat(msgspec.Struct):
         param = "response_format.json_schema.schema"
         if self.json_schema is None or self.json_schema.schema is None:
             raise RequestError(f"`{param}` is required when the type is json_schema.", param)
-        return OutputFormat("json_schema", self.json_schema.schema, "response_format")
+        return OutputFormat("json_schema", self.json_schema.schema, "response_format", bool(self.json_schema.strict))
 
 
 class OpenAIFields(TopLevelFields, kw_only=True):

@@ -92,7 +92,8 @@ class _ResponseWriter:
                 yield events
 
     def failure(self, error: GenerationError) -> bytes:
-        self._response |= {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        code = "invalid_prompt" if error.status == 400 else "server_error"
+        self._response |= {"status": "failed", "error": {"code": code, "message": str(error)}}
         return self._event("failed", {"response": self._response})
 
     def _event(self, kind: str, fields: Json) -> bytes:

@@ -170,4 +170,5 @@ def _format(text: TextOptions) -> OutputFormat | None:
         return None
     if text.format.type == "json_object":
         return OutputFormat.json_object("text.format")
-    return OutputFormat("json_schema", needed(text.format.schema, "text.format.schema"), "text.format.schema")
+    param = "text.format.schema"
+    return OutputFormat("json_schema", needed(text.format.schema, param), param, bool(text.format.strict))

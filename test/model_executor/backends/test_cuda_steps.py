@@ -138,7 +138,7 @@ def test_steps_in_flight_give_the_same_bits_and_survive_running_out_of_memory(do
         steps.append(worker.launch(second))
     steps.append(worker.launch(third))
     failures = [step.wait().failures for step in steps]
-    assert not failures[0] and list(failures[1]) == [0, 1, 2] and "out of memory" in failures[1][0]
+    assert not failures[0] and list(failures[1]) == [0, 1, 2] and "out of memory" in failures[1][0].message
     worker.free_slots([0, 1, 2])
     assert driver.generate(worker, jobs, depth=2) == expected
 

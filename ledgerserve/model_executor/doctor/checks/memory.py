@@ -75,5 +75,5 @@ def _run(worker: Worker, steps: list[StepPlan], *, ends: bool = True) -> list[ob
         worker.free_slots(list(range(len(mixed_jobs()))))
     for result in results:
         for failure in result.failures.values():
-            raise RuntimeError(failure)
+            raise RuntimeError(failure.message)
     return [result.logprobs for result in results]
