@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from ledgerserve.config.parser_names import ReasoningParser, ToolCallParser
+
 MAX_DRAFT_DEPTH = 32
 DRAFT_FLAG = "--speculative-draft-model-path"
 _MOST_ADAPTIVE_PROPOSALS = 512  # In so large a step, a proposal costs as much as any other token, even on a GPU.
@@ -196,12 +198,8 @@ class Config:
     sampling_defaults: Literal["model", "openai"] = setting(
         API, "model", "where chat takes unset sampling fields from; model is generation_config.json"
     )
-    tool_call_parser: Literal["auto", "hermes", "qwen", "qwen25", "qwen3_coder", "llama3", "mistral"] = setting(
-        API, "auto", "the format of the model's tool calls"
-    )
-    reasoning_parser: Literal["auto", "none", "qwen3", "qwen3-thinking", "deepseek-r1"] = setting(
-        API, "auto", "the format of the model's reasoning"
-    )
+    tool_call_parser: ToolCallParser = setting(API, "auto", "the format of the model's tool calls")
+    reasoning_parser: ReasoningParser = setting(API, "auto", "the format of the model's reasoning")
     allow_auto_truncate: bool = setting(API, False, "lower an output limit that does not fit, instead of refusing")
     incremental_streaming_output: bool = setting(API, False, "/generate streams deltas, not the text so far")
     stream_keep_alive: Seconds = setting(API, 10.0, "the longest silence in a streamed reply", unit="SECONDS")

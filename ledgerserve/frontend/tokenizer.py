@@ -35,6 +35,7 @@ class _Export(msgspec.Struct):
     special_tokens: dict[str, Any]
     eos_token_id: int | None
     longest_token: int
+    response_template: dict[str, Any] | None
 
 
 class Tokenizer:
@@ -49,6 +50,7 @@ class Tokenizer:
         self.backend.encode_special_tokens = export.split_special_tokens
         self.eos_token_id = export.eos_token_id
         self.longest_token = export.longest_token  # No token stands for more characters.
+        self.response_template = export.response_template
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
 

@@ -26,6 +26,7 @@ def export(folder: str) -> dict[str, object]:
         "special_tokens": tokenizer.special_tokens_map,
         "eos_token_id": tokenizer.eos_token_id,
         "longest_token": max(map(len, backend.get_vocab())),
+        "response_template": getattr(tokenizer, "response_template", None),
     }
 
 

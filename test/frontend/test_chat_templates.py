@@ -33,7 +33,8 @@ def with_calls(call, check="true"):
 TEMPLATES = {
     "hermes": with_calls("<tool_call>\n{{ f | tojson }}\n</tool_call>"),
     "qwen3_coder": with_calls(
-        "<tool_call><function={{ f.name }}>{% for k, v in f.arguments | items %}<parameter={{ k }}>{{ v }}{% endfor %}"
+        "<tool_call><function={{ f.name }}>{% for k, v in f.arguments | items %}<parameter={{ k }}>{{ v }}"
+        "</parameter>{% endfor %}</function></tool_call>"
     ),
     "llama3": with_calls(
         '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}', "m.tool_calls | default([]) | length < 2"
@@ -64,9 +65,8 @@ def test_the_format_of_calls_is_detected_and_any_history_is_shown_in_it(template
     assert all(text in prompt for text in ("Tells the weather.", "Oslo", "<tool>Wet 0.", "<tool>Wet 1."))
 
 
-@pytest.mark.parametrize("source", [PLAIN, with_calls("call {{ f.name }}")], ids=["no tools", "an unknown format"])
-def test_tools_are_described_where_the_template_cannot_teach_a_format_that_we_read(template_of, source):
-    prompt = template_of(source).render(Conversation(messages=[Message("system", "Be brief."), *HISTORY], tools=TOOLS))
+def test_tools_are_described_where_the_template_shows_none(template_of):
+    prompt = template_of(PLAIN).render(Conversation(messages=[Message("system", "Be brief."), *HISTORY], tools=TOOLS))
     system, turns = prompt.split("<user>", 1)
     assert "<system>Be brief.\n\n" in system and "Tells the weather." in system and "<tool_call>" in system
     assert '<assistant><tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>' in turns

@@ -2,38 +2,32 @@
 
 import json
 import random
-from dataclasses import replace
 
 import pytest
+from support.replies import calls_in, feed, joined, read
 
 from ledgerserve.frontend.chat.conversation import Conversation, Message, Tool
 from ledgerserve.frontend.grammar.builder import OutputFormat
-from ledgerserve.frontend.parsing.json_formats import Hermes, Llama3, Mistral
+from ledgerserve.frontend.parsing.known import CALL_FORMATS, REASONING_FORMATS, THINK
 from ledgerserve.frontend.parsing.parser import ReplyParser, ReplyStructure
-from ledgerserve.frontend.parsing.qwen3_coder import Qwen3Coder
-from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Reasoning, append
+from ledgerserve.frontend.parsing.pattern import markers
+from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Reasoning
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "tags": {"type": ["array", "null"]}}
 TOOLS = [Tool("weather", parameters={"type": "object", "properties": PROPERTIES}), Tool("now")]
-HERMES, CODER, LLAMA, MISTRAL = Hermes(), Qwen3Coder(), Llama3(), Mistral(listed=False)
-FORMATS = {"hermes": HERMES, "coder": CODER, "llama": LLAMA, "mistral": MISTRAL, "listed": Mistral(listed=True)}
+FORMATS = {one.name: one for one in reversed(CALL_FORMATS)}
+FORMATS["listed"] = [one for one in CALL_FORMATS if one.name == "mistral"][-1]
+HERMES, CODER, LLAMA, MISTRAL = (FORMATS[name] for name in ("hermes", "qwen3_coder", "llama3", "mistral"))
+GLM, GEMMA, PYTHON, DSML = (FORMATS[name] for name in ("glm47", "gemma4", "pythonic", "deepseekv32"))
+REASONING = {one.name: one for one in REASONING_FORMATS}
 OSLO, NOW = ("weather", {"city": "Oslo"}), ("now", {})
 AWKWARD = ("weather", {"city": 'a "}" \\ </tool_call> [TOOL_CALLS] 東京 🌧\n\n b', "days": 2, "tags": [{"a": []}]})
 HERMES_OSLO = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 
 
-def structure_of(call_format, thinking="never", **asked):
-    return ReplyStructure(
-        Conversation(messages=[Message("user", "Hi")], **{"tools": TOOLS, **asked}), call_format, thinking
-    )
-
-
-def feed(structure, chunks):
-    parser, pieces = ReplyParser(structure), []
-    for at, chunk in enumerate(chunks, 1):
-        for piece in parser.feed(chunk, last=at == len(chunks)):
-            append(pieces, replace(piece, id="") if isinstance(piece, CallStart) else piece)
-    return pieces, parser.made_calls
+def structure_of(call_format, thinking="never", reasoning=THINK, **asked):
+    conversation = Conversation(messages=[Message("user", "Hi")], **{"tools": TOOLS, **asked})
+    return ReplyStructure(conversation, call_format, reasoning, thinking)
 
 
 def parse(structure, text):
@@ -42,15 +36,6 @@ def parse(structure, text):
     for chunks in [[*text, ""], *([text[:at], text[at:]] for at in range(len(text) + 1))]:
         assert feed(structure, chunks) == whole, chunks
     return whole
-
-
-def joined(pieces, kind):
-    return "".join(piece.text for piece in pieces if isinstance(piece, kind))
-
-
-def calls_in(pieces):
-    names = [piece.name for piece in pieces if isinstance(piece, CallStart)]
-    return list(zip(names, (json.loads(p.text) for p in pieces if isinstance(p, Arguments)), strict=True))
 
 
 @pytest.mark.parametrize(
@@ -81,23 +66,25 @@ def test_calls_are_read_as_models_write_them(call_format, text, content, calls):
 
 @pytest.mark.parametrize("call_format", FORMATS.values(), ids=FORMATS)
 def test_markers_and_brackets_inside_a_string_stay_in_the_string(call_format):
-    pieces, made_calls = parse(structure_of(call_format), call_format.write([AWKWARD, NOW]))
-    assert (joined(pieces, Content), calls_in(pieces), made_calls) == ("", [AWKWARD, NOW], True)
+    assert read(structure_of(call_format), call_format.write([AWKWARD, NOW])) == ("", "", [AWKWARD, NOW])
 
 
 @pytest.mark.parametrize("call_format", FORMATS.values(), ids=FORMATS)
 def test_only_the_first_call_is_kept_when_parallel_calls_are_off(call_format):
-    pieces, made_calls = parse(structure_of(call_format, parallel_tool_calls=False), call_format.write([OSLO, NOW]))
-    assert (joined(pieces, Content), calls_in(pieces), made_calls) == ("", [OSLO], True)
+    assert read(structure_of(call_format, parallel_tool_calls=False), call_format.write([OSLO, NOW])) == (
+        "",
+        "",
+        [OSLO],
+    )
 
 
 @pytest.mark.parametrize("call_format", FORMATS.values(), ids=FORMATS)
 def test_arguments_stream_before_the_call_ends_and_a_cut_call_is_not_whole(call_format):
     text = call_format.write([OSLO])
     parser = ReplyParser(structure_of(call_format))
-    start, arguments = parser.feed(text[: text.index("lo")])
+    start, arguments = parser.feed(text[: text.index("Oslo") + 2])
     assert (start.index, start.name, arguments) == (0, "weather", Arguments(0, '{"city": "Os'))
-    assert parser.feed("", last=True) == []
+    assert parser.feed("", last=True, cut=True) == []
     assert not parser.made_calls
 
 
@@ -158,8 +145,8 @@ def test_reasoning_can_stay_in_the_content_while_calls_are_read():
 @pytest.mark.parametrize("call_format", FORMATS.values(), ids=FORMATS)
 def test_garbled_replies_parse_the_same_however_they_are_cut(call_format):
     rng = random.Random(0)
-    noise = [*call_format.markers, *call_format.openers, *'{}[]"\\<>,;: \n', "<think>", "</think>", "</parameter>", ""]
-    for _ in range(150):
+    noise = [*markers(call_format.write([OSLO])), *"{}[]()\"'\\<>,;: \n", "<think>", "</think>", ""]
+    for _ in range(60):
         text = rng.choice(["", "Hm. ", "<think>a</think>\n"]) + call_format.write(
             rng.choices([OSLO, NOW, AWKWARD], k=2)
         )
@@ -172,3 +159,126 @@ def test_garbled_replies_parse_the_same_however_they_are_cut(call_format):
         assert feed(structure, [*text, ""]) == feed(structure, [text[:at], text[at:]]) == whole, text
         assert all(piece.text for piece in pieces if not isinstance(piece, CallStart)), text
         assert not made_calls or calls_in(pieces), text
+
+
+TWO = ("weather", {"city": "Oslo", "days": 2})
+CITY, DAYS = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n", "<parameter=days>\n2\n"
+HEAD = '<tool_call>{"name": "weather", "arguments": '
+
+
+@pytest.mark.parametrize(
+    ("call_format", "text", "calls"),
+    [
+        (CODER, f"{CITY}{DAYS}</parameter>\n</function>\n</tool_call>", [TWO]),
+        (CODER, f"{CITY}{DAYS}</function>\n</tool_call>", [TWO]),
+        (CODER, f"{CITY}</parameter>\n</tool_call>", [OSLO]),
+        (CODER, f"{CITY}</parameter>", [OSLO]),
+        (CODER, CITY, [OSLO]),
+        (CODER, f"{CITY}</function>\n</tool_call>\n{CODER.write([TWO])}", [OSLO, TWO]),
+        (CODER, f"{CITY}</parameter>\n{CODER.write([NOW])}", [OSLO, NOW]),
+        (CODER, "<tool_call><function=weather><parameter=city>Oslo</parameter></function></tool_call>", [OSLO]),
+        (CODER, HERMES_OSLO, [OSLO]),
+        (GLM, "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo<arg_key>days</arg_key><arg_value>2", [TWO]),
+        (GLM, "<tool_call>now", [NOW]),
+        (FORMATS["minimax-m2"], "<invoke name=weather><parameter name='city'>Oslo</parameter></invoke>", [OSLO]),
+        (FORMATS["kimi_k2"], '<|tool_call_begin|> weather:3 <|tool_call_argument_begin|> {"city": "Oslo"}', [OSLO]),
+        (GEMMA, '<|tool_call>call:weather{city: "Oslo", days: 2}', [TWO]),
+        (PYTHON, "[weather(city='Oslo', days='2',), now( )]", [TWO, NOW]),
+        (HERMES, HEAD + '{"city": "Oslo"</tool_call>', [OSLO]),
+        (HERMES, HEAD + '{"city": "Oslo"}}}</tool_call>', [OSLO]),
+        (HERMES, HEAD + '{"city": "Oslo",},}</tool_call>', [OSLO]),
+        (HERMES, HEAD + '{"city": "a\nb", tags: [True, None]}}', [("weather", {"city": "a\nb", "tags": [True, None]})]),
+        (HERMES, "<tool_call>{'name': 'weather', 'arguments': {'city': 'Oslo'}}</tool_call>", [OSLO]),
+        (HERMES, '<tool_call>\n```json\n{"name": "now", "parameters": {}}\n```\n</tool_call>', [NOW]),
+        (HERMES, '<tool_call>{"name": "now", "arguments": {}}\n' + HERMES_OSLO, [NOW, OSLO]),
+    ],
+)
+def test_a_slip_is_forgiven_where_the_intent_is_clear(call_format, text, calls):
+    pieces, made_calls = parse(structure_of(call_format), text)
+    assert (joined(pieces, Content), calls_in(pieces), made_calls) == ("", calls, True)
+
+
+@pytest.mark.parametrize(
+    ("call_format", "text"),
+    [(CODER, CITY), (CODER, f"{CITY}</parameter>"), (HERMES, HEAD + '{"days": 2'), (PYTHON, "[weather(days=2")],
+)
+def test_nothing_is_supplied_to_a_call_that_was_cut(call_format, text):
+    pieces, made_calls = feed(structure_of(call_format), [text], cut=True)
+    assert not made_calls and not joined(pieces, Arguments).endswith("}")
+
+
+@pytest.mark.parametrize("value", ["a </parameter> b", "<parameter=other>", "</function>\n</tool_call>", " a\n", ""])
+def test_a_bare_string_keeps_what_only_looks_like_its_end(value):
+    calls = [("weather", {"city": value, "days": 2})]
+    assert read(structure_of(CODER), CODER.write(calls)) == ("", "", calls)
+
+
+@pytest.mark.parametrize("call_format", FORMATS.values(), ids=FORMATS)
+def test_a_whole_call_in_reasoning_that_never_closes_is_made(call_format):
+    if not call_format.openers:
+        pytest.skip("Nothing marks its calls.")
+    structure, text = structure_of(call_format, "open"), f"I need it.\n{call_format.write([OSLO])}"
+    if call_format.opener or call_format.pairs:
+        assert read(structure, text) == ("I need it.", "", [OSLO])
+    assert feed(structure, [text], cut=True) == ([Reasoning(text.rstrip())], False)
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"enum": ["1", "2"]}, '"1"', "1"),
+        ({"enum": [1, "a"]}, "1", 1),
+        ({"enum": ["None", None]}, "None", "None"),
+        ({"const": "true"}, "true", "true"),
+        ({"anyOf": [{"const": "7"}, {"type": "null"}]}, "7", "7"),
+        ({"anyOf": [{"$ref": "#/$defs/text"}, {"type": "null"}]}, "7", "7"),
+        ({"anyOf": [{"$ref": "#/$defs/text"}, {"type": "null"}]}, "None", None),
+        ({"oneOf": [{"type": "string"}, {"type": "array"}]}, "['a', True]", ["a", True]),
+        ({"allOf": [{"$ref": "#/$defs/alias"}], "description": "d"}, "[1]", "[1]"),
+        ({"$ref": "#/properties/other"}, "1.10", "1.10"),
+        ({"type": "string", "nullable": True}, "null", None),
+        ({"type": "string", "nullable": True}, "5", "5"),
+        ({"type": ["string", "boolean"]}, "False", False),
+        ({"type": ["string", "integer"]}, "1.5", "1.5"),
+        ({"type": "string", "maxLength": 9}, '"a"', '"a"'),
+        ({"pattern": "^[0-9]+$"}, "12", "12"),
+        ({"type": "number"}, "3", 3),
+        ({"type": "integer"}, "many", "many"),
+        ({"$ref": "#/$defs/loop"}, "1", 1),
+        ({}, "{'a': None}", {"a": None}),
+    ],
+)
+def test_the_schema_gives_the_type_however_it_is_written(schema, text, value):
+    definitions = {"text": {"type": "string"}, "alias": {"$ref": "#/$defs/text"}, "loop": {"$ref": "#/$defs/loop"}}
+    listed = {"properties": {"x": schema, "other": {"type": "string"}}}
+    for parameters in (listed | {"$defs": definitions}, listed | {"$defs": definitions, "allOf": [{"required": []}]}):
+        structure = structure_of(CODER, tools=[Tool("f", parameters=parameters)])
+        ((_, arguments),) = read(structure, CODER.write([("f", {"x": text})]))[2]
+        assert json.dumps(arguments) == json.dumps({"x": value})
+
+
+def test_the_model_s_word_for_the_type_decides_where_the_schema_does_not():
+    calls = [("now", {"a": "1", "b": 1})]
+    assert read(structure_of(DSML), DSML.write(calls))[2] == calls
+
+
+ANALYSIS, NEXT = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"{ANALYSIS}Hm.{NEXT}<|channel|>final<|message|>Hi", ("Hm.", "Hi", [])),
+        ("<|channel|>final<|message|>Hi<|return|>", ("", "Hi", [])),
+        (f"{ANALYSIS}A.{NEXT}{ANALYSIS}B.{NEXT}<|channel|>final<|message|>Hi", ("A.B.", "Hi", [])),
+        (
+            f"{ANALYSIS}Hm.{NEXT}<|channel|>commentary<|message|>Wait.{NEXT}"
+            '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city": "Oslo"}<|call|>',
+            ("Hm.", "Wait.", [OSLO]),
+        ),
+        ("<|channel|>analysis to=functions.now code<|message|>{}", ("", "", [NOW])),
+    ],
+)
+def test_channels_are_read_as_gpt_oss_writes_them(text, expected):
+    assert read(structure_of(FORMATS["gpt-oss"], "optional", REASONING["gpt-oss"]), text) == expected

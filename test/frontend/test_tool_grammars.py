@@ -11,13 +11,15 @@ from llguidance import LLMatcher, LLTokenizer
 
 from ledgerserve.frontend.chat.conversation import Conversation, Message, NamedTool, Tool
 from ledgerserve.frontend.grammar.builder import GrammarBuilder, OutputFormat
-from ledgerserve.frontend.parsing.json_formats import Hermes, Llama3, Mistral
+from ledgerserve.frontend.parsing.known import CALL_FORMATS, HERMES, THINK
 from ledgerserve.frontend.parsing.parser import ReplyParser, ReplyStructure
-from ledgerserve.frontend.parsing.qwen3_coder import Qwen3Coder
 from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Reasoning
 from ledgerserve.protocol.errors import RequestError
 
-FORMATS = [Hermes(), Qwen3Coder(), Llama3(), Mistral(listed=False), Mistral(listed=True)]
+# One of each way to mark calls and to write arguments.
+KINDS = ("hermes", "qwen3_coder", "llama3", "mistral", "glm47", "deepseekv32", "kimi_k2", "gemma4", "pythonic")
+FORMATS = [one for one in CALL_FORMATS if one.name in KINDS]
+NAMED = {one.name: one for one in CALL_FORMATS}
 BYTES = LLTokenizer("byte")
 BOOKING = {
     "type": "object",
@@ -38,13 +40,14 @@ TOOLS = [Tool("book", parameters=BOOKING, strict=True), Tool("book_now", strict=
 SCHEMAS = {"book": BOOKING | {"additionalProperties": False}, "book_now": {"const": {}}}
 # A walk byte by byte would never spell these by chance.
 PHRASES = ["\n</parameter>\n", "</parameter>", "</think>", "<think>", "<tool_call>", "</tool_call>", '"', "}", "é🌧"]
+PHRASES += ["</arg_value>", "</｜DSML｜parameter>", '<|"|>', "'"]
 
 each_format = pytest.mark.parametrize("call_format", FORMATS, ids=lambda call_format: call_format.name)
 
 
 def compiled(call_format, thinking="never", **asked):
     structure = ReplyStructure(
-        Conversation(messages=[Message("user", "Hi")], **{"tools": TOOLS, **asked}), call_format, thinking
+        Conversation(messages=[Message("user", "Hi")], **{"tools": TOOLS, **asked}), call_format, THINK, thinking
     )
     grammar = GrammarBuilder("tools")
     return structure, LLMatcher(BYTES, asyncio.run(grammar.compile(structure.enforce(grammar))), log_level=0)
@@ -106,7 +109,8 @@ def test_strict_tools_leave_the_model_free_to_answer_but_not_to_call_badly(call_
     call = call_format.write([("book_now", {})])
     for text in ("Just 1 < 2 [words].", call, f"<think>\nHm.\n</think>\n\n{call}", "<think>Hm.</think>No."):
         assert allows(matcher, text), text
-    assert allows(matcher, f"One moment.\n{call_format.openers[0] * call_format.opener_is_optional}{call}")
+    marked = next(one for one in (call_format, *call_format.spellings) if one.opener)
+    assert allows(matcher, f"One moment.\n{marked.write([('book_now', {})])}")
     for bad in (("book", {}), ("book_now", {"extra": 1}), ("unknown", {})):
         assert not allows(matcher, call_format.write([bad])), bad
     rng = random.Random(0)
@@ -130,7 +134,7 @@ def test_with_a_format_too_the_reply_is_either_calls_or_that_format(call_format)
 
 
 def test_a_format_binds_the_answer_and_not_the_reasoning():
-    structure, matcher = compiled(Hermes(), "open", tools=[], format=OutputFormat("regex", "yes|no", "regex"))
+    structure, matcher = compiled(HERMES, "open", tools=[], format=OutputFormat("regex", "yes|no", "regex"))
     assert allows(matcher, text := "Let me see.\n</think>\n\nyes")
     assert not allows(matcher, "Let me see.\n</think>\n\nmaybe")
     assert ReplyParser(structure).feed(text, last=True) == [Reasoning("Let me see."), Content("yes")]
@@ -147,4 +151,31 @@ def test_the_tool_that_cannot_be_enforced_is_named(call_format):
 def test_a_schema_that_makes_a_huge_grammar_is_refused_before_it_is_written_out():
     properties = {f"field{number}": {"items": {"$ref": "#"}} for number in range(10_000)}
     with pytest.raises(RequestError, match="Make it smaller"):
-        compiled(Qwen3Coder(), tools=[Tool("fill", parameters={"properties": properties}, strict=True)])
+        compiled(NAMED["qwen3_coder"], tools=[Tool("fill", parameters={"properties": properties}, strict=True)])
+
+
+SPELLED = {
+    "flag": {"type": "boolean"},
+    "maybe": {"anyOf": [{"type": "string", "minLength": 6}, {"type": "null"}]},
+    "code": {"type": "string", "pattern": "^[A-Z]{2}$"},
+    "day": {"type": "string", "format": "date"},
+    "pick": {"enum": ["1", 2]},
+    "rows": {"type": "array", "items": {"type": "object", "properties": {"on": {"type": "boolean"}}}, "maxItems": 2},
+}
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "deepseekv32", "gemma4", "pythonic", "minicpm5"])
+def test_values_are_enforced_in_the_model_s_own_spelling(name):
+    call_format, tools = NAMED[name], [Tool("set", parameters={"type": "object", "properties": SPELLED})]
+    structure, matcher = compiled(call_format, tools=tools, tool_choice="required")
+    good = {"flag": True, "maybe": None, "code": "NO", "day": "2024-02-29", "pick": "1", "rows": [{"on": False}]}
+    for arguments in (good, {"maybe": "longer text", "pick": 2}):
+        assert allows(matcher, text := call_format.write([("set", arguments)])), text
+        assert json.loads(ReplyParser(structure).feed(text, last=True)[1].text) == arguments
+    for one, other in (("true", "True"), ("null", "None")):
+        assert allows(
+            matcher, call_format.write([("set", {"flag": True, "maybe": None})]).replace(f"\n{one}", f"\n{other}")
+        )
+    bad = {"flag": 1, "maybe": "short", "code": "NOR", "day": "2024-13-01", "pick": 3, "rows": [{"on": 1}]}
+    for key, value in [*bad.items(), ("rows", [{}] * 3)]:
+        assert not allows(matcher, call_format.write([("set", {key: value})])), key

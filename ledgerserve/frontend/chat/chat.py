@@ -12,7 +12,8 @@ from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import Delta, Generation
 from ledgerserve.frontend.grammar.builder import GrammarBuilder
 from ledgerserve.frontend.limits import MAX_TOKENIZE_CHARS
-from ledgerserve.frontend.parsing.parser import END_THINK, ReplyParser, ReplyStructure
+from ledgerserve.frontend.parsing.parser import ReplyParser, ReplyStructure
+from ledgerserve.frontend.parsing.pattern import opening
 from ledgerserve.frontend.parsing.reply import Piece
 from ledgerserve.frontend.stream import Stream
 from ledgerserve.frontend.tokenizer import Tokenizer
@@ -24,14 +25,16 @@ class ChatReply:
     def __init__(self, stream: Stream, structure: ReplyStructure, tokenizer: Tokenizer) -> None:
         self.stream = stream
         self.reasoning_tokens = 0  # Of the choices that have finished.
-        self._tokenizer = tokenizer
+        self._tokenizer, self._end_of_reasoning = tokenizer, opening(structure.reasoning.end).encode()
         self._parsers = [ReplyParser(structure) for _ in stream.choices]
         self._token_ids: list[list[int]] = [[] for _ in stream.choices]
 
     def parse(self, delta: Delta) -> list[Piece]:
         """Each delta of `stream` must come here once, in order. Empty while the parser holds text back."""
         parser = self._parsers[delta.index]
-        pieces = parser.feed(delta.text, last=delta.finish is not None)
+        # A stop string cuts a reply as the output limit does.
+        cut = delta.finish is not None and (delta.finish.reason != "stop" or isinstance(delta.finish.matched, str))
+        pieces = parser.feed(delta.text, last=delta.finish is not None, cut=cut)
         self._token_ids[delta.index] += delta.token_ids
         if delta.finish and parser.has_reasoned:
             self.reasoning_tokens += self._count_reasoning(self._token_ids[delta.index])
@@ -46,7 +49,7 @@ class ChatReply:
 
     def _count_reasoning(self, token_ids: list[int]) -> int:
         """The tokens up to the one that closes the reasoning."""
-        marker, recent = END_THINK.encode(), b""
+        marker, recent = self._end_of_reasoning, b""
         for count, token_id in enumerate(token_ids, 1):
             if marker in (recent := recent[-len(marker) :] + self._tokenizer.token_bytes(token_id)):
                 return count
@@ -70,9 +73,8 @@ class Chat:
     async def start(self, conversation: Conversation, generation: Generation, *, streaming: bool) -> ChatReply:
         """Validates and submits. `generation` gives the sampling; its prompt and grammar are replaced."""
         frontend, prompt = self._frontend, await self._render(conversation)
-        thinking = self.template.thinking(conversation, prompt)
-        structure = ReplyStructure(conversation, self.template.call_format, thinking)
-        marker_ids = self.template.token_ids(structure.markers)
+        structure = self.template.reply_structure(conversation, prompt)
+        marker_ids = self.template.token_ids(structure.patterns)
         generation = replace(
             generation,
             prompt=prompt,
@@ -97,4 +99,4 @@ async def _grammar(structure: ReplyStructure, marker_ids: dict[str, int]) -> str
     grammar = GrammarBuilder(
         format.param if format and not structure.conversation.callable_tools else "tools", marker_ids
     )
-    return await grammar.compile(await asyncio.to_thread(structure.enforce, grammar))
+    return await grammar.compile(await asyncio.to_thread(structure.enforce, grammar, marker_ids))

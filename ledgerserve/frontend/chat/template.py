@@ -1,32 +1,22 @@
 """Learns what a model's chat template can show, and writes each conversation in terms that it can."""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from ledgerserve.config.settings import Config
-from ledgerserve.frontend.chat.conversation import Conversation, Message, Tool, ToolCall
+from ledgerserve.frontend.chat.conversation import Conversation, Tool, ToolCall
 from ledgerserve.frontend.chat.fitting import fit, instruct, render_with_prefaces
 from ledgerserve.frontend.chat.reasoning_switch import ReasoningSwitch
 from ledgerserve.frontend.chat.template_input import InputForm, arguments_of
 from ledgerserve.frontend.chat.template_traits import CALL, RESULT, TOOLS, USER, Prober, learn_traits
-from ledgerserve.frontend.parsing.json_formats import Hermes, Llama3, Mistral
-from ledgerserve.frontend.parsing.parser import END_THINK, THINK, Thinking
-from ledgerserve.frontend.parsing.qwen3_coder import Qwen3Coder
-from ledgerserve.frontend.parsing.tool_call_format import ToolCallFormat
+from ledgerserve.frontend.parsing.detection import detect_formats
+from ledgerserve.frontend.parsing.formats import Thinking
+from ledgerserve.frontend.parsing.parser import ReplyStructure
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import RequestError
 
-# How each format's template writes a call to the function `probe`, whose first argument is `probed`.
-SIGNATURES: dict[str, ToolCallFormat] = {
-    r"<function=probe>\s*<parameter=probed>": Qwen3Coder(),
-    r"\[TOOL_CALLS\]\s*probe\b": Mistral(listed=False),
-    r'\[TOOL_CALLS\]\s*\[\s*\{"name": "probe"': Mistral(listed=True),
-    r'<tool_call>\s*\{\s*"name":\s*"probe"': Hermes(),
-    r'\{"name": "probe", "parameters": \{"probed"': Llama3(),
-}
 TOOLS_PROMPT = """You can call these functions:
 {tools}
 
@@ -39,7 +29,6 @@ Its result will come back{where}. If no function is needed, answer as usual."""
 class ChatTemplate:
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        source = tokenizer.chat_template() or ""
         self._added = {token.content: id for id, token in tokenizer.backend.get_added_tokens_decoder().items()}
 
         prober = Prober(tokenizer)
@@ -47,23 +36,10 @@ class ChatTemplate:
         prober = replace(prober, variables=self._switch.on)  # Some show past reasoning only while it is on.
         self._traits, self._traits_with_tools = learn_traits(prober), learn_traits(replace(prober, tools=TOOLS))
 
-        user = Message("user", "Hello")
-        tool = Tool("probe", "probed tool", {"type": "object", "properties": {"probed": {"type": "integer"}}})
-        call = Message("assistant", tool_calls=(ToolCall("abcdefghi", "probe", '{"probed": 1}'),))
-        shown = self._probe([user, call, Message("tool", "probed result", tool_call_id="abcdefghi")], [tool]) or ""
-        found = next((one for signature, one in SIGNATURES.items() if re.search(signature, shown)), None)
-        self.call_format = self._choose_format(config.tool_call_parser, found)
-        # A template whose tool-call format we cannot read would teach the model to write it.
-        is_readable = found is not None or config.tool_call_parser != "auto"
-        self.knows_tools = is_readable and "probed tool" in shown and "probed result" in shown
-
-        self.reasoning_parser = config.reasoning_parser
-        if self.reasoning_parser == "auto":
-            self.reasoning_parser = "qwen3" if THINK in source or END_THINK in source else "none"
-
-    def token_ids(self, markers: Sequence[str]) -> dict[str, int]:
-        """Of those markers that are single tokens."""
-        return {marker: self._added[marker] for marker in markers if marker in self._added}
+        self._formats = detect_formats(config, tokenizer, self._added)
+        self.call_format, self.knows_tools = self._formats.calls, self._formats.shows_tools
+        self.reasoning_parser = self._formats.reasoning.name
+        self.token_ids = cache(self._token_ids)
 
     def render(self, conversation: Conversation) -> str:
         # Left out when it may not call any, since a model that sees tools would try.
@@ -78,29 +54,18 @@ class ChatTemplate:
 
     def thinking(self, conversation: Conversation, prompt: str) -> Thinking:
         """Where the model's reasoning stands at the end of `prompt`."""
-        if self.reasoning_parser == "none":
-            return "never"
         if conversation.continue_final_message:
-            begun = conversation.messages[-1].content
-            return "open" if begun.rfind(THINK) > begun.rfind(END_THINK) else "never"
-        if (end := prompt.rstrip()).endswith(END_THINK):
-            return "never"
-        return "open" if end.endswith(THINK) or self.reasoning_parser != "qwen3" else "optional"
+            return self._formats.reasoning.after_text(conversation.messages[-1].content)
+        return self._formats.reasoning.after_prompt(prompt)
 
-    def _probe(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str | None:
-        """None if the template refuses."""
-        try:
-            form = self._traits_with_tools.form
-            return self._tokenizer.render_chat(form.messages(messages), tools=form.tools(tools))
-        except RequestError:
-            return None
+    def reply_structure(self, conversation: Conversation, prompt: str) -> ReplyStructure:
+        formats, thinking = self._formats, self.thinking(conversation, prompt)
+        return ReplyStructure(conversation, formats.calls, formats.reasoning, thinking, formats.response_template)
 
-    def _choose_format(self, name: str, found: ToolCallFormat | None) -> ToolCallFormat:
-        if found and name in ("auto", found.name):
-            return found
-        if name == Mistral.name:  # Its vocabulary tells which of its two formats a model writes.
-            return Mistral(listed="[ARGS]" not in self._added)
-        return next((call_format for call_format in SIGNATURES.values() if call_format.name == name), Hermes())
+    def _token_ids(self, patterns: tuple[str, ...]) -> dict[str, int]:
+        """Of the added tokens in `patterns`. Some vocabularies add whitespace, which is no marker."""
+        text = "\0".join(patterns)
+        return {token: id for token, id in self._added.items() if len(token.strip()) > 2 and token in text}
 
     def _render(self, conversation: Conversation, offered: Sequence[Tool] = (), described: Sequence[Tool] = ()) -> str:
         """The template shows the `offered` tools, and the system prompt the `described` ones."""

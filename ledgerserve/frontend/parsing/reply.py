@@ -2,8 +2,9 @@
 
 import secrets
 from dataclasses import dataclass, replace
+from typing import Any
 
-from ledgerserve.frontend.parsing.scanner import load
+from ledgerserve.frontend.parsing.scanner import dump, load
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,11 @@ class ReplyBuilder:
 
     def end_call(self) -> None:
         self._whole_calls += isinstance(load("".join(self._arguments)), dict)
+
+    def whole_call(self, name: str, arguments: dict[str, Any]) -> None:
+        self.start_call(name)
+        self.arguments(dump(arguments))
+        self.end_call()
 
     def end(self) -> None:
         if self._held_space and not self.calls:

@@ -4,6 +4,7 @@ Parsers are generators that yield whenever they need more text. None decides any
 has arrived, so the result cannot depend on where the pieces were cut.
 """
 
+import json
 import re
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
@@ -18,9 +19,6 @@ Reading = Generator[None, None, T]
 Emit = Callable[[str], None]
 
 SPACE = re.compile(r"\s*")
-SCALAR = re.compile(r"[\w.+-]*")
-STRING_BODY = re.compile(r'(?s)(?:[^"\\]+|\\.)*+')
-BETWEEN_BRACKETS = re.compile(r'[^"{}\[\]<]*')
 
 
 class Scanner:
@@ -28,6 +26,7 @@ class Scanner:
         self.text = ""
         self.at = 0  # A parser may set this back, to read the text again as something else.
         self.ended = False
+        self.is_cut = False  # The model did not end the text itself, so nothing that is missing may be supplied.
 
     def more(self) -> Reading[bool]:
         """Waits for unread text. False if there will be none."""
@@ -69,44 +68,46 @@ class Scanner:
             start = self.at
             self._skip(plain)
             if self.at == start:
-                for marker in markers:
-                    if (yield from self.take(marker)):
-                        return marker
+                if marker := (yield from self.take_any(markers)):
+                    return marker
                 self.at += 1
             emit(self.text[start : self.at])
         return None
 
-    def json(self, emit: Emit) -> Reading[bool]:
-        """Passes on one JSON value, judged by its quotes and brackets alone. False if it never closes."""
-        if scalar := (yield from self.run(SCALAR)):
-            emit(scalar)
-            return True
-        if not (yield from self.more()) or self.text[self.at] not in '"{[':
-            return False
-        depth, quoted = 0, False
+    def stream(self, characters: re.Pattern[str], emit: Emit) -> Reading[None]:
+        """Passes on what `run` would return, as it arrives."""
         while (yield from self.more()):
             start = self.at
-            self._skip(STRING_BODY if quoted else BETWEEN_BRACKETS)
-            sign = self.text[self.at : self.at + 1]
-            if sign == "<":  # The model went on to its closing marker.
-                emit(self.text[start : self.at])
-                return False
-            if sign == "\\" and not self.ended:  # What it escapes has not arrived.
-                emit(self.text[start : self.at])
-                yield
-                continue
-            self.at += len(sign)
+            self._skip(characters)
             emit(self.text[start : self.at])
-            quoted ^= sign == '"'
-            depth += (sign in ("{", "[")) - (sign in ("}", "]"))
-            if not depth and not quoted:
-                return True
-        return False
+            if self.at < len(self.text):
+                break
+
+    def take_any(self, words: Sequence[str]) -> Reading[str | None]:
+        for word in words:
+            if (yield from self.take(word)):
+                return word
+        return None
+
+    def is_at_end(self) -> Reading[bool]:
+        """Whether only whitespace is left. Reads nothing."""
+        start = self.at
+        yield from self.run(SPACE)
+        is_at_end, self.at = self.at == len(self.text), start
+        return is_at_end
 
     def _skip(self, pattern: re.Pattern[str]) -> None:
         run = pattern.match(self.text, self.at)
         assert run, f"{pattern.pattern} must match the empty string"
         self.at = run.end()
+
+
+def ignore(text: str) -> None:
+    """An `Emit` for text that is not wanted."""
+
+
+def dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def load(text: str) -> Any:

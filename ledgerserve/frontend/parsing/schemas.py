@@ -1,0 +1,203 @@
+"""What a schema allows of an argument. Where strings are bare, only the schema tells "1" from 1."""
+
+from typing import Any
+
+import msgspec
+from llguidance import regex_to_lark
+
+from ledgerserve.frontend.chat.conversation import Tool
+from ledgerserve.frontend.grammar.builder import Schema
+from ledgerserve.frontend.parsing.literals import load_literal
+from ledgerserve.protocol.errors import RequestError
+
+ANNOTATIONS = frozenset(
+    {"$schema", "$id", "$comment", "$defs", "definitions", "title", "description", "examples", "default"}
+    | {"deprecated", "readOnly", "writeOnly", "contentMediaType", "contentEncoding"}
+)
+PLAIN_OBJECT = ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
+TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+INEXACT = "inexact"  # Marks a branch that allows more than its schema does.
+
+_MAX_STEPS = 1000  # References may form cycles.
+_IMPLIED_TYPES = {"pattern": "string", "minLength": "string", "maxLength": "string"}
+_DATE = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31|02-29)"
+_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_HOST = r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?(\.[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?)*"
+_BYTE = r"(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+_URI_PART = r"([a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%[0-9a-fA-F]{2})*"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "hostname": _HOST,
+    "email": rf"[a-zA-Z0-9_%+-]+(\.[a-zA-Z0-9_%+-]+)*@{_HOST}",
+    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
+    "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:{_URI_PART}(#{_URI_PART})?",
+}
+_JSON_ONLY_FORMATS = ("duration", "ipv6")  # Any other format is an annotation.
+
+
+def type_of(value: Any) -> str:
+    return TYPES.get(type(value), "null")
+
+
+def arguments_schema(tool: Tool) -> Schema:
+    """What an enforced call's arguments must match."""
+    schema: Schema = {"type": "object"} | (tool.parameters or {"properties": {}})
+    if schema["type"] != "object":
+        raise RequestError(f"`{tool.param}` must describe an object, but its `type` is {schema['type']!r}.", tool.param)
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if isinstance(properties, dict) and isinstance(required, list) and schema.keys() <= PLAIN_OBJECT:
+        # A schema allows unlisted keys unless it says not, but a function would fail on them.
+        schema.setdefault("additionalProperties", not all(str(name) in properties for name in required))
+    return schema
+
+
+def branches(root: Schema, schema: Any) -> list[Schema]:
+    """`schema` as alternatives without references or combinations. Each has one `type`, or none if any will do."""
+    found: list[Schema] = []
+    waiting: list[tuple[Schema, list[Any]]] = [({}, [schema])]
+    for _ in range(_MAX_STEPS):
+        if not waiting:
+            return found
+        merged, parts = waiting.pop()
+        if not parts:
+            found += _by_type(merged)
+            continue
+        part = dict(parts[0]) if isinstance(parts[0], dict) else {} if parts[0] in (True, None) else {INEXACT: True}
+        rest = parts[1:] + _listed(part.pop("allOf", []))
+        if "$ref" in part:
+            rest.append(_follow(root, part.pop("$ref")))
+        if part.pop("nullable", None) is True:
+            found.append({"type": "null"})
+        if "const" in part:
+            part["enum"] = [part.pop("const")]
+        if "oneOf" in part and not _are_distinct(part["oneOf"]):
+            part[INEXACT] = True
+        options = _listed(part.pop("anyOf" if "anyOf" in part else "oneOf", [True]))
+        merged = _merge(merged, part)
+        waiting += [(merged, rest if option is True else [option, *rest]) for option in reversed(options)]
+    return [{INEXACT: True}]
+
+
+def member_branches(root: Schema, parent: Schema, key: str) -> list[Schema]:
+    """Of the member `key` of an object, or of any item of a list. Empty if `parent` does not say."""
+    objects = branches(root, parent)
+    schemas = [one["properties"][key] for one in objects if key in properties_of(one)]
+    others = [one.get("items", one.get("additionalProperties")) for one in objects]
+    schemas = schemas or [other for other in others if isinstance(other, dict)]
+    return [branch for schema in schemas for branch in branches(root, schema)]
+
+
+def properties_of(schema: Schema) -> Schema:
+    properties = schema.get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def string_regexes(branch: Schema) -> list[str] | None:
+    """Lark regexes that a string must all match. None if the branch can only be enforced as JSON, in quotes."""
+    low, high, pattern = branch.get("minLength", 0), branch.get("maxLength"), branch.get("pattern")
+    format = str(branch.get("format"))
+    known = {"type", "enum"} if "enum" in branch else {"type", "minLength", "maxLength", "pattern", "format"}
+    if branch.keys() - known or format in _JSON_ONLY_FORMATS or type(low) is not int or type(high or 0) is not int:
+        return None
+    regexes = [_FORMATS[format]] if format in _FORMATS else []
+    if low or high is not None:
+        regexes.append(f"(?s:.{{{low},{'' if high is None else high}}})")
+    if pattern is not None:
+        if not isinstance(pattern, str) or (whole := _unanchored(pattern)) is None:
+            return None
+        regexes.append(whole)
+    return [f"/{regex_to_lark(regex, 'dw')}/" for regex in regexes]
+
+
+def is_bare(options: list[Schema]) -> bool:
+    """Whether the grammar writes this value's strings as they are."""
+    strings = [one for one in options if one.get("type", "string") == "string"]
+    return all(INEXACT not in one for one in options) and all(string_regexes(one) is not None for one in strings)
+
+
+def allows(options: list[Schema], value: Any) -> bool:
+    """Judged by types and `enum` alone."""
+    return not options or any(_fits(one.get("type"), value) and value in one.get("enum", [value]) for one in options)
+
+
+def convert(text: str, options: list[Schema]) -> Any:
+    """The value that bare `text` stands for."""
+    if any(text in one.get("enum", ()) for one in options) or (value := load_literal(text)) is msgspec.UNSET:
+        return text
+    if isinstance(value, str):
+        is_quoted = not is_bare(options) or (allows(options, value) and not allows(options, text))
+        return value if is_quoted else text
+    has_strings = any(one.get("type") == "string" for one in options)
+    return text if has_strings and not allows(options, value) else value
+
+
+def _fits(type: Any, value: Any) -> bool:
+    return type in (None, type_of(value)) or (type, type_of(value)) == ("number", "integer")
+
+
+def _by_type(schema: Schema) -> list[Schema]:
+    implied = next((type for key, type in _IMPLIED_TYPES.items() if key in schema), None)
+    types = [type if type is None else str(type) for type in _listed(schema.get("type", implied))]
+    if "enum" not in schema:
+        return [schema | {"type": type} if type else schema for type in types]
+    groups: dict[str, list[Any]] = {}
+    for value in _listed(schema["enum"]):
+        if any(_fits(type, value) for type in types):
+            groups.setdefault(type_of(value), []).append(value)
+    return [schema | {"type": type, "enum": values} for type, values in groups.items()]
+
+
+def _merge(schema: Schema, part: Schema) -> Schema:
+    part = {key: value for key, value in part.items() if key not in ANNOTATIONS and not key.startswith("x-")}
+    merged = schema | part
+    if any(schema[key] != part[key] for key in schema.keys() & part.keys()):
+        merged[INEXACT] = True
+    if "properties" in schema and "properties" in part:
+        merged["properties"] = properties_of(schema) | properties_of(part)
+    return merged
+
+
+def _are_distinct(options: Any) -> bool:
+    """Whether no value can match two of a `oneOf`."""
+    if not isinstance(options, list) or not all(isinstance(one, dict) for one in options):
+        return False
+    key = "const" if all("const" in one for one in options) else "type"
+    kinds = [one.get(key) for one in options]
+    names = {"number" if kind == "integer" else kind for kind in kinds if isinstance(kind, str)}
+    return len(names) == len(options)
+
+
+def _follow(root: Schema, reference: Any) -> Any:
+    """False, which no value matches, if the reference leads nowhere."""
+    first, *steps = str(reference).split("/")
+    target: Any = root if first == "#" else False
+    for step in steps:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        target = target.get(step.replace("~1", "/").replace("~0", "~"), False) if isinstance(target, dict) else False
+    return target
+
+
+def _unanchored(pattern: str) -> str | None:
+    """A regex for the whole string. None if the pattern has anchors that do not span all of it."""
+    body = pattern.removeprefix("^")
+    body = body if body.endswith("\\$") else body.removesuffix("$")
+    depth, in_class, escaped = 0, False, False
+    for sign in body:
+        if escaped or sign == "\\":
+            escaped = not escaped
+        elif in_class or sign == "[":
+            in_class = sign != "]"
+        elif sign in "^$" or (sign == "|" and not depth and body != pattern):
+            return None
+        else:
+            depth += (sign == "(") - (sign == ")")
+    before = "" if pattern.startswith("^") else "(?s:.*)"
+    return f"{before}({body}){'(?s:.*)' if pattern.removeprefix('^') == body else ''}"
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
