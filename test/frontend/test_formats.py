@@ -29,7 +29,8 @@ MACROS = (
     "{% macro marked(v) %}{% if v is string %}<q>{{ v }}<q>{% elif v is mapping %}{{ '{' }}"
     "{% for k, x in v | dictsort %}{{ k }}:{{ marked(x) }}{{ '' if loop.last else ',' }}{% endfor %}}"
     "{% elif v is sequence %}[{{ marked(v[0]) }}]{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
-    "{% macro nested(v) %}{% if v is mapping %}{% for k, x in v | items %}<{{ k }}>{{ nested(x) }}</{{ k }}>{% endfor %}"
+    "{% macro nested(v) %}{% if v is mapping %}"
+    "{% for k, x in v | items %}<{{ k }}>{{ nested(x) }}</{{ k }}>{% endfor %}"
     "{% elif v is sequence and v is not string %}{% for x in v %}<li>{{ nested(x) }}</li>{% endfor %}"
     f"{{% else %}}{BARE}{{% endif %}}{{% endmacro %}}"
 )
@@ -41,7 +42,8 @@ def source(call, begin="", end="", thought="<mull>{{ r }}</mull>", answer="{{ m.
         f"{MACROS}{{{{ tools | tojson }}}}{{% for m in messages %}}<|{{{{ m.role }}}}|>"
         f"{{% set r = m.reasoning_content %}}{{% if r %}}{thought}{{% endif %}}"
         f"{{% if m.role != 'assistant' %}}{{{{ m.content }}}}{{% elif m.content %}}{answer}{{% endif %}}"
-        f"{{% if m.tool_calls %}}{begin}{{% for c in m.tool_calls %}}{{% set f = c.function %}}{call}{{% endfor %}}{end}"
+        f"{{% if m.tool_calls %}}{begin}{{% for c in m.tool_calls %}}"
+        f"{{% set f = c.function %}}{call}{{% endfor %}}{end}"
         f"{{% endif %}}<|over|>{{% endfor %}}{{% if add_generation_prompt %}}<|assistant|>{prompt}{{% endif %}}"
     )
 

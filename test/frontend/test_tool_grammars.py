@@ -179,3 +179,16 @@ def test_values_are_enforced_in_the_model_s_own_spelling(name):
     bad = {"flag": 1, "maybe": "short", "code": "NOR", "day": "2024-13-01", "pick": 3, "rows": [{"on": 1}]}
     for key, value in [*bad.items(), ("rows", [{}] * 3)]:
         assert not allows(matcher, call_format.write([("set", {key: value})])), key
+
+
+def test_what_cannot_be_enforced_argument_by_argument_is_refused_only_for_a_strict_tool():
+    properties = {"a": {"type": ["string", "array"], "items": {"type": "integer"}, "markdownDescription": "A."}}
+    schema, coder = (
+        {"properties": properties, "required": ["b"], "propertyNames": {"maxLength": 3}},
+        NAMED["qwen3_coder"],
+    )
+    _, matcher = compiled(coder, tools=[Tool("set", parameters=schema)], tool_choice="required")
+    assert allows(matcher, coder.write([("set", {"a": "bare", "b": 1})]))
+    assert not allows(matcher, coder.write([("set", {"a": ["text"], "b": 1})]))
+    with pytest.raises(RequestError, match="propertyNames"):
+        compiled(coder, tools=[Tool("set", parameters=schema, strict=True)])

@@ -17,6 +17,7 @@ from ledgerserve.frontend.parsing.schemas import (
     is_bare,
     properties_of,
     string_regexes,
+    type_of,
 )
 from ledgerserve.protocol.errors import RequestError
 
@@ -100,7 +101,7 @@ class CallGrammar:
         return self._grammar.rule(either(options))
 
     def _arguments_of(self, tool: Tool, pairs: Pairs | None) -> str:
-        if (key := (tool.name, repr(pairs))) not in self._arguments:
+        if (key := (dump([tool.parameters, tool.strict]), repr(pairs))) not in self._arguments:
             if pairs:
                 self._arguments[key] = _PairGrammar(self._spell, pairs, tool).arguments()
             else:
@@ -119,6 +120,8 @@ class _PairGrammar:
 
     def arguments(self) -> str:
         pairs, objects = self._pairs, branches(self._root, self._root)
+        if not self._tool.strict:
+            objects = [_loosened(one) for one in objects]
         if fault := next(filter(None, map(_object_fault, objects)), None if objects else "enum"):
             raise RequestError(
                 f"`{fault}` in `{self._tool.param}` cannot be enforced in this model's format of tool calls. "
@@ -248,8 +251,16 @@ class _PairGrammar:
 
 def _words(branch: Schema) -> list[str]:
     """Both spellings of a boolean or of null."""
-    values = {"boolean": [True, False], "null": [None]}.get(branch.get("type", ""), [])
+    values = [value for value in _WORDS if type_of(value) == branch.get("type")]
     return [word for value in values if value in branch.get("enum", [value]) for word in _WORDS[value]]
+
+
+def _loosened(schema: Schema) -> Schema:
+    """Less the keywords that cannot be enforced member by member. A required key that is not listed takes any value."""
+    plain, required = {key: value for key, value in schema.items() if key in PLAIN_OBJECT}, schema.get("required")
+    listed = properties_of(schema)
+    unlisted = {str(key): True for key in required if str(key) not in listed} if isinstance(required, list) else {}
+    return plain | {"properties": listed | unlisted}
 
 
 def _object_fault(schema: Schema) -> str | None:

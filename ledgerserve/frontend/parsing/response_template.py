@@ -23,7 +23,7 @@ class ResponseTemplate:
             load_response_template(dict(spec))
         except (ValueError, TypeError) as error:
             raise ConfigError(
-                f"The tokenizer's `response_template` is not valid: {error}. Mend or remove it in tokenizer_config.json."
+                f"The tokenizer's `response_template` is not valid: {error}. Mend it in tokenizer_config.json."
             ) from error
         fields = spec["fields"]
         self._calls: dict[str, Any] = fields.get("tool_calls", {})

@@ -10,16 +10,25 @@ from ledgerserve.frontend.grammar.builder import Schema
 from ledgerserve.frontend.parsing.literals import load_literal
 from ledgerserve.protocol.errors import RequestError
 
-ANNOTATIONS = frozenset(
-    {"$schema", "$id", "$comment", "$defs", "definitions", "title", "description", "examples", "default"}
-    | {"deprecated", "readOnly", "writeOnly", "contentMediaType", "contentEncoding"}
-)
-PLAIN_OBJECT = ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
+_ANNOTATIONS = frozenset({"$schema", "$id", "$comment", "$defs", "definitions", "title", "description", "examples"})
+PLAIN_OBJECT = _ANNOTATIONS | {"type", "properties", "required", "additionalProperties", "default"}
 TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 INEXACT = "inexact"  # Marks a branch that allows more than its schema does.
 
 _MAX_STEPS = 1000  # References may form cycles.
-_IMPLIED_TYPES = {"pattern": "string", "minLength": "string", "maxLength": "string"}
+_NUMBER_KEYWORDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+# The keywords that constrain a value, by the type that they apply to. Any other is an annotation.
+_KEYWORDS = {
+    None: {"type", "enum", "not", "if", "then", "else", "oneOf", INEXACT},
+    "string": {"minLength", "maxLength", "pattern", "format"},
+    "integer": _NUMBER_KEYWORDS,
+    "number": _NUMBER_KEYWORDS,
+    "array": {"items", "prefixItems", "additionalItems", "unevaluatedItems", "minItems", "maxItems", "uniqueItems"}
+    | {"contains", "minContains", "maxContains"},
+    "object": {"properties", "required", "additionalProperties", "patternProperties", "unevaluatedProperties"}
+    | {"propertyNames", "minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"},
+}
+_CONSTRAINTS = frozenset[str]().union(*_KEYWORDS.values())
 _DATE = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31|02-29)"
 _TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
 _HOST = r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?(\.[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?)*"
@@ -62,6 +71,8 @@ def branches(root: Schema, schema: Any) -> list[Schema]:
         if not waiting:
             return found
         merged, parts = waiting.pop()
+        if len(waiting) + len(parts) > _MAX_STEPS:
+            break
         if not parts:
             found += _by_type(merged)
             continue
@@ -139,19 +150,23 @@ def _fits(type: Any, value: Any) -> bool:
 
 
 def _by_type(schema: Schema) -> list[Schema]:
-    implied = next((type for key, type in _IMPLIED_TYPES.items() if key in schema), None)
+    def typed(type: str) -> Schema:
+        applying = _KEYWORDS[None] | _KEYWORDS.get(type, set())
+        return {key: value for key, value in schema.items() if key in applying} | {"type": type}
+
+    implied = "string" if schema.keys() & _KEYWORDS["string"] and "enum" not in schema else None
     types = [type if type is None else str(type) for type in _listed(schema.get("type", implied))]
     if "enum" not in schema:
-        return [schema | {"type": type} if type else schema for type in types]
+        return [typed(type) if type else schema for type in types]
     groups: dict[str, list[Any]] = {}
     for value in _listed(schema["enum"]):
         if any(_fits(type, value) for type in types):
             groups.setdefault(type_of(value), []).append(value)
-    return [schema | {"type": type, "enum": values} for type, values in groups.items()]
+    return [typed(type) | {"enum": values} for type, values in groups.items()]
 
 
 def _merge(schema: Schema, part: Schema) -> Schema:
-    part = {key: value for key, value in part.items() if key not in ANNOTATIONS and not key.startswith("x-")}
+    part = {key: value for key, value in part.items() if key in _CONSTRAINTS}
     merged = schema | part
     if any(schema[key] != part[key] for key in schema.keys() & part.keys()):
         merged[INEXACT] = True
