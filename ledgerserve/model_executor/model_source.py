@@ -59,6 +59,7 @@ class ModelSource:
         hooks: HiddenStateHooks | None = None,
     ) -> Model[A, M]:
         loader = WeightLoader(self._weights, backend, TORCH_DTYPES[self._spec.dtype], progress, self._own.elements)
+        self.warnings += self._own.warnings_on(backend)
         try:
             decoder = Decoder(self._spec, loader)
         finally:

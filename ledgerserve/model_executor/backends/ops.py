@@ -4,13 +4,15 @@ Head counts and sizes are those of the worker's shard: `ModelSpec.kv` and `Model
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from ledgerserve.model_executor.weights.weight import Encoding, Weight
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -128,9 +130,14 @@ class Ops(ABC, Generic[A, M]):
     name: str  # As --kernel-backend spells it.
 
     # Loading. Tensors arrive contiguous, on the CPU and in the spec's dtype, and the back end may keep them.
+    # A weight is `Quantized` only in an encoding that the back end `keeps`, and is then packed with those of the same.
+
+    def keeps(self, encoding: Encoding) -> bool:
+        """Whether it has kernels for such weights. Others are widened to floats before it gets them."""
+        return False
 
     @abstractmethod
-    def matrix_bytes(self, outputs: int, inputs: int) -> int:
+    def matrix_bytes(self, outputs: int, inputs: int, encoding: Encoding | None = None) -> int:
         """What a matrix of this shape will occupy, without its bias. A gated matrix counts as its two halves."""
 
     @abstractmethod
@@ -138,8 +145,12 @@ class Ops(ABC, Generic[A, M]):
         """Norm weights or frequencies, of any float type, as contiguous float32 on the back end's device."""
 
     @abstractmethod
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None) -> M:
+    def matrix(self, weight: Weight, bias: torch.Tensor | None) -> M:
         """From [outputs, inputs]. One result serves `linear`, `embed` and `logits`, so a tied head is stored once."""
+
+    def mixed_matrix(self, weights: Sequence[Weight], bias: torch.Tensor | None) -> M:
+        """For `linear`: the outputs side by side, of weights whose encodings differ. Needed if it `keeps` any."""
+        raise NotImplementedError
 
     def router_bytes(self, outputs: int, inputs: int) -> int:
         return self.matrix_bytes(outputs, inputs)
@@ -149,14 +160,12 @@ class Ops(ABC, Generic[A, M]):
         return self.matrix(weight, None)
 
     @abstractmethod
-    def gated_matrix(
-        self, gate: torch.Tensor, up: torch.Tensor, gate_bias: torch.Tensor | None, up_bias: torch.Tensor | None
-    ) -> M:
+    def gated_matrix(self, gate: Weight, up: Weight, gate_bias: torch.Tensor | None, up_bias: torch.Tensor | None) -> M:
         """For `swiglu`. Both biases are given, or neither."""
 
     @abstractmethod
-    def expert_matrix(self, weights: torch.Tensor, up: torch.Tensor | None) -> M:
-        """From [experts, outputs, inputs]. With `up`, of the same shape, `weights` are the gates of a gated matrix."""
+    def expert_matrix(self, count: int, weights: Iterable[Weight], ups: Iterable[Weight] | None) -> M:
+        """From a weight for each expert, read as it is taken. With `ups`, `weights` are the gates of a gated matrix."""
 
     # Recurrent states. A slot takes 4 * `state.slot_floats` bytes, and may hold anything, NaN included.
 

@@ -3,7 +3,7 @@
 Weights stay in their own type, and all arithmetic is float32.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +13,13 @@ from torch.nn import functional
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
-from ledgerserve.model_executor.backends.base import FAILED, MOST_TOKENS, Draws, PlainMatrix, Scores
+from ledgerserve.model_executor.backends.base import FAILED, MOST_TOKENS, Draws, PlainMatrix, Scores, plain_experts
 from ledgerserve.model_executor.backends.host import HostBackend
 from ledgerserve.model_executor.backends.host_store import HostPool
 from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2, Rotary, RunPass
 from ledgerserve.model_executor.host_memory import usable_cpus
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
+from ledgerserve.model_executor.weights.weight import Encoding, Weight, widen
 from ledgerserve.protocol.errors import ConfigError
 
 _KV_TYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -45,6 +46,7 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
     def __init__(self, config: Config, spec: ModelSpec) -> None:
         torch.set_num_threads(config.cpu_threads or usable_cpus())
         self._spec, self._shape, self._page_size = spec, spec.kv, config.page_size
+        self._dtype = TORCH_DTYPES[spec.dtype]
         self.detail = f"PyTorch, {torch.get_num_threads()} threads"
         auto = "float32" if spec.dtype == "float32" else "float16"
         self.kv_dtype = {"auto": auto, "bf16": "bfloat16"}.get(config.kv_cache_dtype, config.kv_cache_dtype)
@@ -59,18 +61,18 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
         self._kv_pool = HostPool(2 * spec.kv.layers, lambda pages: pages * page_bytes, MOST_TOKENS // config.page_size)
         super().__init__(spec, self._kv_pool)
 
-    def matrix_bytes(self, outputs: int, inputs: int) -> int:
-        return outputs * inputs * TORCH_DTYPES[self._spec.dtype].itemsize
+    def matrix_bytes(self, outputs: int, inputs: int, encoding: Encoding | None = None) -> int:
+        return outputs * inputs * self._dtype.itemsize
 
-    def matrix(self, weight: Tensor, bias: Tensor | None) -> PlainMatrix:
-        return PlainMatrix(self.store(weight), None if bias is None else self.vector(bias))
+    def matrix(self, weight: Weight, bias: Tensor | None) -> PlainMatrix:
+        return PlainMatrix(self.store(widen(weight, self._dtype)), None if bias is None else self.vector(bias))
 
-    def gated_matrix(self, gate: Tensor, up: Tensor, gate_bias: Tensor | None, up_bias: Tensor | None) -> PlainMatrix:
+    def gated_matrix(self, gate: Weight, up: Weight, gate_bias: Tensor | None, up_bias: Tensor | None) -> PlainMatrix:
         bias = None if gate_bias is None or up_bias is None else torch.cat([gate_bias, up_bias])
-        return self.matrix(torch.cat([gate, up]), bias)
+        return self.matrix(torch.cat([widen(half, self._dtype) for half in (gate, up)]), bias)
 
-    def expert_matrix(self, weights: Tensor, up: Tensor | None) -> PlainMatrix:
-        return self.matrix(weights if up is None else torch.cat([weights, up], dim=1), None)
+    def expert_matrix(self, count: int, weights: Iterable[Weight], ups: Iterable[Weight] | None) -> PlainMatrix:
+        return self.matrix(torch.stack(list(plain_experts(weights, ups, self._dtype))), None)
 
     def allocate_kv(self, pages: int) -> None:
         super().allocate_kv(pages)

@@ -33,6 +33,7 @@ from ledgerserve.model_executor.weights.checkpoint import (
     WeightSource,
 )
 from ledgerserve.model_executor.weights.loader import Loader, LoadPlanner, TensorSlice, WeightLoader
+from ledgerserve.model_executor.weights.weight import widen
 from ledgerserve.protocol.errors import ConfigError
 
 _EMBEDDING = "embed_tokens.weight"
@@ -137,7 +138,7 @@ class Eagle3Source:
         count, limit = self.spec.vocab_size, self._target.vocab_size
         ids = np.arange(count, dtype=np.int64)
         if self._weights.has("d2t"):
-            offsets = self._weights.read("d2t", (count,), lazily=False).long().numpy()
+            offsets = widen(self._weights.read("d2t", (count,), lazily=False), torch.int64).numpy()
             if offsets.shape != ids.shape:
                 raise ConfigError(f"Its d2t has the shape {list(offsets.shape)}, and not [{count}]. {_ANOTHER}")
             ids += offsets
@@ -202,6 +203,9 @@ class _HeadFile:
         if unused := sorted(name for name in self._stored.keys() - {*shapes, "d2t", "t2d"} if "rotary_emb" not in name):
             raise ConfigError(f"It has tensors that an EAGLE3 head has no place for, such as {unused[0]}. {_ANOTHER}")
         return []
+
+    def encoding(self, name: str) -> None:
+        return None
 
     def read(self, name: str, shape: tuple[int, ...], *, lazily: bool) -> Tensor:
         tensor = self._stored[name].detach()

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from ledgerserve.architectures.files import AGAIN, is_pickled, weight_files
 from ledgerserve.architectures.spec import DType
 from ledgerserve.model_executor.weights.pickled import PickledFile
+from ledgerserve.model_executor.weights.weight import Encoding, Quantized, Weight
 from ledgerserve.protocol.errors import ConfigError
 
 TensorShapes = dict[str, tuple[int, ...]]
@@ -39,7 +40,10 @@ class WeightSource(Protocol):
     def check(self, shapes: TensorShapes) -> list[str]:
         """Refuses what does not fit the layout before the long part of loading, and gives warnings."""
 
-    def read(self, name: str, shape: tuple[int, ...], *, lazily: bool) -> torch.Tensor:
+    def encoding(self, name: str) -> Encoding | None:
+        """That of the `Quantized` which `read` will give, if it gives one. It is asked before `check`."""
+
+    def read(self, name: str, shape: tuple[int, ...], *, lazily: bool) -> Weight:
         """In fresh memory; or `lazily`, so that only the parts that are then copied from it are read."""
 
     def unmap(self) -> None:
@@ -63,6 +67,9 @@ class RandomWeights:
 
     def check(self, shapes: TensorShapes) -> list[str]:
         return []
+
+    def encoding(self, name: str) -> Encoding | None:
+        return None
 
     def read(self, name: str, shape: tuple[int, ...], *, lazily: bool) -> torch.Tensor:
         generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
@@ -105,6 +112,9 @@ class Checkpoint:
             self._stored.setdefault(EMBEDDING, self._stored[HEAD])
         self._check_needed(shapes)
         return self._check_unused(shapes)
+
+    def encoding(self, name: str) -> Encoding | None:
+        return None
 
     def read(self, name: str, shape: tuple[int, ...], *, lazily: bool) -> torch.Tensor:
         return self._fetch(name, lazily=lazily)
@@ -159,8 +169,9 @@ class Checkpoint:
         return [f"{len(unused)} tensors of the checkpoint are not used, such as {unused[0]}."] if unused else []
 
 
-def check_finite(name: str, tensor: torch.Tensor, dtype: DType) -> None:
+def check_finite(name: str, weight: Weight, dtype: DType) -> None:
     """Having read it also shows that loading will not fail halfway."""
+    tensor = weight.dequantize(TORCH_DTYPES[dtype]) if isinstance(weight, Quantized) else weight
     if tensor.is_floating_point() and tensor.numel():
         extremes = torch.stack(tensor.to(TORCH_DTYPES[dtype]).aminmax())
         if not extremes.isfinite().all():

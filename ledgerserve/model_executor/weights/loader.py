@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from typing import Any, Generic, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ledgerserve.model_executor.backends.ops import M, Ops
 from ledgerserve.model_executor.weights.checkpoint import Progress, TensorShapes, WeightSource
+from ledgerserve.model_executor.weights.weight import Encoding, Weight, can_join, joined, sliced, widen
 
 
 class TensorSlice(NamedTuple):
@@ -27,6 +29,14 @@ class TensorSlice(NamedTuple):
         return (*self.shape[: self.axis], size, *self.shape[self.axis + 1 :])
 
     @property
+    def is_cut(self) -> bool:
+        return self.kept != self.shape or len(self.ranges) > 1
+
+    def encoding_in(self, weights: WeightSource) -> Encoding | None:
+        whole = weights.encoding(self.name)
+        return whole.for_inputs(self.name, self.ranges, self.shape[1]) if whole and self.axis and self.is_cut else whole
+
+    @property
     def bias(self) -> "TensorSlice":
         return TensorSlice(self.name.removesuffix("weight") + "bias", self.shape[:1], () if self.axis else self.ranges)
 
@@ -38,7 +48,7 @@ def span(units: range, width: int, offset: int = 0) -> range:
 
 class Loader(ABC, Generic[M]):
     def __init__(self, weights: WeightSource) -> None:
-        self.has = weights.has
+        self._weights, self.has = weights, weights.has
 
     @abstractmethod
     def constant(self, values: Tensor) -> Tensor:
@@ -63,18 +73,51 @@ class Loader(ABC, Generic[M]):
         """From a piece for each expert, or a single one that has them all along its first axis."""
 
 
+class _Stored(NamedTuple):
+    """A matrix as the checkpoint holds it."""
+
+    outputs: int
+    inputs: int
+    encoding: Encoding | None
+    alike: bool = True  # Whether all that is packed with it has the same encoding.
+
+    def encoding_on(self, ops: Ops[Any, Any]) -> Encoding | None:
+        """None if it is packed from floats."""
+        return self.encoding if self.encoding and self.alike and ops.keeps(self.encoding) else None
+
+
+def _stored(weights: WeightSource, pieces: Sequence[TensorSlice]) -> list[_Stored]:
+    """For pieces that are packed together."""
+    encodings = [piece.encoding_in(weights) for piece in pieces]
+    alike = len(set(encodings)) == 1
+    return [_Stored(piece.kept[-2], piece.kept[-1], one, alike) for piece, one in zip(pieces, encodings, strict=True)]
+
+
 class LoadPlanner(Loader[None]):
     def __init__(self, weights: WeightSource) -> None:
         super().__init__(weights)
         self.shapes: TensorShapes = {}
         self.elements = 0
         self._floats = 0
-        self._matrices: Counter[tuple[int, int]] = Counter()
+        self._matrices: Counter[_Stored] = Counter()
         self._routers: list[tuple[int, int]] = []
 
     def bytes_on(self, ops: Ops[Any, Any]) -> int:
-        matrices = sum(count * ops.matrix_bytes(*shape) for shape, count in self._matrices.items())
+        matrices = sum(
+            count * ops.matrix_bytes(one.outputs, one.inputs, one.encoding_on(ops))
+            for one, count in self._matrices.items()
+        )
         return 4 * self._floats + matrices + sum(ops.router_bytes(*shape) for shape in self._routers)
+
+    def warnings_on(self, ops: Ops[Any, Any]) -> list[str]:
+        widened = {one: count for one, count in self._matrices.items() if one.encoding != one.encoding_on(ops)}
+        if not widened:
+            return []
+        size = sum(count * ops.matrix_bytes(one.outputs, one.inputs) for one, count in widened.items())
+        return [
+            f"--kernel-backend {ops.name} cannot keep {sum(widened.values())} quantized matrices packed. "
+            f"They are widened at load, and take {size / 2**20:,.0f} MiB."
+        ]
 
     def constant(self, values: Tensor) -> Tensor:
         return values
@@ -85,7 +128,8 @@ class LoadPlanner(Loader[None]):
 
     def matrix(self, *pieces: TensorSlice, bias: bool = False) -> None:
         inputs = pieces[0].kept[1]
-        self._matrices[sum(map(self._note, pieces)) // inputs, inputs] += 1
+        for encoding, run in groupby(pieces, lambda piece: piece.encoding_in(self._weights)):
+            self._matrices[_Stored(sum(map(self._note, run)) // inputs, inputs, encoding)] += 1
         for piece in pieces if bias else ():
             self.vector(piece.bias)
 
@@ -94,13 +138,13 @@ class LoadPlanner(Loader[None]):
         self._routers.append((sum(map(self._note, pieces)) // inputs, inputs))
 
     def gated_matrix(self, gate: TensorSlice, up: TensorSlice, *, bias: bool = False) -> None:
-        self.matrix(gate, bias=bias)
-        self.matrix(up, bias=bias)
+        self.expert_matrix([gate], [up])
+        for piece in (gate, up) if bias else ():
+            self.vector(piece.bias)
 
     def expert_matrix(self, pieces: Sequence[TensorSlice], ups: Sequence[TensorSlice] = ()) -> None:
-        outputs, inputs = pieces[0].kept[-2:]
-        count = sum(map(self._note, [*pieces, *ups])) // (outputs * inputs)
-        self._matrices[outputs, inputs] += count
+        for piece, stored in zip([*pieces, *ups], _stored(self._weights, [*pieces, *ups]), strict=True):
+            self._matrices[stored] += self._note(piece) // (stored.outputs * stored.inputs)
 
     def _note(self, piece: TensorSlice) -> int:
         self.shapes[piece.name] = piece.shape
@@ -114,37 +158,59 @@ class WeightLoader(Loader[M]):
     ) -> None:
         """`total` is the planner's count of elements."""
         super().__init__(weights)
-        self._weights, self._ops, self._dtype = weights, ops, dtype
+        self._ops, self._dtype = ops, dtype
         self._progress, self._done, self._total = progress, 0, total
 
     def constant(self, values: Tensor) -> Tensor:
         return self._ops.vector(values)
 
     def vector(self, piece: TensorSlice, change: Callable[[Tensor], Tensor] = Tensor.contiguous) -> Tensor:
-        return self._ops.vector(change(self._read(piece).float()))
+        return self._ops.vector(change(widen(self._read(piece), torch.float32)))
 
     def matrix(self, *pieces: TensorSlice, bias: bool = False) -> M:
-        return self._ops.matrix(self._join(pieces), self._join([piece.bias for piece in pieces]) if bias else None)
+        runs: list[list[Weight]] = []
+        for piece in pieces:
+            weight = self._weight(piece, keep=self._keeps([piece]))
+            if not runs or not can_join(runs[-1][0], weight):
+                runs.append([])
+            runs[-1].append(weight)
+        biases = self._floats([piece.bias for piece in pieces]) if bias else None
+        if len(runs) == 1:
+            return self._ops.matrix(joined(runs[0]), biases)
+        return self._ops.mixed_matrix(list(map(joined, runs)), biases)
 
     def router_matrix(self, *pieces: TensorSlice) -> M:
-        return self._ops.router_matrix(self._join(pieces))
+        return self._ops.router_matrix(self._floats(pieces))
 
     def gated_matrix(self, gate: TensorSlice, up: TensorSlice, *, bias: bool = False) -> M:
-        gate_bias, up_bias = (self._join([piece.bias]) if bias else None for piece in (gate, up))
-        return self._ops.gated_matrix(self._join([gate]), self._join([up]), gate_bias, up_bias)
+        gate_bias, up_bias = (self._floats([piece.bias]) if bias else None for piece in (gate, up))
+        keep = self._keeps([gate, up])
+        return self._ops.gated_matrix(self._weight(gate, keep=keep), self._weight(up, keep=keep), gate_bias, up_bias)
 
     def expert_matrix(self, pieces: Sequence[TensorSlice], ups: Sequence[TensorSlice] = ()) -> M:
-        shape = (-1, *pieces[0].kept[-2:])
-        return self._ops.expert_matrix(self._join(pieces).view(shape), self._join(ups).view(shape) if ups else None)
+        keep = self._keeps([*pieces, *ups])
 
-    def _join(self, pieces: Sequence[TensorSlice]) -> Tensor:
-        parts = [self._read(piece).to(self._dtype) for piece in pieces]
+        def each(pieces: Sequence[TensorSlice]) -> Iterator[Weight]:
+            for piece in pieces:
+                yield from self._floats([piece]) if len(piece.shape) == 3 else [self._weight(piece, keep=keep)]
+
+        count = pieces[0].shape[0] if len(pieces[0].shape) == 3 else len(pieces)
+        return self._ops.expert_matrix(count, each(pieces), each(ups) if ups else None)
+
+    def _keeps(self, pieces: Sequence[TensorSlice]) -> bool:
+        return _stored(self._weights, pieces)[0].encoding_on(self._ops) is not None
+
+    def _weight(self, piece: TensorSlice, *, keep: bool) -> Weight:
+        return self._read(piece) if keep else self._floats([piece])
+
+    def _floats(self, pieces: Sequence[TensorSlice]) -> Tensor:
+        parts = [widen(self._read(piece), self._dtype) for piece in pieces]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-    def _read(self, piece: TensorSlice) -> Tensor:
-        tensor = self._weights.read(piece.name, piece.shape, lazily=piece.kept != piece.shape)
-        if piece.kept != piece.shape or len(piece.ranges) > 1:
-            tensor = torch.cat([tensor.narrow(piece.axis, part.start, len(part)) for part in piece.ranges], piece.axis)
-        self._done += tensor.numel()
+    def _read(self, piece: TensorSlice) -> Weight:
+        weight = self._weights.read(piece.name, piece.shape, lazily=piece.kept != piece.shape)
+        if piece.is_cut:
+            weight = sliced(piece.name, weight, piece.ranges, piece.axis)
+        self._done += math.prod(piece.kept)
         self._progress(self._done * self._dtype.itemsize, self._total * self._dtype.itemsize)
-        return tensor
+        return weight

@@ -20,7 +20,7 @@ def refused():
 def test_matrices(isa, format):
     ops, x = cpu(isa, threads=2), randn(40, 64)
     good, bad = (ops.matrix(randn(64, 64), None) for _ in range(2))
-    experts = Experts(1, 1, True, ops.expert_matrix(randn(1, 64, 64), randn(1, 64, 64)), bad)
+    experts = Experts(1, 1, True, ops.expert_matrix(1, randn(1, 64, 64), randn(1, 64, 64)), bad)
     expected, bad.format = ops.logits(x, good).clone(), format
     with refused():
         ops.logits(x, bad)

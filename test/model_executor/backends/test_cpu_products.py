@@ -34,8 +34,8 @@ def mlp(ops, inner, width):
 
 def mixture(ops, *, normalize=True, shared=True):
     """A row is 70 inputs, of which the first 10 are also its scores."""
-    gate_up = ops.expert_matrix(weight(9, 37, 70), weight(9, 37, 70, seed=1))
-    layer = Experts(9, 3, normalize, gate_up, ops.expert_matrix(weight(9, 70, 37), None))
+    gate_up = ops.expert_matrix(9, weight(9, 37, 70), weight(9, 37, 70, seed=1))
+    layer = Experts(9, 3, normalize, gate_up, ops.expert_matrix(9, weight(9, 70, 37), None))
     other, norm = ops.matrix(weight(70, 70), None), ops.vector(randn(70))
 
     def forward():

@@ -1,8 +1,9 @@
 """`base.Backend` on the library. Python holds all memory but scratch; the library is handed pointers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from ctypes import c_size_t
 from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from ledgerserve.model_executor.backends.cpu.trace import Activations, Exchange,
 from ledgerserve.model_executor.backends.host import HostBackend
 from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2, RunPass
 from ledgerserve.model_executor.host_memory import usable_cpus
+from ledgerserve.model_executor.weights.weight import Encoding, Quantized, Weight
 from ledgerserve.protocol.errors import ConfigError
 
 _SOURCE_FORMATS = {torch.float32: Format.FLOAT32, torch.float16: Format.FLOAT16, torch.bfloat16: Format.BFLOAT16}
@@ -51,23 +53,23 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         self.processor = isa
         self.kv_bytes_per_token = self._kv.bytes_per_token
 
-    def matrix_bytes(self, outputs: int, inputs: int) -> int:
+    def matrix_bytes(self, outputs: int, inputs: int, encoding: Encoding | None = None) -> int:
         return self._packed_bytes(Matrix(None, None, None, outputs, inputs, self._format))
 
     def router_bytes(self, outputs: int, inputs: int) -> int:
         return self._packed_bytes(Matrix(None, None, None, outputs, inputs, self._unquantized))
 
     def router_matrix(self, weight: Tensor) -> Matrix:
-        return self._pack(self._unquantized, weight[None], None, None, None)
+        return self._pack(self._unquantized, 1, [weight], None)
 
-    def matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        return self._pack(self._format, weight[None], None, bias, None)
+    def matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
+        return self._pack(self._format, 1, [weight], None, bias)
 
-    def gated_matrix(self, gate: Tensor, up: Tensor, gate_bias: Tensor | None, up_bias: Tensor | None) -> Matrix:
-        return self._pack(self._format, gate[None], up[None], gate_bias, up_bias)
+    def gated_matrix(self, gate: Weight, up: Weight, gate_bias: Tensor | None, up_bias: Tensor | None) -> Matrix:
+        return self._pack(self._format, 1, [gate], [up], gate_bias, up_bias)
 
-    def expert_matrix(self, weights: Tensor, up: Tensor | None) -> Matrix:
-        return self._pack(self._format, weights, up, None, None)
+    def expert_matrix(self, count: int, weights: Iterable[Weight], ups: Iterable[Weight] | None) -> Matrix:
+        return self._pack(self._format, count, weights, ups)
 
     def _packed_bytes(self, matrix: Matrix) -> int:
         size = c_size_t()
@@ -75,17 +77,28 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         return size.value
 
     def _pack(
-        self, format: Format, weights: Tensor, up: Tensor | None, bias: Tensor | None, up_bias: Tensor | None
+        self,
+        format: Format,
+        count: int,
+        weights: Iterable[Weight],
+        ups: Iterable[Weight] | None,
+        bias: Tensor | None = None,
+        up_bias: Tensor | None = None,
     ) -> Matrix:
         """Packs a stack of matrices one after the other, and gives the first."""
-        count, outputs, inputs = weights.shape
-        matrix = Matrix(None, self._bias(bias), self._bias(up_bias), outputs, inputs, format, up is not None)
-        size = self._packed_bytes(matrix)
-        start = self._arena.take(count * size).ctypes.data
-        for index in reversed(range(count)):
+        matrix = Matrix(None, self._bias(bias), self._bias(up_bias), format=format, gated=ups is not None)
+        for index, (weight, up) in enumerate(zip_longest(weights, () if ups is None else ups)):
+            assert isinstance(weight, Tensor) and not isinstance(up, Quantized)
+            if index == 0:
+                matrix.outputs, matrix.inputs = weight.shape
+                size = self._packed_bytes(matrix)
+                start = self._arena.take(count * size).ctypes.data
             matrix.data = start + index * size
-            halves = weights[index].data_ptr(), None if up is None else up[index].data_ptr()
-            check(self._library.ls_pack(self._handle, native.Source(*halves, _SOURCE_FORMATS[weights.dtype]), matrix))
+            source = native.Source(
+                weight.data_ptr(), None if up is None else up.data_ptr(), _SOURCE_FORMATS[weight.dtype]
+            )
+            check(self._library.ls_pack(self._handle, source, matrix))
+        matrix.data = start
         return matrix
 
     def _bias(self, bias: Tensor | None) -> int | None:

@@ -1,6 +1,6 @@
 """`base.Backend` on a GPU. Activations are contiguous tensors of the weights' type, and nothing here waits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,16 @@ from torch import Tensor
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
-from ledgerserve.model_executor.backends.base import MOST_TOKENS, Backend, Draws, Mark, PlainMatrix, Scores, move_rows
+from ledgerserve.model_executor.backends.base import (
+    MOST_TOKENS,
+    Backend,
+    Draws,
+    Mark,
+    PlainMatrix,
+    Scores,
+    move_rows,
+    plain_experts,
+)
 from ledgerserve.model_executor.backends.cuda.attention_choice import choose_flashinfer
 from ledgerserve.model_executor.backends.cuda.device import Device
 from ledgerserve.model_executor.backends.cuda.kernels import experts, kv, linear, recurrent, rows, sampling
@@ -23,6 +32,7 @@ from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch, scratch
 from ledgerserve.model_executor.backends.ops import Attention, DeltaNet, Experts, Ints, Mamba2, RunPass
 from ledgerserve.model_executor.memory_plan import step_tokens
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
+from ledgerserve.model_executor.weights.weight import Encoding, Weight, widen
 from ledgerserve.protocol.errors import ConfigError
 
 _RECENT_TOKENS = 2**20  # Far more than the steps in flight can sample.
@@ -61,25 +71,26 @@ class CudaBackend(Backend[Tensor, PlainMatrix]):
 
     # Loading and memory.
 
-    def matrix_bytes(self, outputs: int, inputs: int) -> int:
+    def matrix_bytes(self, outputs: int, inputs: int, encoding: Encoding | None = None) -> int:
         return outputs * inputs * self._dtype.itemsize
 
     def vector(self, values: Tensor) -> Tensor:
         return self._store([values], torch.float32)
 
-    def matrix(self, weight: Tensor, bias: Tensor | None) -> PlainMatrix:
+    def matrix(self, weight: Weight, bias: Tensor | None) -> PlainMatrix:
         return PlainMatrix(
             self._store([weight], self._dtype), None if bias is None else self._store([bias], self._dtype)
         )
 
-    def gated_matrix(self, gate: Tensor, up: Tensor, gate_bias: Tensor | None, up_bias: Tensor | None) -> PlainMatrix:
+    def gated_matrix(self, gate: Weight, up: Weight, gate_bias: Tensor | None, up_bias: Tensor | None) -> PlainMatrix:
         bias = None if gate_bias is None or up_bias is None else self._store([gate_bias, up_bias], self._dtype)
         return PlainMatrix(self._store([gate, up], self._dtype), bias)
 
-    def expert_matrix(self, weights: Tensor, up: Tensor | None) -> PlainMatrix:
-        return self.matrix(weights if up is None else torch.cat([weights, up], dim=1), None)
+    def expert_matrix(self, count: int, weights: Iterable[Weight], ups: Iterable[Weight] | None) -> PlainMatrix:
+        return self.matrix(torch.stack(list(plain_experts(weights, ups, self._dtype))), None)
 
-    def _store(self, parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+    def _store(self, weights: Sequence[Weight], dtype: torch.dtype) -> Tensor:
+        parts = [widen(weight, dtype) for weight in weights]
         stored, first = self.weights.append((sum(map(len, parts)), *parts[0].shape[1:]), dtype), 0
         for part in parts:
             stored[first : first + len(part)].copy_(part)

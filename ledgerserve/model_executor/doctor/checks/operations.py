@@ -95,8 +95,8 @@ def recurrent(trial: Trial, *, delta: bool) -> Tensor:
 
 def experts(trial: Trial, *, normalize: bool, steps: Steps = _SHORT) -> Tensor:
     ops, width, inner, count = trial.ops, 48, 32, 5
-    gate_up = ops.expert_matrix(trial.weight(count, inner, width), trial.weight(count, inner, width))
-    layer = Experts(count, 2, normalize, gate_up, ops.expert_matrix(trial.weight(count, width, inner), None))
+    gate_up = ops.expert_matrix(count, trial.weight(count, inner, width), trial.weight(count, inner, width))
+    layer = Experts(count, 2, normalize, gate_up, ops.expert_matrix(count, trial.weight(count, width, inner), None))
     other = ops.matrix(trial.weight(width, width), None)
     # Scores are copies of inputs, or rounding could send a token to other experts.
     router = ops.matrix(torch.eye(count + 1, width, dtype=TORCH_DTYPES[trial.spec.dtype]), None)
