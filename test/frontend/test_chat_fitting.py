@@ -243,7 +243,7 @@ def test_each_api_switches_reasoning_whatever_the_template_reads(template_of, na
     for expected, effort, kind in (("on", "medium", "enabled"), ("off", "none", "disabled")):
         for conversation in (
             chat(reasoning_effort=effort),
-            msgspec.convert({"input": "Rain?", "reasoning": {"effort": effort}}, ResponsesBody).as_conversation(),
+            msgspec.convert({"input": "Rain?", "reasoning": {"effort": effort}}, ResponsesBody).as_conversation()[0],
             msgspec.convert({"messages": messages, "thinking": {"type": kind}}, CountTokensBody).as_conversation(),
         ):
             assert template.render(conversation).endswith(f"={expected}")

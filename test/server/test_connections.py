@@ -146,4 +146,4 @@ def test_others_are_served_while_megabytes_are_tokenized(tiny_server, route, bod
 def test_a_hopeless_prompt_is_refused_without_being_tokenized(tiny_server, route):
     error = refusal(post(tiny_server, route, body_for(route, "word " * 2_000_000, stream=True)))
     assert error["code"] == "context_length_exceeded"
-    assert " characters)" in error["message"]
+    assert "too long: at least " in error["message"]  # An estimate, not a count.
