@@ -19,7 +19,8 @@ OVERRIDE = "--json-model-override-args"
 SAFETENSORS, SAFETENSORS_INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARDS = "model*-of-*.safetensors"
 PICKLES = "pytorch_model.bin", "pytorch_model.bin.index.json"
-_LAST_RESORT = "adapter_model", "consolidated", "value_head"  # Not the model, or not in transformers' layout.
+# Not the model, or not in transformers' layout.
+_LAST_RESORT = "adapter_model", "consolidated", "optimizer", "value_head"
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

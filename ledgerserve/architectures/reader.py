@@ -23,6 +23,7 @@ _DTYPES: dict[str, DType] = {
     "float32": "float32",
     "float": "float32",
     "float64": "float32",
+    "double": "float32",
 }
 # Parts of the names in `architectures`.
 _GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration")

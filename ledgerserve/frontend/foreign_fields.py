@@ -1,7 +1,8 @@
-"""vLLM's and llama.cpp's fields that would change a reply. Each is honoured, or refused by its name."""
+"""Other servers' fields that would change a reply. Each is honoured, or refused by its name."""
 
+import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -23,6 +24,33 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "top_n_sigma": (-1, 0),
     "t_max_predict_ms": (-1, 0),
 }
+
+_LARK_START = re.compile(r"^[\ufeff \t]*[?!]?start[ \t]*:(?!:=)", re.MULTILINE)
+
+
+class NamedSchema(msgspec.Struct):
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ResponseFormat(msgspec.Struct):
+    """Chat's field, which clients also send to Responses and Messages."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    schema: dict[str, Any] | None = None  # llama.cpp's place for it.
+
+    def output_format(self) -> OutputFormat | None:
+        if self.type == "text":
+            return None
+        if self.schema and not self.json_schema:
+            return OutputFormat("json_schema", self.schema, "response_format")
+        if self.type == "json_object":
+            return OutputFormat.json_object("response_format")
+        param = "response_format.json_schema.schema"
+        if self.json_schema is None or self.json_schema.schema is None:
+            raise RequestError(f"`{param}` is required when the type is json_schema.", param)
+        return OutputFormat("json_schema", self.json_schema.schema, "response_format", bool(self.json_schema.strict))
 
 
 class StructuredOutputs(msgspec.Struct):
@@ -47,7 +75,7 @@ class StructuredOutputs(msgspec.Struct):
         if self.choice:
             yield OutputFormat("regex", "|".join(map(escape, self.choice)), prefix + "choice")
         if self.grammar:
-            yield OutputFormat("ebnf", self.grammar, prefix + "grammar")
+            yield OutputFormat("lark" if _LARK_START.search(self.grammar) else "ebnf", self.grammar, prefix + "grammar")
         if self.json_object:
             yield OutputFormat.json_object(prefix + "json_object")
 
@@ -59,6 +87,7 @@ class ForeignFields(msgspec.Struct, kw_only=True):
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
+    guided_json_object: bool | None = None
     include_stop_str_in_output: bool | None = None
     allowed_token_ids: limits.Unsupported = None
     bad_words: limits.Unsupported = None
@@ -98,6 +127,11 @@ class ForeignFields(msgspec.Struct, kw_only=True):
     top_n_sigma: limits.Unsupported = None
     typical_p: limits.Unsupported = None
     xtc_probability: limits.Unsupported = None
+    # Mistral's, Anthropic's, OpenRouter's and transformers'
+    random_seed: limits.Seed | None = None
+    stop_sequences: Annotated[list[limits.Stop], msgspec.Meta(max_length=limits.MAX_STOPS)] | None = None
+    no_repeat_ngram_size: limits.Unsupported = None
+    top_a: limits.Unsupported = None
 
     def refuse_unsupported(self, within: str = "", /, **instead: object) -> None:
         asked = {name: getattr(self, name) not in (None, *neutral) for name, neutral in _NEUTRAL.items()}
@@ -106,7 +140,9 @@ class ForeignFields(msgspec.Struct, kw_only=True):
         refuse_unsupported(self, within, **asked, **instead)
 
     def foreign_formats(self, within: str) -> Iterator[OutputFormat]:
-        guided = StructuredOutputs(self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar)
+        guided = StructuredOutputs(
+            self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar, self.guided_json_object
+        )
         yield from guided.formats(within + "guided_")
         yield from StructuredOutputs(grammar=self.grammar).formats(within)
         if self.structured_outputs:
@@ -116,6 +152,8 @@ class ForeignFields(msgspec.Struct, kw_only=True):
         """By the names of `Generation`."""
         return {
             "n": self.n_cmpl,
+            "seed": self.random_seed,
+            "stop": self.stop_sequences,
             "repetition_penalty": self.repeat_penalty,
             "no_stop_trim": self.include_stop_str_in_output,
         }

@@ -21,6 +21,7 @@ from llguidance import LLMatcher, LLTokenizer
 from pydantic import BaseModel, Field, TypeAdapter
 
 from ledgerserve.frontend.grammar.builder import OutputFormat, output_grammar
+from ledgerserve.frontend.grammar.patterns import ZOD_DURATION
 from ledgerserve.protocol.errors import RequestError
 
 BYTES = LLTokenizer("byte")
@@ -67,7 +68,7 @@ def matcher_of(schema, strict=True):
 
 def accepts(matcher, value):
     matcher = matcher.deep_copy()
-    return matcher.consume_tokens(list(json.dumps(value).encode())) and matcher.is_accepting()
+    return matcher.consume_tokens(list(json.dumps(value, ensure_ascii=False).encode())) and matcher.is_accepting()
 
 
 def walks(start, count=12):
@@ -130,6 +131,14 @@ def closed(**properties):
         (TEXT | {"pattern": ZOD_EMAIL}, "a@c.de", ".a@c.de"),
         (TEXT | {"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, "-1.5", "-."),
         (TEXT | {"pattern": r"^(?=.*[A-Z(])(?=.*(\d|\))).{4,}\Z"}, "ab1C", "abcD"),
+        ({"const": None}, None, 1),
+        ({"not": {"type": "null"}, "enum": [1, None]}, 1, None),
+        ({"type": "object", "propertyNames": {"anyOf": [{"const": "a"}, {"enum": ["b"]}]}}, {"b": 1}, {"c": 1}),
+        (
+            closed(a=TEXT, b=TEXT) | {"required": [], "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+            {"b": ""},
+            {"a": "", "b": ""},
+        ),
         (TEXT | {"format": "cuid2", "pattern": "^[0-9a-z]+$"}, "a1", "A"),
         (TEXT | {"format": "json-pointer"}, "/a~1b", "a"),
         (TEXT | {"format": "ipvanyaddress"}, "fe80::1", "1::2::3"),
@@ -157,6 +166,23 @@ def test_what_has_an_equal_form_is_enforced_strictly(schema, good, bad):
     assert json.dumps(schema) == before
     for text in walks(matcher, 4):
         jsonschema.validate(json.loads(text), json.loads(before))
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (TEXT | {"format": "duration", "pattern": ZOD_DURATION}, "P1DT2H", "PT"),
+        (TEXT | {"pattern": r"^\<a\>\_\é{x}b{,2}$"}, "<a>_é{x}", "<a>_é{x}bbb"),
+        (TEXT | {"pattern": r"^[^[\]][[\<]$"}, "a[", "[["),
+        (TEXT | {"pattern": r"^\ud83c\udf27\0?$"}, "🌧", "a"),
+        (TEXT | {"pattern": r"^[[:digit:]_]\p{Lu}[a-c&&[^b]]{1, 2}$"}, "1Aac", "1Ab"),
+        ({"type": "STRING", "enum": None, "minLength": 2.0, "maxLength": 2**53}, "ab", "a"),
+        ({"type": "object", "properties": [], "required": None}, {}, []),
+    ],
+)
+def test_other_languages_spellings_are_read(schema, good, bad):
+    matcher = matcher_of(schema)
+    assert accepts(matcher, good) and not accepts(matcher, bad)
 
 
 @pytest.mark.parametrize(

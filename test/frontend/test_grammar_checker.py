@@ -53,6 +53,11 @@ def test_a_crash_is_the_grammars_fault_and_the_next_one_is_checked(child):
     assert check() == "" and not child.is_running()
 
 
+def test_a_fault_in_a_long_pattern_is_short_and_has_the_cause():
+    fault = check(f"start: /{'a' * 100_000}(?=b)/")
+    assert "look-around" in fault and len(fault) < 3000
+
+
 def test_too_much_cpu_time_is_the_grammars_fault(child, monkeypatch):
     monkeypatch.setattr(checker, "MAX_COMPILE_CPU_S", 0.01)
     assert "more than 0.01 s of CPU time" in check(SLOW)

@@ -48,7 +48,7 @@ ISOLATED = "unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh
 def isolated(request, launch_for_module, tmp_path_factory):
     if not (request.config.getoption("--codex") or request.config.getoption("--claude")):
         pytest.skip("give --codex or --claude")
-    scripts = {end: [f"\n<tool_call>\n{json.dumps(call)}\n</tool_call>"] for end, call in CALLS.items()}
+    scripts = {end: [f"\n<tool_call>{json.dumps(call)}</tool_call>"] for end, call in CALLS.items()}
     scripts["="] = [ANSWER]
     model = scripted_checkpoint(
         tmp_path_factory.mktemp("model"), scripts, TEMPLATE + ENDING, max_position_embeddings=2**17

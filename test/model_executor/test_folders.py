@@ -82,6 +82,10 @@ def stray_norm(folder):
     save_file(take(folder) | {"norm.weight": torch.zeros(64)}, folder / SINGLE)
 
 
+def leftovers(*names):
+    return {f"model.layers.0.self_attn.{name}": torch.ones(1) for name in names}
+
+
 VARIANTS = {
     "FSDP": lambda folder: configure(folder, architectures=["FSDPLlamaForCausalLM"]),
     "an old spelling": lambda folder: configure(folder, architectures=["LLaMAForCausalLM"]),
@@ -107,6 +111,12 @@ VARIANTS = {
     "a wrapper's prefix": rewritten(lambda name, tensor: (f"model.{name}", tensor)),
     "a stray tensor with a base model's name": stray_norm,
     "float64": in_float64,
+    "double": lambda folder: configure(folder, torch_dtype="double"),
+    "what trainers leave in a layer": lambda folder: save_file(
+        take(folder) | leftovers("masked_bias", "core_attention._extra_state", "k_scale"), folder / SINGLE
+    ),
+    "a pickle with more than tensors": lambda folder: torch.save(take(folder) | {"step": 3}, folder / PICKLE),
+    "a pickle and an optimizer": lambda folder: (pickled(folder), (folder / "optimizer.safetensors").touch()),
 }
 
 

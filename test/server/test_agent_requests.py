@@ -14,6 +14,7 @@ import pytest
 from ledgerserve.frontend.body import convert
 from ledgerserve.frontend.chat.conversation import Message
 from ledgerserve.server.anthropic.body import MessagesBody
+from ledgerserve.server.anthropic.context_edits import CLEARED
 from ledgerserve.server.openai.chat_body import ChatRequest
 from ledgerserve.server.openai.custom_tools import InputReader, input_of
 from ledgerserve.server.openai.responses_body import ResponsesBody
@@ -150,6 +151,10 @@ def test_tools_that_join_later_are_callable_and_leave_the_prompts_start_alone():
     assert (names(first.tools), first.messages) == (["now"], [Message("user", "Hi")])
 
 
+def test_a_deadline_is_told_to_the_model():
+    assert "noon" in responses(USER, {"type": "reasoning_deadline", "deadline": "noon"}).messages[-1].content
+
+
 def test_the_last_configuration_update_holds():
     update = {"type": "configuration_update", "reasoning": {"effort": "none"}}
     assert responses(update, USER, reasoning={"effort": "high"}) == responses(USER, reasoning={"effort": "none"})
@@ -175,10 +180,33 @@ def test_chat_takes_hints_and_other_servers_switches_for_reasoning(client):
     ask = {"model": "any", "messages": [USER], "max_tokens": 4, "temperature": 0}
     hints = {"store": True, "verbosity": "low", "prediction": {"type": "content", "content": "a"}}
     assert client.chat.completions.create(**ask, **hints).choices == client.chat.completions.create(**ask).choices
-    for off in ({"reasoning": {"enabled": False}}, {"thinking": {"type": "disabled"}}, {"enable_thinking": False}):
+    for off in (
+        {"reasoning": {"enabled": False}},
+        {"thinking": {"type": "disabled"}},
+        {"enable_thinking": False},
+        {"think": False},
+    ):
         assert chat(USER, **off).thinking is False
     assert chat(USER, reasoning={"effort": "low"}) == chat(USER, reasoning_effort="low")
     assert chat({"role": "assistant", "reasoning": "Hm"}).messages[0].reasoning == "Hm"
+
+
+def test_chat_takes_other_servers_parts_and_prefixes():
+    text = {"type": "output_text", "text": "Yes"}
+    for thinking in ("Hm", [{"type": "text", "text": "Hm"}]):
+        said = turn("assistant", {"type": "thinking", "thinking": thinking}, text)
+        assert chat(said).messages == [Message("assistant", "Yes", "Hm")]
+    for name in ("prefix", "partial"):
+        assert chat(USER, said | {name: True}) == chat(USER, said, continue_final_message=True)
+        assert not chat(said | {name: True}, USER).continue_final_message
+
+
+def test_old_function_calls_are_paired_with_their_results():
+    call = {"role": "assistant", "function_call": {"name": "now", "arguments": "{}"}}
+    result = {"role": "function", "name": "now", "content": "Noon"}
+    _, *old = chat(USER, call, result, call, result, functions=[{"name": "now"}]).messages
+    assert [(one.role, one.content) for one in old] == [("assistant", ""), ("tool", "Noon")] * 2
+    assert old[0].tool_calls[0].id == old[1].tool_call_id != old[2].tool_calls[0].id == old[3].tool_call_id
 
 
 def test_documents_and_search_results_are_shown_in_a_turn_and_in_a_result():
@@ -230,6 +258,52 @@ def test_old_thinking_is_cleared_when_so_asked(keep, kept):
     edits = {"edits": [{"type": "clear_thinking_20251015", "keep": keep}]}
     answers = messages(*history, USER, context_management=edits).messages[1::2]
     assert [answer.reasoning for answer in answers] == [""] * (3 - kept) + ["Hm"] * kept
+
+
+def test_old_tool_uses_are_cleared_when_so_asked(claude):
+    def history(results=(), inputs=()):
+        turns = [USER]
+        for id, name in enumerate("ffgff"):
+            call = {"type": "tool_use", "id": str(id), "name": name, "input": {} if id in inputs else {"a": id}}
+            result = {"type": "tool_result", "tool_use_id": str(id), "content": CLEARED if id in results else "Q" * 99}
+            turns += [turn("assistant", call), turn("user", result)]
+        return {"model": "any", "messages": turns}
+
+    def edited(**edit):
+        return history() | {"context_management": {"edits": [{"type": "clear_tool_uses_20250919", **edit}]}}
+
+    def count(ask):
+        return claude.beta.messages.count_tokens(**ask).input_tokens
+
+    whole, early = count(history()), {"trigger": {"type": "tool_uses", "value": 4}}
+    for edit, expected in [
+        ({}, history()),
+        ({"trigger": {"type": "input_tokens", "value": whole}}, history()),
+        ({"trigger": {"type": "input_tokens", "value": whole - 1}}, history({0, 1})),
+        (early | {"clear_at_least": {"type": "input_tokens", "value": 500}}, history()),
+        (early | {"exclude_tools": ["g"], "clear_tool_inputs": True}, history({0}, {0})),
+        (early | {"keep": {"type": "tool_uses", "value": 1}, "clear_tool_inputs": ["g"]}, history({0, 1, 2, 3}, {2})),
+    ]:
+        assert count(edited(**edit)) == count(expected), edit
+    assert claude.beta.messages.count_tokens(**edited(**early)).context_management.original_input_tokens == whole
+    with claude.beta.messages.stream(**edited(**early), max_tokens=1) as stream:
+        replies = [stream.get_final_message(), claude.beta.messages.create(**edited(**early), max_tokens=1)]
+    for reply in replies:
+        (report,), used = reply.context_management.applied_edits, reply.usage
+        assert report.cleared_tool_uses == 2
+        assert used.input_tokens + used.cache_read_input_tokens == whole - report.cleared_input_tokens < whole
+
+
+def test_responses_scores_each_token_of_its_text_as_chat_does(client):
+    ask = {"model": "any", "temperature": 1, "top_logprobs": 2, "extra_body": {"seed": 1, "regex": "é🌧 [a-z ]{9}!"}}
+    (choice,) = client.chat.completions.create(**ask, messages=[USER], logprobs=True).choices
+    expected = [entry.to_dict() for entry in choice.logprobs.content[:-1]]
+    with client.responses.stream(**ask, input="Hi") as stream:
+        events = list(stream)
+    deltas = [entry for event in events if event.type == "response.output_text.delta" for entry in event.logprobs]
+    assert [entry.to_dict() for entry in deltas] == expected
+    for response in (events[-1].response, client.responses.create(**ask, input="Hi")):
+        assert [entry.to_dict() for entry in response.output[0].content[0].logprobs] == expected
 
 
 def test_a_compaction_replaces_the_turns_before_it_unless_it_failed():

@@ -97,7 +97,7 @@ def test_a_bad_value_is_blamed_on_its_field(tiny_server, route, name):
             for name, value in {
                 "audio": {"voice": "alloy"},
                 "modalities": ["text", "audio"],
-                "functions": [{"name": "f"}],
+                "functions": {"name": "f"},
                 "function_call": {"name": "f"},
                 "verbosity": "terse",
                 "web_search_options": {},

@@ -56,7 +56,7 @@ def text_of(reply):
         ({"input": [{"type": "additional_tools", "tools": [{"type": "mcp"}]}]}, "input[0].tools[0]", "mcp"),
         ({"input": from_user({"type": "input_file", "file_id": "file_1"})}, "input[0].content[0]", "file"),
         ({"n": 2}, "n", "not supported"),
-        ({"include": ["message.output_text.logprobs"]}, "include", "logprobs"),
+        ({"top_logprobs": 21}, "top_logprobs", "20"),
     ],
 )
 def test_responses_refuses_by_name_in_openais_shape(tiny_server, fields, param, cause):
@@ -73,7 +73,7 @@ def test_responses_refuses_by_name_in_openais_shape(tiny_server, fields, param, 
         ({"thread": {"id": "thread_1"}}, "`thread` needs stored state"),
         ({"container": "container_1"}, "`container` needs stored state"),
         ({"mcp_servers": [{"name": "files"}]}, "`mcp_servers`"),
-        ({"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "`context_management.edits[0]`"),
+        ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "`context_management.edits[0]`"),
         ({"messages": [], "system": "Be brief."}, "`messages` is empty"),
         ({"messages": from_user({"type": "image"})}, "`messages[0].content[0]` has the type 'image'"),
         ({"messages": from_user({"type": "tool_use"})}, "from the user"),

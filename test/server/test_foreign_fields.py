@@ -8,6 +8,7 @@ from support.dialects import CHAT, COMPLETIONS, GENERATE, ask, body_for, every_r
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 TEXT, SCHEMA, GBNF = '"a.b"', {"const": "a.b"}, r'root ::= "\"a.b\""'
+LARK = '// r0 is a name of ours too.\r\n?start: "\\"" r0 "\\""\r\n\r\nr0: "a" /\\./ "b" // No line end'
 FORMATS = [
     {"guided_regex": r'"a\.b"'},
     {"guided_json": SCHEMA},
@@ -15,6 +16,7 @@ FORMATS = [
     {"guided_choice": [TEXT]},
     {"guided_grammar": GBNF},
     {"grammar": GBNF},
+    {"guided_grammar": LARK},
     {"json_schema": SCHEMA},
     *({"structured_outputs": one} for one in ({"json": SCHEMA}, {"choice": [TEXT]}, {"grammar": GBNF})),
 ]
@@ -46,6 +48,18 @@ def test_a_schema_may_stand_directly_in_the_response_format(tiny_server):
     assert ask(tiny_server, CHAT, response_format={"type": "json_object", "schema": SCHEMA}).only.text == TEXT
 
 
+def test_chats_response_format_is_enforced_on_responses_and_messages(tiny_server):
+    fields = {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}
+    response, message = (post(tiny_server, r, body_in(r, "Hi") | fields).json() for r in (RESPONSES, MESSAGES))
+    assert response["output"][0]["content"][0]["text"] == message["content"][0]["text"] == TEXT
+
+
+def test_a_lark_grammar_may_recurse_to_any_depth(tiny_server):
+    fields = {"guided_grammar": 'start: "(" start ")" | "x"', "max_tokens": 12}
+    (opening,) = tiny_server.http.post("/tokenize", json={"prompt": "("}).json()["tokens"]
+    assert ask(tiny_server, CHAT, **fields | {"logit_bias": {opening: 100}}).only.text == "(" * 12
+
+
 @every_route
 def test_another_spelling_gives_what_ours_does(tiny_server, route):
     plain = SAMPLED | {"stop_regex": "[a-z]"}
@@ -53,6 +67,9 @@ def test_another_spelling_gives_what_ours_does(tiny_server, route):
         ({"include_stop_str_in_output": True}, {"no_stop_trim": True}),
         ({"repeat_penalty": 0.01, "stop_regex": None}, {"repetition_penalty": 0.01, "stop_regex": None}),
         ({"n_cmpl": 2}, {"n": 2}),
+        ({"random_seed": 2, "seed": None, "stop_regex": None}, {"seed": 2, "stop_regex": None}),
+        ({"stop_sequences": list("aeiou"), "stop_regex": None}, {"stop": list("aeiou"), "stop_regex": None}),
+        ({"guided_json_object": True}, {"json_schema": {"type": "object"}}),
         ({"n_predict": 3, "max_tokens": None, "stop_regex": None}, {"max_tokens": 3, "stop_regex": None}),
         ({"top_k": 0, "typical_p": 1, "length_penalty": 1.0, "mirostat": 0, "repeat_last_n": 64}, {"top_k": -1}),
     ]:
@@ -67,7 +84,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(tiny_server, route):
         ({"typical_p": 0.5}, "typical_p"),
         ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n"),
         ({"guided_choice": []}, "guided_choice"),
-        ({"guided_grammar": 'start: "a"'}, "guided_grammar"),
+        ({"guided_grammar": 'start: "a"\nb: ('}, "guided_grammar"),
+        ({"top_a": 0.5}, "top_a"),
         ({"regex": "a", "guided_regex": "b"}, "guided_regex"),
         ({"structured_outputs": {"json": SCHEMA, "whitespace_pattern": " "}}, "structured_outputs.whitespace_pattern"),
     ]:
@@ -75,7 +93,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(tiny_server, route):
 
 
 def test_a_format_outside_the_sampling_params_is_refused(tiny_server):
-    assert "sampling_params" in refusal(post(tiny_server, GENERATE, {"text": "a", "guided_regex": "a"}))["message"]
+    for name in ("guided_regex", "regex", "ebnf"):
+        assert "sampling_params" in refusal(post(tiny_server, GENERATE, {"text": "a", name: "a"}))["message"]
 
 
 def test_logprobs_can_name_tokens_by_id(tiny_server):

@@ -247,3 +247,26 @@ def test_one_history_makes_one_prompt_in_every_dialect(scripted):
     usage = post("/v1/messages", anthropic_body)["usage"]
     assert (usage["input_tokens"], usage["cache_read_input_tokens"]) == (size - cached, cached)
     assert post("/v1/messages/count_tokens", anthropic_body) == {"input_tokens": size}
+
+
+def test_old_functions_get_one_old_call(chat):
+    (choice,) = chat(tools=[], functions=[tool["function"] for tool in CHAT_TOOLS]).choices
+    call = choice.message.function_call
+    assert (choice.finish_reason, (call.name, call.arguments)) == ("function_call", CALLS[0])
+    assert not choice.message.tool_calls
+
+
+def test_reasoning_can_be_excluded(chat):
+    (choice,) = chat(extra_body={"reasoning": {"exclude": True}}).choices
+    assert choice.message.content == TEXT and not choice.message.to_dict().get("reasoning_content")
+
+
+@pytest.mark.parametrize(
+    ("stop", "tokens"), [(None, SCRIPT[5:7]), ("look it!", SCRIPT[5:7]), ("up", SCRIPT[5:7]), (" it", SCRIPT[5:6])]
+)
+def test_a_responses_text_has_the_logprobs_of_its_own_tokens(respond, stop, tokens):
+    response = respond(include=["message.output_text.logprobs"], extra_body={"stop": stop})
+    assert [entry.token for entry in response.output[1].content[0].logprobs] == tokens
+    plain = respond(extra_body={"stop": stop})
+    assert (response.output_text, len(response.output)) == (plain.output_text, len(plain.output))
+    assert response.usage.output_tokens_details == plain.usage.output_tokens_details

@@ -26,7 +26,7 @@ Schema = dict[str, Any]
 
 @dataclass(frozen=True)
 class OutputFormat:
-    kind: Literal["json_schema", "regex", "ebnf"]
+    kind: Literal["json_schema", "regex", "ebnf", "lark"]
     source: Schema | str  # A schema may also be JSON text.
     param: str  # The field to blame.
     strict: bool = True  # False lets a schema lose the keywords that cannot be enforced.
@@ -37,20 +37,20 @@ class OutputFormat:
 
 
 class GrammarBuilder:
-    """A Lark grammar being written, one rule a line. Each method returns an expression for use in later rules."""
+    """A Lark grammar being written, rule by rule. Each method returns an expression for use in later rules."""
 
     def __init__(self, param: str, token_ids: Mapping[str, int] | None = None) -> None:
         """`token_ids` has the markers that are single tokens. `param` is blamed where no narrower field is."""
         self._param, self._token_ids = param, token_ids or {}
-        self._lines: list[str] = []
-        self._params: list[str] = []
+        self._rules: list[str] = []
+        self._params: list[str] = []  # For each line.
         self._size = 0
 
     def rule(self, body: str, param: str | None = None) -> str:
-        return self._define(f"r{len(self._lines)}", body, param)
+        return self._define(f"r{len(self._rules)}", body, param)
 
     def lexeme(self, body: str, param: str | None = None) -> str:
-        return self._define(f"T{len(self._lines)}", body, param)
+        return self._define(f"T{len(self._rules)}", body, param)
 
     def marker(self, marker: str) -> str:
         return f"<[{self._token_ids[marker]}]>" if marker in self._token_ids else literal(marker)
@@ -81,6 +81,8 @@ class GrammarBuilder:
             return self.json(_load_schema(source, param), param, format.strict)
         if format.kind == "regex":
             return self.lexeme(f"/{regex_to_lark(source, 'dw')}/" if source else '""', param)
+        if format.kind == "lark":  # Nested, so that its names are its own.
+            return self.rule("%lark {\n" + source.removeprefix("\ufeff") + "\n}", param)
         root, rules = gbnf_to_lark(source, param)
         for name, body in rules.items():
             self._define(name, body, param)
@@ -89,21 +91,21 @@ class GrammarBuilder:
     async def compile(self, start: str) -> str:
         """The finished grammar, or a `RequestError` that says what in it cannot be enforced."""
         self._define("start", start, None)
-        lark = "\n".join(self._lines)
+        lark = "\n".join(self._rules)
         if not (fault := await find_fault(lark)):
             return lark
         param = self._param
         if place := re.match(r"at (\d+)\(\d+\): ", fault):
             param, fault = self._params[min(int(place[1]), len(self._params)) - 1], fault[place.end() :]
         # What follows the reason is an excerpt of our grammar, or the parser's state.
-        reason = re.split(r"\n\s*\d+ \||\n<state>", fault)[0][:500].strip()
+        reason = re.split(r"\n\s*\d+ \||\n<state>", fault)[0].strip()
         reason = re.sub(r"Enable 'coerce_one_of'.*", "Use anyOf.", reason)  # That option is not the client's to set.
         raise RequestError(f"`{param}` cannot be enforced. Remove or simplify the part at fault: {reason}", param)
 
     def _define(self, name: str, body: str, param: str | None) -> str:
-        self._lines.append(f"{name}: {body}")
-        self._params.append(param or self._param)
-        self._size += len(self._lines[-1].encode()) + 1
+        self._rules.append(f"{name}: {body}")
+        self._params += [param or self._param] * (body.count("\n") + 1)
+        self._size += len(self._rules[-1].encode()) + 1
         _check_size(self._size, self._param)  # As it grows: a small schema can make a grammar of any size.
         return name
 

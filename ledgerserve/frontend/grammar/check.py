@@ -18,12 +18,13 @@ from llguidance import LLMatcher, LLTokenizer
 # Less than the worker's threads have, so a grammar that compiles here cannot overflow a stack there.
 STACK_BYTES = 2**20
 MEMORY_BYTES = 2**31
+FAULT_LINES, FAULT_LINE_CHARS = 8, 300  # A fault quotes the grammar, and the server remembers thousands of them.
 
 
 def find_fault(lark: str, tokenizer: LLTokenizer) -> str:
     matcher = LLMatcher(tokenizer, re.sub(r"<\[\d+\]>", "<[0]>", lark), log_level=0)
     matcher.compute_bitmask()
-    fault = matcher.get_error()
+    fault = "\n".join(line[:FAULT_LINE_CHARS].rstrip() for line in matcher.get_error().split("\n")[:FAULT_LINES])
     return "no output can match it." if fault.startswith("NoExtension") else fault
 
 

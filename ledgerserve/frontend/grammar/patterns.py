@@ -56,9 +56,14 @@ FORMAT_PATTERNS = {
 
 # The negative look-aheads that Zod's email and pydantic's Decimal begin with, each with what it asks of the text.
 _NEGATIONS = {r"(?!\.)": r"^([^.]|$)", r"(?!.*\.\.)": r"^\.?([^.]\.?)*$", "(?!^[-+.]*$)": "[^-+.]"}
-_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|.", re.DOTALL)
+_ESCAPE = r"\\[pPxu]\{\w[\w=: -]{0,40}\}|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\0(?!\d)|\\."
+_TOKEN = re.compile(rf"{_ESCAPE}|\[(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|\{{[\d, ]{{1,40}}\}}|.", re.DOTALL)
+# In Rust's syntax, a bracket in a set opens a named class, or the operand of a set operation.
+_IN_SET = re.compile(rf"{_ESCAPE}|\[:\^?[a-z]+:\]?|(?:&&|--|~~)\[|(?!\A)\[", re.DOTALL)
 _UNSUPPORTED = re.compile(r"\\[bBk1-9]|\(\?<?[=!]")
-_RESPELLED = {r"\Z": "$", "[^]": r"[\s\S]"}  # Python's and JavaScript's.
+_RESPELLED = {r"\Z": "$", "[^]": r"[\s\S]", "{": r"\{", "[": r"\[", r"\0": r"\x00", r"\<": "<", r"\>": ">"}
+# Zod's, which has look-aheads throughout. It allows all that the format does.
+ZOD_DURATION = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
 
 
 def is_supported(pattern: str) -> bool:
@@ -68,7 +73,7 @@ def is_supported(pattern: str) -> bool:
 
 def split_pattern(pattern: str) -> list[str]:
     """Patterns that a text must all match, with the look-aheads at the start of `pattern` as patterns of their own."""
-    tokens = [_RESPELLED.get(token, token) for token in _TOKEN.findall(pattern)]
+    tokens = list(map(_respell, _TOKEN.findall(pattern)))
     parts, at = [], 1
     while tokens[:1] == ["^"] and tokens[at : at + 1] in (["(?="], ["(?!"]) and (end := _group_end(tokens, at)):
         if tokens[at] == "(?=":
@@ -79,6 +84,23 @@ def split_pattern(pattern: str) -> list[str]:
             break
         at = end
     return ["".join(tokens[:1] + tokens[at:]), *parts]
+
+
+def _respell(token: str) -> str:
+    """From Python's and JavaScript's syntax to Rust's."""
+    if token in _RESPELLED:
+        return _RESPELLED[token]
+    if token.startswith("["):
+        return _IN_SET.sub(lambda found: _respell_member(found[0]), token)
+    if token.startswith("{,"):
+        return "{0" + token[1:]
+    if halves := re.fullmatch(r"\\u([0-9a-fA-F]{4})\\u([0-9a-fA-F]{4})", token):
+        return bytes.fromhex(halves[1] + halves[2]).decode("utf-16-be")
+    return token if token.isascii() else token.removeprefix("\\")
+
+
+def _respell_member(member: str) -> str:
+    return r"\x08" if member == r"\b" else member if member.startswith("[:") else _respell(member)
 
 
 def _group_end(tokens: list[str], start: int) -> int | None:

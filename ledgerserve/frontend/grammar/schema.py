@@ -9,14 +9,22 @@ from collections.abc import Iterator
 from itertools import count, permutations
 from typing import Any
 
-from ledgerserve.frontend.grammar.patterns import FORMAT_PATTERNS, NATIVE_FORMATS, is_supported, split_pattern
-from ledgerserve.frontend.grammar.unions import Node, Tags, Unions, listed_values, member, steps, target
+from ledgerserve.frontend.grammar.patterns import (
+    FORMAT_PATTERNS,
+    NATIVE_FORMATS,
+    ZOD_DURATION,
+    is_supported,
+    split_pattern,
+)
+from ledgerserve.frontend.grammar.unions import TYPES, Node, Tags, Unions, listed_values, member, steps, target
 from ledgerserve.protocol.errors import RequestError
 
 MAX_SET_VALUES = 5  # Every order of every subset is spelled out: 326 arrays.
 MAX_ADDED_VALUES = 2**14  # Listed values that the rewrite may copy in, over the whole schema.
 MAX_BOUND = 9 * 10**18  # llguidance writes ranges with 64-bit integers, from bounds that it holds as doubles.
+MAX_COUNT = 2**32 - 1  # Of characters, items or properties.
 
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _IN_PLACE = frozenset({"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "contains"})
@@ -30,7 +38,7 @@ _OF_STRINGS = frozenset({"enum", "const", "pattern", "format", "minLength", "max
 _KEYWORDS = frozenset(
     {*_SUBSCHEMAS, *_NAMED_SUBSCHEMAS, *_UNENFORCED, *_OF_STRINGS, "$ref", "$id", "id", "$anchor", "type", "required"}
     | {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
-    | {"minItems", "maxItems", "minProperties", "maxProperties"}
+    | {*_COUNTS}
 )
 
 
@@ -54,6 +62,8 @@ class _Rewriter:
         for node in self._walk():
             for key in node.keys() - kept:
                 del node[key]
+            _respell(node)
+        for node in self._walk():
             self._rewrite(node)
         # Only now: a proof must not take for required what the client's schema leaves optional.
         for node, key in self._tags:
@@ -97,6 +107,8 @@ class _Rewriter:
         _narrow_range(node)
         self._rewrite_names(node)
         self._rewrite_set(node)
+        self._rewrite_not(node)
+        self._rewrite_choice_of_keys(node)
         self._rewrite_union(node)
         if self._strict:
             _refuse_unenforced(node, self._param)
@@ -114,6 +126,28 @@ class _Rewriter:
             else:
                 _rename(node, "oneOf", "anyOf")
 
+    def _rewrite_not(self, node: Node) -> None:
+        """A `not` of types alone leaves the other types."""
+        if (other := self._resolved(node.get("not"))) is None or other.keys() & _KEYWORDS != {"type"}:
+            return
+        types = member(other, "type", list) or [other["type"]]
+        if all(one in TYPES for one in types):  # Not `integer`: no type has just the other numbers.
+            del node["not"]
+            _also(node, {"type": left} if (left := [one for one in TYPES if one not in types]) else False)
+
+    def _rewrite_choice_of_keys(self, node: Node) -> None:
+        """Where each option of a `oneOf` only requires a key, it forbids the keys of the others."""
+        options = member(node, "oneOf", list)
+        if node.get("type") != "object" or not all(isinstance(o, dict) and o.keys() == {"required"} for o in options):
+            return
+        listed = [member(option, "required", list) for option in options]
+        keys = [str(one[0]) for one in listed if len(one) == 1]
+        if len(set(keys)) == len(options) and self._has_room(len(keys) * (len(keys) + len(str(keys)) // 64)):
+            for option, key in zip(options, keys, strict=True):
+                option["properties"] = {other: other == key for other in keys}
+            if options:
+                _also(node, {"anyOf": node.pop("oneOf")})
+
     def _rewrite_set(self, node: Node) -> None:
         if node.get("uniqueItems") is not True or "prefixItems" in node:
             return
@@ -130,6 +164,9 @@ class _Rewriter:
         if not isinstance(node.get("propertyNames"), dict):
             return
         names = self._resolved(node["propertyNames"])
+        if names and names.keys() & _KEYWORDS == {"anyOf"}:  # Zod's union of literals.
+            lists = [listed_values(self._resolved(option) or {}) for option in member(names, "anyOf", list)]
+            names = {"enum": [key for keys in lists for key in keys or ()]} if all(lists) else names
         if names is None or names.keys() & (_IN_PLACE | _UNENFORCED) or names.get("type", "string") != "string":
             return
         asked = names.keys() & _OF_STRINGS
@@ -185,6 +222,22 @@ def _rename(node: Node, old: str, new: str) -> None:
     node.update(members)
 
 
+def _respell(node: Node) -> None:
+    """What generators write whose language has no absent field, no empty object or no integer."""
+    for key in [key for key, value in node.items() if value is None and key != "const"]:
+        del node[key]
+    for key in _NAMED_SUBSCHEMAS:
+        if node.get(key) == []:
+            node[key] = {}
+    for key in _COUNTS:
+        if isinstance(limit := node.get(key), float) and limit.is_integer():
+            node[key] = limit = int(limit)
+        if key.startswith("max") and isinstance(limit, int) and limit > MAX_COUNT:
+            node[key] = MAX_COUNT
+    if isinstance(node.get("type"), str):  # Gemini's are in capitals.
+        node["type"] = node["type"].lower()
+
+
 def _drop_idle(node: Node) -> None:
     """Drops the keywords that ask nothing here, and respells those that have a plainer form."""
     idle: list[str] = []
@@ -210,6 +263,8 @@ def _drop_idle(node: Node) -> None:
 
 
 def _rewrite_string(node: Node) -> None:
+    if node.get("pattern") == ZOD_DURATION and node.setdefault("format", "duration") == "duration":
+        del node["pattern"]
     if isinstance(pattern := node.get("pattern"), str):
         node["pattern"], *others = split_pattern(pattern)
         for other in others:

@@ -25,8 +25,9 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {
     "float32": torch.float32,
 }
 _LFS_POINTER = b"version https://git-lfs"
-# Tables that we compute, the encoder of images, and the layers that predict further tokens.
-_NOT_OURS = re.compile(r"rotary_emb|^model\.visual\.|^mtp\.")
+# Tables that we compute, a trainer's state, the scales of an 8-bit KV cache, the encoder of images, and the layers that
+# predict further tokens.
+_NOT_OURS = re.compile(r"rotary_emb|\.(masked_bias|_extra_state|(k|v|kv)_scale)$|^model\.visual\.|^mtp\.")
 
 
 class WeightSource(Protocol):

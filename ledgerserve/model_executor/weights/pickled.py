@@ -30,9 +30,11 @@ class PickledFile:
             stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         except (EOFError, LookupError, OSError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
             raise _unreadable(path, "is damaged, or holds more than tensors") from error
-        if not isinstance(stored, dict) or not all(isinstance(tensor, torch.Tensor) for tensor in stored.values()):
+        entries = stored.items() if isinstance(stored, dict) else ()
+        # Trainers leave their own state beside the weights.
+        self._tensors = {str(name): value.detach() for name, value in entries if isinstance(value, torch.Tensor)}
+        if not self._tensors:
             raise _unreadable(path, "holds something other than named tensors")
-        self._tensors: dict[str, torch.Tensor] = {str(name): tensor.detach() for name, tensor in stored.items()}
 
     def keys(self) -> list[str]:
         return list(self._tensors)

@@ -1,18 +1,19 @@
 """The bodies of Anthropic's /v1/messages and of its count_tokens, and their translation."""
 
 from dataclasses import replace
-from itertools import pairwise
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 
 from ledgerserve.frontend import limits
-from ledgerserve.frontend.body import convert, needed, refuse_stored, unsupported_type
+from ledgerserve.frontend.body import needed, refuse_stored
 from ledgerserve.frontend.chat.conversation import Conversation, Message, NamedTool, ToolChoice
 from ledgerserve.frontend.chat.translation import TextBlock, join_turns, text_of, without_billing_header
 from ledgerserve.frontend.fields import TopLevelFields, generation_of
+from ledgerserve.frontend.foreign_fields import ResponseFormat
 from ledgerserve.frontend.generation import Generation
 from ledgerserve.frontend.grammar.builder import OutputFormat, Schema
+from ledgerserve.server.anthropic.context_edits import ContextEdits
 from ledgerserve.server.anthropic.tools import ClientTool, Toolbox
 from ledgerserve.server.anthropic.turns import Turn, messages_of
 
@@ -42,39 +43,6 @@ class OutputOptions(msgspec.Struct):
     effort: limits.Label | None = None
 
 
-class KeptThinking(msgspec.Struct):
-    type: Literal["all", "thinking_turns"]
-    value: limits.Count = 1
-
-
-class ContextEdit(msgspec.Struct):
-    type: str
-    keep: Any = None
-
-
-class ContextEdits(msgspec.Struct):
-    edits: Annotated[list[ContextEdit], msgspec.Meta(max_length=16)] | None = None
-
-    def apply(self, messages: list[Message]) -> None:
-        for index, edit in enumerate(self.edits or ()):
-            at = f"context_management.edits[{index}]"
-            if edit.type != "clear_thinking_20251015":
-                raise unsupported_type(at, edit.type, "clear_thinking_20251015")
-            if edit.keep == "all":
-                continue
-            keep = convert(edit.keep or {"type": "thinking_turns"}, KeptThinking, f"{at}.keep")
-            if keep.type == "thinking_turns":
-                # A turn runs from one user message to the next, with all its tool calls.
-                starts = [
-                    0,
-                    *(place for place, message in enumerate(messages) if message.role == "user"),
-                    len(messages),
-                ]
-                thought = [a for a, b in pairwise(starts) if any(message.reasoning for message in messages[a:b])]
-                end = [*thought, len(messages)][max(len(thought) - keep.value, 0)]
-                messages[:end] = [replace(message, reasoning="") for message in messages[:end]]
-
-
 class CountTokensBody(TopLevelFields, kw_only=True):
     messages: list[Turn]
     system: str | list[TextBlock] | None = None
@@ -83,6 +51,7 @@ class CountTokensBody(TopLevelFields, kw_only=True):
     thinking: ThinkingOptions | None = None
     output_config: OutputOptions | None = None
     output_format: SchemaFormat | None = None  # The older place of `output_config.format`.
+    response_format: ResponseFormat | None = None
     context_management: ContextEdits | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     return_tokens_as_token_ids: limits.Unsupported = None
@@ -99,7 +68,7 @@ class CountTokensBody(TopLevelFields, kw_only=True):
         tools = Toolbox(self.tools or [], choice.name)
         messages = join_turns(without_billing_header(messages_of(self.messages, tools)))
         if self.context_management:
-            self.context_management.apply(messages)
+            self.context_management.clear_thinking(messages)
         if messages and messages[-1] == Message("assistant"):
             messages.pop()
         if messages and self.system:
@@ -110,7 +79,7 @@ class CountTokensBody(TopLevelFields, kw_only=True):
             loaded_tools=list(tools.loaded.values()),
             tool_choice=choice.choice(),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
-            format=self.one_format(self._format()),
+            format=self.one_format(self._format(), self.response_format and self.response_format.output_format()),
             # Off unless asked for: clients that do not ask take the first block to be the text.
             thinking=self.thinking is not None and self.thinking.type != "disabled",
             reasoning_effort=self._effort(),
@@ -132,7 +101,6 @@ class CountTokensBody(TopLevelFields, kw_only=True):
 
 class MessagesBody(CountTokensBody, kw_only=True):
     max_tokens: limits.Count
-    stop_sequences: Annotated[list[limits.Stop], msgspec.Meta(max_length=limits.MAX_STOPS)] | None = None
 
     def as_generation(self, message_id: str) -> Generation:
         generation = generation_of(self, self.max_tokens)

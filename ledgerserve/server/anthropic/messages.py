@@ -8,11 +8,13 @@ from fastapi import APIRouter, Request, Response
 
 from ledgerserve.frontend.chat.blocks import BlockSplitter, Change, ReplyBlock
 from ledgerserve.frontend.chat.chat import Chat, ChatReply
+from ledgerserve.frontend.chat.conversation import Conversation
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import Delta, GenerationError
 from ledgerserve.frontend.parsing.reply import CallStart, Content, Reasoning
 from ledgerserve.frontend.parsing.scanner import load
 from ledgerserve.server.anthropic.body import CountTokensBody, MessagesBody
+from ledgerserve.server.anthropic.context_edits import ContextEdits
 from ledgerserve.server.wire import EventStream, Json, anthropic_error, json_response, read_body, sse, takes
 
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -27,30 +29,37 @@ DELTAS = {
 def messages_router(frontend: Frontend, chat: Chat) -> APIRouter:
     router = APIRouter(tags=["Anthropic"])
 
+    async def conversation_of(request: Request, body: CountTokensBody) -> tuple[Conversation, list[Json]]:
+        """With the edits that cleared tool uses."""
+        conversation = await frontend.run_sized(len(await request.body()) // 16, body.as_conversation)
+        return await (body.context_management or ContextEdits()).clear_tool_uses(conversation, chat.tokens)
+
     @router.post("/v1/messages", openapi_extra=takes(MessagesBody, streams=True))
     async def create_message(request: Request) -> Response:
         """Answers a conversation."""
         body, id = await read_body(request, MessagesBody), f"msg_{uuid.uuid4().hex}"
-        conversation = await frontend.run_sized(len(await request.body()) // 16, body.as_conversation)
+        conversation, edits = await conversation_of(request, body)
         reply = await chat.start(conversation, body.as_generation(id), streaming=bool(body.stream))
         head = {"id": id, "type": "message", "role": "assistant", "model": body.model or frontend.config.model_name}
+        tail = {"context_management": {"applied_edits": edits}} if edits else {}
         if body.stream:
-            return EventStream(_events(reply, head), reply.stream.close, _failure)
+            return EventStream(_events(reply, head, tail), reply.stream.close, _failure)
         (delta,) = await reply.stream.collect()
         content = [_content(block) for change, block in BlockSplitter(reply).feed(delta) if change == "close"]
-        return json_response({**head, "content": content, **_stop(reply, delta), "usage": _usage(reply)})
+        return json_response({**head, "content": content, **_stop(reply, delta), "usage": _usage(reply), **tail})
 
     @router.post("/v1/messages/count_tokens", openapi_extra=takes(CountTokensBody))
     async def count_tokens(request: Request) -> Response:
         """Counts the tokens of a conversation, with its system prompt and tools."""
-        body = await read_body(request, CountTokensBody)
-        conversation = await frontend.run_sized(len(await request.body()) // 16, body.as_conversation)
-        return json_response({"input_tokens": len(await chat.tokens(conversation))})
+        conversation, edits = await conversation_of(request, await read_body(request, CountTokensBody))
+        tokens = len(await chat.tokens(conversation))
+        original = {"original_input_tokens": tokens + sum(edit["cleared_input_tokens"] for edit in edits)}
+        return json_response({"input_tokens": tokens} | ({"context_management": original} if edits else {}))
 
     return router
 
 
-async def _events(reply: ChatReply, head: Json) -> AsyncGenerator[bytes, None]:
+async def _events(reply: ChatReply, head: Json, tail: Json) -> AsyncGenerator[bytes, None]:
     blocks, has_started = BlockSplitter(reply), False
     async for delta in reply.stream:
         events = []
@@ -61,7 +70,7 @@ async def _events(reply: ChatReply, head: Json) -> AsyncGenerator[bytes, None]:
             has_started = True
         events += [_block_event(change, block) for change, block in blocks.feed(delta)]
         if delta.finish:
-            events.append(_event("message_delta", delta=_stop(reply, delta), usage=_usage(reply)))
+            events.append(_event("message_delta", delta=_stop(reply, delta), usage=_usage(reply), **tail))
             events.append(_event("message_stop"))
         if events:
             yield b"".join(events)

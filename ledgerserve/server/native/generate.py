@@ -81,7 +81,10 @@ class GenerateRequest(BootstrapFields, kw_only=True):
     return_hidden_states: limits.Unsupported = None
     return_routed_experts: limits.Unsupported = None
     return_tokens_as_token_ids: limits.Unsupported = None
+    response_format: limits.Unsupported = None
     # Other servers take these here, and we in `sampling_params`.
+    regex: limits.Unsupported = None
+    ebnf: limits.Unsupported = None
     grammar: limits.Unsupported = None
     json_schema: limits.Unsupported = None
     structured_outputs: limits.Unsupported = None
@@ -195,7 +198,7 @@ async def _sampled(params: SamplingParams) -> Generation:
     return replace(
         generation_of(params, None, DEFAULT_MAX_NEW_TOKENS) if limit is msgspec.UNSET else generation_of(params, limit),
         min_tokens=params.min_new_tokens,
-        seed=params.sampling_seed,
+        seed=params.random_seed if params.sampling_seed is None else params.sampling_seed,
         grammar=None if output is None else await output_grammar(output),
     )
 

@@ -6,12 +6,13 @@ from fastapi import APIRouter, Request, Response
 
 from ledgerserve.frontend.chat.chat import Chat, ChatReply
 from ledgerserve.frontend.frontend import Frontend
-from ledgerserve.frontend.generation import Delta, Score
+from ledgerserve.frontend.generation import Delta
 from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Piece, Reasoning
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.server.openai.chat_body import ChatRequest
 from ledgerserve.server.openai.common import Envelope
 from ledgerserve.server.openai.custom_tools import InputReader, input_of
+from ledgerserve.server.openai.logprobs import logprob_entry, token_names
 from ledgerserve.server.wire import Json, read_body, takes
 
 
@@ -39,6 +40,7 @@ class _ChatWriter:
 
     def __init__(self, body: ChatRequest, reply: ChatReply, tokenizer: Tokenizer) -> None:
         self._body, self._reply, self._tokenizer = body, reply, tokenizer
+        self._token_names = token_names(tokenizer, as_ids=body.return_tokens_as_token_ids)
         self._begun: set[int] = set()
         self._held_reasoning: dict[int, str] = {}
         self._custom = {tool.custom.name for tool in body.tools or () if tool.custom}
@@ -54,7 +56,9 @@ class _ChatWriter:
             "refusal": None,
             "reasoning_content": _text(pieces, Reasoning) or None,
         }
-        if calls:
+        if calls and self._body.functions:
+            message["function_call"] = calls[0]["function"]
+        elif calls:
             message["tool_calls"] = calls
         choice = {"index": delta.index, "message": message, "logprobs": None}
         return choice | self._ending(delta) | self._prompt_details() | self._token_details(delta)
@@ -78,7 +82,7 @@ class _ChatWriter:
 
     def _parse(self, delta: Delta) -> list[Piece]:
         pieces = self._reply.parse(delta)
-        return [p for p in pieces if not isinstance(p, Reasoning)] if self._body.include_reasoning is False else pieces
+        return pieces if self._body.shows_reasoning else [piece for piece in pieces if not isinstance(piece, Reasoning)]
 
     def _changes(self, delta: Delta, pieces: list[Piece]) -> Iterator[Json]:
         for piece in pieces:
@@ -87,6 +91,10 @@ class _ChatWriter:
                     yield {"content": piece.text}
                 case Reasoning():
                     yield {"reasoning_content": piece.text}
+                case CallStart() if self._body.functions:
+                    yield {"function_call": {"name": piece.name, "arguments": ""}}
+                case Arguments() if self._body.functions:
+                    yield {"function_call": {"arguments": piece.text}}
                 case CallStart():
                     yield from self._more_input(delta.index, None)
                     if piece.name in self._custom:
@@ -121,7 +129,8 @@ class _ChatWriter:
 
     def _ending(self, delta: Delta) -> Json:
         reason, matched = self._reply.ending(delta)
-        return {"finish_reason": reason, "matched_stop": matched}
+        is_old_call = reason == "tool_calls" and self._body.functions
+        return {"finish_reason": "function_call" if is_old_call else reason, "matched_stop": matched}
 
     def _prompt_details(self) -> Json:
         wanted = self._body.return_token_ids or self._body.return_prompt_token_ids
@@ -130,13 +139,9 @@ class _ChatWriter:
     def _token_details(self, delta: Delta) -> Json:
         details: Json = {"token_ids": delta.token_ids} if self._body.return_token_ids else {}
         if self._body.logprobs:
-            details["logprobs"] = {"content": [self._logprob(score) for score in delta.scores], "refusal": None}
+            entries = [logprob_entry(score, self._tokenizer, self._token_names) for score in delta.scores]
+            details["logprobs"] = {"content": entries, "refusal": None}
         return details
-
-    def _logprob(self, score: Score) -> Json:
-        text, spell = self._body.token_names(self._tokenizer), self._tokenizer.token_bytes
-        top = [{"token": text(other), "logprob": logprob, "bytes": list(spell(other))} for other, logprob in score.top]
-        return {"token": text(score.token_id), "logprob": score.logprob, "bytes": list(score.raw), "top_logprobs": top}
 
 
 def _chunk(index: int, change: Json) -> Json:

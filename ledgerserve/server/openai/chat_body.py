@@ -1,5 +1,6 @@
 """The body of a chat completion, and its translation into a `Conversation`."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -8,7 +9,7 @@ import msgspec
 from ledgerserve.frontend import limits
 from ledgerserve.frontend.body import needed, refuse_unsupported
 from ledgerserve.frontend.chat.conversation import Conversation, Message, NamedTool, Role, Tool, ToolCall, ToolChoice
-from ledgerserve.frontend.chat.translation import Part, only_allowed, text_of, without_billing_header
+from ledgerserve.frontend.chat.translation import PART_SEPARATOR, Part, only_allowed, text_of, without_billing_header
 from ledgerserve.frontend.generation import Generation
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.openai.common import OpenAIFields
@@ -40,9 +41,13 @@ class ChatToolCall(msgspec.Struct):
         return ToolCall(self.id or "", function.name, text or "")
 
 
+class ChatPart(Part):
+    thinking: str | list[Part] | None = None  # As Anthropic and Mistral return it.
+
+
 class ChatMessage(msgspec.Struct):
-    role: Role
-    content: str | list[Part] | None = None
+    role: Literal[Role, "function"]
+    content: str | list[ChatPart] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
@@ -50,7 +55,9 @@ class ChatMessage(msgspec.Struct):
     thinking: Any = None
     tool_calls: list[ChatToolCall] | None = None
     tool_call_id: str | None = None
-    function_call: limits.Unsupported = None
+    function_call: CalledFunction | None = None
+    prefix: bool | None = None  # This and the next are other servers' `continue_final_message`.
+    partial: bool | None = None
     audio: limits.Unsupported = None
 
 
@@ -59,6 +66,9 @@ class Function(msgspec.Struct):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+
+    def tool(self, at: str) -> Tool:
+        return Tool(self.name, self.description, self.parameters, self.strict, f"{at}.parameters")
 
 
 class Custom(msgspec.Struct):
@@ -76,8 +86,7 @@ class ChatTool(msgspec.Struct):
         if self.custom or self.type == "custom":
             custom = needed(self.custom, f"{at}.custom")
             return custom_tool(custom.name, custom.description, custom.format, f"{at}.custom")
-        f = needed(self.function, f"{at}.function")
-        return Tool(f.name, f.description, f.parameters, f.strict, f"{at}.function.parameters")
+        return needed(self.function, f"{at}.function").tool(f"{at}.function")
 
 
 class FunctionName(msgspec.Struct):
@@ -107,6 +116,7 @@ class ReasoningSwitch(msgspec.Struct):
 
     effort: limits.Label | None = None
     enabled: bool | None = None
+    exclude: bool | None = None
     type: str | None = None
 
 
@@ -115,6 +125,8 @@ class ChatRequest(OpenAIFields, kw_only=True):
     tools: list[ChatTool] | None = None
     tool_choice: Literal["auto", "none", "required"] | ChosenTools | None = None
     parallel_tool_calls: bool | None = None
+    functions: list[Function] | None = None  # This and the next are the older forms of the two above.
+    function_call: Literal["auto", "none"] | FunctionName | None = None
     logprobs: bool | None = None
     top_logprobs: limits.OpenAITopLogprobs | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
@@ -130,6 +142,7 @@ class ChatRequest(OpenAIFields, kw_only=True):
     reasoning: bool | ReasoningSwitch | None = None
     thinking: bool | ReasoningSwitch | None = None
     enable_thinking: bool | None = None
+    think: bool | None = None
     include_reasoning: bool | None = None
     reasoning_format: str | None = None
     add_generation_prompt: bool | None = None
@@ -139,8 +152,6 @@ class ChatRequest(OpenAIFields, kw_only=True):
     echo: limits.Unsupported = None
     return_prompt_text: limits.Unsupported = None
     audio: limits.Unsupported = None
-    function_call: limits.Unsupported = None
-    functions: limits.Unsupported = None
     input_ids: limits.Unsupported = None
     moderation: limits.Unsupported = None
     return_meta_info: limits.Unsupported = None
@@ -148,12 +159,9 @@ class ChatRequest(OpenAIFields, kw_only=True):
 
     def chat_generation(self) -> Generation:
         """All but the prompt and the grammar, which come from the conversation."""
-        if self.functions or self.function_call not in (None, "none", "auto"):
-            param = "functions" if self.functions else "function_call"
-            raise RequestError(f"`{param}` is the old form of tool calls. Use `tools` and `tool_choice`.", param)
         # Even an empty object turns the search on.
-        self.refuse_unsupported(function_call=None, web_search_options=self.web_search_options is not None)
-        if self.add_generation_prompt is False and not self.continue_final_message:
+        self.refuse_unsupported(web_search_options=self.web_search_options is not None)
+        if self.add_generation_prompt is False and not self._continues:
             raise RequestError("`add_generation_prompt` false needs `continue_final_message`.", "add_generation_prompt")
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
@@ -163,23 +171,32 @@ class ChatRequest(OpenAIFields, kw_only=True):
     def conversation(self) -> Conversation:
         (tools, choice), (thinking, effort) = self._tools(), self._reasoning()
         return Conversation(
-            messages=without_billing_header(_message(one, f"messages[{at}]") for at, one in enumerate(self.messages)),
+            messages=without_billing_header(_messages(self.messages)),
             tools=tools,
             tool_choice=choice,
-            parallel_tool_calls=self.parallel_tool_calls is not False,
+            parallel_tool_calls=self.parallel_tool_calls is not False and not self.functions,
             format=self.asked_format(),
             thinking=thinking,
             reasoning_effort=effort,
             template_kwargs=self.chat_template_kwargs or {},
-            continue_final_message=bool(self.continue_final_message),
+            continue_final_message=self._continues,
             separate_reasoning=self.separate_reasoning is not False and self.reasoning_format != "none",
         )
+
+    @property
+    def shows_reasoning(self) -> bool:
+        is_excluded = isinstance(self.reasoning, ReasoningSwitch) and self.reasoning.exclude
+        return self.include_reasoning is not False and not is_excluded
+
+    @property
+    def _continues(self) -> bool:
+        return bool(self.continue_final_message) or any(last.prefix or last.partial for last in self.messages[-1:])
 
     def _reasoning(self) -> tuple[bool | None, str | None]:
         """Whether to reason, and how hard, in whichever spelling."""
         thinking: bool | None = None
         effort: str | None = self.reasoning_effort
-        for switch in (self.enable_thinking, self.thinking, self.reasoning):
+        for switch in (self.think, self.enable_thinking, self.thinking, self.reasoning):
             if isinstance(switch, ReasoningSwitch):
                 effort = effort or switch.effort
                 switch = switch.enabled if switch.type is None else switch.type != "disabled"
@@ -188,7 +205,15 @@ class ChatRequest(OpenAIFields, kw_only=True):
 
     def _tools(self) -> tuple[list[Tool], ToolChoice]:
         tools = [tool.tool(f"tools[{at}]") for at, tool in enumerate(self.tools or ())]
-        choice = self.tool_choice or "auto"
+        if tools and self.functions:
+            raise RequestError("`functions` is the old form of `tools`. Give only one of them.", "functions")
+        tools += [function.tool(f"functions[{at}]") for at, function in enumerate(self.functions or ())]
+        choice = self.tool_choice or self.function_call or "auto"
+        if isinstance(choice, FunctionName):
+            if choice.name not in (tool.name for tool in tools):
+                message = f"`function_call` names {choice.name[:200]!r}, which is not in `functions`."
+                raise RequestError(message, "function_call")
+            return tools, NamedTool(choice.name)
         if isinstance(choice, str):
             return tools, choice
         if named := choice.function or choice.custom:
@@ -200,17 +225,32 @@ class ChatRequest(OpenAIFields, kw_only=True):
         return only_allowed(tools, allowed), choice.allowed_tools.mode
 
 
+def _messages(messages: list[ChatMessage]) -> Iterator[Message]:
+    id = ""  # Old calls have none, so each gets one by its place, which later turns repeat.
+    for at, message in enumerate(messages):
+        if message.function_call and not message.tool_calls:
+            id = f"call_{at}"
+            message = msgspec.structs.replace(message, tool_calls=[ChatToolCall(message.function_call, id=id)])
+        if message.role == "function":
+            message = msgspec.structs.replace(message, content=message.content or "", tool_call_id=id)
+        yield _message(message, f"messages[{at}]")
+
+
 def _message(message: ChatMessage, param: str) -> Message:
     refuse_unsupported(message, f"{param}.")
+    content, thoughts = message.content or "", []
     if message.role != "assistant":
         if message.content is None:
             raise RequestError(f"`{param}.content` is required in a {message.role} message.", f"{param}.content")
         if message.tool_calls:
             raise RequestError(f"Only an assistant message can have `{param}.tool_calls`.", f"{param}.tool_calls")
-    reasonings = (message.reasoning_content, message.reasoning, message.thinking)
+    elif isinstance(content, list):
+        thoughts = [text_of(part.thinking or "", f"{param}.content") for part in content if part.type == "thinking"]
+        content = [part for part in content if part.type != "thinking"]
+    reasonings = (message.reasoning_content, message.reasoning, message.thinking, PART_SEPARATOR.join(thoughts))
     return Message(
-        message.role,
-        text_of(message.content or "", f"{param}.content") or message.refusal or "",
+        "tool" if message.role == "function" else message.role,
+        text_of(content, f"{param}.content", ("text", "input_text", "output_text")) or message.refusal or "",
         reasoning=next((text for text in reasonings if text and isinstance(text, str)), ""),
         tool_calls=tuple(call.call(f"{param}.tool_calls[{at}]") for at, call in enumerate(message.tool_calls or ())),
         tool_call_id=message.tool_call_id or "",

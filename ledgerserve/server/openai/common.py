@@ -4,48 +4,23 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
-from typing import Any, Literal
 
 import msgspec
 from starlette.responses import Response
 
 from ledgerserve.frontend import limits
 from ledgerserve.frontend.fields import TopLevelFields, cache_namespace, generation_of, pinned_rank
+from ledgerserve.frontend.foreign_fields import ResponseFormat
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import Delta, Generation
 from ledgerserve.frontend.grammar.builder import OutputFormat
 from ledgerserve.frontend.stream import Stream
-from ledgerserve.frontend.tokenizer import Tokenizer
-from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.wire import DONE, EventStream, Json, json_response, sse
 
 
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
-
-
-class NamedSchema(msgspec.Struct):
-    schema: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class ResponseFormat(msgspec.Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-    schema: dict[str, Any] | None = None  # llama.cpp's place for it.
-
-    def output_format(self) -> OutputFormat | None:
-        if self.type == "text":
-            return None
-        if self.schema and not self.json_schema:
-            return OutputFormat("json_schema", self.schema, "response_format")
-        if self.type == "json_object":
-            return OutputFormat.json_object("response_format")
-        param = "response_format.json_schema.schema"
-        if self.json_schema is None or self.json_schema.schema is None:
-            raise RequestError(f"`{param}` is required when the type is json_schema.", param)
-        return OutputFormat("json_schema", self.json_schema.schema, "response_format", bool(self.json_schema.strict))
 
 
 class OpenAIFields(TopLevelFields, kw_only=True):
@@ -78,11 +53,7 @@ class OpenAIFields(TopLevelFields, kw_only=True):
         )
 
     def asked_format(self) -> OutputFormat | None:
-        return self.one_format(self.response_format.output_format() if self.response_format else None)
-
-    def token_names(self, tokenizer: Tokenizer) -> Callable[[int], str]:
-        """How logprobs name a token."""
-        return "token_id:{}".format if self.return_tokens_as_token_ids else tokenizer.token_text
+        return self.one_format(self.response_format and self.response_format.output_format())
 
 
 class Envelope:

@@ -14,6 +14,7 @@ from ledgerserve.frontend.stream import Utf8Decoder
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.openai.common import Envelope, OpenAIFields
+from ledgerserve.server.openai.logprobs import token_names
 from ledgerserve.server.wire import Json, read_body, takes
 
 DEFAULT_MAX_TOKENS = 16
@@ -70,7 +71,7 @@ class _CompletionWriter:
 
     def __init__(self, body: CompletionRequest, prompt: Prepared, tokenizer: Tokenizer) -> None:
         self._body, self._prompt, self._tokenizer = body, prompt, tokenizer
-        self._token_name = body.token_names(tokenizer)
+        self._token_name = token_names(tokenizer, as_ids=body.return_tokens_as_token_ids)
         self._first = True
         self._utf8 = Utf8Decoder(errors="replace")
         self._offset = 0

@@ -3,6 +3,7 @@
 import itertools
 import time
 import uuid
+from collections import deque
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import Delta, GenerationError
 from ledgerserve.frontend.parsing.reply import CallStart, Content, Reasoning
 from ledgerserve.server.openai.custom_tools import InputReader, input_of
+from ledgerserve.server.openai.logprobs import TextScores, logprob_entry, token_names
 from ledgerserve.server.openai.responses_body import ResponsesBody
 from ledgerserve.server.openai.responses_tools import Offered
 from ledgerserve.server.wire import EventStream, Json, json_response, read_body, sse, takes
@@ -35,10 +37,10 @@ def responses_router(frontend: Frontend, chat: Chat) -> APIRouter:
             room = frontend.preparer.max_tokens - (body.max_output_tokens or 1)
             conversation = await _truncated(chat, conversation, room)
         reply = await chat.start(conversation, body.as_generation(id), streaming=bool(body.stream))
-        writer = _ResponseWriter(reply, offered, id, body.model or frontend.config.model_name, body.echoed())
+        writer = _ResponseWriter(frontend, body, reply, offered, id)
         if body.stream:
             return EventStream(writer.events(), reply.stream.close, writer.failure)
-        return json_response(await writer.whole())
+        return await writer.whole()
 
     return router
 
@@ -63,32 +65,42 @@ async def _truncated(chat: Chat, conversation: Conversation, room: int) -> Conve
 class _ResponseWriter:
     """A whole response is the one in the last event of its stream, so the two cannot differ."""
 
-    def __init__(self, reply: ChatReply, offered: dict[str, Offered], id: str, model: str, settings: Json) -> None:
+    def __init__(
+        self, frontend: Frontend, body: ResponsesBody, reply: ChatReply, offered: dict[str, Offered], id: str
+    ) -> None:
         self._reply, self._blocks, self._numbers = reply, BlockSplitter(reply), itertools.count()
-        self._offered, self._input = offered, InputReader()
+        self._frontend, self._offered, self._input = frontend, offered, InputReader()
+        self._scores = TextScores() if body.wants_logprobs else None
+        self._token_names = token_names(frontend.tokenizer, as_ids=body.return_tokens_as_token_ids)
+        self._logprobs: list[Json] = []  # Of the open block.
         self._response: Json = {
             "id": id,
             "object": "response",
             "created_at": int(time.time()),
-            "model": model,
+            "model": body.model or frontend.config.model_name,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
             "output": [],
             "store": False,
-            **settings,
+            **body.echoed(),
         }
 
-    async def whole(self) -> Json:
+    async def whole(self) -> Response:
+        def render() -> Response:
+            deque(self._advance(delta), maxlen=0)
+            return json_response(self._response)
+
         (delta,) = await self._reply.stream.collect()
-        *_, (_, last) = self._advance(delta)
-        response: Json = last["response"]
-        return response
+        return await self._frontend.run_sized(delta.logprob_count(), render)
 
     async def events(self) -> AsyncGenerator[bytes, None]:
+        def render() -> bytes:
+            return b"".join(self._event(kind, fields) for kind, fields in self._advance(delta))
+
         yield b"".join(self._event(kind, {"response": self._response}) for kind in ("created", "in_progress"))
         async for delta in self._reply.stream:
-            if events := b"".join(self._event(kind, fields) for kind, fields in self._advance(delta)):
+            if events := await self._frontend.run_sized(delta.logprob_count(), render):
                 yield events
 
     def failure(self, error: GenerationError) -> bytes:
@@ -101,7 +113,8 @@ class _ResponseWriter:
         return sse({"type": name, "sequence_number": next(self._numbers), **fields}, name)
 
     def _advance(self, delta: Delta) -> Iterator[tuple[str, Json]]:
-        for change, block in self._blocks.feed(delta):
+        parts = self._scores.split(delta) if self._scores else [delta]
+        for change, block in itertools.chain.from_iterable(map(self._blocks.feed, parts)):
             if change == "open":
                 yield from self._open(block)
             elif change == "grow":
@@ -117,14 +130,20 @@ class _ResponseWriter:
             yield self._response["status"], {"response": self._response}
 
     def _open(self, block: ReplyBlock) -> Iterator[tuple[str, Json]]:
+        self._logprobs = []
         yield "output_item.added", {"output_index": block.index, "item": self._item(block, "in_progress")}
         if not isinstance(block.head, CallStart):
-            yield "content_part.added", self._place(block) | {"part": _part(block)}
+            yield "content_part.added", self._place(block) | {"part": self._part(block)}
 
     def _grow(self, block: ReplyBlock) -> Iterator[tuple[str, Json]]:
         text = block.parts[-1]
-        if not isinstance(block.head, CallStart):
-            yield f"{GROWING[type(block.head)]}.delta", self._text_fields(block) | {"delta": text}
+        scores = self._scores.claim(text) if self._scores else []
+        if isinstance(block.head, Content):
+            logprobs = [logprob_entry(score, self._frontend.tokenizer, self._token_names) for score in scores]
+            self._logprobs += logprobs
+            yield "output_text.delta", self._place(block) | {"logprobs": logprobs, "delta": text}
+        elif isinstance(block.head, Reasoning):
+            yield "reasoning_text.delta", self._place(block) | {"delta": text}
         elif (kind := self._offered[block.head.name].type) == "function":
             yield "function_call_arguments.delta", self._place(block) | {"delta": text}
         elif kind == "custom" and (text := self._input.feed(text)):
@@ -133,7 +152,7 @@ class _ResponseWriter:
     def _close(self, block: ReplyBlock) -> Iterator[tuple[str, Json]]:
         if not isinstance(block.head, CallStart):
             yield f"{GROWING[type(block.head)]}.done", self._text_fields(block) | {"text": block.text}
-            yield "content_part.done", self._place(block) | {"part": _part(block)}
+            yield "content_part.done", self._place(block) | {"part": self._part(block)}
         elif (tool := self._offered[block.head.name]).type == "function":
             yield "function_call_arguments.done", self._place(block) | {"name": tool.name, "arguments": block.text}
         elif tool.type == "custom":
@@ -149,10 +168,15 @@ class _ResponseWriter:
         item, head = {"id": self._item_id(block), "status": status}, block.head
         if isinstance(head, CallStart):
             return {**self._offered[head.name].item(block.text), **item, "call_id": head.id}
-        content = [_part(block)] if block.parts else []
+        content = [self._part(block)] if block.parts else []
         if isinstance(head, Reasoning):
             return {"type": "reasoning", **item, "summary": [], "content": content}
         return {"type": "message", **item, "role": "assistant", "content": content}
+
+    def _part(self, block: ReplyBlock) -> Json:
+        if isinstance(block.head, Reasoning):
+            return {"type": "reasoning_text", "text": block.text}
+        return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": self._logprobs}
 
     def _item_id(self, block: ReplyBlock) -> str:
         return f"{ID_PREFIXES[type(block.head)]}_{self._response['id'].removeprefix('resp_')}{block.index}"
@@ -162,7 +186,7 @@ class _ResponseWriter:
         return place if isinstance(block.head, CallStart) else place | {"content_index": 0}
 
     def _text_fields(self, block: ReplyBlock) -> Json:
-        return self._place(block) | ({"logprobs": []} if isinstance(block.head, Content) else {})
+        return self._place(block) | ({"logprobs": self._logprobs} if isinstance(block.head, Content) else {})
 
     def _usage(self) -> Json:
         usage = self._reply.stream.usage
@@ -173,9 +197,3 @@ class _ResponseWriter:
             "output_tokens_details": {"reasoning_tokens": self._reply.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
-
-
-def _part(block: ReplyBlock) -> Json:
-    if isinstance(block.head, Reasoning):
-        return {"type": "reasoning_text", "text": block.text}
-    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}

@@ -10,6 +10,7 @@ from ledgerserve.frontend.body import needed, refuse_stored
 from ledgerserve.frontend.chat.conversation import Conversation, Message, NamedTool, ToolChoice, check_chosen
 from ledgerserve.frontend.chat.translation import join_turns, without_billing_header
 from ledgerserve.frontend.fields import TopLevelFields, generation_of
+from ledgerserve.frontend.foreign_fields import ResponseFormat
 from ledgerserve.frontend.generation import Generation
 from ledgerserve.frontend.grammar.builder import OutputFormat
 from ledgerserve.protocol.errors import RequestError
@@ -46,6 +47,9 @@ class ResponsesBody(TopLevelFields, kw_only=True):
     max_output_tokens: limits.Count | None = None
     metadata: dict[str, str] | None = None
     include: list[str] | None = None
+    top_logprobs: limits.OpenAITopLogprobs | None = None
+    return_tokens_as_token_ids: bool | None = None
+    response_format: ResponseFormat | None = None
     truncation: Literal["disabled", "auto"] | None = None
     prompt_cache_options: CacheOptions | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -56,15 +60,10 @@ class ResponsesBody(TopLevelFields, kw_only=True):
     context_management: limits.Unsupported = None
     moderation: limits.Unsupported = None
     multi_agent: limits.Unsupported = None
-    return_tokens_as_token_ids: limits.Unsupported = None
-    top_logprobs: limits.Unsupported = None
 
     def as_conversation(self) -> tuple[Conversation, dict[str, Offered]]:
         """Also each tool as it was offered, by the name that the model knows."""
         refuse_stored(self, "previous_response_id", "conversation", "prompt", "background")
-        if self.top_logprobs or "message.output_text.logprobs" in (self.include or ()):
-            param = "top_logprobs" if self.top_logprobs else "include"
-            raise RequestError(f"`{param}` asks for logprobs, which only /v1/chat/completions gives.", param)
         self.refuse_unsupported(n=(self.n or self.n_cmpl or 1) > 1)
         messages, listed, loaded = self._history()
         offered = {one.tool.name: one for one in (*listed, *loaded)}
@@ -82,7 +81,7 @@ class ResponsesBody(TopLevelFields, kw_only=True):
             loaded_tools=[one.tool for name, one in offered.items() if name in later],
             tool_choice=choice,
             parallel_tool_calls=self.parallel_tool_calls is not False,
-            format=self.one_format(_format(text)),
+            format=self.one_format(_format(text), self.response_format and self.response_format.output_format()),
             reasoning_effort=reasoning.effort,
             template_kwargs=self.chat_template_kwargs or {},
             param="input",
@@ -91,7 +90,17 @@ class ResponsesBody(TopLevelFields, kw_only=True):
 
     def as_generation(self, response_id: str) -> Generation:
         limit = 0 if self.prompt_cache_options and self.prompt_cache_options.prewarm else self.max_output_tokens
-        return replace(generation_of(self, limit), rid=response_id, names={"max_tokens": "max_output_tokens"})
+        return replace(
+            generation_of(self, limit),
+            rid=response_id,
+            logprobs=self.wants_logprobs,
+            top_logprobs=self.top_logprobs or 0,
+            names={"max_tokens": "max_output_tokens"},
+        )
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return bool(self.top_logprobs) or "message.output_text.logprobs" in (self.include or ())
 
     def echoed(self) -> dict[str, Any]:
         """The settings that a response repeats."""

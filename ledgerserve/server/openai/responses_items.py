@@ -69,6 +69,7 @@ class Item(msgspec.Struct):
     tools: list[Any] | dict[str, Any] | None = None  # What these are depends on the item's type.
     author: str | None = None
     current_time: str | None = None
+    deadline: str | None = None
     reasoning: ReasoningOptions | None = None
     text: str | TextOptions | None = None
 
@@ -90,6 +91,8 @@ class Item(msgspec.Struct):
                 return Message("user", f"From the agent {author}:\n{_text(self.content, f'{at}.content')}")
             case "current_time_reminder":
                 return Message("developer", f"The time is {needed(self.current_time, f'{at}.current_time')}.")
+            case "reasoning_deadline":
+                return Message("developer", f"Finish by {needed(self.deadline, f'{at}.deadline')}.")
             case "additional_tools":
                 return Message("developer", definitions(one.tool for one in offered))
             case (
