@@ -95,7 +95,7 @@ class GrammarBuilder:
         if not (fault := await find_fault(lark)):
             return lark
         param = self._param
-        if place := re.match(r"at (\d+)\(\d+\): ", fault):
+        if place := re.match(r"(?:at )?(?:(\d+)\(\d+\): )+", fault):
             param, fault = self._params[min(int(place[1]), len(self._params)) - 1], fault[place.end() :]
         # What follows the reason is an excerpt of our grammar, or the parser's state.
         reason = re.split(r"\n\s*\d+ \||\n<state>", fault)[0].strip()

@@ -79,7 +79,9 @@ class CountTokensBody(TopLevelFields, kw_only=True):
             loaded_tools=list(tools.loaded.values()),
             tool_choice=choice.choice(),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
-            format=self.one_format(self._format(), self.response_format and self.response_format.output_format()),
+            format=self.one_format(
+                self._format(), self.response_format.output_format() if self.response_format else None
+            ),
             # Off unless asked for: clients that do not ask take the first block to be the text.
             thinking=self.thinking is not None and self.thinking.type != "disabled",
             reasoning_effort=self._effort(),

@@ -53,7 +53,7 @@ class OpenAIFields(TopLevelFields, kw_only=True):
         )
 
     def asked_format(self) -> OutputFormat | None:
-        return self.one_format(self.response_format and self.response_format.output_format())
+        return self.one_format(self.response_format.output_format() if self.response_format else None)
 
 
 class Envelope:

@@ -81,7 +81,9 @@ class ResponsesBody(TopLevelFields, kw_only=True):
             loaded_tools=[one.tool for name, one in offered.items() if name in later],
             tool_choice=choice,
             parallel_tool_calls=self.parallel_tool_calls is not False,
-            format=self.one_format(_format(text), self.response_format and self.response_format.output_format()),
+            format=self.one_format(
+                _format(text), self.response_format.output_format() if self.response_format else None
+            ),
             reasoning_effort=reasoning.effort,
             template_kwargs=self.chat_template_kwargs or {},
             param="input",
