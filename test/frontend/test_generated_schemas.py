@@ -132,7 +132,6 @@ def closed(**properties):
         (TEXT | {"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, "-1.5", "-."),
         (TEXT | {"pattern": r"^(?=.*[A-Z(])(?=.*(\d|\))).{4,}\Z"}, "ab1C", "abcD"),
         ({"const": None}, None, 1),
-        ({"not": {"type": "null"}, "enum": [1, None]}, 1, None),
         ({"type": "object", "propertyNames": {"anyOf": [{"const": "a"}, {"enum": ["b"]}]}}, {"b": 1}, {"c": 1}),
         (
             closed(a=TEXT, b=TEXT) | {"required": [], "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
@@ -177,7 +176,7 @@ def test_what_has_an_equal_form_is_enforced_strictly(schema, good, bad):
         (TEXT | {"pattern": r"^\ud83c\udf27\0?$"}, "🌧", "a"),
         (TEXT | {"pattern": r"^[[:digit:]_]\p{Lu}[a-c&&[^b]]{1, 2}$"}, "1Aac", "1Ab"),
         ({"type": "STRING", "enum": None, "minLength": 2.0, "maxLength": 2**53}, "ab", "a"),
-        ({"type": "object", "properties": [], "required": None}, {}, []),
+        ({"type": "object", "properties": None, "required": None}, {}, []),
     ],
 )
 def test_other_languages_spellings_are_read(schema, good, bad):

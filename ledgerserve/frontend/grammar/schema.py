@@ -16,7 +16,7 @@ from ledgerserve.frontend.grammar.patterns import (
     is_supported,
     split_pattern,
 )
-from ledgerserve.frontend.grammar.unions import TYPES, Node, Tags, Unions, listed_values, member, steps, target
+from ledgerserve.frontend.grammar.unions import Node, Tags, Unions, listed_values, member, steps, target
 from ledgerserve.protocol.errors import RequestError
 
 MAX_SET_VALUES = 5  # Every order of every subset is spelled out: 326 arrays.
@@ -107,7 +107,6 @@ class _Rewriter:
         _narrow_range(node)
         self._rewrite_names(node)
         self._rewrite_set(node)
-        self._rewrite_not(node)
         self._rewrite_choice_of_keys(node)
         self._rewrite_union(node)
         if self._strict:
@@ -125,15 +124,6 @@ class _Rewriter:
                 _also(node, {"anyOf": node.pop("oneOf")})
             else:
                 _rename(node, "oneOf", "anyOf")
-
-    def _rewrite_not(self, node: Node) -> None:
-        """A `not` of types alone leaves the other types."""
-        if (other := self._resolved(node.get("not"))) is None or other.keys() & _KEYWORDS != {"type"}:
-            return
-        types = member(other, "type", list) or [other["type"]]
-        if all(one in TYPES for one in types):  # Not `integer`: no type has just the other numbers.
-            del node["not"]
-            _also(node, {"type": left} if (left := [one for one in TYPES if one not in types]) else False)
 
     def _rewrite_choice_of_keys(self, node: Node) -> None:
         """Where each option of a `oneOf` only requires a key, it forbids the keys of the others."""
@@ -223,12 +213,9 @@ def _rename(node: Node, old: str, new: str) -> None:
 
 
 def _respell(node: Node) -> None:
-    """What generators write whose language has no absent field, no empty object or no integer."""
+    """What generators write whose language has no absent field, or no integer."""
     for key in [key for key, value in node.items() if value is None and key != "const"]:
         del node[key]
-    for key in _NAMED_SUBSCHEMAS:
-        if node.get(key) == []:
-            node[key] = {}
     for key in _COUNTS:
         if isinstance(limit := node.get(key), float) and limit.is_integer():
             node[key] = limit = int(limit)

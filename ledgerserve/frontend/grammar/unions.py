@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 _MOST_STEPS = 200_000  # For all the unions of a schema, since each compares its options pair by pair.
 _MOST_DEPTH = 16
-TYPES = ("null", "boolean", "number", "string", "array", "object")
+_TYPES = frozenset({"null", "boolean", "number", "string", "array", "object"})
 
 Node = dict[str, Any]
 Tags = list[tuple[Node, str]]  # Object schemas, each with a property that tells it from another.
@@ -96,7 +96,7 @@ class Unions:
 
 def _types(node: Node) -> frozenset[str]:
     named = [node["type"]] if isinstance(node.get("type"), str) else member(node, "type", list)
-    return frozenset("number" if name == "integer" else str(name) for name in named[:8] or TYPES)
+    return frozenset("number" if name == "integer" else str(name) for name in named[:8]) or _TYPES
 
 
 def _forbids_required(closed: Node, other: Node) -> bool:

@@ -21,6 +21,13 @@ class CalledFunction(msgspec.Struct):
     arguments: str | dict[str, Any] | None = None
 
 
+class OldCall(msgspec.Struct):
+    """Clients send it empty for no call."""
+
+    name: str | None = None
+    arguments: str | dict[str, Any] | None = None
+
+
 class CalledCustom(msgspec.Struct):
     name: str
     input: str
@@ -55,7 +62,7 @@ class ChatMessage(msgspec.Struct):
     thinking: Any = None
     tool_calls: list[ChatToolCall] | None = None
     tool_call_id: str | None = None
-    function_call: CalledFunction | None = None
+    function_call: OldCall | None = None
     prefix: bool | None = None  # This and the next are other servers' `continue_final_message`.
     partial: bool | None = None
     audio: limits.Unsupported = None
@@ -126,7 +133,7 @@ class ChatRequest(OpenAIFields, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | ChosenTools | None = None
     parallel_tool_calls: bool | None = None
     functions: list[Function] | None = None  # This and the next are the older forms of the two above.
-    function_call: Literal["auto", "none"] | FunctionName | None = None
+    function_call: Literal["auto", "none"] | OldCall | None = None
     logprobs: bool | None = None
     top_logprobs: limits.OpenAITopLogprobs | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
@@ -209,7 +216,9 @@ class ChatRequest(OpenAIFields, kw_only=True):
             raise RequestError("`functions` is the old form of `tools`. Give only one of them.", "functions")
         tools += [function.tool(f"functions[{at}]") for at, function in enumerate(self.functions or ())]
         choice = self.tool_choice or self.function_call or "auto"
-        if isinstance(choice, FunctionName):
+        if isinstance(choice, OldCall):
+            if not choice.name:
+                return tools, "auto"
             if choice.name not in (tool.name for tool in tools):
                 message = f"`function_call` names {choice.name[:200]!r}, which is not in `functions`."
                 raise RequestError(message, "function_call")
@@ -228,9 +237,10 @@ class ChatRequest(OpenAIFields, kw_only=True):
 def _messages(messages: list[ChatMessage]) -> Iterator[Message]:
     id = ""  # Old calls have none, so each gets one by its place, which later turns repeat.
     for at, message in enumerate(messages):
-        if message.function_call and not message.tool_calls:
+        if (old := message.function_call) and old != OldCall() and not message.tool_calls:
             id = f"call_{at}"
-            message = msgspec.structs.replace(message, tool_calls=[ChatToolCall(message.function_call, id=id)])
+            function = CalledFunction(needed(old.name, f"messages[{at}].function_call.name"), old.arguments)
+            message = msgspec.structs.replace(message, tool_calls=[ChatToolCall(function, id=id)])
         if message.role == "function":
             message = msgspec.structs.replace(message, content=message.content or "", tool_call_id=id)
         yield _message(message, f"messages[{at}]")
