@@ -126,4 +126,4 @@ def test_no_instruction_is_dropped_whatever_the_template_skips(template_of, show
 )
 def test_where_reasoning_stands_follows_from_the_prompt_and_the_flag(template_of, ending, flag, expected):
     template, conversation = template_of(PLAIN + ending, reasoning_parser=flag), Conversation(messages=[USER])
-    assert template.thinking(conversation, template.render(conversation)) == expected
+    assert template.reply_structure(conversation, template.render(conversation)).thinking == expected

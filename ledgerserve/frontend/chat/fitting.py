@@ -10,7 +10,8 @@ from dataclasses import replace
 from itertools import chain, groupby, pairwise, takewhile, zip_longest
 
 from ledgerserve.frontend.chat.conversation import Message, ToolCall
-from ledgerserve.frontend.chat.template_traits import INSTRUCTING, Traits
+from ledgerserve.frontend.chat.prober import INSTRUCTING
+from ledgerserve.frontend.chat.template_traits import Traits
 
 FILLER = "..."  # A turn that the template demands. Some refuse an empty one.
 
@@ -19,6 +20,8 @@ WriteCalls = Callable[[Sequence[ToolCall]], str]
 
 def fit(messages: Sequence[Message], traits: Traits, write_calls: WriteCalls | None) -> list[Message]:
     """With `write_calls`, calls become the assistant's text and results the user's."""
+    if not traits.loose_ids:
+        messages = list(_pair_ids(messages))
     fitted = list(_results_after_calls(messages, keep_strays=traits.result_without_call))
     if not traits.no_user and all(message.role != "user" for message in messages):
         fitted.insert(len(_first_instructions(fitted)), Message("user", FILLER))
@@ -60,6 +63,28 @@ def render_with_prefaces(messages: Sequence[Message], traits: Traits, render: Ca
 
 def _needs_prefaces(traits: Traits) -> bool:
     return bool(traits.call_opener) and not traits.text_in_open_loop and not traits.answer_before_call
+
+
+def _pair_ids(messages: Sequence[Message]) -> Iterator[Message]:
+    """Gives each call an id of its own, and each result the id of its call: failing that, of the next unanswered."""
+    used: set[str] = set()
+    unanswered: dict[str, str] = {}  # From the id that a call is given to the client's.
+    for message in messages:
+        if message.role == "assistant":
+            unanswered = {}
+            for call in message.tool_calls:
+                id = call.id
+                while not id or id in used:
+                    id = f"{id or 'call'}_{len(used)}"
+                used.add(id)
+                unanswered[id] = call.id
+            calls = tuple(replace(call, id=id) for call, id in zip(message.tool_calls, unanswered, strict=True))
+            message = replace(message, tool_calls=calls)
+        elif message.role == "tool" and unanswered:
+            matching = (id for id, given in unanswered.items() if given == message.tool_call_id)
+            message = replace(message, tool_call_id=next(chain(matching, unanswered)))
+            del unanswered[message.tool_call_id]
+        yield message
 
 
 def _results_after_calls(messages: Sequence[Message], *, keep_strays: bool) -> Iterator[Message]:
@@ -142,11 +167,14 @@ def _place_first_instruction(messages: list[Message], traits: Traits) -> list[Me
 
 def _fit_text_beside_calls(messages: list[Message], traits: Traits) -> Iterator[Message]:
     last_answer = max((index for index, message in enumerate(messages) if _is_answer(message)), default=-1)
+    first_call = next((index for index, message in enumerate(messages) if message.tool_calls), 0)
     for index, message in enumerate(messages):
         if message.tool_calls and message.content:
             is_shown = traits.text_in_answered_loop if index < last_answer else traits.text_in_open_loop
             if index and messages[index - 1].role == "tool":
                 is_shown &= traits.text_after_result
+            if index > first_call:
+                is_shown &= traits.text_in_later_loop
             if not is_shown and not _needs_prefaces(traits):
                 yield Message("assistant", message.content)
                 message = replace(message, content="")
@@ -180,7 +208,7 @@ def _alternate(messages: list[Message], traits: Traits) -> list[Message]:
     turns: list[Message] = []
     last: Message | None = None  # Of the turns that are not instructions.
     for message in joined:
-        if message.role == "assistant" and last is None and not traits.assistant_first:
+        if message.role in ("assistant", "tool") and last is None and not traits.assistant_first:
             turns.append(Message("user", FILLER))
         elif last and message.role == "user" and (last.role == "tool" or last.tool_calls):
             turns += [] if traits.user_after_result else [Message("assistant", FILLER)]

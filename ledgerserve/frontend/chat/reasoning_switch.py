@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ledgerserve.frontend.chat.conversation import Conversation, Message
-from ledgerserve.frontend.chat.template_traits import USER, Prober
+from ledgerserve.frontend.chat.prober import USER, Prober
 
 LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")
 USUAL_LEVELS = ("low", "medium", "high")

@@ -8,12 +8,13 @@ from functools import cache, cached_property
 from ledgerserve.config.settings import Config
 from ledgerserve.frontend.chat.conversation import Conversation, Tool, ToolCall
 from ledgerserve.frontend.chat.fitting import fit, instruct, render_with_prefaces
+from ledgerserve.frontend.chat.prober import CALL, RESULT, TOOLS, USER, Prober, learn_form
 from ledgerserve.frontend.chat.reasoning_switch import ReasoningSwitch
 from ledgerserve.frontend.chat.template_input import InputForm, arguments_of
-from ledgerserve.frontend.chat.template_traits import CALL, RESULT, TOOLS, USER, Prober, learn_traits
+from ledgerserve.frontend.chat.template_traits import learn_traits
 from ledgerserve.frontend.parsing.detection import detect_formats
-from ledgerserve.frontend.parsing.formats import Thinking
 from ledgerserve.frontend.parsing.parser import ReplyStructure
+from ledgerserve.frontend.parsing.pattern import squeeze
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import RequestError
 
@@ -34,9 +35,10 @@ class ChatTemplate:
         prober = Prober(tokenizer)
         self._switch = ReasoningSwitch(prober)
         prober = replace(prober, variables=self._switch.on)  # Some show past reasoning only while it is on.
-        self._traits, self._traits_with_tools = learn_traits(prober), learn_traits(replace(prober, tools=TOOLS))
+        plain, with_tools = learn_form(prober), learn_form(replace(prober, tools=TOOLS))
+        self._traits, self._traits_with_tools = learn_traits(plain), learn_traits(with_tools)
 
-        self._formats = detect_formats(config, tokenizer, self._added)
+        self._formats = detect_formats(config, with_tools if with_tools.shows(USER) else plain, self._added)
         self.call_format, self.knows_tools = self._formats.calls, self._formats.shows_tools
         self.reasoning_parser = self._formats.reasoning.name
         self.token_ids = cache(self._token_ids)
@@ -52,15 +54,13 @@ class ChatTemplate:
             # Templates that walk a schema fail on valid ones. If the cause is another, this fails as well.
             return self._render(conversation, described=tools)
 
-    def thinking(self, conversation: Conversation, prompt: str) -> Thinking:
-        """Where the model's reasoning stands at the end of `prompt`."""
-        if conversation.continue_final_message:
-            return self._formats.reasoning.after_text(conversation.messages[-1].content)
-        return self._formats.reasoning.after_prompt(prompt)
-
     def reply_structure(self, conversation: Conversation, prompt: str) -> ReplyStructure:
-        formats, thinking = self._formats, self.thinking(conversation, prompt)
-        return ReplyStructure(conversation, formats.calls, formats.reasoning, thinking, formats.response_template)
+        formats, reasoning = self._formats, self._formats.reasoning.as_opened(prompt)
+        if conversation.continue_final_message:
+            thinking = reasoning.after_text(conversation.messages[-1].content)
+        else:
+            thinking = reasoning.after_prompt(prompt)
+        return ReplyStructure(conversation, formats.calls, reasoning, thinking, formats.response_template)
 
     def _token_ids(self, patterns: tuple[str, ...]) -> dict[str, int]:
         """Of the added tokens in `patterns`. Some vocabularies add whitespace, which is no marker."""
@@ -93,7 +93,7 @@ class ChatTemplate:
     @cached_property
     def _writes_own_format(self) -> bool:
         prompt = Prober(self._tokenizer, form=self._traits.form).render(USER, CALL, RESULT)
-        return "".join(self._write_calls(CALL.tool_calls).split()) in "".join(prompt.split())
+        return squeeze(self._write_calls(CALL.tool_calls)) in squeeze(prompt)
 
     def _write_calls(self, calls: Sequence[ToolCall]) -> str:
         return self.call_format.write([(call.name, arguments_of(call)) for call in calls])

@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any, Literal
 
 from ledgerserve.frontend.chat.conversation import Message, Role, Tool, ToolCall
+from ledgerserve.frontend.parsing.formats import SHORT_ID
 from ledgerserve.frontend.parsing.scanner import load
 
 THINKING_PART = "content"  # As a `reasoning_key`: a part of type `thinking` at the start of the content.
@@ -21,8 +22,9 @@ class InputForm:
     no_content: str | None = ""  # Of a message that has only calls.
     omits_null: bool = False  # As transformers does with a null content, which not every template survives.
     arguments_as_text: bool = False
-    # "short" is nine letters or digits. "named" is `functions.NAME:N`, for templates that write the id and no name.
-    ids: Literal["any", "short", "named"] = "any"
+    # "short" is nine letters or digits, and "long" at least nine characters.
+    # "named" is `functions.NAME:N`, for templates that write the id and no name.
+    ids: Literal["any", "short", "long", "named"] = "any"
     named_results: bool = False
     complete_tools: bool = False  # Each has a description and properties.
     reasoning_key: str = "reasoning_content"
@@ -83,7 +85,7 @@ class InputForm:
     def _id(self, id: str, name: str = "", number: int = 0) -> str:
         if self.ids == "named" and name and not re.fullmatch(rf"functions\.{re.escape(name)}:\d+", id):
             return f"functions.{name}:{number}"
-        if self.ids == "short" and not re.fullmatch("[a-zA-Z0-9]{9}", id):
+        if (self.ids == "short" and not re.fullmatch(SHORT_ID, id)) or (self.ids == "long" and len(id) < 9):
             return hashlib.sha256(id.encode()).hexdigest()[:9]
         return id
 

@@ -1,24 +1,21 @@
 """Works out how a model writes, from how its chat template renders assistant turns whose parts are known."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import product
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from ledgerserve.frontend.chat.conversation import Message, Tool, ToolCall
+from ledgerserve.frontend.chat.prober import ANSWER, REASONED_ANSWER, USER, USER_2, Prober
 from ledgerserve.frontend.parsing.formats import CDATA, Call, Pairs, ReasoningFormat, ToolCallFormat
 from ledgerserve.frontend.parsing.known import REASONING_FORMATS
 from ledgerserve.frontend.parsing.pattern import QUOTES, atoms, common_prefix, common_suffix, markers, opening
 from ledgerserve.frontend.parsing.scanner import dump
 from ledgerserve.frontend.parsing.schemas import type_of
-from ledgerserve.frontend.tokenizer import Tokenizer
-from ledgerserve.protocol.errors import RequestError
-
-Turn = dict[str, Any]
 
 NAMES = ("probed_tool_one", "probed_tool_two")
 KEYS = ("probed_key_a", "probed_key_b", "probed_key_c")
-_QUESTION, _THOUGHT, _ANSWER = "probed question", "probed thought", "probed answer"
+_THOUGHT, _ANSWER = REASONED_ANSWER.reasoning, ANSWER.content
 _TEXT, _NUMBER = "probedtext", 7319
 _ARGUMENTS = dict(zip(KEYS, (_TEXT, _NUMBER, _TEXT), strict=True))
 _VALUE = re.compile(f"{_TEXT}|{_NUMBER}")
@@ -26,90 +23,30 @@ _JSON = re.compile(r"\{\s*" + r",\s*".join([r"""["']\$key["']:\s*["']?\w+["']?""
 _INDEX = re.compile(r"(?<![a-zA-Z0-9$])[0-2](?![a-zA-Z0-9])")
 _CLOSER = re.compile(r"(?i)/|end|suffix|^<\w.*\|>")
 _NAMED_PAIR = re.compile(r"(?i)(<|\[)/([^\s<>\[\]'\"]*(?:think|thought|reason)[^\s<>\[\]'\"]*[>\]])")
-_REASONING_ON = {"enable_thinking": True, "thinking": True}
-_TOOLS = [
-    {
-        "type": "function",
-        "function": {
-            "name": name,
-            "description": "probed description",
-            "parameters": {
-                "type": "object",
-                "properties": {key: {"type": type_of(value), "description": key} for key, value in _ARGUMENTS.items()},
-                "required": [KEYS[0]],
-            },
-        },
-    }
-    for name in NAMES
-]
-
-
-@dataclass(frozen=True)
-class _CallStyle:
-    """One of the ways in which templates want to be given a turn with calls."""
-
-    ids: str
-    arguments_are_text: bool
-    content: str | None
-
-    def turn(self, calls: Sequence[Call]) -> Turn:
-        listed = []
-        for index, (name, arguments) in enumerate(calls):
-            id = f"functions.{name}:{index}" if self.ids == "named" else f"probedid{'xy'[index]}"
-            function = {"name": name, "arguments": dump(arguments) if self.arguments_are_text else arguments}
-            listed.append({"id": id, "type": "function", "function": function})
-        return {"role": "assistant", "content": self.content, "tool_calls": listed}
+_PROPERTIES = {key: {"type": type_of(value), "description": key} for key, value in _ARGUMENTS.items()}
+_SCHEMA = {"type": "object", "properties": _PROPERTIES, "required": [KEYS[0]]}
 
 
 class Derivation:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, prober: Prober) -> None:
+        """`prober` has learnt its form, and has tools unless the template refuses them."""
+        tools = [Tool(name, "probed tool", _SCHEMA) for name in NAMES if prober.tools]
+        self._prober, tokenizer = replace(prober, tools=tools), prober.tokenizer
         self.source = (tokenizer.chat_template() or "") + (tokenizer.chat_template(with_tools=True) or "")
-        self.prompt = self._render([], _TOOLS, is_prompt=True)
+        self.prompt = self._prober.render(USER)
         self.shows_tools = NAMES[0] in self.prompt
-        self._tools = _TOOLS if self.prompt else None
-        self._opening = self._after_question([], is_prompt=True)
-        self._plain = self._after_question([{"role": "assistant", "content": _ANSWER}])
+        self._opening = self.prompt.rpartition(USER.content)[2]
+        self._plain = self._written(ANSWER)
         self.reasoning = self._derive_reasoning()
 
-    def call_format(self, is_sound: Callable[[ToolCallFormat], bool]) -> ToolCallFormat | None:
-        """None if the template writes no calls, or none that `is_sound` can read back."""
-        for ids, as_text, content in product(("any", "named"), (False, True), ("", None)):
-            found = self._derive_calls(_CallStyle(ids, as_text, content))
-            if found and is_sound(found):
-                return found
-        return None
-
-    def _render(self, turns: Sequence[Turn], tools: Sequence[Turn] | None, *, is_prompt: bool = False) -> str:
-        """Empty if the template refuses."""
-        variables = _REASONING_ON | {"add_generation_prompt": is_prompt}
-        for as_parts, needed in product((False, True), ({}, {"reasoning_content": ""})):
-            messages = [{"role": "user", "content": _QUESTION}, *(needed | turn for turn in turns)]
-            if as_parts:
-                messages = [_with_parts(message) for message in messages]
-            try:
-                text = self._tokenizer.render_chat(messages, tools=tools, variables=variables)
-            except RequestError:
-                continue
-            if _QUESTION in text:
-                return text
-        return ""
-
-    def _after_question(self, turns: Sequence[Turn], *, is_prompt: bool = False) -> str:
-        return self._render(turns, self._tools, is_prompt=is_prompt).rpartition(_QUESTION)[2]
+    def _written(self, turn: Message) -> str:
+        """All that follows the user's question."""
+        return self._prober.transcript(USER, turn).rpartition(USER.content)[2]
 
     def _derive_reasoning(self) -> ReasoningFormat:
-        keys = dict.fromkeys(("reasoning_content", "reasoning", "thinking", "thought"), _THOUGHT)
-        parts = [{"type": "thinking", "thinking": _THOUGHT}, {"type": "text", "text": _ANSWER}]
-        answer = {"role": "assistant", "content": _ANSWER}
-        found, between = None, ""
-        for turn in (answer | keys, answer | {"content": parts}):
-            before, _, after = self._after_question([turn]).partition(_THOUGHT)
-            # A template that knows no parts prints the list as it is.
-            if _ANSWER in after and "'type'" not in after and '"type"' not in after:
-                found = self._delimit(before, between := after.partition(_ANSWER)[0])
-                break
-        found = found or self._mentioned()
+        before, _, after = self._written(REASONED_ANSWER).partition(_THOUGHT)
+        between = after.partition(_ANSWER)[0]
+        found = (self._delimit(before, between) if _ANSWER in after else None) or self._mentioned()
         if found.answer_starts or _ANSWER not in self._plain:
             return found
         before, _, turn_end = self._plain.partition(_ANSWER)
@@ -117,7 +54,7 @@ class Derivation:
         if not start or not (before.startswith(self._opening) or between.endswith(start)):
             return found
         # What the model tells the user before a call may have a marker of its own.
-        announced = self._after_question([_CallStyle("any", False, _ANSWER).turn([(NAMES[0], _ARGUMENTS)])])
+        announced = self._written(_turn([(NAMES[0], _ARGUMENTS)], _ANSWER))
         other = self._without_reasoning(announced.partition(_ANSWER)[0], found).lstrip()
         is_other = _ANSWER in announced and other not in ("", start) and NAMES[0] not in other
         return replace(found, answer_starts=(start, other) if is_other else (start,), turn_end=turn_end)
@@ -163,17 +100,18 @@ class Derivation:
                 reply = reply.lstrip()[len(part) :]
         return reply
 
-    def _calls_text(self, style: _CallStyle, calls: Sequence[Call]) -> str:
+    def _calls_text(self, calls: Sequence[Call], content: str = "") -> str:
         """The turn, with slots for its names, ids and keys."""
-        text = self._without_reasoning(self._after_question([style.turn(calls)]), self.reasoning)
+        text = self._without_reasoning(self._written(_turn(calls, content)), self.reasoning)
         for slot, words in (("$name", NAMES), ("$id", ["probedid[xy]"]), ("$key", KEYS)):
             text = re.sub("|".join(words), slot, text)
         return text
 
-    def _derive_calls(self, style: _CallStyle) -> ToolCallFormat | None:
-        text = self._calls_text(style, [(name, _ARGUMENTS) for name in NAMES])
+    def call_format(self) -> ToolCallFormat | None:
+        """None if the template writes no calls."""
+        text = self._calls_text([(name, _ARGUMENTS) for name in NAMES])
         if one_call := len(_VALUE.findall(text)) != 2 * len(KEYS):
-            text = self._calls_text(style, [(NAMES[0], _ARGUMENTS)])
+            text = self._calls_text([(NAMES[0], _ARGUMENTS)])
         if len(_VALUE.findall(text)) != (2 - one_call) * len(KEYS) or "$name" not in text:
             return None
         indexes = _INDEX.findall(text)
@@ -181,7 +119,7 @@ class Derivation:
             text = _INDEX.sub("$index", text)
         pairs, around = None, _JSON.split(text)
         if len(around) == 1:
-            if not (found := self._derive_pairs(style, _VALUE.split(text))):
+            if not (found := self._derive_pairs(_VALUE.split(text))):
                 return None
             pairs, around = found
         first, (last, turn_end) = self._without_answer(around[0]), self._split_turn_end(around[-1])
@@ -193,16 +131,22 @@ class Derivation:
             begin, separator, end = first.removesuffix(head), between.removeprefix(tail), last.removeprefix(tail)
             call_format = ToolCallFormat(begin=begin, head=head, pairs=pairs, tail=tail, separator=separator, end=end)
         if pairs:
-            empty = _INDEX.sub("$index", self._calls_text(style, [(NAMES[0], {})]))
+            empty = _INDEX.sub("$index", self._calls_text([(NAMES[0], {})]))
             space = re.search(rf"{re.escape(call_format.head)}(\s*){re.escape(call_format.tail)}", empty)
             call_format = replace(call_format, pairs=replace(pairs, empty=space[1] if space else ""))
-        long_id = style.turn([(NAMES[0], _ARGUMENTS)])
-        long_id["tool_calls"][0]["id"] = "call_" + "a" * 24
+        first_index, has_short_ids = int(indexes[0]) if counts else 0, self._prober.form.ids == "short"
+        return self._with_preface(
+            replace(call_format, turn_end=turn_end, first_index=first_index, has_short_ids=has_short_ids)
+        )
+
+    def _with_preface(self, found: ToolCallFormat) -> ToolCallFormat:
+        """For a template that puts the text beside calls between two markers, even if there is none."""
+        before, is_shown, after = self._calls_text([(NAMES[0], _ARGUMENTS)], _ANSWER).partition(_ANSWER)
+        rest = found.begin.removeprefix(before)
+        if not (is_shown and markers(before) and rest != found.begin and markers(rest) and after.startswith(rest)):
+            return found
         return replace(
-            call_format,
-            turn_end=turn_end,
-            first_index=int(indexes[0]) if counts else 0,
-            ids="named" if style.ids == "named" else "any" if self._after_question([long_id]) else "short",
+            found, preface=before, variants=(replace(found, begin=rest),), spellings=(replace(found, begin=""),)
         )
 
     def _without_answer(self, text: str) -> str:
@@ -229,11 +173,13 @@ class Derivation:
         if self.reasoning.answer_starts and turn_end.strip() and not self.reasoning.answer_end:
             answer_end = plain_end.removesuffix(turn_end).strip()
             self.reasoning = replace(self.reasoning, answer_end=answer_end)
-        if not turn_end.strip() and (last := markers(text)[-1:]) and plain_end and not _CLOSER.search(last[0]):
-            turn_end = text.rstrip()[text.rfind(last[0]) :]  # A turn with calls ends in a token of its own.
+        if not turn_end.strip() and (last := markers(text)[-1:]) and not _CLOSER.search(last[0]):
+            # A turn with calls ends in a token of its own, or in one that only the last answer lacks.
+            if plain_end or _ANSWER + last[0] in self._prober.render(USER, ANSWER, USER_2):
+                turn_end = text.rstrip()[text.rfind(last[0]) :]
         return text.rstrip().removesuffix(turn_end), turn_end
 
-    def _derive_pairs(self, style: _CallStyle, parts: list[str]) -> tuple[Pairs, list[str]] | None:
+    def _derive_pairs(self, parts: list[str]) -> tuple[Pairs, list[str]] | None:
         """From the text around a string, a number and a string, for each call. Also gives the text around those."""
         to_number, to_string, quote, is_typed = atoms(parts[1]), atoms(parts[2]), "", False
         if to_number[:1] == to_string[-1:] and to_number[1:] == to_string[:-1]:
@@ -252,9 +198,11 @@ class Derivation:
         after = common_prefix(gap.removesuffix(before), around[-1])
         if "$key" not in before:
             return None
+        if not quote and not after and not markers(gap):
+            quote = '"'  # Nothing would end a string. The template leaves out quotes that its model writes.
 
         def written(value: Any) -> str:
-            return self._calls_text(style, [(NAMES[0], {KEYS[0]: value})])
+            return self._calls_text([(NAMES[0], {KEYS[0]: value})])
 
         words = {}
         word = re.compile(re.escape(before).replace(re.escape("$type"), r"(\w+)"))
@@ -262,7 +210,7 @@ class Derivation:
             words[type_of(value)] = found[1] if (found := word.search(written(value))) else ""
         inner = re.search(rf"inner\S*?: ?(\S+){_TEXT}", nested := written([{"inner": _TEXT}]))
         key = re.compile(re.escape(before).replace(re.escape("$key"), r"(\w+)"))
-        backwards = self._calls_text(style, [(NAMES[0], {KEYS[1]: _NUMBER, KEYS[0]: _TEXT})])
+        backwards = self._calls_text([(NAMES[0], {KEYS[1]: _NUMBER, KEYS[0]: _TEXT})])
         pairs = Pairs(
             before,
             after,
@@ -278,9 +226,9 @@ class Derivation:
         return pairs, [around[0], *(part.removeprefix(after) for part in around[1:])]
 
 
-def _with_parts(message: Mapping[str, Any]) -> Turn:
-    content = message["content"]
-    return {**message, "content": [{"type": "text", "text": content}] if isinstance(content, str) else content}
+def _turn(calls: Sequence[Call], content: str) -> Message:
+    made = (ToolCall(f"probedid{'xy'[at]}", name, dump(arguments)) for at, (name, arguments) in enumerate(calls))
+    return Message("assistant", content, tool_calls=tuple(made))
 
 
 def _stem(marker: str) -> str:

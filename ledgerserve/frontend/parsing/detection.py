@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from ledgerserve.config.settings import Config
 from ledgerserve.frontend.chat.conversation import Tool
+from ledgerserve.frontend.chat.prober import Prober
 from ledgerserve.frontend.parsing import known
 from ledgerserve.frontend.parsing.call_reader import read_calls
 from ledgerserve.frontend.parsing.derivation import KEYS, NAMES, Derivation
@@ -14,7 +15,6 @@ from ledgerserve.frontend.parsing.pattern import markers, opening, squeeze
 from ledgerserve.frontend.parsing.reply import Arguments, ReplyBuilder
 from ledgerserve.frontend.parsing.response_template import ResponseTemplate
 from ledgerserve.frontend.parsing.scanner import Scanner, load
-from ledgerserve.frontend.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +29,11 @@ class Formats:
     shows_tools: bool  # Whether the chat template has a tool prompt of its own.
 
 
-def detect_formats(config: Config, tokenizer: Tokenizer, added_tokens: Collection[str]) -> Formats:
-    derivation = Derivation(tokenizer)
+def detect_formats(config: Config, prober: Prober, added_tokens: Collection[str]) -> Formats:
+    derivation, tokenizer = Derivation(prober), prober.tokenizer
     shipped = ResponseTemplate(tokenizer.response_template) if tokenizer.response_template else None
-    derived = derivation.call_format(lambda found: _reads(found, found))
-    calls = derived and _named(derived)
+    derived = derivation.call_format()
+    calls = _named(derived) if derived and _reads(derived, derived) else None
     if calls and not derivation.shows_tools and calls.name != known.HERMES.name:
         calls = replace(calls, variants=(*calls.variants, known.HERMES))  # What models write when in doubt.
     if shipped and (not calls or config.tool_call_parser == "response_template"):
@@ -92,7 +92,11 @@ def _named(derived: ToolCallFormat) -> ToolCallFormat:
     if not same:
         # Where a call begins with its name, only the separator marks one that follows text.
         after_text = not derived.opener and opening(derived.separator) and derived.head.startswith("$name")
-        return replace(derived, variants=(replace(derived, begin=derived.separator),)) if after_text else derived
+        return (
+            replace(derived, variants=(*derived.variants, replace(derived, begin=derived.separator)))
+            if after_text
+            else derived
+        )
     sample = derived.write([(NAMES[0], _SAMPLE)]).strip()
     one = next((one for one in same if one.write([(NAMES[0], _SAMPLE)]) == sample), same[0])
     differs = squeeze(one.head + one.tail + one.end) != squeeze(derived.head + derived.tail + derived.end)
@@ -100,7 +104,7 @@ def _named(derived: ToolCallFormat) -> ToolCallFormat:
         derived,
         name=one.name,
         separator=one.separator if derived.one_call_per_message else derived.separator,
-        ids=one.ids if derived.ids == "any" else derived.ids,
+        has_short_ids=one.has_short_ids or derived.has_short_ids,
         spellings=(*[one] * differs, *one.spellings),
         variants=one.variants,
     )

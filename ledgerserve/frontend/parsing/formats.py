@@ -1,7 +1,8 @@
 """Descriptions of how a model writes a reply. The reader, the writer and the grammar all work from these."""
 
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -15,6 +16,8 @@ Call = tuple[str, dict[str, Any]]
 
 SHORT_ID = "[a-zA-Z0-9]{9}"
 CDATA = ("<![CDATA[", "]]>")
+
+_PROMPT_END = 256  # Characters in which the prompt may open or close the reasoning.
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class ToolCallFormat:
     """Calls are `begin`, then `head`, arguments and `tail` for each with `separator` between them, then `end`."""
 
     name: str = "derived"
+    preface: str = ""  # Stands before the text that comes with calls, and is dropped.
     begin: str = ""
     head: str
     pairs: Pairs | None = None  # With none, the arguments are a JSON object.
@@ -80,7 +84,7 @@ class ToolCallFormat:
     turn_end: str = ""  # Follows `end`. The model stops in it, so it is dropped if read, and never enforced.
     first_index: int = 0
     one_call_per_message: bool = False
-    ids: Literal["any", "short", "named"] = "any"
+    has_short_ids: bool = False
     spellings: tuple["ToolCallFormat", ...] = ()  # Also read, and allowed by the grammar.
     variants: tuple["ToolCallFormat", ...] = ()  # Also read.
 
@@ -133,7 +137,7 @@ class ToolCallFormat:
     @cached_property
     def patterns(self) -> tuple[str, ...]:
         """All the text of the format, in which a tokenizer may find tokens of their own."""
-        found = []
+        found = [self.preface]
         for one in self.readable:
             found += [one.begin + one.head, one.tail + one.separator + one.head, one.tail + one.end]
             if pairs := one.pairs:
@@ -157,8 +161,15 @@ class ReasoningFormat:
     def patterns(self) -> tuple[str, ...]:
         return (self.start, self.end, *self.answer_starts, self.answer_end)
 
+    def as_opened(self, prompt: str) -> "ReasoningFormat":
+        """Some templates have a tag for each effort, such as `<think_fast>` beside `<think>`."""
+        if self.start.endswith(">") and self.end == f"</{self.start[1:]}":
+            if found := re.search(rf"{re.escape(self.start[:-1])}\w+>(?=\s*$)", prompt[-_PROMPT_END:]):
+                return replace(self, start=found[0], end=f"</{found[0][1:]}")
+        return self
+
     def after_prompt(self, prompt: str) -> Thinking:
-        last = squeeze(prompt[-256:])
+        last = squeeze(prompt[-_PROMPT_END:])
         # Where the answer has a marker too, `end` may be what ends every message.
         if not self.end or (last.endswith(squeeze(self.end)) and not self.answer_starts):
             return "never"

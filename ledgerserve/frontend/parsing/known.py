@@ -47,10 +47,10 @@ HERMES = _objects("hermes", "<tool_call>\n", "\n</tool_call>")
 _LLAMA3 = ToolCallFormat(
     name="llama3", head='{"name": "$name", "parameters": ', tail="}", separator="; ", one_call_per_message=True
 )
-_MISTRAL = ToolCallFormat(name="mistral", head="[TOOL_CALLS]$name[ARGS]", ids="short")
+_MISTRAL = ToolCallFormat(name="mistral", head="[TOOL_CALLS]$name[ARGS]", has_short_ids=True)
 _MISTRAL_ID = replace(_MISTRAL, head="[TOOL_CALLS]$name[CALL_ID]$id[ARGS]")
 _MISTRAL_BARE = replace(_MISTRAL, head="[TOOL_CALLS]$name")
-_MISTRAL_LIST = replace(_list("mistral", "[TOOL_CALLS]"), ids="short")
+_MISTRAL_LIST = replace(_list("mistral", "[TOOL_CALLS]"), has_short_ids=True)
 _KIMI = ToolCallFormat(
     name="kimi_k2",
     begin="<|tool_calls_section_begin|>",

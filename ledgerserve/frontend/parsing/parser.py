@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 from ledgerserve.frontend.chat.conversation import Conversation
 from ledgerserve.frontend.grammar.builder import GrammarBuilder, either, literal
-from ledgerserve.frontend.parsing.call_grammar import CallGrammar, Speller
+from ledgerserve.frontend.parsing.call_grammar import CallGrammar
 from ledgerserve.frontend.parsing.call_reader import read_calls
 from ledgerserve.frontend.parsing.formats import ReasoningFormat, Thinking, ToolCallFormat
 from ledgerserve.frontend.parsing.pattern import match, opening, sees, skim
 from ledgerserve.frontend.parsing.reply import Piece, ReplyBuilder
 from ledgerserve.frontend.parsing.response_template import ResponseTemplate
 from ledgerserve.frontend.parsing.scanner import SPACE, Emit, Reading, Scanner, ignore
+from ledgerserve.frontend.parsing.speller import Speller
 
 _GAP = r"/[ \n]{1,3}/?"  # Templates put a little whitespace before a marker.
 
@@ -114,7 +115,7 @@ class ReplyParser:
 
     def feed(self, text: str, *, last: bool = False, cut: bool = False) -> list[Piece]:
         """`cut` says that the model did not itself end the reply with this last text."""
-        self._scanner.text += text
+        self._scanner.add(text)
         self._scanner.ended, self._scanner.is_cut = last, cut
         next(self._reading, None)
         return self._reply.drain()
@@ -161,13 +162,15 @@ class ReplyParser:
     def _read_thought(self, closer: str, emit: Emit) -> Reading[bool]:
         """Reads up to `closer`. A call on the way was only a thought, unless the model ends without closing."""
         scanner = self._scanner
-        ends = [closer, *self._openers]
+        ends, tried_to = [closer, *self._openers], 0
         while found := (yield from scanner.until(ends, emit)):
             start = scanner.at = scanner.at - len(found)
             if found == closer:
                 return True
             trial = ReplyBuilder(one_call=False)
-            if (yield from self._read_calls(trial)) and trial.calls_are_whole:
+            if start >= tried_to and (yield from self._read_calls(trial)):
+                tried_to = scanner.at  # Trying again from each call of a long row would take quadratic time.
+            if trial.calls_are_whole:
                 scanner.at = start
                 is_meant = not (yield from scanner.until([closer], ignore)) and not scanner.is_cut
                 scanner.at, ends = start, [closer]
@@ -193,6 +196,8 @@ class ReplyParser:
                 yield from scanner.take(start[len(start.rstrip()) :])
                 break
         called = not is_marked and (yield from self._read_calls(reply))
+        if self._tools and not called:
+            yield from match(scanner, self._structure.call_format.preface)
         # A structured answer's own strings may hold a marker, so only one at the very start counts.
         openers = self._openers if called or not self._structure.conversation.format else ()
         emit = reply.content if openers else reply.verbatim

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 
-from ledgerserve.frontend.parsing.scanner import SPACE, Reading, Scanner, ignore
+from ledgerserve.frontend.parsing.scanner import SPACE, Reading, Scanner
 
 # `$type` is the template's word for a value's type. `$any` is the text up to the next atom, and is only ever read.
 SLOT = re.compile(r"(\$(?:name|id|index|key|type|any))")
@@ -15,6 +15,7 @@ MARKER = re.compile(r"""<[^<>\s$]+>|\[/?[A-Z][A-Z_ ]*\]|◁[^▷]*▷|</?[^\s<>=
 QUOTES = ('"', "'")
 
 _ATOM = re.compile(rf"(?s){SLOT.pattern}|{MARKER.pattern}|\w+|.")
+_MAX_ANY = 100  # Characters. Unbounded, each mention of a call would be followed to the end of the reply.
 _WORD = re.compile(r"[\w.:/-]*")
 
 Slots = dict[str, str]
@@ -107,8 +108,10 @@ def skim(scanner: Scanner, pattern: str, known: Slots | None = None) -> Reading[
 
 def _read_slot(scanner: Scanner, slot: str, following: str, names: Collection[str]) -> Reading[str]:
     if slot == "$any":
-        if (yield from scanner.until([following], ignore)):
-            scanner.at -= len(following)
+        for _ in range(_MAX_ANY):
+            if (yield from scanner.sees(following)) or not (yield from scanner.more()):
+                break
+            scanner.at += 1
         return ""
     if slot == "$key":
         ends = re.escape("'" if following in QUOTES else " " if following.isalnum() else following[:1])

@@ -43,7 +43,7 @@ class ReplyBuilder:
         self._whole_calls = 0
         self._one_call = one_call
         self._pieces: list[Piece] = []
-        self._held_space = ""
+        self._held_space: list[str] = []
         self._has_content = False
         self._arguments: list[str] = []
 
@@ -56,7 +56,7 @@ class ReplyBuilder:
             append(self._pieces, Reasoning(text))
 
     def end_reasoning(self) -> None:
-        self._held_space = ""
+        self._held_space = []
 
     def content(self, text: str) -> None:
         if text := self._hold_space(text):
@@ -65,14 +65,14 @@ class ReplyBuilder:
 
     def verbatim(self, text: str) -> None:
         """Content that no marker can follow."""
-        append(self._pieces, Content(self._held_space + text))
-        self._held_space = ""
+        append(self._pieces, Content("".join(self._held_space) + text))
+        self._held_space = []
 
     def start_call(self, name: str) -> None:
         self.calls += 1
         self._arguments = []
         if not self._has_content:
-            self._held_space = ""
+            self._held_space = []
         if self._call_is_wanted:
             append(self._pieces, CallStart(self.calls - 1, f"call_{secrets.token_hex(12)}", name))
 
@@ -90,8 +90,8 @@ class ReplyBuilder:
         self.end_call()
 
     def end(self) -> None:
-        if self._held_space and not self.calls:
-            append(self._pieces, Content(self._held_space))
+        if (space := "".join(self._held_space)) and not self.calls:
+            append(self._pieces, Content(space))
 
     @property
     def calls_are_whole(self) -> bool:
@@ -102,10 +102,11 @@ class ReplyBuilder:
         return self.calls == 1 or not self._one_call
 
     def _hold_space(self, text: str) -> str:
-        text = self._held_space + text
-        body = text.rstrip()
-        self._held_space = text[len(body) :]
-        return body
+        if not (body := text.rstrip()):
+            self._held_space.append(text)
+            return ""
+        held, self._held_space = self._held_space, [text[len(body) :]]
+        return "".join(held) + body
 
 
 def append(pieces: list[Piece], piece: Piece) -> None:

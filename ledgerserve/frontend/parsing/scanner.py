@@ -28,6 +28,12 @@ class Scanner:
         self.ended = False
         self.is_cut = False  # The model did not end the text itself, so nothing that is missing may be supplied.
 
+    def add(self, piece: str) -> None:
+        # CPython grows a string in place only if a local variable alone holds it. Otherwise each piece copies it all.
+        text, self.text = self.text, ""
+        text += piece
+        self.text = text
+
     def more(self) -> Reading[bool]:
         """Waits for unread text. False if there will be none."""
         while self.at == len(self.text) and not self.ended:

@@ -7,12 +7,15 @@ from llguidance import regex_to_lark
 
 from ledgerserve.frontend.chat.conversation import Tool
 from ledgerserve.frontend.grammar.builder import Schema
+from ledgerserve.frontend.grammar.patterns import FORMAT_PATTERNS, NATIVE_FORMATS, is_supported, split_pattern
+from ledgerserve.frontend.grammar.unions import member, target
 from ledgerserve.frontend.parsing.literals import load_literal
 from ledgerserve.protocol.errors import RequestError
 
 _ANNOTATIONS = frozenset({"$schema", "$id", "$comment", "$defs", "definitions", "title", "description", "examples"})
 PLAIN_OBJECT = _ANNOTATIONS | {"type", "properties", "required", "additionalProperties", "default"}
 TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+_PYTHON_TYPES = {kind.__name__: name for kind, name in TYPES.items()}  # Schemas written by hand have these too.
 INEXACT = "inexact"  # Marks a branch that allows more than its schema does.
 
 _MAX_STEPS = 1000  # References may form cycles.
@@ -29,22 +32,17 @@ _KEYWORDS = {
     | {"propertyNames", "minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"},
 }
 _CONSTRAINTS = frozenset[str]().union(*_KEYWORDS.values())
-_DATE = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31|02-29)"
 _TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
 _HOST = r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?(\.[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?)*"
-_BYTE = r"(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _URI_PART = r"([a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%[0-9a-fA-F]{2})*"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "hostname": _HOST,
-    "email": rf"[a-zA-Z0-9_%+-]+(\.[a-zA-Z0-9_%+-]+)*@{_HOST}",
-    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
-    "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:{_URI_PART}(#{_URI_PART})?",
+# With those that llguidance knows only inside JSON, except `duration`. Any other format is an annotation.
+_FORMATS = FORMAT_PATTERNS | {
+    "time": f"^{_TIME}$",
+    "date-time": f"{FORMAT_PATTERNS['date'].removesuffix('$')}T{_TIME}$",
+    "hostname": f"^{_HOST}$",
+    "email": rf"^[a-zA-Z0-9_%+-]+(\.[a-zA-Z0-9_%+-]+)*@{_HOST}$",
+    "uri": rf"^[a-zA-Z][a-zA-Z0-9+.-]*:{_URI_PART}(#{_URI_PART})?$",
 }
-_JSON_ONLY_FORMATS = ("duration", "ipv6")  # Any other format is an annotation.
 
 
 def type_of(value: Any) -> str:
@@ -79,7 +77,7 @@ def branches(root: Schema, schema: Any) -> list[Schema]:
         part = dict(parts[0]) if isinstance(parts[0], dict) else {} if parts[0] in (True, None) else {INEXACT: True}
         rest = parts[1:] + _listed(part.pop("allOf", []))
         if "$ref" in part:
-            rest.append(_follow(root, part.pop("$ref")))
+            rest.append(False if (pointed := target(root, part.pop("$ref"))) is None else pointed)
         if part.pop("nullable", None) is True:
             found.append({"type": "null"})
         if "const" in part:
@@ -95,15 +93,19 @@ def branches(root: Schema, schema: Any) -> list[Schema]:
 def member_branches(root: Schema, parent: Schema, key: str) -> list[Schema]:
     """Of the member `key` of an object, or of any item of a list. Empty if `parent` does not say."""
     objects = branches(root, parent)
-    schemas = [one["properties"][key] for one in objects if key in properties_of(one)]
+    conditional = [case for one in objects for word in ("then", "else") for case in branches(root, one.get(word))]
+    listing = [one for one in objects if key in properties_of(one)] or conditional
+    schemas = [one["properties"][key] for one in listing if key in properties_of(one)]
     others = [one.get("items", one.get("additionalProperties")) for one in objects]
+    # A client's regex could take any time to match, so the key is taken to fit them all.
+    others += [schema for one in objects for schema in member(one, "patternProperties", dict).values()]
     schemas = schemas or [other for other in others if isinstance(other, dict)]
     return [branch for schema in schemas for branch in branches(root, schema)]
 
 
 def properties_of(schema: Schema) -> Schema:
-    properties = schema.get("properties")
-    return properties if isinstance(properties, dict) else {}
+    properties: Schema = member(schema, "properties", dict)
+    return properties
 
 
 def string_regexes(branch: Schema) -> list[str] | None:
@@ -111,15 +113,18 @@ def string_regexes(branch: Schema) -> list[str] | None:
     low, high, pattern = branch.get("minLength", 0), branch.get("maxLength"), branch.get("pattern")
     format = str(branch.get("format"))
     known = {"type", "enum"} if "enum" in branch else {"type", "minLength", "maxLength", "pattern", "format"}
-    if branch.keys() - known or format in _JSON_ONLY_FORMATS or type(low) is not int or type(high or 0) is not int:
+    if branch.keys() - known or format == "duration" or type(low) is not int or type(high or 0) is not int:
         return None
-    regexes = [_FORMATS[format]] if format in _FORMATS else []
+    if not isinstance(pattern, str | None):
+        return None
+    patterns = [] if pattern is None else split_pattern(pattern)
+    if format in _FORMATS and (pattern is None or format in NATIVE_FORMATS):  # As in JSON.
+        patterns.append(_FORMATS[format])
+    regexes = [whole for one in patterns if is_supported(one) and (whole := _unanchored(one))]
+    if len(regexes) < len(patterns):
+        return None
     if low or high is not None:
         regexes.append(f"(?s:.{{{low},{'' if high is None else high}}})")
-    if pattern is not None:
-        if not isinstance(pattern, str) or (whole := _unanchored(pattern)) is None:
-            return None
-        regexes.append(whole)
     return [f"/{regex_to_lark(regex, 'dw')}/" for regex in regexes]
 
 
@@ -138,10 +143,12 @@ def convert(text: str, options: list[Schema]) -> Any:
     """The value that bare `text` stands for."""
     if any(text in one.get("enum", ()) for one in options) or (value := load_literal(text)) is msgspec.UNSET:
         return text
+    has_strings = any(one.get("type") == "string" for one in options)
     if isinstance(value, str):
+        if not has_strings and not allows(options, value) and allows(options, inner := load_literal(value)):
+            return text if inner is msgspec.UNSET else inner
         is_quoted = not is_bare(options) or (allows(options, value) and not allows(options, text))
         return value if is_quoted else text
-    has_strings = any(one.get("type") == "string" for one in options)
     return text if has_strings and not allows(options, value) else value
 
 
@@ -155,7 +162,8 @@ def _by_type(schema: Schema) -> list[Schema]:
         return {key: value for key, value in schema.items() if key in applying} | {"type": type}
 
     implied = "string" if schema.keys() & _KEYWORDS["string"] and "enum" not in schema else None
-    types = [type if type is None else str(type) for type in _listed(schema.get("type", implied))]
+    names = [type if type is None else str(type).lower() for type in _listed(schema.get("type", implied))]
+    types = [name and _PYTHON_TYPES.get(name, name) for name in names]
     if "enum" not in schema:
         return [typed(type) if type else schema for type in types]
     groups: dict[str, list[Any]] = {}
@@ -170,8 +178,12 @@ def _merge(schema: Schema, part: Schema) -> Schema:
     merged = schema | part
     if any(schema[key] != part[key] for key in schema.keys() & part.keys()):
         merged[INEXACT] = True
+    for key in schema.keys() & part.keys() & {"type", "enum"}:
+        merged[key] = [one for one in _listed(schema[key]) if one in _listed(part[key])] or part[key]
     if "properties" in schema and "properties" in part:
-        merged["properties"] = properties_of(schema) | properties_of(part)
+        ours, theirs = properties_of(schema), properties_of(part)
+        shared = {key: {"allOf": [ours[key], theirs[key]]} for key in ours if key in theirs}
+        merged["properties"] = ours | theirs | shared
     return merged
 
 
@@ -183,17 +195,6 @@ def _are_distinct(options: Any) -> bool:
     kinds = [one.get(key) for one in options]
     names = {"number" if kind == "integer" else kind for kind in kinds if isinstance(kind, str)}
     return len(names) == len(options)
-
-
-def _follow(root: Schema, reference: Any) -> Any:
-    """False, which no value matches, if the reference leads nowhere."""
-    first, *steps = str(reference).split("/")
-    target: Any = root if first == "#" else False
-    for step in steps:
-        if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        target = target.get(step.replace("~1", "/").replace("~0", "~"), False) if isinstance(target, dict) else False
-    return target
 
 
 def _unanchored(pattern: str) -> str | None:
