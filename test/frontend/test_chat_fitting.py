@@ -72,6 +72,10 @@ STRICT = {
     ),
     "needs reasoning": source(refuse="m.role == 'assistant' and m.reasoning_content is undefined"),
     "short ids and named results": source(refuse="m.role == 'tool' and (m.tool_call_id | length != 9 or not m.name)"),
+    "long ids": source(refuse="m.role == 'tool' and m.tool_call_id | length < 9"),
+    "text beside the first calls only": source(
+        text="{{ m.content if not (m.tool_calls and messages[:loop.index0] | selectattr('tool_calls') | list) }}"
+    ),
     "null content and arguments as text": source(
         text="{{ m.content or '' }}",
         calls="m.tool_calls if m.content is none",
@@ -154,6 +158,20 @@ def test_a_result_whose_call_was_cut_from_the_history_becomes_the_users(template
     assert turns(template, USER, RESULT) == "<user>Rain?<user><tool_response>\nWet.\n</tool_response>"
 
 
+@pytest.mark.parametrize(("call_id", "result_id"), [("", ""), ("same", "same"), ("one", "other")])
+def test_results_find_their_calls_where_the_template_goes_by_ids(template_of, call_id, result_id):
+    called = "messages | map(attribute='tool_calls') | select | map('first') | map(attribute='id') | select"
+    template = template_of(
+        source(skip=f"m.role == 'tool' and {called} | select('eq', m.tool_call_id) | list | length != 1")
+    )
+    loop = replace(CALL, tool_calls=(replace(CALLS[0], id=call_id),)), replace(RESULT, tool_call_id=result_id)
+    assert turns(template, USER, *loop, *loop) == "<user>Rain?" + f"<assistant>{OSLO}<tool>Wet." * 2
+
+
+def test_a_history_may_be_cut_so_that_it_begins_with_a_result(template_of):
+    assert turns(template_of(STRICT["alternates around calls"]), RESULT, USER).endswith("Wet.<assistant>...<user>Rain?")
+
+
 def test_a_call_keeps_its_name_where_the_template_writes_only_its_id(template_of):
     template = template_of(
         source(text="{{ m.tool_call_id }}{{ m.content }}", call="{{ c.id }}{{ c.function.arguments | tojson }}")
@@ -198,6 +216,12 @@ def test_tools_are_described_when_the_template_fails_on_their_schema(template_of
     head = "{% for t in tools or [] %}{{ 'Title:' + (t.function.parameters or {}).get('title', '') }}{% endfor %}"
     prompt = turns(template_of(source(head=head)), USER, tools=[Tool("now", "Tells the time.", {"title": 1})])
     assert prompt.startswith("<system>You can call") and "Tells the time." in prompt
+
+
+def test_tools_are_described_when_the_template_never_finishes_walking_their_schema(template_of):
+    head = "{% macro kind(s) %}{{ s.type if s.type is string else kind(s) }}{% endmacro %}"
+    head += "{% for t in tools or [] if t.function.parameters %}{{ kind(t.function.parameters) }}{% endfor %}"
+    assert "You can call" in turns(template_of(source(head=head)), USER, tools=[Tool("now", "", {"anyOf": [SCHEMA]})])
 
 
 @pytest.mark.parametrize("sent", ["reasoning_content", "reasoning", "thinking"])

@@ -71,6 +71,11 @@ SOURCES = {
     ),
     "a marker for a quote": source("<do>run:{{ f.name }}{{ marked(f.arguments) }}</do>"),
     "reasoning that the prompt opens": source(JSON_IN_TAGS, prompt="<mull>"),
+    "text between markers before calls": source(
+        "{{ f | tojson }}",
+        "{{ '' if m.content else '<say>' }}</say>",
+        answer="{{ '<say>' if m.tool_calls }}{{ m.content }}",
+    ),
     "an answer in markers": source(JSON_IN_TAGS, answer="<say>{{ m.content }}</say>"),
     "channels": source(
         "<to>{{ f.name }}<body>{{ f.arguments | tojson }}",
@@ -122,7 +127,7 @@ def parsed(template, text):
 def test_what_a_template_writes_parses_back_and_fits_the_grammar(tokenizer_of, kind):
     template = template_of(tokenizer := tokenizer_of(SOURCES[kind]))
     assert (template.call_format.name, template.reasoning_parser, template.knows_tools) == ("derived", "derived", True)
-    assert check_replies(template, tokenizer, enforce=kind != "nested tags") == 8
+    assert check_replies(template, tokenizer) == 8
 
 
 async def allows_tokens(structure, tokenizer, marker_ids, text):
@@ -145,6 +150,41 @@ def test_special_tokens_in_a_format_are_shown_to_the_parser_and_allowed_by_the_g
     assert sorted(marker_ids) == sorted(tokens)
     text = "[THINK]Hm.[/THINK]" + template.call_format.write([("get_forecast", {"city": "a < b", "days": 2})])
     assert asyncio.run(allows_tokens(structure, tokenizer, marker_ids, text))
+
+
+def test_a_marker_of_several_tokens_may_be_left_out_as_a_whole(tokenizer_of):
+    thought, answer = "<|open|>mull{{ r }}<|shut|>mull<|sep|>", "<|open|>say<|sep|>{{ m.content }}<|shut|>say<|sep|>"
+    tokenizer = tokenizer_of(
+        source(JSON_IN_TAGS, thought=thought.replace("{{", "<|sep|>{{"), answer=answer),
+        ["<|open|>", "<|shut|>", "<|sep|>"],
+    )
+    template = template_of(tokenizer)
+    structure = template.reply_structure(replace(ASKED, tool_choice="required"), "")
+    text = "<|open|>say<|sep|><|shut|>say<|sep|>" + template.call_format.write(NOW)
+    assert asyncio.run(allows_tokens(structure, tokenizer, template.token_ids(structure.patterns), text))
+
+
+def test_calls_may_lack_the_markers_of_the_text_before_them(tokenizer_of):
+    template = template_of(tokenizer_of(SOURCES["text between markers before calls"]))
+    assert parsed(template, '{"name": "now", "arguments": {}}') == ("", "", NOW)
+
+
+def test_python_calls_are_learnt_from_a_template_that_forgets_the_quotes(tokenizer_of):
+    call = "{{ f.name }}(" + EACH + "{{ k }}={{ v }}" + COMMA + "{% endfor %})" + COMMA
+    template, expected = template_of(tokenizer_of(source(call, "[", "]"))), {"city": "New York, NY", "days": 3}
+    for city in ("New York, NY", '"New York, NY"'):
+        assert parsed(template, f"[get_forecast(city={city}, days=3)]") == ("", "", [("get_forecast", expected)])
+
+
+def test_the_end_of_the_turn_is_no_part_of_a_call_where_only_the_last_answer_lacks_it(tokenizer_of):
+    ending = "{{ '<|over|>' if m.role == 'user' or m.tool_calls or not loop.last }}"
+    template = template_of(tokenizer_of(source(JSON_IN_TAGS).replace("<|over|>", ending)))
+    assert template.call_format.write(NOW).endswith("</do>")
+
+
+def test_reasoning_ends_with_the_tag_that_the_prompt_opened(tokenizer_of):
+    template = template_of(tokenizer_of(source(JSON_IN_TAGS, prompt="<mull_fast>\n")))
+    assert parsed(template, "Hm.</mull_fast>Yes.") == ("Hm.", "Yes.", [])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The parsers, on texts as each family's models write them, cut in every way."""
 
+import cProfile
 import json
 import random
 
@@ -19,6 +20,7 @@ FORMATS = {one.name: one for one in reversed(CALL_FORMATS)}
 FORMATS["listed"] = [one for one in CALL_FORMATS if one.name == "mistral"][-1]
 HERMES, CODER, LLAMA, MISTRAL = (FORMATS[name] for name in ("hermes", "qwen3_coder", "llama3", "mistral"))
 GLM, GEMMA, PYTHON, DSML = (FORMATS[name] for name in ("glm47", "gemma4", "pythonic", "deepseekv32"))
+SPACED = FORMATS["deepseekv41"]
 REASONING = {one.name: one for one in REASONING_FORMATS}
 OSLO, NOW = ("weather", {"city": "Oslo"}), ("now", {})
 AWKWARD = ("weather", {"city": 'a "}" \\ </tool_call> [TOOL_CALLS] 東京 🌧\n\n b', "days": 2, "tags": [{"a": []}]})
@@ -174,6 +176,11 @@ HEAD = '<tool_call>{"name": "weather", "arguments": '
         (CODER, f"{CITY}</parameter>\n</tool_call>", [OSLO]),
         (CODER, f"{CITY}</parameter>", [OSLO]),
         (CODER, CITY, [OSLO]),
+        (CODER, CODER.write([TWO]).replace("</parameter>", ""), [TWO]),
+        (GLM, GLM.write([TWO]).replace("</arg_key>", ""), [TWO]),
+        (SPACED, SPACED.write([TWO]).replace("2</｜DSML｜ parameter>", "2"), [TWO]),
+        (GEMMA, "<|tool_call>call:weather{city:New York,days:2}", [("weather", {"city": "New York", "days": 2})]),
+        (HERMES, HEAD + r'{"city": "C:\users\u00e9"}}', [("weather", {"city": "C:\\usersé"})]),
         (CODER, f"{CITY}</function>\n</tool_call>\n{CODER.write([TWO])}", [OSLO, TWO]),
         (CODER, f"{CITY}</parameter>\n{CODER.write([NOW])}", [OSLO, NOW]),
         (CODER, "<tool_call><function=weather><parameter=city>Oslo</parameter></function></tool_call>", [OSLO]),
@@ -207,7 +214,9 @@ def test_nothing_is_supplied_to_a_call_that_was_cut(call_format, text):
     assert not made_calls and not joined(pieces, Arguments).endswith("}")
 
 
-@pytest.mark.parametrize("value", ["a </parameter> b", "<parameter=other>", "</function>\n</tool_call>", " a\n", ""])
+@pytest.mark.parametrize(
+    "value", ["a </parameter> b", "<parameter=other>", "</function>\n</tool_call>", " a\n", "a\n\n\n b\n\n", ""]
+)
 def test_a_bare_string_keeps_what_only_looks_like_its_end(value):
     calls = [("weather", {"city": value, "days": 2})]
     assert read(structure_of(CODER), CODER.write(calls)) == ("", "", calls)
@@ -244,6 +253,11 @@ def test_a_whole_call_in_reasoning_that_never_closes_is_made(call_format):
         ({"type": "string", "maxLength": 9}, '"a"', '"a"'),
         ({"pattern": "^[0-9]+$"}, "12", "12"),
         ({"type": "number"}, "3", 3),
+        ({"type": "number"}, '"3"', 3),
+        ({"type": "STRING"}, "3", "3"),
+        ({"type": "str"}, "3", "3"),
+        ({"allOf": [{"type": "string"}, {"type": ["string", "integer"]}]}, "3", "3"),
+        ({"$ref": "#/%24defs/text"}, "3", "3"),
         ({"type": "integer"}, "many", "many"),
         ({"$ref": "#/$defs/loop"}, "1", 1),
         ({}, "{'a': None}", {"a": None}),
@@ -256,6 +270,40 @@ def test_the_schema_gives_the_type_however_it_is_written(schema, text, value):
         structure = structure_of(CODER, tools=[Tool("f", parameters=parameters)])
         ((_, arguments),) = read(structure, CODER.write([("f", {"x": text})]))[2]
         assert json.dumps(arguments) == json.dumps({"x": value})
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"patternProperties": {"^x": {"type": "string"}}},
+        {"if": {"required": ["y"]}, "then": {"properties": {"x": {"type": "string"}}}},
+        {"allOf": [{"properties": {"x": {"type": "string"}}}, {"properties": {"x": {"description": "d"}}}]},
+    ],
+)
+def test_an_argument_s_schema_is_found_wherever_it_stands(parameters):
+    calls = [("f", {"x": "1"})]
+    assert read(structure_of(CODER, tools=[Tool("f", parameters=parameters)]), CODER.write(calls))[2] == calls
+
+
+def calls_made(structure, text):
+    """The calls of functions that parsing takes: a measure of work that no clock or load changes."""
+    with cProfile.Profile() as profile:
+        feed(structure, [text])
+    return sum(entry.callcount for entry in profile.getstats())
+
+
+@pytest.mark.parametrize(
+    ("call_format", "thinking", "start", "repeated"),
+    [
+        (CODER, "never", CITY, "</function>x"),
+        (HERMES, "open", "", HEAD + '{"a": x}}</tool_call>'),
+        (FORMATS["gpt-oss"], "open", "", "to=functions.now to be <b> "),
+    ],
+)
+def test_work_grows_in_step_with_a_reply_that_repeats_itself(call_format, thinking, start, repeated):
+    structure = structure_of(call_format, thinking)
+    short, long = (calls_made(structure, start + repeated * count + "</parameter>") for count in (40, 160))
+    assert long < 5 * short
 
 
 def test_the_model_s_word_for_the_type_decides_where_the_schema_does_not():

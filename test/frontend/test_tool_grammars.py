@@ -11,6 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from ledgerserve.frontend.chat.conversation import Conversation, Message, NamedTool, Tool
 from ledgerserve.frontend.grammar.builder import GrammarBuilder, OutputFormat
+from ledgerserve.frontend.parsing.formats import Pairs, ToolCallFormat
 from ledgerserve.frontend.parsing.known import CALL_FORMATS, HERMES, THINK
 from ledgerserve.frontend.parsing.parser import ReplyParser, ReplyStructure
 from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Reasoning
@@ -96,6 +97,16 @@ def test_a_required_call_is_always_made_and_valid(call_format, thinking):
     assert seen == {"book", "book_now"}
 
 
+def test_nested_tags_are_enforced_to_any_depth_of_the_schema():
+    pairs = Pairs("<$key>", "</$key>", list_key="li")
+    nested = ToolCallFormat(head="[RUN]$name[WITH]", pairs=pairs, tail="[/RUN]")
+    structure, matcher = compiled(nested, tool_choice=NamedTool("book"))
+    given, rng = {"note": "", "seat": "12", "code": "01"}, random.Random(0)
+    assert allows(matcher, nested.write([("book", given | {"legs": [{"next": {"next": {}}}, {}]})]))
+    assert not allows(matcher, nested.write([("book", given | {"legs": [{}] * 3})]))
+    assert all(valid_calls(structure, walk(matcher, rng)) == (["book"], "") for _ in range(40))
+
+
 @each_format
 def test_a_named_tool_is_called_exactly_once(call_format):
     structure, matcher = compiled(call_format, tool_choice=NamedTool("book"))
@@ -146,6 +157,36 @@ def test_the_tool_that_cannot_be_enforced_is_named(call_format):
     with pytest.raises(RequestError, match="uniqueItems") as refusal:
         compiled(call_format, tools=[*TOOLS, Tool("pick", parameters=schema, strict=True, param="tools[2]")])
     assert refusal.value.param == "tools[2]"
+
+
+@each_format
+def test_a_tool_that_is_not_strict_loses_only_what_cannot_be_enforced(call_format):
+    ids = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+    properties = {"ids": ids, "word": {"type": "string", "pattern": "^(?!x)"}}
+    tools = [Tool("pick", parameters={"type": "object", "properties": properties})]
+    _, matcher = compiled(call_format, tools=tools, tool_choice="required")
+    assert allows(matcher, call_format.write([("pick", {"ids": [1, 1]})]))
+    assert not allows(matcher, call_format.write([("pick", {"ids": ["a"]})]))
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"format": "uuid4"}, "9b1deb4d-3b7d-4bad-9bdd-2b0d7b3dcb6d", "9b1deb4d-3b7d-1bad-9bdd-2b0d7b3dcb6d"),
+        ({"format": "date-time"}, "2024-02-29T10:00:00Z", "2023-02-29T10:00:00Z"),
+        ({"format": "ipv6"}, "::1", "1"),
+        ({"pattern": "^(?=.*[0-9])[a-z0-9]+$"}, "a1", "ab"),
+    ],
+)
+def test_a_bare_string_is_held_to_the_formats_and_patterns_that_json_is(schema, good, bad):
+    coder, parameters = NAMED["qwen3_coder"], {"properties": {"x": schema | {"type": "string"}}}
+    _, matcher = compiled(coder, tools=[Tool("set", parameters=parameters, strict=True)], tool_choice="required")
+    assert [allows(matcher, coder.write([("set", {"x": text})])) for text in (good, bad)] == [True, False]
+
+
+def test_an_object_s_own_keys_may_be_any_words():
+    gemma, tools = NAMED["gemma4"], [Tool("set", parameters={"properties": {"x": {"type": "object"}}})]
+    assert allows(compiled(gemma, tools=tools, tool_choice="required")[1], gemma.write([("set", {"x": {"å b": 1}})]))
 
 
 def test_a_schema_that_makes_a_huge_grammar_is_refused_before_it_is_written_out():

@@ -96,7 +96,7 @@ def written_reply(tokenizer, calls, content="", reasoning=""):
     return None
 
 
-def check_replies(template, tokenizer, enforce=True):
+def check_replies(template, tokenizer):
     """Asserts that each turn that the template can write parses back and fits the grammar. Gives their number."""
     asked, checked = Conversation(messages=[Message("user", QUESTION)], tools=TOOLS), 0
     plain = written_reply(tokenizer, [], ANSWER)
@@ -126,7 +126,7 @@ def check_replies(template, tokenizer, enforce=True):
             content, reasoning = "", content
         found = read(structure, text)
         assert (found[0], found[1].strip(), found[2]) == (reasoning, content, calls), f"read {found} from {text!r}"
-        if enforce and calls and not content and calls is not AWKWARD:
+        if calls and not content and calls is not AWKWARD:
             matcher = matcher_of(replace(structure, conversation=replace(asked, tool_choice="required")))
             tokens = list(text.rstrip().encode())
             allowed = matcher.try_consume_tokens(tokens)

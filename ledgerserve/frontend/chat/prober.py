@@ -97,7 +97,8 @@ def _learn_calls(prober: Prober) -> Prober:
 
 def _learn_ids(prober: Prober) -> Prober:
     def written(id: str) -> str:
-        return prober.render(USER, replace(CALL, tool_calls=(ToolCall(id, "unlisted", "{}"),)))
+        call = replace(CALL, tool_calls=(ToolCall(id, "unlisted", "{}"),))
+        return prober.render(USER, call, replace(RESULT, tool_call_id=id, name=TOOLS[0].name))
 
     if "probed_id" in (prompt := written("probed_id")) and "unlisted" not in prompt:
         return prober.using(ids="named")

@@ -173,10 +173,11 @@ class Derivation:
         if self.reasoning.answer_starts and turn_end.strip() and not self.reasoning.answer_end:
             answer_end = plain_end.removesuffix(turn_end).strip()
             self.reasoning = replace(self.reasoning, answer_end=answer_end)
-        if not turn_end.strip() and (last := markers(text)[-1:]) and not _CLOSER.search(last[0]):
-            # A turn with calls ends in a token of its own, or in one that only the last answer lacks.
-            if plain_end or _ANSWER + last[0] in self._prober.render(USER, ANSWER, USER_2):
-                turn_end = text.rstrip()[text.rfind(last[0]) :]
+        # A turn with calls may end in a token of its own, or in one that only the last answer lacks.
+        last = "".join(markers(text)[-1:])
+        ends_turns = plain_end or _ANSWER + last in self._prober.render(USER, ANSWER, USER_2)
+        if not turn_end.strip() and last and ends_turns and not _CLOSER.search(last):
+            turn_end = text.rstrip()[text.rfind(last) :]
         return text.rstrip().removesuffix(turn_end), turn_end
 
     def _derive_pairs(self, parts: list[str]) -> tuple[Pairs, list[str]] | None:

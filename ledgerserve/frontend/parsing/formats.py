@@ -163,10 +163,9 @@ class ReasoningFormat:
 
     def as_opened(self, prompt: str) -> "ReasoningFormat":
         """Some templates have a tag for each effort, such as `<think_fast>` beside `<think>`."""
-        if self.start.endswith(">") and self.end == f"</{self.start[1:]}":
-            if found := re.search(rf"{re.escape(self.start[:-1])}\w+>(?=\s*$)", prompt[-_PROMPT_END:]):
-                return replace(self, start=found[0], end=f"</{found[0][1:]}")
-        return self
+        is_tag = self.start.endswith(">") and self.end == f"</{self.start[1:]}"
+        found = is_tag and re.search(rf"{re.escape(self.start[:-1])}\w+>(?=\s*$)", prompt[-_PROMPT_END:])
+        return replace(self, start=found[0], end=f"</{found[0][1:]}") if found else self
 
     def after_prompt(self, prompt: str) -> Thinking:
         last = squeeze(prompt[-_PROMPT_END:])

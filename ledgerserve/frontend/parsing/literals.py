@@ -15,6 +15,7 @@ _WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _SCALAR = re.compile(r"[\w.+-]*")
 _BARE_KEY = re.compile(r"""[^:,{}\[\]<"'\n]*""")
 _STRING_BODY = re.compile(r"""[^"'\\\x00-\x1f]*""")
+_HEX = re.compile("[0-9a-fA-F]*")
 _CLOSERS = {"{": "}", "[": "]"}
 
 
@@ -71,7 +72,10 @@ def read_string(scanner: Scanner, emit: Emit, quote: str) -> Reading[bool]:
             emit(dump(sign)[1:-1])
         elif (escaped := (yield from _next(scanner))) in ("'", ""):
             emit(escaped)
-        elif escaped in '"\\/bfnrtu':
+        elif escaped == "u":
+            digits = yield from scanner.run(_HEX)
+            emit(("\\u" if len(digits) >= 4 else "\\\\u") + digits)  # As in C:\users.
+        elif escaped in '"\\/bfnrt':
             emit(sign + escaped)
         else:
             emit("\\u00" if escaped == "x" and quote == "'" else dump(sign + escaped)[1:-1])

@@ -1,7 +1,7 @@
 """The grammar of arguments that are written one by one, with values spelled as the model spells them."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ledgerserve.frontend.chat.conversation import Tool
@@ -19,11 +19,12 @@ from ledgerserve.frontend.parsing.schemas import (
     string_regexes,
     type_of,
 )
-from ledgerserve.frontend.parsing.speller import FREE_KEY, Speller
+from ledgerserve.frontend.parsing.speller import Speller
 from ledgerserve.protocol.errors import RequestError
 
 _WORDS = {True: ("true", "True"), False: ("false", "False"), None: ("null", "None")}
 _ESCAPED = r"""/%s([^%s\\\x00-\x1f]|\\["'\\bfnrt]|\\u[0-9a-cA-C][0-9a-fA-F]{3})*%s/"""
+_INNER_KEY = r"""/[^:,{}\[\]<"'\s][^:,{}\[\]<"'\n]*/"""
 _MAX_DEPTH = 8  # Of values in a notation other than JSON. Deeper ones are JSON.
 _ANY = [{"type": type} for type in ("string", "number", "boolean", "null", "array", "object")]
 
@@ -35,6 +36,7 @@ class PairGrammar:
         self._spell, self._grammar, self._pairs, self._tool = spell, spell.grammar, pairs, tool
         self._root = arguments_schema(tool)
         self._literals: dict[tuple[int, int], str] = {}
+        self._nested_pairs: dict[tuple[str | None, int, int], str] = {}
         self._texts: dict[tuple[str, ...], str] = {}
 
     def arguments(self) -> str:
@@ -68,14 +70,14 @@ class PairGrammar:
             options += firsts
         return either(options)
 
-    def _pair(self, key: str | None, schema: Any) -> str:
+    def _pair(self, key: str | None, schema: Any, depth: int = 0) -> str:
         pairs, spell = self._pairs, self._spell
         slots = {} if key is None else {"$key": key}
         if pairs.quote:
             after = spell(pairs.after, slots) if pairs.after else ""
             return f"{spell(pairs.before, slots)} {self._literal(schema, 0)} {after}"
         by_word: dict[str, list[str]] = {}
-        for types, value in self._bare(schema, slots):
+        for types, value in [*self._bare(schema, slots), *self._nested(schema, slots, depth)]:
             for word in {pairs.type_words.get(type, "") for type in types}:
                 by_word.setdefault(word, []).append(value)
         return either([f"{spell(pairs.before, slots | {'$type': w})} {either(by_word[w])}" for w in sorted(by_word)])
@@ -105,6 +107,30 @@ class PairGrammar:
                 ways.append(([type], f"{self._branch(one, 0)} {closing}"))
         return ways
 
+    def _nested(self, schema: Any, slots: Mapping[str, str], depth: int) -> Iterator[tuple[Sequence[str], str]]:
+        """As `_bare`, for lists and objects that are written as more pairs. Only listed keys can name a closing tag."""
+        pairs, options = self._pairs, branches(self._root, schema)
+        if (
+            not pairs.list_key
+            or not slots
+            or depth >= _MAX_DEPTH
+            or any(o.get("type") in ("string", None) for o in options)
+        ):
+            return
+
+        def member(key: str | None, schema: Any) -> str:
+            if (found := (key, id(schema), depth)) not in self._nested_pairs:
+                self._nested_pairs[found] = self._grammar.rule(self._pair(key, schema, depth + 1), self._tool.param)
+            return self._nested_pairs[found]
+
+        closing, separator = self._spell(pairs.after, slots), self._spell(pairs.separator) if pairs.separator else ""
+        for one in options:
+            if one["type"] == "object" and properties_of(one) and not _object_fault(one):
+                members = self._members(one, member, separator, '""')
+                yield ["object"], f"{members} {closing}"
+            elif one["type"] == "array" and _is_plain_list(one):
+                yield ["array"], f"{_items(one, member(pairs.list_key, one.get('items', True)), separator)} {closing}"
+
     def _literal(self, schema: Any, depth: int) -> str:
         if (key := (id(schema), depth)) not in self._literals:
             options = branches(self._root, schema)
@@ -127,19 +153,16 @@ class PairGrammar:
         if type == "object" and not _object_fault(branch):
             members = self._members(branch, lambda key, value: self._member(key, value, depth + 1), comma, '""')
             return f'"{{" {members} "}}"'
-        low, high = branch.get("minItems", 0), branch.get("maxItems", "")
-        is_plain = branch.keys() <= {"type", "items", "minItems", "maxItems"} and isinstance(low, int)
-        if type == "array" and is_plain and (high == "" or (isinstance(high, int) and high >= max(low, 2))):
-            item = self._literal(branch.get("items", True), depth + 1)
-            repeats = f"{{{max(low - 1, 0)},{high and high - 1}}}"
-            return f'"[" ({item} ({comma} {item}){repeats}){"" if low else "?"} "]"'
+        if type == "array" and _is_plain_list(branch):
+            items = _items(branch, self._literal(branch.get("items", True), depth + 1), comma)
+            return f'"[" {items} "]"'
         return self._json(branch)
 
     def _member(self, key: str | None, schema: Any, depth: int) -> str:
         if self._pairs.inner_quote in QUOTES:
             name = self._string({"type": "string"} | ({} if key is None else {"enum": [key]}), "'", depth)
         else:
-            name = FREE_KEY if key is None else literal(key)
+            name = _INNER_KEY if key is None else literal(key)
         return f'{name} ":" " "? {self._literal(schema, depth)}'
 
     def _string(self, branch: Schema, quote: str, depth: int) -> str:
@@ -172,6 +195,17 @@ def _words(branch: Schema) -> list[str]:
     """Both spellings of a boolean or of null."""
     values = [value for value in _WORDS if type_of(value) == branch.get("type")]
     return [word for value in values if value in branch.get("enum", [value]) for word in _WORDS[value]]
+
+
+def _is_plain_list(branch: Schema) -> bool:
+    low, high = branch.get("minItems", 0), branch.get("maxItems", "")
+    is_plain = branch.keys() <= {"type", "items", "minItems", "maxItems"} and isinstance(low, int)
+    return is_plain and (high == "" or (isinstance(high, int) and high >= max(low, 2)))
+
+
+def _items(branch: Schema, item: str, separator: str) -> str:
+    low, high = branch.get("minItems", 0), branch.get("maxItems", "")
+    return f"({item} ({separator} {item}){{{max(low - 1, 0)},{high and high - 1}}}){'' if low else '?'}"
 
 
 def _loosened(schema: Schema) -> Schema:

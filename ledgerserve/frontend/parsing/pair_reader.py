@@ -180,7 +180,7 @@ class PairReader:
         while found := (yield from scanner.until([*ends, "\n"], emit)):
             start = scanner.at = scanner.at - len(found)
             if found == "\n":
-                if (yield from scanner.is_at_end()) and not scanner.is_cut:
+                if ((yield from scanner.is_at_end()) and not scanner.is_cut) or (yield from self._lacks_after()):
                     return True
                 # Of blank lines only the last can belong to a tag. Trying each would take quadratic time.
                 scanner.at = start + max((yield from scanner.run(SPACE)).rindex("\n"), 1)

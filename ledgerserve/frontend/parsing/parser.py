@@ -63,7 +63,7 @@ class ReplyStructure:
         calls = CallGrammar(spell, tools, one_call=asked.one_call)
         gap = _GAP if (call_format.begin + call_format.head)[0].isspace() else ""
         only_calls = grammar.rule(f"{gap} {calls.calls(call_format)}")
-        between = f"{spell(self.reasoning.end)}?"
+        between = f"({spell(self.reasoning.end)})?"
         if self.reasoning.answer_starts:
             empty = self._wrap(spell, '""')
             only_calls = grammar.rule(f"({empty} {between})? {only_calls}")
@@ -76,8 +76,8 @@ class ReplyStructure:
         ends += [opener + tool.name for opener in call_format.openers if len(opener) == 1 for tool in tools]
         ends += [opening(self.reasoning.start)] if self.thinking == "optional" else []
         text = grammar.text(without=ends) if ends else grammar.lexeme("/(?s:.*)/")
-        if not call_format.opener:
-            first = call_format.write([(tools[0].name, {})]).lstrip()[0]
+        if unmarked := next((one for one in (call_format, *call_format.spellings) if not one.opener), None):
+            first = unmarked.write([(tools[0].name, {})]).lstrip()[0]
             text = grammar.lexeme(rf"{text} & ~(/\s*/ {literal(first)} /(?s:.*)/)")
         options = [only_calls, self._wrap(spell, text)]
         if self.reasoning.answer_starts:
@@ -92,7 +92,7 @@ class ReplyStructure:
         if not reasoning.answer_starts or self.conversation.continue_final_message:
             return answer
         start = either([spell(start) for start in reasoning.answer_starts])
-        return f"({_GAP} {start} {answer} {spell(reasoning.answer_end)}?)"
+        return f"({_GAP} {start} {answer} ({spell(reasoning.answer_end)})?)"
 
 
 class ReplyParser:

@@ -11,7 +11,7 @@ from ledgerserve.frontend.parsing.scanner import SPACE, Reading, Scanner
 
 # `$type` is the template's word for a value's type. `$any` is the text up to the next atom, and is only ever read.
 SLOT = re.compile(r"(\$(?:name|id|index|key|type|any))")
-MARKER = re.compile(r"""<[^<>\s$]+>|\[/?[A-Z][A-Z_ ]*\]|◁[^▷]*▷|</?[^\s<>=$"'/]+""")
+MARKER = re.compile(r"""<[^<>\s$]+>|</[^<>\n$]+>|\[/?[A-Z][A-Z_ ]*\]|◁[^▷]*▷|</?[^\s<>=$"'/]+""")
 QUOTES = ('"', "'")
 
 _ATOM = re.compile(rf"(?s){SLOT.pattern}|{MARKER.pattern}|\w+|.")
@@ -76,6 +76,8 @@ def match(
             continue
         if atom in slots or not SLOT.fullmatch(atom):
             found = yield from scanner.take(slots.get(atom, atom))
+            # The next tag shows where a key ends, so its own closing tag may be missing.
+            found |= "$key" in slots and atom.startswith("</") and atom.endswith(">") and following.startswith("<")
         else:
             slots[atom] = yield from _read_slot(scanner, atom, following, names)
             found = bool(slots[atom]) or atom not in ("$name", "$key")
@@ -115,6 +117,7 @@ def _read_slot(scanner: Scanner, slot: str, following: str, names: Collection[st
         return ""
     if slot == "$key":
         ends = re.escape("'" if following in QUOTES else " " if following.isalnum() else following[:1])
+        ends += "," if following == "=" else ""  # As in `f(a=one, two, b=3)`.
         key = yield from scanner.run(re.compile(rf'[^<>\n"(){{}}{ends}]*'))
         return "" if key.startswith("/") else key.strip()  # Where the key names the tag, that is a closing tag.
     start, word = scanner.at, (yield from scanner.run(_WORD))

@@ -6,8 +6,7 @@ from collections.abc import Collection, Mapping
 from ledgerserve.frontend.grammar.builder import GrammarBuilder, literal
 from ledgerserve.frontend.parsing.pattern import SLOT
 
-FREE_KEY = r"/[a-zA-Z0-9_.$@-]+/"
-FREE_SLOTS = {"$id": "/[a-zA-Z0-9_-]{1,40}/", "$index": "/[0-9]{1,4}/", "$key": FREE_KEY}
+FREE_SLOTS = {"$id": "/[a-zA-Z0-9_-]{1,40}/", "$index": "/[0-9]{1,4}/", "$key": "/[a-zA-Z0-9_.$@-]+/"}
 
 
 class Speller:
