@@ -168,8 +168,10 @@ def test_results_find_their_calls_where_the_template_goes_by_ids(template_of, ca
     assert turns(template, USER, *loop, *loop) == "<user>Rain?" + f"<assistant>{OSLO}<tool>Wet." * 2
 
 
-def test_a_history_may_be_cut_so_that_it_begins_with_a_result(template_of):
-    assert turns(template_of(STRICT["alternates around calls"]), RESULT, USER).endswith("Wet.<assistant>...<user>Rain?")
+def test_a_history_may_be_cut_so_that_a_result_lacks_its_call(template_of):
+    user_first = template_of(source(refuse="loop.first and m.role != 'user'"))
+    assert turns(user_first, RESULT, USER) == "<user>...<tool>Wet.<user>Rain?"
+    assert "Wet." in turns(template_of(STRICT["alternates around calls"]), USER, ANSWER, RESULT, ANSWER, USER)
 
 
 def test_a_call_keeps_its_name_where_the_template_writes_only_its_id(template_of):

@@ -90,6 +90,10 @@ def test_arguments_stream_before_the_call_ends_and_a_cut_call_is_not_whole(call_
     assert not parser.made_calls
 
 
+def test_a_number_does_not_swallow_the_arguments_after_it():
+    assert not parse(structure_of(PYTHON), '[weather(days=3city="Oslo")]')[1]
+
+
 def test_a_call_whose_arguments_are_not_json_is_not_whole():
     pieces, made_calls = parse(structure_of(HERMES), HERMES_OSLO.replace('"Oslo"', "Oslo"))
     assert (joined(pieces, Arguments), made_calls) == ('{"city": Oslo}', False)

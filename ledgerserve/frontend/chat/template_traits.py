@@ -79,7 +79,7 @@ def learn_traits(prober: Prober) -> Traits:
         calls=calls,
         parallel_calls=shows(USER, replace(CALL, tool_calls=CALLS), RESULT, RESULT_2),
         loose_ids=not calls or _takes_loose_ids(prober),
-        result_without_call=shows(USER, RESULT) and shows(USER, ANSWER, RESULT),
+        result_without_call=shows(USER, RESULT) and shows(USER, ANSWER, RESULT, ANSWER_2, USER_2),
         user_after_result=shows(*loop, USER_2),
         user_rewrites_loop=system_moves or not keeps_loop,
         answer_before_call=shows(USER, ANSWER, CALL, RESULT, ANSWER_2, USER_2),
@@ -101,9 +101,11 @@ def _needs_no_user(prober: Prober) -> bool:
 
 def _takes_loose_ids(prober: Prober) -> bool:
     def shows(call_id: str, result_id: str) -> bool:
-        calls = [replace(CALL, tool_calls=(replace(call, id=call_id),)) for call in CALLS]
-        results = [replace(result, tool_call_id=result_id) for result in (RESULT, RESULT_2)]
-        return prober.shows(USER, calls[0], results[0], calls[1], results[1])
+        calls = tuple(replace(call, id=call_id) for call in CALLS)
+        first, second = (replace(result, tool_call_id=result_id) for result in (RESULT, RESULT_2))
+        return prober.shows(
+            USER, replace(CALL, tool_calls=calls), first, second, replace(CALL, tool_calls=calls[:1]), first
+        )
 
     return shows("", "") and shows(CALLS[0].id, CALLS[0].id) and shows(CALLS[0].id, CALLS[1].id)
 

@@ -80,7 +80,7 @@ class PairReader:
         if not (quote := (yield from scanner.take_any([pairs.quote, *QUOTES]))):
             return (yield from self._read_unquoted(options))
         pieces: list[str] = []
-        is_string = any(one.get("type", "string") == "string" for one in options)
+        is_string = _may_be_string(options)
         write = emit if is_string else pieces.append
         if quote != pairs.quote or quote not in QUOTES or pairs.escapes:
             closed = yield from read_string(scanner, write, quote)
@@ -97,7 +97,7 @@ class PairReader:
         if scanner.text.startswith(("[", "{"), start):
             if value is msgspec.UNSET:
                 return False
-        elif not allows(options, value) or value is msgspec.UNSET:
+        elif (value is msgspec.UNSET or not allows(options, value)) and _may_be_string(options):
             ends = [atom for part in (pairs.after + pairs.separator, self._format.tail) for atom in visible(part)[:1]]
             while found := (yield from scanner.until(ends, ignore)):
                 scanner.at -= len(found)
@@ -224,6 +224,10 @@ class PairReader:
             self._found = yield from scanner.until(ends, ignore)
             self._searched, scanner.at = range(start, scanner.at - len(self._found or "") + 1), start
         return self._found == closer
+
+
+def _may_be_string(options: list[Schema]) -> bool:
+    return any(one.get("type", "string") == "string" for one in options)
 
 
 def _escaping(emit: Emit) -> Emit:
