@@ -11,7 +11,7 @@ from ledgerserve.frontend.parsing import known
 from ledgerserve.frontend.parsing.call_reader import read_calls
 from ledgerserve.frontend.parsing.derivation import KEYS, NAMES, Derivation
 from ledgerserve.frontend.parsing.formats import ReasoningFormat, ToolCallFormat
-from ledgerserve.frontend.parsing.pattern import markers, opening
+from ledgerserve.frontend.parsing.pattern import markers, opening, squeeze
 from ledgerserve.frontend.parsing.reply import Arguments, ReplyBuilder
 from ledgerserve.frontend.parsing.response_template import ResponseTemplate
 from ledgerserve.frontend.parsing.scanner import Scanner, load
@@ -100,12 +100,15 @@ def _named(derived: ToolCallFormat) -> ToolCallFormat:
     sample = derived.write([(NAMES[0], _SAMPLE)]).strip()
     alike = [one for one in same if one.write([(NAMES[0], _SAMPLE)]).strip() == sample]
     one = (alike or same)[0]
+    # Whitespace alone makes another spelling only around JSON: two notations for values would compete in the lexer.
+    differs = squeeze(one.head + one.tail + one.end) != squeeze(derived.head + derived.tail + derived.end)
+    differs |= not alike and not derived.pairs
     return replace(
         derived,
         name=one.name,
         separator=one.separator if derived.one_call_per_message else derived.separator,
         has_short_ids=one.has_short_ids or derived.has_short_ids,
-        spellings=one.spellings if alike else (one, *one.spellings),
+        spellings=(one, *one.spellings) if differs else one.spellings,
         variants=one.variants,
     )
 
