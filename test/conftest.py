@@ -9,6 +9,8 @@ from support.server import MODEL, Server
 
 # Two test workers share the cores, and idle BLAS and OpenMP threads would spin on them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+for name in ("API_KEY", "ADMIN_API_KEY", "CLUSTER_SECRET"):
+    os.environ.pop(f"LEDGERSERVE_{name}", None)
 # Triton reads this when it is first imported, which transformers may do while tests are collected.
 if not Path("/dev/nvidiactl").exists():
     os.environ["TRITON_INTERPRET"] = "1"

@@ -21,6 +21,7 @@ from ledgerserve.bench.plot import sweep_svg
 from ledgerserve.bench.stats import accept_length, cache_report, summarize
 from ledgerserve.bench.target import Target
 from ledgerserve.bench.tokenizer import BenchTokenizer
+from ledgerserve.config.secrets import variable_of
 from ledgerserve.protocol.errors import ConfigError
 
 _WARMUP_TOKENS = 32
@@ -74,7 +75,8 @@ class _Bench:
     async def measure(self, dataset: Dataset, rate: float | None) -> dict[str, Any]:
         args = self.args
         if args.flush_cache:
-            await self.target.flush_cache(BACKENDS[args.backend].flush_route, args.flush_cache_timeout)
+            route, admin = BACKENDS[args.backend].flush_route, _key_header(args, "admin_api_key")
+            await self.target.flush_cache(route, args.flush_cache_timeout, admin)
         conversations = dataset.conversations
         run = await self._run(conversations if rate is None else with_poisson_arrivals(conversations, rate, args.seed))
         server_info = await self.target.info("server_info")
@@ -129,8 +131,17 @@ async def _benchmark(args: Namespace) -> list[dict[str, Any]]:
 
 
 def _headers(args: Namespace) -> dict[str, str]:
-    key = os.environ.get("OPENAI_API_KEY", "").strip()
-    return ({"authorization": f"Bearer {key}"} if key else {}) | {name.lower(): value for name, value in args.header}
+    ours = _key_header(args, "api_key")
+    return (ours or _bearer("OPENAI_API_KEY")) | {name.lower(): value for name, value in args.header}
+
+
+def _key_header(args: Namespace, name: str) -> dict[str, str]:
+    """The other back ends may be somebody else's servers, which must not see our keys."""
+    return _bearer(variable_of(name)) if args.backend.startswith("sglang") else {}
+
+
+def _bearer(variable: str) -> dict[str, str]:
+    return {"authorization": f"Bearer {key}"} if (key := os.environ.get(variable, "").strip()) else {}
 
 
 def _choose_model(args: Namespace, listed: list[dict[str, Any]]) -> dict[str, Any]:

@@ -23,7 +23,8 @@ class Target:
         while True:
             status, body = await self._call("GET", "/v1/models")
             if status in (401, 403):
-                raise ConfigError(f"{self.base_url} answered HTTP {status}. Put its key in OPENAI_API_KEY.")
+                remedy = "Put its key in OPENAI_API_KEY or, with a sglang back end, in LEDGERSERVE_API_KEY."
+                raise ConfigError(f"{self.base_url} answered HTTP {status}. {remedy}")
             if status is not None and status < 500:
                 listed = _json_object(body).get("data") if status == 200 else None
                 return [m for m in listed if isinstance(m, dict) and "id" in m] if isinstance(listed, list) else []
@@ -42,16 +43,20 @@ class Target:
                 return _json_object(body)
         return {}
 
-    async def flush_cache(self, route: str, wait_s: float) -> None:
-        status, body = await self._call("POST", f"{route}?timeout={wait_s:g}", wait_s + _TIMEOUT_S)
+    async def flush_cache(self, route: str, wait_s: float, headers: dict[str, str]) -> None:
+        status, body = await self._call("POST", f"{route}?timeout={wait_s:g}", wait_s + _TIMEOUT_S, headers)
         if status != 200:
             raise ConfigError(f"POST {route} failed ({_describe(status, body)}). Leave out --flush-cache.")
 
-    async def _call(self, method: str, route: str, timeout_s: float = _TIMEOUT_S) -> tuple[int | None, bytes]:
+    async def _call(
+        self, method: str, route: str, timeout_s: float = _TIMEOUT_S, headers: dict[str, str] | None = None
+    ) -> tuple[int | None, bytes]:
         """The status and body; or None and the reason why no reply came."""
         timeout = aiohttp.ClientTimeout(total=timeout_s)
         try:
-            async with self._session.request(method, self.base_url + route, timeout=timeout) as response:
+            async with self._session.request(
+                method, self.base_url + route, timeout=timeout, headers=headers
+            ) as response:
                 return response.status, await response.read()
         except (aiohttp.ClientError, OSError) as error:
             return None, (str(error) or "no answer").encode(errors="replace")

@@ -13,12 +13,13 @@ from typing import Any
 import aiohttp
 
 from ledgerserve.commands.flags import Parser, add_model, add_settings, config_from_flags
+from ledgerserve.config.secrets import read_secret
 from ledgerserve.config.settings import API, OPERATIONS, Config, flag_of
 from ledgerserve.protocol.errors import ConfigError, LedgerserveError, UnavailableError
 
 DEFAULT_URL = f"http://{Config.host}:{Config.port}"
 _SETTINGS = [f.name for f in dataclasses.fields(Config) if f.metadata["group"] not in (API, OPERATIONS)]
-_SETTINGS += ["api_key", "chat_template", "default_chat_template_kwargs", "reasoning_parser"]
+_SETTINGS += ["api_key", "api_key_file", "chat_template", "default_chat_template_kwargs", "reasoning_parser"]
 # A model can write anything, and a terminal would obey its escape codes.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _CHOOSE = "Give one of them. To choose among a server's models, use --served-model-name."
@@ -35,20 +36,21 @@ def main(argv: list[str], prog: str) -> int:
     parser.add_argument("--max-tokens", type=int, metavar="N", help="the longest answer (default: what fits)")
     add_settings(parser, _SETTINGS)
     given = parser.parse(argv)
-    with _server(given) as url:
-        _converse(url, given)
+    with _server(given) as (url, key):
+        _converse(url, key, given)
     return 0
 
 
 @contextlib.contextmanager
-def _server(given: dict[str, Any]) -> Iterator[str]:
+def _server(given: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
+    """Its URL and its key."""
     if not (given["model"] or given["config"] or "model_path" in given):
-        for name in given.keys() & set(_SETTINGS) - {"api_key", "served_model_name"}:
+        for name in given.keys() & set(_SETTINGS) - {"api_key", "api_key_file", "served_model_name"}:
             raise ConfigError(
                 f"{flag_of(name)} cannot change a server that is already running. Name a MODEL, or drop it."
             )
         url = given["url"] or DEFAULT_URL
-        yield (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        yield (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1"), read_secret("api_key", given)
         return
     if given["url"]:
         raise ConfigError("MODEL loads a model here, and --url names a running server. " + _CHOOSE)
@@ -57,10 +59,10 @@ def _server(given: dict[str, Any]) -> Iterator[str]:
     from ledgerserve.runtime.http import listening
 
     with contextlib.closing(Background(lambda: listening(config))) as background:
-        yield background.value[1]
+        yield background.value.url, None
 
 
-def _converse(url: str, given: dict[str, Any]) -> None:
+def _converse(url: str, key: str | None, given: dict[str, Any]) -> None:
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
@@ -68,7 +70,7 @@ def _converse(url: str, given: dict[str, Any]) -> None:
         print("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves.")
     opening = [{"role": "system", "content": given["system"]}] if given["system"] else []
     messages = list(opening)
-    headers = {"Authorization": f"Bearer {given['api_key']}"} if "api_key" in given else {}
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
     body = {"stream": True, "temperature": given["temperature"], "max_tokens": given["max_tokens"]}
     body["model"] = given.get("served_model_name")
     for line in _lines(interactive):

@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ledgerserve.config.parse import FIELDS, choices_of, make_config, read_config_file, suggest
+from ledgerserve.config.parse import FIELDS, choices_of, make_config, overridden, read_config_file, suggest
+from ledgerserve.config.secrets import SECRETS
 from ledgerserve.config.settings import Config, flag_of
 from ledgerserve.protocol.errors import ConfigError
 
@@ -67,7 +68,10 @@ def config_from_flags(given: Mapping[str, Any]) -> Config:
     settings = {name: value for name, value in given.items() if name in FIELDS}
     if given["model"] is not None and settings.setdefault("model_path", given["model"]) != given["model"]:
         raise ConfigError(f"Two models were named: {given['model']} and {settings['model_path']}. Drop --model-path.")
-    config = make_config((read_config_file(Path(given["config"])) if given["config"] else {}) | settings)
+    if given["config"] == "":  # As an unset variable leaves it. The file may have held the keys.
+        raise ConfigError("--config cannot be empty. Name a file, or leave it out.")
+    in_file = read_config_file(Path(given["config"])) if given["config"] else {}
+    config = make_config(overridden(in_file, by=settings), SECRETS)
     if not config.model_path:
         raise ConfigError("Name a model, such as: ledgerserve serve HuggingFaceTB/SmolLM2-135M-Instruct")
     return config

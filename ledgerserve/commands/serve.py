@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import resource
 import signal
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 import uvloop
@@ -16,8 +16,9 @@ from starlette.routing import Route
 from ledgerserve.commands.terminal import configure_logging, log_status, summary
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.client import SchedulerClient
-from ledgerserve.runtime.http import LINGER_S, bind, listening, serving, url_of
+from ledgerserve.runtime.http import bind, listening, serving, url_of
 from ledgerserve.runtime.nodes.node import joined_node
+from ledgerserve.transport.http.server import LINGER_S, HttpServer
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ def serve(configs: Sequence[Config]) -> int:
 
 
 async def _serve(configs: Sequence[Config]) -> int:
-    async with listening(*configs) as (models, url):
+    async with listening(*configs) as (models, server, url):
         clients, drain_s = [model.controller.client for model in models], configs[0].drain_timeout
         signals = _catch_signals()
         print(summary(models, url), flush=True)
@@ -44,10 +45,7 @@ async def _serve(configs: Sequence[Config]) -> int:
         statuses = map(log_status, clients, prefixes)
         await _until_first(signals.get(), *(client.failed.wait() for client in clients), *statuses)
         if not any(client.failure for client in clients):
-            for client in clients:
-                client.stop_accepting()
-            logger.info("Stopping. Open requests get %g s; a second signal ends them now.", drain_s)
-            await _until_first(_drained(clients), signals.get(), asyncio.sleep(drain_s))
+            await _drain(clients, server, signals, drain_s)
         if not any(client.failure for client in clients):
             return 0
         await asyncio.sleep(LINGER_S)
@@ -92,8 +90,23 @@ def _allow_many_connections() -> None:
             logger.warning("Only about %d connections can be open. Raise the limit with `ulimit -n`.", soft)
 
 
-async def _drained(clients: list[SchedulerClient]) -> None:
-    while any(client.open_sequences for client in clients):
+async def _drain(
+    clients: list[SchedulerClient], server: HttpServer, signals: "asyncio.Queue[int]", timeout_s: float
+) -> None:
+    """The port stays open, so that health checks and new requests get a 503."""
+    for client in clients:
+        client.stop_accepting()
+    logger.info("Stopping. Open requests get %g s; a second signal ends them now.", timeout_s)
+    open_replies = server.open_replies()
+    await _until_first(_drained(clients, open_replies), signals.get(), asyncio.sleep(timeout_s))
+    if count := open_replies():
+        logger.warning("Cutting off %d unfinished or unread replies. --drain-timeout is %g s.", count, timeout_s)
+
+
+async def _drained(clients: list[SchedulerClient], open_replies: Callable[[], int]) -> None:
+    while not any(client.failure for client in clients):
+        if not open_replies() and not any(client.open_sequences for client in clients):
+            return
         await asyncio.sleep(0.05)
 
 

@@ -42,7 +42,7 @@ def summary(models: Sequence[ServedModel], url: str) -> str:
     chats = frontend.tokenizer.chat_template() is not None
     body: dict[str, object] = {"messages": [{"role": "user", "content": "Hello!"}]} if chats else {"prompt": "Hello"}
     data = shlex.quote(json.dumps({"model": config.model_name} | body if several else body))
-    key = ' -H "Authorization: Bearer $KEY"' if config.api_key else ""
+    key = ' -H "Authorization: Bearer $LEDGERSERVE_API_KEY"' if config.api_key else ""
     table = "".join(f"  {name:10}{text}\n" for name, text in rows if text)
     curl = f"curl {url}/v1/{'chat/' * chats}completions -H 'Content-Type: application/json'{key} -d {data}"
     return f"\nledgerserve is serving {served}\n{table}\n{curl}\n"

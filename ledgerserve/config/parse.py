@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import json
+import logging
 import math
 import re
 from argparse import ArgumentTypeError
@@ -14,20 +15,38 @@ import msgspec
 import yaml
 
 from ledgerserve.config.rules import check_config
+from ledgerserve.config.secrets import SECRETS, read_secret
 from ledgerserve.config.settings import Config, flag_of
 from ledgerserve.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 _ALIASES = {alias[2:].replace("-", "_"): name for name, f in FIELDS.items() for alias in f.metadata["aliases"]}
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
+# Their default is no protection, so a value that went missing must not stand for it.
+_PROTECTIVE = {*SECRETS, *(f"{name}_file" for name in SECRETS), "disaggregation_allowed_hosts"}
 
 
-def make_config(settings: Mapping[str, Any]) -> Config:
-    """Values may be typed, or text as on the command line. None stands for the default."""
+def make_config(settings: Mapping[str, Any], from_environment: Collection[str] = ()) -> Config:
+    """Values may be typed, or text as on the command line. None stands for the default.
+
+    `from_environment` names the secrets that may come from there.
+    """
     for name in settings.keys() - FIELDS.keys():
         raise ConfigError(f"There is no setting {name}{suggest(name, FIELDS)}. See `ledgerserve serve --help`.")
-    given = {name: _convert(name, value) for name, value in settings.items() if value is not None}
-    return check_config(Config(**given))
+    given = {name: value for name, value in settings.items() if value is not None and name not in SECRETS}
+    config = Config(**{name: _convert(name, value) for name, value in given.items()})
+    if not config.has_peers:
+        from_environment = set(from_environment) - {"cluster_secret"}
+    secrets: dict[str, Any] = {name: read_secret(name, settings, from_environment) for name in SECRETS}
+    return check_config(dataclasses.replace(config, **secrets))
+
+
+def overridden(settings: Mapping[str, Any], by: Mapping[str, Any]) -> dict[str, Any]:
+    """A secret and its file are one setting."""
+    replaced = {name.removesuffix("_file") for name in by}
+    return {name: value for name, value in settings.items() if name.removesuffix("_file") not in replaced} | dict(by)
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
@@ -48,12 +67,24 @@ def read_config_file(path: Path) -> dict[str, Any]:
             if name in settings:
                 raise ConfigError(f"{where}: {key.value} is set twice. Keep one.")
             typed = yaml.constructor.SafeConstructor().construct_document(value)
+            if typed is None and name in _PROTECTIVE:
+                typed = ""
+            elif typed is None and not value.value:
+                logger.warning("%s: %s has no value, so its default holds.", where, key.value)
             settings[name] = value.value if type(typed) in (int, float) else typed
     except OSError as error:
         raise ConfigError(f"--config {path} cannot be read: {error.strerror}.") from error
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ConfigError(f"--config {path} is not valid YAML: {' '.join(str(error).split())}") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ConfigError(f"--config {path} is not valid YAML: {_yaml_problem(error)}.") from None
     return settings
+
+
+def _yaml_problem(error: Exception) -> str:
+    """Without the text of the line, which may hold a key."""
+    if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
+        problem = re.sub(r"(alias|tag|handle) '.*", r"\1", error.problem or "")
+        return f"{problem}, in line {mark.line + 1}, column {mark.column + 1}"
+    return "a date or a number in it is malformed" if isinstance(error, ValueError) else " ".join(str(error).split())
 
 
 def _convert(name: str, value: Any) -> Any:

@@ -22,8 +22,8 @@ def check_config(config: Config) -> Config:
         )
     if config.disable_radix_cache and config.schedule_policy == "lpm":
         raise ConfigError("--schedule-policy lpm needs the cache that --disable-radix-cache turns off. Drop one.")
-    if "" in (config.api_key, config.admin_api_key):
-        raise ConfigError("--api-key and --admin-api-key cannot be empty. Give a key, or leave the flag out.")
+    if config.cluster_secret is not None and not config.has_peers:
+        raise ConfigError("--cluster-secret does nothing without --nnodes or --disaggregation-mode. Drop it.")
     _check_speculation(config)
     _check_tiers(config)
     return config

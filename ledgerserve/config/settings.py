@@ -24,7 +24,8 @@ API, OPERATIONS, ALWAYS_ON = "API", "operations", "always on (accepted for SGLan
 
 def setting(group: str, default: Any, help: str, *, alias: str = "", unit: str | None = None) -> Any:
     """`alias` lists other spellings. `unit` is the placeholder; TOKENS and BYTES take suffixes, as in 32k or 4GiB."""
-    return field(default=default, metadata={"group": group, "help": help, "aliases": alias.split(), "unit": unit})
+    about = {"group": group, "help": help, "aliases": alias.split(), "unit": unit}
+    return field(default=default, repr=unit != "KEY", metadata=about)
 
 
 def flag_of(name: str) -> str:
@@ -155,6 +156,10 @@ class Config:
         PARALLELISM, None, "where the nodes meet, on node 0", alias="--nccl-init-addr", unit="HOST:PORT"
     )
     dist_timeout: Seconds = setting(PARALLELISM, 300.0, "how long a rank may be missing or silent", unit="SECONDS")
+    cluster_secret: str | None = setting(
+        PARALLELISM, None, "shared by nodes, and by prefill and decode (or LEDGERSERVE_CLUSTER_SECRET)", unit="KEY"
+    )
+    cluster_secret_file: str | None = setting(PARALLELISM, None, "a file that holds it", unit="FILE")
     kv_events_config: KvEventsConfig | None = setting(PARALLELISM, None, "publish the cache's changes", unit="JSON")
 
     enable_hierarchical_cache: bool = setting(
@@ -189,8 +194,14 @@ class Config:
 
     host: str = setting(API, "127.0.0.1", "the address to listen on", unit="HOST")
     port: Annotated[int, Meta(ge=0, le=65535)] = setting(API, 30000, "0 picks a free one", unit="PORT")
-    api_key: str | None = setting(API, None, "required on every route but health and metrics", unit="KEY")
-    admin_api_key: str | None = setting(API, None, "the only key that may flush, abort, pause and resize", unit="KEY")
+    api_key: str | None = setting(
+        API, None, "required on every route but health and metrics (or LEDGERSERVE_API_KEY)", unit="KEY"
+    )
+    api_key_file: str | None = setting(API, None, "a file that holds it", unit="FILE")
+    admin_api_key: str | None = setting(
+        API, None, "the only key that may flush, abort, pause and resize (or LEDGERSERVE_ADMIN_API_KEY)", unit="KEY"
+    )
+    admin_api_key_file: str | None = setting(API, None, "a file that holds it", unit="FILE")
     chat_template: str | None = setting(API, None, "a Jinja file to use in place of the model's", unit="FILE")
     default_chat_template_kwargs: dict[str, Any] | None = setting(
         API, None, "template variables that a request may override", unit="JSON"
@@ -239,6 +250,10 @@ class Config:
     def stores_to_storage(self) -> bool:
         wanted = self.disaggregation_mode != "decode" or self.disaggregation_decode_enable_offload_kvcache
         return self.hicache_storage_backend is not None and wanted
+
+    @property
+    def has_peers(self) -> bool:
+        return self.nnodes > 1 or self.disaggregation_mode != "null"
 
     @property
     def uses_copies(self) -> bool:

@@ -78,7 +78,7 @@ class Disaggregation:
     async def _decline(self, kv_transfers: list[KvTransfer], message: str) -> None:
         try:
             for kv_transfer in kv_transfers:
-                await decline(kv_transfer, self._allowed, message)
+                await decline(kv_transfer, self._allowed, message, self._config.cluster_secret)
         except CopyError as error:
             logger.debug("The prefill side could not be told: %s", error)
 

@@ -21,7 +21,10 @@ Params = Json | list[Json] | None
 
 # The caller already holds its whole batch, so a bound on the queue would protect nothing.
 _DEFAULTS = {"max_queued_requests": 2**31 - 1, "max_queued_tokens": 2**31 - 1}
-_ONLY_FOR_SERVERS = ("host", "port", "api_key", "admin_api_key", "drain_timeout", "log_level", "tenant_dwell")
+_ONLY_FOR_SERVERS = (
+    *("host", "port", "drain_timeout", "log_level", "tenant_dwell"),
+    *("api_key", "api_key_file", "admin_api_key", "admin_api_key_file"),
+)
 
 
 class Engine:
@@ -36,7 +39,7 @@ class Engine:
     def __init__(self, model_path: str, **settings: Any) -> None:
         for name in settings.keys() & _ONLY_FOR_SERVERS:
             raise ConfigError(f"{name} is a setting of the HTTP server, and an Engine has none. Leave it out.")
-        config = make_config({**_DEFAULTS, **settings, "model_path": model_path})
+        config = make_config({**_DEFAULTS, **settings, "model_path": model_path}, ["cluster_secret"])
         self._background = Background(lambda: running_models([config], bounded=False))
         self._frontend = self._background.value[0].frontend
         atexit.register(self.shutdown)

@@ -1,71 +1,57 @@
 """Puts running models behind a port."""
 
-import asyncio
 import contextlib
 import dataclasses
 import errno
 import gc
 import socket
-import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
+from typing import NamedTuple
 
-import uvicorn
 from starlette.types import ASGIApp
 
 from ledgerserve.config.settings import Config
+from ledgerserve.config.topology import Topology
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.runtime.http_protocol import HttpProtocol
 from ledgerserve.runtime.stack import ServedModel, running_models
 from ledgerserve.server.app import create_app
+from ledgerserve.server.keep_alive import error_event
+from ledgerserve.server.wire import error_response
+from ledgerserve.transport.http.connection import ErrorFormat
+from ledgerserve.transport.http.server import HttpServer
+from ledgerserve.transport.strangers import within_file_limit
 
-LINGER_S = 2.0  # After a failure, so that health checks see the 503; and for last replies to leave.
-KEEP_ALIVE_S = 75  # Longer than routers keep idle connections, or they would reuse one that is closing.
-UNREAD_TIMEOUT_S = 300
+SPARE_CONNECTIONS = 8192  # Besides one for each request that may be queued or running.
+
+
+class Listening(NamedTuple):
+    models: list[ServedModel]
+    server: HttpServer
+    url: str
 
 
 @contextlib.asynccontextmanager
-async def listening(*configs: Config) -> AsyncIterator[tuple[list[ServedModel], str]]:
-    """A running server, and its URL."""
+async def listening(*configs: Config) -> AsyncIterator[Listening]:
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(bind(configs[0].host, configs[0].port))
         bound = [dataclasses.replace(config, port=listener.getsockname()[1]) for config in configs]
         models = await stack.enter_async_context(running_models(bound))
         app = create_app([(frontend, controller.client.metrics) for frontend, controller in models])
-        await stack.enter_async_context(serving(app, listener, bound[0]))
+        server = await stack.enter_async_context(serving(app, listener, *bound))
         for _, controller in models:
             stack.callback(controller.client.close)  # First, so that open requests get an error, not a cut connection.
-        yield models, url_of(bound[0])
+        yield Listening(models, server, url_of(bound[0]))
 
 
 @contextlib.asynccontextmanager
-async def serving(app: ASGIApp, listener: socket.socket, config: Config) -> AsyncIterator[None]:
-    _listen(listener, config)
-    server = _Server(
-        uvicorn.Config(
-            app,
-            http=HttpProtocol,
-            ws="none",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            timeout_keep_alive=KEEP_ALIVE_S,
-            timeout_graceful_shutdown=round(LINGER_S),
-        )
-    )
-    task = asyncio.create_task(server.serve([listener]))
-    gc.freeze()  # Keeps full collections, which stall every stream, short.
-    try:
-        yield
-    finally:
-        server.should_exit = True
-        await task
-
-
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Ours drain with the port still open, so that health checks and new requests get a 503."""
-        yield
+async def serving(app: ASGIApp, listener: socket.socket, *configs: Config) -> AsyncIterator[HttpServer]:
+    _listen(listener, configs[0])
+    requests = sum(c.max_queued_requests + c.max_running_requests * Topology.of(c).dp_ranks for c in configs)
+    most = within_file_limit(requests + SPARE_CONNECTIONS, 3 / 4)
+    server = HttpServer(app, most, ErrorFormat(error_response, error_event))
+    async with server.serving(listener):
+        gc.freeze()  # Keeps full collections, which stall every stream, short.
+        yield server
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -74,9 +60,6 @@ def bind(host: str, port: int) -> socket.socket:
         family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if sys.platform == "linux":
-            # Connections inherit this. Without it, a client that never reads again would keep its socket for ever.
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_TIMEOUT_S * 1000)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         raise _cannot_listen(host, port, error) from error

@@ -66,7 +66,7 @@ async def _load(config: Config, stack: AsyncExitStack) -> tuple[Launch, Tokenize
     supervisor = stack.enter_context(RankSupervisor(config))
     if config.disaggregation_mode == "prefill":
         # Its imports would slow every other start.
-        from ledgerserve.kv_transfer.disaggregation.bootstrap import bootstrap_server
+        from ledgerserve.kv_transfer.disaggregation.bootstrap_server import bootstrap_server
 
         config = await stack.enter_async_context(bootstrap_server(config))
     launch = await describe_model(config)

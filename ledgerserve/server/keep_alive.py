@@ -8,8 +8,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ledgerserve.frontend.body import decode_body
 from ledgerserve.frontend.limits import SMALL_BODY_BYTES
-from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.wire import DONE, EVENT_STREAM_HEADERS, Json, sse
+from ledgerserve.protocol.errors import LedgerserveError, RequestError
+from ledgerserve.server.wire import DONE, EVENT_STREAM_HEADERS, Json, error_response, sse
 
 _MESSAGES, _RESPONSES = "/v1/messages", "/v1/responses"
 # SGLang's bench_serving fails on a comment, and a load tool may take a chunk without text for the first token.
@@ -89,6 +89,11 @@ def _streams(body: bytes) -> bool:
         return bool(decode_body(body, _Streamed).stream)
     except RequestError:  # The route refuses it.
         return False
+
+
+def error_event(path: str, error: LedgerserveError) -> bytes:
+    """Ends a stream of this route."""
+    return _as_event(path, msgspec.json.decode(error_response(path, error).body)) if path in _FILLERS else b""
 
 
 def _as_event(path: str, refusal: Json) -> bytes:

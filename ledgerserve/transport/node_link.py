@@ -7,8 +7,10 @@ import msgspec
 
 from ledgerserve.protocol.errors import UnavailableError
 from ledgerserve.transport.channel import Downward, Upward
+from ledgerserve.transport.handshake import MAGIC, SecretError
 
 MAX_GREETING_BYTES = 2**22
+CALLER, LISTENER = "the joining node", "node 0"
 
 
 class Hello(msgspec.Struct, tag=True):
@@ -53,12 +55,15 @@ class NodeLink:
         """False if the link has closed. What a silent peer leaves unread piles up only until the deadline."""
         return self._write(msgspec.msgpack.encode(message))
 
-    async def receive(self, most_bytes: int = 2**32) -> NodeMessage:
+    async def receive(self, *, greeting: bool = False) -> NodeMessage:
         """Raises UnavailableError once the peer has gone, or has been silent for too long."""
         try:
             while True:
                 async with asyncio.timeout(self._timeout_s):
-                    if (size := int.from_bytes(await self._reader.readexactly(4))) > most_bytes:
+                    size = int.from_bytes(length := await self._reader.readexactly(4))
+                    if greeting and length == MAGIC:
+                        raise SecretError.one_sided(CALLER, LISTENER)
+                    if greeting and size > MAX_GREETING_BYTES:
                         raise msgspec.DecodeError(f"a message of {size} bytes")
                     if size:
                         return _DECODER.decode(await self._reader.readexactly(size))

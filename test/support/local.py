@@ -14,7 +14,7 @@ from support.workers import make_worker
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Topology
-from ledgerserve.kv_transfer.disaggregation.bootstrap import bootstrap_server
+from ledgerserve.kv_transfer.disaggregation.bootstrap_server import bootstrap_server
 from ledgerserve.model_executor.distributed.start import LoadedRank
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.model_executor.sampling.grammar_unblocker import GrammarUnblocker

@@ -1,34 +1,22 @@
-"""The bootstrap server of a prefill server, where its ranks register and decode looks them up."""
+"""Calls to a prefill server's bootstrap server: its ranks register there, and decode looks them up."""
 
-import dataclasses
-import logging
 import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from functools import partial
 from typing import Annotated
 
 import aiohttp
 import msgspec
-from aiohttp import web
 from yarl import URL
 
 from ledgerserve.config.hosts import AllowedHosts
 from ledgerserve.config.settings import Config, Ranks
 from ledgerserve.config.topology import meeting_address
 from ledgerserve.kv_transfer.disaggregation.link import Decline, Natural, connect
-from ledgerserve.kv_transfer.records import (
-    KV_DTYPE,
-    PAGE_SIZE,
-    BootstrapError,
-    Identity,
-    KvLayout,
-    deadline,
-    difference,
-)
+from ledgerserve.kv_transfer.disaggregation.signing import Reply, call_signed
+from ledgerserve.kv_transfer.records import KV_DTYPE, PAGE_SIZE, BootstrapError, Identity, KvLayout, deadline
 from ledgerserve.protocol.copies import KvTransfer
 from ledgerserve.protocol.errors import ConfigError
-
-logger = logging.getLogger(__name__)
+from ledgerserve.transport.handshake import SecretError
 
 TIMEOUT_S = 30.0
 MAX_REPLY_BYTES = 16 << 20
@@ -78,80 +66,6 @@ class Route(msgspec.Struct, kw_only=True):
     ranks: Annotated[list[PrefillRank], msgspec.Meta(min_length=1, max_length=1024)]
 
 
-class Registry:
-    def __init__(self) -> None:
-        self._ranks: dict[tuple[int, int, int], PrefillRank] = {}
-
-    async def put(self, request: web.Request) -> web.Response:
-        try:
-            rank = msgspec.json.decode(await request.read(), type=PrefillRank)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise web.HTTPBadRequest(text=f"This is not a rank: {error}.") from error
-        if any(index >= size for index, size in zip(rank.place, rank.sizes, strict=True)):
-            raise web.HTTPBadRequest(text=f"There is no rank {rank.place} in the DP, PP and TP sizes {rank.sizes}.")
-        known = self._ranks.get(rank.place)
-        # A rank registers again when its weights change. Until all have, decode refuses those that differ from it.
-        again = known is not None and (known.rank_ip, known.rank_port) == (rank.rank_ip, rank.rank_port)
-        if (other := known or next(iter(self._ranks.values()), None)) is not None:
-            theirs = msgspec.structs.replace(other, model=rank.model) if again else other
-            if wrong := difference(_terms(rank), _terms(theirs), "this rank", "the others"):
-                raise web.HTTPBadRequest(text=f"The prefill ranks disagree: {wrong}. Start all with the same.")
-        if known is not None and not again:
-            raise web.HTTPConflict(text=f"The rank {rank.place} has registered already, from another address.")
-        self._ranks[rank.place] = rank
-        return web.Response(text="OK")
-
-    async def get(self, request: web.Request) -> web.Response:
-        first = next(iter(self._ranks.values()), None)
-        if first is None or len(self._ranks) < first.system_dp_size * first.pp_size * first.attn_tp_size:
-            raise web.HTTPServiceUnavailable(text="Not all ranks have registered yet.")
-        try:
-            room, dp_rank = int(request.query.get("room", 0)), int(request.query.get("prefill_dp_rank", -1))
-        except ValueError as error:
-            raise web.HTTPBadRequest(text="`room` and `prefill_dp_rank` are integers.") from error
-        dp_rank = room % first.system_dp_size if dp_rank == -1 else dp_rank
-        if not (ranks := [self._ranks[place] for place in sorted(self._ranks) if place[0] == dp_rank]):
-            raise web.HTTPNotFound(text="There is no such DP rank.")
-        route = Route(
-            dp_size=first.system_dp_size,
-            pp_size=first.pp_size,
-            attn_tp_size=first.attn_tp_size,
-            page_size=first.page_size,
-            kv_cache_dtype=first.kv_cache_dtype,
-            ranks=ranks,
-        )
-        return web.Response(body=msgspec.json.encode(route), content_type="application/json")
-
-    async def health(self, request: web.Request) -> web.Response:
-        return web.Response(text="OK")
-
-
-def _terms(rank: PrefillRank) -> Identity:
-    return rank.identity | {"the DP, PP and TP size": str(rank.sizes)}
-
-
-@asynccontextmanager
-async def bootstrap_server(config: Config) -> AsyncIterator[Config]:
-    """Runs it, if this is node 0 of a prefill server. Gives the config with the port in use."""
-    if config.disaggregation_mode != "prefill" or config.node_rank:
-        yield config
-        return
-    app, registry = web.Application(), Registry()
-    app.add_routes(
-        [web.put("/route", registry.put), web.get("/route", registry.get), web.get("/health", registry.health)]
-    )
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1.0)
-    with listen(config.host, config.disaggregation_bootstrap_port) as listener:
-        port = listener.getsockname()[1]
-        await runner.setup()
-        try:
-            await web.SockSite(runner, listener).start()
-            logger.info("The bootstrap server listens on port %d.", port)
-            yield dataclasses.replace(config, disaggregation_bootstrap_port=port)
-        finally:
-            await runner.cleanup()
-
-
 def listen(host: str, port: int) -> socket.socket:
     try:
         family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
@@ -172,21 +86,22 @@ def own_host(config: Config) -> str:
 
 async def register(config: Config, rank: PrefillRank) -> None:
     try:
-        status, reply = await _call("PUT", own_host(config), config.disaggregation_bootstrap_port, rank)
+        address = own_host(config), config.disaggregation_bootstrap_port
+        status, reply, _ = await _call("PUT", *address, config.cluster_secret, msgspec.json.encode(rank))
     except BootstrapError as error:
         raise ConfigError(f"{error} With --nnodes, node 0's --host must be one that the others reach.") from error
     if status != 200:
         raise ConfigError(reply.decode(errors="replace"))
 
 
-async def look_up(kv_transfer: KvTransfer, allowed: AllowedHosts) -> list[PrefillRank]:
+async def look_up(kv_transfer: KvTransfer, allowed: AllowedHosts, secret: str | None = None) -> list[PrefillRank]:
     """The ranks that have this KV transfer's other half, each with a host that is allowed."""
     _check_allowed(kv_transfer.host, allowed)
     query = {
         "room": kv_transfer.room,
         "prefill_dp_rank": -1 if kv_transfer.prefill_rank is None else kv_transfer.prefill_rank,
     }
-    status, reply = await _call("GET", kv_transfer.host, kv_transfer.port, None, **query)
+    status, reply, _ = await _call("GET", kv_transfer.host, kv_transfer.port, secret, b"", **query)
     # The client chose the address, so nothing of a stranger's reply may get back to it.
     where = f"{kv_transfer.host}, port {kv_transfer.port}"
     if status == 503:
@@ -204,11 +119,11 @@ async def look_up(kv_transfer: KvTransfer, allowed: AllowedHosts) -> list[Prefil
     return ranks
 
 
-async def decline(kv_transfer: KvTransfer, allowed: AllowedHosts, message: str) -> None:
+async def decline(kv_transfer: KvTransfer, allowed: AllowedHosts, message: str, secret: str | None = None) -> None:
     """Tells the prefill side that this KV transfer will never take place. Raises CopyError."""
-    first, *_ = await look_up(kv_transfer, allowed)
+    first, *_ = await look_up(kv_transfer, allowed, secret)
     async with deadline(TIMEOUT_S, "The prefill rank did not answer."):
-        link = await connect(first.rank_ip, first.rank_port)
+        link = await connect(first.rank_ip, first.rank_port, secret)
         try:
             await link.say(Decline(kv_transfer.room, message))
         finally:
@@ -220,16 +135,26 @@ def _check_allowed(host: str, allowed: AllowedHosts) -> None:
         raise BootstrapError(f"A prefill rank is on {host[:80]!r}, which --disaggregation-allowed-hosts does not list.")
 
 
-async def _call(method: str, host: str, port: int, rank: PrefillRank | None, **query: int) -> tuple[int, bytes]:
-    body, timeout = None if rank is None else msgspec.json.encode(rank), aiohttp.ClientTimeout(total=TIMEOUT_S)
+async def _call(method: str, host: str, port: int, secret: str | None, body: bytes, **query: int) -> Reply:
     try:
-        url, reply = URL.build(scheme="http", host=host, port=port, path="/route", query=query), bytearray()
-        async with aiohttp.request(method, url, data=body, timeout=timeout, allow_redirects=False) as response:
-            while len(reply) < MAX_REPLY_BYTES and (chunk := await response.content.readany()):
-                reply += chunk
-            return response.status, bytes(reply)
+        url = URL.build(scheme="http", host=host, port=port, path="/route", query=query)
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=TIMEOUT_S)) as session:
+            send = partial(_send, session, method, url, body)
+            return await call_signed(secret, send, f"{method} {url.raw_query_string}", body)
+    except SecretError as error:
+        error.log(f"The bootstrap server at {host}, port {port} cannot be used")
+        raise BootstrapError(str(error)) from error
     except (aiohttp.ClientError, OSError, ValueError) as error:
         raise BootstrapError(
             f"No bootstrap server answers at {host}, port {port}. Check that the prefill server is running, and its "
             "--disaggregation-bootstrap-port."
         ) from error
+
+
+async def _send(session: aiohttp.ClientSession, method: str, url: URL, body: bytes, authorization: str) -> Reply:
+    headers, reply = {"Authorization": authorization} if authorization else {}, bytearray()
+    async with session.request(method, url, data=body or None, headers=headers, allow_redirects=False) as response:
+        while len(reply) < MAX_REPLY_BYTES and (chunk := await response.content.readany()):
+            reply += chunk
+        name = "WWW-Authenticate" if response.status == 401 else "Authentication-Info"
+        return Reply(response.status, bytes(reply), response.headers.get(name, ""))

@@ -12,13 +12,16 @@ from typing import Annotated, Protocol, TypeVar
 
 import msgspec
 
+from ledgerserve.kv_transfer.disaggregation.signing import CALLER, LISTENER
 from ledgerserve.kv_transfer.records import CopyError, Records, Span
+from ledgerserve.transport.handshake import SecretError, demand_proof, prove
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 MAX_MESSAGE_BYTES = 4 << 20
 MAX_UNHEARD = 4
+_PIECE_BYTES = 2**16
 KEEPALIVE_S, KEEPALIVE_MISSES = 5, 2
 _LENGTH = struct.Struct("<I")
 
@@ -99,8 +102,18 @@ class Link:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, KEEPALIVE_S)
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, KEEPALIVE_MISSES)
 
+    async def authenticate(self, secret: str | None, *, calling: bool) -> None:
+        """Comes before any message."""
+        try:
+            if secret is not None:
+                await (prove if calling else demand_proof)(secret, self._read_bytes, self.write, CALLER, LISTENER)
+        except SecretError as error:
+            error.log("A connection for a KV transfer was refused")
+            self.hang_up(str(error))
+            raise CopyError(str(error)) from error
+
     async def say(self, message: Message) -> None:
-        await self.write(memoryview(_frame(message)))
+        await self.write(_frame(message))
 
     async def hear(self, *kinds: type[M]) -> M:
         message = await (self._next() if self._heard is None else self._heard.get())
@@ -121,7 +134,7 @@ class Link:
                 heard.put_nowait(await self._next())
         heard.put_nowait(self._lost())
 
-    async def write(self, data: memoryview) -> None:
+    async def write(self, data: bytes | memoryview) -> None:
         self._torn = True
         try:
             await self._loop.sock_sendall(self._socket, data)
@@ -158,11 +171,18 @@ class Link:
     def _lost(self) -> CopyError:
         return CopyError(f"The connection to the {self._peer} was lost during the KV transfer. Send the request again.")
 
+    async def _read_bytes(self, size: int) -> bytes:
+        """Memory is taken as they come, not as they are announced."""
+        pieces = []
+        for at in range(0, size, _PIECE_BYTES):
+            pieces.append(bytearray(min(size - at, _PIECE_BYTES)))
+            await self.read(memoryview(pieces[-1]))
+        return b"".join(pieces)
+
     async def _next(self) -> Message:
-        await self.read(memoryview(length := bytearray(_LENGTH.size)))
-        if (size := _LENGTH.unpack(length)[0]) > MAX_MESSAGE_BYTES:
+        if (size := _LENGTH.unpack(await self._read_bytes(_LENGTH.size))[0]) > MAX_MESSAGE_BYTES:
             raise self.broken()
-        await self.read(memoryview(body := bytearray(size)))
+        body = await self._read_bytes(size)
         try:
             message: Message = _DECODER.decode(body)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -170,7 +190,17 @@ class Link:
         return message
 
 
-async def connect(host: str, port: int) -> Link:
+async def connect(host: str, port: int, secret: str | None = None) -> Link:
+    link = await _dial(host, port)
+    try:
+        await link.authenticate(secret, calling=True)
+    except BaseException:
+        link.close()
+        raise
+    return link
+
+
+async def _dial(host: str, port: int) -> Link:
     loop, cause = asyncio.get_running_loop(), ""
     try:
         addresses = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)

@@ -35,7 +35,7 @@ class PrefillSide:
         self.rooms = Rooms(config, loop, post, self.sender.fail) if rank_info.leads else None
         if self.rooms:
             self.sender.tell = self.rooms.hear
-        self._serving = asyncio.run_coroutine_threadsafe(self.sender.serve(listener), loop)
+        self._serving = asyncio.run_coroutine_threadsafe(self.sender.serve(listener, config.cluster_secret), loop)
 
     def announce(self, identity: Identity, layout: KvLayout) -> None:
         topology, rank_info = Topology.of(self._config), self._rank_info

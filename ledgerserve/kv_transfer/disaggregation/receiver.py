@@ -78,14 +78,15 @@ class Receiver:
 
     async def _ask(self, copy: Copy, links: ExitStack) -> list[_Source]:
         assert copy.kv_transfer is not None
-        ranks, team = await look_up(copy.kv_transfer, self._allowed), self._team
+        secret, team = self._config.cluster_secret, self._team
+        ranks = await look_up(copy.kv_transfer, self._allowed, secret)
         for rank in ranks:
             if wrong := difference(rank.identity, self.identity, "prefill", "decode"):
                 raise CopyError(f"The two sides cannot exchange KV: {wrong}. Start both with the same.")
         prefix, sources = prefix_keys(b"", copy.salt, copy.tokens, self._config.page_size)[-1], []
         for rank, parts in zip(ranks, _plan(tuple(rank.layout for rank in ranks), team.layouts), strict=True):
             if (part := parts.get(team.rank)) is not None:
-                link = await connect(rank.rank_ip, rank.rank_port)
+                link = await connect(rank.rank_ip, rank.rank_port, secret)
                 links.callback(link.close)
                 ask = Ask(
                     room=copy.kv_transfer.room,

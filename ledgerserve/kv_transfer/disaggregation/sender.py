@@ -13,8 +13,9 @@ import numpy as np
 from ledgerserve.kv_transfer.disaggregation.link import Ask, Decline, End, Link, Pages, State, TransferBackend
 from ledgerserve.kv_transfer.records import CopyError, Pool, Records, Span, deadline, slices
 from ledgerserve.protocol.copies import Copy, CopyDone
+from ledgerserve.transport.strangers import Strangers
 
-GREETING_TIMEOUT_S = 30.0
+MAX_STRANGERS = 1024
 OUTDATED = "The prefill server has restarted or has new weights since decode looked it up. Send the request again."
 
 
@@ -47,9 +48,10 @@ class Sender:
         self.tell: Callable[[News], None] = lambda news: None  # Only the rank that has the scheduler listens.
         self._pages, self._states, self._backend, self._timeout_s = pages, states, backend, timeout_s
         self._open: dict[int, _Outgoing] = {}
+        self._strangers = Strangers(MAX_STRANGERS)
         self._too_slow = f"The KV transfer outlasted the prefill server's --disaggregation-timeout ({timeout_s:g} s)."
 
-    async def serve(self, listener: socket.socket) -> None:
+    async def serve(self, listener: socket.socket, secret: str | None) -> None:
         loop, tasks = asyncio.get_running_loop(), set()
         with listener:
             listener.setblocking(False)
@@ -59,8 +61,9 @@ class Sender:
                 except OSError:  # Out of descriptors, until some KV transfer ends.
                     await asyncio.sleep(0.1)
                     continue
-                tasks.add(task := loop.create_task(self._greet(Link(connection, "decode server"))))
+                tasks.add(task := loop.create_task(self._greet(Link(connection, "decode server"), secret)))
                 task.add_done_callback(tasks.discard)
+                await asyncio.sleep(0)  # In a burst, accepting never waits, and nobody would be greeted.
 
     async def send(self, copy: Copy) -> CopyDone:
         assert copy.kv_transfer is not None
@@ -123,9 +126,10 @@ class Sender:
         await self._backend.send(link, records)
         return records.size
 
-    async def _greet(self, link: Link) -> None:
-        with closing(link), suppress(CopyError):
-            async with deadline(GREETING_TIMEOUT_S, "It never asked."):
+    async def _greet(self, link: Link, secret: str | None) -> None:
+        with closing(link), suppress(CopyError, TimeoutError):
+            async with self._strangers.greeting():
+                await link.authenticate(secret, calling=False)
                 first: Ask | Decline = await link.hear(Ask, Decline)
             if isinstance(first, Decline):
                 self.tell(first)

@@ -16,7 +16,7 @@ from ledgerserve.runtime.launch import Launch
 _OWN_SETTINGS = {
     *("node_rank", "dist_init_addr", "base_gpu_id", "cpu_threads", "cpu_isa", "memory_budget", "mem_fraction_static"),
     *("model_path", "tokenizer_path", "served_model_name", "revision", "download_dir", "speculative_draft_model_path"),
-    *("hicache_storage_dir", "hicache_storage_size"),
+    *("hicache_storage_dir", "hicache_storage_size", "cluster_secret", "cluster_secret_file"),
 }
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 _MOST_NAMED = 8

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from fastapi import APIRouter, Query, Response
 
+from ledgerserve.config.secrets import SECRETS
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Topology, balance_method
 from ledgerserve.controller.gauges import accept_length, usage
@@ -24,7 +25,6 @@ from ledgerserve.transport.event_publisher import discovery
 
 Json = dict[str, Any]
 
-_SECRETS = ("api_key", "admin_api_key")
 _LOAD_SECTIONS = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
 _GIB = 2**30
 
@@ -113,7 +113,7 @@ def _settings(frontend: Frontend, status: ModelStatus) -> Json:
     config, worker, topology = frontend.config, status.workers[0], Topology.of(frontend.config)
     return {
         **dataclasses.asdict(config),
-        **dict.fromkeys(_SECRETS),
+        **dict.fromkeys(SECRETS),
         "model_path": status.model_path,
         "tokenizer_path": config.tokenizer_path or config.model_path,
         "served_model_name": config.model_name,

@@ -1,0 +1,1 @@
+"""The HTTP server behind every port of ours that speaks HTTP."""
