@@ -33,7 +33,7 @@ class Pair:
 
     def start(self, side):
         flags = ["--disaggregation-mode", side, "--disaggregation-bootstrap-port", self.port, "--cpu-threads", 1]
-        flags += ["--chunked-prefill-size", 64]
+        flags += ["--chunked-prefill-size", 64, "--cluster-secret", "sesame"]
         if side == "prefill":
             return self._launch(*flags, "--max-total-tokens", 3000, model=self._model)
         own = ["--disaggregation-allowed-hosts", "127.0.0.1", "--max-total-tokens", 3500]

@@ -54,9 +54,10 @@ def routed(launch, model, both=(), decode_only=()):
         process.wait()
 
 
-@pytest.fixture(scope="module", params=["tcp", "nixl"])
+@pytest.fixture(scope="module", params=["tcp", "tcp --cluster-secret sesame", "nixl --cluster-secret sesame"])
 def _router(request, launch_for_module, tiny_model):
-    with routed(launch_for_module, tiny_model, ["--disaggregation-transfer-backend", request.param]) as router:
+    flags = ["--disaggregation-transfer-backend", *request.param.split()]
+    with routed(launch_for_module, tiny_model, flags) as router:
         yield router
 
 

@@ -1,8 +1,10 @@
 """Health, signals and overload, with real processes."""
 
+import contextlib
 import json
 import os
 import signal
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +12,8 @@ import psutil
 import pytest
 from support.ranks import is_gone
 from support.server import wait_until
+
+from ledgerserve.transport.http.server import LINGER_S
 
 ENDLESS = {"input_ids": [5], "sampling_params": {"max_new_tokens": 500_000, "ignore_eos": True}}
 LONG_CONTEXT = json.dumps({"max_position_embeddings": 2**19})
@@ -90,7 +94,28 @@ def test_sigterm_finishes_open_requests_refuses_new_ones_and_has_a_deadline(star
         server.http.post("/continue_generation", json={}).raise_for_status()
         assert stream.result()[-1]["meta_info"]["finish_reason"] == {"type": "length", "length": 50}
         assert "shutting down" in endless.result().text
+    assert "Cutting off 1 unfinished" in server.log
     assert server.process.wait(30) == 0 and is_gone(child)
+
+
+def test_sigterm_waits_for_slow_readers_and_tells_those_that_it_cuts_off(start):
+    server = start("--drain-timeout", 600)
+    params = {"n": 64, "max_new_tokens": 12, "ignore_eos": True}
+    large = {"input_ids": [5], "return_logprob": True, "token_ids_logprob": list(range(256)), "sampling_params": params}
+    with contextlib.ExitStack() as stack:
+        whole, stream, _unread = (
+            stack.enter_context(server.http.stream("POST", "/generate", json=large | {"stream": streams}))
+            for streams in (False, True, True)
+        )
+        server.assert_balanced()
+        server.process.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(LINGER_S + 0.5)
+        assert len(json.loads(whole.read())) == 64
+        assert stream.read().count(b'"type":"length"') == 64 and stream.content.endswith(b"[DONE]\n\n")
+        server.process.terminate()
+        wait_until(lambda: "Cutting off 1 unfinished or unread replies" in server.log)
+    assert server.process.wait(30) == 0 and "Traceback" not in server.log
 
 
 @pytest.mark.parametrize("when", ["loading", "serving", "frozen"])

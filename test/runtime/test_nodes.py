@@ -20,7 +20,7 @@ def node_flags(port, axis="--tp"):
 @pytest.fixture(scope="module")
 def nodes(launch_for_module, tiny_model):
     flags = *node_flags(ranks.free_ports(1)), "--dist-timeout", TIMEOUT_S
-    flags += "--speculative-algorithm", "NGRAM", "--speculative-num-steps", 3
+    flags += "--cluster-secret", "sesame", "--speculative-algorithm", "NGRAM", "--speculative-num-steps", 3
     started = [
         launch_for_module(*flags, "--node-rank", node, "--memory-budget", budget, model=tiny_model, wait=False)
         for node, budget in enumerate(("64MiB", "4MiB"))  # The poorer rank decides the capacity.
@@ -33,6 +33,7 @@ def test_it_matches_transformers_with_speculation(nodes, tiny_model):
     replies = assert_near_transformers(nodes[0], tiny_model, requests, 60)
     assert sum(reply["meta_info"]["spec_verify_ct"] for reply in replies) > 0
     assert 4096 < nodes[0].stats()["pools"]["kv"]["capacity"] < 4 * 2**20 // 256
+    assert "sesame" not in nodes[0].http.get("/server_info").text + nodes[0].log + nodes[1].log
     assert nodes[1].http.get("/health").status_code == 200
 
 

@@ -2,12 +2,16 @@
 
 import contextlib
 import json
+import os
 import select
 import shutil
 import socket
+import subprocess
+import sys
 
 import httpx
 import openai
+import psutil
 import pytest
 from support.dialects import (
     CHAT,
@@ -41,12 +45,14 @@ def configured(launch_for_module, tiny_model, tmp_path_factory):
     folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("configured") / "model")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 2, "top_k": 1, "temperature": 0.7}))
     (folder / "own.jinja").write_text(TEMPLATE, encoding="utf-8-sig", newline="\r\n")
+    (folder / "key.txt").write_text(f"{ADMIN_KEY}\n", encoding="utf-8-sig", newline="\r\n")
     server = launch_for_module(
-        *("--api-key", KEY, "--admin-api-key", ADMIN_KEY, "--served-model-name", NAME),
+        *("--admin-api-key-file", folder / "key.txt", "--served-model-name", NAME),
         *("--chat-template", folder / "own.jinja", "--default-chat-template-kwargs", '{"mark": "> "}'),
         *("--max-total-tokens", POOL, "--max-queued-tokens", 1000, "--cpu-threads", 1),
         *("--allow-auto-truncate", "--incremental-streaming-output"),
         model=folder,
+        env=os.environ | {"LEDGERSERVE_API_KEY": KEY},
     )
     yield server
     server.assert_balanced()
@@ -102,9 +108,28 @@ def test_only_the_admin_key_may_act_on_the_scheduler(stranger, path):
 
 def test_the_keys_are_shown_nowhere(configured):
     shown = configured.log + "".join(configured.http.get(path).text for path in ("/server_info", "/metrics", "/"))
+    parent = psutil.Process(configured.process.pid)
+    shown += str([process.cmdline() for process in (parent, *parent.children(recursive=True))])
     assert NAME in shown
     assert KEY not in shown
     assert ADMIN_KEY not in shown
+
+
+def test_our_own_clients_take_the_keys_from_the_environment(configured, tmp_path):
+    keys = {"LEDGERSERVE_API_KEY": KEY, "LEDGERSERVE_ADMIN_API_KEY": ADMIN_KEY, "OPENAI_API_KEY": "another"}
+    chat = ["chat", "--url", configured.url, "--max-tokens", "1"]
+    bench = ["bench", "--base-url", configured.url, "--flush-cache", "--output-file", tmp_path / "results.jsonl"]
+    bench += ["--num-prompts=1", "--random-input-len=4", "--random-output-len=4"]
+    for words in (chat, bench):
+        command = [sys.executable, "-m", "ledgerserve", *words]
+        done = subprocess.run(command, input="Hi\n", env=os.environ | keys, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+
+
+def test_huge_headers_are_refused_before_the_key_in_the_routes_dialect(stranger):
+    assert "64 KiB" in refusal(stranger.post(CHAT, headers={"Cookie": "a" * 2**24}), 431)["message"]
+    reply = stranger.post("/v1/messages?" + "a" * 60_000)
+    assert (reply.status_code, reply.json()["type"]) == (414, "error")
 
 
 def test_a_template_file_is_rendered_with_the_servers_variables_under_the_requests(configured):

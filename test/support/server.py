@@ -33,6 +33,7 @@ class Server:
         command = [*command, "--model-path", str(model), "--port", "0", *flags]
         self.model, self._log_path, self.http = str(model), log_path, None
         self._key = flags[flags.index("--api-key") + 1] if "--api-key" in flags else None
+        self._key = self._key or (env or {}).get("LEDGERSERVE_API_KEY")
         with log_path.open("wb") as log:
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env)
         if wait:
