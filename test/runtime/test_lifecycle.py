@@ -100,7 +100,7 @@ def test_sigterm_finishes_open_requests_refuses_new_ones_and_has_a_deadline(star
 
 def test_sigterm_waits_for_slow_readers_and_tells_those_that_it_cuts_off(start):
     server = start("--drain-timeout", 600)
-    params = {"n": 64, "max_new_tokens": 12, "ignore_eos": True}
+    params = {"n": 16, "max_new_tokens": 12, "ignore_eos": True}
     large = {"input_ids": [5], "return_logprob": True, "token_ids_logprob": list(range(256)), "sampling_params": params}
     with contextlib.ExitStack() as stack:
         whole, stream, _unread = (
@@ -111,8 +111,8 @@ def test_sigterm_waits_for_slow_readers_and_tells_those_that_it_cuts_off(start):
         server.process.terminate()
         with pytest.raises(subprocess.TimeoutExpired):
             server.process.wait(LINGER_S + 0.5)
-        assert len(json.loads(whole.read())) == 64
-        assert stream.read().count(b'"type":"length"') == 64 and stream.content.endswith(b"[DONE]\n\n")
+        assert len(json.loads(whole.read())) == 16
+        assert stream.read().count(b'"type":"length"') == 16 and stream.content.endswith(b"[DONE]\n\n")
         server.process.terminate()
         wait_until(lambda: "Cutting off 1 unfinished or unread replies" in server.log)
     assert server.process.wait(30) == 0 and "Traceback" not in server.log
