@@ -56,8 +56,11 @@ class Port:
 
     async def stream(self, request):
         async def events():
-            yield b"first "
-            await self.release.wait()
+            yield b"first" if "within" in request.query_params else b"first\n\n"
+            while all(not one.is_closing() for one in self.server._connections):  # Until the others are cut.
+                await asyncio.sleep(0.01)
+            yield b"\n\n"
+            yield b"second\n\n"
 
         return StreamingResponse(events())
 
@@ -282,9 +285,10 @@ def test_a_reply_is_open_until_its_client_has_it(start, version):
 
 def test_stopping_tells_every_open_request(start):
     port = start()
-    stream, old = (port.send(b"GET /stream HTTP/1.%d\r\n\r\n" % version) for version in (1, 0))
+    targets = b"/stream HTTP/1.1", b"/stream HTTP/1.0", b"/stream?within HTTP/1.1"
+    streams = [port.send(b"GET %b\r\n\r\n" % target) for target in targets]
     sending, waiting = port.send(CHUNKED), port.send(HELD)
-    wait_until(lambda: port.holding and is_readable(stream) and is_readable(old))
+    wait_until(lambda: port.holding and all(map(is_readable, streams)))
     port.loop.close()
-    assert reply(stream) == reply(old) == (200, b"first cut")
+    assert [reply(stream) for stream in streams] == [(200, b"first\n\ncut")] * 3
     assert reply(waiting)[0] == reply(sending)[0] == 503

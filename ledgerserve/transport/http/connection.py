@@ -63,6 +63,7 @@ class HttpConnection(HttpParser):
         self._heads: dict[RequestResponseCycle, int] = {}  # The memory of the last request, and of unanswered ones.
         self._unparsed = b""
         self._refusal: bytes | None = None  # It follows the replies to earlier requests. No more is parsed.
+        self._last_event, self._between_events = b"", False
         self.in_head = True
 
     @property
@@ -153,18 +154,21 @@ class HttpConnection(HttpParser):
         self._review()
 
     def cut(self, error: LedgerserveError) -> None:
-        """Ends the connection now. An open request gets the error, as its reply or as its stream's last event."""
-        if cycle := next((cycle for cycle in self._heads if not cycle.response_complete), None):
-            path = cycle.scope["path"]
-            if not cycle.response_started:
-                self.write(self._reply_to(path, error))
-            elif not cycle.expected_content_length and (event := self._errors.event(path, error)):
-                self.write(b"%x\r\n%b\r\n0\r\n\r\n" % (len(event), event) if cycle.chunked_encoding else event)
-        self.close()
+        """An open request gets the error as its reply, or a stream as its next event. A whole reply can only go on."""
+        cycle = next((cycle for cycle in self._heads if not cycle.response_complete), None)
+        if cycle is None or not cycle.response_started:
+            self.write(self._reply_to(cycle.scope["path"], error) if cycle else b"")
+            self.close()
+        elif event := self._errors.event(cycle.scope["path"], error):
+            self._last_event = b"%x\r\n%b\r\n0\r\n\r\n" % (len(event), event) if cycle.chunked_encoding else event
+            self._end_stream()
 
     def write(self, data: bytes) -> None:
-        if not self.is_closing():
+        if data and not self.is_closing():
             self.transport.write(data)
+            begins_stream = data.startswith(b"HTTP/") and b"text/event-stream" in data
+            self._between_events = begins_stream or data.endswith((b"\n\n", b"\n\n\r\n"))
+            self._end_stream()
 
     def is_closing(self) -> bool:
         return self._wait == "close" or self.transport.is_closing()
@@ -184,6 +188,11 @@ class HttpConnection(HttpParser):
 
     def abort(self) -> None:
         self.transport.abort()
+
+    def _end_stream(self) -> None:
+        if self._last_event and self._between_events and not self.is_closing():
+            self.transport.write(self._last_event)
+            self.close()
 
     def _take(self, data: bytes) -> None:
         try:
