@@ -22,6 +22,16 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+# A template is a program, and these are the ways in which it fails on input that it did not expect.
+_TEMPLATE_FAULTS = (
+    jinja2.TemplateError,
+    TypeError,
+    ValueError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+)
 # Arguments of the renderer itself, which a request must not reach through its template variables.
 _RESERVED = frozenset(
     {"messages", "conversations", "tools", "chat_template", "continue_final_message", "return_assistant_tokens_mask"}
@@ -125,8 +135,7 @@ class Tokenizer:
                 continue_final_message=continue_final_message,
                 **{"add_generation_prompt": not continue_final_message, **self._variables, **(variables or {})},
             )
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
-            # A template is a program, and these are the ways in which it fails on input that it did not expect.
+        except _TEMPLATE_FAULTS as error:
             raise RequestError(f"The chat template refused `messages`: {str(error)[:500]}", "messages") from error
         return str(rendered[0][0])
 

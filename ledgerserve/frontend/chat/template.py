@@ -50,7 +50,7 @@ class ChatTemplate:
             return self._render(conversation, described=tools)
         try:
             return self._render(conversation, offered=tools)
-        except (RequestError, RecursionError):
+        except RequestError:
             # Templates that walk a schema fail on valid ones. If the cause is another, this fails as well.
             return self._render(conversation, described=tools)
 

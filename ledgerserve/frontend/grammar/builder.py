@@ -59,12 +59,6 @@ class GrammarBuilder:
         """Any text that spells none of these markers. Parsers read text, so a spelled marker would count as one."""
         return self.lexeme(f"{ANY_TEXT} & ~({ANY_TEXT} {either([literal(marker) for marker in without])} {ANY_TEXT})")
 
-    def text_then(self, text: str, marker: str) -> str:
-        if marker in self._token_ids:
-            return f"{text} {self.marker(marker)}"
-        # The lexer never backs up, so text alone would swallow the start of the marker.
-        return self.lexeme(f"{text} {literal(marker)}")
-
     def json(self, schema: Schema, param: str, strict: bool = True) -> str:
         """Unless `strict`, what cannot be enforced is left out. Otherwise `compile` refuses it by name."""
         _check_size(len(json.dumps(schema, separators=(",", ":"))), param)  # Before the rewrite, which takes longer.
