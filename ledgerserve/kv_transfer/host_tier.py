@@ -21,6 +21,8 @@ class Claim(msgspec.Struct, frozen=True):
     available_bytes: int
     pool_bytes: int  # Pages, with the draft's KV, and states.
     dedicated: bool  # Otherwise the pools will come out of `available_bytes` too, as they fill.
+    models: int = 1  # Of the server. Each has such ranks, and their pools share one budget.
+    earlier_models: int = 0  # Those that have their tiers already.
 
 
 def host_bytes(config: Config, claim: Claim, everyone: Sequence[Claim]) -> int:
@@ -28,12 +30,16 @@ def host_bytes(config: Config, claim: Claim, everyone: Sequence[Claim]) -> int:
     neighbours = [other for other in everyone if other.machine == claim.machine]
     promised = sum(other.pool_bytes for other in neighbours if not other.dedicated)
     available = max(min(other.available_bytes for other in neighbours) - promised, 0)
+    # A pinned tier takes its memory at once, so `available` is already without it. Any other takes it as it fills.
+    taken = claim.earlier_models if claim.dedicated else 0
     if not config.hicache_size and config.hicache_ratio is None:
-        return min(DEFAULT_RATIO * claim.pool_bytes, available // 2 // len(neighbours))
-    if (asked := sum(_asked_bytes(config, other) for other in neighbours)) > available:
+        return min(DEFAULT_RATIO * claim.pool_bytes, available // (2 * claim.models - taken) // len(neighbours))
+    models = claim.models - taken
+    if (asked := models * sum(_asked_bytes(config, other) for other in neighbours)) > available:
         flag = "--hicache-size" if config.hicache_size else "--hicache-ratio"
+        ranks = f"{models * len(neighbours)} ranks" + f" of {models} models" * (models > 1)
         raise ConfigError(
-            f"{flag} asks for {asked / GIB:.1f} GiB over the {len(neighbours)} ranks on {claim.machine}, but only "
+            f"{flag} asks for {asked / GIB:.1f} GiB over the {ranks} on {claim.machine}, but only "
             f"{available / GIB:.1f} GiB are available there. Lower it, or leave it out."
         )
     return _asked_bytes(config, claim)

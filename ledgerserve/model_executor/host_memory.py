@@ -18,8 +18,9 @@ from numpy.typing import NDArray
 T = TypeVar("T", bound=np.generic)
 
 _OUR_CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-# By the version of cgroups: the limit's file, the usage's file, and the prefix of keys in memory.stat.
-_MEMORY_FILES = {1: ("limit_in_bytes", "usage_in_bytes", "total_"), 2: ("max", "current", "")}
+# By the version of cgroups: the limits' files, the usage's file, and the prefix of keys in memory.stat.
+# Above memory.high the kernel kills nothing, but it throttles the group almost to a stop.
+_MEMORY_FILES = {1: (["limit_in_bytes"], "usage_in_bytes", "total_"), 2: (["max", "high"], "current", "")}
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: type[T]) -> NDArray[T]:
@@ -55,13 +56,14 @@ def usable_cpus() -> int:
 def cgroup_room(membership: Path, root: Path) -> Iterator[int]:
     """The room under each limit."""
     for folder, version in _cgroups(membership, root, "memory"):
-        limit_file, usage_file, prefix = _MEMORY_FILES[version]
-        limit = _read(folder / f"memory.{limit_file}").strip()
-        if limit.isdigit():
-            stat = dict(row.split() for row in _read(folder / "memory.stat").splitlines())
+        limit_files, usage_file, prefix = _MEMORY_FILES[version]
+        stat = dict(row.split() for row in _read(folder / "memory.stat").splitlines())
+        texts = [_read(folder / f"memory.{file}").strip() for file in limit_files]
+        texts.append(stat.get("hierarchical_memory_limit", ""))  # Version 1 tells of groups that a container hides.
+        if limits := [int(text) for text in texts if text.isdigit()]:
             # Usage counts cached files, our own checkpoint among them, which the kernel drops under pressure.
             cache = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
-            yield max(int(limit) - max(int(_read(folder / f"memory.{usage_file}") or 0) - cache, 0), 0)
+            yield max(min(limits) - max(int(_read(folder / f"memory.{usage_file}") or 0) - cache, 0), 0)
 
 
 def cgroup_quotas(membership: Path, root: Path) -> Iterator[float]:
@@ -77,12 +79,20 @@ def _cgroups(membership: Path, root: Path, controller: str) -> Iterator[tuple[Pa
     """The folder of our own group and those of the groups around it, each with its version."""
     for line in _read(membership).splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers and controller not in controllers.split(","):
-            continue
-        # A container may see its own group at the mount point, under a path that names it as the host does.
-        own = Path(group.lstrip("/"))
-        for path in (own, *own.parents):
-            yield (root / controller / path, 1) if controllers else (root / path, 2)
+        if not controllers:
+            yield from ((folder, 2) for folder in _nested(root, group))
+        elif controller in controllers.split(","):
+            # Controllers that are mounted together share a folder, which may list them in another order.
+            mounts = {mount.resolve() for mount in root.glob("*") if controller in mount.name.split(",")}
+            yield from ((folder, 1) for mount in sorted(mounts) for folder in _nested(mount, group))
+
+
+def _nested(mount: Path, group: str) -> list[Path]:
+    """A container may have one of the groups at the mount point, and still be told their paths as the host has them."""
+    names = Path(group.lstrip("/")).parts
+    tails = (Path(*names[start:]) for start in range(len(names)))
+    own = next((tail for tail in tails if os.path.isdir(mount / tail)), Path(*names))
+    return [mount / path for path in (own, *own.parents)]
 
 
 def _read(path: Path) -> str:

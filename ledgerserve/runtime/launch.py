@@ -22,6 +22,8 @@ class Launch(msgspec.Struct, frozen=True):
     tokenizer_folder: str
     draft_folder: str | None = None
     host: str = LOOPBACK  # This node's address, as the other nodes know it.
+    models: int = 1  # Of the server,
+    earlier_models: int = 0  # and how many of them were loaded before this one.
 
 
 async def describe_model(config: Config) -> Launch:

@@ -36,7 +36,8 @@ def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
     if config.uses_copies:
         from ledgerserve.runtime.tiers import RankTiers  # Its imports would slow every other start.
 
-        tiers = RankTiers(config, rank, folder, rank_info, launch.host, channel.gather, mailbox.post)
+        models = launch.models, launch.earlier_models
+        tiers = RankTiers(config, rank, folder, rank_info, launch.host, channel.gather, mailbox.post, *models)
         unblockers |= tiers.unblockers
         rank.info.warnings += tiers.warnings
     maintainer = WorkerMaintainer(config, rank.spec, folder, rank.worker, *pools, tiers)

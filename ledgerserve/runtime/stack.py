@@ -7,6 +7,8 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Topology
 from ledgerserve.controller.client import SchedulerClient
@@ -41,7 +43,7 @@ async def running_models(configs: Sequence[Config], *, bounded: bool = True) -> 
     async with AsyncExitStack() as stack:
         for config in configs:
             try:
-                loaded.append(await _load(config, stack))
+                loaded.append(await _load(config, stack, len(configs), len(loaded)))
             except ConfigError as error:
                 raise ConfigError(f"{config.model_path} cannot start. " * several + str(error)) from error
             if several:  # Each loads while the others sleep, so the budget holds from the start.
@@ -57,7 +59,7 @@ async def running_models(configs: Sequence[Config], *, bounded: bool = True) -> 
         yield models
 
 
-async def _load(config: Config, stack: AsyncExitStack) -> tuple[Launch, Tokenizer, ModelMemory]:
+async def _load(config: Config, stack: AsyncExitStack, models: int, earlier_models: int) -> tuple[Launch, Tokenizer, ModelMemory]:
     dp_ranks = Topology.of(config).dp_ranks
     if config.node_rank:
         raise ConfigError(f"Only node 0 takes requests. Run `ledgerserve serve` for --node-rank {config.node_rank}.")
@@ -72,7 +74,7 @@ async def _load(config: Config, stack: AsyncExitStack) -> tuple[Launch, Tokenize
     launch = await describe_model(config)
     tokenizer = asyncio.ensure_future(asyncio.to_thread(Tokenizer, config, Path(launch.tokenizer_folder)))
     try:
-        launch = await complete_model(launch)
+        launch = replace(await complete_model(launch), models=models, earlier_models=earlier_models)
         with loading_bar(config.model_path) as progress:
             ready = await supervisor.load(launch, progress)
     finally:

@@ -54,6 +54,8 @@ class RankTiers:
         host: str,
         gather: Gather,
         post: Callable[[Command], None],
+        models: int = 1,
+        earlier_models: int = 0,
     ) -> None:
         self.host_pages = self.host_states = 0
         self.warnings: list[str] = []
@@ -67,7 +69,8 @@ class RankTiers:
         self._copier = copier = PoolCopier(backend, lambda: [pool for pool, _ in worker.draft_kv_pools()], report)
         self.start, self.cancel, self.close = copier.start, copier.cancel, copier.close
         pool_bytes = kv_pages * copier.pages.width + state_slots * copier.states.width
-        claim = Claim(socket.gethostname(), available_bytes(), pool_bytes, backend.dedicated_memory)
+        machine, dedicated = socket.gethostname(), backend.dedicated_memory
+        claim = Claim(machine, available_bytes(), pool_bytes, dedicated, models, earlier_models)
         everyone = gather(_Member(rank_info.dp_rank, claim, self._layout, secrets.randbits(62)), _Member)
         group = [member for member in everyone if member.dp_rank == rank_info.dp_rank]
         if config.enable_hierarchical_cache:

@@ -1,9 +1,13 @@
 import pytest
 from support.workers import random_tokens
 
+from ledgerserve.config.parse import make_config
 from ledgerserve.config.settings import Config
 from ledgerserve.kv_transfer.host_tier import GIB, Claim, host_bytes, host_ratio
+from ledgerserve.model_executor.host_memory import available_bytes
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.runtime.background import Background
+from ledgerserve.runtime.stack import running_models
 
 AUTOMATIC = Config(enable_hierarchical_cache=True)
 
@@ -31,6 +35,28 @@ def test_with_room_to_spare_it_is_twice_the_pool():
 def test_pools_in_host_memory_are_not_counted_as_available():
     assert shares(AUTOMATIC, [Claim("a", 16 * GIB, 4 * GIB, dedicated=False)] * 2) == [2, 2]
     assert shares(AUTOMATIC, [Claim("a", 3 * GIB, 4 * GIB, dedicated=False)]) == [0]
+
+
+def test_several_models_share_half_of_the_machine_whether_or_not_the_earlier_tiers_show_as_taken():
+    pinned = [Claim("a", (480 - 80 * earlier) * GIB, 173 * GIB, True, 3, earlier) for earlier in range(3)]
+    assert [shares(AUTOMATIC, [claim] * 2) for claim in pinned] == [[40, 40]] * 3
+    lazy = [Claim("a", 16 * GIB, 4 * GIB, False, 3, earlier) for earlier in range(3)]
+    assert [shares(AUTOMATIC, [claim]) for claim in lazy] == [[2]] * 3
+
+
+def test_an_explicit_size_must_fit_for_all_models_together():
+    config = Config(enable_hierarchical_cache=True, hicache_ratio=1.0)
+    with pytest.raises(ConfigError, match=r"asks for 519.0 GiB over the 3 ranks of 3 models on a, but only 440.0"):
+        shares(config, [Claim("a", 440 * GIB, 173 * GIB, True, 3)])
+    assert shares(config, [Claim("a", 200 * GIB, 173 * GIB, True, 3, 2)]) == [173]
+
+
+def test_a_server_tells_each_model_of_the_others(checkpoint):
+    """Either tier alone would fit."""
+    settings = {"memory_budget": "24MiB", "enable_hierarchical_cache": True, "hicache_size": 0.7e-9 * available_bytes()}
+    configs = [make_config(settings | {"model_path": checkpoint("llama", seed)}) for seed in (0, 1)]
+    with pytest.raises(ConfigError, match="over the 2 ranks of 2 models"):
+        Background(lambda: running_models(configs)).close()
 
 
 def test_the_poorest_rank_of_a_group_decides():

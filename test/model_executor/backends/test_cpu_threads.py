@@ -14,6 +14,10 @@ from ledgerserve.model_executor.host_memory import cgroup_quotas
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's affinity masks and thread ids")
 
 
+def v1_quota(folder, cpus):
+    return {f"{folder}/cpu.cfs_quota_us": f"{cpus}00000", f"{folder}/cpu.cfs_period_us": "100000"}
+
+
 @pytest.mark.parametrize(
     ("membership", "files", "quotas"),
     [
@@ -22,6 +26,9 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's a
         ("0::/as/the/host/names/it", {"cpu.max": "50000 100000"}, [0.5]),
         ("4:memory:/\n3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, [2]),
         ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
+        ("3:cpu,cpuacct:/pod/box", v1_quota("cpu,cpuacct/pod/box", 4) | v1_quota("cpu,cpuacct/pod", 3), [4, 3]),
+        ("3:cpuacct,cpu:/docker/id", v1_quota("cpu,cpuacct", 2) | v1_quota("cpuset", 1), [2]),
+        ("3:cpu,cpuacct:/docker/id/job", v1_quota("cpu,cpuacct/job", 1) | v1_quota("cpu,cpuacct", 2), [1, 2]),
         ("", {}, []),
     ],
 )
