@@ -26,6 +26,7 @@ from ledgerserve.protocol.messages import (
     Finished,
     Flush,
     Maintain,
+    Poll,
     Question,
     Ready,
     Report,
@@ -53,6 +54,12 @@ class Schedulers(Protocol):
     def send(self, dp_rank: int, commands: list[Command], /) -> bool:
         """False if it has gone, in which case a failure is about to be reported."""
 
+    def ping(self) -> None:
+        """All processes, but for those of a DP rank that still owes an answer."""
+
+    def unanswered(self, dp_rank: int, /) -> str | None:
+        """Names a process that it needs, and that has not answered the last ping."""
+
     def listen(self, receive: Callable[[Report], None], on_failure: Callable[[str], None]) -> None: ...
 
     def fail(self, reason: str) -> None: ...
@@ -69,6 +76,7 @@ class _Open:
     prompt_tokens: int
     submitted_at: float
     last_token_at: float
+    movable: SequenceRequest | None  # Kept while another rank could take it over: once, and before its first event.
     output_tokens: int = 0
     queued: bool = True
     aborted: bool = False
@@ -88,7 +96,7 @@ class SchedulerClient:
         self.metrics = Metrics(config, self.worker, lambda: self.reports)
         self.failure: str | None = None
         self.failed = asyncio.Event()
-        self.open_by_rank = [0] * len(ready)
+        self.open_by_rank: list[set[int]] = [set() for _ in ready]
         self._config, self._schedulers = config, schedulers
         self._dispatch = Dispatcher(config, len(ready)) if len(ready) > 1 else None
         self._ids = itertools.count()
@@ -97,7 +105,9 @@ class SchedulerClient:
         self._jobs: list[set[int]] = [set() for _ in ready]  # The tickets of `Resize` and `Maintain`,
         self._readings: list[set[int]] = [set() for _ in ready]  # but for those that only measure.
         self._queued = self._queued_tokens = 0
-        self._stopping = False
+        self._watchdogs = [Watchdog(config) for _ in ready]
+        self._heard_at, self._polled = [0.0] * len(ready), [False] * len(ready)
+        self._stopping = self._health_asked = False
         self.on_closed: Callable[[str], None] = lambda reason: None  # Told when no more is accepted.
         self._watch_task = asyncio.create_task(self._watch())
         schedulers.listen(self._receive, self.fail)
@@ -114,6 +124,18 @@ class SchedulerClient:
     def unhealthy(self) -> str | None:
         return self.failure or (STOPPING if self._stopping else None)
 
+    def health(self) -> str | None:
+        """As `unhealthy`, and also what is no reason to refuse requests. It has even an idle server's ranks pinged."""
+        self._health_asked = True
+        return self.unhealthy() or next(filter(None, (watchdog.held_up for watchdog in self._watchdogs)), None)
+
+    def excused(self) -> set[int]:
+        """The open sequences that wait for a peer, a copy or a grammar, if no rank can step until they have that."""
+        busy = [(ids, report) for ids, report in zip(self.open_by_rank, self.reports, strict=True) if ids]
+        if not all(report.excused for _, report in busy):
+            return set()
+        return {id for ids, report in busy for id in ids.intersection(report.excused)}
+
     def submit(
         self, sequences: Sequence[SequenceRequest], sink: Sink, *, streaming: bool, queued: bool = True
     ) -> list[int]:
@@ -123,13 +145,14 @@ class SchedulerClient:
         if queued:
             self._enter_queue(sequences)
         ids = [next(self._ids) for _ in sequences]
-        now, by_rank = time.monotonic(), dict[int, list[Command]]()
-        cache_tokens = [_cache_tokens(report) for report in self.reports] if self._dispatch else []
+        now, by_rank, dispatch = time.monotonic(), dict[int, list[Command]](), self._dispatch
+        cache_tokens = [_cache_tokens(report) for report in self.reports] if dispatch else []
         for index, (id, sequence) in enumerate(zip(ids, sequences, strict=True)):
-            rank = self._dispatch.place(id, sequence, cache_tokens) if self._dispatch else 0
+            rank = dispatch.place(id, sequence, cache_tokens) if dispatch else 0
+            movable = sequence if dispatch and not dispatch.is_pinned(sequence) else None
             by_rank.setdefault(rank, []).append(Submit(id, sequence))
-            self._open[id] = _Open(rank, sink, index, streaming, len(sequence.tokens), now, now, queued=queued)
-            self.open_by_rank[rank] += 1
+            self._open[id] = _Open(rank, sink, index, streaming, len(sequence.tokens), now, now, movable, queued=queued)
+            self.open_by_rank[rank].add(id)
         for rank, commands in by_rank.items():
             self._schedulers.send(rank, commands)
         return ids
@@ -180,7 +203,7 @@ class SchedulerClient:
 
     async def probe(self) -> str | None:
         """Why the model is unhealthy, or None once each rank has finished a step or is paused."""
-        before, busy, deadline = list(self.reports), self.open_by_rank, time.monotonic() + PROBE_TIMEOUT_S
+        before, deadline = list(self.reports), time.monotonic() + PROBE_TIMEOUT_S
         with ExitStack() as sent:  # Behind a pause, one would wait until the watchdog took it for stuck work.
             while not self.unhealthy():
                 ranks = [at for at, now in enumerate(self.reports) if now.steps == before[at].steps and not now.paused]
@@ -189,7 +212,8 @@ class SchedulerClient:
                 if time.monotonic() > deadline:
                     return f"The model has finished no step for {PROBE_TIMEOUT_S} s."
                 # Anyone's step is proof. An earlier probe counts as open work too, so a rank never has more than one.
-                probes = [SequenceRequest(tokens=[0], max_new_tokens=1, dp_rank=at) for at in ranks if not busy[at]]
+                idle = [at for at in ranks if self.open_by_rank[at] <= set(self.reports[at].excused)]
+                probes = [SequenceRequest(tokens=[0], max_new_tokens=1, dp_rank=at) for at in idle]
                 for id in self.submit(probes, lambda index, event: None, streaming=False, queued=False):
                     sent.callback(self.abort, id, complete=True)
                 await asyncio.sleep(_PROBE_POLL_S)
@@ -234,13 +258,14 @@ class SchedulerClient:
     def _receive(self, report: Report) -> None:
         if self.failure or self._watch_task.cancelling():
             return
-        rank = report.stats.dp_rank
-        self.reports[rank] = report
+        rank, events, now, tokens = report.stats.dp_rank, report.events, time.monotonic(), 0
+        self.reports[rank], self._heard_at[rank], self._polled[rank] = report, now, False
         if self._dispatch:
-            self._dispatch.hear(rank, report.events)
-        now, tokens = time.monotonic(), 0
-        for event in report.events:
+            events = [event for event in events if event.id in self.open_by_rank[rank]]  # The others were moved.
+            self._dispatch.hear(rank, events)
+        for event in events:
             sequence = self._open[event.id]
+            sequence.movable = None
             if isinstance(event, Finished):
                 self._finish(event, now)
                 continue
@@ -271,7 +296,7 @@ class SchedulerClient:
 
     def _finish(self, event: Finished, now: float) -> None:
         sequence = self._open.pop(event.id)
-        self.open_by_rank[sequence.rank] -= 1
+        self.open_by_rank[sequence.rank].remove(event.id)
         prompt_tokens = 0 if sequence.queued else sequence.prompt_tokens
         if sequence.queued and sequence.aborted and event.reason == "error":
             event = Finished(event.id, "abort")  # Aborted while it waited for a larger pool, which it never got.
@@ -297,15 +322,44 @@ class SchedulerClient:
                     asker.set_exception(UnavailableError(reason))
 
     async def _watch(self) -> None:
-        watchdogs = [Watchdog(self._config) for _ in self.reports]
         while self.failure is None:
-            await asyncio.sleep(watchdogs[0].tick_s)
-            for rank, watchdog in enumerate(watchdogs):
-                if self._jobs[rank]:
-                    continue
-                busy, asked = self.open_by_rank[rank] > 0, len(self._tickets[rank]) > len(self._readings[rank])
-                if wrong := watchdog.tick(self.reports[rank], busy=busy, asked=asked):
-                    self.fail(f"DP rank {rank} is stuck. {wrong}" if len(watchdogs) > 1 else wrong)
+            await asyncio.sleep(self._watchdogs[0].tick_s)
+            for rank in range(len(self.reports)):
+                if wrong := self._tick(rank):
+                    self.fail(f"DP rank {rank} is stuck. {wrong}" if self._dispatch else wrong)
+            if self._dispatch:
+                self._avoid_slow_ranks(self._dispatch)
+            if self._health_asked or self._open or any(self._tickets) or any(one.copying for one in self.reports):
+                self._health_asked = False
+                self._schedulers.ping()
+
+    def _tick(self, rank: int) -> str | None:
+        report, sequences = self.reports[rank], self.open_by_rank[rank]
+        asked, in_job = len(self._tickets[rank]) > len(self._readings[rank]), bool(self._jobs[rank])
+        if (sequences or asked or report.copying) and not self._polled[rank]:
+            self._polled[rank] = self._schedulers.send(rank, [Poll()])
+        unanswered = self._schedulers.unanswered(rank)
+        return self._watchdogs[rank].tick(report, sequences, asked=asked, in_job=in_job, unanswered=unanswered)
+
+    def _avoid_slow_ranks(self, dispatch: Dispatcher) -> None:
+        dispatch.avoided = {rank for rank, watchdog in enumerate(self._watchdogs) if watchdog.slow}
+        for rank in dispatch.avoided if len(dispatch.avoided) < len(self.reports) else ():
+            for id in sorted(self.open_by_rank[rank]) if self._watchdogs[rank].frozen else ():
+                self._move(id, dispatch)
+
+    def _move(self, id: int, dispatch: Dispatcher) -> None:
+        """From a frozen rank to another, if nothing has come of it yet."""
+        sequence = self._open[id]
+        if (request := sequence.movable) is None or sequence.aborted:
+            return
+        if request.kv_transfer and sequence.submitted_at <= self._heard_at[sequence.rank]:
+            return  # The rank may have asked for its prompt, which the prefill server hands over only once.
+        self._schedulers.send(sequence.rank, [Abort(id)])
+        self.open_by_rank[sequence.rank].remove(id)
+        dispatch.hear(sequence.rank, [Finished(id, "abort")])
+        sequence.rank, sequence.movable = dispatch.place(id, request, list(map(_cache_tokens, self.reports))), None
+        self.open_by_rank[sequence.rank].add(id)
+        self._schedulers.send(sequence.rank, [Submit(id, request)])
 
 
 def _cache_tokens(report: Report) -> int:

@@ -91,7 +91,7 @@ class ModelController:
         raise AssertionError(f"the controller has no command {type(command).__name__}")
 
     def status(self) -> ModelStatus:
-        client, weights, unhealthy = self.client, self._weights, self.client.unhealthy()
+        client, weights, unhealthy = self.client, self._weights, self.client.health()
         unready = unhealthy or (RELEASED if self.memory.released_by_admin else None)
         identity = weights.model_path, weights.version, self._created_s
         return ModelStatus(

@@ -54,6 +54,12 @@ class Dispatcher:
         self._prefixes = [_Prefixes() for _ in range(ranks)]
         self._open: dict[int, _Load] = {}
         self._next = 0  # Ties go round.
+        self._prefills = config.disaggregation_mode == "prefill"
+        self.avoided: set[int] = set()  # These get only what is pinned to them, while there is another rank.
+
+    def is_pinned(self, sequence: SequenceRequest) -> bool:
+        """Decode looks for a prompt on the prefill rank that its room names."""
+        return sequence.dp_rank is not None or (self._prefills and sequence.kv_transfer is not None)
 
     def place(self, id: int, sequence: SequenceRequest, cache_tokens: Sequence[int]) -> int:
         """`cache_tokens` is how much each rank can cache."""
@@ -83,9 +89,11 @@ class Dispatcher:
     def _choose(self, sequence: SequenceRequest, cached: list[int]) -> int:
         ranks = len(self._loads)
         if self._method == "follow_bootstrap_room" and sequence.kv_transfer is not None:
-            return sequence.kv_transfer.room % ranks
+            by_room = sequence.kv_transfer.room % ranks
+            if self._prefills or by_room not in self.avoided:
+                return by_room
         in_turn = [(self._next + offset) % ranks for offset in range(ranks)]
-        chosen = min(in_turn, key=lambda rank: self._cost(self._loads[rank], cached[rank]))
+        chosen = min(in_turn, key=lambda rank: (rank in self.avoided, self._cost(self._loads[rank], cached[rank])))
         self._next = chosen + 1
         return chosen
 

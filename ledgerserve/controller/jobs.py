@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.protocol.errors import UnavailableError
-from ledgerserve.protocol.maintenance import Job, Outcome, joined
+from ledgerserve.protocol.maintenance import Job, Measure, Outcome, joined
 from ledgerserve.protocol.messages import Answer, Maintain, Pause, PauseMode, Resize, Resume
 
 T = TypeVar("T")
@@ -48,6 +48,8 @@ class JobRunner:
 
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
+        if len(self._client.reports) > 1:
+            await self.run(Measure())  # While one rank is frozen, the others must not wait for it in a pause.
         try:
             await self.pause("job", "in_place")
             yield
@@ -67,9 +69,8 @@ class JobRunner:
         flag, limit_s = (
             ("--load-timeout", config.load_timeout) if loads else ("--watchdog-timeout", config.watchdog_timeout)
         )
-        transfer_s = 0 if config.disaggregation_mode == "null" else config.disaggregation_timeout
         try:
-            async with asyncio.timeout(limit_s + transfer_s):
+            async with asyncio.timeout(limit_s):
                 return await self._client.ask_all(question)
         except TimeoutError:
             reason = f"A job on the model's memory has not finished within {flag} ({limit_s:g} s)."

@@ -1,6 +1,7 @@
 """Puts other weights in the place of a model's, on every rank or on none."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -16,7 +17,9 @@ from ledgerserve.protocol.maintenance import CheckWeights, LoadWeights, RevertWe
 
 Fetch = Callable[[Config], Path]  # Gives the folder of the config's model, with its weights.
 
-_DRAIN_POLL_S = 0.02
+_DRAIN_POLL_S, _FIRST_PATIENCE_S = 0.02, 1.0
+_NOT_FETCHED = "The weights were not fetched", "Download them first, and name their folder"
+_OPEN_REQUESTS = "The open requests did not end", "Send `abort_all_requests`, or pause first"
 _MAY_DIFFER = ("eos_token_ids", "warnings")
 
 
@@ -53,21 +56,46 @@ class WeightUpdater:
                 return memory.client.open_sequences
 
         async with self._lock:
-            async with self._deadline("The weights were not fetched", "Download them first, and name their folder"):
+            async with self._deadline(*_NOT_FETCHED, self._ends_at()):
                 folder = str(await asyncio.to_thread(self._find, command.model_path))
             await jobs.exclusive(check)
-            with memory.pending.closed():
-                if command.abort:
-                    abort_all()
-                async with self._deadline("The open requests did not end", "Send `abort_all_requests`, or pause first"):
-                    while memory.open_requests and not jobs.paused_for & {"admin", "sleep"}:
+            patience_s, ends_at = _FIRST_PATIENCE_S, self._ends_at()
+            while True:
+                with memory.pending.closed():
+                    if command.abort:
+                        abort_all()
+                    async with self._deadline(*_OPEN_REQUESTS, ends_at):
+                        stragglers = await self._drain(patience_s)
+                    if not stragglers:
+                        return await jobs.exclusive(switch)
+                # They may wait for minutes, so others are served meanwhile. Next time it holds out for longer, or
+                # transfers that are merely slow would put it off for ever.
+                patience_s *= 2
+                async with self._deadline(*_OPEN_REQUESTS, ends_at):
+                    while self._must_drain() and not all(map(stragglers.isdisjoint, memory.client.open_by_rank)):
                         await asyncio.sleep(_DRAIN_POLL_S)
-                return await jobs.exclusive(switch)
+
+    async def _drain(self, patience_s: float) -> set[int]:
+        """Gives up once nothing could step for so long, and then gives the sequences that were waited for."""
+        stepped_at = time.monotonic()
+        while self._must_drain():
+            if not (excused := self._memory.client.excused()):
+                stepped_at = time.monotonic()
+            elif time.monotonic() > stepped_at + patience_s:
+                return excused
+            await asyncio.sleep(_DRAIN_POLL_S)
+        return set()
+
+    def _must_drain(self) -> bool:
+        return self._memory.open_requests > 0 and not self._jobs.paused_for & {"admin", "sleep"}
+
+    def _ends_at(self) -> float:
+        return asyncio.get_running_loop().time() + self._config.load_timeout
 
     @asynccontextmanager
-    async def _deadline(self, problem: str, remedy: str) -> AsyncIterator[None]:
+    async def _deadline(self, problem: str, remedy: str, ends_at: float) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(self._config.load_timeout):
+            async with asyncio.timeout_at(ends_at):
                 yield
         except TimeoutError:
             raise RequestError(

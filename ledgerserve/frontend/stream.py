@@ -180,7 +180,7 @@ class Stream:
             if choice.matched is None and self._failure is None:
                 self._hear_token(choice, event)
         elif isinstance(event, Started):
-            choice.started = event
+            choice.started, choice.dp_rank = event, event.dp_rank
         elif isinstance(event, PromptScores):
             choice.add_prompt_scores(event.logprobs)
         else:

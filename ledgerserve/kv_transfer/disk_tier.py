@@ -15,7 +15,7 @@ from ledgerserve.config.settings import Config
 from ledgerserve.kv_transfer.disk_store import DiskStore, Entry, has_entries, stored_bytes
 from ledgerserve.kv_transfer.migration import Install, read_note, this_install
 from ledgerserve.kv_transfer.records import CopyError, Pool, Records, deadline, prefix_keys, slices
-from ledgerserve.protocol.copies import Copy, CopyDone
+from ledgerserve.protocol.copies import TIER_TIMEOUT_S, Copy, CopyDone
 from ledgerserve.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 DEFAULT_FOLDER, DEFAULT_CAP_BYTES = "~/.cache/ledgerserve/kv", 16 * 2**30
-TIMEOUT_S = 60.0
+TIMEOUT_S = TIER_TIMEOUT_S
 DRAFTED = 1  # The flag of a page that holds the draft's KV.
 _TOO_SLOW = f"The storage tier did not finish a copy in {TIMEOUT_S:g} s."
 

@@ -1,5 +1,6 @@
 """Resizes a worker's pools, gives its memory back, and loads its weights again."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -21,7 +22,10 @@ from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.maintenance import Footprint, Job, Outcome, Part, Reshape
 
 
-class WeightsListener(Protocol):
+class Listener(Protocol):
+    def resizing(self, page_moves: dict[int, int], state_moves: dict[int, int]) -> AbstractContextManager[None]:
+        """Around each change of the pools that copies may be using."""
+
     def weights_changed(self, folder: Path | None, *, cache_kept: bool) -> None:
         """None stands for dummy weights."""
 
@@ -46,7 +50,7 @@ class WorkerMaintainer:
         worker: Worker,
         kv_pages: int,
         state_slots: int,
-        listener: WeightsListener | None = None,
+        listener: Listener | None = None,
     ) -> None:
         """The sizes are those that the group agreed on, which may be below this worker's."""
         self._config, self._spec, self._worker, self._listener = config, spec, worker, listener
@@ -84,7 +88,8 @@ class WorkerMaintainer:
     def _do(self, job: Job) -> None:
         match job:
             case Reshape():
-                self._reshape(job)
+                with self._listener.resizing(job.page_moves, job.state_moves) if self._listener else nullcontext():
+                    self._reshape(job)
             case maintenance.Release():
                 self._release(job.parts)
             case maintenance.Restore():

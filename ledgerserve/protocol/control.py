@@ -111,4 +111,4 @@ class Controller(Protocol):
     async def admin(self, command: Admin[R]) -> R: ...
 
     def status(self) -> ModelStatus:
-        """Waits for nothing."""
+        """Waits for nothing. It has the ranks pinged, so that a later call tells of one that is frozen."""

@@ -10,6 +10,7 @@ import msgspec
 
 # Out and back in: the host tier, the disk, and the other side of a prefill/decode pair.
 CopyKind = Literal["backup", "load", "store", "fetch", "send", "receive"]
+TIER_TIMEOUT_S = 60.0  # For the first four. The others have --disaggregation-timeout.
 
 
 class KvTransfer(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,4 +1,4 @@
-"""Work on a worker's memory and weights. It is done between steps, with no step or copy in flight."""
+"""Work on a worker's memory and weights. It is done between steps."""
 
 from collections.abc import Sequence
 from typing import Literal, Protocol
@@ -10,13 +10,13 @@ PARTS: frozenset[Part] = frozenset(("weights", "kv_cache"))
 
 
 class Measure(msgspec.Struct, tag=True):
-    """Changes nothing, so copies may be in flight."""
+    """Changes nothing."""
 
 
 class Reshape(msgspec.Struct, tag=True):
     """Moves pages and states out of the pools' tails, then gives the pools these sizes. Only growing may fail.
 
-    A slot whose live state moves must follow it. Page tables are sent again.
+    Copies in flight, and a slot whose live state moves, must follow. Page tables are sent again.
     """
 
     kv_pages: int
@@ -55,6 +55,7 @@ class RevertWeights(msgspec.Struct, tag=True):
 
 
 Job = Measure | Reshape | Release | Restore | CheckWeights | LoadWeights | RevertWeights
+JobBesideCopies = Measure | Reshape | CheckWeights  # The others need all copies to have ended.
 
 
 class Footprint(msgspec.Struct, frozen=True):

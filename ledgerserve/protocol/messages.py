@@ -50,6 +50,10 @@ class Abort(msgspec.Struct, tag=True):
     status: int = 500  # Of that error.
 
 
+class Poll(msgspec.Struct, tag=True):
+    """Asks for a report, which renews the scheduler's excuses."""
+
+
 class Flush(msgspec.Struct, tag=True):
     """Empties the prefix cache. Refused while any sequence holds pages, or waits outside a pause."""
 
@@ -84,7 +88,7 @@ class Maintain(msgspec.Struct, tag=True):
 
 
 Question = Flush | Pause | Resume | Resize | Maintain  # Each gets an `Answer`.
-Command = Submit | Unblock | Abort | CopyDone | Question
+Command = Submit | Unblock | Abort | CopyDone | Poll | Question
 
 
 class Started(msgspec.Struct, tag=0, array_like=True, gc=False):
@@ -94,6 +98,7 @@ class Started(msgspec.Struct, tag=0, array_like=True, gc=False):
     cached_tokens: int
     from_host: int = 0  # These two are parts of `cached_tokens`.
     from_storage: int = 0
+    dp_rank: int = 0  # Not the rank that it was submitted to, if that one froze.
 
 
 class PromptScores(msgspec.Struct, tag=1, array_like=True, gc=False):
@@ -203,6 +208,8 @@ class Report(msgspec.Struct, tag=True, gc=False):
     kv_events: list[KvEvent] = []
     blocked: dict[BlockReason, int] = {}
     failed_bootstraps: int = 0  # Since the last report: sequences that failed while they were blocked on their peer.
+    # Only while no step can run: the sequences that are blocked or under a copy, each within its own deadline.
+    excused: list[int] = []
 
 
 class WorkerInfo(msgspec.Struct, kw_only=True):

@@ -1,5 +1,6 @@
 """One rank's process. It loads its share of the model, then schedules or obeys until it is killed."""
 
+import contextlib
 import ctypes
 import os
 import queue
@@ -42,7 +43,10 @@ def main(address: str, rank: int) -> None:
 
 
 def _live_with_parent() -> "queue.SimpleQueue[bytes]":
-    """Makes this process end when its parent does, however that happens. Gives the lines of standard input."""
+    """Makes this process end when its parent does, however that happens. Gives the lines of standard input.
+
+    That is a socket, and an empty line is a ping, which goes back.
+    """
     # A terminal or a service manager signals the whole group, but the parent drains first, and needs us for that.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -51,9 +55,12 @@ def _live_with_parent() -> "queue.SimpleQueue[bytes]":
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def read_until_parent_ends() -> None:
-        with open(0, "rb", closefd=False) as stdin:
+        with contextlib.suppress(ConnectionError), open(0, "rb", closefd=False) as stdin:
             for line in stdin:
-                lines.put(line)
+                if line == b"\n":
+                    os.write(0, line)
+                else:
+                    lines.put(line)
         os._exit(1)
 
     threading.Thread(target=read_until_parent_ends, daemon=True).start()

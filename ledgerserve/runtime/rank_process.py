@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -14,42 +15,58 @@ import msgspec
 
 from ledgerserve.config.topology import Topology
 from ledgerserve.runtime.launch import Launch
-from ledgerserve.transport.channel import Failed, ParentEnd, Upward
+from ledgerserve.transport.channel import Downward, Failed, ParentEnd, Ping, Upward
 
 
 class RankProcess:
     def __init__(self, rank: int, name: str) -> None:
         self._rank, self._name, self._loop = rank, name, asyncio.get_running_loop()
         self._channel = ParentEnd()
-        self.send = self._channel.send
         self._death: asyncio.Future[Failed] = self._loop.create_future()
         # The child must import what we imported, not a checkout that happens to be the working directory.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         command = [sys.executable, "-P", "-m", "ledgerserve.runtime.rank_main", self._channel.address, str(rank)]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
+        self._stdin, its_end = socket.socketpair()
+        self._stdin.settimeout(60)  # The event loop makes it non-blocking, and a launch may not fit its buffer.
+        with its_end:
+            self._process = subprocess.Popen(command, stdin=its_end.fileno(), env=environment)
         self._closed = False
         threading.Thread(target=self._await_exit, name="rank-exit", daemon=True).start()
 
     def listen(self, hear: Callable[[int, Upward], object]) -> None:
         """`hear` gets the rank and each notice, and `Failed` if the process ends, or has ended, before `close`."""
         self._channel.listen(partial(hear, self._rank))
+        self._loop.add_reader(self._stdin.fileno(), self._hear_ping, hear)
         self._death.add_done_callback(lambda death: hear(self._rank, death.result()))
 
     def launch(self, launch: Launch) -> None:
-        assert self._process.stdin is not None
-        with contextlib.suppress(BrokenPipeError):  # Its death is reported anyway.
-            self._process.stdin.write(msgspec.json.encode(launch) + b"\n")
-            self._process.stdin.flush()
+        self._write_line(msgspec.json.encode(launch))
+
+    def send(self, message: Downward) -> bool:
+        """False if it has gone. A ping goes around the channel, which is read only between steps."""
+        return self._write_line(b"") if isinstance(message, Ping) else self._channel.send(message)
 
     def close(self) -> None:
         """It holds nothing that needs saving, and may be frozen, so it is killed."""
         self._closed = True
         self._process.kill()
         self._process.wait()
-        assert self._process.stdin is not None
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.close()
+        self._loop.remove_reader(self._stdin.fileno())
+        self._stdin.close()
         self._channel.close()
+
+    def _write_line(self, line: bytes) -> bool:
+        with contextlib.suppress(OSError):  # Its death is reported anyway.
+            self._stdin.sendall(line + b"\n")
+            return True
+        return False
+
+    def _hear_ping(self, hear: Callable[[int, Upward], object]) -> None:
+        with contextlib.suppress(OSError):
+            if self._stdin.recv(1):
+                hear(self._rank, Ping())
+                return
+        self._loop.remove_reader(self._stdin.fileno())
 
     def _await_exit(self) -> None:
         status = self._process.wait()

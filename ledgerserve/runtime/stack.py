@@ -37,7 +37,7 @@ class ServedModel(NamedTuple):
 @asynccontextmanager
 async def running_models(configs: Sequence[Config], *, bounded: bool = True) -> AsyncIterator[list[ServedModel]]:
     """Raises ConfigError for what the user can mend, and UnavailableError if a rank dies while loading."""
-    several, loaded = len(configs) > 1, []
+    several, loaded = len(configs) > 1, list[tuple[Launch, Tokenizer, ModelMemory]]()
     for config in configs if several else ():
         await describe_model(config)  # A mistake in the last name should not wait for the others to load.
     async with AsyncExitStack() as stack:
@@ -59,7 +59,9 @@ async def running_models(configs: Sequence[Config], *, bounded: bool = True) -> 
         yield models
 
 
-async def _load(config: Config, stack: AsyncExitStack, models: int, earlier_models: int) -> tuple[Launch, Tokenizer, ModelMemory]:
+async def _load(
+    config: Config, stack: AsyncExitStack, models: int, earlier_models: int
+) -> tuple[Launch, Tokenizer, ModelMemory]:
     dp_ranks = Topology.of(config).dp_ranks
     if config.node_rank:
         raise ConfigError(f"Only node 0 takes requests. Run `ledgerserve serve` for --node-rank {config.node_rank}.")

@@ -17,7 +17,7 @@ from ledgerserve.runtime.launch import Launch
 from ledgerserve.runtime.nodes.agreement import facts
 from ledgerserve.runtime.nodes.meeting import await_nodes
 from ledgerserve.runtime.rank_process import start_ranks
-from ledgerserve.transport.channel import Downward, Failed, Gathered, Offer, Upward
+from ledgerserve.transport.channel import Downward, Failed, Gathered, Offer, Ping, Upward
 from ledgerserve.transport.node_link import Bye, Down, NodeLink, Up, Welcome
 
 MIN_LOAD_TIMEOUT_S = 300.0
@@ -31,6 +31,8 @@ class RankSupervisor:
     def __init__(self, config: Config) -> None:
         self._config, self._topology = config, Topology.of(config)
         self._leaders = [rank_info.rank for rank_info in self._topology.rank_infos if rank_info.leads]
+        self._replicas = [self._topology.rank_info(rank).replica for rank in self._leaders]  # By DP rank.
+        self._pinged: list[set[int]] = [set() for _ in range(self._topology.replicas)]  # And yet to answer.
         self._hosts = [LOOPBACK] * config.nnodes
         self._links: list[NodeLink] = []
         self._starting: asyncio.Queue[tuple[int, Upward]] = asyncio.Queue()
@@ -95,6 +97,18 @@ class RankSupervisor:
     def send(self, dp_rank: int, commands: list[Command]) -> bool:
         return self._senders[self._leaders[dp_rank]](commands)
 
+    def ping(self) -> None:
+        idle = [not pinged for pinged in self._pinged]
+        for rank_info in self._topology.rank_infos:
+            if idle[rank_info.replica]:
+                self._pinged[rank_info.replica].add(rank_info.rank)
+                self._senders[rank_info.rank](Ping())
+
+    def unanswered(self, dp_rank: int) -> str | None:
+        """Attention groups step together, so each needs all the ranks of its replica."""
+        pinged = self._pinged[self._replicas[dp_rank]]
+        return self._topology.describe(min(pinged)) if pinged else None
+
     def listen(self, receive: Callable[[Report], None], on_failure: Callable[[str], None]) -> None:
         self._receive = receive
         self._failure.add_done_callback(lambda failure: on_failure(failure.result()))
@@ -116,6 +130,8 @@ class RankSupervisor:
         if isinstance(notice, Report):
             if self._receive is not None:  # Before that, a scheduler that was woken has nothing to tell.
                 self._receive(notice)
+        elif isinstance(notice, Ping):
+            self._pinged[self._topology.rank_info(rank).replica].discard(rank)
         elif isinstance(notice, Failed):
             self.fail(notice.message)
         else:

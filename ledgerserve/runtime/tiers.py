@@ -67,7 +67,7 @@ class RankTiers:
         self._config, self._spec, self._worker = config, spec, worker
         self._layout = kv_layout(spec, backend.kv_pools(), worker.draft_kv_pools(), backend.state_pools())
         self._copier = copier = PoolCopier(backend, lambda: [pool for pool, _ in worker.draft_kv_pools()], report)
-        self.start, self.cancel, self.close = copier.start, copier.cancel, copier.close
+        self.start, self.cancel, self.resizing, self.close = copier.start, copier.cancel, copier.resizing, copier.close
         pool_bytes = kv_pages * copier.pages.width + state_slots * copier.states.width
         machine, dedicated = socket.gethostname(), backend.dedicated_memory
         claim = Claim(machine, available_bytes(), pool_bytes, dedicated, models, earlier_models)

@@ -11,7 +11,7 @@ from ledgerserve.scheduler.snapshots import snapshot_positions
 from ledgerserve.scheduler.waiting import WaitingQueue
 
 DECODE_HEADROOM_TOKENS = 64  # It covers the deepest lookahead of a draft too.
-# A pass looks past at most this many requests that wait for a shared prefix, so that its cost is bounded.
+# A pass looks past at most this many requests that wait for a shared prefix or a peer, so that its cost is bounded.
 MAX_SKIPPED = 32
 
 # The tokens to commit for a request, beyond the given number that the cache has.
@@ -34,10 +34,19 @@ class PrefillAdder:
     """Made for one pass. It asks the ledger each time, and so has no figure of its own that could go stale."""
 
     def __init__(
-        self, ledger: Ledger, promise: Promise, prefilling: Iterable[Run], chunk_tokens: int, *, use_cache: bool
+        self,
+        ledger: Ledger,
+        promise: Promise,
+        prefilling: Iterable[Run],
+        awaiting_peer: set[Run],
+        chunk_tokens: int,
+        *,
+        use_cache: bool,
     ) -> None:
+        """Nothing waits for the prefix or the turn of a run that is `awaiting_peer`."""
         self._ledger, self._promise, self._chunk_tokens, self._use_cache = ledger, promise, chunk_tokens, use_cache
-        self._prefilling = list(prefilling)
+        self._prefilling = [run for run in prefilling if run not in awaiting_peer]
+        self._pages_awaiting_peer = sum(len(run.lease.pages) + run.lease.committed for run in awaiting_peer)
         self.restores: list[StateCopy] = []  # From the snapshot of each hit to the sequence's own slot.
         self.wait: Wait | None = None  # Why the first request that it left was left.
 
@@ -52,16 +61,22 @@ class PrefillAdder:
             match = self._match(request)
             prefix = ledger.tree.resumable(match)
             cached = prefix.depth * ledger.page_size
-            if any(self._will_extend(run, request, cached) for run in self._prefilling):
+            commit, overdue = ledger.pages_for(self._promise(request, cached)), queue.is_overdue(request, now_s)
+            # An overdue request holds up the whole queue, so it does not wait for a disk that may be hanging.
+            if any(
+                self._will_extend(run, request, cached) and not (overdue and run.loading) for run in self._prefilling
+            ):
                 self._note("prefix")
-                skipped += 1
-                if skipped == MAX_SKIPPED or queue.is_overdue(request, now_s):
+            elif self._has_room(prefix, commit):
+                if not self._has_turn(len(request.tokens) - cached):
                     break
+                yield self._start(request, free_slots.pop(), prefix, commit, match.depth)
                 continue
-            commit = ledger.pages_for(self._promise(request, cached))
-            if not self._has_room(prefix, commit) or not self._has_turn(len(request.tokens) - cached):
+            elif prefix.depth + commit + self._pages_awaiting_peer <= ledger.pool.capacity:
+                break  # Steps will make room. If only a peer can, smaller requests need not wait for that too.
+            skipped += 1
+            if skipped == MAX_SKIPPED or overdue:
                 break
-            yield self._start(request, free_slots.pop(), prefix, commit, match.depth)
 
     def _start(self, request: Request, slot: int, prefix: Match, commit: int, matched_pages: int) -> Run:
         ledger, snapshot = self._ledger, prefix.node.state
@@ -73,7 +88,10 @@ class PrefillAdder:
             if snapshot is not None and snapshot != lease.state:
                 self.restores.append(StateCopy(snapshot, lease.state))
             run.stops = snapshot_positions(request, matched_pages, self._prefilling, ledger.page_size)
-        self._prefilling.append(run)
+        if request.receives:
+            self._pages_awaiting_peer += prefix.depth + commit
+        else:
+            self._prefilling.append(run)
         return run
 
     def _reusable(self, request: Request) -> int:
@@ -84,8 +102,8 @@ class PrefillAdder:
 
     def _will_extend(self, run: Run, request: Request, cached: int) -> bool:
         """Whether `run` is about to give the cache a longer prefix of the request than the `cached` tokens."""
-        if request.kv_transfer and not request.kv_transfer.asked:
-            return False  # On decode, `run` may be waiting for a prefill server that never answers.
+        if request.receives:
+            return False  # Its own prefill server has that prefix to give.
         end = cached + self._ledger.page_size
         if self._ledger.recurrent:
             end = next((stop for stop in run.stops if stop > max(cached, run.computed)), 0)

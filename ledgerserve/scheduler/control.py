@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Mapping
 
 from ledgerserve.protocol.copies import CopyDone
-from ledgerserve.protocol.maintenance import Maintainer, Measure, Reshape
+from ledgerserve.protocol.maintenance import JobBesideCopies, Maintainer, Reshape
 from ledgerserve.protocol.messages import (
     Abort,
     Answer,
@@ -28,13 +28,19 @@ class Control:
     def __init__(self, scheduler: Scheduler, maintainer: Maintainer | None, unblockers: Unblockers) -> None:
         self._scheduler, self._maintainer, self._unblockers = scheduler, maintainer, unblockers
         self._unanswered: list[Flush | Pause | Resume] = []
-        self._jobs: deque[Resize | Maintain] = deque()
-        self._readings: deque[Maintain] = deque()  # These wait for steps only: a KV transfer may take minutes.
+        self._after_steps: deque[Resize | Maintain] = deque()
+        self._after_copies: deque[tuple[float, Maintain]] = deque()  # Each with the end of its patience.
         self._answers: list[Answer] = []
 
     @property
     def has_news(self) -> bool:
         return bool(self._answers)
+
+    @property
+    def deadline_s(self) -> float | None:
+        """When `run_jobs` will cancel copies."""
+        flights = self._scheduler.transfers.in_flight.values()
+        return self._after_copies[0][0] if self._after_copies and not all(one.cancelled for one in flights) else None
 
     def apply(self, command: Command, now_s: float) -> None:
         scheduler = self._scheduler
@@ -59,22 +65,24 @@ class Control:
                 self._unanswered.append(command)
             case Flush():
                 self._unanswered.append(command)
-            case Maintain(job=Measure()):
-                self._readings.append(command)
-            case Resize() | Maintain():
+            case Maintain() if not isinstance(command.job, JobBesideCopies):
                 scheduler.settling = True
-                self._jobs.append(command)
+                self._after_copies.append((now_s + scheduler.copy_patience_s, command))
+            case Resize() | Maintain():
+                self._after_steps.append(command)
 
-    def run_jobs(self) -> None:
-        """Once nothing is in flight. Until then it holds back new copies, and when those have ended, steps too."""
-        scheduler = self._scheduler
-        while self._jobs and scheduler.is_still:
-            job = self._jobs.popleft()
+    def run_jobs(self, now_s: float) -> None:
+        """A job that needs copies to end holds back new ones, and steps only once they have."""
+        scheduler, flights = self._scheduler, self._scheduler.transfers.in_flight
+        if (deadline_s := self.deadline_s) is not None and deadline_s <= now_s:
+            scheduler.cancel_copies()
+        while self._after_steps and scheduler.is_between_steps:
+            job = self._after_steps.popleft()
             self._answers.append(self._resize(job) if isinstance(job, Resize) else self._maintain(job))
-        while self._readings and not scheduler.in_flight:
-            self._answers.append(self._maintain(self._readings.popleft()))
-        scheduler.settling = bool(self._jobs)
-        scheduler.held_back = bool(self._readings) or (scheduler.settling and not scheduler.transfers.in_flight)
+        while self._after_copies and scheduler.is_between_steps and not flights:
+            self._answers.append(self._maintain(self._after_copies.popleft()[1]))
+        scheduler.settling = bool(self._after_copies)
+        scheduler.held_back = bool(self._after_steps) or (scheduler.settling and not flights)
 
     def take_answers(self) -> list[Answer]:
         answers, self._answers = self._answers, []
@@ -117,12 +125,14 @@ class Control:
     def _resize(self, command: Resize) -> Answer:
         """Shrinks the ledger before the memory, and grows it afterwards, so it never promises what is not there."""
         assert self._maintainer is not None
-        ledger, floor, runs = self._scheduler.ledger, self._scheduler.floor, self._scheduler.running
+        scheduler = self._scheduler
+        ledger, floor, runs = scheduler.ledger, scheduler.floor, scheduler.running | scheduler.draining
         pages, states = command.kv_pages, command.state_slots if ledger.recurrent else 0
         if pages < max(floor.promised_pages, floor.largest_request_pages) or states < floor.state_slots:
             return Answer(command.ticket, "The pools cannot shrink below what accepted requests need.")
         shrunk = min(pages, ledger.pool.capacity), min(states, ledger.states.capacity)
         page_moves, state_moves = ledger.resize(*shrunk, [run.lease for run in runs])
+        scheduler.transfers.follow(page_moves, state_moves)
         outcome = self._maintainer.maintain(Reshape(pages, states, page_moves, state_moves))
         if outcome.refusal is None:
             ledger.resize(pages, states, [])

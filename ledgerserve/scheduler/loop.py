@@ -46,10 +46,11 @@ class StepLoop:
         now_s = self._clock()
         for command in commands:
             self._control.apply(command, now_s)
-        self._control.run_jobs()
+        self._control.run_jobs(now_s)
         plan = scheduler.plan(now_s)
-        if commands or scheduler.has_news or self._control.has_news:
-            self._report()  # Admissions and answers need not wait for a long step.
+        excused = scheduler.excused(now_s) if plan is None and not self._in_flight else []
+        if commands or excused or scheduler.has_news or self._control.has_news:
+            self._report(excused)  # Admissions and answers need not wait for a long step.
         if slots := scheduler.take_freed_slots():
             self._executor.free_slots(slots)
         if plan is None or not plan.restores:
@@ -60,24 +61,25 @@ class StepLoop:
         self.idle = not self._in_flight
         if self._in_flight and (plan is None or len(self._in_flight) == self._depth):
             scheduler.commit(self._in_flight.popleft().wait())
-            self._report()
+            self._report([])
 
     def _sleep_s(self) -> float | None:
-        deadline = self._scheduler.blocked.first_deadline()
-        return None if deadline is None else max(deadline[0] - self._clock(), 0)
+        blocked = self._scheduler.blocked.first_deadline()
+        deadlines = [at for at in (blocked[0] if blocked else None, self._control.deadline_s) if at is not None]
+        return max(min(deadlines) - self._clock(), 0) if deadlines else None
 
-    def _report(self) -> None:
+    def _report(self, excused: list[int]) -> None:
         while self._scheduler.ended:
             event = self._scheduler.ended.pop()
             for unblocker in self._unblockers.values():
                 unblocker.end(event)
-        self._mailbox.send(self._scheduler.report(self._control.take_answers()))
+        self._mailbox.send(self._scheduler.report(self._control.take_answers(), excused))
 
     def _start_copies(self) -> None:
         transfers = self._scheduler.transfers
         while transfers.unstarted or transfers.cancelled:
             assert self._copier is not None
             if transfers.unstarted:
-                self._copier.start(transfers.unstarted.pop(0))
+                self._copier.start(transfers.take_unstarted(self._clock()))
             else:
                 self._copier.cancel(transfers.cancelled.pop())

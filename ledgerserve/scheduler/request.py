@@ -37,6 +37,11 @@ class Request:
         """How much may come from the cache, which holds no logits: those are needed to score, and to sample."""
         return (self.score_from if self.score_from < self.prompt_len else len(self.tokens)) - 1
 
+    @property
+    def receives(self) -> bool:
+        """On the decode side: it has yet to ask for its prompt's KV."""
+        return self.kv_transfer is not None and not self.kv_transfer.asked
+
     def prefix_limit(self, page_size: int) -> int:
         barrier = self.barrier(page_size)
         return self.reusable_tokens if barrier is None else min(self.reusable_tokens, barrier)

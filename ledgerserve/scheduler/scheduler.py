@@ -37,6 +37,9 @@ from ledgerserve.scheduler.speculation import Speculation
 from ledgerserve.scheduler.transfers import Transfers
 from ledgerserve.scheduler.waiting import WaitingQueue
 
+COPY_PATIENCE_S = 5.0  # How long a job waits for copies before it cancels them. A peer or a disk may take minutes.
+SEND_CANCELLED = "The KV transfer was still under way when the server's weights or memory had to change. Try again."
+
 
 class Scheduler:
     """Owns every page id and state slot of its pools.
@@ -79,6 +82,7 @@ class Scheduler:
         self.free_slots = list(reversed(range(config.max_running_requests)))
         self.paused = False
         self.settling = self.held_back = False  # Maintenance is waiting for copies to end; for steps to end.
+        self.copy_patience_s = min(COPY_PATIENCE_S, config.watchdog_timeout / 2)
         self._pacer = None
         if config.target_itl_ms is not None:
             assert cost is not None
@@ -97,8 +101,8 @@ class Scheduler:
         return min(self._context_length, self.ledger.pool.capacity * self.ledger.page_size)
 
     @property
-    def is_still(self) -> bool:
-        return not (self.in_flight or self.transfers.in_flight or self._restores)
+    def is_between_steps(self) -> bool:
+        return not (self.in_flight or self._restores)
 
     @property
     def has_news(self) -> bool:
@@ -204,6 +208,19 @@ class Scheduler:
         for run in list(self.running):
             self._retract(run)
 
+    def cancel_copies(self) -> None:
+        """A request that waited for KV computes it instead, and one that was sending it fails."""
+        for flight in list(self.transfers.in_flight.values()):
+            if flight.copy.kind == "send" and not flight.run.request.finished:
+                self.finish(flight.run.request, "error", SEND_CANCELLED, 503)
+            elif flight.copy.kind == "receive" and not flight.run.stopped:
+                self._retract(flight.run)
+            self.transfers.cancel_flight(flight)
+
+    def excused(self, now_s: float) -> list[int]:
+        """After a `plan`, which has ended the blocked requests that are overdue."""
+        return [*(request.id for request in self.blocked), *self.transfers.excused(now_s)]
+
     def flush(self) -> None:
         """Empties every tier's tree. No run may be left."""
         reported = len(self._kv_events)
@@ -212,7 +229,7 @@ class Scheduler:
         if self.ledger.tree.log:
             self._kv_events[reported:] = [AllBlocksCleared()]
 
-    def report(self, answers: list[Answer] | None = None) -> Report:
+    def report(self, answers: list[Answer] | None = None, excused: list[int] | None = None) -> Report:
         """What has happened since the last report."""
         report = Report(
             self._events,
@@ -229,6 +246,7 @@ class Scheduler:
             self._kv_events[:],
             self.blocked.counts(),
             self._failed_bootstraps,
+            excused or [],
         )
         self._events, self.transfers.ended, self._kv_events[:], self._failed_bootstraps = [], [], [], 0
         return report
@@ -292,7 +310,10 @@ class Scheduler:
 
     def _admit(self, now_s: float) -> None:
         use_cache = self._config.uses_radix_cache
-        adder = PrefillAdder(self.ledger, self.promise, self.prefilling, self._chunk_tokens, use_cache=use_cache)
+        awaiting_peer = self.transfers.awaiting_peer()
+        adder = PrefillAdder(
+            self.ledger, self.promise, self.prefilling, awaiting_peer, self._chunk_tokens, use_cache=use_cache
+        )
         admitted = []
         for run in adder.admit(self.waiting, self.free_slots, now_s):
             admitted.append(run.request)
@@ -311,7 +332,7 @@ class Scheduler:
             return
         if not run.request.started:
             run.request.started = True
-            self._events.append(Started(run.request.id, run.cached, run.from_host, run.from_storage))
+            self._events.append(Started(run.request.id, run.cached, run.from_host, run.from_storage, self._dp_rank))
         self.transfers.send(run)
 
     def _chunks(self, decodes: list[Run]) -> dict[Run, int]:

@@ -4,6 +4,7 @@ The host tier is a second ledger with a tree of its own, so the other end of a b
 """
 
 import itertools
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ import msgspec
 
 from ledgerserve.config.settings import Config
 from ledgerserve.mem_cache.ledger import Lease, Ledger
-from ledgerserve.protocol.copies import Copy, CopyDone, CopyKind
+from ledgerserve.protocol.copies import TIER_TIMEOUT_S, Copy, CopyDone, CopyKind
 from ledgerserve.protocol.step import StateCopy
 from ledgerserve.scheduler.request import Run
 
@@ -23,9 +24,10 @@ LEARNING_RATE = 0.2
 
 @dataclass(slots=True)
 class Flight:
-    copy: Copy
+    copy: Copy  # With the ids that it began with. A resize may have moved them since.
     run: Run
     host_lease: Lease | None
+    deadline_s: float = math.inf  # Its copier ends it by then, unless that is stuck.
     cancelled: bool = False
 
 
@@ -37,15 +39,36 @@ class Transfers:
         self.ended: list[CopyDone] = []
         self._ledger, self._host, self._slots = ledger, host, config.max_running_requests
         self._fetches, self._stores = config.fetches_from_storage, config.stores_to_storage
-        self._keeps_snapshots = config.keeps_snapshots
+        self._keeps_snapshots, self._transfer_timeout_s = config.keeps_snapshots, config.disaggregation_timeout
         self._ids = itertools.count()
         self._seconds_per_token: dict[str, float] = {}  # Measured: of "prefill", and of each kind of load.
 
     def counts(self) -> dict[CopyKind, int]:
         return dict(Counter(flight.copy.kind for flight in self.in_flight.values())) if self.in_flight else {}
 
+    def awaiting_peer(self) -> set[Run]:
+        """The runs that can go no further until the other server acts, which may be never."""
+        runs = {flight.run for flight in self.in_flight.values() if flight.copy.kv_transfer}
+        return {run for run in runs if run.computed == run.scheduled and not run.longest_chunk(self._ledger.page_size)}
+
     def receivers(self) -> set[Run]:
         return {flight.run for flight in self.in_flight.values() if flight.copy.kind == "receive"}
+
+    def take_unstarted(self, now_s: float) -> Copy:
+        copy = self.unstarted.pop(0)
+        self.in_flight[copy.id].deadline_s = now_s + (self._transfer_timeout_s if copy.kv_transfer else TIER_TIMEOUT_S)
+        return copy
+
+    def excused(self, now_s: float) -> set[int]:
+        """The sequences that have copies in flight, and none of them overdue."""
+        overdue = {flight.copy.sequence for flight in self.in_flight.values() if flight.deadline_s < now_s}
+        return {flight.copy.sequence for flight in self.in_flight.values()} - overdue
+
+    def follow(self, page_moves: dict[int, int], state_moves: dict[int, int]) -> None:
+        """After a resize. The workers see to the copies that they have been given."""
+        for copy in self.unstarted:
+            copy.pages = [page_moves.get(page, page) for page in copy.pages]
+            copy.states = {depth: state_moves.get(slot, slot) for depth, slot in copy.states.items()}
 
     def sources(self, run: Run) -> list[CopyKind]:
         """Where a run that was just admitted may find more of its prefix, nearest first."""
@@ -53,7 +76,7 @@ class Transfers:
         has: dict[CopyKind, bool] = {
             "load": self._host is not None and not request.avoids_tiers,
             "fetch": self._fetches and not request.avoids_tiers,
-            "receive": request.kv_transfer is not None and not request.kv_transfer.asked,
+            "receive": request.receives,
         }
         return [kind for kind in has if has[kind]]
 
@@ -109,12 +132,16 @@ class Transfers:
 
     def cancel(self, run: Run) -> None:
         """Of a stopped run. Sends go on after a retraction, because decode is counting on them."""
-        for id, flight in self.in_flight.items():
+        for flight in self.in_flight.values():
             kind = flight.copy.kind
             unwanted = kind in ("load", "fetch", "receive") or (kind == "send" and run.request.finished)
-            if flight.run is run and unwanted and not flight.cancelled:
-                flight.cancelled = True
-                self.cancelled.append(id)
+            if flight.run is run and unwanted:
+                self.cancel_flight(flight)
+
+    def cancel_flight(self, flight: Flight) -> None:
+        if not flight.cancelled:
+            flight.cancelled = True
+            self.cancelled.append(flight.copy.id)
 
     def finish(self, done: CopyDone) -> Flight:
         """Lets go of the far end. The run is the caller's to move on."""

@@ -4,6 +4,8 @@ import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ledgerserve.protocol.copies import Copy, CopyDone
 from ledgerserve.protocol.messages import SequenceRequest
 from ledgerserve.simulator.executor import Clock
@@ -24,6 +26,7 @@ class CheckingCopier:
         self, clock: Clock, device: Memory, host: Memory, sequences: Sequence[SequenceRequest], rng: random.Random
     ) -> None:
         self.failure_rate = 0.0
+        self.hang_rate = 0.0  # Of copies that take minutes, like one whose peer never comes.
         self.in_flight: dict[int, Copy] = {}
         self.sent: dict[int, int] = {}  # By sequence: the depth up to which sends have begun.
         self._clock, self._device, self._host, self._sequences, self._rng = clock, device, host, sequences, rng
@@ -40,6 +43,8 @@ class CheckingCopier:
     def start(self, copy: Copy) -> None:
         self.in_flight[copy.id] = copy
         self._due_s[copy.id] = self._clock.now_s + self._rng.choice([0.0, 0.1, 2.0, 15.0]) * self._rng.random()
+        if self.hang_rate and self._rng.random() < self.hang_rate:
+            self._due_s[copy.id] += 200.0
         garbage: list[list[Cell]] = [[None] * self._device.page_size for _ in copy.pages]
         if copy.kind == "backup":
             _put(self._host, copy.host_pages, copy.host_states, _Contents(garbage, garbage, {}))
@@ -52,6 +57,11 @@ class CheckingCopier:
         if id in self.in_flight and self._rng.random() < 0.7:
             self._cancelled.add(id)
             self._due_s[id] = min(self._due_s[id], self._clock.now_s + self._rng.random())
+
+    def follow(self, page_moves: dict[int, int], state_moves: dict[int, int]) -> None:
+        for id, copy in self.in_flight.items():
+            states = {depth: state_moves.get(slot, slot) for depth, slot in copy.states.items()}
+            self.in_flight[id] = replace(copy, pages=[page_moves.get(page, page) for page in copy.pages], states=states)
 
     def take_due(self) -> list[CopyDone]:
         due = [id for id, due_s in self._due_s.items() if due_s <= self._clock.now_s]

@@ -19,7 +19,7 @@ from ledgerserve.protocol.messages import (
 )
 from ledgerserve.scheduler.adder import promise_prompt
 from ledgerserve.scheduler.request import Request
-from ledgerserve.scheduler.scheduler import Scheduler
+from ledgerserve.scheduler.scheduler import SEND_CANCELLED, Scheduler
 from ledgerserve.simulator.model import right_output
 from ledgerserve.simulator.scenario import Scenario, make_scenario
 from ledgerserve.simulator.testbed import Pools, Testbed
@@ -54,6 +54,7 @@ def _run(scenario: Scenario, rng: random.Random) -> Counter[str]:
         require(turn < MAX_TURNS, "the loop turns, but requests do not end")
         failure_rate = scenario.failure_rate if (stormy := clock.now_s < scenario.calm_from_s) else 0
         bench.executor.failure_rate, bench.copier.failure_rate = failure_rate, 4 * failure_rate
+        bench.copier.hang_rate = 4 * failure_rate
         for unblocker in bench.unblockers.values():
             unblocker.failure_rate = 4 * failure_rate
             clients.never_unblocked |= unblocker.silent
@@ -77,6 +78,7 @@ class _Clients:
         self._tickets = {command.ticket for command in commands if isinstance(command, Question)}
         aborts_all = any(isinstance(command, Pause) and command.mode == "abort" for command in commands)
         self._abortable = set(self._outputs if aborts_all else ())
+        self._loads_weights = any(isinstance(command, Maintain) and command.discard for command in commands)
         self._completed: list[int] = []
         self._capacity = self._earlier_capacity = scenario.pages * scenario.config.page_size
 
@@ -93,6 +95,7 @@ class _Clients:
     def hear(self, report: Report) -> None:
         self._earlier_capacity, self._capacity = self._capacity, report.stats.pools["kv"].capacity
         self.seen["shrinks"] += self._capacity < self._earlier_capacity and report.stats.running > 0
+        self.seen["shrinks under a copy"] += self._capacity < self._earlier_capacity and bool(report.copying)
         self.seen.update(f"{done.kind} {'failed' if done.error else 'done'}" for done in report.copied)
         for answer in report.answers:
             require(answer.ticket in self._tickets, "a command was answered twice")
@@ -136,7 +139,8 @@ class _Clients:
             too_large = len(sequence.tokens) + sequence.max_new_tokens > self._earlier_capacity
             late = event.id in self.never_unblocked and " within " in event.message
             self.seen["blocked past the deadline"] += late
-            require(too_large or late or event.message == "injected", f"sequence {event.id} failed: {event.message}")
+            expected = event.message == "injected" or (event.message == SEND_CANCELLED and self._loads_weights)
+            require(too_large or late or expected, f"sequence {event.id} failed: {event.message}")
         else:
             self._completed.append(event.id)
             stopped = bool(right) and right[-1] in sequence.sampling.stop_token_ids

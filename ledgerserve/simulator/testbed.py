@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, get_args
 
 from ledgerserve.config.settings import Config
-from ledgerserve.protocol.messages import BlockReason, Report, SequenceRequest
+from ledgerserve.protocol.maintenance import Job, JobBesideCopies, Outcome, Reshape
+from ledgerserve.protocol.messages import BlockReason, Report, Resize, SequenceRequest
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.pacing import StepCost
 from ledgerserve.scheduler.scheduler import Scheduler
@@ -45,6 +46,9 @@ class Testbed:
     ) -> None:
         """`sequences` are by id."""
         self.clock, self._hear = Clock(), hear
+        self._excused: set[int] = set()
+        self._resizes: set[int] = set()  # The tickets of those that are unanswered,
+        self._answered: set[int] = set()  # and the answers of this turn.
         self.scheduler = scheduler = Scheduler(
             config,
             pools.pages,
@@ -61,11 +65,17 @@ class Testbed:
             reason: CheckingUnblocker(reason, self.clock, sequences, rng) for reason in get_args(BlockReason)
         }
         self.mailbox = ScriptedMailbox(script, self.clock, self._pass_on, self.copier, *self.unblockers.values())
-        fakes: dict[str, Any] = {"copier": self.copier, "maintainer": executor, "unblockers": self.unblockers}
+        fakes: dict[str, Any] = {"copier": self.copier, "maintainer": self, "unblockers": self.unblockers}
         self.loop = StepLoop(scheduler, executor, self.mailbox, lambda: self.clock.now_s, depth, **fakes)
         self._auditor = Auditor(scheduler, config.max_running_requests)
         events = config.kv_events
         self._subscriber = Subscriber(scheduler, namespaced=events.format == "dynamo") if events else None
+
+    def maintain(self, job: Job) -> Outcome:
+        require(isinstance(job, JobBesideCopies) or not self.copier.in_flight, "the pools were emptied under a copy")
+        if isinstance(job, Reshape):
+            self.copier.follow(job.page_moves, job.state_moves)
+        return self.executor.maintain(job)
 
     def check(self) -> None:
         """After each turn."""
@@ -76,6 +86,10 @@ class Testbed:
             require(unblocker.unanswered.isdisjoint(one.id for one in queued), "a blocked request was let in")
         if self._subscriber:
             self._subscriber.check()
+        self._resizes.update(command.ticket for command in self.mailbox.delivered if isinstance(command, Resize))
+        self._resizes, self._answered = self._resizes - self._answered, set()
+        if self.loop.idle:
+            self._check_waits()
 
     def check_all_returned(self) -> None:
         require(not self.executor.slots, "a worker still has a sequence at the end")
@@ -84,7 +98,17 @@ class Testbed:
             require(pool.free == pool.capacity and not pool.committed, f"not all of the {name} pool came back")
         self._auditor.check()
 
+    def _check_waits(self) -> None:
+        """The loop is about to sleep, so its last report is all that the watchdog knows."""
+        flights = self.scheduler.transfers.in_flight.values()
+        waits = {flight.copy.sequence for flight in flights} | {request.id for request in self.scheduler.blocked}
+        overdue = {flight.copy.sequence for flight in flights if flight.deadline_s < self.clock.now_s}
+        require(self._excused == waits - overdue, "the excuses are not those of the waits that are in time")
+        require(not self._resizes, "a resize waits for a copy")
+
     def _pass_on(self, report: Report) -> None:
+        self._excused = set(report.excused)
+        self._answered.update(answer.ticket for answer in report.answers)
         if self._subscriber:
             self._subscriber.hear(report.kv_events)
         self._hear(report)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ledgerserve.protocol.errors import Failure
-from ledgerserve.protocol.maintenance import Job, Measure, Outcome, Reshape
+from ledgerserve.protocol.maintenance import CheckWeights, Job, Measure, Outcome, Reshape
 from ledgerserve.protocol.sampling import Logprobs
 from ledgerserve.protocol.step import Draft, NewSequence, StateCopy, StepPlan, StepResult, Verdict
 from ledgerserve.scheduler.pacing import StepCost
@@ -69,7 +69,7 @@ class CheckingExecutor(TimedExecutor):
 
     def maintain(self, job: Job) -> Outcome:
         require(not self._in_flight, "maintenance began under a step in flight")
-        if isinstance(job, Measure):
+        if isinstance(job, Measure | CheckWeights):
             return Outcome()
         memory, fails = self._memory, self._rng.random() < 0.2
         if not isinstance(job, Reshape):

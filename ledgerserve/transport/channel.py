@@ -37,8 +37,12 @@ class Failed(msgspec.Struct, tag=True):
     message: str
 
 
-Upward = Notice | Offer | Failed
-Downward = list[Command] | Gathered
+class Ping(msgspec.Struct, tag=True):
+    """A rank's process sends it back, whatever its main thread is doing."""
+
+
+Upward = Notice | Offer | Failed | Ping
+Downward = list[Command] | Gathered | Ping
 
 
 class ParentEnd:

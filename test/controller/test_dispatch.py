@@ -74,8 +74,26 @@ def test_what_a_cache_cannot_hold_any_more_is_forgotten_from_the_end():
     assert ranks.serve(old) == 0
 
 
+@pytest.mark.parametrize(
+    "method", ["cache_aware", "round_robin", "total_requests", "total_tokens", "follow_bootstrap_room"]
+)
+def test_an_avoided_rank_gets_only_what_is_pinned_while_there_is_another(method):
+    ranks, prompt = Ranks(method), [7] * 640
+
+    def burst():
+        return {ranks.serve([room] * 640, kv_transfer=KvTransfer(room=room)) for room in range(7, 13)}
+
+    ranks.serve(prompt, dp_rank=1)
+    ranks.dispatcher.avoided = {1}
+    assert burst() == {0, 2} and ranks.serve(prompt, dp_rank=1) == 1
+    for avoided in ({0, 1, 2}, set()):
+        ranks.dispatcher.avoided = avoided
+        assert {ranks.serve([5], kv_transfer=KvTransfer(room=room)) for room in range(3)} == {0, 1, 2}
+
+
 def test_a_prefill_server_follows_the_room():
     ranks = Ranks(disaggregation_mode="prefill")
+    ranks.dispatcher.avoided = {2}  # Decode will look nowhere else.
     assert [ranks.send([1], kv_transfer=KvTransfer(room=room)) for room in (5, 5, 9)] == [2, 2, 0]
 
 

@@ -11,7 +11,6 @@ from support.server import wait_until
 from support.workers import random_tokens
 
 from ledgerserve.config.hosts import AllowedHosts
-from ledgerserve.controller.watchdog import Watchdog
 from ledgerserve.kv_transfer.disaggregation import nixl_backend
 from ledgerserve.kv_transfer.disaggregation.bootstrap import decline, look_up
 from ledgerserve.kv_transfer.disaggregation.link import Ask, End, connect
@@ -44,15 +43,28 @@ def test_prefill_holds_nothing_until_decode_has_committed_its_memory(pair):
     assert [done.pages for done in prefill.copied] == [3, 3, 3]  # As each chunk was done.
 
 
-def test_the_watchdog_excuses_a_wait_for_the_other_side_but_not_for_ever(pair):
-    prefill, decode = pair
-    replies = [server.submit(PROMPT, 1, kv_transfer=new_kv_transfer(prefill)) for server in pair]
-    wait_until(lambda: prefill.report.blocked.get("peer", 0) and decode.report.copying)
-    for server, reply in zip(pair, replies, strict=True):
-        watchdog, report = Watchdog(server.config), server.report
-        seconds = next(at for at in range(1000) if watchdog.tick(report, busy=True, asked=False))
-        assert seconds == server.config.disaggregation_timeout + server.config.watchdog_timeout
+def test_a_wait_for_the_other_side_is_excused_by_name(pair):
+    for server in pair:
+        reply = server.submit(PROMPT, 1, kv_transfer=new_kv_transfer(pair[0]))
+        wait_until(lambda server=server, reply=reply: server.report.excused == [reply.id])
         server.post(Abort(reply.id))
+
+
+@pytest.mark.parametrize("model", ["llama", "qwen3_5_text"])
+def test_a_late_hand_off_follows_its_pages_and_state_through_resizes(local, model):
+    prefill, decode, alone = local(model, **PREFILL), local(model, **DECODE), local(model)
+    pools, kv_transfer = (decode.worker.info.kv_pages, decode.worker.info.state_slots), new_kv_transfer(prefill)
+    fillers = [decode.submit(random_tokens(150, seed), kv_transfer=new_kv_transfer(prefill)) for seed in (1, 2)]
+    late = decode.submit(PROMPT, kv_transfer=kv_transfer)
+    for left, filler in zip((2, 1), fillers, strict=True):
+        decode.post(Abort(filler.id))
+        filler.wait()
+        wait_until(lambda left=left: decode.report.copying == {"receive": left})
+        decode.resize(11 * left, left)
+    decode.resize(*pools)
+    assert hand_over(prefill, decode, other := random_tokens(150, 3))[1].bits == alone.generate(other).bits
+    prefill.submit(PROMPT, 1, kv_transfer=kv_transfer)
+    assert late.bits == alone.generate(PROMPT).bits
 
 
 def test_opposite_orders_of_arrival_cannot_deadlock(local):

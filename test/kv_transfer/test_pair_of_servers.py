@@ -3,11 +3,12 @@
 import itertools
 import re
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.dialects import CHAT, COMPLETIONS, GENERATE, body_for
-from support.elastic import budget, set_budget
+from support.elastic import MIB, budget, post, set_budget
 from support.server import wait_until
 from support.workers import random_tokens
 
@@ -140,6 +141,26 @@ def test_a_prompt_that_waits_for_its_decode_server_holds_the_floor(pair):
     set_budget(pair.prefill, idle["budget_bytes"])
     assert (shrunk.status_code, first.result().status_code) == (400, 200)
     assert substance(second.json()) == substance(pair.alone(GENERATE, body))
+
+
+def test_a_half_that_never_comes_stops_no_control_and_no_other_request(pair):
+    body, whole = body_for(GENERATE, TEXT), budget(pair.decode)["budget_bytes"]
+    expected = substance(pair.alone(GENERATE, body))
+    late = body | {"bootstrap_host": "127.0.0.1", "bootstrap_room": next(ROOMS)}
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(pair.decode.http.post, GENERATE, json=late)
+        pair.decode.wait_for(lambda stats: stats["running"])
+        try:
+            for size in (whole + MIB, whole - MIB, whole):
+                pool.submit(set_budget, pair.decode, size).result(30)
+                assert substance(pair.ask(GENERATE, body)[1]) == expected
+            assert pair.decode.http.get("/health_generate").status_code == 200
+            update = pool.submit(post, pair.decode, "/update_weights_from_disk", model_path=pair.decode.model)
+            time.sleep(0.5)
+            assert substance(pool.submit(pair.alone, GENERATE, body).result(30)) == expected and not update.done()
+        finally:
+            pair.prefill.http.post(GENERATE, json=late)
+        assert substance(reply.result().json()) == expected and update.result()["success"]
 
 
 @pytest.mark.parametrize(("prompt", "output", "statuses"), [(3200, 1, [400, 500]), (100, 3450, [500, 400])])

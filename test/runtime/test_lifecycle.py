@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -46,6 +47,30 @@ def test_a_frozen_or_killed_scheduler_fails_requests_health_and_the_process(star
     (child := server.scheduler()).send_signal(blow)
     assert cause in list(stream)[-1]["error"]["message"]
     assert_fails_openly(server, child, cause)
+
+
+def test_a_transfer_is_an_excuse_only_for_its_request_and_only_from_a_live_scheduler(start):
+    server = start("--watchdog-timeout", 1.5, "--disaggregation-mode", "decode", "--max-running-requests", 1)
+
+    def health():
+        return server.http.get("/health").status_code
+
+    with socket.create_server(("127.0.0.1", 0)) as mute, ThreadPoolExecutor() as pool:
+        peer = {"bootstrap_host": "127.0.0.1", "bootstrap_port": mute.getsockname()[1]}
+        try:
+            first = pool.submit(server.http.post, "/generate", json=ENDLESS | peer | {"bootstrap_room": 1})
+            server.wait_for(lambda stats: stats["running"])
+            time.sleep(2)
+            assert health() == 200
+            pool.submit(server.http.post, "/generate", json=ENDLESS | peer | {"bootstrap_room": 2, "rid": "behind"})
+            wait_until(lambda: health() == 503, timeout_s=20)
+            server.http.post("/abort_request", json={"rid": "behind"}).raise_for_status()
+            wait_until(lambda: health() == 200, timeout_s=20)
+            (child := server.scheduler()).suspend()
+            assert "--watchdog-timeout" in first.result(20).text
+            assert_fails_openly(server, child, "--watchdog-timeout")
+        finally:
+            server.process.kill()
 
 
 def test_a_scheduler_that_spins_without_progress_is_unhealthy_too(start, tmp_path):

@@ -4,8 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import ranks
+from support.elastic import budget, set_budget
 from support.ranks import assert_mirrored, mirrors_of, on_rank, prefixes_in
 from support.same_bits import assert_same, bits, make_load, together
+from support.server import wait_until
 
 LOAD = [(prompt, params | {"max_new_tokens": 60}) for prompt, params in make_load(vocab_size=40_000)]
 
@@ -72,6 +74,27 @@ def test_a_request_aborted_or_failed_in_mid_pipeline_leaves_nothing_behind(split
     assert failed.status_code == 500 and "out of memory" in failed.text
     split.assert_balanced()
     assert bits(on_rank(split, 1, [7, 8], 20)) == bits(expected)
+
+
+@pytest.mark.parametrize("process", [2, 3], ids=["scheduler", "worker"])
+def test_requests_leave_a_frozen_replica_unless_they_are_pinned_and_return_when_it_thaws(split, process):
+    def ask(rank=None):
+        reply = on_rank(split, rank, [7, 8], 2)
+        assert bits(reply) == expected
+        return reply["meta_info"]["dp_rank"]
+
+    expected, whole = bits(on_rank(split, 0, [7, 8], 2)), budget(split)["budget_bytes"]
+    with ThreadPoolExecutor(6) as pool:
+        split.rank(process).suspend()
+        try:
+            pinned, resize = pool.submit(ask, 1), pool.submit(set_budget, split, whole)
+            assert {*pool.map(ask, [None] * 4, timeout=30), *pool.map(ask, [None] * 2, timeout=30)} == {0}
+            assert not (pinned.done() or resize.done()) and split.http.get("/health").status_code == 200
+        finally:
+            split.rank(process).resume()
+        assert pinned.result() == 1 and resize.result()
+    wait_until(lambda: ask() == 1)
+    split.assert_balanced()
 
 
 def test_nothing_listens_beyond_loopback_and_health_covers_every_rank(split):

@@ -85,6 +85,15 @@ BUGS = {
         "stale|in flight|beyond the pool",
         (control, "run.mapped = 0", "pass"),
     ),
+    "a shrink does not move the pages of a copy that has yet to start": (
+        "a copy in flight uses a page that was let go|stale or foreign",
+        (control, "scheduler.transfers.follow(page_moves, state_moves)", "pass"),
+    ),
+    "a resize waits for copies": (
+        "a resize waits for a copy",
+        (control, "while self._after_steps and", "while self._after_steps and not flights and"),
+    ),
+    "a copy is an excuse for ever": ("excuses are not those", (transfers, "flight.deadline_s < now_s", "False")),
     "an eviction emits no event": ("events drifted", (radix_tree, "self.log.removed(leaf, kept)", "pass")),
     "a pin takes pages which back a commitment": (
         OVERPROMISED,

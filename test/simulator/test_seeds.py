@@ -15,6 +15,7 @@ def test_300_seeds_break_no_rule_and_reach_the_hard_cases():
         "storage hits",
         "retractions",
         "shrinks",
+        "shrinks under a copy",
         "blocked past the deadline",
         "accepted proposals",
         "rejected proposals",

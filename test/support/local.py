@@ -24,6 +24,7 @@ from ledgerserve.protocol.messages import (
     Flush,
     Maintain,
     Pause,
+    Resize,
     Resume,
     SequenceRequest,
     Started,
@@ -173,6 +174,9 @@ class Local:
 
     def maintain(self, job, *, discard=True):
         assert self._ask(lambda ticket: Maintain(ticket, job, discard)).refusal is None
+
+    def resize(self, pages, states):
+        assert self._ask(lambda ticket: Resize(ticket, pages, states)).refusal is None
 
     def _ask(self, make):
         self.post(make(ticket := next(self._ids)))

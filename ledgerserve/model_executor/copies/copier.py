@@ -4,8 +4,10 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import Context, ContextVar
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -21,12 +23,17 @@ T = TypeVar("T")
 Handler = Callable[[Copy], Coroutine[Any, Any, CopyDone]]
 Move = Callable[[list[Tensor], Numbers, Records, Numbers], None]
 
+_COPY_ID: ContextVar[int | None] = ContextVar("copy_id", default=None)  # Of the task that asks.
+
 
 class DevicePool:
-    """Pages or states, as records. `tensors` is asked each time, because pools may be resized between copies."""
+    """Pages or states, as records. Pools may be resized between any two slices of a copy, under `lock`."""
 
-    def __init__(self, tensors: Callable[[], list[Tensor]], port: Port, mover: ThreadPoolExecutor) -> None:
-        self._tensors, self._port, self._mover = tensors, port, mover
+    def __init__(
+        self, tensors: Callable[[], list[Tensor]], port: Port, mover: ThreadPoolExecutor, lock: threading.Lock
+    ) -> None:
+        self._tensors, self._port, self._mover, self._lock = tensors, port, mover, lock
+        self.moved: dict[int | None, dict[int, int]] = {}  # By copy: where the ids that it began with are now.
         self.width = sum(map(row_bytes, tensors()))
         self.at_once = max(port.slice_bytes // max(self.width, 1), 1)
 
@@ -53,9 +60,18 @@ class DevicePool:
     async def _move(self, move: Move, ids: Numbers, records: Records, rows: Numbers) -> None:
         """In slices, so that a short copy need not wait for a long one."""
         if self.width and ids:
-            tensors, loop = self._tensors(), asyncio.get_running_loop()
+            copy_id, loop = _COPY_ID.get(), asyncio.get_running_loop()
             for part in slices(len(ids), self.at_once):
-                await loop.run_in_executor(self._mover, move, tensors, ids[part], records, rows[part])
+                await loop.run_in_executor(self._mover, self._move_slice, move, copy_id, ids[part], records, rows[part])
+
+    def _move_slice(self, move: Move, copy_id: int | None, ids: Numbers, records: Records, rows: Numbers) -> None:
+        with self._lock:
+            moved = self.moved.get(copy_id)
+            move(self._tensors(), [moved[id] for id in ids] if moved else ids, records, rows)
+
+    def follow(self, copy_id: int, ids: Iterable[int], moves: dict[int, int]) -> None:
+        before = self.moved.get(copy_id) or {id: id for id in ids}
+        self.moved[copy_id] = {first: moves.get(now, now) for first, now in before.items()}
 
 
 class PoolCopier:
@@ -68,19 +84,34 @@ class PoolCopier:
         self._backend, self._report = backend, report
         port = open_port([*backend.kv_pools(), *backend.state_pools()][0].device)
         self._mover = ThreadPoolExecutor(1, thread_name_prefix="copy-mover", initializer=port.adopt_thread)
-        self.pages = DevicePool(lambda: backend.kv_pools() + draft_kv(), port, self._mover)
-        self.states = DevicePool(backend.state_pools, port, self._mover)
+        self._lock = threading.Lock()
+        self.pages = DevicePool(lambda: backend.kv_pools() + draft_kv(), port, self._mover, self._lock)
+        self.states = DevicePool(backend.state_pools, port, self._mover, self._lock)
+        self._copies: dict[int, Copy] = {}  # From `start` until they are reported.
         self._tasks: dict[int, asyncio.Task[CopyDone]] = {}
         self.loop = asyncio.SelectorEventLoop()
         self._thread = threading.Thread(target=self.loop.run_forever, name="copies", daemon=True)
         self._thread.start()
 
     def start(self, copy: Copy) -> None:
+        self._copies[copy.id] = copy
         self._mover.submit(self._backend.mark().wait)
         self.loop.call_soon_threadsafe(self._begin, copy, time.perf_counter())
 
     def cancel(self, id: int) -> None:
         self.loop.call_soon_threadsafe(lambda: id in self._tasks and self._tasks[id].cancel())
+
+    @contextmanager
+    def resizing(self, page_moves: dict[int, int], state_moves: dict[int, int]) -> Iterator[None]:
+        """Keeps copies out of the pools meanwhile. They go on wherever these moves put their pages and states."""
+        with self._lock:
+            for copy in self._copies.values():
+                self.pages.follow(copy.id, copy.pages, page_moves)
+                self.states.follow(copy.id, copy.states.values(), state_moves)
+            try:
+                yield
+            finally:
+                self._backend.mark().wait()  # A device moves them on another stream than that of the copies.
 
     def run(self, job: Coroutine[Any, Any, T]) -> T:
         """Runs a job on the copies' loop, and waits for it."""
@@ -94,7 +125,8 @@ class PoolCopier:
         self.loop.close()
 
     def _begin(self, copy: Copy, began_s: float) -> None:
-        self._tasks[copy.id] = task = self.loop.create_task(self.handlers[copy.kind](copy))
+        (context := Context()).run(_COPY_ID.set, copy.id)
+        self._tasks[copy.id] = task = self.loop.create_task(self.handlers[copy.kind](copy), context=context)
         task.add_done_callback(lambda _: self._end(copy, began_s))
 
     def _end(self, copy: Copy, began_s: float) -> None:
@@ -110,7 +142,14 @@ class PoolCopier:
             done.error = f"A copy of KV failed with {type(error).__name__}. The server's log has the cause."
         done.seconds = done.seconds or time.perf_counter() - began_s
         # A cancelled task may have left a slice with the mover. Reported before that ends, its pages could be reused.
-        self._mover.submit(self._report, done)
+        self._mover.submit(self._let_go, done)
+
+    def _let_go(self, done: CopyDone) -> None:
+        with self._lock:
+            del self._copies[done.id]
+            for pool in (self.pages, self.states):
+                pool.moved.pop(done.id, None)
+        self._report(done)
 
 
 async def _cancel_others() -> None:
