@@ -4,34 +4,90 @@ import codecs
 import json
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
-import numpy as np
 
-from ledgerserve.frontend.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH, Unsupported
+from ledgerserve.frontend.json_shape import measure
+from ledgerserve.frontend.limits import MAX_JSON_DEPTH, MAX_JSON_VALUES, SMALL_BODY_BYTES, Unsupported
+from ledgerserve.frontend.unread_ids import unread_ids
 from ledgerserve.protocol.errors import RequestError
 
 T = TypeVar("T")
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _LOCATION = re.compile(r"(?P<cause>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>[^`]*)`)?", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _DIAGNOSED_BYTES = 2**20
+_DENSE_VALUES = 2**17
+_BYTES_PER_VALUE = 48
+
+
+class Body(Generic[T]):
+    """A body that has been measured, so that its `cost` in bytes can be reserved before `decode` allocates it."""
+
+    def __init__(self, data: bytes, kind: type[T]) -> None:
+        """No body at all counts as `{}`. In a large one, the fields in `kind.id_fields` may become `UnreadIds`."""
+        self._kind: Any = kind
+        self._ids: dict[str, object] = {}
+        text = memoryview(data)[len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8) :]
+        self._text = text if len(text) > SMALL_BODY_BYTES or bytes(text).strip() else memoryview(b"{}")
+        if len(text) <= SMALL_BODY_BYTES:
+            check_nesting(data)
+            self.cost = 8 * len(text)
+            return
+        values, is_ascii = measure(text)
+        if values > _DENSE_VALUES:
+            values = self._set_aside()
+        # A chat's text is held twice: as it came, and as its template wrote it.
+        self.cost = _BYTES_PER_VALUE * values + 2 * len(self._text) * (1 if is_ascii else 4)
+
+    def decode(self) -> T:
+        with self._blaming_fields():
+            body: T = msgspec.json.decode(self._text, type=self._kind)
+        for name, ids in self._ids.items():
+            setattr(body, name, ids)
+        return body
+
+    def _set_aside(self) -> int:
+        """Drops the unknown fields, and takes out the token ids unread. Gives the number of values that remain."""
+        with self._blaming_fields():
+            found = msgspec.json.decode(self._text, type=_undecoded(self._kind))
+        fields = {name: raw for name, raw in msgspec.structs.asdict(found).items() if len(raw)}
+        values, id_fields = {}, getattr(self._kind, "id_fields", ())
+        for name, raw in fields.items():
+            if name in id_fields and (ids := unread_ids(memoryview(raw), name)) is not None:
+                self._ids[name], fields[name] = ids, msgspec.Raw(b"[]")
+            values[name] = measure(memoryview(fields[name])).values
+        if (total := sum(values.values())) > MAX_JSON_VALUES:
+            param = max(values, key=values.__getitem__)
+            message = f"The body holds more than {MAX_JSON_VALUES} values, and most are in `{param}`. Split it."
+            raise RequestError(message, param)
+        if self._ids:
+            self._text = memoryview(msgspec.json.encode(fields))
+        return total
+
+    @contextmanager
+    def _blaming_fields(self) -> Iterator[None]:
+        try:
+            yield
+        except msgspec.ValidationError as error:
+            raise _invalid(error) from error
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise _diagnose(self._text) or RequestError(f"The body is not valid JSON in UTF-8: {error}.") from error
 
 
 def decode_body(data: bytes, kind: type[T]) -> T:
-    """No body at all counts as `{}`."""
-    data = data.removeprefix(codecs.BOM_UTF8).strip() or b"{}"
-    check_nesting(data)
-    try:
-        return msgspec.json.decode(data, type=kind)
-    except msgspec.ValidationError as error:
-        raise _invalid(error) from error
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise _diagnose(data) or RequestError(f"The body is not valid JSON in UTF-8: {error}.") from error
+    return Body(data, kind).decode()
+
+
+@cache
+def _undecoded(kind: Any) -> type[msgspec.Struct]:
+    fields = [(field.name, msgspec.Raw, msgspec.Raw()) for field in msgspec.structs.fields(kind)]
+    return msgspec.defstruct(kind.__name__, fields)
 
 
 def convert(value: Any, kind: type[T], param: str = "") -> T:
@@ -89,39 +145,30 @@ def _invalid(error: msgspec.ValidationError, within: str = "") -> RequestError:
 
 def check_nesting(data: bytes, param: str | None = None) -> None:
     """`param` names the field, if `data` is JSON text inside the body."""
-    if data.count(b"[") + data.count(b"{") <= MAX_JSON_DEPTH:
-        return
-    marks = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
-    quotes = marks == ord('"')
-    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
-    what = "The body" if param is None else f"`{param}`"
-    if len(brackets) > 2 * MAX_JSON_CONTAINERS:
-        raise RequestError(f"{what} holds more than {MAX_JSON_CONTAINERS} arrays and objects. Split it.", param)
-    depth = np.where((brackets == ord("[")) | (brackets == ord("{")), 1, -1).cumsum().max(initial=0)
-    if depth > MAX_JSON_DEPTH:
-        raise RequestError(f"{what} is nested {depth} levels deep, and the limit is {MAX_JSON_DEPTH}.", param)
+    if data.count(b"[") + data.count(b"{") > MAX_JSON_DEPTH:
+        measure(data, param)
 
 
-def _diagnose(data: bytes) -> RequestError | None:
-    if len(data) > _DIAGNOSED_BYTES:
+def _diagnose(text: memoryview) -> RequestError | None:
+    if len(text) > _DIAGNOSED_BYTES:
         return None
     try:
-        return _find_unwritable(json.loads(data.decode()), "")
+        return _find_unwritable(json.loads(str(text, "utf-8")), "")
     except (ValueError, RecursionError):
         return None
 
 
-def _find_unwritable(document: Any, within: str) -> RequestError | None:
+def _find_unwritable(value: Any, *keys: object) -> RequestError | None:
     """Finds the field that holds what Python's and JavaScript's encoders write although JSON forbids it."""
-    pending = [(within, document)]
-    while pending:
-        path, value = pending.pop()
-        if isinstance(value, dict):
-            pending += [(f"{path}.{ascii(str(key)[:40])[1:-1]}".lstrip("."), item) for key, item in value.items()]
-        elif isinstance(value, list):
-            pending += [(f"{path}[{at}]", item) for at, item in enumerate(value)]
-        elif path and isinstance(value, float) and not math.isfinite(value):
-            return RequestError(f"`{path}` is {value}, but must be a finite number.", path)
-        elif path and isinstance(value, str) and _SURROGATE.search(value):
-            return RequestError(f"`{path}` holds half of a surrogate pair, which is not a character.", path)
-    return None
+    if isinstance(value, dict | list):
+        items = ((str(key), item) for key, item in value.items()) if isinstance(value, dict) else enumerate(value)
+        return next(filter(None, (_find_unwritable(item, *keys, key) for key, item in items)), None)
+    if isinstance(value, float) and not math.isfinite(value):
+        fault = f"is {value}, but must be a finite number"
+    elif isinstance(value, str) and _SURROGATE.search(value):
+        fault = "holds half of a surrogate pair, which is not a character"
+    else:
+        return None
+    steps = (f".{ascii(key[:40])[1:-1]}" if isinstance(key, str) else f"[{key}]" for key in keys)
+    path = "".join(steps).lstrip(".")
+    return RequestError(f"`{path}` {fault}.", path) if path else None

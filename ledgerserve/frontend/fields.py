@@ -10,6 +10,7 @@ from ledgerserve.frontend import limits
 from ledgerserve.frontend.foreign_fields import ForeignFields
 from ledgerserve.frontend.generation import Bootstrap, Generation
 from ledgerserve.frontend.grammar.builder import OutputFormat
+from ledgerserve.frontend.unread_ids import UnreadIds
 from ledgerserve.protocol.errors import RequestError
 
 # A body's field that is named as one of `Generation` means the same, in every dialect. These do not.
@@ -108,9 +109,9 @@ def pinned_rank(routed_dp_rank: int | None, data_parallel_rank: int | None) -> t
     return routed_dp_rank, {"dp_rank": "routed_dp_rank"}
 
 
-def split_prompts(prompt: str | Sequence[str | int | list[int]], param: str) -> list[str | list[int]]:
+def split_prompts(prompt: str | Sequence[str | int | Sequence[int]], param: str) -> list[str | Sequence[int]]:
     """A text, a list of token ids, or a list of either."""
-    if isinstance(prompt, str):
+    if isinstance(prompt, str | UnreadIds):
         return [prompt]
     if not prompt:
         raise RequestError(f"`{param}` is empty. Give at least one token.", param)

@@ -2,7 +2,9 @@
 
 import asyncio
 import itertools
+import math
 import random
+from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,8 +14,11 @@ from typing import TypeVar
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.frontend.generation import Generation
-from ledgerserve.frontend.limits import MAX_SEQUENCES
-from ledgerserve.frontend.prepare import Preparer, check_size, read_sampling_defaults
+from ledgerserve.frontend.limits import MAX_SEQUENCES, MAX_TOKENIZE_CHARS
+from ledgerserve.frontend.long_text import LongText, TooManyTokensError
+from ledgerserve.frontend.prepare import Prepared, Preparer, Shared, check_size, read_sampling_defaults
+from ledgerserve.frontend.quota import current_account
+from ledgerserve.frontend.stop_patterns import BYTES_PER_PART
 from ledgerserve.frontend.stream import Stream
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.control import AbortSequences, Controller, SubmitRequest
@@ -24,6 +29,8 @@ T = TypeVar("T")
 
 _INLINE_CHARS = 2048  # About a millisecond of tokenizing.
 _ORDINARY_CHARS = 2**16
+_BYTES_PER_CHOICE = 2048
+_BYTES_PER_TOKEN = 8  # Here, and in the scheduler.
 
 
 class Frontend:
@@ -55,7 +62,7 @@ class Frontend:
             from ledgerserve.frontend.disaggregation import Disaggregation  # Its imports would slow every other start.
 
             self._disaggregation = Disaggregation(config)
-        # Tokenizing takes some hundred bytes a character, so the very large take turns, in a line of their own.
+        # Jobs take some hundred bytes a character, so the very large take turns, in a line of their own.
         self._large_jobs = ThreadPoolExecutor(1, thread_name_prefix="large-prompts")
 
     @property
@@ -80,15 +87,7 @@ class Frontend:
             raise
 
     async def _submit(self, requests: Sequence[Generation], *, streaming: bool) -> Stream:
-        preparer, seeds = self.preparer, [self._seeds.getrandbits(64) for _ in requests]
-        dp_ranks = len(self.controller.status().reports)
-        for request in requests:
-            _check_rank(request, dp_ranks)
-            if isinstance(request.prompt, str):
-                preparer.refuse_hopeless(len(request.prompt), request.name("prompt"))
-        prompts = await self.run_sized(sum(map(_cost_in_chars, requests)), lambda: preparer.prepare(requests, seeds))
-        if self.bounded:
-            check_size(prompts)
+        prompts = await self._prepare(requests)
         key, sequences = next(self._keys), [sequence for prompt in prompts for sequence in prompt.sequences()]
         stream = self._streams[key] = Stream(
             prompts, self.tokenizer, partial(self._abort, key), streaming=streaming, bounded=self.bounded
@@ -104,6 +103,57 @@ class Frontend:
         for choice, rank in zip(stream.choices, ranks, strict=True):
             choice.dp_rank = rank
         return stream
+
+    async def _prepare(self, requests: Sequence[Generation]) -> list[Prepared]:
+        """Prompt by prompt, so that a batch ends at its first fault and other requests get their turns."""
+        preparer, seeds = self.preparer, [self._seeds.getrandbits(64) for _ in requests]
+        dp_ranks, share, shared = len(self.controller.status().reports), current_account().input, Shared.of(requests)
+        for request in requests:
+            _check_rank(request, dp_ranks)
+        if any(request.stop_regex for request in requests):
+            share.reserve(BYTES_PER_PART * await asyncio.to_thread(shared.patterns.measure))
+            await asyncio.to_thread(shared.patterns.compile)
+        prompts, values, logprobs = list[Prepared](), 0, 0
+        for request, seed in zip(requests, seeds, strict=True):
+            tokens, param = request.prompt, request.name("prompt")
+            if isinstance(tokens, str):
+                tokens = await self.encode(tokens, param, add_special_tokens=request.add_special_tokens, must_fit=True)
+            preparer.check_length(request, len(tokens))
+            share.reserve(_BYTES_PER_CHOICE * request.n + _BYTES_PER_TOKEN * len(tokens))
+            cost = len(tokens) // 8 + len(request.logit_bias or ()) * (id(request.logit_bias) not in shared.biases)
+            prompts.append(await self.run_sized(cost, partial(preparer.prepare, request, tokens, seed, shared)))
+            values, logprobs = values + prompts[-1].values, logprobs + prompts[-1].prompt_logprobs
+            if self.bounded:
+                check_size(values, logprobs, param)
+            if len(requests) > 1:
+                await asyncio.sleep(0)
+        return prompts
+
+    async def encode(self, text: str, param: str, *, add_special_tokens: bool, must_fit: bool) -> "array[int]":
+        """If the text `must_fit` the context, it is refused as soon as it is clear that it cannot."""
+        tokenizer = self.tokenizer
+        if len(text) <= _ORDINARY_CHARS:
+            encode = partial(tokenizer.encode, text, add_special_tokens=add_special_tokens)
+            return array("i", await self.run_sized(len(text), encode))
+        preparer = self.preparer
+        if must_fit:
+            preparer.refuse_hopeless(len(text), param)
+        try:
+            ids = await LongText(tokenizer, text, self.run_sized).encode(preparer.max_tokens if must_fit else math.inf)
+        except TooManyTokensError as error:
+            raise preparer.too_long(f"at least {error.at_least}", preparer.max_tokens, param) from None
+        return tokenizer.with_special_tokens(ids) if add_special_tokens else ids
+
+    async def tokenize(self, texts: Sequence[str], param: str, *, add_special_tokens: bool) -> "list[array[int]]":
+        """For texts that are not to be continued. Up to a length, they need not fit the context."""
+        chars, lists = sum(map(len, texts)), []
+        if must_fit := chars > MAX_TOKENIZE_CHARS:
+            self.preparer.refuse_hopeless(chars, param)
+        for text in texts:
+            lists.append(await self.encode(text, param, add_special_tokens=add_special_tokens, must_fit=must_fit))
+            current_account().output.reserve(lists[-1].itemsize * len(lists[-1]))
+            await asyncio.sleep(0)
+        return lists
 
     async def run_sized(self, chars: int, job: Callable[[], T]) -> T:
         """Runs a job that costs as much as tokenizing this much text, off the event loop unless it is tiny."""
@@ -134,8 +184,3 @@ def _check_rank(request: Generation, ranks: int) -> None:
     if request.dp_rank is not None and request.dp_rank >= ranks:
         param, have = request.name("dp_rank"), f"ranks 0 to {ranks - 1}" if ranks > 1 else "only rank 0"
         raise RequestError(f"`{param}` is {request.dp_rank}, but this server has {have}.", param)
-
-
-def _cost_in_chars(request: Generation) -> int:
-    prompt = len(request.prompt) if isinstance(request.prompt, str) else len(request.prompt) // 8
-    return 32 + prompt + len(request.logit_bias or ()) + (_INLINE_CHARS if request.stop_regex else 0)

@@ -9,6 +9,7 @@ import msgspec
 from ledgerserve.protocol.copies import KvTransfer
 from ledgerserve.protocol.errors import LedgerserveError
 from ledgerserve.protocol.messages import Acceptance
+from ledgerserve.protocol.sampling import Logprobs
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Generation:
     Numbers arrive within the ranges of `limits`. What depends on the model is checked by `Frontend.generate`.
     """
 
-    prompt: str | list[int]
+    prompt: str | Sequence[int]
     add_special_tokens: bool = True  # False for a rendered chat, whose template writes them.
     n: int = 1
     max_tokens: int | None = None
@@ -79,10 +80,20 @@ class Score(msgspec.Struct, gc=False):
     """One token under the model's own distribution. Every logprob is finite."""
 
     token_id: int
-    logprob: float | None  # None for a prompt's first token, which nothing predicts.
     raw: bytes  # The token's bytes, which may be part of a character. Empty for a special token left out of the text.
-    top: list[tuple[int, float]]
-    of_token_ids: list[float]
+    logprobs: Logprobs | None = None  # None for a prompt's first token, which nothing predicts.
+
+    @property
+    def logprob(self) -> float | None:
+        return self.logprobs.logprob if self.logprobs else None
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        return self.logprobs.top if self.logprobs else []
+
+    @property
+    def of_token_ids(self) -> list[float]:
+        return self.logprobs.of_token_ids if self.logprobs else []
 
 
 class Finish(msgspec.Struct, gc=False):
@@ -109,9 +120,8 @@ class Delta(msgspec.Struct, gc=False):
     def logprob_count(self) -> int:
         """How many logprobs a dialect has to write out, at most."""
         scores = self.scores or self.prompt_scores
-        if not scores:
-            return 0
-        return (len(self.scores) + len(self.prompt_scores)) * (1 + len(scores[-1].top) + len(scores[-1].of_token_ids))
+        each = scores[-1].logprobs.count if scores and scores[-1].logprobs else 1
+        return (len(self.scores) + len(self.prompt_scores)) * each
 
 
 class Usage(msgspec.Struct, gc=False):

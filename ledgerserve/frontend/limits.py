@@ -8,10 +8,10 @@ from ledgerserve.protocol.errors import RequestError
 
 MAX_BODY_BYTES = 32 * 2**20
 SMALL_BODY_BYTES = 2**16
-BODY_BYTES_PER_TOKEN = 16  # Times the tokens of the queue and the pool: the room for larger bodies, all together.
 MAX_BODY_SILENCE_S = 60
 MAX_JSON_DEPTH = 128
 MAX_JSON_CONTAINERS = 2**18
+MAX_JSON_VALUES = 2**21  # In the fields that we read, but for prompts of token ids.
 MAX_N = 128
 MAX_PROMPTS = 1024
 MAX_SEQUENCES = 2048  # Prompts times n.
@@ -21,12 +21,19 @@ MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 MAX_STOP_REGEXES = 16
 MAX_STOP_REGEX_REPEATS = 10_000  # The product of a pattern's counted repeats.
+MAX_STOP_REGEX_PARTS = 2**18  # Of all a request's patterns, with their repeats written out.
 MAX_LISTED_IDS = 1024
 MAX_TOP_LOGPROBS = 128
 MAX_OPENAI_TOP_LOGPROBS = 20
 MAX_TOKENIZE_CHARS = 2**21  # Or what could fit the context, if that is more.
 MAX_DETOKENIZE_TOKENS = 2**20  # Or the context length, if that is more.
 MAX_UNREAD_VALUES = 2**18  # Tokens and logprobs that a streaming client has left unread.
+
+# For all open requests together.
+BODY_QUOTA_BYTES, BODY_BYTES_PER_TOKEN = 2 * MAX_BODY_BYTES, 16  # For each token of the queue and the pool.
+OUTPUT_QUOTA_BYTES, OUTPUT_BYTES_PER_TOKEN = 64 * 2**20, 512  # For each token of the pool.
+SMALL_SHARE_BYTES = 2**20
+STALLED_AFTER_S = 1.0
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 CountOrAll = Annotated[int, Meta(ge=-1, le=2**31 - 1)]

@@ -1,8 +1,9 @@
 """Checks a request against the model and the pool, and turns it into what a scheduler runs."""
 
 import uuid
+from array import array
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -11,11 +12,12 @@ from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.frontend import limits
 from ledgerserve.frontend.generation import Generation
+from ledgerserve.frontend.stop_patterns import StopPatterns
 from ledgerserve.frontend.stops import Stops
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import ConfigError, RequestError
 from ledgerserve.protocol.messages import SequenceRequest
-from ledgerserve.protocol.sampling import Sampling
+from ledgerserve.protocol.sampling import Sampling, pack_biases
 
 # Below these, sampling is greedy in all but rounding, and dividing by the temperature could overflow.
 _LEAST_TEMPERATURE = 1e-5
@@ -48,10 +50,26 @@ class Prepared:
 
     request: Generation
     rid: str
-    tokens: list[int]
+    tokens: "array[int]"
     max_new_tokens: int
     sampling: Sampling
     stops: Stops
+
+    @property
+    def values(self) -> int:
+        """As `MAX_REQUEST_VALUES` counts them."""
+        request = self.request
+        return request.n * (len(self.tokens) + len(request.logit_bias or ()) + len(request.grammar or ""))
+
+    @property
+    def scored_tokens(self) -> int:
+        """Of the prompt, over all its choices."""
+        start = self.request.score_from
+        return 0 if start is None else self.request.n * max(0, len(self.tokens) - start)
+
+    @property
+    def prompt_logprobs(self) -> int:
+        return self.scored_tokens * (1 + self.sampling.top_logprobs + len(self.sampling.token_ids_logprob))
 
     def sequences(self) -> list[SequenceRequest]:
         score_from, kv_transfers = self.request.score_from, self.request.kv_transfers
@@ -71,8 +89,21 @@ class Prepared:
 
 
 @dataclass(frozen=True)
+class Shared:
+    """What the prompts of one request have only one of."""
+
+    patterns: StopPatterns
+    biases: dict[int, bytes] = field(default_factory=dict)  # By the `id` of the mapping that was given.
+    stop_token_ids: dict[frozenset[int], frozenset[int]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, requests: Sequence[Generation]) -> "Shared":
+        return cls(StopPatterns({one: r.name("stop_regex") for r in requests for one in _listed(r.stop_regex)}))
+
+
+@dataclass(frozen=True)
 class Preparer:
-    """Touches no shared state, so that it can run on any thread."""
+    """Touches no other request's state, so that it can run on any thread."""
 
     config: Config
     spec: ModelSpec
@@ -91,20 +122,18 @@ class Preparer:
         own = self.tokenizer.eos_token_id
         return frozenset(self.spec.eos_token_ids) | ({own} if own is not None and own < self.spec.vocab_size else set())
 
-    def prepare(self, requests: Sequence[Generation], fresh_seeds: Sequence[int]) -> list[Prepared]:
-        prompts = []
-        for request, fresh_seed in zip(requests, fresh_seeds, strict=True):
-            sampling = self._sampling(request, fresh_seed)
-            stops = Stops(_listed(request.stop), _listed(request.stop_regex), request.name("stop_regex"))
-            tokens = self._tokens(request)
-            max_new_tokens = self._output_limit(request, len(tokens))
-            prompts.append(Prepared(request, request.rid or uuid.uuid4().hex, tokens, max_new_tokens, sampling, stops))
-        return prompts
+    def prepare(self, request: Generation, prompt: Sequence[int], fresh_seed: int, shared: Shared) -> Prepared:
+        """`prompt` is the request's, tokenized. Its length has been checked."""
+        sampling, tokens = self._sampling(request, fresh_seed, shared), array("i", prompt)
+        self.check_ids(tokens, request.name("prompt"))
+        stops = Stops(_listed(request.stop), _listed(request.stop_regex), shared.patterns)
+        max_new_tokens = self._output_limit(request, len(tokens))
+        return Prepared(request, request.rid or uuid.uuid4().hex, tokens, max_new_tokens, sampling, stops)
 
     def refuse_hopeless(self, chars: int, param: str) -> None:
         """Refuses a text that cannot fit however it is tokenized."""
         if chars > self.max_tokens * self.tokenizer.longest_token:
-            raise self._too_long(f"at least {-(-chars // self.tokenizer.longest_token)}", self.max_tokens, param)
+            raise self.too_long(f"at least {-(-chars // self.tokenizer.longest_token)}", self.max_tokens, param)
 
     def check_ids(self, token_ids: Sequence[int], param: str) -> None:
         for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
@@ -115,19 +144,14 @@ class Preparer:
                     param,
                 )
 
-    def _tokens(self, request: Generation) -> list[int]:
-        param, prompt = request.name("prompt"), request.prompt
-        if isinstance(prompt, str):
-            self.refuse_hopeless(len(prompt), param)
-            prompt = self.tokenizer.encode(prompt, add_special_tokens=request.add_special_tokens)
-        if not prompt:
+    def check_length(self, request: Generation, tokens: int) -> None:
+        param = request.name("prompt")
+        if not tokens:
             raise RequestError(f"`{param}` is empty. Give at least one token.", param)
-        if len(prompt) > (most := self.max_tokens - (request.max_tokens != 0)):
-            raise self._too_long(str(len(prompt)), most, param)
-        self.check_ids(prompt, param)
-        return prompt
+        if tokens > (most := self.max_tokens - (request.max_tokens != 0)):
+            raise self.too_long(str(tokens), most, param)
 
-    def _too_long(self, tokens: str, most: int, param: str) -> RequestError:
+    def too_long(self, tokens: str, most: int, param: str) -> RequestError:
         # Anthropic's words, from which Claude Code reads both numbers.
         cause = f"The prompt is too long: {tokens} tokens > {most} maximum"
         remedy = f"`{param}` with its output is longer than the model's context length. Shorten it"
@@ -160,7 +184,7 @@ class Preparer:
             raise RequestError(f"`{param}` is {least}, but the output limit is {asked}. Lower it.", param)
         return min(asked, room)
 
-    def _sampling(self, request: Generation, fresh_seed: int) -> Sampling:
+    def _sampling(self, request: Generation, fresh_seed: int, shared: Shared) -> Sampling:
         if request.seed is not None and not -(2**63) <= request.seed < 2**64:
             raise RequestError(f"`{request.name('seed')}` is wider than 64 bits.", request.name("seed"))
         self.check_ids(request.token_ids_logprob, request.name("token_ids_logprob"))
@@ -169,6 +193,9 @@ class Preparer:
         top_p = _first(request.top_p, defaults.top_p, 1.0)
         top_k = int(_first(request.top_k, defaults.top_k, 0))
         greedy = temperature < _LEAST_TEMPERATURE or top_p < _LEAST_TOP_P
+        if id(request.logit_bias) not in shared.biases:
+            shared.biases[id(request.logit_bias)] = self._logit_bias(request)
+        stop_token_ids = self._stop_token_ids(request)
         return Sampling(
             temperature=0.0 if greedy else temperature,
             top_k=top_k if 0 < top_k < self.spec.vocab_size else 0,
@@ -178,8 +205,8 @@ class Preparer:
             frequency_penalty=request.frequency_penalty or 0.0,
             presence_penalty=request.presence_penalty or 0.0,
             repetition_penalty=_first(request.repetition_penalty, defaults.repetition_penalty, 1.0),
-            logit_bias=self._logit_bias(request),
-            stop_token_ids=self._stop_token_ids(request),
+            logit_bias=shared.biases[id(request.logit_bias)],
+            stop_token_ids=shared.stop_token_ids.setdefault(stop_token_ids, stop_token_ids),
             min_new_tokens=request.min_tokens or 0,
             grammar=request.grammar,
             logprobs=request.logprobs,
@@ -187,14 +214,14 @@ class Preparer:
             token_ids_logprob=tuple(request.token_ids_logprob),
         )
 
-    def _logit_bias(self, request: Generation) -> dict[int, float]:
+    def _logit_bias(self, request: Generation) -> bytes:
         param, biases = request.name("logit_bias"), {}
         for key, bias in (request.logit_bias or {}).items():
             if not (len(key) < 20 and key.isascii() and key.removeprefix("-").isdigit()):
                 raise RequestError(f"The keys of `{param}` are token ids, and {key[:40]!r} is not one.", param)
             biases[int(key)] = bias
         self.check_ids(list(biases), param)
-        return biases
+        return pack_biases(biases)
 
     def _stop_token_ids(self, request: Generation) -> frozenset[int]:
         self.check_ids(request.stop_token_ids or (), request.name("stop_token_ids"))
@@ -203,23 +230,13 @@ class Preparer:
         return frozenset((*ends, *(request.stop_token_ids or ())))
 
 
-def check_size(prompts: Sequence[Prepared]) -> None:
-    values = scores = 0
-    for prompt in prompts:
-        request, sampling = prompt.request, prompt.sampling
-        values += request.n * (len(prompt.tokens) + len(sampling.logit_bias) + len(sampling.grammar or ""))
-        if request.score_from is not None:
-            each = 1 + sampling.top_logprobs + len(sampling.token_ids_logprob)
-            scores += request.n * each * max(0, len(prompt.tokens) - request.score_from)
+def check_size(values: int, prompt_logprobs: int, param: str) -> None:
     for count, limit, what in (
         (values, limits.MAX_REQUEST_VALUES, "prompt tokens, bias entries and grammar bytes"),
-        (scores, limits.MAX_LOGPROBS, "prompt logprobs"),
+        (prompt_logprobs, limits.MAX_LOGPROBS, "prompt logprobs"),
     ):
         if count > limit:
-            raise RequestError(
-                f"Over all its choices the request comes to {count} {what}, and the limit is {limit}. Split it.",
-                prompts[0].request.name("prompt"),
-            )
+            raise RequestError(f"Over all its choices the request comes to more than {limit} {what}. Split it.", param)
 
 
 def _first(given: float | None, from_model: float | None, standard: float) -> float:
@@ -227,4 +244,4 @@ def _first(given: float | None, from_model: float | None, standard: float) -> fl
 
 
 def _listed(texts: str | Sequence[str] | None) -> Sequence[str]:
-    return [texts] if isinstance(texts, str) else texts or ()
+    return [text for text in ([texts] if isinstance(texts, str) else texts or ()) if text]

@@ -1,30 +1,18 @@
 """Stop strings and stop regexes, decided as each token's text arrives."""
 
 import copy
-import math
-import time
 from collections.abc import Sequence
 
-import regex
-
-from ledgerserve.frontend.limits import MAX_STOP_REGEX_REPEATS
-from ledgerserve.protocol.errors import RequestError
+from ledgerserve.frontend.stop_patterns import StopPatterns
 
 _LOOKBEHIND_CHARS = 256
-# Regexes run on the event loop. A request's patterns start with this much time, and each search earns them a little.
-_REGEX_BUDGET_S = 0.1
-_REGEX_ALLOWANCE_S = 0.0005
-_COUNTED_REPEAT = regex.compile(r"\{0*(\d+)")
-_VERBOSE_FLAG = regex.compile(r"\(\?[\w-]*x")
 
 
 class Stops:
     """What ends the choices of one prompt."""
 
-    def __init__(self, strings: Sequence[str], patterns: Sequence[str], param: str) -> None:
-        self.strings = [string for string in strings if string]
-        self.patterns = [_compile(pattern, param) for pattern in patterns if pattern]
-        self._budget_s = _REGEX_BUDGET_S
+    def __init__(self, strings: Sequence[str], patterns: Sequence[str], compiled: StopPatterns) -> None:
+        self.strings, self.patterns, self._search = strings, patterns, compiled.search
 
     def __bool__(self) -> bool:
         return bool(self.strings or self.patterns)
@@ -34,7 +22,7 @@ class Stops:
         found = [(at, at + len(string), string) for string in self.strings if (at := text.find(string, start)) >= 0]
         for pattern in self.patterns:
             if span := self._search(pattern, text, start, partial=False):
-                found.append((*span, pattern.pattern))
+                found.append((*span, pattern))
         return min(found, key=lambda match: match[:2], default=None)
 
     def first_open(self, text: str, start: int) -> int:
@@ -50,16 +38,6 @@ class Stops:
             if span := self._search(pattern, text, start, partial=True):
                 first = min(first, span[0])
         return first
-
-    def _search(self, pattern: regex.Pattern[str], text: str, start: int, *, partial: bool) -> tuple[int, int] | None:
-        """Raises TimeoutError once the patterns have spent their time."""
-        if self._budget_s <= 0:
-            raise TimeoutError
-        began = time.thread_time()
-        # Releasing the GIL for so short a search would only mean waiting to get it back.
-        match = pattern.search(text, start, partial=partial, concurrent=False, timeout=_REGEX_BUDGET_S)
-        self._budget_s = min(_REGEX_BUDGET_S, self._budget_s + _REGEX_ALLOWANCE_S - (time.thread_time() - began))
-        return None if match is None else match.span()
 
 
 class StopScanner:
@@ -115,22 +93,3 @@ class _Search:
                 break
         end = self._stops.first_open(text, min(search_from, len(text)))
         self._text, self.held = text[max(0, end - _LOOKBEHIND_CHARS) :], len(text) - end
-
-
-def _compile(pattern: str, param: str) -> regex.Pattern[str]:
-    # The library unrolls counted repeats while it compiles, and verbose mode could hide a count from this check.
-    repeats = math.prod(max(1, int(count)) for count in _COUNTED_REPEAT.findall(pattern))
-    if repeats > MAX_STOP_REGEX_REPEATS or _VERBOSE_FLAG.search(pattern):
-        raise RequestError(
-            f"`{param}` may not use verbose mode, and its counted repeats may multiply to at most "
-            f"{MAX_STOP_REGEX_REPEATS}. Use + or * for long runs.",
-            param,
-        )
-    try:
-        compiled = regex.compile(pattern, cache_pattern=False)
-        matches_nothing = compiled.search("", timeout=_REGEX_BUDGET_S) is not None
-    except (regex.error, ValueError, KeyError, RecursionError, TimeoutError, MemoryError) as error:
-        raise RequestError(f"`{param}` is not a usable regular expression: {error}.", param) from error
-    if matches_nothing:
-        raise RequestError(f"`{param}` matches the empty text, so it would stop at once. Require a character.", param)
-    return compiled

@@ -3,18 +3,23 @@
 import asyncio
 import codecs
 import math
+from array import array
 from collections.abc import AsyncGenerator, Callable, Sequence
 
 from ledgerserve.config.settings import Config
 from ledgerserve.frontend.generation import Delta, Finish, GenerationError, Score, Usage
 from ledgerserve.frontend.limits import MAX_LOGPROBS, MAX_UNREAD_VALUES
 from ledgerserve.frontend.prepare import Prepared
+from ledgerserve.frontend.quota import current_account
 from ledgerserve.frontend.stops import StopScanner
 from ledgerserve.frontend.tokenizer import Tokenizer
+from ledgerserve.protocol.errors import UnavailableError
 from ledgerserve.protocol.messages import Event, Finished, PromptScores, Started, Token
 from ledgerserve.protocol.sampling import Logprobs
 
-LOGPROB_FLOOR = -9999.0  # What OpenAI gives for minus infinity, which JSON cannot hold.
+# In bytes: a token with its text, a scored token's objects, and one logprob with its id, packed and as JSON.
+_TOKEN_BYTES, _SCORE_BYTES, _LOGPROB_BYTES, WRITTEN_LOGPROB_BYTES = 16, 256, 8, 48
+_DELTAS_PER_TURN = 16
 
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -32,15 +37,14 @@ class Choice:
 
         request = prompt.request
         self._tokenizer = tokenizer
-        self._hidden = tokenizer.special_ids - request.shown_token_ids if request.skip_special_tokens else frozenset()
+        self._special = tokenizer.special_ids if request.skip_special_tokens else frozenset()
         self._utf8 = Utf8Decoder(errors="replace")
         self._scanner = StopScanner(prompt.stops, keep_match=request.no_stop_trim) if prompt.stops else None
-        self._pieces: list[str] = []
-        self._token_ids: list[int] = []
+        self._text, self._token_ids = bytearray(), array("i")
         self._scores: list[Score] = []
         self._prompt_scores: list[Score] = []
         if request.score_from == 0:
-            self._prompt_scores.append(Score(prompt.tokens[0], None, tokenizer.token_bytes(prompt.tokens[0]), [], []))
+            self._prompt_scores.append(Score(prompt.tokens[0], tokenizer.token_bytes(prompt.tokens[0])))
 
     @property
     def cached_tokens(self) -> int:
@@ -53,15 +57,15 @@ class Choice:
     def add_prompt_scores(self, scores: list[Logprobs]) -> None:
         start = (self.prompt.request.score_from or 0) + len(self._prompt_scores)
         for token_id, logprobs in zip(self.prompt.tokens[start : start + len(scores)], scores, strict=True):
-            self._prompt_scores.append(_score(token_id, self._tokenizer.token_bytes(token_id), logprobs))
+            self._prompt_scores.append(Score(token_id, self._tokenizer.token_bytes(token_id), logprobs))
 
     def add_token(self, token_id: int, logprobs: Logprobs | None) -> None:
         sampling = self.prompt.sampling
-        skipped = token_id in self._hidden
+        skipped = token_id in self._special and token_id not in self.prompt.request.shown_token_ids
         raw = b"" if skipped else self._tokenizer.token_bytes(token_id)
         self._token_ids.append(token_id)
         if logprobs is not None:
-            self._scores.append(_score(token_id, raw, logprobs))
+            self._scores.append(Score(token_id, raw, logprobs))
         if token_id in sampling.stop_token_ids:
             self.matched = token_id
             if not self.prompt.request.no_stop_trim:
@@ -72,12 +76,12 @@ class Choice:
             piece = self._scanner.feed(text, may_stop=may_stop, skipped=skipped)
             if self._scanner.matched is not None:
                 self.matched = self._scanner.matched
-        self._pieces.append(piece)
+        self._text += piece.encode()
 
     def end(self, event: Finished) -> None:
         if not isinstance(self.matched, str):
             withheld = "" if self._scanner is None else self._scanner.withheld
-            self._pieces.append(withheld + self._utf8.decode(b"", final=True))
+            self._text += (withheld + self._utf8.decode(b"", final=True)).encode()
         if self.matched is not None:
             self.finish = Finish("stop", self.matched, event.retractions, acceptance=event.acceptance)
         else:
@@ -88,8 +92,8 @@ class Choice:
         self.taken_tokens += len(self._token_ids)
         delta = Delta(
             self.index,
-            "".join(self._pieces),
-            self._token_ids,
+            self._text.decode(),
+            self._token_ids.tolist(),
             self._scores,
             self._prompt_scores,
             self.taken_tokens,
@@ -97,7 +101,7 @@ class Choice:
             self.finish,
             dp_rank=self.dp_rank,
         )
-        self._pieces, self._token_ids, self._scores, self._prompt_scores = [], [], [], []
+        self._text, self._token_ids, self._scores, self._prompt_scores = bytearray(), array("i"), [], []
         return delta
 
 
@@ -117,7 +121,13 @@ class Stream:
         streaming: bool,
         bounded: bool,
     ) -> None:
-        """`abort` takes the indices of choices, and whether their answers are complete."""
+        """`abort` takes the indices of choices, and whether their answers are complete. Raises UnavailableError."""
+        self._account, self._untaken_bytes = current_account(), 0
+        # A prompt's scores go out in one event, which is held as text too.
+        per_logprob = _LOGPROB_BYTES + WRITTEN_LOGPROB_BYTES * streaming
+        self._account.output.reserve(
+            sum(_SCORE_BYTES * p.scored_tokens + per_logprob * p.prompt_logprobs for p in prompts)
+        )
         self.prompts = prompts
         self.choices: list[Choice] = []
         self._first_choices: list[Choice] = []
@@ -155,12 +165,17 @@ class Stream:
                     self._is_read = False
                     continue
                 ready, self._ready = self._ready, {}
+                taken_bytes, self._untaken_bytes = self._untaken_bytes, 0
                 if self._streaming:
                     self._unread_values = 0
                 # All are taken at once: a choice that ended while we were suspended would else report it twice.
-                for delta in [choice.take() for choice in ready.values()]:
+                for count, delta in enumerate([choice.take() for choice in ready.values()], 1):
                     self._completion_tokens += len(delta.token_ids)
                     yield delta
+                    if count % _DELTAS_PER_TURN == 0:  # Sending lets others run only if the socket is full.
+                        await asyncio.sleep(0)
+                if self._streaming:
+                    self._account.output.add(-taken_bytes)
         finally:
             self.close()
 
@@ -174,6 +189,14 @@ class Stream:
         if self.running:
             self._abort(list(self.running), False)
 
+    def reserve(self, size: int) -> None:
+        """For output that is kept until the request ends. Without room for it, the stream fails."""
+        try:
+            self._account.output.reserve(size)
+        except UnavailableError as error:
+            self._account.output.add(size)
+            self._fail(GenerationError(str(error), 503))
+
     def hear(self, index: int, event: Event) -> None:
         choice = self.choices[index]
         if isinstance(event, Token):
@@ -182,7 +205,8 @@ class Stream:
         elif isinstance(event, Started):
             choice.started = event
         elif isinstance(event, PromptScores):
-            choice.add_prompt_scores(event.logprobs)
+            if self._failure is None:
+                choice.add_prompt_scores(event.logprobs)
         else:
             self.running.remove(index)
             if event.reason == "error" and choice.matched is None:
@@ -198,14 +222,20 @@ class Stream:
             return
         if isinstance(choice.matched, str):
             self._abort([choice.index], True)
-        if self._streaming:
-            self._unread_values += 1
-            if choice.untaken_tokens >= choice.prompt.request.stream_interval:
-                self._announce(choice)
-        if (scored := event.logprobs) is not None:
-            self._unread_values += 1 + len(scored.top) + len(scored.of_token_ids)
-        if self._unread_values > self._most_unread and not self._is_read:
-            self._fail(_overflow(self._streaming))
+        if self._streaming and choice.untaken_tokens >= choice.prompt.request.stream_interval:
+            self._announce(choice)
+        logprobs = event.logprobs.count if event.logprobs else 0
+        size = _TOKEN_BYTES + _SCORE_BYTES * bool(logprobs) + _LOGPROB_BYTES * logprobs
+        self._untaken_bytes += size
+        if self._is_read:
+            self._account.output.add(size)
+        else:
+            self.reserve(size)
+        # While its connection takes bytes, it is the server that is behind.
+        if not self._streaming or self._account.is_blocked:
+            self._unread_values += logprobs + self._streaming
+            if self._unread_values > self._most_unread:
+                self._fail(_overflow(self._streaming))
 
     def _announce(self, choice: Choice) -> None:
         self._ready[choice.index] = choice
@@ -214,6 +244,9 @@ class Stream:
     def _fail(self, failure: GenerationError) -> None:
         if self._failure is None:
             self._failure = failure
+            for choice in self.choices:  # A client that does not read would else keep it here.
+                choice.take()
+            self._account.output.add(-self._untaken_bytes)
             self.close()
             self._wake.set()
 
@@ -235,11 +268,3 @@ def _overflow(streaming: bool) -> GenerationError:
         message = f"The client left more than {MAX_UNREAD_VALUES} tokens and logprobs unread. Read as they come."
         return GenerationError(message, 408)
     return GenerationError(f"The reply would hold more than {MAX_LOGPROBS} logprobs. Stream it, or ask for fewer.", 400)
-
-
-def _score(token_id: int, raw: bytes, logprobs: Logprobs) -> Score:
-    top = logprobs.top
-    if top and top[-1][1] < LOGPROB_FLOOR:
-        top = [(other, max(logprob, LOGPROB_FLOOR)) for other, logprob in top]
-    of_token_ids = [max(logprob, LOGPROB_FLOOR) for logprob in logprobs.of_token_ids]
-    return Score(token_id, max(logprobs.logprob, LOGPROB_FLOOR), raw, top, of_token_ids)

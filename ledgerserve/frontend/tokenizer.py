@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from array import array
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 import jinja2
 import msgspec
+import regex
 import tokenizers
 
 from ledgerserve.config.settings import Config
@@ -50,6 +52,11 @@ class Tokenizer:
         self.backend.encode_special_tokens = export.split_special_tokens
         self.eos_token_id = export.eos_token_id
         self.longest_token = export.longest_token  # No token stands for more characters.
+        self.is_bpe = isinstance(self.backend.model, tokenizers.models.BPE)
+        # Runs that are cut into words by what stands at their far ends: digits by threes, blanks by their last line
+        # feed, and in some vocabularies letters by their case.
+        letters = r"\p{L}" * ("p{Lu}" in export.backend)
+        self.split_as_a_whole = regex.compile(rf"[\s/]*|\p{{N}}*|[\p{{M}}{letters}]*")
         self.response_template = export.response_template
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
@@ -66,8 +73,14 @@ class Tokenizer:
         ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
-    def decode(self, token_ids: list[int], *, skip_special_tokens: bool = True) -> str:
-        text: str = self.backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
+    def with_special_tokens(self, ids: "array[int]") -> "array[int]":
+        """Adds what `encode` puts around a text."""
+        probe = self.backend.encode("a")
+        own = [at for at, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        return array("i", probe.ids[: own[0]]) + ids + array("i", probe.ids[own[-1] + 1 :])
+
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        text: str = self.backend.decode_batch([list(token_ids)], skip_special_tokens=skip_special_tokens)[0]
         return text
 
     def token_text(self, token_id: int) -> str:

@@ -8,6 +8,7 @@ import msgspec
 from ledgerserve.protocol.copies import CopyDone, CopyKind, KvTransfer
 from ledgerserve.protocol.kv_events import KvEvent
 from ledgerserve.protocol.maintenance import Job, Outcome
+from ledgerserve.protocol.packing import Packed
 from ledgerserve.protocol.sampling import Logprobs, Sampling
 
 PauseMode = Literal["abort", "retract", "in_place"]
@@ -27,6 +28,7 @@ class SequenceRequest(msgspec.Struct, kw_only=True, gc=False):
     priority: int = 0
     kv_transfer: KvTransfer | None = None
     dp_rank: int | None = None  # Pins it to a rank.
+    packed: Packed | None = None  # Only on its way to another process.
 
 
 class Submit(msgspec.Struct, tag=True):

@@ -1,5 +1,8 @@
 """How one sequence is sampled, and what is reported about each token."""
 
+from array import array
+from collections.abc import Mapping
+
 import msgspec
 
 
@@ -16,7 +19,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     frequency_penalty: float = 0.0  # This and the presence penalty count output tokens only.
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0  # Counts the prompt too.
-    logit_bias: dict[int, float] = {}
+    logit_bias: bytes = b""  # From `pack_biases`.
     stop_token_ids: frozenset[int] = frozenset()  # The model's end tokens are among them, unless ignored.
     min_new_tokens: int = 0  # Stop tokens are masked until this many are out.
     grammar: str | None = None  # In llguidance's form. Once it is complete, only stop tokens are allowed.
@@ -25,9 +28,32 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     token_ids_logprob: tuple[int, ...] = ()  # Ids to score at each scored position, of the prompt too.
 
 
+def pack_biases(biases: Mapping[int, float]) -> bytes:
+    """The token ids as int32, and then their biases as float32: a tenth of the dictionary's size."""
+    return array("i", biases).tobytes() + array("f", biases.values()).tobytes()
+
+
 class Logprobs(msgspec.Struct, array_like=True, gc=False):
-    """One position under the model's own distribution, before temperature, penalties and masks."""
+    """One position under the model's own distribution, before temperature, penalties and masks.
+
+    The lists stay packed until they are written out, because as objects they take fifteen times the memory.
+    """
 
     logprob: float
-    top: list[tuple[int, float]]  # (token id, logprob), likeliest first; the lower id wins a tie.
-    of_token_ids: list[float]  # In the order of `Sampling.token_ids_logprob`.
+    top_ids: bytes = b""  # As int32,
+    top_logprobs: bytes = b""  # and these two as float32.
+    listed_logprobs: bytes = b""
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        """(token id, logprob), likeliest first; the lower id wins a tie."""
+        return list(zip(array("i", self.top_ids), array("f", self.top_logprobs), strict=True))
+
+    @property
+    def of_token_ids(self) -> list[float]:
+        """In the order of `Sampling.token_ids_logprob`."""
+        return array("f", self.listed_logprobs).tolist()
+
+    @property
+    def count(self) -> int:
+        return 1 + (len(self.top_logprobs) + len(self.listed_logprobs)) // 4

@@ -10,6 +10,7 @@ from typing import Protocol
 import msgspec
 
 from ledgerserve.protocol.errors import Failure
+from ledgerserve.protocol.packing import Packed
 from ledgerserve.protocol.sampling import Logprobs, Sampling
 
 
@@ -23,6 +24,7 @@ class NewSequence(msgspec.Struct, gc=False):
     score_from: int  # Prompt tokens from this position (at least 1) on get logprobs; `prompt_len` or more for none.
     state: int | None = None  # Where its recurrent state lives. A row that starts at position 0 starts from zeros.
     salt: str = ""
+    packed: Packed | None = None  # Only on its way to another process.
 
 
 class PageRun(msgspec.Struct, array_like=True, gc=False):

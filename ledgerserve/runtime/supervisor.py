@@ -17,7 +17,7 @@ from ledgerserve.runtime.launch import Launch
 from ledgerserve.runtime.nodes.agreement import facts
 from ledgerserve.runtime.nodes.meeting import await_nodes
 from ledgerserve.runtime.rank_process import start_ranks
-from ledgerserve.transport.channel import Downward, Failed, Gathered, Offer, Upward
+from ledgerserve.transport.channel import Downward, Failed, Gathered, Offer, Upward, messages_of
 from ledgerserve.transport.node_link import Bye, Down, NodeLink, Up, Welcome
 
 MIN_LOAD_TIMEOUT_S = 300.0
@@ -93,7 +93,7 @@ class RankSupervisor:
         return [ready[rank] for rank in self._leaders]
 
     def send(self, dp_rank: int, commands: list[Command]) -> bool:
-        return self._senders[self._leaders[dp_rank]](commands)
+        return all(map(self._senders[self._leaders[dp_rank]], messages_of(commands)))
 
     def listen(self, receive: Callable[[Report], None], on_failure: Callable[[str], None]) -> None:
         self._receive = receive

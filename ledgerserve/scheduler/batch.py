@@ -57,7 +57,7 @@ def advances(plan: StepPlan) -> list[int]:
 
 def _new_sequence(run: Run) -> NewSequence:
     request, lease = run.request, run.lease
-    tokens = request.tokens[:]
+    tokens = request.tokens[:] if len(request.tokens) > request.prompt_len else request.tokens  # A prompt never grows.
     return NewSequence(
         run.slot, tokens, request.prompt_len, request.sampling, request.score_from, lease.state, lease.salt
     )

@@ -19,7 +19,8 @@ class Request:
         self.age_rank = age_rank  # The order of first arrival, kept across retractions. Lower is older.
         self.blocked_on = blocked_on  # It enters the queue once there is none.
         self.priority, self.salt, self.sampling = sequence.priority, sequence.cache_salt, sequence.sampling
-        self.tokens: Tokens = array("i", sequence.tokens)  # The prompt, then the confirmed output.
+        # The prompt, then the confirmed output. The choices of a prompt share it until they `append`.
+        self.tokens: Tokens = sequence.tokens if isinstance(sequence.tokens, array) else array("i", sequence.tokens)
         self.prompt_len = prompt_len = len(self.tokens)
         self.limit = prompt_len + sequence.max_new_tokens
         self.span = max(self.limit - 1, prompt_len)  # The most that it computes: the last output is never fed back.
@@ -31,6 +32,11 @@ class Request:
         self.avoids_tiers = False  # A load failed.
         self.started = self.finished = False
         self.run: Run | None = None
+
+    def append(self, token: int) -> None:
+        if len(self.tokens) == self.prompt_len:
+            self.tokens = self.tokens[:]
+        self.tokens.append(token)
 
     @property
     def reusable_tokens(self) -> int:

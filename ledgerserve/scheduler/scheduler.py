@@ -355,7 +355,7 @@ class Scheduler:
     def _append(self, request: Request, token: int, logprobs: Logprobs | None) -> None:
         if request.finished:
             return
-        request.tokens.append(token)
+        request.append(token)
         self._events.append(Token(request.id, token, logprobs))
         if token in request.sampling.stop_token_ids:
             self.finish(request, "stop")

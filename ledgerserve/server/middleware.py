@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import io
 from collections.abc import Collection
 
 from starlette.datastructures import Headers
@@ -9,14 +10,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.metrics import Metrics
-from ledgerserve.frontend.limits import BODY_BYTES_PER_TOKEN, MAX_BODY_BYTES, MAX_BODY_SILENCE_S, SMALL_BODY_BYTES
+from ledgerserve.frontend.limits import MAX_BODY_BYTES, MAX_BODY_SILENCE_S
+from ledgerserve.frontend.quota import CURRENT_ACCOUNT, Account, Quotas, Share
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.server.admin.monitoring import status_page
-from ledgerserve.server.encodings import is_encoded, plain_body
+from ledgerserve.server.encodings import Recoding, recodings
 from ledgerserve.server.wire import error_response, status_of
 
 OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
 CLIENT_LEFT = 499
+_SLICE_BYTES = 2**16
 
 AdminRoutes = Collection[tuple[str, str]]  # Method and path.
 
@@ -28,10 +31,7 @@ class RequestMiddleware:
         self, app: ASGIApp, config: Config, metrics: Metrics, pool_tokens: int, admin_routes: AdminRoutes
     ) -> None:
         self._app, self._config, self._metrics, self._admin_routes = app, config, metrics, admin_routes
-        # Bodies that are still arriving, or being tokenized, are in no queue that could bound them.
-        self._held_bytes = 0
-        tokens = config.max_queued_tokens + pool_tokens
-        self._most_held_bytes = 2 * MAX_BODY_BYTES + BODY_BYTES_PER_TOKEN * tokens
+        self._quotas = Quotas(config.max_queued_tokens, pool_tokens)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -58,27 +58,24 @@ class RequestMiddleware:
 
     async def _serve(self, scope: Scope, path: str, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        chunks: list[bytes] = []
+        account = Account(self._quotas)
         try:
             self._check_access(scope["method"], path, headers)
-            if await self._read_body(headers, receive, chunks):
-                chunks = [b"".join(chunks)]
-                if is_encoded(headers):
-                    plain = await asyncio.to_thread(plain_body, headers, chunks[0])
-                    self._held_bytes -= len(chunks.pop())
-                    self._hold(chunks, plain, len(plain))
-                await self._run_while_connected(scope, chunks[0], receive, send)
+            if (body := await _read_body(headers, receive, account.body)) is not None:
+                for recoding in recodings(headers):
+                    body = await _recode(body, recoding, account.body)
+                await self._run_while_connected(scope, body, receive, send, account)
         except (RequestError, UnavailableError) as error:
             # A browser cannot send the key before the page, which holds no data, has asked for it.
             is_page = scope["path"] == "/" and status_of(error) == 401
             response = status_page(401) if is_page else error_response(scope["path"], error)
             if response.status_code == 405:
                 response.headers["Allow"] = "GET, POST"
-            if "expect" in headers and not chunks:  # No body will come, and the next request would be taken for it.
+            if "expect" in headers and not account.body.held:  # The next request would be taken for its body.
                 response.headers["Connection"] = "close"
             await response(scope, receive, send)
         finally:
-            self._held_bytes -= sum(map(len, chunks))
+            account.close()
 
     def _check_access(self, method: str, path: str, headers: Headers) -> None:
         if method == "HEAD":  # FastAPI would run the GET, which on an admin route changes something.
@@ -98,15 +95,19 @@ class RequestMiddleware:
             message = f"Unauthorized. Send the server's {flag} as `Authorization: Bearer KEY`."
             raise RequestError(message, status=401, code="invalid_api_key")
 
-    async def _run_while_connected(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+    async def _run_while_connected(
+        self, scope: Scope, body: bytes, receive: Receive, send: Send, account: Account
+    ) -> None:
         """Cancels the route when its client leaves, whether it is preparing, waiting or streaming."""
 
         async def replay() -> Message:
             return {"type": "http.request", "body": body}
 
-        route = asyncio.ensure_future(self._app(scope, replay, send))
+        CURRENT_ACCOUNT.set(account)
+        route = asyncio.ensure_future(self._app(scope, replay, _Sender(send, account)))
         # After the body, the next message can only be the disconnect.
         watch = asyncio.ensure_future(receive())
+        account.on_drop = watch.cancel
         try:
             await asyncio.wait((route, watch), return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -115,32 +116,57 @@ class RequestMiddleware:
         if route.done():
             route.result()
 
-    async def _read_body(self, headers: Headers, receive: Receive, chunks: list[bytes]) -> bool:
-        """Fills `chunks`, which count as held until the caller lets go. False if the client left first."""
-        size = 0
-        _check_size(int(headers.get("content-length", 0)))
-        while True:
-            try:
-                async with asyncio.timeout(MAX_BODY_SILENCE_S):
-                    message = await receive()
-            except TimeoutError:
-                raise RequestError(f"The body stopped for {MAX_BODY_SILENCE_S} s. Send it again.", status=408) from None
-            if message["type"] == "http.disconnect":
-                return False
-            size += len(chunk := message.get("body", b""))
-            self._hold(chunks, chunk, size)
-            if not message.get("more_body"):
-                return True
 
-    def _hold(self, chunks: list[bytes], chunk: bytes, body_size: int) -> None:
-        chunks.append(chunk)
-        self._held_bytes += len(chunk)
-        if body_size > SMALL_BODY_BYTES and self._held_bytes > self._most_held_bytes:
-            raise UnavailableError(
-                f"Open requests already hold {self._most_held_bytes // 2**20} MiB of bodies, the most that "
-                "--max-queued-tokens allows. Try again shortly."
-            )
-        _check_size(body_size)
+class _Sender:
+    """Keeps a large message on the request's account until the client has taken it, and notes when it takes nothing."""
+
+    def __init__(self, send: Send, account: Account) -> None:
+        self._send, self._account = send, account
+
+    async def __call__(self, message: Message) -> None:
+        body = message.get("body", b"")
+        if len(body) <= _SLICE_BYTES:
+            with self._account.sending():
+                await self._send(message)
+            return
+        # Given whole, it would lie in the connection's buffer, uncounted, after the request has ended.
+        self._account.output.add(len(body))
+        for end in range(_SLICE_BYTES, len(body) + _SLICE_BYTES, _SLICE_BYTES):
+            more = end < len(body) or message.get("more_body", False)
+            await self({**message, "body": body[end - _SLICE_BYTES : end], "more_body": more})
+        self._account.output.add(-len(body))
+
+
+async def _read_body(headers: Headers, receive: Receive, share: Share) -> bytes | None:
+    """None if the client left first."""
+    body = io.BytesIO()  # It grows in place, and `getvalue` makes no copy.
+    _check_size(int(headers.get("content-length", 0)))
+    while True:
+        try:
+            async with asyncio.timeout(MAX_BODY_SILENCE_S):
+                message = await receive()
+        except TimeoutError:
+            raise RequestError(f"The body stopped for {MAX_BODY_SILENCE_S} s. Send it again.", status=408) from None
+        if message["type"] == "http.disconnect":
+            return None
+        _append(body, message.get("body", b""), share)
+        if not message.get("more_body"):
+            return body.getvalue()
+
+
+async def _recode(body: bytes, recoding: Recoding, share: Share) -> bytes:
+    plain = io.BytesIO()
+    for piece in recoding(body):
+        _append(plain, piece, share)
+        await asyncio.sleep(0)
+    share.add(-len(body))
+    return plain.getvalue()
+
+
+def _append(body: io.BytesIO, piece: bytes, share: Share) -> None:
+    _check_size(body.tell() + len(piece))
+    share.reserve(len(piece))
+    body.write(piece)
 
 
 def _check_size(size: int) -> None:

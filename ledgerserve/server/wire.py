@@ -1,8 +1,12 @@
 """What every route needs from HTTP: a validated body, JSON and event-stream replies, and errors in its dialect."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+import io
+import math
+from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from itertools import chain
 from typing import Any, TypeVar
 
 import msgspec
@@ -10,10 +14,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ledgerserve.frontend.body import decode_body
+from ledgerserve.frontend.body import Body
 from ledgerserve.frontend.generation import GenerationError
 from ledgerserve.frontend.limits import SMALL_BODY_BYTES
+from ledgerserve.frontend.quota import current_account
 from ledgerserve.protocol.errors import LedgerserveError, RequestError, UnavailableError
+from ledgerserve.server.rows import json_pieces
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -36,18 +42,29 @@ _ANTHROPIC_TYPES = {
     503: "overloaded_error",
 }
 
-_encode = msgspec.json.Encoder().encode
+_WHOLE_REPLY_BYTES, _PIECE_BYTES = 2**18, 2**16
+# Decoding holds the GIL, so with a thread for each large body the event loop would wait for them all in turn.
+_LARGE_BODY_BYTES, _large_bodies = 2**20, ThreadPoolExecutor(1, thread_name_prefix="large-bodies")
 
 
 async def read_body(request: Request, kind: type[T]) -> T:
     """`kind` is a msgspec struct. Its optional fields are `X | None = None`, so that null equals absent."""
-    data = await request.body()
+    # The middleware gives it whole. `request.body` would make a copy, unless it finds this.
+    data = request._body = (await request.receive())["body"]
     # Any web page may post a form or plain text to a server on loopback; JSON it may not.
     if data and not request.headers.get("content-type", "/json").partition(";")[0].strip().lower().endswith(_JSON):
         raise RequestError("The body must be JSON. Send the header `Content-Type: application/json`.")
+    body = await _run_for(data, lambda: Body(data, kind))
+    current_account().input.reserve(body.cost)
+    return await _run_for(data, body.decode)
+
+
+async def _run_for(data: bytes, job: Callable[[], T]) -> T:
     if len(data) <= SMALL_BODY_BYTES:
-        return decode_body(data, kind)
-    return await asyncio.to_thread(decode_body, data, kind)
+        return job()
+    return await asyncio.get_running_loop().run_in_executor(
+        _large_bodies if len(data) > _LARGE_BODY_BYTES else None, job
+    )
 
 
 def takes(kind: type, *, streams: bool = False) -> Json:
@@ -66,12 +83,40 @@ def takes(kind: type, *, streams: bool = False) -> Json:
 
 
 def json_response(payload: object, status: int = 200) -> Response:
-    return Response(_encode(payload), status, media_type="application/json")
+    pieces = json_pieces(payload)
+    first, rest = _gather(pieces, _WHOLE_REPLY_BYTES), next(pieces, None)
+    if rest is None:
+        return Response(first, status, media_type="application/json")
+    return _LongResponse(chain([first, rest], pieces), status)
+
+
+def _gather(pieces: Iterator[bytes], size: float) -> bytes:
+    """Joins pieces until they have this size, without holding them twice."""
+    gathered = io.BytesIO(next(pieces, b""))
+    gathered.seek(0, io.SEEK_END)
+    while gathered.tell() < size and (piece := next(pieces, None)) is not None:
+        gathered.write(piece)
+    return gathered.getvalue()
+
+
+class _LongResponse(Response):
+    """Is written only as fast as the client reads it."""
+
+    def __init__(self, pieces: Iterator[bytes], status: int) -> None:
+        super().__init__(status_code=status)
+        self.raw_headers, self._pieces = [(b"content-type", b"application/json")], pieces
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        while piece := _gather(self._pieces, _PIECE_BYTES):
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+            await asyncio.sleep(0)
+        await send({"type": "http.response.body"})
 
 
 def sse(payload: object, event: str | None = None) -> bytes:
     # Some clients cut lines as str.splitlines does, which also cuts at these three characters.
-    data = _encode(payload)
+    data = _gather(json_pieces(payload), math.inf)
     if not data.isascii():
         data = data.replace(b"\xc2\x85", rb"\u0085").replace(b"\xe2\x80\xa8", rb"\u2028")
         data = data.replace(b"\xe2\x80\xa9", rb"\u2029")

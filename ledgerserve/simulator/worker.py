@@ -145,7 +145,7 @@ class CheckingExecutor(TimedExecutor):
             memory.states[slot.state] = None if slot.failed else kv[start + plan.kept.get(row, end - start) - 1]
         scored = range(max(start + 1, new.score_from), min(end + 1, new.prompt_len))
         if scored and not slot.failed:
-            result.prompt_logprobs[row] = [Logprobs(-position, [], []) for position in scored]
+            result.prompt_logprobs[row] = [Logprobs(-position) for position in scored]
         if plan.samples[row]:
             require(end == len(slot.tokens), "a row sampled before its sequence's end")
             result.tokens[row] = sample(kv[-1], new.sampling)

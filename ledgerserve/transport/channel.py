@@ -6,18 +6,20 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import msgspec
 import zmq
 
-from ledgerserve.protocol.messages import Command, Notice
+from ledgerserve.protocol.messages import Command, Notice, Submit
+from ledgerserve.protocol.packing import pack, unpack
 
 T = TypeVar("T")
 
 # A scheduler that outruns the front end must not keep the event loop from its other tasks.
 NOTICES_PER_TURN = 32
+_TOKENS_PER_MESSAGE = 2**19  # Each side makes passing copies of a message.
 _POLLIN = int(zmq.POLLIN)  # Arithmetic on the enum costs microseconds.
 
 
@@ -39,6 +41,24 @@ class Failed(msgspec.Struct, tag=True):
 
 Upward = Notice | Offer | Failed
 Downward = list[Command] | Gathered
+
+
+def messages_of(commands: list[Command]) -> Iterator[list[Command]]:
+    """Packs the commands for `RankEnd.drain`. Only a very large batch makes several messages."""
+    start, tokens, prompt = 0, 0, None
+    for at, command in enumerate(commands):
+        if isinstance(command, Submit) and command.sequence.tokens is not prompt:
+            if tokens > _TOKENS_PER_MESSAGE:
+                yield _packed(commands[start:at])
+                start, tokens = at, 0
+            prompt = command.sequence.tokens
+            tokens += len(prompt)
+    yield _packed(commands[start:])
+
+
+def _packed(commands: list[Command]) -> list[Command]:
+    sequences = pack(command.sequence for command in commands if isinstance(command, Submit))
+    return [Submit(command.id, next(sequences)) if isinstance(command, Submit) else command for command in commands]
 
 
 class ParentEnd:
@@ -139,7 +159,9 @@ class RankEnd:
             self._poller.poll(None if timeout_s is None else math.ceil(min(timeout_s, 3600) * 1000))
             self._bell.silence()
         while _readable(self._socket):
-            commands += self._decoder.decode(self._socket.recv())
+            message = self._decoder.decode(self._socket.recv())
+            unpack(command.sequence for command in message if isinstance(command, Submit))
+            commands += message
         return commands
 
     def send(self, notice: Upward) -> None:

@@ -21,6 +21,7 @@ from support.dialects import (
     streamed_or_not,
 )
 
+from ledgerserve.frontend.stop_patterns import StopPatterns
 from ledgerserve.frontend.stops import Stops, StopScanner
 
 PLAIN = "one two STOP three STAR four"
@@ -76,7 +77,7 @@ def test_a_skipped_special_token_is_a_stop_like_any_text(tiny_server, route, sto
     ],
 )
 def test_a_stop_matches_with_or_without_the_skipped_tokens(stop, keep_match, text):
-    scanner, sent = StopScanner(Stops([stop], [], "stop"), keep_match=keep_match), ""
+    scanner, sent = StopScanner(Stops([stop], [], StopPatterns({})), keep_match=keep_match), ""
     for piece in ("one S", "T", "<s>", "OP", "<s>", "<s>", " t", "wo"):
         if scanner.matched is None:
             sent += scanner.feed(piece, may_stop=True, skipped=piece == "<s>")

@@ -11,7 +11,7 @@ from support.workers import Job, load_worker, random_tokens, run_job, run_jobs
 
 from ledgerserve.model_executor.backends.base import noise_keys, noise_stream
 from ledgerserve.model_executor.backends.reference import gumbel_noise
-from ledgerserve.protocol.sampling import Sampling
+from ledgerserve.protocol.sampling import Sampling, pack_biases
 
 PROMPT = random_tokens(9)
 EVERY_TOKEN = {"logprobs": True, "token_ids_logprob": tuple(range(VOCAB_SIZE))}
@@ -108,7 +108,9 @@ def test_huge_and_tiny_numbers_still_give_tokens(worker, settings):
 @pytest.mark.parametrize(("frequency", "presence"), [(0.7, 0), (0, 2.0), (-0.4, 1.0), (0.5, -2.0)])
 def test_frequency_and_presence_penalties_count_the_output(worker, frequency, presence):
     bias = dict.fromkeys(PROMPT, 4.0)  # So that tokens repeat, the prompt's among them.
-    sampling = Sampling(frequency_penalty=frequency, presence_penalty=presence, logit_bias=bias, **EVERY_TOKEN)
+    sampling = Sampling(
+        frequency_penalty=frequency, presence_penalty=presence, logit_bias=pack_biases(bias), **EVERY_TOKEN
+    )
     outcome = run_job(worker, Job(PROMPT, 40, sampling), resume_after=15)
     for position, scores in enumerate(outcome.logprobs):
         said = Counter(outcome.tokens[:position])
@@ -117,7 +119,7 @@ def test_frequency_and_presence_penalties_count_the_output(worker, frequency, pr
             for token, logprob in enumerate(scores.of_token_ids)
         ]
         assert outcome.tokens[position] == np.argmax(adjusted)
-    assert outcome.tokens != generate(worker, 40, logit_bias=bias)
+    assert outcome.tokens != generate(worker, 40, logit_bias=pack_biases(bias))
 
 
 @pytest.mark.parametrize("penalty", [0.7, 1.8])
@@ -132,14 +134,14 @@ def test_repetition_penalty_matches_transformers(worker, tiny_model, penalty):
 
 
 def test_logit_bias_forces_and_bans(worker):
-    assert generate(worker, temperature=1, logit_bias={VOCAB_SIZE - 1: 100}) == [VOCAB_SIZE - 1] * 24
+    assert generate(worker, temperature=1, logit_bias=pack_biases({VOCAB_SIZE - 1: 100})) == [VOCAB_SIZE - 1] * 24
     usual = generate(worker)
-    assert not set(usual) & set(generate(worker, logit_bias=dict.fromkeys(usual, -100)))
+    assert not set(usual) & set(generate(worker, logit_bias=pack_biases(dict.fromkeys(usual, -100))))
 
 
 @pytest.mark.parametrize("least", [0, 1, 6])
 def test_min_tokens_holds_off_stop_tokens_for_exactly_that_long(worker, least):
-    sampling = Sampling(min_new_tokens=least, stop_token_ids=frozenset({2, 7}), logit_bias={2: 100, 7: 90})
+    sampling = Sampling(min_new_tokens=least, stop_token_ids=frozenset({2, 7}), logit_bias=pack_biases({2: 100, 7: 90}))
     assert run_job(worker, Job(PROMPT, 24, sampling), resume_after=3).tokens[least:] == [2]
 
 
@@ -149,7 +151,7 @@ def neighbours():
         {"temperature": 1.0, "seed": 1},
         {"temperature": 1.0, "seed": 1, "top_k": 3, "logprobs": True},
         {"temperature": 0.7, "seed": 2, "top_p": 0.5, "logprobs": True, "top_logprobs": 4},
-        {"logit_bias": {9: 5.0}, "frequency_penalty": 0.5, "logprobs": True, "token_ids_logprob": (9, 4)},
+        {"logit_bias": pack_biases({9: 5.0}), "frequency_penalty": 0.5, "logprobs": True, "token_ids_logprob": (9, 4)},
         {"temperature": 2.0, "min_p": 0.2, "repetition_penalty": 1.5},
         {"temperature": 1.0, "grammar": "start: /[a-f]{30}/"},
     ]

@@ -11,7 +11,7 @@ from support.workers import BACKENDS, Job, load_worker, random_tokens, run_job, 
 
 from ledgerserve.model_executor.memory_plan import logits_slice_rows
 from ledgerserve.model_executor.sampling.scoring import LOGPROB_FLOOR
-from ledgerserve.protocol.sampling import Sampling
+from ledgerserve.protocol.sampling import Sampling, pack_biases
 
 PROMPT = random_tokens(40)
 
@@ -39,7 +39,7 @@ def test_top_logprobs_are_the_likeliest_in_order(worker, count):
 
 
 def test_logprobs_are_the_models_own_whatever_the_settings(worker):
-    settings = {"temperature": 0.1, "top_k": 2, "logit_bias": {70: 9.0}, "repetition_penalty": 2.0}
+    settings = {"temperature": 0.1, "top_k": 2, "logit_bias": pack_biases({70: 9.0}), "repetition_penalty": 2.0}
     sampling = Sampling(logprobs=True, grammar="start: /[a-z]{40}/", **settings)
     outcome = run_job(worker, Job(PROMPT, 10, sampling))
     rescored = run_job(worker, Job(PROMPT + outcome.tokens, 0, score_from=len(PROMPT)))
@@ -84,14 +84,14 @@ def test_nan_ends_only_the_sequences_that_meet_it(tmp_path, backend):
     poison = VOCAB_SIZE - 1
     folder = edited_checkpoint(tmp_path, "model.embed_tokens.weight", lambda table: table[poison].fill_(torch.nan))
     worker = load_worker(folder, backend, max_total_tokens=16 * 20)  # So few that the poisoned pages are used again.
-    sound = Job(PROMPT, 6, Sampling(logprobs=True, logit_bias={poison: -100}), score_from=1)
+    sound = Job(PROMPT, 6, Sampling(logprobs=True, logit_bias=pack_biases({poison: -100})), score_from=1)
     expected = run_job(worker, sound)
     failing = [
         Job([*PROMPT, poison], 3),
         Job([poison], 3, Sampling(temperature=1, top_p=0.5, logprobs=True, top_logprobs=2)),
         Job([poison, *PROMPT], 0, score_from=1),
         Job([poison], 3, Sampling(grammar='start: "a"')),
-        Job(PROMPT, 3, Sampling(logit_bias={poison: 100})),
+        Job(PROMPT, 3, Sampling(logit_bias=pack_biases({poison: 100}))),
     ]
     *failed, beside = run_jobs(worker, [*failing, sound])
     assert all("not finite" in outcome.failure and not outcome.prompt_logprobs for outcome in failed)

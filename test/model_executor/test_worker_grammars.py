@@ -15,7 +15,7 @@ from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.sampling.masks import apply_masks
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.protocol.messages import Finished, SequenceRequest, Submit, Token
-from ledgerserve.protocol.sampling import Sampling
+from ledgerserve.protocol.sampling import Sampling, pack_biases
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.scheduler import Scheduler
 
@@ -89,12 +89,12 @@ def test_masks_are_added_to_their_rows_and_hide_no_nan(worker, monkeypatch, as_o
 
 @pytest.mark.parametrize(("least", "digits"), [(0, 2), (4, 4), (9, 6)])
 def test_min_tokens_yields_only_to_a_grammar_that_has_ended(worker, least, digits):
-    sampling = under("start: /[3-9]{2,6}/", min_new_tokens=least, logit_bias={EOS: 100})
+    sampling = under("start: /[3-9]{2,6}/", min_new_tokens=least, logit_bias=pack_biases({EOS: 100}))
     assert run_job(worker, Job(PROMPT, 20, sampling)).tokens[digits:] == [EOS]
 
 
 def test_an_end_of_turn_that_the_config_lacks_may_end_a_complete_output(worker):
-    sampling = under("start: /[3-9]{2,}/", stop_token_ids=frozenset({0, EOS}), logit_bias={0: 100})
+    sampling = under("start: /[3-9]{2,}/", stop_token_ids=frozenset({0, EOS}), logit_bias=pack_biases({0: 100}))
     assert run_job(worker, Job(PROMPT, 20, sampling)).tokens[2:] == [0]
 
 
@@ -149,9 +149,11 @@ def test_without_a_usable_tokenizer_only_grammars_are_refused(tmp_path, content)
 def test_rules_survive_retraction_and_steps_planned_ahead(worker, depth):
     samplings = [
         under("start: /[3-9]{90}x[a-f]{20}/", frequency_penalty=0.3),
-        under("start: /([3-9]{7},){14}/", seed=1, stop_token_ids=frozenset({0, EOS}), logit_bias={0: 100}),
-        under(None, presence_penalty=1.0, repetition_penalty=1.3, min_new_tokens=100, logit_bias={EOS: 100}),
-        under("start: /[3-9]{100,}/", seed=2, min_new_tokens=105, logit_bias={EOS: 100}),
+        under("start: /([3-9]{7},){14}/", seed=1, stop_token_ids=frozenset({0, EOS}), logit_bias=pack_biases({0: 100})),
+        under(
+            None, presence_penalty=1.0, repetition_penalty=1.3, min_new_tokens=100, logit_bias=pack_biases({EOS: 100})
+        ),
+        under("start: /[3-9]{100,}/", seed=2, min_new_tokens=105, logit_bias=pack_biases({EOS: 100})),
     ]
     expected = run_jobs(worker, [Job(PROMPT, 150, sampling) for sampling in samplings])
     inbox = Inbox(

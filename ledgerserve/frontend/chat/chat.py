@@ -1,6 +1,7 @@
 """Starts the reply to a conversation, and parses its choices into reasoning, content and tool calls."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -17,6 +18,7 @@ from ledgerserve.frontend.parsing.pattern import opening
 from ledgerserve.frontend.parsing.reply import Piece
 from ledgerserve.frontend.stream import Stream
 from ledgerserve.frontend.tokenizer import Tokenizer
+from ledgerserve.protocol.errors import RequestError
 
 
 class ChatReply:
@@ -61,14 +63,20 @@ class Chat:
         self.template = ChatTemplate(frontend.config, frontend.tokenizer)
         self._frontend = frontend
 
-    async def tokens(self, conversation: Conversation) -> list[int]:
+    async def tokens(self, conversation: Conversation) -> Sequence[int]:
         """The prompt, whether or not it fits the context."""
-        frontend, prompt = self._frontend, await self._render(conversation)
-        if len(prompt) > MAX_TOKENIZE_CHARS:
-            frontend.preparer.refuse_hopeless(len(prompt), conversation.param)
-        return await frontend.run_sized(
-            len(prompt), lambda: frontend.tokenizer.encode(prompt, add_special_tokens=False)
-        )
+        prompt = await self._render(conversation)
+        return (await self._frontend.tokenize([prompt], conversation.param, add_special_tokens=False))[0]
+
+    async def fits(self, conversation: Conversation, room: int) -> bool:
+        try:
+            prompt = await self._render(conversation)
+            tokens = await self._frontend.encode(prompt, conversation.param, add_special_tokens=False, must_fit=True)
+        except RequestError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            return False
+        return len(tokens) <= room
 
     async def start(self, conversation: Conversation, generation: Generation, *, streaming: bool) -> ChatReply:
         """Validates and submits. `generation` gives the sampling; its prompt and grammar are replaced."""

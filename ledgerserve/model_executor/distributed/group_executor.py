@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+import msgspec
+
 from ledgerserve.model_executor.distributed.group_worker import GroupWorker
 from ledgerserve.model_executor.distributed.merge import merge_copies, merge_results
 from ledgerserve.model_executor.distributed.messages import (
@@ -27,6 +29,7 @@ from ledgerserve.model_executor.distributed.messages import (
 from ledgerserve.protocol.copies import Copy, CopyDone
 from ledgerserve.protocol.errors import UnavailableError
 from ledgerserve.protocol.maintenance import Job, Outcome, joined
+from ledgerserve.protocol.packing import pack
 from ledgerserve.protocol.step import PendingStep, StepPlan, StepResult
 
 A = TypeVar("A", Stepped, JobDone)
@@ -68,7 +71,7 @@ class GroupExecutor:
         if plan.slots and self._neighbours:
             self._passes += 1
             self._mesh.send(self._neighbours, PassWanted(self._passes))
-        self._order(RunStep(plan))
+        self._order(RunStep(msgspec.structs.replace(plan, new_sequences=list(pack(plan.new_sequences)))))
         return _GroupStep(partial(self._collect, plan))
 
     def tend(self, *, idle: bool) -> None:

@@ -20,6 +20,7 @@ from ledgerserve.model_executor.distributed.messages import (
 from ledgerserve.model_executor.distributed.shard import ShardRunner
 from ledgerserve.protocol.copies import Copier, CopyDone
 from ledgerserve.protocol.maintenance import Maintainer
+from ledgerserve.protocol.packing import unpack
 from ledgerserve.protocol.step import PendingStep
 from ledgerserve.transport.mesh import Mesh
 
@@ -46,6 +47,7 @@ class GroupWorker:
     def obey(self, order: Message) -> Stepped | JobDone | None:
         match order:
             case RunStep():
+                unpack(order.plan.new_sequences)
                 self.in_flight.append(self.shard.launch(order.plan))
             case Collect():
                 return Stepped(self.rank_info.rank, self.in_flight.popleft().wait())

@@ -28,11 +28,17 @@ def _penalizes(sampling: Sampling) -> bool:
     return bool(sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty)
 
 
+class Biases:
+    """`Sampling.logit_bias` as operands. The sequences that have the same share one."""
+
+    def __init__(self, packed: bytes) -> None:
+        ids, values = np.frombuffer(packed, np.int32).reshape(2, -1)
+        self.packed, self.ids, self.values = packed, ids.astype(np.int64), values.view(np.float32).copy()
+
+
 class LogitRules:
-    def __init__(self, sampling: Sampling, prompt_len: int, backend: Backend[Any, Any]) -> None:
-        self._sampling, self._prompt_len = sampling, prompt_len
-        self._biased = np.array(list(sampling.logit_bias), np.int64)
-        self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
+    def __init__(self, sampling: Sampling, biases: Biases, prompt_len: int, backend: Backend[Any, Any]) -> None:
+        self._sampling, self._biases, self._prompt_len = sampling, biases, prompt_len
         self._stops = np.array(sorted(sampling.stop_token_ids), np.int64)
         self._upload = backend.upload
 
@@ -48,7 +54,7 @@ class LogitRules:
             penalties = counts * sampling.frequency_penalty + sampling.presence_penalty
             logits[upload(said)] -= upload(penalties.astype(np.float32))
         if sampling.logit_bias:
-            logits[upload(self._biased)] += upload(self._biases)
+            logits[upload(self._biases.ids)] += upload(self._biases.values)
         # A grammar's mask sees to this itself. Subtracted, not assigned, so that a NaN there still fails the row.
         if len(output) < sampling.min_new_tokens and sampling.grammar is None and len(self._stops) < len(logits):
             logits[upload(self._stops)] -= torch.inf

@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
+import msgspec
 import numpy as np
 import torch
 
 from ledgerserve.model_executor.backends.base import FAILED, Backend, Draws, noise_keys, noise_stream
 from ledgerserve.model_executor.backends.ops import Ints
 from ledgerserve.model_executor.sampling.grammars import Grammars
-from ledgerserve.model_executor.sampling.logit_rules import LogitRules, edits_logits, reads_tokens
+from ledgerserve.model_executor.sampling.logit_rules import Biases, LogitRules, edits_logits, reads_tokens
 from ledgerserve.model_executor.sampling.masks import Bits, Matcher, apply_masks
 from ledgerserve.model_executor.sampling.scoring import NOT_FINITE, Scoring
 from ledgerserve.protocol.errors import Failure, RequestError
@@ -52,6 +54,7 @@ class Sampler:
         self._random: set[int] = set()
         self._reading: set[int] = set()
         self._rules: dict[int, LogitRules] = {}
+        self._biases: WeakValueDictionary[bytes, Biases] = WeakValueDictionary()
         self._reporting: dict[int, Sampling] = {}
         self._matchers: dict[int, Matcher] = {}
         self._prompt_lens: dict[int, int] = {}  # Of the slots that have a matcher.
@@ -69,7 +72,11 @@ class Sampler:
             self._random.add(slot)
             self._streams[slot] = noise_stream(sampling.seed, sampling.choice)
         if edits_logits(sampling):
-            self._rules[slot] = LogitRules(sampling, new.prompt_len, self._backend)
+            if (biases := self._biases.get(sampling.logit_bias)) is None:
+                biases = self._biases[sampling.logit_bias] = Biases(sampling.logit_bias)
+            # A worker in another process gets a new copy with each step that admits one of the choices.
+            sampling = msgspec.structs.replace(sampling, logit_bias=biases.packed)
+            self._rules[slot] = LogitRules(sampling, biases, new.prompt_len, self._backend)
         if reads_tokens(sampling):
             self._reading.add(slot)
         if sampling.grammar is not None:

@@ -32,12 +32,12 @@ class Scoring:
         """Once the device has got this far. None marks a row that has no distribution."""
         scores = self._scores
         of_ids, top = np.maximum(scores.of_ids, LOGPROB_FLOOR), np.maximum(scores.top, LOGPROB_FLOOR)
-        broken = np.isnan(of_ids[:, 0])
+        top_ids, broken = scores.top_ids.astype(np.int32), np.isnan(of_ids[:, 0])
+        assert of_ids.dtype == top.dtype == np.float32
 
         def report(row: int, sampling: Sampling) -> Logprobs:
-            own, *asked = of_ids[row, : 1 + len(sampling.token_ids_logprob)].tolist()
-            wanted = slice(sampling.top_logprobs)
-            likeliest = zip(scores.top_ids[row, wanted].tolist(), top[row, wanted].tolist(), strict=True)
-            return Logprobs(own, list(likeliest), asked)
+            wanted, listed = slice(sampling.top_logprobs), slice(1, 1 + len(sampling.token_ids_logprob))
+            lists = top_ids[row, wanted], top[row, wanted], of_ids[row, listed]
+            return Logprobs(float(of_ids[row, 0]), *(values.tobytes() for values in lists))
 
         return [None if broken[row] else report(row, sampling) for row, sampling in enumerate(self._samplings)]

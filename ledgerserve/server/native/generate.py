@@ -1,8 +1,9 @@
 """SGLang's /generate. `start` needs no HTTP, so `Engine` speaks this dialect too."""
 
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
@@ -22,8 +23,9 @@ from ledgerserve.frontend.fields import (
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import Delta, Finish, Generation, Score
 from ledgerserve.frontend.grammar.builder import output_grammar
-from ledgerserve.frontend.stream import Choice, Stream, cache_sources
+from ledgerserve.frontend.stream import WRITTEN_LOGPROB_BYTES, Choice, Stream, cache_sources
 from ledgerserve.protocol.errors import RequestError
+from ledgerserve.server.rows import Rows
 
 Json = dict[str, Any]
 StartLength = Annotated[int, msgspec.Meta(ge=-1, le=2**31 - 1)]
@@ -90,6 +92,8 @@ class GenerateRequest(BootstrapFields, kw_only=True):
     guided_choice: limits.Unsupported = None
     guided_grammar: limits.Unsupported = None
 
+    id_fields = ("input_ids",)
+
 
 _MISPLACED = [name for name in GenerateRequest.__struct_fields__ if name in SamplingFields.__struct_fields__]
 
@@ -114,7 +118,11 @@ class Replies:
         """Yields choices as they grow or, if the request is not streaming, as they end."""
         try:
             async for delta in self.stream:
-                reply = self._writers[delta.index].write(delta)
+                if not self._frontend.config.incremental_streaming_output:  # The writer keeps it for every later event.
+                    self.stream.reserve(WRITTEN_LOGPROB_BYTES * (len(delta.token_ids) + delta.logprob_count()))
+                reply = await self._frontend.run_sized(
+                    delta.logprob_count(), partial(self._writers[delta.index].write, delta)
+                )
                 yield reply | {"index": delta.index} if self._many else reply
         finally:
             self.stream.close()
@@ -138,7 +146,7 @@ async def start(frontend: Frontend, body: GenerateRequest) -> Replies:
 
 
 async def _generations(
-    body: GenerateRequest, prompts: Sequence[str | list[int]], names: dict[str, str]
+    body: GenerateRequest, prompts: Sequence[str | Sequence[int]], names: dict[str, str]
 ) -> list[Generation]:
     def each(value: object, param: str) -> list[Any]:
         if not isinstance(value, list):
@@ -209,7 +217,8 @@ class _ReplyWriter:
         self._incremental = frontend.config.incremental_streaming_output
         self._text = ""
         self._token_ids: list[int] = []
-        self._logprobs: dict[str, list[Any]] = {}
+        self._logprobs: dict[str, Any] = {}
+        self._over_http = frontend.bounded
 
     def write(self, delta: Delta) -> Json:
         if self._incremental:
@@ -237,19 +246,33 @@ class _ReplyWriter:
                 }
         if self._prompt.request.logprobs:
             gained = self._columns("input", _blank_first(delta.prompt_scores)) | self._columns("output", delta.scores)
-            self._logprobs = {name: self._logprobs.get(name, []) + column for name, column in gained.items()}
+            self._logprobs = (
+                {name: self._logprobs[name] + new for name, new in gained.items()} if self._logprobs else gained
+            )
             meta |= {**self._logprobs, "output_token_logprobs_length": delta.completion_tokens}
         reply = {"text": self._text, "output_ids": self._token_ids, "meta_info": meta}
-        return reply | {"prompt_token_ids": self._prompt.tokens} if self._body.return_prompt_token_ids else reply
+        if self._body.return_prompt_token_ids:
+            return reply | {"prompt_token_ids": self._prompt.tokens if self._over_http else list(self._prompt.tokens)}
+        return reply
 
-    def _columns(self, side: str, scores: list[Score]) -> dict[str, list[Any]]:
-        request, entry = self._prompt.request, self._entry
-        columns: dict[str, list[Any]] = {f"{side}_token_logprobs": [entry(s.token_id, s.logprob) for s in scores]}
+    def _columns(self, side: str, scores: list[Score]) -> dict[str, Any]:
+        request, entry, column = self._prompt.request, self._entry, partial(self._column, scores)
+        columns = {f"{side}_token_logprobs": column(lambda score: entry(score.token_id, score.logprob))}
         if request.top_logprobs:
-            columns[f"{side}_top_logprobs"] = [[entry(*pair) for pair in score.top] or None for score in scores]
+            columns[f"{side}_top_logprobs"] = column(lambda score: [entry(*pair) for pair in score.top] or None)
         if ids := request.token_ids_logprob:
-            columns[f"{side}_token_ids_logprobs"] = [list(map(entry, ids, s.of_token_ids)) or None for s in scores]
+            columns[f"{side}_token_ids_logprobs"] = column(
+                lambda score: list(map(entry, ids, score.of_token_ids)) or None
+            )
         return columns
+
+    def _column(self, scores: list[Score], make: Callable[[Score], object]) -> list[Any] | Rows:
+        """Only `Engine` gets objects. A stream keeps its rows as text, and a whole reply makes them as it is sent."""
+        if not self._over_http:
+            return list(map(make, scores))
+        return (
+            [msgspec.Raw(msgspec.json.encode(make(one))) for one in scores] if self._body.stream else Rows(make, scores)
+        )
 
     def _entry(self, token_id: int, logprob: float | None) -> tuple[float | None, int, str | None]:
         return logprob, token_id, self._tokenizer.token_text(token_id) if self._body.return_text_in_logprobs else None
@@ -257,7 +280,7 @@ class _ReplyWriter:
 
 def _blank_first(scores: list[Score]) -> list[Score]:
     """SGLang gives no logprob for the token at `logprob_start_len`, and its clients sum the rest."""
-    return [Score(score.token_id, None, score.raw, [], []) for score in scores[:1]] + scores[1:]
+    return [Score(score.token_id, score.raw) for score in scores[:1]] + scores[1:]
 
 
 def _finish_reason(finish: Finish, completion_tokens: int) -> Json:

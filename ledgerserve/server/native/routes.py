@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from ledgerserve.frontend import limits
 from ledgerserve.frontend.chat.chat import Chat
 from ledgerserve.frontend.frontend import Frontend
+from ledgerserve.frontend.unread_ids import UnreadIds
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.native.generate import GenerateRequest, Replies, start
 from ledgerserve.server.openai.chat_body import ChatMessage, ChatRequest, ChatTool
@@ -29,6 +30,8 @@ class TokenizeRequest(msgspec.Struct):
 class DetokenizeRequest(msgspec.Struct):
     tokens: list[limits.TokenId | list[limits.TokenId]]
     skip_special_tokens: bool | None = None
+
+    id_fields = ("tokens",)
 
 
 def native_router(frontend: Frontend, chat: Chat) -> APIRouter:
@@ -54,7 +57,9 @@ def native_router(frontend: Frontend, chat: Chat) -> APIRouter:
             chat_body = await read_body(request, ChatRequest)
             lists = [await chat.tokens(await frontend.run_sized(16 * len(chat_body.messages), chat_body.conversation))]
         else:
-            lists = await _tokenize(frontend, body.prompt, add_special_tokens=body.add_special_tokens is not False)
+            texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+            limits.check_prompt_count(len(texts), "prompt")
+            lists = [*await frontend.tokenize(texts, "prompt", add_special_tokens=body.add_special_tokens is not False)]
         many, counts = isinstance(body.prompt, list), [len(tokens) for tokens in lists]
         found = {"tokens": lists if many else lists[0], "count": counts if many else counts[0]}
         return json_response(found | {"max_model_len": frontend.preparer.max_tokens})
@@ -75,22 +80,11 @@ async def _events(replies: Replies) -> AsyncGenerator[bytes, None]:
     yield DONE
 
 
-async def _tokenize(frontend: Frontend, prompt: str | list[str], *, add_special_tokens: bool) -> list[list[int]]:
-    texts = [prompt] if isinstance(prompt, str) else prompt
-    limits.check_prompt_count(len(texts), "prompt")
-    if (chars := sum(map(len, texts))) > limits.MAX_TOKENIZE_CHARS:
-        frontend.preparer.refuse_hopeless(chars, "prompt")
-    encode = frontend.tokenizer.encode
-    return await frontend.run_sized(
-        chars + 32 * len(texts), lambda: [encode(text, add_special_tokens=add_special_tokens) for text in texts]
-    )
-
-
 def _detokenize(frontend: Frontend, body: DetokenizeRequest) -> str | list[str]:
-    kinds = set(map(type, body.tokens))
+    kinds = {int} if isinstance(body.tokens, UnreadIds) else set(map(type, body.tokens))
     if len(kinds) > 1:
         raise RequestError("`tokens` mixes token ids and lists of them. Give one kind.", "tokens")
-    many = kinds == {list}
+    many = bool(kinds - {int})
     lists: list[Any] = body.tokens if many else [body.tokens]
     limits.check_prompt_count(len(lists), "tokens")
     count, limit = sum(map(len, lists)), max(limits.MAX_DETOKENIZE_TOKENS, frontend.preparer.max_tokens)

@@ -12,6 +12,7 @@ from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.server.openai.chat_body import ChatRequest
 from ledgerserve.server.openai.common import Envelope
 from ledgerserve.server.openai.custom_tools import InputReader, input_of
+from ledgerserve.server.rows import Rows
 from ledgerserve.server.wire import Json, read_body, takes
 
 
@@ -130,7 +131,7 @@ class _ChatWriter:
     def _token_details(self, delta: Delta) -> Json:
         details: Json = {"token_ids": delta.token_ids} if self._body.return_token_ids else {}
         if self._body.logprobs:
-            details["logprobs"] = {"content": [self._logprob(score) for score in delta.scores], "refusal": None}
+            details["logprobs"] = {"content": Rows(self._logprob, delta.scores), "refusal": None}
         return details
 
     def _logprob(self, score: Score) -> Json:

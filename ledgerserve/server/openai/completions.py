@@ -14,6 +14,7 @@ from ledgerserve.frontend.stream import Utf8Decoder
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.openai.common import Envelope, OpenAIFields
+from ledgerserve.server.rows import Rows
 from ledgerserve.server.wire import Json, read_body, takes
 
 DEFAULT_MAX_TOKENS = 16
@@ -26,6 +27,8 @@ class CompletionRequest(OpenAIFields, kw_only=True):
     best_of: limits.Choices | None = None
     add_special_tokens: bool | None = None
     suffix: limits.Unsupported = None
+
+    id_fields = ("prompt",)
 
 
 def completions_router(frontend: Frontend) -> APIRouter:
@@ -99,7 +102,7 @@ class _CompletionWriter:
         request = self._prompt.request
         if isinstance(request.prompt, str):
             return request.prompt
-        return self._tokenizer.decode(request.prompt, skip_special_tokens=request.skip_special_tokens)
+        return self._tokenizer.decode(self._prompt.tokens, skip_special_tokens=request.skip_special_tokens)
 
     def _logprobs(self, delta: Delta, echo: str) -> Json:
         offsets = _offsets_in(echo, delta.prompt_scores)
@@ -111,7 +114,7 @@ class _CompletionWriter:
         return {
             "tokens": [text(score.token_id) for score in scores],
             "token_logprobs": [score.logprob for score in scores],
-            "top_logprobs": [None if score.logprob is None else self._alternatives(score) for score in scores],
+            "top_logprobs": Rows(lambda score: None if score.logprob is None else self._alternatives(score), scores),
             "text_offset": offsets,
         }
 

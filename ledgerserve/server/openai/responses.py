@@ -55,7 +55,7 @@ async def _truncated(chat: Chat, conversation: Conversation, room: int) -> Conve
     low, high = 0, len(starts) - 1
     while low < high:
         middle = (low + high) // 2 if low else 0  # Most conversations fit whole.
-        fits = len(await chat.tokens(since(starts[middle]))) <= room
+        fits = await chat.fits(since(starts[middle]), room)
         low, high = (low, middle) if fits else (middle + 1, high)
     return since(starts[low])
 

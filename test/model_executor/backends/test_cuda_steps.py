@@ -17,7 +17,7 @@ from ledgerserve.model_executor.doctor import driver
 from ledgerserve.model_executor.doctor.checks.generation import check_determinism
 from ledgerserve.model_executor.doctor.context import DENSE, HYBRID
 from ledgerserve.protocol.messages import Abort, Finished, SequenceRequest, Submit, Token
-from ledgerserve.protocol.sampling import Sampling
+from ledgerserve.protocol.sampling import Sampling, pack_biases
 from ledgerserve.protocol.step import StateCopy
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.scheduler import Scheduler
@@ -103,8 +103,8 @@ def test_overlap_changes_no_bit_of_grammars_penalties_and_stops(tmp_path, doctor
     both = {"logprobs": True, "top_logprobs": 2, "stop_token_ids": frozenset({EOS})}
     samplings = [
         Sampling(grammar="start: /[3-5]x|[6-9]y/", temperature=2.0, **both),
-        Sampling(presence_penalty=2.0, logit_bias={50: 101, 51: 100.5, 52: 100}, **both),
-        Sampling(min_new_tokens=3, logit_bias={EOS: 100}, temperature=1.0, **both),
+        Sampling(presence_penalty=2.0, logit_bias=pack_biases({50: 101, 51: 100.5, 52: 100}), **both),
+        Sampling(min_new_tokens=3, logit_bias=pack_biases({EOS: 100}), temperature=1.0, **both),
         Sampling(**both),
     ]
     worker, events = load_worker(folder, enable_deterministic_inference=True, **ON_CUDA), []
@@ -175,7 +175,7 @@ def test_a_step_neither_waits_for_the_device_nor_uses_a_host_tensor(doctor, monk
 
     monkeypatch.setattr(jit.JITFunction if HAS_GPU else interpreter.InterpretedFunction, "run", launch)
     worker = worker_on("meta", doctor, CUDA.but(dtype="bfloat16"), model)
-    rules = {"logit_bias": {3: 1.0}, "min_new_tokens": 2, "stop_token_ids": frozenset({4})}
+    rules = {"logit_bias": pack_biases({3: 1.0}), "min_new_tokens": 2, "stop_token_ids": frozenset({4})}
     jobs = [
         driver.GenerationJob([1] * 20, 4, Sampling(temperature=1.0, top_p=0.5, logprobs=True, top_logprobs=3, **rules)),
         driver.GenerationJob([2] * 40, 0),

@@ -12,7 +12,7 @@ from support.workers import random_tokens
 
 from ledgerserve.model_executor import loading
 from ledgerserve.protocol.messages import SequenceRequest
-from ledgerserve.protocol.sampling import Sampling
+from ledgerserve.protocol.sampling import Sampling, pack_biases
 
 ALGORITHMS = ("NGRAM", "STANDALONE", "EAGLE3")
 FEW = dict.fromkeys(range(40, 44), 20.0)  # With so few tokens to choose from, every drafter is often right.
@@ -20,10 +20,12 @@ STOPS = frozenset([EOS])
 SAMPLINGS = [
     Sampling(),
     Sampling(temperature=4.0, seed=1, top_logprobs=3, token_ids_logprob=(5, 9)),
-    Sampling(temperature=2.0, top_k=3, top_p=0.9, seed=2, logit_bias=FEW),
-    Sampling(repetition_penalty=1.3, frequency_penalty=0.2, logit_bias=FEW),
+    Sampling(temperature=2.0, top_k=3, top_p=0.9, seed=2, logit_bias=pack_biases(FEW)),
+    Sampling(repetition_penalty=1.3, frequency_penalty=0.2, logit_bias=pack_biases(FEW)),
     Sampling(temperature=3.0, min_p=0.02, presence_penalty=1.0, seed=3, choice=1),
-    Sampling(temperature=4.0, seed=4, logit_bias=FEW | {EOS: 30.0}, stop_token_ids=STOPS, min_new_tokens=21),
+    Sampling(
+        temperature=4.0, seed=4, logit_bias=pack_biases(FEW | {EOS: 30.0}), stop_token_ids=STOPS, min_new_tokens=21
+    ),
     Sampling(
         temperature=3.0, seed=5, grammar=LLMatcher.grammar_from_regex("([a-c]{3}x[0-1]){7}"), stop_token_ids=STOPS
     ),

@@ -7,7 +7,7 @@ from support.workers import random_tokens
 
 from ledgerserve.model_executor.drafters.ngram import RecentAnswers, longest_match
 from ledgerserve.protocol.messages import SequenceRequest
-from ledgerserve.protocol.sampling import Sampling
+from ledgerserve.protocol.sampling import Sampling, pack_biases
 
 WORK = SequenceRequest(
     tokens=random_tokens(20), max_new_tokens=60, sampling=Sampling(temperature=5.0, seed=1), cache_salt="a"
@@ -29,7 +29,9 @@ def test_the_latest_of_the_longest_matches_is_continued():
 
 
 def test_a_loop_is_proposed_beyond_the_end_of_the_text(target):
-    looping = replace(WORK, tokens=[5, 9, 9, 9], max_new_tokens=20, sampling=Sampling(logit_bias={9: 100.0}))
+    looping = replace(
+        WORK, tokens=[5, 9, 9, 9], max_new_tokens=20, sampling=Sampling(logit_bias=pack_biases({9: 100.0}))
+    )
     [reply] = Engine(target, "NGRAM", steps=8).serve(looping)
     assert reply.proposals[5] == [9] * 8 and reply.finished.acceptance.rows == 2
 

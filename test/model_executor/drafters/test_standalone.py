@@ -14,7 +14,7 @@ from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.loading import constant_bytes
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.messages import SequenceRequest
-from ledgerserve.protocol.sampling import Sampling
+from ledgerserve.protocol.sampling import Sampling, pack_biases
 
 WORK = SequenceRequest(tokens=random_tokens(100), max_new_tokens=40, sampling=Sampling(temperature=0.7, seed=1))
 
@@ -59,7 +59,7 @@ def test_proposals_across_retractions(target, drafts):
 @pytest.mark.parametrize("vocab_size", [321, 384])
 def test_a_draft_with_other_padding_and_a_shorter_context_works(target, tmp_path, vocab_size):
     draft = blurred_copy(target, tmp_path, vocab_size=vocab_size, max_position_embeddings=64)
-    sampling = Sampling(temperature=1.0, repetition_penalty=1.1, logit_bias={VOCAB_SIZE - 1: 4.0})
+    sampling = Sampling(temperature=1.0, repetition_penalty=1.1, logit_bias=pack_biases({VOCAB_SIZE - 1: 4.0}))
     sequence = replace(WORK, tokens=[VOCAB_SIZE - 2, *WORK.tokens], sampling=sampling)
     engine = Engine(target, "STANDALONE", draft, steps=3)
     replies = engine.serve(sequence)

@@ -7,7 +7,7 @@ from ledgerserve.model_executor.doctor.context import DENSE, HYBRID, DoctorConte
 from ledgerserve.model_executor.doctor.driver import Generated, GenerationJob, generate, judged_by, plans, record
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.messages import Acceptance
-from ledgerserve.protocol.sampling import Sampling
+from ledgerserve.protocol.sampling import Sampling, pack_biases
 from ledgerserve.protocol.step import Draft, StepPlan
 
 DEPTH = 2
@@ -22,7 +22,9 @@ _JOBS = [
         list(range(20, 37)), 5, Sampling(logprobs=True, temperature=1.0, top_k=20, repetition_penalty=0.7, seed=1)
     ),
     GenerationJob(
-        [7, 7, 8, 8, 7, 7, 8, 7, 8, 8, 8, 7, 7], 8, Sampling(logprobs=True, temperature=1, logit_bias={7: 99, 8: 99})
+        [7, 7, 8, 8, 7, 7, 8, 7, 8, 8, 8, 7, 7],
+        8,
+        Sampling(logprobs=True, temperature=1, logit_bias=pack_biases({7: 99, 8: 99})),
     ),
 ]
 
