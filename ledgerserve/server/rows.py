@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -11,12 +10,11 @@ _PLACE = b"\0"  # No JSON text holds it.
 _ROWS_AT_ONCE, _IDS_AT_ONCE = 8, 4096
 
 
-@dataclass(frozen=True)
 class Rows:
-    """Stands for `[make(item) for item in items]`."""
+    """Stands for `[make(item) for item in items]`. Not a dataclass, which msgspec would write as an object."""
 
-    make: Callable[[Any], object]
-    items: Sequence[Any]
+    def __init__(self, make: Callable[[Any], object], items: Sequence[Any]) -> None:
+        self.make, self.items = make, items
 
 
 def json_pieces(payload: object) -> Iterator[bytes]:
