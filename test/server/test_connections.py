@@ -110,6 +110,43 @@ def test_a_client_that_stops_reading_is_cut_off_and_told_why(tiny_server):
     assert f"more than {limits.MAX_UNREAD_VALUES}" in events_of(reply)[-1]["error"]["message"]
 
 
+def scored(tokens, **fields):
+    """A prompt with over a thousand logprobs for each token."""
+    listed = {"token_ids_logprob": [5] * limits.MAX_LISTED_IDS, "logprob_start_len": 0}
+    return body_for(GENERATE, [5] * tokens, top=128, max_tokens=1, **fields) | listed
+
+
+def test_output_is_bounded_in_sum_and_small_requests_are_still_taken(tiny_server):
+    with paused(tiny_server), sent(tiny_server, GENERATE, scored(3000, stream=True)):
+        wait_until(lambda: tiny_server.stats()["waiting"] == 1)
+        reply = post(tiny_server, GENERATE, scored(200))
+        assert "MiB of output" in refusal(reply, 503)["message"] and reply.headers["retry-after"]
+        with sent(tiny_server, GENERATE, scored(20)):
+            wait_until(lambda: tiny_server.stats()["waiting"] == 2)
+    tiny_server.assert_balanced()
+    assert len(post(tiny_server, GENERATE, scored(200)).json()["meta_info"]["input_token_ids_logprobs"]) == 200
+
+
+def test_a_client_that_does_not_read_gives_way_to_one_that_needs_the_room(tiny_server):
+    with sent(tiny_server, GENERATE, scored(1400, stream=True)) as stalled:
+        stalled.recv(1)
+        wait_until(lambda: post(tiny_server, GENERATE, scored(800, stream=True)).status_code == 200)
+        assert b"[DONE]" not in stalled.makefile("rb").read()
+
+
+@pytest.mark.parametrize("route", [COMPLETIONS, GENERATE])
+def test_more_ids_than_are_decoded_at_once_are_refused_with_their_count(tiny_server, route):
+    assert "too long: 200000 tokens" in refusal(post(tiny_server, route, body_for(route, [5] * 200_000)))["message"]
+
+
+def test_a_batch_too_long_to_decode_at_once_is_served(tiny_server):
+    prompts = [[7] * 4000 + [5 + at] for at in range(40)]
+    body = {"prompt": prompts, "max_tokens": 1, "echo": True, "return_token_ids": True}
+    assert [choice["prompt_token_ids"] for choice in post(tiny_server, COMPLETIONS, body).json()["choices"]] == prompts
+    texts = post(tiny_server, "/detokenize", {"tokens": prompts}).json()["text"]
+    assert post(tiny_server, "/tokenize", {"prompt": texts}).json()["tokens"] == prompts
+
+
 def test_a_client_that_reads_is_not_cut_off_by_one_large_step(tiny_server):
     listed = list(range(VOCAB_SIZE)) * 3
     body = body_for(GENERATE, [[5], [6]], stream=True, top=128, n=128, max_tokens=1) | {"token_ids_logprob": listed}
