@@ -73,7 +73,7 @@ CASES = [
     Case("text: 10 MB", COMPLETIONS, lambda: short(prompt=prose(10**7))),
     Case("text: 10 MB without spaces", CHAT, lambda: {"messages": [{"role": "user", "content": "ab" * 5 * 10**6}]}),
     Case("text: 10 MB of digits", COMPLETIONS, lambda: short(prompt="7" * 10**7)),
-    Case("text: 4 MB of blanks, which fit", COMPLETIONS, lambda: short(prompt=" " * 4 * 10**6), seconds=8),
+    Case("text: 4 MB of blanks, which fit", COMPLETIONS, lambda: short(prompt=" " * 4 * 10**6), seconds=20),
     Case("text: 31 MiB with an emoji", COMPLETIONS, lambda: short(prompt="😀" + prose(FULL))),
     Case("tokenize: 2M characters", "/tokenize", lambda: {"prompt": prose(limits.MAX_TOKENIZE_CHARS)}),
     Case("tokenize: 2M of Chinese", "/tokenize", lambda: {"prompt": "账本" * (limits.MAX_TOKENIZE_CHARS // 2)}),

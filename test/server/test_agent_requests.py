@@ -162,6 +162,7 @@ def test_truncation_drops_as_few_of_the_oldest_exchanges_as_it_must(client):
         return client.responses.create(**ask, **fields).usage.input_tokens
 
     assert tokens(9, truncation="auto") == tokens(4) == tokens(4, truncation="auto")
+    assert tokens(2500, truncation="auto") == tokens(4)  # Too long even to be counted.
 
 
 def test_a_text_file_is_shown_in_both_of_openais_dialects():

@@ -23,6 +23,7 @@ from ledgerserve.frontend.fields import (
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import Delta, Finish, Generation, Score
 from ledgerserve.frontend.grammar.builder import output_grammar
+from ledgerserve.frontend.quota import current_account
 from ledgerserve.frontend.stream import WRITTEN_LOGPROB_BYTES, Choice, Stream, cache_sources
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.rows import Rows
@@ -158,7 +159,10 @@ async def _generations(
     if isinstance(body.rid, list) and len(set(body.rid)) < len(body.rid):
         raise RequestError("`rid` names two prompts alike. Give each its own id, or one id for all.", "rid")
     if isinstance(body.sampling_params, list):
-        sampled = [await _sampled(params) for params in each(body.sampling_params, "sampling_params")]
+        sampled = []
+        for params in each(body.sampling_params, "sampling_params"):
+            sampled.append(await _sampled(params))
+            current_account().input.reserve(len(sampled[-1].grammar or ""))  # A small schema can make a large one.
     else:
         sampled = [await _sampled(body.sampling_params or SamplingParams())] * len(prompts)
     rids, salts, keys = each(body.rid, "rid"), each(body.cache_salt, "cache_salt"), each(body.extra_key, "extra_key")

@@ -10,6 +10,7 @@ from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import Delta, Generation, Score
 from ledgerserve.frontend.grammar.builder import output_grammar
 from ledgerserve.frontend.prepare import Prepared
+from ledgerserve.frontend.quota import current_account
 from ledgerserve.frontend.stream import Utf8Decoder
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import RequestError
@@ -38,6 +39,8 @@ def completions_router(frontend: Frontend) -> APIRouter:
     async def completions(request: Request) -> Response:
         """Continues texts or lists of token ids."""
         body = await read_body(request, CompletionRequest)
+        if body.echo and not body.stream:  # Each choice holds the prompt, as text and as JSON.
+            current_account().output.reserve(2 * (body.n or 1) * len(await request.body()))
         stream = await frontend.generate(await _generations(body), streaming=bool(body.stream))
         writers = [_CompletionWriter(body, choice.prompt, frontend.tokenizer) for choice in stream.choices]
         envelope = Envelope(frontend, body, stream)
