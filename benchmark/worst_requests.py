@@ -155,14 +155,16 @@ def watch_health(server: Server, done: threading.Event) -> float:
     return longest_s
 
 
-def peak_bytes(server: Server, *, reset: bool = False) -> int:
-    """The kernel's high-water marks, which miss no peak. They may fall at different times, so the sum errs high."""
-    total = 0
+def peaks_mib(server: Server, *, reset: bool = False) -> dict[int, float]:
+    """By process: the kernel's high-water marks, which miss no peak. They need not coincide, so their sum errs high."""
+    peaks = {}
     for process in server.processes():
         if reset:
             Path(f"/proc/{process.pid}/clear_refs").write_text("5")
-        total += 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0])
-    return total
+        peaks[process.pid] = (
+            int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0]) / 1024
+        )
+    return peaks
 
 
 def measure(model: str, case: Case) -> list[str]:
@@ -173,14 +175,15 @@ def measure(model: str, case: Case) -> list[str]:
         server.call(CHAT, {"messages": HELLO, "max_tokens": 2})
         (stream := stack.enter_context(connect(server))).sendall(request_bytes(COMPLETIONS, other))
         stream.recv(MIB)
-        pool, before = stack.enter_context(ThreadPoolExecutor(case.clients + 2)), peak_bytes(server, reset=True)
+        pool, before = stack.enter_context(ThreadPoolExecutor(case.clients + 2)), peaks_mib(server, reset=True)
         stack.callback(done.set)
         times, health_s = pool.submit(watch_stream, stream, done), pool.submit(watch_health, server, done)
         statuses = set(pool.map(lambda _: send(server, case, request), range(case.clients)))
         time.sleep(0.3)  # Freeing takes time too.
         done.set()
         gap_s = max(later - earlier for earlier, later in pairwise(times.result()))
-        figures = (peak_bytes(server) - before) / MIB, 1000 * gap_s, 1000 * health_s.result()
+        rises = {pid: peak - before.get(pid, 0) for pid, peak in peaks_mib(server).items()}
+        figures = sum(rises.values()), rises[server.pid], 1000 * gap_s, 1000 * health_s.result()
     return [case.name, ", ".join(sorted(statuses)), *(f"{figure:.0f}" for figure in figures)]
 
 
@@ -188,7 +191,7 @@ def main() -> None:
     parser = script_parser("worst_requests", __doc__)
     parser.add_argument("--only", default="", metavar="REGEX", help="the cases whose names match")
     args = parser.parse_args()
-    print(table(["Request", "Status", "Peak MiB", "Longest gap, ms", "Slowest `/health`, ms"], []), end="")
+    print(table(["Request", "Status", "Peak MiB", "Front end", "Longest gap, ms", "Slowest `/health`, ms"], []), end="")
     for case in CASES:
         if re.search(args.only, case.name):
             print(f"| {' | '.join(measure(args.model, case))} |", flush=True)

@@ -42,7 +42,7 @@ def instruct(messages: Sequence[Message], text: str) -> list[Message]:
 
 def render_with_prefaces(messages: Sequence[Message], traits: Traits, render: Callable[[list[Message]], str]) -> str:
     """Puts text before its calls in the prompt itself, where the template has no place for it even as another turn."""
-    if not _needs_prefaces(traits):
+    if not (_needs_prefaces(traits) and any(message.tool_calls and message.content for message in messages)):
         return render(list(messages))
     mark = secrets.token_hex(16)  # Never reaches the prompt, and cannot be part of a request.
     marked = list(messages)
