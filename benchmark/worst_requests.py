@@ -30,6 +30,7 @@ FLAGS = ["--load-format", "dummy", "--json-model-override-args", json.dumps(SHAP
 FLAGS += ["--max-total-tokens", str(2 * CONTEXT), "--chunked-prefill-size", "256"]
 CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
 FULL = limits.MAX_BODY_BYTES - MIB
+LISTED = {"token_ids_logprob": list(range(limits.MAX_LISTED_IDS))}
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -89,7 +90,7 @@ CASES = [
     Case("body: 690,000 keys", COMPLETIONS, lambda: short(logit_bias={str(key): 0.5 for key in range(690_000)})),
     Case("body: 190,000 messages", CHAT, lambda: {"messages": HELLO * 190_000}),
     Case("output: 8 streams, unread", GENERATE, lambda: alternatives(8, 4000, stream=True), 8, False, seconds=25),
-    Case("output: 64 replies, unread", GENERATE, lambda: alternatives(4, 400), 64, False, seconds=40),
+    Case("output: 64 replies, unread", GENERATE, lambda: alternatives(1, 400, **LISTED), 64, False, seconds=40),
     Case("output: 4M logprobs", GENERATE, lambda: alternatives(128, 250)),
     Case(
         "output: 1M on chat",
@@ -99,14 +100,7 @@ CASES = [
     Case(
         "output: 4M of a prompt, streamed",
         GENERATE,
-        lambda: alternatives(
-            1,
-            1,
-            stream=True,
-            logprob_start_len=0,
-            text=" a" * 3600,
-            token_ids_logprob=list(range(limits.MAX_LISTED_IDS)),
-        ),
+        lambda: alternatives(1, 1, stream=True, logprob_start_len=0, text=" a" * 3600, **LISTED),
     ),
 ]
 
