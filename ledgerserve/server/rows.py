@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 _PLACE = b"\0"  # No JSON text holds it.
-_ROWS_AT_ONCE, _IDS_AT_ONCE = 8, 4096
+_ROWS_AT_ONCE, _IDS_AT_ONCE = 4, 4096
 
 
 class Rows:

@@ -42,9 +42,9 @@ _ANTHROPIC_TYPES = {
     503: "overloaded_error",
 }
 
-_WHOLE_REPLY_BYTES, _PIECE_BYTES = 2**18, 2**16
-# Decoding holds the GIL, so with a thread for each large body the event loop would wait for them all in turn.
-_LARGE_BODY_BYTES, _large_bodies = 2**20, ThreadPoolExecutor(1, thread_name_prefix="large-bodies")
+_WHOLE_REPLY_BYTES, _PIECE_BYTES, _LARGE_BODY_BYTES = 2**16, 2**17, 2**20
+# This work holds the GIL, so with a thread for each request the event loop would wait for them all in turn.
+_large_bodies, _long_replies = (ThreadPoolExecutor(1, thread_name_prefix=name) for name in ("bodies", "replies"))
 
 
 async def read_body(request: Request, kind: type[T]) -> T:
@@ -108,9 +108,8 @@ class _LongResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        while piece := _gather(self._pieces, _PIECE_BYTES):
+        while piece := await asyncio.wrap_future(_long_replies.submit(_gather, self._pieces, _PIECE_BYTES)):
             await send({"type": "http.response.body", "body": piece, "more_body": True})
-            await asyncio.sleep(0)
         await send({"type": "http.response.body"})
 
 

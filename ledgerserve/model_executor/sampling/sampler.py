@@ -12,6 +12,7 @@ import torch
 
 from ledgerserve.model_executor.backends.base import FAILED, Backend, Draws, noise_keys, noise_stream
 from ledgerserve.model_executor.backends.ops import Ints
+from ledgerserve.model_executor.host_memory import lazy_zeros
 from ledgerserve.model_executor.sampling.grammars import Grammars
 from ledgerserve.model_executor.sampling.logit_rules import Biases, LogitRules, edits_logits, reads_tokens
 from ledgerserve.model_executor.sampling.masks import Bits, Matcher, apply_masks
@@ -61,6 +62,7 @@ class Sampler:
         self._bad_grammars: dict[int, Failure] = {}
         self._mask_thread = ThreadPoolExecutor(1, thread_name_prefix="masks")
         self._masking: Future[None] | None = None
+        self._copied_logits = torch.empty(0)
 
     def add(self, new: NewSequence) -> None:
         slot, sampling = new.slot, new.sampling
@@ -106,7 +108,7 @@ class Sampler:
         reported = _rows_in(self._reporting, slots)
         # Logprobs are those of the model, so they need a copy from before the rules.
         copied = reported and (len(reported) < len(slots) or _rows_in(self._rules, slots) or self._matchers)
-        untouched = logits[backend.upload(np.array(reported))] if copied else logits
+        untouched = self._copy_rows(logits, reported) if copied else logits
         failures = self._apply_rules(logits, slots, positions)
         tokens = backend.sample(logits, self._draws(slots, positions))
         placeholder_tokens = backend.placeholder_tokens(tokens)
@@ -153,6 +155,15 @@ class Sampler:
             yield
         finally:
             self._matchers |= true
+
+    def _copy_rows(self, logits: torch.Tensor, rows: list[int]) -> torch.Tensor:
+        index = self._backend.upload(np.array(rows))
+        if not logits.is_cpu:
+            return logits[index]
+        # Allocated anew for each step, it would leave holes of ten times its size in the heap.
+        if len(self._copied_logits) < len(rows):
+            self._copied_logits = torch.from_numpy(lazy_zeros((2 * len(rows), logits.shape[1]), np.float32))
+        return torch.index_select(logits, 0, index, out=self._copied_logits[: len(rows)])
 
     def _add_matcher(self, new: NewSequence, grammar: str) -> None:
         try:
