@@ -12,7 +12,7 @@ from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.server.openai.chat_body import ChatRequest
 from ledgerserve.server.openai.common import Envelope
 from ledgerserve.server.openai.custom_tools import InputReader, input_of
-from ledgerserve.server.openai.logprobs import logprob_entry, token_names
+from ledgerserve.server.openai.logprobs import logprob_rows, token_names
 from ledgerserve.server.wire import Json, read_body, takes
 
 
@@ -139,8 +139,10 @@ class _ChatWriter:
     def _token_details(self, delta: Delta) -> Json:
         details: Json = {"token_ids": delta.token_ids} if self._body.return_token_ids else {}
         if self._body.logprobs:
-            entries = [logprob_entry(score, self._tokenizer, self._token_names) for score in delta.scores]
-            details["logprobs"] = {"content": entries, "refusal": None}
+            details["logprobs"] = {
+                "content": logprob_rows(delta.scores, self._tokenizer, self._token_names),
+                "refusal": None,
+            }
         return details
 
 

@@ -10,11 +10,13 @@ from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import Delta, Generation, Score
 from ledgerserve.frontend.grammar.builder import output_grammar
 from ledgerserve.frontend.prepare import Prepared
+from ledgerserve.frontend.quota import current_account
 from ledgerserve.frontend.stream import Utf8Decoder
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.openai.common import Envelope, OpenAIFields
 from ledgerserve.server.openai.logprobs import token_names
+from ledgerserve.server.rows import Rows
 from ledgerserve.server.wire import Json, read_body, takes
 
 DEFAULT_MAX_TOKENS = 16
@@ -28,6 +30,8 @@ class CompletionRequest(OpenAIFields, kw_only=True):
     add_special_tokens: bool | None = None
     suffix: limits.Unsupported = None
 
+    id_fields = ("prompt",)
+
 
 def completions_router(frontend: Frontend) -> APIRouter:
     router = APIRouter(tags=["OpenAI"])
@@ -36,6 +40,8 @@ def completions_router(frontend: Frontend) -> APIRouter:
     async def completions(request: Request) -> Response:
         """Continues texts or lists of token ids."""
         body = await read_body(request, CompletionRequest)
+        if body.echo and not body.stream:  # Each choice holds the prompt, as text and as JSON.
+            current_account().output.reserve(2 * (body.n or 1) * len(await request.body()))
         stream = await frontend.generate(await _generations(body), streaming=bool(body.stream))
         writers = [_CompletionWriter(body, choice.prompt, frontend.tokenizer) for choice in stream.choices]
         envelope = Envelope(frontend, body, stream)
@@ -100,7 +106,7 @@ class _CompletionWriter:
         request = self._prompt.request
         if isinstance(request.prompt, str):
             return request.prompt
-        return self._tokenizer.decode(request.prompt, skip_special_tokens=request.skip_special_tokens)
+        return self._tokenizer.decode(self._prompt.tokens, skip_special_tokens=request.skip_special_tokens)
 
     def _logprobs(self, delta: Delta, echo: str) -> Json:
         offsets = _offsets_in(echo, delta.prompt_scores)
@@ -112,7 +118,7 @@ class _CompletionWriter:
         return {
             "tokens": [text(score.token_id) for score in scores],
             "token_logprobs": [score.logprob for score in scores],
-            "top_logprobs": [None if score.logprob is None else self._alternatives(score) for score in scores],
+            "top_logprobs": Rows(lambda score: None if score.logprob is None else self._alternatives(score), scores),
             "text_offset": offsets,
         }
 

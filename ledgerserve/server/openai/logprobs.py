@@ -1,13 +1,14 @@
 """Logprobs as OpenAI writes them, and which tokens belong to a reply's text."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 
 from ledgerserve.frontend.generation import Delta, Score
 from ledgerserve.frontend.stream import Utf8Decoder
 from ledgerserve.frontend.tokenizer import Tokenizer
+from ledgerserve.server.rows import Rows
 from ledgerserve.server.wire import Json
 
 
@@ -15,10 +16,13 @@ def token_names(tokenizer: Tokenizer, *, as_ids: bool | None) -> Callable[[int],
     return "token_id:{}".format if as_ids else tokenizer.token_text
 
 
-def logprob_entry(score: Score, tokenizer: Tokenizer, name: Callable[[int], str]) -> Json:
-    spell = tokenizer.token_bytes
-    top = [{"token": name(other), "logprob": logprob, "bytes": list(spell(other))} for other, logprob in score.top]
-    return {"token": name(score.token_id), "logprob": score.logprob, "bytes": list(score.raw), "top_logprobs": top}
+def logprob_rows(scores: Sequence[Score], tokenizer: Tokenizer, name: Callable[[int], str]) -> Rows:
+    def entry(score: Score) -> Json:
+        spell = tokenizer.token_bytes
+        top = [{"token": name(other), "logprob": logprob, "bytes": list(spell(other))} for other, logprob in score.top]
+        return {"token": name(score.token_id), "logprob": score.logprob, "bytes": list(score.raw), "top_logprobs": top}
+
+    return Rows(entry, scores)
 
 
 class TextScores:

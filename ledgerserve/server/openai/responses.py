@@ -6,6 +6,7 @@ import uuid
 from collections import deque
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import replace
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
@@ -13,10 +14,10 @@ from ledgerserve.frontend.chat.blocks import BlockSplitter, ReplyBlock
 from ledgerserve.frontend.chat.chat import Chat, ChatReply
 from ledgerserve.frontend.chat.conversation import Conversation
 from ledgerserve.frontend.frontend import Frontend
-from ledgerserve.frontend.generation import Delta, GenerationError
+from ledgerserve.frontend.generation import Delta, GenerationError, Score
 from ledgerserve.frontend.parsing.reply import CallStart, Content, Reasoning
 from ledgerserve.server.openai.custom_tools import InputReader, input_of
-from ledgerserve.server.openai.logprobs import TextScores, logprob_entry, token_names
+from ledgerserve.server.openai.logprobs import TextScores, logprob_rows, token_names
 from ledgerserve.server.openai.responses_body import ResponsesBody
 from ledgerserve.server.openai.responses_tools import Offered
 from ledgerserve.server.wire import EventStream, Json, json_response, read_body, sse, takes
@@ -57,7 +58,7 @@ async def _truncated(chat: Chat, conversation: Conversation, room: int) -> Conve
     low, high = 0, len(starts) - 1
     while low < high:
         middle = (low + high) // 2 if low else 0  # Most conversations fit whole.
-        fits = len(await chat.tokens(since(starts[middle]))) <= room
+        fits = await chat.fits(since(starts[middle]), room)
         low, high = (low, middle) if fits else (middle + 1, high)
     return since(starts[low])
 
@@ -71,8 +72,9 @@ class _ResponseWriter:
         self._reply, self._blocks, self._numbers = reply, BlockSplitter(reply), itertools.count()
         self._frontend, self._offered, self._input = frontend, offered, InputReader()
         self._scores = TextScores() if body.wants_logprobs else None
-        self._token_names = token_names(frontend.tokenizer, as_ids=body.return_tokens_as_token_ids)
-        self._logprobs: list[Json] = []  # Of the open block.
+        names = token_names(frontend.tokenizer, as_ids=body.return_tokens_as_token_ids)
+        self._logprobs = partial(logprob_rows, tokenizer=frontend.tokenizer, name=names)
+        self._block_scores: list[Score] = []  # Of the open block.
         self._response: Json = {
             "id": id,
             "object": "response",
@@ -130,7 +132,7 @@ class _ResponseWriter:
             yield self._response["status"], {"response": self._response}
 
     def _open(self, block: ReplyBlock) -> Iterator[tuple[str, Json]]:
-        self._logprobs = []
+        self._block_scores = []
         yield "output_item.added", {"output_index": block.index, "item": self._item(block, "in_progress")}
         if not isinstance(block.head, CallStart):
             yield "content_part.added", self._place(block) | {"part": self._part(block)}
@@ -139,9 +141,8 @@ class _ResponseWriter:
         text = block.parts[-1]
         scores = self._scores.claim(text) if self._scores else []
         if isinstance(block.head, Content):
-            logprobs = [logprob_entry(score, self._frontend.tokenizer, self._token_names) for score in scores]
-            self._logprobs += logprobs
-            yield "output_text.delta", self._place(block) | {"logprobs": logprobs, "delta": text}
+            self._block_scores += scores
+            yield "output_text.delta", self._place(block) | {"logprobs": self._logprobs(scores), "delta": text}
         elif isinstance(block.head, Reasoning):
             yield "reasoning_text.delta", self._place(block) | {"delta": text}
         elif (kind := self._offered[block.head.name].type) == "function":
@@ -176,7 +177,12 @@ class _ResponseWriter:
     def _part(self, block: ReplyBlock) -> Json:
         if isinstance(block.head, Reasoning):
             return {"type": "reasoning_text", "text": block.text}
-        return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": self._logprobs}
+        return {
+            "type": "output_text",
+            "text": block.text,
+            "annotations": [],
+            "logprobs": self._logprobs(self._block_scores),
+        }
 
     def _item_id(self, block: ReplyBlock) -> str:
         return f"{ID_PREFIXES[type(block.head)]}_{self._response['id'].removeprefix('resp_')}{block.index}"
@@ -186,7 +192,8 @@ class _ResponseWriter:
         return place if isinstance(block.head, CallStart) else place | {"content_index": 0}
 
     def _text_fields(self, block: ReplyBlock) -> Json:
-        return self._place(block) | ({"logprobs": self._logprobs} if isinstance(block.head, Content) else {})
+        logprobs = {"logprobs": self._logprobs(self._block_scores)} if isinstance(block.head, Content) else {}
+        return self._place(block) | logprobs
 
     def _usage(self) -> Json:
         usage = self._reply.stream.usage
