@@ -8,6 +8,7 @@ import msgspec
 from ledgerserve.protocol.copies import CopyDone, CopyKind, KvTransfer
 from ledgerserve.protocol.kv_events import KvEvent
 from ledgerserve.protocol.maintenance import Job, Outcome
+from ledgerserve.protocol.packing import Packed
 from ledgerserve.protocol.sampling import Logprobs, Sampling
 
 PauseMode = Literal["abort", "retract", "in_place"]
@@ -27,6 +28,7 @@ class SequenceRequest(msgspec.Struct, kw_only=True, gc=False):
     priority: int = 0
     kv_transfer: KvTransfer | None = None
     dp_rank: int | None = None  # Pins it to a rank.
+    packed: Packed | None = None  # Only on its way to another process.
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -48,6 +50,10 @@ class Abort(msgspec.Struct, tag=True):
     id: int
     error: str | None = None  # If given, the sequence ends as failed.
     status: int = 500  # Of that error.
+
+
+class Poll(msgspec.Struct, tag=True):
+    """Asks for a report, which renews the scheduler's excuses."""
 
 
 class Flush(msgspec.Struct, tag=True):
@@ -84,7 +90,7 @@ class Maintain(msgspec.Struct, tag=True):
 
 
 Question = Flush | Pause | Resume | Resize | Maintain  # Each gets an `Answer`.
-Command = Submit | Unblock | Abort | CopyDone | Question
+Command = Submit | Unblock | Abort | CopyDone | Poll | Question
 
 
 class Started(msgspec.Struct, tag=0, array_like=True, gc=False):
@@ -94,6 +100,7 @@ class Started(msgspec.Struct, tag=0, array_like=True, gc=False):
     cached_tokens: int
     from_host: int = 0  # These two are parts of `cached_tokens`.
     from_storage: int = 0
+    dp_rank: int = 0  # Not the rank that it was submitted to, if that one froze.
 
 
 class PromptScores(msgspec.Struct, tag=1, array_like=True, gc=False):
@@ -203,6 +210,8 @@ class Report(msgspec.Struct, tag=True, gc=False):
     kv_events: list[KvEvent] = []
     blocked: dict[BlockReason, int] = {}
     failed_bootstraps: int = 0  # Since the last report: sequences that failed while they were blocked on their peer.
+    # Only while no step can run: the sequences that are blocked or under a copy, each within its own deadline.
+    excused: list[int] = []
 
 
 class WorkerInfo(msgspec.Struct, kw_only=True):

@@ -7,6 +7,8 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Topology
 from ledgerserve.controller.client import SchedulerClient
@@ -35,13 +37,13 @@ class ServedModel(NamedTuple):
 @asynccontextmanager
 async def running_models(configs: Sequence[Config], *, bounded: bool = True) -> AsyncIterator[list[ServedModel]]:
     """Raises ConfigError for what the user can mend, and UnavailableError if a rank dies while loading."""
-    several, loaded = len(configs) > 1, []
+    several, loaded = len(configs) > 1, list[tuple[Launch, Tokenizer, ModelMemory]]()
     for config in configs if several else ():
         await describe_model(config)  # A mistake in the last name should not wait for the others to load.
     async with AsyncExitStack() as stack:
         for config in configs:
             try:
-                loaded.append(await _load(config, stack))
+                loaded.append(await _load(config, stack, len(configs), len(loaded)))
             except ConfigError as error:
                 raise ConfigError(f"{config.model_path} cannot start. " * several + str(error)) from error
             if several:  # Each loads while the others sleep, so the budget holds from the start.
@@ -57,7 +59,9 @@ async def running_models(configs: Sequence[Config], *, bounded: bool = True) -> 
         yield models
 
 
-async def _load(config: Config, stack: AsyncExitStack) -> tuple[Launch, Tokenizer, ModelMemory]:
+async def _load(
+    config: Config, stack: AsyncExitStack, models: int, earlier_models: int
+) -> tuple[Launch, Tokenizer, ModelMemory]:
     dp_ranks = Topology.of(config).dp_ranks
     if config.node_rank:
         raise ConfigError(f"Only node 0 takes requests. Run `ledgerserve serve` for --node-rank {config.node_rank}.")
@@ -66,13 +70,13 @@ async def _load(config: Config, stack: AsyncExitStack) -> tuple[Launch, Tokenize
     supervisor = stack.enter_context(RankSupervisor(config))
     if config.disaggregation_mode == "prefill":
         # Its imports would slow every other start.
-        from ledgerserve.kv_transfer.disaggregation.bootstrap import bootstrap_server
+        from ledgerserve.kv_transfer.disaggregation.bootstrap_server import bootstrap_server
 
         config = await stack.enter_async_context(bootstrap_server(config))
     launch = await describe_model(config)
     tokenizer = asyncio.ensure_future(asyncio.to_thread(Tokenizer, config, Path(launch.tokenizer_folder)))
     try:
-        launch = await complete_model(launch)
+        launch = replace(await complete_model(launch), models=models, earlier_models=earlier_models)
         with loading_bar(config.model_path) as progress:
             ready = await supervisor.load(launch, progress)
     finally:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ledgerserve.protocol.errors import Failure
-from ledgerserve.protocol.maintenance import Job, Measure, Outcome, Reshape
+from ledgerserve.protocol.maintenance import CheckWeights, Job, Measure, Outcome, Reshape
 from ledgerserve.protocol.sampling import Logprobs
 from ledgerserve.protocol.step import Draft, NewSequence, StateCopy, StepPlan, StepResult, Verdict
 from ledgerserve.scheduler.pacing import StepCost
@@ -69,7 +69,7 @@ class CheckingExecutor(TimedExecutor):
 
     def maintain(self, job: Job) -> Outcome:
         require(not self._in_flight, "maintenance began under a step in flight")
-        if isinstance(job, Measure):
+        if isinstance(job, Measure | CheckWeights):
             return Outcome()
         memory, fails = self._memory, self._rng.random() < 0.2
         if not isinstance(job, Reshape):
@@ -145,7 +145,7 @@ class CheckingExecutor(TimedExecutor):
             memory.states[slot.state] = None if slot.failed else kv[start + plan.kept.get(row, end - start) - 1]
         scored = range(max(start + 1, new.score_from), min(end + 1, new.prompt_len))
         if scored and not slot.failed:
-            result.prompt_logprobs[row] = [Logprobs(-position, [], []) for position in scored]
+            result.prompt_logprobs[row] = [Logprobs(-position) for position in scored]
         if plan.samples[row]:
             require(end == len(slot.tokens), "a row sampled before its sequence's end")
             result.tokens[row] = sample(kv[-1], new.sampling)

@@ -72,6 +72,10 @@ STRICT = {
     ),
     "needs reasoning": source(refuse="m.role == 'assistant' and m.reasoning_content is undefined"),
     "short ids and named results": source(refuse="m.role == 'tool' and (m.tool_call_id | length != 9 or not m.name)"),
+    "long ids": source(refuse="m.role == 'tool' and m.tool_call_id | length < 9"),
+    "text beside the first calls only": source(
+        text="{{ m.content if not (m.tool_calls and messages[:loop.index0] | selectattr('tool_calls') | list) }}"
+    ),
     "null content and arguments as text": source(
         text="{{ m.content or '' }}",
         calls="m.tool_calls if m.content is none",
@@ -154,6 +158,22 @@ def test_a_result_whose_call_was_cut_from_the_history_becomes_the_users(template
     assert turns(template, USER, RESULT) == "<user>Rain?<user><tool_response>\nWet.\n</tool_response>"
 
 
+@pytest.mark.parametrize(("call_id", "result_id"), [("", ""), ("same", "same"), ("one", "other")])
+def test_results_find_their_calls_where_the_template_goes_by_ids(template_of, call_id, result_id):
+    called = "messages | map(attribute='tool_calls') | select | map('first') | map(attribute='id') | select"
+    template = template_of(
+        source(skip=f"m.role == 'tool' and {called} | select('eq', m.tool_call_id) | list | length != 1")
+    )
+    loop = replace(CALL, tool_calls=(replace(CALLS[0], id=call_id),)), replace(RESULT, tool_call_id=result_id)
+    assert turns(template, USER, *loop, *loop) == "<user>Rain?" + f"<assistant>{OSLO}<tool>Wet." * 2
+
+
+def test_a_history_may_be_cut_so_that_a_result_lacks_its_call(template_of):
+    user_first = template_of(source(refuse="loop.first and m.role != 'user'"))
+    assert turns(user_first, RESULT, USER) == "<user>...<tool>Wet.<user>Rain?"
+    assert "Wet." in turns(template_of(STRICT["alternates around calls"]), USER, ANSWER, RESULT, ANSWER, USER)
+
+
 def test_a_call_keeps_its_name_where_the_template_writes_only_its_id(template_of):
     template = template_of(
         source(text="{{ m.tool_call_id }}{{ m.content }}", call="{{ c.id }}{{ c.function.arguments | tojson }}")
@@ -200,6 +220,12 @@ def test_tools_are_described_when_the_template_fails_on_their_schema(template_of
     assert prompt.startswith("<system>You can call") and "Tells the time." in prompt
 
 
+def test_tools_are_described_when_the_template_never_finishes_walking_their_schema(template_of):
+    head = "{% macro kind(s) %}{{ s.type if s.type is string else kind(s) }}{% endmacro %}"
+    head += "{% for t in tools or [] if t.function.parameters %}{{ kind(t.function.parameters) }}{% endfor %}"
+    assert "You can call" in turns(template_of(source(head=head)), USER, tools=[Tool("now", "", {"anyOf": [SCHEMA]})])
+
+
 @pytest.mark.parametrize("sent", ["reasoning_content", "reasoning", "thinking"])
 @pytest.mark.parametrize(
     "text",
@@ -243,7 +269,7 @@ def test_each_api_switches_reasoning_whatever_the_template_reads(template_of, na
     for expected, effort, kind in (("on", "medium", "enabled"), ("off", "none", "disabled")):
         for conversation in (
             chat(reasoning_effort=effort),
-            msgspec.convert({"input": "Rain?", "reasoning": {"effort": effort}}, ResponsesBody).as_conversation(),
+            msgspec.convert({"input": "Rain?", "reasoning": {"effort": effort}}, ResponsesBody).as_conversation()[0],
             msgspec.convert({"messages": messages, "thinking": {"type": kind}}, CountTokensBody).as_conversation(),
         ):
             assert template.render(conversation).endswith(f"={expected}")

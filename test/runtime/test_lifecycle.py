@@ -1,8 +1,11 @@
 """Health, signals and overload, with real processes."""
 
+import contextlib
 import json
 import os
 import signal
+import socket
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +13,8 @@ import psutil
 import pytest
 from support.ranks import is_gone
 from support.server import wait_until
+
+from ledgerserve.transport.http.server import LINGER_S
 
 ENDLESS = {"input_ids": [5], "sampling_params": {"max_new_tokens": 500_000, "ignore_eos": True}}
 LONG_CONTEXT = json.dumps({"max_position_embeddings": 2**19})
@@ -42,6 +47,30 @@ def test_a_frozen_or_killed_scheduler_fails_requests_health_and_the_process(star
     (child := server.scheduler()).send_signal(blow)
     assert cause in list(stream)[-1]["error"]["message"]
     assert_fails_openly(server, child, cause)
+
+
+def test_a_transfer_is_an_excuse_only_for_its_request_and_only_from_a_live_scheduler(start):
+    server = start("--watchdog-timeout", 1.5, "--disaggregation-mode", "decode", "--max-running-requests", 1)
+
+    def health():
+        return server.http.get("/health").status_code
+
+    with socket.create_server(("127.0.0.1", 0)) as mute, ThreadPoolExecutor() as pool:
+        peer = {"bootstrap_host": "127.0.0.1", "bootstrap_port": mute.getsockname()[1]}
+        try:
+            first = pool.submit(server.http.post, "/generate", json=ENDLESS | peer | {"bootstrap_room": 1})
+            server.wait_for(lambda stats: stats["running"])
+            time.sleep(2)
+            assert health() == 200
+            pool.submit(server.http.post, "/generate", json=ENDLESS | peer | {"bootstrap_room": 2, "rid": "behind"})
+            wait_until(lambda: health() == 503, timeout_s=20)
+            server.http.post("/abort_request", json={"rid": "behind"}).raise_for_status()
+            wait_until(lambda: health() == 200, timeout_s=20)
+            (child := server.scheduler()).suspend()
+            assert "--watchdog-timeout" in first.result(20).text
+            assert_fails_openly(server, child, "--watchdog-timeout")
+        finally:
+            server.process.kill()
 
 
 def test_a_scheduler_that_spins_without_progress_is_unhealthy_too(start, tmp_path):
@@ -90,7 +119,28 @@ def test_sigterm_finishes_open_requests_refuses_new_ones_and_has_a_deadline(star
         server.http.post("/continue_generation", json={}).raise_for_status()
         assert stream.result()[-1]["meta_info"]["finish_reason"] == {"type": "length", "length": 50}
         assert "shutting down" in endless.result().text
+    assert "Cutting off 1 unfinished" in server.log
     assert server.process.wait(30) == 0 and is_gone(child)
+
+
+def test_sigterm_waits_for_slow_readers_and_tells_those_that_it_cuts_off(start):
+    server = start("--drain-timeout", 600)
+    params = {"n": 16, "max_new_tokens": 12, "ignore_eos": True}
+    large = {"input_ids": [5], "return_logprob": True, "token_ids_logprob": list(range(256)), "sampling_params": params}
+    with contextlib.ExitStack() as stack:
+        whole, stream, _unread = (
+            stack.enter_context(server.http.stream("POST", "/generate", json=large | {"stream": streams}))
+            for streams in (False, True, True)
+        )
+        server.assert_balanced()
+        server.process.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(LINGER_S + 0.5)
+        assert len(json.loads(whole.read())) == 16
+        assert stream.read().count(b'"type":"length"') == 16 and stream.content.endswith(b"[DONE]\n\n")
+        server.process.terminate()
+        wait_until(lambda: "Cutting off 1 unfinished or unread replies" in server.log)
+    assert server.process.wait(30) == 0 and "Traceback" not in server.log
 
 
 @pytest.mark.parametrize("when", ["loading", "serving", "frozen"])

@@ -14,7 +14,7 @@ from support.workers import make_worker
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Topology
-from ledgerserve.kv_transfer.disaggregation.bootstrap import bootstrap_server
+from ledgerserve.kv_transfer.disaggregation.bootstrap_server import bootstrap_server
 from ledgerserve.model_executor.distributed.start import LoadedRank
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.model_executor.sampling.grammar_unblocker import GrammarUnblocker
@@ -24,6 +24,7 @@ from ledgerserve.protocol.messages import (
     Flush,
     Maintain,
     Pause,
+    Resize,
     Resume,
     SequenceRequest,
     Started,
@@ -173,6 +174,9 @@ class Local:
 
     def maintain(self, job, *, discard=True):
         assert self._ask(lambda ticket: Maintain(ticket, job, discard)).refusal is None
+
+    def resize(self, pages, states):
+        assert self._ask(lambda ticket: Resize(ticket, pages, states)).refusal is None
 
     def _ask(self, make):
         self.post(make(ticket := next(self._ids)))

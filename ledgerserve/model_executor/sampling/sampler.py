@@ -4,14 +4,17 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
+import msgspec
 import numpy as np
 import torch
 
 from ledgerserve.model_executor.backends.base import FAILED, Backend, Draws, noise_keys, noise_stream
 from ledgerserve.model_executor.backends.ops import Ints
+from ledgerserve.model_executor.host_memory import lazy_zeros
 from ledgerserve.model_executor.sampling.grammars import Grammars
-from ledgerserve.model_executor.sampling.logit_rules import LogitRules, edits_logits, reads_tokens
+from ledgerserve.model_executor.sampling.logit_rules import Biases, LogitRules, edits_logits, reads_tokens
 from ledgerserve.model_executor.sampling.masks import Bits, Matcher, apply_masks
 from ledgerserve.model_executor.sampling.scoring import NOT_FINITE, Scoring
 from ledgerserve.protocol.errors import Failure, RequestError
@@ -52,12 +55,14 @@ class Sampler:
         self._random: set[int] = set()
         self._reading: set[int] = set()
         self._rules: dict[int, LogitRules] = {}
+        self._biases: WeakValueDictionary[bytes, Biases] = WeakValueDictionary()
         self._reporting: dict[int, Sampling] = {}
         self._matchers: dict[int, Matcher] = {}
         self._prompt_lens: dict[int, int] = {}  # Of the slots that have a matcher.
         self._bad_grammars: dict[int, Failure] = {}
         self._mask_thread = ThreadPoolExecutor(1, thread_name_prefix="masks")
         self._masking: Future[None] | None = None
+        self._copied_logits = torch.empty(0)
 
     def add(self, new: NewSequence) -> None:
         slot, sampling = new.slot, new.sampling
@@ -69,7 +74,11 @@ class Sampler:
             self._random.add(slot)
             self._streams[slot] = noise_stream(sampling.seed, sampling.choice)
         if edits_logits(sampling):
-            self._rules[slot] = LogitRules(sampling, new.prompt_len, self._backend)
+            if (biases := self._biases.get(sampling.logit_bias)) is None:
+                biases = self._biases[sampling.logit_bias] = Biases(sampling.logit_bias)
+            # A worker in another process gets a new copy with each step that admits one of the choices.
+            sampling = msgspec.structs.replace(sampling, logit_bias=biases.packed)
+            self._rules[slot] = LogitRules(sampling, biases, new.prompt_len, self._backend)
         if reads_tokens(sampling):
             self._reading.add(slot)
         if sampling.grammar is not None:
@@ -99,7 +108,7 @@ class Sampler:
         reported = _rows_in(self._reporting, slots)
         # Logprobs are those of the model, so they need a copy from before the rules.
         copied = reported and (len(reported) < len(slots) or _rows_in(self._rules, slots) or self._matchers)
-        untouched = logits[backend.upload(np.array(reported))] if copied else logits
+        untouched = self._copy_rows(logits, reported) if copied else logits
         failures = self._apply_rules(logits, slots, positions)
         tokens = backend.sample(logits, self._draws(slots, positions))
         placeholder_tokens = backend.placeholder_tokens(tokens)
@@ -146,6 +155,15 @@ class Sampler:
             yield
         finally:
             self._matchers |= true
+
+    def _copy_rows(self, logits: torch.Tensor, rows: list[int]) -> torch.Tensor:
+        index = self._backend.upload(np.array(rows))
+        if not logits.is_cpu:
+            return logits[index]
+        # Allocated anew for each step, it would leave holes of ten times its size in the heap.
+        if len(self._copied_logits) < len(rows):
+            self._copied_logits = torch.from_numpy(lazy_zeros((2 * len(rows), logits.shape[1]), np.float32))
+        return torch.index_select(logits, 0, index, out=self._copied_logits[: len(rows)])
 
     def _add_matcher(self, new: NewSequence, grammar: str) -> None:
         try:
