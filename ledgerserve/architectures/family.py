@@ -1,10 +1,14 @@
 """What a family's file builds on. Its fields are the keys that its code in transformers reads, with their defaults."""
 
+import functools
+import importlib
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 import msgspec
 
 from ledgerserve.architectures.files import Positive, Size, convert
+from ledgerserve.architectures.gguf.facts import GgufFacts
 from ledgerserve.architectures.layers import (
     AttentionSpec,
     DeltaNetSpec,
@@ -33,6 +37,7 @@ class Family(msgspec.Struct, kw_only=True):
     other_keys: ClassVar[dict[str, str]] = {}  # From another key for a field to the field. That key wins.
     null_is_default: ClassVar[tuple[str, ...]] = ()  # Prefixes of the keys for which null means the default.
     default_theta: ClassVar[float] = 10000.0  # If config.json has no `rope_theta`.
+    gguf: ClassVar[GgufFacts]  # If we read its GGUF files. It is not inherited.
 
     architecture: str
     model_type: str
@@ -152,6 +157,16 @@ class TypedTransformer(Transformer):
     def has_type(self, index: int, *types: str, untyped: bool) -> bool:
         """`untyped` is the answer without `layer_types`."""
         return untyped if self.layer_types is None else self.layer_types[index] in types
+
+
+@functools.cache
+def families() -> dict[str, type[Family]]:
+    """By architecture."""
+    folders = (Path(__file__).with_name(kind) for kind in ("dense", "hybrid", "moe"))
+    paths = sorted(path for folder in folders for path in folder.glob("[a-z]*.py"))
+    modules = [importlib.import_module(f"{__package__}.{path.parent.name}.{path.stem}") for path in paths]
+    classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
+    return {name: one for one in classes if issubclass(one, Family) for name in vars(one).get("model_types", ())}
 
 
 def _check_sharing(many: int, what: str, few: int, shared: str) -> None:

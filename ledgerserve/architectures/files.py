@@ -1,4 +1,4 @@
-"""A model's files: the values in its JSON, and where its weights are."""
+"""A model's files: the values in its JSON, and where its weights are. A GGUF file takes the place of a folder."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,9 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from ledgerserve.architectures.gguf.header import read_header
+from ledgerserve.architectures.gguf.names import is_gguf, part_paths
+from ledgerserve.architectures.gguf.vocabulary import Vocabulary
 from ledgerserve.protocol.errors import ConfigError
 
 T = TypeVar("T")
@@ -53,8 +56,17 @@ def architecture_names(raw: dict[str, Any]) -> list[str]:
     return [names] if isinstance(names, str) else convert(names, list[str], "`architectures`")
 
 
+def tokenizer_json(folder: Path) -> str:
+    """A folder's tokenizer.json, or the one that a GGUF file stands for."""
+    if is_gguf(folder):
+        return msgspec.json.encode(Vocabulary.of(read_header(folder)).tokenizer_json()).decode()
+    return (folder / "tokenizer.json").read_text(encoding="utf-8-sig")
+
+
 def weight_files(folder: Path) -> list[Path]:
     """In transformers' order, since some folders hold several copies of the weights. Other names come last."""
+    if is_gguf(folder):
+        return part_paths(folder)
     named = named_weights(folder)
     if named and (folder / named).exists():
         return listed_files(folder, named)
@@ -75,8 +87,8 @@ def weight_files(folder: Path) -> list[Path]:
     if named:
         raise ConfigError(f"{folder} lacks {named}, which its config.json names as `transformers_weights`. {AGAIN}")
     raise ConfigError(
-        f"{folder} has no .safetensors files and no {PICKLES[0]}, and we read no other format. "
-        "Convert the model with transformers' save_pretrained, or use --load-format dummy for random weights."
+        f"{folder} has no .safetensors files and no {PICKLES[0]}. "
+        "Save the model with transformers, name a GGUF file, or use --load-format dummy for random weights."
     )
 
 

@@ -1,15 +1,17 @@
 """Reads a checkpoint's config.json, and checks it. Both processes do so at start, so it imports nothing heavy."""
 
-import functools
-import importlib
 import re
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from ledgerserve.architectures.family import Family
+from ledgerserve.architectures.family import Family, families
 from ledgerserve.architectures.files import OVERRIDE, architecture_names, convert, present, read_json_object
+from ledgerserve.architectures.gguf.config import gguf_config
+from ledgerserve.architectures.gguf.header import read_header
+from ledgerserve.architectures.gguf.names import is_gguf
+from ledgerserve.architectures.gguf.tensors import gguf_spec
 from ledgerserve.architectures.rope import Rope, read_rope
 from ledgerserve.architectures.spec import DType, ModelSpec
 from ledgerserve.architectures.transformers_config import Fallback, causal_architecture
@@ -32,20 +34,11 @@ _OTHER_TASK = re.compile(
 )
 
 
-@functools.cache
-def families() -> dict[str, type[Family]]:
-    """By architecture."""
-    paths = sorted(Path(__file__).parent.glob("*/[a-z]*.py"))
-    modules = [importlib.import_module(f"{__package__}.{path.parent.name}.{path.stem}") for path in paths]
-    classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
-    return {name: one for one in classes if issubclass(one, Family) for name in vars(one).get("model_types", ())}
-
-
 def read_model_spec(folder: Path, config: Config) -> ModelSpec:
     """Raises ConfigError for a model that we cannot run, or would run wrongly."""
     family, rope = read_family(folder, config)
     saved, overrides = map(_text_model, _sources(folder, config))
-    spec = family.spec(rope)
+    spec = gguf_spec(read_header(folder), family.spec(rope)) if is_gguf(folder) else family.spec(rope)
     return replace(
         spec,
         warnings=spec.warnings + _own_code_warning(saved | overrides, spec.architecture),
@@ -66,6 +59,10 @@ def read_family(folder: Path, config: Config) -> tuple[Family, Rope]:
 
 
 def _sources(folder: Path, config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
+    if is_gguf(folder):
+        if config.model_impl == "transformers":
+            raise ConfigError(f"--model-impl transformers cannot go with the GGUF file {folder}. Drop it.")
+        return gguf_config(read_header(folder)), config.json_model_override_args or {}
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
         raise ConfigError(
             f"{folder} holds an adapter, not a model. Merge it with PEFT's merge_and_unload, and save that."

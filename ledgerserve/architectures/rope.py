@@ -33,6 +33,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
     truncate: bool = True
+    frequency_divisors: tuple[Positive, ...] = ()  # For each pair. GGUF files hold Llama 3's scaling in this form.
 
 
 def read_rope(sources: list[dict[str, Any]], max_positions: int, theta: float, head_dim: int, turning: float) -> Rope:
@@ -62,6 +63,8 @@ def read_rope(sources: list[dict[str, Any]], max_positions: int, theta: float, h
     rope = convert({"original_max_position_embeddings": max_positions} | given | {"rope_type": kind}, Rope, "rope")
     if (turned := int(head_dim * rope.partial_rotary_factor)) % 2:
         raise ConfigError(f"Rotary embeddings need an even head size, not {turned}. Mend head_dim in config.json.")
+    if (divisors := len(rope.frequency_divisors)) not in (0, turned // 2):
+        raise ConfigError(f"The rope has {divisors} factors for {turned // 2} frequencies. Convert the model again.")
     if kind == "yarn" and "factor" not in given:
         return msgspec.structs.replace(rope, factor=max_positions / rope.original_max_position_embeddings)
     return rope

@@ -16,6 +16,10 @@ from huggingface_hub import snapshot_download
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from numpy.typing import NDArray
 
+from ledgerserve.architectures.files import tokenizer_json
+from ledgerserve.architectures.gguf.header import read_header
+from ledgerserve.architectures.gguf.names import choose_model, hub_name, local_gguf, models_in
+from ledgerserve.architectures.gguf.vocabulary import Vocabulary, chat_templates
 from ledgerserve.protocol.errors import ConfigError
 
 Message = dict[str, str]
@@ -33,12 +37,14 @@ _COMMON_WORDS = (
 @dataclass(frozen=True)
 class BenchTokenizer:
     backend: tokenizers.Tokenizer
-    folder: Path | None
+    folder: Path | None  # Or a GGUF file.
 
     @classmethod
     def load(cls, name: str) -> "BenchTokenizer":
-        """`name` is a folder, a tokenizer.json or a model on the hub."""
+        """`name` is a folder, a tokenizer.json, a GGUF file or a model on the hub."""
         path = Path(name).expanduser()
+        if file := _gguf_file(name, path):
+            return cls(tokenizers.Tokenizer.from_str(tokenizer_json(file)), file)
         path = path if path.exists() else _hub_folder(name)
         file = path / "tokenizer.json" if path.is_dir() else path
         try:
@@ -97,8 +103,7 @@ class BenchTokenizer:
     @cached_property
     def _chat_template(self) -> jinja2.Template:
         assert self.folder is not None, "only a model's own tokenizer has a template"
-        config_file, template_file = self.folder / "tokenizer_config.json", self.folder / "chat_template.jinja"
-        config: dict[str, Any] = json.loads(config_file.read_bytes()) if config_file.exists() else {}
+        config, template_file = _tokenizer_config(self.folder), self.folder / "chat_template.jinja"
         source = template_file.read_text("utf-8") if template_file.exists() else config.get("chat_template")
         if isinstance(source, list):
             source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
@@ -110,6 +115,28 @@ class BenchTokenizer:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         return environment.from_string(source, names)
+
+
+def _tokenizer_config(folder: Path) -> dict[str, Any]:
+    if folder.is_file():
+        header = read_header(folder)
+        return {"chat_template": chat_templates(header).get("default"), **Vocabulary.of(header).special_tokens()}
+    file = folder / "tokenizer_config.json"
+    return dict(json.loads(file.read_bytes())) if file.exists() else {}
+
+
+def _gguf_file(name: str, path: Path) -> Path | None:
+    """Of a hub model, only from the cache: it is too large to fetch for its tokenizer."""
+    if path.exists():
+        is_plain = path.suffix == ".json" or (path / "tokenizer.json").exists()
+        return None if is_plain else local_gguf(path, None, required=False)
+    if not (named := hub_name(name)):
+        return None
+    try:
+        folder = Path(snapshot_download(named[0], allow_patterns=[], local_files_only=True))
+    except (OSError, ValueError):
+        return None
+    return folder / choose_model(models_in(folder), named[1], named[0], has_default=True)
 
 
 def _raise_template_error(message: str) -> NoReturn:

@@ -56,7 +56,7 @@ def add_settings(parser: Parser, names: Collection[str] = tuple(FIELDS)) -> None
 
 
 def add_model(parser: Parser, *, several: bool = False) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="a Hugging Face model name or a folder")
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub name, a folder or a GGUF file")
     if several:
         parser.add_argument("others", nargs="*", metavar="MODEL", help="more models, which share --memory-budget")
     parser.add_argument("--config", metavar="FILE", help="YAML, keyed by flag names; the command line wins")

@@ -45,7 +45,7 @@ class KvEventsConfig(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    model_path: str = setting(MODEL, "", "a Hugging Face model name or a folder", alias="--model", unit="MODEL")
+    model_path: str = setting(MODEL, "", "a hub name, a folder or a GGUF file", alias="--model", unit="MODEL")
     tokenizer_path: str | None = setting(MODEL, None, "where the tokenizer is (default: the model)", unit="MODEL")
     served_model_name: str | None = setting(MODEL, None, "the name clients see (default: the model)", unit="NAME")
     revision: str | None = setting(MODEL, None, "a branch, tag or commit on the hub", unit="REV")
@@ -55,8 +55,8 @@ class Config:
     )
     quantization: Literal["int8"] | None = setting(MODEL, None, "quantize the weights while loading")
     context_length: Count | None = setting(MODEL, None, "prompt + output (default: the model's)", unit="TOKENS")
-    load_format: Literal["auto", "safetensors", "dummy"] = setting(
-        MODEL, "auto", "auto also reads .bin files; dummy makes random weights"
+    load_format: Literal["auto", "safetensors", "gguf", "dummy"] = setting(
+        MODEL, "auto", "auto also reads .bin and GGUF files; dummy makes random weights"
     )
     model_impl: Literal["auto", "native", "sglang", "transformers"] = setting(
         MODEL, "auto", "whose model code runs; auto takes transformers' for an architecture that we lack"

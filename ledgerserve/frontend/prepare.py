@@ -7,6 +7,9 @@ from pathlib import Path
 
 import msgspec
 
+from ledgerserve.architectures.gguf.config import gguf_generation_config
+from ledgerserve.architectures.gguf.header import read_header
+from ledgerserve.architectures.gguf.names import is_gguf
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.frontend import limits
@@ -33,10 +36,12 @@ class SamplingDefaults(msgspec.Struct, omit_defaults=True):
 
 
 def read_sampling_defaults(config: Config, model_folder: Path) -> SamplingDefaults:
-    path = model_folder / "generation_config.json"
+    path = model_folder if is_gguf(model_folder) else model_folder / "generation_config.json"
     if config.sampling_defaults == "openai" or not path.is_file():
         return SamplingDefaults()
     try:
+        if path == model_folder:
+            return msgspec.convert(gguf_generation_config(read_header(path)), SamplingDefaults)
         return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=SamplingDefaults)
     except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
         raise ConfigError(f"{path} cannot be used: {error}. Mend it, or give --sampling-defaults openai.") from error

@@ -12,6 +12,9 @@ import jinja2
 import msgspec
 import tokenizers
 
+from ledgerserve.architectures.gguf.header import read_header
+from ledgerserve.architectures.gguf.names import is_gguf
+from ledgerserve.architectures.gguf.vocabulary import Vocabulary, chat_templates
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError, RequestError
 
@@ -36,6 +39,7 @@ class _Export(msgspec.Struct):
     eos_token_id: int | None
     longest_token: int
     response_template: dict[str, Any] | None
+    chat_opening: str = ""  # Put before a chat that its template does not begin with it.
 
 
 class Tokenizer:
@@ -43,7 +47,8 @@ class Tokenizer:
 
     def __init__(self, config: Config, tokenizer_folder: Path) -> None:
         override = None if config.chat_template is None else _read_template(Path(config.chat_template))
-        export = _export(tokenizer_folder, min(config.load_timeout, _LONGEST_WAIT_S))
+        timeout_s = min(config.load_timeout, _LONGEST_WAIT_S)
+        export = _from_gguf(tokenizer_folder) if is_gguf(tokenizer_folder) else _export(tokenizer_folder, timeout_s)
         self.backend = tokenizers.Tokenizer.from_str(export.backend)
         self.backend.no_padding()
         self.backend.no_truncation()
@@ -55,6 +60,7 @@ class Tokenizer:
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
 
         self._templates = export.chat_templates if override is None else {"default": override}
+        self._chat_opening = export.chat_opening
         self._variables = export.special_tokens | (config.default_chat_template_kwargs or {})
         decoding = repr(self.backend.decoder)
         self._byte_level, self._byte_fallback = "ByteLevel(" in decoding, "ByteFallback(" in decoding
@@ -128,7 +134,7 @@ class Tokenizer:
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
             # A template is a program, and these are the ways in which it fails on input that it did not expect.
             raise RequestError(f"The chat template refused `messages`: {str(error)[:500]}", "messages") from error
-        return str(rendered[0][0])
+        return self._chat_opening + str(rendered[0][0]).removeprefix(self._chat_opening)
 
     def _check_template(self, config: Config) -> None:
         if reserved := sorted(_RESERVED.intersection(self._variables)):
@@ -162,6 +168,20 @@ def _export(folder: Path, timeout_s: float) -> _Export:
             "Name a model or folder that has a tokenizer.json with --tokenizer-path."
         )
     return msgspec.json.decode(done.stdout, type=_Export)
+
+
+def _from_gguf(path: Path) -> _Export:
+    vocabulary = Vocabulary.of(header := read_header(path))
+    return _Export(
+        backend=msgspec.json.encode(vocabulary.tokenizer_json()).decode(),
+        split_special_tokens=False,
+        chat_templates=chat_templates(header),
+        special_tokens=vocabulary.special_tokens(),
+        eos_token_id=vocabulary.id_of("eos"),
+        longest_token=max(map(len, vocabulary.tokens)),
+        response_template=None,
+        chat_opening=vocabulary.opening(),  # As llama.cpp does.
+    )
 
 
 def _read_template(path: Path) -> str:

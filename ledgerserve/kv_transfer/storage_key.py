@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ledgerserve.architectures.files import read_json_object, weight_files
+from ledgerserve.architectures.gguf.header import read_header
+from ledgerserve.architectures.gguf.names import is_gguf
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.kv_transfer.records import KvLayout
@@ -61,8 +63,13 @@ def weights_digest(config: Config, folder: Path | None) -> str:
 
 def config_digest(folder: Path, overrides: dict[str, object] | None) -> str:
     """The two stay apart, because an override of the rope's scaling keeps a part of what it replaces."""
-    parts = read_json_object(folder / "config.json"), overrides or {}
+    parts = _gguf_keys(folder) if is_gguf(folder) else read_json_object(folder / "config.json"), overrides or {}
     return json_digest([{key: part[key] for key in part if key not in _NO_EFFECT_ON_KV} for part in parts])[:32]
+
+
+def _gguf_keys(path: Path) -> dict[str, object]:
+    header = read_header(path)
+    return {key: header.find(key) for key in header.values if key.startswith(f"{header.architecture}.")}
 
 
 def json_digest(value: object) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from ledgerserve.architectures.family import Family, Transformer
+from ledgerserve.architectures.gguf.names import is_gguf
 from ledgerserve.architectures.layers import AttentionSpec, ExpertsSpec, Layer, Mamba2Spec, MlpSpec, RecurrentSpec
 from ledgerserve.architectures.reader import read_family
 from ledgerserve.architectures.rope import Rope
@@ -42,6 +43,8 @@ class RootV1:
     ) -> None:
         self._info, self._sizes = info, [spec.shard.mlp.size, spec.shard.mixer.size]
         self._model: list[Any] = []
+        if is_gguf(folder) or (draft_folder and is_gguf(draft_folder)):
+            return
         if spec.implementation == "transformers" or spec.model_type in _NATIVE:
             self._model = [_old_spec(spec, *read_family(folder, config))]
         if spec.implementation == "transformers":
@@ -49,7 +52,7 @@ class RootV1:
         self._draft_config = draft_folder and file_digest(draft_folder / "config.json")[:16]
 
     def root(self, settings: Settings, layout: KvLayout, install: Install) -> bytes | None:
-        """None for a family that only later releases run natively."""
+        """None for GGUF files, and for a family that only later releases run natively."""
         if not self._model:
             return None
         info, model = self._info, self._model + [install.transformers] * (settings["model_impl"] == "transformers")

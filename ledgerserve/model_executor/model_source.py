@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from ledgerserve.architectures.files import is_pickled, weight_files
+from ledgerserve.architectures.gguf.names import is_gguf
 from ledgerserve.architectures.parts import Shard
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
@@ -34,10 +35,7 @@ class ModelSource:
     """Checks the checkpoint when it is made, and reads the weights of `spec.shard` only in `load`."""
 
     def __init__(self, config: Config, spec: ModelSpec, folder: Path) -> None:
-        dummy = config.load_format == "dummy"
-        self._weights: WeightSource = (
-            RandomWeights(spec.dtype, config.random_seed or 0) if dummy else Checkpoint(folder, spec.tensor_names)
-        )
+        self._weights = _open_weights(config, spec, folder)
         self._spec = replace(spec, tied_head=spec.tied_head and not self._weights.has_own_head())
         self._own = self._plan(spec.shard)
         self.shapes = (self._own if spec.shard == Shard() else self._plan(Shard())).shapes
@@ -75,6 +73,17 @@ class ModelSource:
         planner = LoadPlanner(self._weights)
         Decoder(replace(self._spec, shard=shard), planner)
         return planner
+
+
+def _open_weights(config: Config, spec: ModelSpec, folder: Path) -> WeightSource:
+    if config.load_format == "dummy":
+        return RandomWeights(spec.dtype, config.random_seed or 0)
+    if is_gguf(folder):
+        # Importing the gguf package takes 50 ms.
+        from ledgerserve.model_executor.weights.gguf.source import GgufWeights
+
+        return GgufWeights(folder, spec)
+    return Checkpoint(folder, spec.tensor_names)
 
 
 def open_model(config: Config, spec: ModelSpec, folder: Path) -> "ModelSource | TransformersSource":

@@ -1,46 +1,50 @@
-"""Finds a model's files: in a folder, or on the Hugging Face hub."""
+"""Finds a model's files: on this machine, or on the Hugging Face hub."""
 
 import logging
 import re
-from contextlib import nullcontext
 from pathlib import Path
 
 from ledgerserve.architectures.files import PICKLES, SAFETENSORS, SAFETENSORS_INDEX, SHARDS, listed_files, named_weights
+from ledgerserve.architectures.gguf.names import hub_name, is_gguf, local_gguf, split_tag
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.runtime.gguf_files import OTHER_WEIGHTS, fetch_gguf, has_only_gguf
+from ledgerserve.runtime.hub import GO_ONLINE, UnreachableError, download
 
 logger = logging.getLogger(__name__)
 
 _DESCRIPTION = ["*.json", "*.txt", "*.jinja", "*.model"]
 _OTHER_FORMATS = ["onnx/*", "original/*", "openvino/*", "runs/*"]
 _ANY_SAFETENSORS = "*.safetensors"
-_GO_ONLINE = "Check the connection and HF_HUB_OFFLINE, or name a folder."
-
-
-class _UnreachableError(Exception):
-    """The hub gave no answer, and the cache lacks some of what was asked for."""
+_TOKENIZER = "tokenizer*"
+_MODEL_FLAG, _TOKENIZER_FLAG = "--model-path", "--tokenizer-path"
 
 
 def fetch_description(config: Config) -> tuple[Path, Path]:
-    """The model's folder and the tokenizer's, without the weights: a model that cannot run is refused before those."""
-    model = _folder(config, config.model_path, config.revision, "--model-path")
-    if config.tokenizer_path in (None, config.model_path):
+    """The model's folder and the tokenizer's, without the weights: a model that cannot run is refused before those.
+
+    A GGUF file takes the place of a folder, and comes with its weights.
+    """
+    model = _find(config, config.model_path, config.revision, _MODEL_FLAG)
+    if is_gguf(model) and config.load_format == "safetensors":
+        raise ConfigError(f"--load-format safetensors rules out {model}. Drop it.")
+    own = config.tokenizer_path == config.model_path and not _is_local(config.model_path)
+    if config.tokenizer_path is None or own:
         return model, model
-    assert config.tokenizer_path is not None
-    return model, _folder(config, config.tokenizer_path, None, "--tokenizer-path")
+    return model, _find(config, config.tokenizer_path, None, _TOKENIZER_FLAG)
 
 
 def fetch_draft(config: Config) -> Path | None:
     if (name := config.speculative_draft_model_path) is None:
         return None
-    folder = _folder(config, name, None, "--speculative-draft-model-path")
+    folder = _find(config, name, None, "--speculative-draft-model-path")
     fetch_weights(config, name, folder)
     return folder
 
 
 def fetch_weights(config: Config, model: str, folder: Path) -> None:
     """Completes the folder that holds the model's description, with one copy of the weights."""
-    if not _downloads(config, model):
+    if is_gguf(folder) or not _downloads(config, model):
         return
     from huggingface_hub import constants
 
@@ -54,14 +58,14 @@ def fetch_weights(config: Config, model: str, folder: Path) -> None:
         if patterns and not unreachable and ("*" in name or not _has_all(folder, name)):
             try:
                 # The folder is named after its commit, and the branch may have moved since.
-                _download(config, model, folder.name, patterns, ["*/*"] if "*" in name else [], quiet=False)
-            except _UnreachableError as error:
+                download(config, model, folder.name, patterns, ["*/*"] if "*" in name else [], quiet=False)
+            except UnreachableError as error:
                 unreachable = error
         if _has_all(folder, name):
             return
     if unreachable or constants.HF_HUB_OFFLINE:
         cause = unreachable or "HF_HUB_OFFLINE is set"
-        raise ConfigError(f"The cache lacks weights of {model}, and the hub cannot be reached: {cause}. {_GO_ONLINE}")
+        raise ConfigError(f"The cache lacks weights of {model}, and the hub cannot be reached: {cause}. {GO_ONLINE}")
 
 
 def _has_all(folder: Path, name: str) -> bool:
@@ -83,22 +87,42 @@ def _is_local(name: str) -> bool:
     return Path(name).expanduser().is_dir()
 
 
-def _folder(config: Config, name: str, revision: str | None, flag: str) -> Path:
-    if _is_local(name):
+def _find(config: Config, name: str, revision: str | None, flag: str) -> Path:
+    """A folder, or the first file of a GGUF model."""
+    only_gguf = flag == _MODEL_FLAG and config.load_format == "gguf"
+    place, tag = (name, None) if Path(name).expanduser().exists() else split_tag(name)
+    if (path := Path(place).expanduser()).exists():
         if revision is not None:
-            raise ConfigError(f"--revision picks a version on the hub, but {flag} {name} is a folder. Drop one.")
-        return Path(name).expanduser().resolve()
-    if Path(name).expanduser().exists():
-        raise ConfigError(f"{name} is a file. Name the folder that holds config.json and the .safetensors weights.")
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise ConfigError(f"There is no folder {name}. Check the path, or name a hub model as OWNER/NAME.")
+            raise ConfigError(f"--revision picks a version on the hub, but {flag} {name} is on this machine. Drop one.")
+        if not (path.is_file() or tag or only_gguf) and _is_complete(path, flag):
+            return path.resolve()
+        return local_gguf(path, tag, required=only_gguf) or path.resolve()
+    if named := hub_name(name):
+        return fetch_gguf(config, *named, revision)
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.lower().endswith(".gguf"):
+        kind = "file" if name.lower().endswith(".gguf") else "folder"
+        raise ConfigError(f"There is no {kind} {name}. Check the path, or name a hub model as OWNER/NAME.")
+    if only_gguf:
+        return fetch_gguf(config, name, None, revision)
     try:
-        return _download(config, name, revision, _DESCRIPTION, _OTHER_FORMATS, quiet=True)
-    except _UnreachableError as error:
+        folder = download(config, name, revision, _DESCRIPTION, _OTHER_FORMATS, quiet=True)
+    except UnreachableError as error:
+        if has_only_gguf(config, name, revision):
+            return fetch_gguf(config, name, None, revision)
         return _cached_folder(config, name, revision, error)
+    # Many GGUF repositories have a config.json, but hardly any has a tokenizer.
+    is_plain = any(folder.glob(_TOKENIZER)) or not has_only_gguf(config, name, revision)
+    return folder if is_plain else fetch_gguf(config, name, None, revision)
 
 
-def _cached_folder(config: Config, name: str, revision: str | None, error: _UnreachableError) -> Path:
+def _is_complete(folder: Path, flag: str) -> bool:
+    """Whether it can do without the GGUF files that it may hold."""
+    if flag == _TOKENIZER_FLAG:
+        return any(folder.glob(_TOKENIZER))
+    return (folder / "config.json").exists() and any(path.suffix in OTHER_WEIGHTS for path in folder.iterdir())
+
+
+def _cached_folder(config: Config, name: str, revision: str | None, error: UnreachableError) -> Path:
     """Transformers caches only the files that it reads, which are fewer than we ask for."""
     from huggingface_hub import try_to_load_from_cache
 
@@ -106,40 +130,4 @@ def _cached_folder(config: Config, name: str, revision: str | None, error: _Unre
         if isinstance(path := try_to_load_from_cache(name, file, config.download_dir, revision), str):
             logger.warning("The hub cannot be reached, so only the cached files of %s are used: %s.", name, error)
             return Path(path).parent
-    raise ConfigError(f"{name} is not a folder or in the cache, and the hub cannot be reached: {error}. {_GO_ONLINE}")
-
-
-def _download(
-    config: Config, name: str, revision: str | None, patterns: list[str], ignored: list[str], *, quiet: bool
-) -> Path:
-    # Imported late: it takes a third of a second, which a model in a folder need not wait for.
-    from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    try:
-        with disable_progress_bars() if quiet else nullcontext():
-            folder = snapshot_download(
-                name,
-                revision=revision,
-                cache_dir=config.download_dir,
-                allow_patterns=patterns,
-                ignore_patterns=ignored,
-            )
-    except errors.GatedRepoError as error:
-        raise ConfigError(f"{name} is gated. Accept its terms on the hub, then run `hf auth login`.") from error
-    except errors.RevisionNotFoundError as error:
-        raise ConfigError(f"{name} has no revision {revision}. Check --revision.") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise ConfigError(
-            f"{name} is neither a folder nor a model on the Hugging Face hub. "
-            "Check the spelling; for a private model, run `hf auth login`."
-        ) from error
-    except (OSError, errors.HTTPError) as error:  # type: ignore[attr-defined]
-        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
-        if isinstance(error, errors.LocalEntryNotFoundError):
-            raise _UnreachableError(cause) from error
-        raise ConfigError(
-            f"{name} is not a folder, and could not be downloaded: {cause}. "
-            "Check the name, the connection and the free disk space, or name a folder."
-        ) from error
-    return Path(folder)
+    raise ConfigError(f"{name} is not a folder or in the cache, and the hub cannot be reached: {error}. {GO_ONLINE}")

@@ -6,12 +6,14 @@ from msgspec.structs import replace
 
 from ledgerserve.architectures.family import TypedTransformer
 from ledgerserve.architectures.files import Size
+from ledgerserve.architectures.gguf.facts import GgufFacts
 from ledgerserve.architectures.layers import AttentionSpec, MlpSpec
 from ledgerserve.architectures.rope import Rope
 
 
 class Llama(TypedTransformer):
     model_types: ClassVar = {"LlamaForCausalLM": "llama"}
+    gguf: ClassVar = GgufFacts(("llama",), paired_rope=True)  # Mistral's files are these too, without a window.
 
     max_position_embeddings: Size = 2048
     attention_bias: bool = False

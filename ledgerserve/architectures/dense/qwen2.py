@@ -6,12 +6,14 @@ from msgspec.structs import replace
 
 from ledgerserve.architectures.family import SLIDING, TypedTransformer
 from ledgerserve.architectures.files import Count, Size
+from ledgerserve.architectures.gguf.facts import GgufFacts
 from ledgerserve.architectures.layers import AttentionSpec
 from ledgerserve.architectures.rope import Rope
 
 
 class Qwen2(TypedTransformer):
     model_types: ClassVar = {"Qwen2ForCausalLM": "qwen2"}
+    gguf: ClassVar = GgufFacts(("qwen2",))
 
     max_position_embeddings: Size = 32768
     num_key_value_heads: Size | None = 32

@@ -6,12 +6,14 @@ from msgspec.structs import replace
 
 from ledgerserve.architectures.dense.qwen2 import Qwen2
 from ledgerserve.architectures.files import Size
+from ledgerserve.architectures.gguf.facts import GgufFacts
 from ledgerserve.architectures.layers import AttentionSpec
 from ledgerserve.architectures.rope import Rope
 
 
 class Qwen3(Qwen2):
     model_types: ClassVar = {"Qwen3ForCausalLM": "qwen3"}
+    gguf: ClassVar = GgufFacts(("qwen3",))
 
     head_dim: Size | None = 128
     attention_bias: bool = False

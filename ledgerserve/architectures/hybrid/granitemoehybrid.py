@@ -1,11 +1,13 @@
 """Granite 4: Mamba2 and attention, an MLP in every layer with or without experts beside it, and four multipliers."""
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec.structs import replace
 
 from ledgerserve.architectures.family import RECURRENT, ConvWidth, TypedTransformer
 from ledgerserve.architectures.files import Count, Positive, Size
+from ledgerserve.architectures.gguf.facts import GgufFacts, layer_types, recurrent_head_size
+from ledgerserve.architectures.gguf.header import Header
 from ledgerserve.architectures.hybrid.mamba2 import TimeStepLimit, check_time_step
 from ledgerserve.architectures.layers import (
     AttentionSpec,
@@ -18,6 +20,28 @@ from ledgerserve.architectures.rope import Rope
 from ledgerserve.architectures.spec import ModelSpec
 
 
+def _from_gguf(header: Header) -> dict[str, Any]:
+    """Files of a model without Mamba2 layers are called granite or granitemoe."""
+    experts, types = header.get("{arch}.expert_count", int, 0), layer_types(header)
+    size = None if experts else header.get("{arch}.feed_forward_length", int)
+    raw = {
+        "layer_types": types,
+        "position_embedding_type": "rope" if header.get("{arch}.rope.scaling.finetuned", bool, True) else "nope",
+        "num_local_experts": experts,
+        "num_experts_per_tok": header.get("{arch}.expert_used_count", int, 0),
+        "shared_intermediate_size": header.get("{arch}.expert_shared_feed_forward_length", int, size),
+        "attention_multiplier": header.find("{arch}.attention.scale"),
+        "embedding_multiplier": header.get("{arch}.embedding_scale", float, 1.0),
+        "residual_multiplier": header.get("{arch}.residual_scale", float, 1.0),
+        "logits_scaling": header.get("{arch}.logit_scale", float, 1.0),
+    }
+    if "linear_attention" not in types:
+        return raw
+    keys = {"n_groups": "group_count", "n_heads": "time_step_rank", "d_state": "state_size", "d_conv": "conv_kernel"}
+    mamba = {f"mamba_{ours}": header.get(f"{{arch}}.ssm.{theirs}", int) for ours, theirs in keys.items()}
+    return raw | mamba | {"mamba_d_head": recurrent_head_size(header)}
+
+
 class GraniteMoeHybrid(TypedTransformer):
     model_types: ClassVar = {"GraniteMoeHybridForCausalLM": "granitemoehybrid"}
     tensor_names: ClassVar = TypedTransformer.tensor_names | {
@@ -27,6 +51,7 @@ class GraniteMoeHybrid(TypedTransformer):
     }
     other_keys: ClassVar = {"layers_block_type": "layer_types"}
     null_is_default = ("mamba_", "intermediate_size", "shared_intermediate_size", "num_local_experts")
+    gguf: ClassVar = GgufFacts(("granitehybrid", "granite", "granitemoe"), derived=_from_gguf, paired_rope=True)
 
     max_position_embeddings: Size = 2048
     intermediate_size: Size = 11008  # Of an expert.

@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from ledgerserve.architectures.family import ConvWidth, Family
 from ledgerserve.architectures.files import Positive, Size
+from ledgerserve.architectures.gguf.facts import GgufFacts, recurrent_head_size
 from ledgerserve.architectures.layers import Layer, Mamba2Spec, NormSpec
 from ledgerserve.architectures.parts import StateShape
 from ledgerserve.architectures.rope import Rope
@@ -22,6 +23,17 @@ class PureMamba2(Family):
         r"^backbone\.layers\.(\d+)\.mixer\.": r"model.layers.\1.mamba.",
     } | Family.tensor_names
     null_is_default = ("layer_norm_epsilon", "n_groups", "num_heads", "state_size", "head_dim", "conv_kernel")
+    gguf: ClassVar = GgufFacts(
+        ("mamba2",),
+        {
+            "layer_norm_epsilon": "attention.layer_norm_rms_epsilon",
+            "n_groups": "ssm.group_count",
+            "num_heads": "ssm.time_step_rank",
+            "state_size": "ssm.state_size",
+            "conv_kernel": "ssm.conv_kernel",
+        },
+        lambda header: {"head_dim": recurrent_head_size(header)},
+    )
 
     max_position_embeddings: Size = 131072
     layer_norm_epsilon: Positive = 1e-5

@@ -1,18 +1,32 @@
 """Qwen3.5, with or without experts: Gated DeltaNet, and gated attention in every few layers."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
 from ledgerserve.architectures.family import RECURRENT, ConvWidth, TypedTransformer
 from ledgerserve.architectures.files import Count, Size
+from ledgerserve.architectures.gguf.facts import EXPERT_KEYS, GgufFacts, layer_types, recurrent_head_size, sparse_layers
+from ledgerserve.architectures.gguf.header import Header
 from ledgerserve.architectures.layers import AttentionSpec, DeltaNetSpec, ExpertsSpec, MlpSpec, NormSpec
 from ledgerserve.architectures.parts import StateShape
 from ledgerserve.architectures.rope import Rope
 
+_GGUF_KEYS = {
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+}
+
+
+def _from_gguf(header: Header) -> dict[str, Any]:
+    return {"layer_types": layer_types(header), "linear_value_head_dim": recurrent_head_size(header)}
+
 
 class Qwen35(TypedTransformer):
     model_types: ClassVar = {"Qwen3_5ForConditionalGeneration": "qwen3_5", "Qwen3_5ForCausalLM": "qwen3_5_text"}
+    gguf: ClassVar = GgufFacts(("qwen35",), _GGUF_KEYS, _from_gguf, tiled_values=True)
 
     max_position_embeddings: Size = 32768
     num_key_value_heads: Size | None = 4
@@ -50,6 +64,12 @@ class Qwen35Moe(Qwen35):
         "Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe",
         "Qwen3_5MoeForCausalLM": "qwen3_5_moe_text",
     }
+    gguf: ClassVar = GgufFacts(
+        ("qwen35moe",),
+        _GGUF_KEYS | EXPERT_KEYS | {"shared_expert_intermediate_size": "expert_shared_feed_forward_length"},
+        lambda header: _from_gguf(header) | sparse_layers(header),
+        tiled_values=True,
+    )
 
     intermediate_size: Size = 5632
     num_key_value_heads: Size | None = 2

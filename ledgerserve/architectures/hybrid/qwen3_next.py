@@ -11,6 +11,7 @@ from ledgerserve.architectures.layers import DeltaNetSpec, ExpertsSpec
 
 class Qwen3Next(Qwen35Moe):
     model_types: ClassVar = {"Qwen3NextForCausalLM": "qwen3_next"}
+    gguf: ClassVar = Qwen35Moe.gguf._replace(architectures=("qwen3next",), tiled_values=False)
 
     num_experts: Count = 512
     num_experts_per_tok: Count = 10

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from ledgerserve.architectures.family import Transformer
 from ledgerserve.architectures.files import Count, Size
+from ledgerserve.architectures.gguf.facts import EXPERT_KEYS, GgufFacts, sparse_layers
 from ledgerserve.architectures.layers import AttentionSpec, ExpertsSpec
 from ledgerserve.architectures.rope import Rope
 
@@ -13,6 +14,7 @@ from ledgerserve.architectures.rope import Rope
 class Qwen3Moe(Transformer):
     model_types: ClassVar = {"Qwen3MoeForCausalLM": "qwen3_moe"}
     other_keys: ClassVar = {"num_local_experts": "num_experts"}
+    gguf: ClassVar = GgufFacts(("qwen3moe",), EXPERT_KEYS, sparse_layers)
 
     max_position_embeddings: Size = 32768
     intermediate_size: Size = 6144

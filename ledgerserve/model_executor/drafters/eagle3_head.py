@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ledgerserve.architectures.files import Size, read_json_object
+from ledgerserve.architectures.gguf.names import is_gguf
 from ledgerserve.architectures.layers import AttentionSpec, MlpSpec
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.architectures.spec import ModelSpec
@@ -150,6 +151,8 @@ class Eagle3Source:
 
 
 def _read_fields(folder: Path) -> _Fields:
+    if is_gguf(folder):
+        raise ConfigError("A head cannot be a GGUF file. Choose its safetensors, or STANDALONE for a whole model.")
     raw = read_json_object(folder / "config.json")
     if "speculators_config" in raw:
         raise ConfigError("It is in the layout of `speculators`. Choose a head with `midlayer` and `fc` tensors.")

@@ -9,6 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ledgerserve.architectures.gguf.header import read_header
+from ledgerserve.architectures.gguf.names import is_gguf
+from ledgerserve.architectures.gguf.vocabulary import Vocabulary
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
@@ -105,6 +108,8 @@ def _check_tokenizers(target_folder: Path, draft_folder: Path) -> None:
 
 
 def _vocabulary(folder: Path) -> dict[int, str]:
+    if is_gguf(folder):
+        return Vocabulary.of(read_header(folder)).texts()
     path = folder / "tokenizer.json"
     try:
         file = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=_TokenizerFile)

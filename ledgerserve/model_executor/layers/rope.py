@@ -11,6 +11,7 @@ def rotary_frequencies(rope: Rope, head_dim: int) -> tuple[torch.Tensor, float]:
     """The angle per position of each pair of a head's elements that turns, and the factor on cos and sin."""
     turning = int(head_dim * rope.partial_rotary_factor)
     plain = 1.0 / rope.rope_theta ** (torch.arange(0, turning, 2, dtype=torch.float32) / turning)
+    plain /= torch.tensor(rope.frequency_divisors or 1.0)
     match rope.rope_type:
         case "default" | "dynamic":  # Dynamic scaling changes nothing within the context that we allow.
             return plain, 1.0

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from ledgerserve.architectures.files import tokenizer_json
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.protocol.errors import RequestError
 
@@ -31,7 +32,7 @@ class Grammars:
         # Two threads, so that one huge grammar does not hold up all the small ones.
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="grammar")
         # Built while the weights load. It holds the GIL, so on first use it would freeze every running stream.
-        self._tokenizer = self._threads.submit(_build_tokenizer, tokenizer_folder / "tokenizer.json", spec)
+        self._tokenizer = self._threads.submit(_build_tokenizer, tokenizer_folder, spec)
 
     def refusal(self) -> str | None:
         """Waits for the tokenizer, and says why no grammar can work, if so."""
@@ -73,8 +74,8 @@ def refusal_of(matcher: LLMatcher) -> str:
     return f"{reason}. Simplify the pattern or schema: nested and counted repeats cost the most."
 
 
-def _build_tokenizer(path: Path, spec: ModelSpec) -> LLTokenizer:
-    source = path.read_text(encoding="utf-8-sig")
+def _build_tokenizer(folder: Path, spec: ModelSpec) -> LLTokenizer:
+    source = tokenizer_json(folder)
     document = msgspec.json.decode(source, type=dict[str, Any])
     # Where the model names no end token, llguidance looks for one by name.
     end_tokens = list(spec.eos_token_ids) or LLTokenizer(source.lstrip()).eos_tokens

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from ledgerserve.architectures.files import weight_files
+from ledgerserve.architectures.gguf.names import is_gguf
 from ledgerserve.config.settings import ALWAYS_ON, API, OPERATIONS, flag_of
 from ledgerserve.protocol.version import VERSION
 from ledgerserve.runtime.launch import Launch
@@ -31,7 +32,8 @@ def facts(launch: Launch) -> dict[str, str]:
         if name in shared or (name == "random_seed" and config.load_format == "dummy"):
             found[flag_of(name)] = value
     found |= {f"the model's {name}": value for name, value in launch.spec.facts().items()}
-    found["the tokenizer's digest"] = _digest([Path(launch.tokenizer_folder, "tokenizer.json")])
+    tokenizer = Path(launch.tokenizer_folder)
+    found["the tokenizer's digest"] = _digest([tokenizer if is_gguf(tokenizer) else tokenizer / "tokenizer.json"])
     if config.load_format != "dummy":
         found["the weights' digest"] = _digest(weight_files(Path(launch.model_folder)))
         if launch.draft_folder is not None:

@@ -36,7 +36,7 @@ class OccupationRequest(msgspec.Struct):
 
 class UpdateRequest(msgspec.Struct):
     model_path: Annotated[str, Meta(min_length=1, max_length=4096)]
-    load_format: Literal["auto", "safetensors"] | None = None
+    load_format: Literal["auto", "safetensors", "gguf"] | None = None
     weight_version: Label | None = None
     abort_all_requests: bool | None = None
     flush_cache: bool | None = None

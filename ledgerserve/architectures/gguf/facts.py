@@ -1,0 +1,48 @@
+"""What a family says about its GGUF files."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from ledgerserve.architectures.gguf.header import Header
+
+
+class GgufFacts(NamedTuple):
+    """Only what goes beyond `config.py` and `tensors.py`, which have the keys and names that families share."""
+
+    architectures: tuple[str, ...]  # Values of `general.architecture`.
+    keys: Mapping[str, str] = {}  # From a key of config.json to one that the file must have, after `{arch}.`.
+    derived: Callable[[Header], dict[str, Any]] = lambda header: {}  # Further keys of config.json.
+    paired_rope: bool = False  # Rows i and i + D/2 of each q and k head are stored as rows 2i and 2i + 1.
+    tiled_values: bool = False  # DeltaNet's value heads are stored as the first of each key head, then the second.
+
+
+EXPERT_KEYS = {
+    "num_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+}
+
+
+def sparse_layers(header: Header) -> dict[str, Any]:
+    """The file does not say whether the chosen experts' weights sum to 1. In llama.cpp they always do."""
+    dense = [index for index, sparse in enumerate(_layers_with(header, "ffn_gate_inp.weight")) if not sparse]
+    return {"mlp_only_layers": dense, "norm_topk_prob": True}
+
+
+def layer_types(header: Header) -> list[str]:
+    return ["linear_attention" if recurrent else "full_attention" for recurrent in _layers_with(header, "ssm_a")]
+
+
+def _layers_with(header: Header, tensor: str) -> list[bool]:
+    """Whether each layer has it."""
+    return [f"blk.{index}.{tensor}" in header.tensors for index in range(layer_count(header))]
+
+
+def layer_count(header: Header) -> int:
+    """Without those that predict further tokens."""
+    count = header.get("{arch}.block_count", int) - header.get("{arch}.nextn_predict_layers", int, 0)
+    return min(count, 1 << 16)  # Far too many, but no list that long runs out of memory.
+
+
+def recurrent_head_size(header: Header) -> int:
+    return header.get("{arch}.ssm.inner_size", int) // max(header.get("{arch}.ssm.time_step_rank", int), 1)

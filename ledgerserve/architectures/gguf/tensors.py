@@ -1,0 +1,186 @@
+"""Where a GGUF file holds each tensor that the layers ask for. This undoes what llama.cpp's converter does."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Literal, NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from ledgerserve.architectures.gguf.config import gguf_family
+from ledgerserve.architectures.gguf.facts import GgufFacts
+from ledgerserve.architectures.gguf.header import Header
+from ledgerserve.architectures.layers import (
+    AttentionSpec,
+    DeltaNetSpec,
+    ExpertsSpec,
+    Layer,
+    Mamba2Spec,
+    MlpSpec,
+    NormSpec,
+)
+from ledgerserve.architectures.spec import ModelSpec
+
+Norm = TypeVar("Norm", NormSpec, NormSpec | None)
+Mixer = AttentionSpec | DeltaNetSpec | Mamba2Spec
+
+
+class Origin(NamedTuple):
+    """A stored tensor, or some of it. Axes of size 1 do not count, and a vector has one number in each row."""
+
+    name: str
+    rows: Sequence[int] | None = None  # Those to take, in their order.
+    total_rows: int | None = None  # With `rows`: how many there must be.
+    columns: Sequence[range] = ()  # Their order, if it is not the stored one.
+    stored_as: Literal["itself", "-exp"] = "itself"
+
+
+Origins = Iterator[tuple[str, Origin]]
+
+
+def gguf_spec(header: Header, spec: ModelSpec) -> ModelSpec:
+    """The converter lays all families out alike, and adds a norm's offset. Only the tensors show which have biases."""
+    endings = {name.split(".", 2)[-1] for name in header.tensors}
+
+    def has_bias(*names: str) -> bool:
+        return any(f"{name}.bias" in endings for name in names)
+
+    def norm(one: Norm) -> Norm:
+        return one and NormSpec(one.eps)
+
+    def mixer(one: Mixer) -> Mixer:
+        if isinstance(one, AttentionSpec):
+            biases = {"qkv_bias": has_bias("attn_q", "attn_qkv"), "output_bias": has_bias("attn_output")}
+            return replace(one, head_norm=norm(one.head_norm), **biases)
+        if isinstance(one, DeltaNetSpec):
+            return replace(one, by_key_head=False)
+        return replace(one, conv_bias=has_bias("ssm_conv1d"), projection_bias=has_bias("ssm_in"))
+
+    def mlp(one: MlpSpec | ExpertsSpec | None) -> MlpSpec | ExpertsSpec | None:
+        if isinstance(one, ExpertsSpec):
+            return replace(one, shared=one.shared and MlpSpec(one.shared.size, module="mlp.shared_expert"))
+        return one and MlpSpec(one.size, has_bias("ffn_up"))
+
+    layers = (Layer(norm(one.mixer_norm), mixer(one.mixer), norm(one.mlp_norm), mlp(one.mlp)) for one in spec.layers)
+    return replace(spec, layers=tuple(layers), final_norm=norm(spec.final_norm))
+
+
+def tensor_origins(header: Header, spec: ModelSpec) -> dict[str, Origin]:
+    """By the names that the layers of a `gguf_spec` may ask for. The file may lack some."""
+    _, facts = gguf_family(header.architecture, header.path)
+    ends = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
+    origins = {f"{ours}.weight": Origin(f"{theirs}.weight") for ours, theirs in ends.items()}
+    for index, layer in enumerate(spec.layers):
+        for ours, origin in _Block(header, facts, f"blk.{index}.", spec.hidden_size).origins(layer):
+            origins[f"model.layers.{index}.{ours}"] = origin._replace(name=f"blk.{index}.{origin.name}")
+    return origins
+
+
+class _Block(NamedTuple):
+    """One layer of the file. Names are without its prefix."""
+
+    header: Header
+    facts: GgufFacts
+    prefix: str
+    hidden_size: int
+
+    def origins(self, layer: Layer) -> Origins:
+        mlp_norm = "post_attention_norm" if self._has("post_attention_norm") else "ffn_norm"
+        yield from _modules("", input_layernorm=Origin("attn_norm"), post_attention_layernorm=Origin(mlp_norm))
+        if isinstance(layer.mixer, AttentionSpec):
+            yield from self._attention(layer.mixer)
+        else:
+            yield from self._delta_net(layer.mixer) if isinstance(layer.mixer, DeltaNetSpec) else _mamba2()
+        yield from self._experts(layer.mlp) if isinstance(layer.mlp, ExpertsSpec) else _mlp("mlp.", "")
+
+    def _has(self, name: str) -> bool:
+        return f"{self.prefix}{name}.weight" in self.header.tensors
+
+    def _stacked(self, whole: str, **sizes: int) -> list[Origin]:
+        """Tensors with these names and numbers of rows, unless the file holds them one after the other as `whole`."""
+        if not self._has(whole) or self._has(next(iter(sizes))):
+            return [Origin(name, range(size), size) for name, size in sizes.items()]
+        ends = list(accumulate(sizes.values()))
+        return [Origin(whole, range(end - size, end), ends[-1]) for size, end in zip(sizes.values(), ends, strict=True)]
+
+    def _attention(self, spec: AttentionSpec) -> Origins:
+        dim, kv = spec.head_dim, spec.kv_heads * spec.head_dim
+        q, k, v = self._stacked("attn_qkv", attn_q=spec.heads * dim * (1 + spec.gated), attn_k=kv, attn_v=kv)
+        if self.facts.paired_rope:
+            halves = [*range(0, dim, 2), *range(1, dim, 2)]
+            q = _reordered(q, [head * dim + row for head in range(spec.heads) for row in halves])
+            k = _reordered(k, [head * dim + row for head in range(spec.kv_heads) for row in halves])
+        yield from _modules("self_attn.", q_proj=q, k_proj=k, v_proj=v, o_proj=Origin("attn_output"))
+        yield from _modules("self_attn.", q_norm=Origin("attn_q_norm"), k_norm=Origin("attn_k_norm"))
+
+    def _delta_net(self, spec: DeltaNetSpec) -> Origins:
+        shape, heads = spec.shape, spec.shape.value_heads
+        sharing, dim = heads // shape.key_heads, shape.value_dim
+        tiled = self.facts.tiled_values and sharing > 1
+        order = [head % sharing * shape.key_heads + head // sharing if tiled else head for head in range(heads)]
+        values = [range(head * dim, (head + 1) * dim) for head in order]
+        rows = [row for span in values for row in span]
+        channels = [*range(2 * shape.keys), *(2 * shape.keys + row for row in rows)]
+        qkv, z = self._stacked("attn_qkv_gate", attn_qkv=shape.channels, attn_gate=shape.values)
+        b, a = self._stacked("ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
+        if self._has("ssm_ba"):  # Qwen3-Next's are stored for one key head after the other.
+            b, a = _by_group("ssm_ba", shape.key_heads, sharing, sharing)
+        if self._has("ssm_in"):  # So are these, in its first files.
+            q, k, v, z = _by_group("ssm_in", shape.key_heads, *[shape.key_dim] * 2, *[sharing * dim] * 2)
+            qkv = q._replace(rows=[row for part in (q, k, v) for row in part.rows or ()])
+        yield from _modules(
+            "linear_attn.",
+            in_proj_qkv=_reordered(qkv, channels),
+            in_proj_z=_reordered(z, rows),
+            in_proj_b=_reordered(b, order),
+            in_proj_a=_reordered(a, order),
+            conv1d=Origin("ssm_conv1d", channels, shape.channels),
+            norm=Origin("ssm_norm"),
+            out_proj=Origin("ssm_out", columns=values if tiled else ()),
+        )
+        yield "linear_attn.dt_bias", Origin("ssm_dt.bias", order, heads)
+        yield "linear_attn.A_log", Origin("ssm_a", order, heads, stored_as="-exp")
+
+    def _experts(self, spec: ExpertsSpec) -> Origins:
+        """They are stacked in the file, and quantized weights are matrices, so each is given by itself."""
+        size, hidden = spec.size, self.hidden_size
+        if self._has("ffn_gate_up_exps"):
+            gate, up = ("ffn_gate_up_exps", 2 * size, 0, size), ("ffn_gate_up_exps", 2 * size, size, size)
+        else:
+            gate, up = ("ffn_gate_exps", size, 0, size), ("ffn_up_exps", size, 0, size)
+        stacks = {"gate": gate, "up": up, "down": ("ffn_down_exps", hidden, 0, hidden)}
+        for part, (name, stride, first, count) in stacks.items():
+            for expert in range(spec.count):
+                rows = range(expert * stride + first, expert * stride + first + count)
+                yield f"mlp.experts.{expert}.{part}_proj.weight", Origin(f"{name}.weight", rows, spec.count * stride)
+        yield from _modules("mlp.", gate=Origin("ffn_gate_inp"), shared_expert_gate=Origin("ffn_gate_inp_shexp"))
+        yield from _mlp("mlp.shared_expert.", "_shexp")
+
+
+def _mamba2() -> Origins:
+    yield from _modules("mamba.", in_proj=Origin("ssm_in"), out_proj=Origin("ssm_out"))
+    yield from _modules("mamba.", conv1d=Origin("ssm_conv1d"), norm=Origin("ssm_norm"))
+    yield "mamba.dt_bias", Origin("ssm_dt.bias")
+    yield "mamba.A_log", Origin("ssm_a", stored_as="-exp")
+    yield "mamba.D", Origin("ssm_d")
+
+
+def _mlp(prefix: str, ending: str) -> Origins:
+    return _modules(prefix, **{f"{part}_proj": Origin(f"ffn_{part}{ending}") for part in ("gate", "up", "down")})
+
+
+def _modules(prefix: str, **origins: Origin) -> Origins:
+    for module, origin in origins.items():
+        yield f"{prefix}{module}.weight", origin._replace(name=f"{origin.name}.weight")
+        yield f"{prefix}{module}.bias", origin._replace(name=f"{origin.name}.bias", columns=())
+
+
+def _reordered(origin: Origin, order: Sequence[int]) -> Origin:
+    assert origin.rows is not None
+    return origin._replace(rows=[origin.rows[index] for index in order])
+
+
+def _by_group(name: str, groups: int, *sizes: int) -> list[Origin]:
+    """The parts of a tensor that holds, for each group, these numbers of rows of each."""
+    stride = sum(sizes)
+    spans = [range(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+    return [Origin(name, [g * stride + row for g in range(groups) for row in span], groups * stride) for span in spans]

@@ -1,0 +1,59 @@
+"""Chooses a GGUF model in a repository of the hub, and downloads only that."""
+
+import glob
+from contextlib import suppress
+from pathlib import Path
+
+from ledgerserve.architectures.gguf.config import gguf_family
+from ledgerserve.architectures.gguf.header import architecture_at_start
+from ledgerserve.architectures.gguf.names import choose_model, models_among, models_in, part_names
+from ledgerserve.config.settings import Config
+from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.runtime.hub import GO_ONLINE, UnreachableError, download, first_bytes, list_files
+
+OTHER_WEIGHTS = ".safetensors", ".bin"
+
+
+def fetch_gguf(config: Config, name: str, tag: str | None, revision: str | None) -> Path:
+    """Gives its first file."""
+    try:
+        if (files := list_files(name, revision)) is None:
+            return _from_cache(config, name, tag, revision)
+        if not (models := models_among(files)):
+            raise ConfigError(f"{name} has no GGUF model. For its other weights, name it as {name}, with no tag.")
+        parts = part_names(choose_model(models, tag, name, has_default=True))
+        if missing := [part for part in parts if part not in files]:
+            raise ConfigError(f"{name} lacks {missing[0]}, a part of the model. Choose another file.")
+        _refuse_architecture(config, name, revision, parts[0])
+        return download(config, name, revision, list(map(glob.escape, parts)), [], quiet=False) / parts[0]
+    except UnreachableError as error:
+        raise ConfigError(f"{name} is not in the cache, and the hub cannot be reached: {error}. {GO_ONLINE}") from error
+
+
+def has_only_gguf(config: Config, name: str, revision: str | None) -> bool:
+    if (files := list_files(name, revision)) is None:
+        with suppress(UnreachableError):
+            folder = _cached(config, name, revision)
+            files = [*models_in(folder), *(path.name for path in folder.iterdir())]
+    return bool(files and models_among(files) and not any(file.endswith(OTHER_WEIGHTS) for file in files))
+
+
+def _from_cache(config: Config, name: str, tag: str | None, revision: str | None) -> Path:
+    folder = _cached(config, name, revision)
+    try:
+        return folder / choose_model(models_in(folder), tag, name, has_default=True)
+    except ConfigError as error:
+        raise ConfigError(f"The hub cannot be reached. In the cache, {error} {GO_ONLINE}") from error
+
+
+def _cached(config: Config, name: str, revision: str | None) -> Path:
+    return download(config, name, revision, [], [], quiet=True)
+
+
+def _refuse_architecture(config: Config, name: str, revision: str | None, file: str) -> None:
+    """Before gigabytes are downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    is_cached = isinstance(try_to_load_from_cache(name, file, config.download_dir, revision), str)
+    if not is_cached and (architecture := architecture_at_start(first_bytes(name, revision, file, 256))):
+        gguf_family(architecture, name)
