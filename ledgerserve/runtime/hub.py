@@ -52,12 +52,13 @@ def download(
 
 def list_files(name: str, revision: str | None) -> list[str] | None:
     """None if the hub does not say. `download` then names the cause, or finds the cache."""
-    from huggingface_hub import errors, model_info
+    from huggingface_hub import HfApi, errors
 
     try:
-        return [file.rfilename for file in model_info(name, revision=revision, timeout=_TIMEOUT_S).siblings or ()]
+        info = HfApi().model_info(name, revision=revision, timeout=_TIMEOUT_S)
     except (OSError, errors.HTTPError, errors.HFValidationError):  # type: ignore[attr-defined]
         return None
+    return [file.rfilename for file in info.siblings or ()]
 
 
 def first_bytes(name: str, revision: str | None, file: str, count: int) -> bytes:

@@ -6,6 +6,9 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from ledgerserve.architectures.gguf.header import read_header
+from ledgerserve.architectures.gguf.names import is_gguf
+from ledgerserve.architectures.gguf.vocabulary import Vocabulary
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.architectures.spec import ModelSpec, check_model
 from ledgerserve.config.settings import Config
@@ -29,6 +32,8 @@ async def describe_model(config: Config) -> Launch:
     model_folder, tokenizer_folder = await asyncio.to_thread(fetch_description, config)
     spec = read_model_spec(model_folder, config)
     check_model(config, spec)
+    if is_gguf(tokenizer_folder):
+        Vocabulary.of(read_header(tokenizer_folder)).check()
     return Launch(config, spec, str(model_folder), str(tokenizer_folder))
 
 

@@ -17,5 +17,6 @@ def pytest_addoption(parser):
     parser.addoption("--openai-schema", type=Path, help="OpenAI's OpenAPI document, in JSON or YAML")
     parser.addoption("--codex", type=Path, help="the Codex program")
     parser.addoption("--claude", type=Path, help="the Claude Code program")
+    parser.addoption("--llama-cpp", type=Path, help="llama.cpp's sources; its programs must be on PATH")
     parser.addoption("--fuzz-seed", default="1")
     parser.addoption("--fuzz-examples", default="100", help="for each route")

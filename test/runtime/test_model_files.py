@@ -1,20 +1,16 @@
 """What is fetched from a hub, here a small one on loopback, and what is served from the cache without it."""
 
-import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants, snapshot_download
+from support.hub import COMMIT, NAME, local_hub
 
 from ledgerserve.architectures.files import weight_files
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.runtime.model_files import fetch_description, fetch_weights
 
-NAME, COMMIT = "owner/model", "a" * 40
 SINGLE, INDEX, PICKLE = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 
@@ -23,50 +19,15 @@ def index_of(*files):
     return json.dumps({"weight_map": dict(enumerate(files))})
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path, files = unquote(urlsplit(self.path).path), self.server.files
-        if "/tree/" in path:
-            entries = [
-                {"type": "file", "path": name, "size": len(text), "oid": oid(text)} for name, text in files.items()
-            ]
-            text = json.dumps(entries)
-        elif path.startswith("/api/"):
-            text = json.dumps({"id": NAME, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]})
-        else:
-            text = files[path.split("/", 5)[5]]
-        self.send_response(200)
-        for name, value in {"Content-Length": len(text), "ETag": oid(text), "X-Repo-Commit": COMMIT}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(text.encode())
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
-def oid(text):
-    return hashlib.sha1(text.encode()).hexdigest()
-
-
 @pytest.fixture
 def publish(monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        url = f"http://127.0.0.1:{hub.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+    with local_hub(monkeypatch) as hub:
 
         def publish(weights, texts):
-            hub.files = {"config.json": "{}", "results.json": "[]"} | {name: name for name in weights} | texts
+            texts = {"config.json": "{}", "results.json": "[]"} | {name: name for name in weights} | texts
+            hub.files = {name: text.encode() for name, text in texts.items()}
 
         yield publish
-        hub.shutdown()
 
 
 def fetch(cache, **settings):

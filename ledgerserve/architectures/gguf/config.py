@@ -80,9 +80,7 @@ def _refuse_variants(header: Header) -> None:
     if header.find("{arch}.pooling_type"):
         raise ConfigError(f"{header.path} embeds or ranks text, and does not generate it. Choose a causal model.")
     if header.find("prism.hadamard.version"):
-        raise ConfigError(
-            f"{header.path} needs a Hadamard transform, which we lack. Choose another file."
-        )
+        raise ConfigError(f"{header.path} needs a Hadamard transform, which we lack. Choose another file.")
 
 
 def _dtype(header: Header) -> str:

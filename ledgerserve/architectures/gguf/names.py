@@ -54,9 +54,8 @@ def local_gguf(path: Path, tag: str | None, *, required: bool) -> Path | None:
     if models := models_in(path):
         return path.resolve() / choose_model(models, tag, str(path), has_default=False)
     if required or tag:
-        raise ConfigError(
-            f"{path} holds no GGUF model. Name one, or drop {f':{tag}' if tag else '--load-format gguf'}."
-        )
+        asked = f":{tag}" if tag else "--load-format gguf"
+        raise ConfigError(f"{path} holds no GGUF model. Name one, or drop {asked}.")
     return None
 
 

@@ -60,12 +60,20 @@ class Vocabulary(NamedTuple):
         """The BOS token, if prompts begin with it."""
         return "".join(self.tokens[at] for at in self._around("bos"))
 
-    def tokenizer_json(self) -> Json:
+    def check(self) -> None:
+        """Refuses a tokenizer that we cannot build."""
         if (kind := self._kind()) not in ("gpt2", "llama"):
             raise ConfigError(f"{self.header.path} has a tokenizer of the kind {kind[:80]}, which we lack. {_REMEDY}")
+        if not self.tokens:
+            raise ConfigError(f"{self.header.path} has no tokens. {_REMEDY}")
+        if kind == "gpt2":
+            self._splitting()
+
+    def tokenizer_json(self) -> Json:
+        self.check()
         texts = self.texts()
         vocab = {text: at for at, text in texts.items()}
-        parts = self._byte_level(vocab) if kind == "gpt2" else self._sentencepiece(vocab)
+        parts = self._byte_level(vocab) if self._kind() == "gpt2" else self._sentencepiece(vocab)
         return {"version": "1.0", "added_tokens": self._added(texts), "post_processor": self._template(), **parts}
 
     def _kind(self) -> str:

@@ -35,9 +35,8 @@ def decode(rows: Bytes, kind: str) -> Quantized:
         for result, decoded in zip(results, decode_blocks(blocks[first : first + step]), strict=True):
             result[first : first + step] = decoded
     codes, *parts = (torch.from_numpy(result).view(len(rows), -1) for result in results)
-    return Quantized(
-        encoding, codes, tuple(of.view(part.dtype) for of, part in zip(parts, encoding.parts, strict=True))
-    )
+    typed = (values.view(part.dtype) for values, part in zip(parts, encoding.parts, strict=True))
+    return Quantized(encoding, codes, tuple(typed))
 
 
 def _wide(data: Bytes, size: int) -> NDArray[Any]:

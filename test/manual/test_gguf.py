@@ -1,0 +1,167 @@
+"""GGUF files as llama.cpp's own tools make them, and token ids as it gives them."""
+
+import json
+import random
+import shutil
+import subprocess
+import sys
+
+import gguf
+import pytest
+import torch
+from support.accuracy import small_worker, transformers_logprobs
+from support.checkpoints import TINY, real_checkpoint, tiny_checkpoint
+from support.gguf_files import rewritten
+from support.workers import Job, random_tokens, run_job
+
+from ledgerserve.architectures.gguf.splitting import SPLITTINGS
+from ledgerserve.config.settings import Config
+from ledgerserve.frontend.tokenizer import Tokenizer
+from ledgerserve.protocol.sampling import Sampling
+
+pytestmark = pytest.mark.timeout(1800)
+
+PROMPT, SCORED = random_tokens(70), tuple(range(0, 49152, 97))
+SIZES = {"vocab_size": 49152, "hidden_size": 256, "intermediate_size": 512}
+EXPERTS = {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256, "norm_topk_prob": True}
+DELTA_NET = {"linear_num_value_heads": 6, "linear_value_head_dim": 128}
+GRANITE = {"mamba_d_head": 64, "shared_intermediate_size": 256}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SHORT = {"original_max_position_embeddings": 32}
+MODELS = {  # The model type, its config.json, and flags for the converter.
+    "llama 3": ("llama", {"rope_scaling": LLAMA3 | SHORT, "tie_word_embeddings": True}),
+    "llama, fused": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}, "--fuse-qkv"),
+    "mistral": ("mistral", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+    "qwen2": ("qwen2", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0} | SHORT}),
+    "qwen3": ("qwen3", {}, "--split-max-tensors", "9", "--no-tensor-first-split"),
+    "qwen3_moe": ("qwen3_moe", {"moe_intermediate_size": 256, "norm_topk_prob": True}),
+    "qwen3_next": ("qwen3_next", EXPERTS | DELTA_NET | {"mlp_only_layers": []}, "--no-mtp"),
+    "qwen3_5": ("qwen3_5", DELTA_NET, "--no-mtp"),
+    "qwen3_5_moe": ("qwen3_5_moe", EXPERTS | DELTA_NET, "--no-mtp", "--fuse-gate-up-exps"),
+    "granite": ("granitemoehybrid", GRANITE),
+    "granite, dense": ("granitemoehybrid", GRANITE | {"num_local_experts": 0, "intermediate_size": 256}),
+    "granite, no mamba": (
+        "granitemoehybrid",
+        GRANITE | {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"},
+    ),
+    "mamba2": ("mamba2", {"head_dim": 64}),
+}
+RECIPES = "Q2_K Q3_K_M Q4_0 Q4_1 Q5_0 Q5_1 Q5_K_M Q6_K Q8_0 IQ4_NL IQ4_XS IQ3_S TQ2_0 MXFP4_MOE F16 BF16"
+PIECES = (
+    *("the", "The", "HTTPServer", "camelCase", "don't", "I'LL", "we'Ve", "'s", "'ſ", "naïve", "ÉCOLE", "e\u0301"),
+    *("Привет", "мирМир", "你好", "世界", "カタカナ", "ひらがな", "한국어", "नमस्ते", "مرحبا", "สวัสดี", "ქართული"),
+    *(
+        "1",
+        "42",
+        "1234567",
+        "3.14",
+        "٣٤",
+        "½",
+        "Ⅳ",
+        "🙂",
+        "👨‍👩‍👧",
+        "€",
+        "“",
+        "—",
+        "…",
+        "。",
+        "，",
+        "▁",
+        "\x01",
+        "\x7f",
+    ),
+    *(" ", " ", " ", " ", "  ", " " * 7, " " * 35, "\n", "\n\n", "\r\n", "\t", "\u00a0", "\u3000", "\u2028", "\x85"),
+    *(".", ",", "!?", "(", ")", "{", "}", "/", "//", "://", "_", "-", "+=", "$", "`", "~", "\\", '"', "<", ">", "|"),
+    *("<s>", "</s>", "<unk>", "<|endoftext|>", "<|im_start|>", "<|end|>", "<|user|>", "<|eot_id|>"),
+)
+TEXT = "".join(random.Random(0).choices(PIECES, k=20000))
+
+
+@pytest.fixture(scope="module")
+def sources(request):
+    folder = request.config.getoption("--llama-cpp")
+    assert folder and shutil.which("llama-quantize"), "Give --llama-cpp, and put llama.cpp's programs on PATH."
+    return folder
+
+
+def run(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=False)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def convert(sources, folder, kind, config, *flags):
+    """The converter takes only tokenizers that it knows."""
+    assert kind in TINY
+    tiny_checkpoint(folder, kind, **SIZES | config)
+    for file in real_checkpoint().glob("tokenizer*.json"):
+        shutil.copy(file, folder)
+    run(
+        sys.executable, sources / "convert_hf_to_gguf.py", folder, "--outtype=f32", f"--outfile={folder}/F.gguf", *flags
+    )
+    return min(folder.glob("F*.gguf"))
+
+
+def logprobs(path, **settings):
+    job = Job(PROMPT, 0, Sampling(logprobs=True, token_ids_logprob=SCORED), score_from=1)
+    outcome = run_job(small_worker(path, "cpu", **settings), job, chunk=33)
+    return torch.tensor([one.of_token_ids for one in outcome.prompt_logprobs])
+
+
+def assert_quantized_matches(whole, recipe):
+    """Against the same file, widened by the gguf package."""
+    run("llama-quantize", whole, quantized := whole.with_name(f"{recipe}.gguf"), recipe, 1)
+
+    def widened(tensor):
+        return gguf.dequantize(tensor.data, tensor.tensor_type), gguf.GGMLQuantizationType.F32
+
+    expected = logprobs(rewritten(quantized, whole.with_name("widened.gguf"), tensor=widened))
+    torch.testing.assert_close(logprobs(quantized), expected, atol=0.25, rtol=0)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_family_matches_transformers(sources, tmp_path, name):
+    path = convert(sources, tmp_path, *MODELS[name])
+    torch.testing.assert_close(logprobs(path), transformers_logprobs(tmp_path, PROMPT)[:, SCORED], atol=2e-3, rtol=0)
+    assert_quantized_matches(path, "Q4_K_M")
+
+
+@pytest.fixture(scope="module")
+def experts(sources, tmp_path_factory):
+    """Every token goes to all of them, or rounding would change the choice."""
+    config = MODELS["qwen3_moe"][1] | {"num_experts": 2}
+    return convert(sources, tmp_path_factory.mktemp("experts"), "qwen3_moe", config)
+
+
+@pytest.mark.parametrize("recipe", RECIPES.split())
+def test_each_recipe(experts, recipe):
+    assert_quantized_matches(experts, recipe)
+
+
+def assert_same_ids(path, text_file):
+    text_file.write_bytes(TEXT.encode())
+    theirs = json.loads(run("llama-tokenize", "-m", path, "-f", text_file, "--ids", "--no-escape", "--log-disable"))
+    tokenizer = Tokenizer(Config(), path)
+    ours = tokenizer.encode(TEXT)
+    at = next((at for at, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), min(len(ours), len(theirs)))
+    near = ([tokenizer.token_text(token) for token in ids[max(at - 3, 0) : at + 6]] for ids in (ours, theirs))
+    assert (same := ours == theirs), (same, *near)
+
+
+VOCABULARIES = (
+    "aquila baichuan command-r deepseek-coder deepseek-llm falcon gpt-2 gpt-neox llama-bpe llama-spm mpt phi-3 qwen2 "
+    "qwen35 refact starcoder"
+)
+
+
+@pytest.mark.parametrize("name", VOCABULARIES.split())
+def test_the_ids_of_each_vocabulary(sources, tmp_path, name):
+    assert_same_ids(sources / f"models/ggml-vocab-{name}.gguf", tmp_path / "text")
+
+
+@pytest.mark.parametrize("rule", {splitting: name for name, splitting in reversed(SPLITTINGS.items())}.values())
+def test_the_ids_of_each_splitting_rule(sources, tmp_path, rule):
+    """On a vocabulary with long tokens in many scripts, so that a cut in another place gives other ids."""
+    source = sources / "models/ggml-vocab-llama-bpe.gguf"
+    path = rewritten(source, tmp_path / "vocabulary.gguf", {"tokenizer.ggml.pre": rule})
+    assert_same_ids(path, tmp_path / "text")

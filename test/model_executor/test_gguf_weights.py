@@ -1,0 +1,233 @@
+"""GGUF files as weights: their blocks, each family's layout, and what is refused."""
+
+import math
+import random
+import re
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+from support.accuracy import EVERY_TOKEN, small_worker, transformers_logprobs
+from support.checkpoints import tiny_checkpoint
+from support.encodings import ENCODINGS
+from support.gguf_files import ARCHITECTURES, rewritten, tiny_gguf
+from support.workers import Job, load_worker, random_tokens, run_job
+
+from ledgerserve.architectures.family import families
+from ledgerserve.architectures.gguf.header import read_header
+from ledgerserve.architectures.reader import read_model_spec
+from ledgerserve.config.settings import Config
+from ledgerserve.kv_transfer.storage_key import config_digest, weights_digest
+from ledgerserve.model_executor.model_source import open_model
+from ledgerserve.model_executor.weights.gguf.blocks import BLOCK_TYPES, decode
+from ledgerserve.protocol.errors import ConfigError
+
+PROMPT = random_tokens(40)
+WIDE = {"hidden_size": 256, "intermediate_size": 256}
+
+
+def logprobs(worker):
+    outcome = run_job(worker, Job(PROMPT, 0, EVERY_TOKEN, score_from=1))
+    return torch.tensor([one.of_token_ids for one in outcome.prompt_logprobs])
+
+
+def assert_matches(path, backend="reference", tolerance=1e-3, **settings):
+    worker = small_worker(path, backend, **{"dtype": "float32"} | settings)
+    torch.testing.assert_close(logprobs(worker), transformers_logprobs(path.parent, PROMPT), atol=tolerance, rtol=0)
+    return worker
+
+
+def open_file(path, **settings):
+    return open_model(config := Config(**settings), read_model_spec(path, config), path)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return tiny_gguf(tmp_path_factory.mktemp("llama"), types="Q8_0")
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("kind", sorted(BLOCK_TYPES.keys() - {"Q1_0"}))
+def test_random_blocks_decode_to_the_values_of_the_gguf_package(kind):
+    """More rows than are decoded at once. An MXFP4 exponent of 255 is not a number."""
+    weights, size = gguf.GGML_QUANT_SIZES[Type[kind]]
+    rows = np.random.default_rng(0).integers(0, 255 if kind == "MXFP4" else 256, (700, 768 // weights * size), np.uint8)
+    ours, theirs = decode(rows, kind), torch.tensor(gguf.dequantize(rows, Type[kind]))
+    assert ours.encoding == ENCODINGS[kind.lower()]
+    torch.testing.assert_close(ours.dequantize(), theirs, atol=0, rtol=0, equal_nan=True)
+
+
+def test_a_q1_0_bit_is_a_sign():
+    block = np.frombuffer(np.float16(0.5).tobytes() + bytes([0b101] + [0] * 14 + [128]), np.uint8)
+    assert decode(block[None], "Q1_0").dequantize().tolist() == [[0.5, -0.5, 0.5] + [-0.5] * 124 + [0.5]]
+
+
+def test_every_family_with_gguf_facts_is_tested():
+    named = {family.gguf.architectures[0] for family in families().values() if "gguf" in vars(family)}
+    assert named == set(ARCHITECTURES.values())
+
+
+LAYOUTS = [
+    *((kind, {}) for kind in ARCHITECTURES),
+    ("llama", {"fused": True, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "parts": 3}),
+    ("qwen3_5_moe_text", {"fused": True, "linear_num_value_heads": 6}),
+    ("granitemoehybrid", {"num_local_experts": 0, "position_embedding_type": "rope"}),
+]
+
+
+@pytest.mark.parametrize(("kind", "options"), LAYOUTS, ids=str)
+def test_each_family_matches_transformers_on_the_dequantized_weights(tmp_path, kind, options):
+    sizes = {"shared_intermediate_size": 64} if "granite" in kind else {}
+    sizes |= {"shared_expert_intermediate_size": 64} if kind in ("qwen3_next", "qwen3_5_moe_text") else {}
+    assert_matches(tiny_gguf(tmp_path, kind, "Q8_0 Q4_0 Q5_1 F16 MXFP4 BF16 IQ4_NL", **sizes | options))
+
+
+def test_k_types_run_on_our_kernels_and_leave_no_file_mapped(tmp_path):
+    """Value heads of 64 are put back in order across blocks of 256."""
+    types = "Q4_K Q6_K Q2_K Q5_K IQ4_XS Q3_K Q4_1 Q5_0"
+    path = tiny_gguf(tmp_path, "qwen3_5_text", types, linear_value_head_dim=64, head_dim=64, **WIDE)
+    worker = assert_matches(path, "cpu", 0.25, dtype="auto")
+    assert worker.info.dtype == "float16"
+    assert str(path) not in Path("/proc/self/maps").read_text()
+    assert_matches(path)
+
+
+def test_another_type_is_widened_with_its_cost(tmp_path):
+    worker = assert_matches(tiny_gguf(tmp_path, types="IQ3_S TQ2_0", **WIDE))
+    assert (
+        "types IQ3_S, TQ2_0 are widened to float32 at load, and take 3.6 MiB instead of 0.3" in worker.info.warnings[0]
+    )
+
+
+@pytest.mark.parametrize("kind", ["llama3", "yarn", "linear"])
+def test_rope_scaling(tmp_path, kind):
+    scaling = {"rope_type": kind, "factor": 4.0} | (
+        {} if kind == "linear" else {"original_max_position_embeddings": 64}
+    )
+    if kind == "llama3":
+        path = tiny_gguf(tmp_path, rope_scaling=scaling | {"low_freq_factor": 1.0, "high_freq_factor": 4.0})
+        smooth = ((64 / math.tau / 5000 ** (np.arange(8) / 8) - 1) / 3).clip(0, 1)
+        divisors = (1 / ((1 - smooth) / 4 + smooth)).astype(np.float32)
+        path = rewritten(path, tmp_path / "scaled.gguf", tensors={"rope_freqs.weight": (divisors, Type.F32)})
+    else:
+        keys = {"type": kind, "factor": 4.0, "original_context_length": scaling.get("original_max_position_embeddings")}
+        path = tiny_gguf(tmp_path, keys={f"llama.rope.scaling.{key}": keys[key] for key in keys}, rope_scaling=scaling)
+    assert_matches(path)
+
+
+def test_layers_that_predict_further_tokens_are_left_out(llama, tmp_path):
+    keys = {"llama.block_count": 3, "llama.nextn_predict_layers": 1}
+    path = rewritten(llama, tmp_path / "m.gguf", keys, {"blk.2.nextn.enorm.weight": VECTOR})
+    assert open_file(path).shapes == open_file(llama).shapes
+
+
+def test_a_file_describes_the_same_model_as_its_config_json(llama):
+    config = Config(dtype="float16")
+    ours, theirs = (read_model_spec(path, config).facts() for path in (llama, llama.parent))
+    assert ours == theirs | {"eos_token_ids": (2, 0)}
+
+
+VECTOR = np.ones(64, np.float32), Type.F32
+REFUSED = {  # By the error: keys and tensors.
+    "architecture gemma3 of .* is not supported in GGUF. Choose a file of .*qwen3": (
+        {"general.architecture": "gemma3"},
+    ),
+    "of the type adapter, not a model": ({"general.type": "adapter"},),
+    "embeds or ranks": ({"llama.pooling_type": 3},),
+    "attends in both directions": ({"llama.attention.causal": False},),
+    "Hadamard": ({"prism.hadamard.version": 1},),
+    "rope type longrope": ({"llama.rope.scaling.type": "longrope"},),
+    "lacks the key llama.attention.head_count": ({"llama.attention.head_count": None},),
+    "llama.block_count in .* cannot be used": ({"llama.block_count": "two"},),
+    r"blk.0.ffn_gate.weight in .* has the shape \[160, 64\]": ({"llama.feed_forward_length": 128},),
+    r"blk.0.attn_k.weight in .* has the shape \[32, 64\]": ({"llama.attention.head_count_kv": 1},),
+    "holds the tensor blk.1.attn_q_norm.weight": ({}, {"blk.1.attn_q_norm.weight": VECTOR}),
+    "holds the tensor blk.2.attn_norm.weight": ({}, {"blk.2.attn_norm.weight": VECTOR}),
+    "holds the tensor cls.weight": ({}, {"cls.weight": VECTOR}),
+    "lacks the tensor blk.1.ffn_up.weight": ({}, {"blk.1.ffn_up.weight": None}),
+    "lacks the tensor blk.0.attn_output.bias": ({}, {"blk.1.attn_output.bias": VECTOR}),
+    "has 64 factors for 8 frequencies": ({}, {"rope_freqs.weight": VECTOR}),
+    "output_norm.weight in .* type I32": ({}, {"output_norm.weight": (np.ones(64, np.int32), Type.I32)}),
+}
+
+
+@pytest.mark.parametrize("error", REFUSED)
+def test_what_would_run_wrongly_is_refused_by_name(llama, tmp_path, error):
+    with pytest.raises(ConfigError, match=error):
+        open_file(rewritten(llama, tmp_path / "m.gguf", *REFUSED[error]))
+
+
+def test_transformers_code_and_eagle3_are_refused(llama):
+    with pytest.raises(ConfigError, match="--model-impl transformers cannot go with the GGUF file"):
+        open_file(llama, model_impl="transformers")
+    with pytest.raises(ConfigError, match="A head cannot be a GGUF file"):
+        load_worker(llama, speculative_algorithm="EAGLE3", speculative_draft_model_path=str(llama))
+
+
+def test_a_file_that_is_cut_anywhere_is_named(llama, tmp_path):
+    data = llama.read_bytes()
+    for size in (0, 3, 6, 20, *range(24, 9000, 331), len(data) // 2, len(data) - 40):
+        (path := tmp_path / f"{size}.gguf").write_bytes(data[:size])
+        with pytest.raises(ConfigError, match=rf"{size}\.gguf is (cut short|a file, but not a GGUF file)"):
+            open_file(path)
+
+
+def test_a_damaged_header_gives_no_other_error(llama, tmp_path):
+    data, rng = llama.read_bytes(), random.Random(0)
+    end = min(tensor.offset for tensor in read_header(llama).tensors.values())
+    refused = 0
+    for number in range(300):
+        at = rng.choice((rng.randrange(700), end - rng.randrange(1, 1600)))
+        (path := tmp_path / f"{number}.gguf").write_bytes(data[:at] + bytes([rng.choice((0, 9, 255))]) + data[at + 1 :])
+        try:
+            open_file(path)
+        except ConfigError:
+            refused += 1
+    assert refused > 150
+
+
+def test_parts_must_be_there_and_belong_together(tmp_path):
+    first, other = (tiny_gguf(tmp_path / name, parts=3, attention_bias=name == "b") for name in "ab")
+    last = first.with_name("model-00003-of-00003.gguf")
+    last.unlink()
+    with pytest.raises(ConfigError, match=re.escape(f"{last} is missing")):
+        open_file(first)
+    other.with_name(last.name).rename(last)
+    with pytest.raises(ConfigError, match="do not belong together"):
+        open_file(first)
+    with pytest.raises(ConfigError, match="is one of 3 parts, and its name says 1"):
+        open_file(first.rename(first.with_name("model.gguf")))
+
+
+def test_a_draft_that_changed_while_asleep_is_not_read(llama, tmp_path):
+    draft = tiny_gguf(tmp_path)
+    worker = load_worker(llama, speculative_algorithm="STANDALONE", speculative_draft_model_path=str(draft))
+    tiny_gguf(tmp_path, seed=1)
+    with pytest.raises(ConfigError, match="has changed since it was opened"):
+        worker.drafter.reload()
+
+
+def test_a_draft_and_its_target_may_be_in_either_format_but_share_their_tokens(llama, tmp_path):
+    def load(target, draft):
+        return load_worker(target, speculative_algorithm="STANDALONE", speculative_draft_model_path=str(draft))
+
+    load(tiny_checkpoint(tmp_path), llama)
+    tokens = read_header(llama).find("tokenizer.ggml.tokens")
+    draft = rewritten(llama, tmp_path / "draft.gguf", {"tokenizer.ggml.tokens": ["<other>", *tokens[1:]]})
+    with pytest.raises(ConfigError, match="1 ids differ"):
+        load(tmp_path, draft)
+
+
+def test_the_storage_key_follows_the_content_of_every_part(tmp_path):
+    def key(path):
+        return weights_digest(Config(), path), config_digest(path, None)
+
+    first, same = (tiny_gguf(tmp_path / name, parts=2) for name in "ab")
+    assert key(first) == key(same)
+    last = same.with_name("model-00002-of-00002.gguf")
+    last.write_bytes(last.read_bytes()[:-1] + b"\x01")
+    assert key(first)[0] != key(same)[0]
+    assert key(first)[1] != key(tiny_gguf(tmp_path / "c", rope_theta=100.0))[1]

@@ -1,0 +1,195 @@
+"""Tiny GGUF files, laid out as llama.cpp's converter does. test/manual/test_gguf.py uses the converter itself."""
+
+import json
+import re
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Type
+from safetensors.torch import load_file, save_file
+from support.checkpoints import CHAT_TEMPLATE, EOS, SPECIAL_TOKENS, tiny_checkpoint
+
+from ledgerserve.architectures.gguf.header import read_header
+
+ARCHITECTURES = {
+    **{kind: kind for kind in ("llama", "qwen2", "qwen3", "mamba2")},
+    "qwen3_moe": "qwen3moe",
+    "qwen3_next": "qwen3next",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "granitemoehybrid": "granitehybrid",
+}
+_KEYS = {  # From the file's keys to those of config.json, of which the last that is there counts.
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.scale": "attention_multiplier",
+    "rope.freq_base": "rope_theta",
+    "expert_count": "num_experts num_local_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size shared_intermediate_size",
+    "ssm.conv_kernel": "conv_kernel mamba_d_conv linear_conv_kernel_dim",
+    "ssm.state_size": "state_size mamba_d_state linear_key_head_dim",
+    "ssm.group_count": "n_groups mamba_n_groups linear_num_key_heads",
+    "ssm.time_step_rank": "num_heads mamba_n_heads linear_num_value_heads",
+    "ssm.inner_size": "head_dim mamba_d_head linear_value_head_dim",  # Of one head, so far.
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
+# Where a block has its float16 factors.
+_FACTORS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
+
+
+def tiny_gguf(folder, kind="llama", types="F32", *, parts=1, fused=False, seed=0, keys=None, **config):
+    """Gives the first file. The folder also holds the same model in safetensors, with the values that the file has.
+
+    Matrices take the `types` in turn, and all experts of a layer's gate and up the same one.
+    """
+    tiny_checkpoint(folder, kind, seed=seed, **{"norm_topk_prob": True} | config)
+    config, weights = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    values = torch.cat([weight.flatten() for weight in weights.values()])
+    spans = torch.arange(len(values)).split([weight.numel() for weight in weights.values()])
+    places = {name: span.view(weights[name].shape) for name, span in zip(weights, spans, strict=True)}
+    tensors, turn = {}, 0
+    for name, place in sorted(_converted(config, places, fused).items()):
+        data, chosen = values[place].numpy(), Type.F32
+        if data.ndim > 1 and min(data.shape[-2:]) > 1 and not re.search("norm|conv1d|gate_inp", name):
+            turn += not re.search("ffn_up", name)
+            chosen = Type[types.split()[turn % len(types.split())]]
+            data = quantized(data, chosen, seed + turn)
+            values[place] = torch.tensor(gguf.dequantize(data, chosen))
+        elif name.endswith("ssm_a"):
+            data = -np.exp(data)
+        elif name.endswith("norm.weight") and "linear_key_head_dim" in config and "ssm_norm" not in name:
+            data = data + 1
+        tensors[name] = data, chosen
+    save_file({name: values[place] for name, place in places.items()}, folder / "model.safetensors", {"format": "pt"})
+    keys = _model_keys(config) | _tokenizer_keys(folder, config["vocab_size"]) | (keys or {})
+    return write_gguf(folder / "model.gguf", keys, tensors, parts)
+
+
+def quantized(data, kind, seed=0):
+    """For a type that the gguf package cannot round to, random blocks whose values are about as large."""
+    try:
+        return gguf.quantize(data, kind)
+    except NotImplementedError:
+        weights, size = gguf.GGML_QUANT_SIZES[kind]
+    rng = np.random.default_rng(seed)
+    blocks = rng.integers(0, 256, (data.size // weights, size), np.uint8)
+    factors = [blocks[:, at : at + 2].view(np.float16) for at in _FACTORS.get(kind.name, (0,))]
+    for factor, size in zip(factors, (1, 2 ** int(kind.name[1]) / 2 if len(factors) > 1 else 1), strict=False):
+        factor[:] = rng.uniform(0.5, 1, factor.shape) * size
+    scale = data.std() / gguf.dequantize(blocks, kind).std()
+    for factor in factors:
+        factor *= scale
+    return blocks.reshape(*data.shape[:-1], -1)
+
+
+def write_gguf(path, keys, tensors, parts=1):
+    """A key whose value is None is left out."""
+    writer = gguf.GGUFWriter(path, keys["general.architecture"], split_max_tensors=-(-len(tensors) // parts))
+    for key, value in keys.items():
+        if key != "general.architecture" and value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(path)[0]
+
+
+def rewritten(source, target, keys=None, tensors=None, tensor=lambda one: (one.data, one.tensor_type)):
+    """With these keys and tensors added, or left out where they are None, and `tensor` applied to the others."""
+    header = read_header(source)
+    old = {one.name: tensor(one) for one in gguf.GGUFReader(source).tensors} if header.tensors else {}
+    kept = {name: one for name, one in (old | (tensors or {})).items() if one}
+    return write_gguf(target, {key: header.find(key) for key in header.values} | (keys or {}), kept)
+
+
+def _model_keys(config):
+    keys = {key: config[name] for key, names in _KEYS.items() for name in names.split() if name in config}
+    keys["ssm.inner_size"] = keys.get("ssm.inner_size", 0) * keys.get("ssm.time_step_rank", 0) or None
+    if "linear_key_head_dim" in config:
+        keys["rope.dimension_count"] = int(config["head_dim"] * config["partial_rotary_factor"])
+    if "position_embedding_type" in config:
+        keys["rope.scaling.finetuned"] = config["position_embedding_type"] == "rope"
+        keys["attention.head_count_kv"] = [2 * (kind == "attention") for kind in config["layer_types"]]
+    name = ARCHITECTURES[config["model_type"]]
+    return {"general.architecture": name} | {f"{name}.{key}": value for key, value in keys.items()}
+
+
+def _tokenizer_keys(folder, size):
+    model = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))["model"]
+    tokens = sorted(model["vocab"], key=model["vocab"].get)
+    types = [gguf.TokenType.CONTROL if token in SPECIAL_TOKENS else gguf.TokenType.NORMAL for token in tokens]
+    padding = [f"[PAD{at}]" for at in range(len(tokens), size)]
+    keys = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens + padding, "bos_token_id": 1, "eos_token_id": EOS}
+    keys |= {"token_type": list(map(int, types + [gguf.TokenType.UNUSED] * len(padding)))}
+    keys |= {"merges": list(map(" ".join, model["merges"]))}
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {"tokenizer.chat_template": CHAT_TEMPLATE}
+
+
+def _converted(config, tensors, fused):
+    """Only moves numbers. `fused` joins what the converter may join."""
+    architecture = next(
+        key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == ARCHITECTURES[config["model_type"]]
+    )
+    names, result = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"]), {}
+    for name, tensor in tensors.items():
+        name = name.replace(".dt_bias", ".dt_proj.bias")
+        if expert := re.search(r"experts\.(\d+)\.", name):
+            if expert[1] != "0":
+                continue
+            tensor = torch.stack(
+                [tensors[name.replace(expert[0], f"experts.{e}.")] for e in range(config["num_experts"])]
+            )
+            name = name.replace(expert[0], "experts.")
+        layer = re.search(r"layers\.(\d+)\.", name)
+        for own, part in _rearranged(config, name, tensor):
+            theirs = f"blk.{layer[1]}.{own}.weight" if own else names.get_name(name, (".weight", ".bias"))
+            result[theirs] = part.squeeze() if "conv1d" in theirs or "inp_shexp" in theirs else part
+    joins = {"attn_qkv": "attn_q attn_k attn_v", "ffn_gate_up_exps": "ffn_gate_exps ffn_up_exps"}
+    joins |= {"attn_qkv_gate": "attn_qkv attn_gate", "ssm_beta_alpha": "ssm_beta ssm_alpha"}
+    for name in list(result) if fused else ():
+        for whole, pieces in joins.items():
+            each = [name.replace(f".{pieces.split()[0]}.", f".{piece}.") for piece in pieces.split()]
+            if len(set(each)) > 1 and all(piece in result for piece in each):
+                joined = torch.cat([result.pop(piece) for piece in each], int("exps" in whole))
+                result[name.replace(pieces.split()[0], whole)] = joined
+    return result
+
+
+def _rearranged(config, name, tensor):
+    """Gives tensors with their names in a layer of the file, or with None where the gguf package knows the name."""
+    kind, groups = config["model_type"], config.get("linear_num_key_heads")
+    if kind in ("llama", "granitemoehybrid") and (part := re.search(r"\.([qk])_proj", name)):
+        heads = config["num_attention_heads" if part[1] == "q" else "num_key_value_heads"]
+        return [(None, tensor.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2))]
+    if "input_linear" in name or "shared_mlp" in name:
+        ending = "_exps" if tensor.ndim == 3 else "_shexp" * bool(config["num_local_experts"])
+        parts = ("gate", "up") if "input_linear" in name else ("down",)
+        return [(f"ffn_{part}{ending}", half) for part, half in zip(parts, tensor.chunk(len(parts), -2), strict=True)]
+    if "in_proj_qkvz" in name:
+        key = config["linear_key_head_dim"]
+        sizes = key, key, *[(len(tensor) // groups - 2 * key) // 2] * 2
+        *qkv, z = (part.flatten(0, 1) for part in tensor.unflatten(0, (groups, -1)).split(sizes, 1))
+        return [("attn_qkv", torch.cat(qkv)), ("attn_gate", z)]
+    if kind.startswith("qwen3_5") and "linear_attn" in name and ".norm" not in name:
+        axis, sharing = int("out_proj" in name), config["linear_num_value_heads"] // groups
+        before = 2 * groups * config["linear_key_head_dim"] * bool(re.search("qkv|conv1d", name))
+        keys, values = tensor.tensor_split([before], axis)
+        tiled = values.unflatten(axis, (groups, sharing, -1)).transpose(axis, axis + 1).flatten(axis, axis + 2)
+        return [(None, torch.cat([keys, tiled], axis))]
+    if "mamba" in kind + name and name.endswith(("A_log", ".D")):
+        return [(None, tensor[:, None])]
+    return [(None, tensor)]
