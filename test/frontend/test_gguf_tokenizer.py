@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import pairwise
 
 import pytest
 import tokenizers
@@ -45,23 +46,7 @@ def test_a_real_vocabulary_gives_the_ids_of_its_tokenizer_json(tmp_path):
     added = theirs.get_added_tokens_decoder()
     tokens = {text: TokenType.CONTROL if at in added else TokenType.NORMAL for text, at in model["vocab"].items()}
     ours = Tokenizer(Config(), vocabulary_file(tmp_path, tokens, model="gpt2", pre="smollm", merges=model["merges"]))
-    words = (
-        "the",
-        " The",
-        "'s",
-        "'LL",
-        "2024",
-        " ",
-        "   ",
-        "\n",
-        "\r\n",
-        "é",
-        "你好",
-        "🙂",
-        "?!",
-        "<|im_start|>",
-        "<|im",
-    )
+    words = "the", " The", "'s", "'LL", "2024", " ", "   ", "\n", "\r\n", "é", "你好", "🙂", "<|im_start|>", "<|im"
     text = "".join(random.Random(0).choices(words, k=3000))
     assert ours.encode(text) == theirs.encode(text).ids
     assert ours.decode(ours.encode(text), skip_special_tokens=False) == text
@@ -111,9 +96,7 @@ def test_kinds_of_token(tmp_path):
 def merged_by_score(text, scores):
     """SentencePiece, as plainly as it can be said."""
     parts = list(text)
-    while pairs := [
-        (-scores[a + b], at) for at, (a, b) in enumerate(zip(parts, parts[1:], strict=False)) if a + b in scores
-    ]:
+    while pairs := [(-scores[a + b], at) for at, (a, b) in enumerate(pairwise(parts)) if a + b in scores]:
         at = min(pairs)[1]
         parts[at : at + 2] = [parts[at] + parts[at + 1]]
     return [

@@ -81,6 +81,7 @@ LAYOUTS = [
 @pytest.mark.parametrize(("kind", "options"), LAYOUTS, ids=str)
 def test_each_family_matches_transformers_on_the_dequantized_weights(tmp_path, kind, options):
     sizes = {"shared_intermediate_size": 64} if "granite" in kind else {}
+    sizes |= {"mlp_only_layers": []} if kind == "qwen3_next" else {}  # The gguf package has no names for those.
     sizes |= {"shared_expert_intermediate_size": 64} if kind in ("qwen3_next", "qwen3_5_moe_text") else {}
     assert_matches(tiny_gguf(tmp_path, kind, "Q8_0 Q4_0 Q5_1 F16 MXFP4 BF16 IQ4_NL", **sizes | options))
 
@@ -132,9 +133,7 @@ def test_a_file_describes_the_same_model_as_its_config_json(llama):
 
 VECTOR = np.ones(64, np.float32), Type.F32
 REFUSED = {  # By the error: keys and tensors.
-    "architecture gemma3 of .* is not supported in GGUF. Choose a file of .*qwen3": (
-        {"general.architecture": "gemma3"},
-    ),
+    "architecture bloom of .* is not supported.*qwen3": ({"general.architecture": "bloom"},),
     "of the type adapter, not a model": ({"general.type": "adapter"},),
     "embeds or ranks": ({"llama.pooling_type": 3},),
     "attends in both directions": ({"llama.attention.causal": False},),
