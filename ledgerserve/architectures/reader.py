@@ -59,6 +59,9 @@ def read_family(folder: Path, config: Config) -> tuple[Family, Rope]:
     given = _sources(folder, config)
     saved, overrides = map(_text_model, given)
     _refuse_variants(raw := saved | overrides)
+    for name in ("hf_quant_config.json", "quantize_config.json", "quant_config.json"):
+        if (folder / name).exists():
+            raise ConfigError(f"{name} says that this checkpoint is already quantized. Serve the unquantized model.")
     family = _native_family(raw, config) or Fallback.from_transformers(given[0] | given[1], config)
     family.check()
     rope = read_rope([saved, overrides], family.max_position_embeddings, family.default_theta, *family.turning())

@@ -86,6 +86,29 @@ def test_missing_weights_are_not_made_up(tmp_path):
     assert first == again != other
 
 
+FC1 = "model.layers.1.mlp.fc1"
+
+
+@pytest.mark.parametrize(
+    ("file", "tensors", "cause"),
+    [
+        (("hf_quant_config.json", '{"quantization": {"quant_algo": "FP8"}}'), {}, "hf_quant_config.json"),
+        (("quantize_config.json", '{"bits": 4}'), {}, "quantize_config.json"),
+        (("quant_config.json", '{"w_bit": 4}'), {}, "quant_config.json"),
+        (None, {f"{FC1}.weight": torch.ones(96, 64).to(torch.float8_e4m3fn)}, "fc1.weight is stored as F8_E4M3"),
+        (None, {f"{FC1}.weight": torch.ones(96, 64, dtype=torch.int8)}, "fc1.weight is stored as I8"),
+        (None, {f"{FC1}.weight_scale": torch.ones(1)}, "holds .*fc1.weight_scale"),
+    ],
+)
+def test_a_quantized_checkpoint_is_refused(tmp_path, file, tensors, cause):
+    path = saved_by_transformers(tmp_path, "phi", {}) / "model.safetensors"
+    save_file(load_file(path, backend="pread") | tensors, path)
+    if file:
+        (tmp_path / file[0]).write_text(file[1])
+    with pytest.raises(ConfigError, match=cause):
+        load_worker(tmp_path)
+
+
 @pytest.mark.parametrize(
     "setting",
     [{"quantization": "int8"}, {"enable_deterministic_inference": True}, {"tp_size": 2}, {"pp_size": 2}],

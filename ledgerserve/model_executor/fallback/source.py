@@ -32,8 +32,12 @@ class TransformersSource:
     def __init__(self, config: Config, spec: ModelSpec, folder: Path) -> None:
         self._config, self._spec, self._folder, self._dtype = config, spec, folder, TORCH_DTYPES[spec.dtype]
         logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-        if config.load_format != "dummy":
-            Checkpoint(folder, {})  # It names a file that is missing or damaged.
+        # Transformers would cast the codes to floats and drop the scales. Opening also names a damaged file.
+        if config.load_format != "dummy" and (sign := Checkpoint(folder, {}).sign_of_quantization()):
+            raise ConfigError(
+                f"The checkpoint in {folder} is quantized ({sign}), and {spec.architecture} runs on transformers' "
+                "code, where only floats are read. Serve the unquantized model."
+            )
         raw = read_json_object(folder / "config.json") | (config.json_model_override_args or {})
         _, self._settings = transformers_config(raw)
         with torch.device("meta"):

@@ -28,6 +28,8 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {
 _LFS_POINTER = b"version https://git-lfs"
 # Tables that we compute, the encoder of images, and the layers that predict further tokens.
 _NOT_OURS = re.compile(r"rotary_emb|^model\.visual\.|^mtp\.")
+_FLOATS = "BF16", "F16", "F32", "F64"
+_OF_QUANTIZERS = re.compile(r"[._](qweight|qzeros|absmax|SCB|scale_weight|scale_inv|weight_(packed|scale\w*))$")
 
 
 class WeightSource(Protocol):
@@ -102,6 +104,14 @@ class Checkpoint:
     def names(self) -> list[str]:
         return list(self._stored)
 
+    def sign_of_quantization(self) -> str | None:
+        """For a checkpoint whose config says nothing. Old ones hold masks and positions as integers, but no weights."""
+        for path, key in self._stored.values():
+            dtype = self._files[path].get_slice(key).get_dtype()
+            if dtype not in _FLOATS and key.endswith(("weight", "_proj", "_blocks")):
+                return f"{key} is stored as {dtype}"
+        return next((f"it holds {key}" for _, key in self._stored.values() if _OF_QUANTIZERS.search(key)), None)
+
     def has_own_head(self) -> bool:
         if HEAD not in self._stored or EMBEDDING not in self._stored:
             return False
@@ -144,7 +154,7 @@ class Checkpoint:
         for name, shape in shapes.items():
             path, key = self._stored[name]
             stored = self._files[path].get_slice(key)
-            if stored.get_dtype() not in ("BF16", "F16", "F32", "F64"):
+            if stored.get_dtype() not in _FLOATS:
                 raise ConfigError(
                     f"{key} is stored as {stored.get_dtype()}, and we read only BF16, F16, F32 and F64. "
                     "Serve the unquantized model, with --quantization int8 if memory is short."
