@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from ledgerserve.architectures.family import Family
 from ledgerserve.architectures.files import OVERRIDE, architecture_names, convert, present, read_json_object
 from ledgerserve.architectures.rope import Rope, read_rope
+from ledgerserve.architectures.scheme_reader import read_scheme
 from ledgerserve.architectures.spec import DType, ModelSpec
 from ledgerserve.architectures.transformers_config import Fallback, causal_architecture
 from ledgerserve.config.settings import Config
@@ -43,15 +44,21 @@ def families() -> dict[str, type[Family]]:
 
 def read_model_spec(folder: Path, config: Config) -> ModelSpec:
     """Raises ConfigError for a model that we cannot run, or would run wrongly."""
-    family, rope = read_family(folder, config)
     saved, overrides = map(_text_model, _sources(folder, config))
-    spec = family.spec(rope)
+    scheme = read_scheme(folder, saved | overrides)
+    family, rope = read_family(folder, config)
+    spec = replace(family.spec(rope), scheme=scheme)
+    if scheme and spec.implementation == "transformers":
+        raise ConfigError(
+            f"This checkpoint is quantized as {scheme}, and {spec.architecture} runs on transformers' code "
+            "(--model-impl transformers), where only floats are read. Serve the unquantized model."
+        )
     return replace(
         spec,
         warnings=spec.warnings + _own_code_warning(saved | overrides, spec.architecture),
         context_length=_context_length(family.max_position_embeddings, rope, config.context_length),
         eos_token_ids=_eos_token_ids(folder, saved | overrides, family.vocab_size),
-        dtype=_dtype(config, overrides, saved),
+        dtype=_dtype(config, spec, overrides, saved),
     )
 
 
@@ -59,9 +66,6 @@ def read_family(folder: Path, config: Config) -> tuple[Family, Rope]:
     given = _sources(folder, config)
     saved, overrides = map(_text_model, given)
     _refuse_variants(raw := saved | overrides)
-    for name in ("hf_quant_config.json", "quantize_config.json", "quant_config.json"):
-        if (folder / name).exists():
-            raise ConfigError(f"{name} says that this checkpoint is already quantized. Serve the unquantized model.")
     family = _native_family(raw, config) or Fallback.from_transformers(given[0] | given[1], config)
     family.check()
     rope = read_rope([saved, overrides], family.max_position_embeddings, family.default_theta, *family.turning())
@@ -115,11 +119,6 @@ def _refuse_variants(raw: dict[str, Any]) -> None:
             f"The architecture {', '.join(names)} is not supported: it scores, classifies or embeds text, and does "
             "not generate it. Choose a causal language model."
         )
-    if raw.get("quantization_config") or raw.get("quantization") or raw.get("compression_config"):
-        raise ConfigError(
-            "This checkpoint is already quantized, and we cannot read its weights. "
-            "Serve the unquantized model, with --quantization int8 if memory is short."
-        )
     if raw.get("is_causal") is False or raw.get("use_bidirectional_attention"):
         raise ConfigError("This model attends in both directions, so it cannot generate text. Choose a causal model.")
     if raw.get("rope_interleaved"):
@@ -156,10 +155,10 @@ def _eos_token_ids(folder: Path, raw: dict[str, Any], vocab_size: int) -> tuple[
     return tuple(token for token in dict.fromkeys(found) if 0 <= token < vocab_size)
 
 
-def _dtype(config: Config, *sources: dict[str, Any]) -> DType:
+def _dtype(config: Config, spec: ModelSpec, *sources: dict[str, Any]) -> DType:
     named = [source[key] for source in sources for key in ("dtype", "torch_dtype") if source.get(key)]
     name = config.dtype if config.dtype != "auto" else str(named[0] if named else "float32")
     if name not in _DTYPES:
         raise ConfigError(f"The checkpoint's type {name} is not supported. Give --dtype bfloat16, float16 or float32.")
-    # Quantized weights go with 16-bit KV, so with --quantization a float32 checkpoint is no reason to refuse.
-    return "float16" if config.dtype == "auto" and config.quantization and name == "float32" else _DTYPES[name]
+    # Rounded weights go with 16-bit KV, so with --quantization a float32 checkpoint is no reason to refuse.
+    return "float16" if config.dtype == "auto" and spec.rounding(config) and name == "float32" else _DTYPES[name]

@@ -6,11 +6,14 @@ import msgspec
 
 from ledgerserve.architectures.layers import AttentionSpec, Layer, NormSpec
 from ledgerserve.architectures.parts import KvShape, Shard, StateShape
+from ledgerserve.architectures.scheme import Scheme
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import given_partition
 from ledgerserve.protocol.errors import ConfigError
 
 DType = Literal["bfloat16", "float16", "float32"]
+Rounding = Literal["int8", "fp8"]
+ROUNDINGS: dict[str | None, Rounding] = {"int8": "int8", "fp8": "fp8"}
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -29,6 +32,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     residual_scale: float = 1.0  # On what each mixer and MLP adds.
     logits_scale: float = 1.0
     tensor_names: dict[str, str]  # See `Family`.
+    scheme: Scheme | None = None  # Of a checkpoint that is already quantized.
     shard: Shard = Shard()  # The sizes above are the whole model's. `kv` and `state` are the shard's.
     warnings: tuple[str, ...] = ()
 
@@ -62,13 +66,21 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         keys, values = whole.own_heads(self.shard.mixer)
         return msgspec.structs.replace(whole, layers=len(layers), key_heads=len(keys), value_heads=len(values))
 
+    def rounding(self, config: Config) -> Rounding | None:
+        """What the weights are rounded to as they load. Otherwise --quantization only names what the files hold."""
+        return None if self.scheme else ROUNDINGS.get(config.quantization)
+
+    def weight_format(self, config: Config) -> str:
+        """For people."""
+        return str(self.scheme or self.rounding(config) or self.dtype)
+
     def facts(self) -> dict[str, Any]:
         """For naming what differs between two models. A value is listed by layer unless all layers agree on it."""
         layers = [_flat(msgspec.to_builtins(layer)) for layer in self.layers]
         columns = {name: [layer.get(name) for layer in layers] for name in set().union(*layers)}
         of_layers = {name: values if len(set(values)) > 1 else values[0] for name, values in sorted(columns.items())}
         whole: dict[str, Any] = msgspec.to_builtins(self)
-        return whole | {"layers": len(layers)} | of_layers
+        return whole | {"layers": len(layers), "scheme": str(self.scheme or "unquantized")} | of_layers
 
 
 def _flat(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -80,10 +92,23 @@ def _flat(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def check_model(config: Config, spec: ModelSpec) -> None:
     """Before any weights are fetched."""
+    _check_quantization(config.quantization, spec.scheme)
     layers = len(spec.layers)
     if config.pp_size > layers:
         raise ConfigError(f"--pp-size {config.pp_size} is more than the model's {layers} layers. Lower it.")
     if (partition := given_partition(config)) and sum(partition) != layers:
         raise ConfigError(
             f"--pp-layer-partition adds up to {sum(partition)} layers, and the model has {layers}. Mend it."
+        )
+
+
+def _check_quantization(value: str | None, scheme: Scheme | None) -> None:
+    if scheme is None and value not in (None, "unquant", *ROUNDINGS):
+        raise ConfigError(
+            f"--quantization {value} does not name this checkpoint, which is unquantized. "
+            "Drop it, or give int8 or fp8 to round the weights as they load."
+        )
+    if scheme is not None and value not in (None, *scheme.flag_values()):
+        raise ConfigError(
+            f"--quantization {value} does not name this checkpoint, which is already quantized as {scheme}. Drop it."
         )

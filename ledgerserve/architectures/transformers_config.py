@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from ledgerserve.architectures.family import Transformer
 from ledgerserve.architectures.files import architecture_names, convert
 from ledgerserve.architectures.rope import Rope
-from ledgerserve.architectures.spec import ModelSpec
+from ledgerserve.architectures.spec import ROUNDINGS, ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
 
@@ -96,7 +96,7 @@ def _sizes(config: "PreTrainedConfig") -> tuple[dict[str, Any], tuple[str, ...]]
 def _refuse_settings(config: Config, architecture: str) -> None:
     """These need a model that is written in our own operations."""
     for flag, given in {
-        f"--quantization {config.quantization}": config.quantization,
+        f"--quantization {config.quantization}": config.quantization in ROUNDINGS,
         "--enable-deterministic-inference": config.enable_deterministic_inference,
         "--speculative-algorithm EAGLE3": config.speculative_algorithm == "EAGLE3",
         f"--tp-size {config.tp_size}": config.tp_size > 1,

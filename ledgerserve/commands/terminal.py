@@ -34,7 +34,7 @@ def summary(models: Sequence[ServedModel], url: str) -> str:
     else:
         served = config.model_name
         rows += [
-            ("Weights", f"{format_size(worker.weight_bytes)}, {config.quantization or worker.dtype}"),
+            ("Weights", f"{format_size(worker.weight_bytes)}, {frontend.spec.weight_format(config)}"),
             ("KV pool", f"{tokens:,} tokens, {format_size(tokens * worker.kv_bytes_per_token)} when full"),
             ("Context", f"{frontend.preparer.max_tokens:,} tokens"),
         ]

@@ -43,6 +43,12 @@ class KvEventsConfig(msgspec.Struct, frozen=True):
     format: Literal["default", "dynamo"] = "default"
 
 
+Quantization = Literal[
+    "int8", "fp8", "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors", "w8a8_int8",
+    "w8a8_fp8", "modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed", "petit_nvfp4", "mxfp4", "gguf", "unquant",
+]  # fmt: skip
+
+
 @dataclass(frozen=True, kw_only=True)
 class Config:
     model_path: str = setting(MODEL, "", "a Hugging Face model name or a folder", alias="--model", unit="MODEL")
@@ -53,7 +59,9 @@ class Config:
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = setting(
         MODEL, "auto", "the weights' type; auto is the checkpoint's"
     )
-    quantization: Literal["int8"] | None = setting(MODEL, None, "quantize the weights while loading")
+    quantization: Quantization | None = setting(
+        MODEL, None, "int8 and fp8 round unquantized weights as they load; other values only name the checkpoint's"
+    )
     context_length: Count | None = setting(MODEL, None, "prompt + output (default: the model's)", unit="TOKENS")
     load_format: Literal["auto", "safetensors", "dummy"] = setting(
         MODEL, "auto", "auto also reads .bin files; dummy makes random weights"

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ledgerserve.architectures.files import read_json_object, weight_files
+from ledgerserve.architectures.scheme_reader import side_files
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.kv_transfer.records import KvLayout
@@ -32,7 +33,7 @@ def kv_settings(config: Config, spec: ModelSpec, info: WorkerInfo, folder: Path,
         "dtype": info.dtype,
         "kv_cache_dtype": info.kv_cache_dtype,
         "page_size": str(config.page_size),
-        "quantization": config.quantization or "none",
+        "quantization": spec.rounding(config) or "none",
         "weights": weights_digest(config, None if dummy else folder),
         "config": config_digest(folder, config.json_model_override_args),
     }
@@ -61,7 +62,7 @@ def weights_digest(config: Config, folder: Path | None) -> str:
 
 def config_digest(folder: Path, overrides: dict[str, object] | None) -> str:
     """The two stay apart, because an override of the rope's scaling keeps a part of what it replaces."""
-    parts = read_json_object(folder / "config.json"), overrides or {}
+    parts = read_json_object(folder / "config.json"), overrides or {}, *side_files(folder).values()
     return json_digest([{key: part[key] for key in part if key not in _NO_EFFECT_ON_KV} for part in parts])[:32]
 
 

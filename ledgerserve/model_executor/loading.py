@@ -24,6 +24,7 @@ from ledgerserve.model_executor.sampling.grammars import Grammars
 from ledgerserve.model_executor.sampling.sampler import Sampler
 from ledgerserve.model_executor.slots import Slots
 from ledgerserve.model_executor.weights.checkpoint import Progress
+from ledgerserve.model_executor.weights.weight import Encoding
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.messages import WorkerInfo
 
@@ -46,6 +47,7 @@ class Loaded:
     sampler: Sampler
     slice_rows: int  # Of logits.
     info: WorkerInfo
+    encodings: dict[str, Encoding]  # Of the target's quantized matrices, by name.
 
 
 def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, parallel: ParallelContext) -> Loaded:
@@ -82,7 +84,7 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
         warnings.append(refusal)
     return_freed_memory()
     info = _info(config, spec, backend, needs, pools, [*warnings, *spec.warnings, *source.warnings])
-    return Loaded(backends, model, run, drafter, grammars, slots, sampler, slice_rows, info)
+    return Loaded(backends, model, run, drafter, grammars, slots, sampler, slice_rows, info, source.encodings)
 
 
 def constant_bytes(backends: list[Backend[Any, Any]]) -> int:
@@ -106,6 +108,7 @@ def _needs(
         backend.kv_bytes_per_token + draft.kv_bytes_per_token,
         4 * spec.state.slot_floats if spec.state else 0,
         backend.dedicated_memory,
+        quantized=bool(spec.scheme or spec.rounding(config)),
     )
 
 

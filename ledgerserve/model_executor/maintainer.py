@@ -4,9 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import msgspec
 import torch
 
 from ledgerserve.architectures.files import weight_files
+from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Topology
@@ -34,6 +36,7 @@ class _Origin(NamedTuple):
 
     folder: Path
     files: list[tuple[str, int, int]] | None  # Each one's name, size and time of change. None for dummy weights.
+    spec: ModelSpec  # The served one, with these files' scheme: equal encodings may be stored in unlike ways.
     cache_kept: bool = False
 
 
@@ -53,7 +56,7 @@ class WorkerMaintainer:
         self._backend, self._backends = worker.backend, worker.backends
         info, topology = worker.info, Topology.of(config)
         self._neighbours = 1 if worker.backend.dedicated_memory else topology.ranks // topology.nodes
-        self._origin = self._previous = _Origin(folder, None if config.load_format == "dummy" else _files(folder))
+        self._origin = self._previous = _Origin(folder, None if config.load_format == "dummy" else _files(folder), spec)
         self._released: set[Part] = set()
         self._pools = PlannedPools(kv_pages, state_slots)
         self._allocate(self._pools)
@@ -93,7 +96,8 @@ class WorkerMaintainer:
                 self._previous = self._origin
                 self._check(Path(job.folder))
             case maintenance.LoadWeights():
-                self._switch_to(_Origin(Path(job.folder), _files(Path(job.folder)), job.cache_kept))
+                folder = Path(job.folder)
+                self._switch_to(_Origin(folder, _files(folder), self._spec_for(folder), job.cache_kept))
             case maintenance.RevertWeights():
                 self._switch_to(self._previous)
 
@@ -170,8 +174,17 @@ class WorkerMaintainer:
             raise
         self._released = absent
 
+    def _spec_for(self, folder: Path) -> ModelSpec:
+        scheme = read_model_spec(folder, replace(self._config, dtype=self._spec.dtype)).scheme
+        return msgspec.structs.replace(self._spec, scheme=scheme)
+
     def _check(self, folder: Path) -> None:
-        source = open_model(replace(self._config, load_format="auto"), self._spec, folder)
+        source = open_model(replace(self._config, load_format="auto"), self._spec_for(folder), folder)
+        ours, theirs = self._worker.encodings, source.encodings
+        if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
+            raise ConfigError(
+                f"{name} is quantized in another way in {folder} than in place. Start a new server for it."
+            )
         if (size := source.weight_bytes(self._backend)) != self._own_weight_bytes:
             raise ConfigError(
                 f"The weights in {folder} take {size} bytes, and those in place {self._own_weight_bytes}: one of them "
@@ -192,7 +205,7 @@ class WorkerMaintainer:
         """Into the addresses that the compiled passes point to, so the model that comes of it is not needed."""
         _check_unchanged(origin)
         config = replace(self._config, load_format="dummy" if origin.files is None else "auto")
-        source = open_model(config, self._spec, origin.folder)
+        source = open_model(config, origin.spec, origin.folder)
         self._backend.release_weights()
         source.load(self._backend, lambda done, total: None)
         _check_unchanged(origin)

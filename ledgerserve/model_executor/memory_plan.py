@@ -21,6 +21,7 @@ class Needs:
     state_bytes: int = 0  # Of one slot.
     dedicated: bool = False  # Whether the memory is a device's own, which is there to be filled.
     fixed_bytes: int = 0  # What the back ends take beyond weights, pages and slots. It is part of the budget.
+    quantized: bool = False  # Whether the weights are.
 
 
 class PlannedPools(NamedTuple):
@@ -167,7 +168,7 @@ def _ratio(config: Config) -> float:
 def _shrink_weights(config: Config, needs: Needs) -> str:
     if config.dtype in ("float32", "float") or config.kernel_backend == "reference":
         return "choose a smaller model or a 16-bit --dtype"
-    if config.quantization or needs.dedicated:
+    if needs.quantized or needs.dedicated:
         return "choose a smaller model"
     return "shrink the weights with --quantization int8"
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ledgerserve.architectures.files import is_pickled, weight_files
 from ledgerserve.architectures.parts import Shard
+from ledgerserve.architectures.scheme import FP8_AT_LOAD
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
@@ -24,6 +25,8 @@ from ledgerserve.model_executor.weights.checkpoint import (
     check_finite,
 )
 from ledgerserve.model_executor.weights.loader import LoadPlanner, WeightLoader
+from ledgerserve.model_executor.weights.quantized_checkpoint import QuantizedCheckpoint
+from ledgerserve.model_executor.weights.random_codes import RandomCodes
 from ledgerserve.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -34,14 +37,13 @@ class ModelSource:
     """Checks the checkpoint when it is made, and reads the weights of `spec.shard` only in `load`."""
 
     def __init__(self, config: Config, spec: ModelSpec, folder: Path) -> None:
-        dummy = config.load_format == "dummy"
-        self._weights: WeightSource = (
-            RandomWeights(spec.dtype, config.random_seed or 0) if dummy else Checkpoint(folder, spec.tensor_names)
-        )
+        self._weights = _open_weights(config, spec, folder)
         self._spec = replace(spec, tied_head=spec.tied_head and not self._weights.has_own_head())
         self._own = self._plan(spec.shard)
         self.shapes = (self._own if spec.shard == Shard() else self._plan(Shard())).shapes
         self.warnings = self._weights.check(self.shapes)
+        matrices = (name for name, shape in self.shapes.items() if len(shape) == 2)
+        self.encodings = {name: encoding for name in matrices if (encoding := self._weights.encoding(name))}
 
     def weight_bytes(self, ops: Ops[Any, Any]) -> int:
         return self._own.bytes_on(ops)
@@ -75,6 +77,14 @@ class ModelSource:
         planner = LoadPlanner(self._weights)
         Decoder(replace(self._spec, shard=shard), planner)
         return planner
+
+
+def _open_weights(config: Config, spec: ModelSpec, folder: Path) -> WeightSource:
+    scheme = FP8_AT_LOAD if spec.rounding(config) == "fp8" else spec.scheme
+    if config.load_format == "dummy":
+        seed = config.random_seed or 0
+        return RandomCodes(spec.dtype, seed, scheme) if scheme else RandomWeights(spec.dtype, seed)
+    return QuantizedCheckpoint(folder, spec.tensor_names, scheme) if scheme else Checkpoint(folder, spec.tensor_names)
 
 
 def open_model(config: Config, spec: ModelSpec, folder: Path) -> "ModelSource | TransformersSource":

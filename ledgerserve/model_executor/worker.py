@@ -44,7 +44,7 @@ class Worker:
     ) -> None:
         loaded = load(config, spec, Folders(model_folder, tokenizer_folder, draft_folder), progress, parallel)
         self.backend, self.backends = loaded.backends[0], loaded.backends
-        self.grammars, self.info = loaded.grammars, loaded.info
+        self.grammars, self.info, self.encodings = loaded.grammars, loaded.info, loaded.encodings
         self.drafter, self.draft_folder = loaded.drafter, draft_folder
         self.run_model, self._head, self._slice_rows = loaded.run, loaded.model.head, loaded.slice_rows
         self._slots, self._sampler = loaded.slots, loaded.sampler

@@ -24,6 +24,7 @@ class GraniteMoeHybrid(TypedTransformer):
         r"\.block_sparse_moe\.router(\.layer)?\.": ".mlp.gate.",
         r"\.block_sparse_moe\.(input_linear\.weight|experts\.gate_up_proj)": ".mlp.experts.gate_up_proj",
         r"\.block_sparse_moe\.(output_linear\.weight|experts\.down_proj)": ".mlp.experts.down_proj",
+        r"\.block_sparse_moe\.experts\.": ".mlp.experts.",  # Quantizers store each expert by itself.
     }
     other_keys: ClassVar = {"layers_block_type": "layer_types"}
     null_is_default = ("mamba_", "intermediate_size", "shared_intermediate_size", "num_local_experts")

@@ -15,7 +15,7 @@ from ledgerserve.protocol.errors import ConfigError
 
 def choose_backend(config: Config, spec: ModelSpec) -> tuple[Backend[Any, Any], list[str]]:
     """Also gives the warnings that the user must see."""
-    if config.quantization and spec.dtype == "float32":
+    if spec.rounding(config) and spec.dtype == "float32":
         raise ConfigError(f"--quantization {config.quantization} cannot go with --dtype {config.dtype}. Drop one.")
     if flag := _needs_cuda_backend(config):
         if config.kernel_backend in ("cpu", "reference"):
@@ -41,7 +41,7 @@ def _idle_on_cpu(config: Config) -> list[str]:
 
 
 def _on_cpu(config: Config, spec: ModelSpec) -> tuple[Backend[Any, Any], list[str]]:
-    flag = _needs_cpu_backend(config)
+    flag = _needs_cpu_backend(config, spec)
     if config.kernel_backend == "reference":
         if flag:
             raise ConfigError(
@@ -73,9 +73,9 @@ def _needs_cuda_backend(config: Config) -> str | None:
     return "--kernel-backend cuda" if config.kernel_backend == "cuda" else None
 
 
-def _needs_cpu_backend(config: Config) -> str | None:
-    if config.quantization:
-        return f"--quantization {config.quantization}"
+def _needs_cpu_backend(config: Config, spec: ModelSpec) -> str | None:
+    if spec.rounding(config) == "int8":
+        return "--quantization int8"
     if config.cpu_isa != "auto":
         return f"--cpu-isa {config.cpu_isa}"
     return "--enable-deterministic-inference" if config.enable_deterministic_inference else None

@@ -24,6 +24,7 @@ def choose_drafter(
         return NgramDrafter(config)
     assert folder is not None
     config = replace(config, kernel_backend=backend_name)  # They share tensors, so neither may fall back alone.
+    config = replace(config, quantization=spec.rounding(config))  # The name of the target's scheme rounds no draft.
     try:
         if algorithm == "EAGLE3":
             return Eagle3Drafter(config, spec, folder)

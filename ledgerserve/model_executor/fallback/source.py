@@ -25,6 +25,7 @@ from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.model_executor.layers.decoder import HiddenStateHooks
 from ledgerserve.model_executor.model import Model
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES, Checkpoint, Progress, check_finite
+from ledgerserve.model_executor.weights.weight import Encoding
 from ledgerserve.protocol.errors import ConfigError
 
 
@@ -44,6 +45,7 @@ class TransformersSource:
             self._outline = self._initialized()
         if not self._outline.is_backend_compatible():  # type: ignore[no-untyped-call]
             raise UnfitError(spec, "its code in transformers takes no other attention than its own")
+        self.encodings: dict[str, Encoding] = {}
         self.warnings = [f"{spec.architecture} runs on transformers' code: slowly, and its output may vary with load."]
 
     def weight_bytes(self, ops: Ops[Any, Any]) -> int:

@@ -4,8 +4,9 @@ import math
 import re
 import zlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -25,10 +26,10 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {
     "float16": torch.float16,
     "float32": torch.float32,
 }
+FLOAT_TYPES = "BF16", "F16", "F32", "F64"
 _LFS_POINTER = b"version https://git-lfs"
 # Tables that we compute, the encoder of images, and the layers that predict further tokens.
-_NOT_OURS = re.compile(r"rotary_emb|^model\.visual\.|^mtp\.")
-_FLOATS = "BF16", "F16", "F32", "F64"
+_NOT_OURS = re.compile(r"rotary_emb|^(model\.)?(visual|mtp)\.")
 _OF_QUANTIZERS = re.compile(r"[._](qweight|qzeros|absmax|SCB|scale_weight|scale_inv|weight_(packed|scale\w*))$")
 
 
@@ -52,6 +53,13 @@ class WeightSource(Protocol):
         """Ends the lazy reads."""
 
 
+class StoredTensor(NamedTuple):
+    key: str  # Its name in the file.
+    dtype: str  # As safetensors spells it.
+    shape: tuple[int, ...]
+    read: Callable[[], torch.Tensor]
+
+
 class RandomWeights:
     """Scaled so that activations stay near 1 through any number of layers. A tensor depends only on name and seed."""
 
@@ -73,19 +81,25 @@ class RandomWeights:
     def encoding(self, name: str) -> Encoding | None:
         return None
 
-    def read(self, name: str, shape: tuple[int, ...], *, lazily: bool) -> torch.Tensor:
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
+    def read(self, name: str, shape: tuple[int, ...], *, lazily: bool) -> Weight:
+        generator = self._generator(name)
         if name.endswith("norm.weight"):
             return torch.ones(shape)
         if name.endswith("A_log"):  # A state that fades slowly, so that a wrong one shows.
             return torch.empty(shape).uniform_(0.005, 0.05, generator=generator).log()
-        size = math.prod(shape)
-        block = (torch.randn(min(size, self._BLOCK), generator=generator) / math.sqrt(shape[-1])).to(self._dtype)
-        whole, rest = divmod(size, len(block))
-        return torch.cat([block] * whole + [block[:rest]]).view(shape)
+        block = torch.randn(min(math.prod(shape), self._BLOCK), generator=generator) / math.sqrt(shape[-1])
+        return self._repeated(block.to(self._dtype), shape)
 
     def unmap(self) -> None:
         pass
+
+    def _generator(self, name: str) -> torch.Generator:
+        return torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
+
+    @staticmethod
+    def _repeated(block: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+        whole, rest = divmod(math.prod(shape), len(block))
+        return torch.cat([block] * whole + [block[:rest]]).view(shape)
 
 
 class Checkpoint:
@@ -95,7 +109,7 @@ class Checkpoint:
         self._files = {path: _open(path, "pread") for path in weight_files(folder)}
         self._mapped: dict[Path, Any] = {}
         keys = [(path, key) for path, file in self._files.items() for key in file.keys()]  # noqa: SIM118
-        self._stored = {_renamed(key, tensor_names): (path, key) for path, key in keys}
+        self._stored = {renamed(key, tensor_names): (path, key) for path, key in keys}
         self._stored |= {key: (path, key) for path, key in keys if key in self._stored}  # An exact name wins.
 
     def has(self, name: str) -> bool:
@@ -104,13 +118,30 @@ class Checkpoint:
     def names(self) -> list[str]:
         return list(self._stored)
 
+    def tensor(self, name: str) -> StoredTensor:
+        path, key = self._stored[name]
+        header = self._files[path].get_slice(key)
+        return StoredTensor(
+            key, header.get_dtype(), tuple(header.get_shape()), partial(self._get, self._files[path], key)
+        )
+
+    def tensors(self) -> list[StoredTensor]:
+        return list(map(self.tensor, self._stored))
+
+    def drop(self, keys: set[str]) -> None:
+        """Someone else answers for these."""
+        self._stored = {name: (path, key) for name, (path, key) in self._stored.items() if key not in keys}
+
+    def unused(self, shapes: TensorShapes) -> list[str]:
+        return sorted(name for name in self._stored if name not in shapes and name != HEAD and not is_skipped(name))
+
     def sign_of_quantization(self) -> str | None:
-        """For a checkpoint whose config says nothing. Old ones hold masks and positions as integers, but no weights."""
-        for path, key in self._stored.values():
-            dtype = self._files[path].get_slice(key).get_dtype()
-            if dtype not in _FLOATS and key.endswith(("weight", "_proj", "_blocks")):
-                return f"{key} is stored as {dtype}"
-        return next((f"it holds {key}" for _, key in self._stored.values() if _OF_QUANTIZERS.search(key)), None)
+        """Whatever the config says. Old checkpoints hold masks and positions as integers, but no weights."""
+        tensors = [self.tensor(name) for name in self._stored if not is_skipped(name)]
+        for tensor in tensors:
+            if tensor.dtype not in FLOAT_TYPES and tensor.key.endswith(("weight", "_proj", "_blocks")):
+                return f"{tensor.key} is stored as {tensor.dtype}"
+        return next((f"it holds {tensor.key}" for tensor in tensors if _OF_QUANTIZERS.search(tensor.key)), None)
 
     def has_own_head(self) -> bool:
         if HEAD not in self._stored or EMBEDDING not in self._stored:
@@ -136,8 +167,11 @@ class Checkpoint:
         path, key = self._stored[name]
         if lazily and path not in self._mapped:
             self._mapped[path] = _open(path, "mmap")
+        return self._get((self._mapped if lazily else self._files)[path], key)
+
+    def _get(self, file: Any, key: str) -> torch.Tensor:
         try:
-            tensor: torch.Tensor = (self._mapped if lazily else self._files)[path].get_tensor(key)
+            tensor: torch.Tensor = file.get_tensor(key)
         except (SafetensorError, OSError) as error:
             raise ConfigError(f"Cannot read {key} from {self._folder}: {error}. {AGAIN}") from error
         return tensor
@@ -152,31 +186,31 @@ class Checkpoint:
                 f"for, such as {missing[0]}. {headless if missing == [HEAD] else AGAIN}"
             )
         for name, shape in shapes.items():
-            path, key = self._stored[name]
-            stored = self._files[path].get_slice(key)
-            if stored.get_dtype() not in _FLOATS:
+            stored = self.tensor(name)
+            if stored.dtype not in FLOAT_TYPES:
                 raise ConfigError(
-                    f"{key} is stored as {stored.get_dtype()}, and we read only BF16, F16, F32 and F64. "
-                    "Serve the unquantized model, with --quantization int8 if memory is short."
+                    f"{stored.key} is stored as {stored.dtype}, and no `quantization_config` says what its numbers "
+                    "mean. Use the config files that came with these weights."
                 )
-            if tuple(stored.get_shape()) != shape:
-                raise ConfigError(
-                    f"{key} has the shape {stored.get_shape()}, but config.json calls for {list(shape)}. "
-                    "Use the config.json that came with these weights, and check --json-model-override-args."
-                )
+            check_shape(stored.key, stored.shape, shape)
 
     def _check_unused(self, shapes: TensorShapes) -> list[str]:
         """A bias, norm or scale that we skipped would give fluent nonsense."""
-        unused = sorted(
-            name for name in self._stored if name not in shapes and name != HEAD and not _NOT_OURS.search(name)
-        )
-        layers = {_layer_of(name) for name in shapes} - {None}
-        if within := [name for name in unused if _layer_of(name) in layers]:
+        unused, layers = self.unused(shapes), {layer_of(name) for name in shapes} - {None}
+        if within := [name for name in unused if layer_of(name) in layers]:
             raise ConfigError(
                 f"The layers in {self._folder} hold {len(within)} tensors that config.json has no place for, such as "
                 f"{within[0]}. Use the config.json that came with these weights, or choose another model."
             )
         return [f"{len(unused)} tensors of the checkpoint are not used, such as {unused[0]}."] if unused else []
+
+
+def check_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    if found != expected:
+        raise ConfigError(
+            f"{name} has the shape {list(found)}, but config.json calls for {list(expected)}. "
+            "Use the config.json that came with these weights, and check --json-model-override-args."
+        )
 
 
 def check_finite(name: str, weight: Weight, dtype: DType) -> None:
@@ -188,12 +222,16 @@ def check_finite(name: str, weight: Weight, dtype: DType) -> None:
             raise ConfigError(f"{name} holds a number that is not finite in {dtype}. Check its training.")
 
 
-def _layer_of(name: str) -> int | None:
+def is_skipped(name: str) -> bool:
+    return bool(_NOT_OURS.search(name))
+
+
+def layer_of(name: str) -> int | None:
     match = re.match(r"model\.layers\.(\d+)\.", name)
     return int(match[1]) if match else None
 
 
-def _renamed(name: str, tensor_names: dict[str, str]) -> str:
+def renamed(name: str, tensor_names: dict[str, str]) -> str:
     for stored, asked in tensor_names.items():
         name = re.sub(stored, asked, name)
     return name

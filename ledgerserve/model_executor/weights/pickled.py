@@ -11,6 +11,7 @@ from ledgerserve.architectures.files import AGAIN
 from ledgerserve.protocol.errors import ConfigError
 
 _TYPES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", torch.float64: "F64"}
+_TYPES |= {torch.float8_e4m3fn: "F8_E4M3", torch.uint8: "U8", torch.int8: "I8", torch.int32: "I32", torch.int64: "I64"}
 
 
 class _Slice(NamedTuple):

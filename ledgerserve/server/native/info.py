@@ -111,6 +111,7 @@ def _model_info(frontend: Frontend) -> Json:
 
 def _settings(frontend: Frontend, status: ModelStatus) -> Json:
     config, worker, topology = frontend.config, status.workers[0], Topology.of(frontend.config)
+    scheme = frontend.spec.scheme
     return {
         **dataclasses.asdict(config),
         **dict.fromkeys(_SECRETS),
@@ -123,6 +124,8 @@ def _settings(frontend: Frontend, status: ModelStatus) -> Json:
         "max_prefill_tokens": config.chunk_tokens(frontend.spec.context_length),
         "device": worker.device,
         "dtype": worker.dtype,
+        "quantization": config.quantization or (scheme and scheme.method),
+        "weight_format": frontend.spec.weight_format(config),
         "kv_cache_dtype": worker.kv_cache_dtype,
         "kernel_backend": worker.kernel_backend,
         "kernel_detail": worker.kernel_detail,

@@ -42,7 +42,7 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         self._library, self._handle = self._engine.library, self._engine.handle
         self._state_shape, self._page_size = spec.state, config.page_size
         self._unquantized = unquantized = Format.FLOAT32 if spec.dtype == "float32" else Format.INT16
-        self._format = Format.INT8 if config.quantization else unquantized
+        self._format = Format.INT8 if spec.rounding(config) == "int8" else unquantized
         self.kv_dtype = unquantized.name.lower() if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
         self._kv = StripPool(spec.kv, self.kv_dtype, config.page_size)
         super().__init__(spec, self._kv.pool)

@@ -105,8 +105,8 @@ def _gpu_obstacle(index: int) -> str | None:
 
 
 def _refuse_settings(config: Config, spec: ModelSpec) -> None:
-    if config.quantization or config.cpu_isa != "auto":
-        flag = f"--quantization {config.quantization}" if config.quantization else f"--cpu-isa {config.cpu_isa}"
+    if (int8 := spec.rounding(config) == "int8") or config.cpu_isa != "auto":
+        flag = "--quantization int8" if int8 else f"--cpu-isa {config.cpu_isa}"
         raise ConfigError(
             f"{flag} needs the cpu back end, and cannot go with cuda. Drop it, or give --kernel-backend cpu."
         )

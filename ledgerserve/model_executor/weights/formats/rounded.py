@@ -1,0 +1,27 @@
+"""--quantization fp8: floats, rounded as they are read. Each row has a scale."""
+
+import torch
+
+from ledgerserve.architectures.scheme import Storage
+from ledgerserve.model_executor.weights.checkpoint import FLOAT_TYPES
+from ledgerserve.model_executor.weights.formats.common import encoding_for
+from ledgerserve.model_executor.weights.formats.module import Matrix, Module
+from ledgerserve.model_executor.weights.weight import Quantized
+
+_LARGEST = torch.finfo(torch.float8_e4m3fn).max
+_ROUNDED_AT_ONCE = 1 << 20
+
+
+def matrix(module: Module, storage: Storage) -> Matrix:
+    floats, encoding = module.take_matrix("weight", FLOAT_TYPES), encoding_for(storage, torch.float32)
+    outputs, inputs = floats.shape
+
+    def read() -> Quantized:
+        codes, scales = torch.empty(outputs, inputs, dtype=torch.float8_e4m3fn), torch.empty(outputs, 1)
+        count = max(_ROUNDED_AT_ONCE // inputs, 1)
+        for rows, row_codes, row_scales in zip(*(x.split(count) for x in (floats.read(), codes, scales)), strict=True):
+            row_scales[:] = (rows.abs().amax(1, keepdim=True).float() / _LARGEST).clamp(min=2**-126)
+            row_codes[:] = rows / row_scales
+        return Quantized(encoding, codes.view(torch.uint8), (scales,))
+
+    return Matrix((outputs, inputs), encoding, read)
