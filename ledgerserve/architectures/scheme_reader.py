@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 
 from ledgerserve.architectures.files import Size, convert, present, read_json_object
-from ledgerserve.architectures.scheme import ROUTERS, WHOLE, Rule, Scheme, Storage
+from ledgerserve.architectures.scheme import WHOLE, Rule, Scheme, Storage
 from ledgerserve.protocol.errors import ConfigError
 
 T = TypeVar("T")
@@ -19,7 +19,8 @@ Group = Annotated[int, msgspec.Meta(ge=-1, le=2**31 - 1)]  # -1 is a whole row.
 SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 # Old configs have no `quant_method`.
 _METHOD_BY_KEY = {"quant_algo": "modelopt", "config_groups": "compressed-tensors", "load_in_8bit": "bitsandbytes"}
-_LINEARS, _IN_LAYERS = "(?!.*embed)", f"(?!.*embed|.*lm_head|{ROUTERS})"
+_METHOD_BY_KEY |= {"desc_act": "gptq"}
+_LINEARS, _IN_LAYERS = "(?!.*embed)", "(?!.*(embed|lm_head))"
 _NVFP4, _MXFP4 = Storage("nvfp4", 16), Storage("mxfp4", 32)
 
 
@@ -142,7 +143,7 @@ def _gptq(keys: Json) -> Scheme:
         _read(keys, _Gptq).storage(),
         str(keys.get("checkpoint_format") or keys.get("format")).lower() == "gptq_v2",
     )
-    rules = [*_dynamic(keys, storage), Rule(_IN_LAYERS, storage), *_named(["lm_head"] * bool(keys.get("lm_head")), storage)]
+    rules = [*_dynamic(keys, storage), Rule(_LINEARS if keys.get("lm_head") else _IN_LAYERS, storage)]
     return Scheme("gptq", tuple(rules), zero_offset=0 if v2 else 1)
 
 
@@ -225,6 +226,7 @@ class _Fp8(msgspec.Struct):
 
 def _fp8(keys: Json) -> Scheme:
     _require(keys, "fmt", "e4m3")
+    _require(keys, "weight_scale_semantics")  # GPTQModel divides by a tensor that all others multiply by.
     config = _read(keys, _Fp8)
     rows, group = config.weight_block_size or (1, WHOLE)
     left = _named(config.modules_to_not_convert + config.ignored_layers, None)

@@ -76,7 +76,6 @@ def test_the_implementation_is_ours_where_we_have_one(read):
         ({"model_type": "qwen3_next", "head_dim": 12}, "even head size, not 3"),
         ({"model_type": "mamba2", "time_step_limit": [0, 5]}, "time_step_limit"),
         ({"text_config": 3}, "text_config"),
-        ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
         ({"is_causal": False}, "both directions"),
         ({"hidden_act": "gelu"}, "gelu is not supported"),
         ({"num_key_value_heads": 5}, "64 attention heads cannot share 5"),

@@ -92,9 +92,9 @@ FC1 = "model.layers.1.mlp.fc1"
 @pytest.mark.parametrize(
     ("file", "tensors", "cause"),
     [
-        (("hf_quant_config.json", '{"quantization": {"quant_algo": "FP8"}}'), {}, "hf_quant_config.json"),
-        (("quantize_config.json", '{"bits": 4}'), {}, "quantize_config.json"),
-        (("quant_config.json", '{"w_bit": 4}'), {}, "quant_config.json"),
+        (("hf_quant_config.json", '{"quantization": {"quant_algo": "FP8"}}'), {}, "quantized as modelopt"),
+        (("quantize_config.json", '{"bits": 4}'), {}, "quantized as gptq"),
+        (("quant_config.json", '{"w_bit": 4}'), {}, "quantized as awq"),
         (None, {f"{FC1}.weight": torch.ones(96, 64).to(torch.float8_e4m3fn)}, "fc1.weight is stored as F8_E4M3"),
         (None, {f"{FC1}.weight": torch.ones(96, 64, dtype=torch.int8)}, "fc1.weight is stored as I8"),
         (None, {f"{FC1}.weight_scale": torch.ones(1)}, "holds .*fc1.weight_scale"),

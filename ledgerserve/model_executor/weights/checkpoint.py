@@ -177,6 +177,12 @@ class Checkpoint:
         return tensor
 
     def _check_needed(self, shapes: TensorShapes) -> None:
+        complete = all(name in self._stored and self.tensor(name).dtype in FLOAT_TYPES for name in shapes)
+        if not complete and (sign := self.sign_of_quantization()):
+            raise ConfigError(
+                f"The checkpoint in {self._folder} is quantized ({sign}), and no `quantization_config` says how. "
+                "Use the config files that came with these weights."
+            )
         if missing := [name for name in shapes if name not in self._stored]:
             headless = (
                 "It was saved without its head, as a base model or a classifier is. Choose a causal language model."
@@ -188,10 +194,7 @@ class Checkpoint:
         for name, shape in shapes.items():
             stored = self.tensor(name)
             if stored.dtype not in FLOAT_TYPES:
-                raise ConfigError(
-                    f"{stored.key} is stored as {stored.dtype}, and no `quantization_config` says what its numbers "
-                    "mean. Use the config files that came with these weights."
-                )
+                raise ConfigError(f"{stored.key} is stored as {stored.dtype}, and must hold floats. {AGAIN}")
             check_shape(stored.key, stored.shape, shape)
 
     def _check_unused(self, shapes: TensorShapes) -> list[str]:

@@ -1,10 +1,11 @@
 """Dummy weights for a quantized config. They have its encodings, so they take the memory and time of real ones."""
 
 import math
+import re
 
 import torch
 
-from ledgerserve.architectures.scheme import Scheme
+from ledgerserve.architectures.scheme import ROUTERS, Scheme
 from ledgerserve.architectures.spec import DType
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES, RandomWeights
 from ledgerserve.model_executor.weights.formats.common import encoding_for, groups_in
@@ -23,8 +24,10 @@ class RandomCodes(RandomWeights):
 
     def encoding(self, name: str) -> Encoding | None:
         module = name.removesuffix(".weight")
+        if module == name or re.match(ROUTERS, module):
+            return None
         published = module.replace("model.", "model.language_model.", 1)  # In a model that also sees images.
-        storage = self._scheme.storage_of(module, published) if module != name else None
+        storage = self._scheme.storage_of(module, published)
         return storage and encoding_for(storage, self._scales)
 
     def read(self, name: str, shape: tuple[int, ...], *, lazily: bool) -> Weight:
