@@ -37,8 +37,8 @@ def read_scheme(folder: Path, raw: Json) -> Scheme | None:
     keys = {key: value for _, named, own in declared[::-1] if named == method for key, value in own.items()}
     if method not in _READERS:
         raise ConfigError(
-            f"This checkpoint's {file} says that it is quantized with {method}, which we cannot read. "
-            f"Choose one that is unquantized, GGUF or of {', '.join(_READERS)}."
+            f"{folder / file} says that the weights are quantized with {method}, which we cannot read. "
+            f"Choose a checkpoint that is unquantized, GGUF or of {', '.join(_READERS)}."
         )
     try:
         scheme = _READERS[method](keys)
@@ -46,11 +46,11 @@ def read_scheme(folder: Path, raw: Json) -> Scheme | None:
             re.compile(rule.pattern)
     except _UnknownError as error:
         raise ConfigError(
-            f"This checkpoint's {file} says that it is quantized with {method} and {error}, which we cannot read. "
+            f"{folder / file} says that the weights are quantized with {method} and {error}, which we cannot read. "
             "Choose another checkpoint of the model."
         ) from error
     except (msgspec.ValidationError, re.error) as error:
-        raise ConfigError(f"The {method} settings in the model's {file} cannot be used: {error}. Mend it.") from error
+        raise ConfigError(f"The {method} settings in {folder / file} cannot be used: {error}. Mend it.") from error
     return msgspec.structs.replace(scheme, interleaved=raw.get("model_type") == "gpt_oss")
 
 

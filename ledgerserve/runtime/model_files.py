@@ -5,7 +5,16 @@ import re
 from contextlib import nullcontext
 from pathlib import Path
 
-from ledgerserve.architectures.files import PICKLES, SAFETENSORS, SAFETENSORS_INDEX, SHARDS, listed_files, named_weights
+from ledgerserve.architectures.files import (
+    PICKLES,
+    SAFETENSORS,
+    SAFETENSORS_INDEX,
+    SHARDS,
+    listed_files,
+    named_weights,
+    read_json_object,
+)
+from ledgerserve.architectures.scheme_reader import read_scheme
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
 
@@ -34,6 +43,8 @@ def fetch_draft(config: Config) -> Path | None:
     if (name := config.speculative_draft_model_path) is None:
         return None
     folder = _folder(config, name, None, "--speculative-draft-model-path")
+    if (description := folder / "config.json").exists():
+        read_scheme(folder, read_json_object(description))  # To refuse an unknown one before the download.
     fetch_weights(config, name, folder)
     return folder
 

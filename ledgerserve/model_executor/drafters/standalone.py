@@ -39,7 +39,7 @@ class StandaloneDrafter(ChainDrafter):
         self._source, self._own_vocab_size = ModelSource(config, spec, folder), spec.vocab_size
         weight_bytes = self._source.weight_bytes(self.backend)
         self.needs = Needs(weight_bytes, step_bytes(config, spec), self.backend.kv_bytes_per_token)
-        self.warnings = [f"In the draft model: {warning}" for warning in self._source.warnings]
+        self.warnings = []
         if spec.context_length < target.context_length:
             self.warnings.append(
                 f"The draft model was made for {spec.context_length} tokens, and the context is "
@@ -48,6 +48,7 @@ class StandaloneDrafter(ChainDrafter):
 
     def load(self, target: Model[Any, Any], progress: Progress) -> int:
         self._model = model = self._source.load(self.backend, progress)
+        self.warnings += [f"In the draft model: {warning}" for warning in self._source.warnings]
         assert model.forward is not None
         return self.backend.measure_step(model.forward, model.head, self._slice_rows) or 0
 

@@ -37,8 +37,10 @@ def groups_in(size: int, group: int) -> int:
 
 def fields(packed: Tensor, bits: int) -> Tensor:
     """The 4 or 8-bit fields of each element, lowest first, along the last axis."""
-    pairs = packed.flatten().contiguous().view(torch.uint8)
-    codes = torch.stack([pairs & 15, pairs >> 4], dim=1) if bits == 4 else pairs
+    codes = packed.flatten().contiguous().view(torch.uint8)
+    if bits == 4:
+        pairs = codes.short()
+        codes = pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
     return codes.view(*packed.shape[:-1], -1)
 
 
