@@ -8,11 +8,12 @@ from msgspec.structs import replace
 
 from ledgerserve.architectures.family import Family, families
 from ledgerserve.architectures.files import OVERRIDE, architecture_names, convert, present, read_json_object
-from ledgerserve.architectures.gguf.config import gguf_config
+from ledgerserve.architectures.gguf.config import gguf_config, gguf_scheme
 from ledgerserve.architectures.gguf.header import read_header
 from ledgerserve.architectures.gguf.names import is_gguf
 from ledgerserve.architectures.gguf.tensors import gguf_spec
 from ledgerserve.architectures.rope import Rope, read_rope
+from ledgerserve.architectures.scheme_reader import read_scheme
 from ledgerserve.architectures.spec import DType, ModelSpec
 from ledgerserve.architectures.transformers_config import Fallback, causal_architecture
 from ledgerserve.config.settings import Config
@@ -36,15 +37,22 @@ _OTHER_TASK = re.compile(
 
 def read_model_spec(folder: Path, config: Config) -> ModelSpec:
     """Raises ConfigError for a model that we cannot run, or would run wrongly."""
-    family, rope = read_family(folder, config)
     saved, overrides = map(_text_model, _sources(folder, config))
-    spec = gguf_spec(read_header(folder), family.spec(rope)) if is_gguf(folder) else family.spec(rope)
+    scheme = gguf_scheme(read_header(folder), config) if is_gguf(folder) else read_scheme(folder, saved | overrides)
+    family, rope = read_family(folder, config)
+    spec = replace(family.spec(rope), scheme=scheme)
+    spec = gguf_spec(read_header(folder), spec) if is_gguf(folder) else spec
+    if scheme and spec.implementation == "transformers":
+        raise ConfigError(
+            f"This checkpoint is quantized as {scheme}, and {spec.architecture} runs on transformers' code "
+            "(--model-impl transformers), where only floats are read. Serve the unquantized model."
+        )
     return replace(
         spec,
         warnings=spec.warnings + _own_code_warning(saved | overrides, spec.architecture),
         context_length=_context_length(family.max_position_embeddings, rope, config.context_length),
         eos_token_ids=_eos_token_ids(folder, saved | overrides, family.vocab_size),
-        dtype=_dtype(config, overrides, saved),
+        dtype=_dtype(config, spec, overrides, saved),
     )
 
 
@@ -109,11 +117,6 @@ def _refuse_variants(raw: dict[str, Any]) -> None:
             f"The architecture {', '.join(names)} is not supported: it scores, classifies or embeds text, and does "
             "not generate it. Choose a causal language model."
         )
-    if raw.get("quantization_config") or raw.get("quantization") or raw.get("compression_config"):
-        raise ConfigError(
-            "This checkpoint is already quantized, and we cannot read its weights. "
-            "Serve the unquantized model, with --quantization int8 if memory is short."
-        )
     if raw.get("is_causal") is False or raw.get("use_bidirectional_attention"):
         raise ConfigError("This model attends in both directions, so it cannot generate text. Choose a causal model.")
     if raw.get("rope_interleaved"):
@@ -150,10 +153,10 @@ def _eos_token_ids(folder: Path, raw: dict[str, Any], vocab_size: int) -> tuple[
     return tuple(token for token in dict.fromkeys(found) if 0 <= token < vocab_size)
 
 
-def _dtype(config: Config, *sources: dict[str, Any]) -> DType:
+def _dtype(config: Config, spec: ModelSpec, *sources: dict[str, Any]) -> DType:
     named = [source[key] for source in sources for key in ("dtype", "torch_dtype") if source.get(key)]
     name = config.dtype if config.dtype != "auto" else str(named[0] if named else "float32")
     if name not in _DTYPES:
         raise ConfigError(f"The checkpoint's type {name} is not supported. Give --dtype bfloat16, float16 or float32.")
-    # Quantized weights go with 16-bit KV, so with --quantization a float32 checkpoint is no reason to refuse.
-    return "float16" if config.dtype == "auto" and config.quantization and name == "float32" else _DTYPES[name]
+    # Rounded weights go with 16-bit KV, so with --quantization a float32 checkpoint is no reason to refuse.
+    return "float16" if config.dtype == "auto" and spec.rounding(config) and name == "float32" else _DTYPES[name]

@@ -4,8 +4,17 @@ import logging
 import re
 from pathlib import Path
 
-from ledgerserve.architectures.files import PICKLES, SAFETENSORS, SAFETENSORS_INDEX, SHARDS, listed_files, named_weights
+from ledgerserve.architectures.files import (
+    PICKLES,
+    SAFETENSORS,
+    SAFETENSORS_INDEX,
+    SHARDS,
+    listed_files,
+    named_weights,
+    read_json_object,
+)
 from ledgerserve.architectures.gguf.names import hub_name, is_gguf, local_gguf, split_tag
+from ledgerserve.architectures.scheme_reader import read_scheme
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.runtime.gguf_files import OTHER_WEIGHTS, fetch_gguf, has_only_gguf
@@ -38,6 +47,8 @@ def fetch_draft(config: Config) -> Path | None:
     if (name := config.speculative_draft_model_path) is None:
         return None
     folder = _find(config, name, None, "--speculative-draft-model-path")
+    if (description := folder / "config.json").exists():
+        read_scheme(folder, read_json_object(description))  # To refuse an unknown one before the download.
     fetch_weights(config, name, folder)
     return folder
 

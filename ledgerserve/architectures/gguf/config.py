@@ -7,6 +7,8 @@ from ledgerserve.architectures.family import Family, Transformer, families
 from ledgerserve.architectures.gguf.facts import GgufFacts, layer_count
 from ledgerserve.architectures.gguf.header import Header
 from ledgerserve.architectures.gguf.vocabulary import end_token_ids
+from ledgerserve.architectures.scheme import Scheme
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
 
 ROPE_DIVISORS = "rope_freqs.weight"
@@ -64,6 +66,12 @@ def gguf_config(header: Header) -> dict[str, Any]:
         **{ours: header.get(f"{{arch}}.{theirs}", object) for ours, theirs in needed.items()},
     }
     return raw | (_attention(header) if attends else {}) | facts.derived(header)
+
+
+def gguf_scheme(header: Header, config: Config) -> Scheme | None:
+    """A file of floats is an unquantized model, which --quantization int8 can round."""
+    has_floats = all(tensor.type in ("F16", "BF16", "F32") for tensor in header.tensors.values())
+    return None if has_floats and config.quantization in (None, "unquant", "int8") else Scheme("gguf")
 
 
 def gguf_generation_config(header: Header) -> dict[str, Any]:
