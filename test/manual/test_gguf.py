@@ -8,9 +8,10 @@ import sys
 
 import gguf
 import pytest
+import sentencepiece
 import torch
 from support.accuracy import small_worker, transformers_logprobs
-from support.checkpoints import TINY, real_checkpoint, tiny_checkpoint
+from support.checkpoints import real_checkpoint, tiny_checkpoint
 from support.gguf_files import rewritten
 from support.workers import Job, random_tokens, run_job
 
@@ -21,8 +22,8 @@ from ledgerserve.protocol.sampling import Sampling
 
 pytestmark = pytest.mark.timeout(1800)
 
-PROMPT, SCORED = random_tokens(70), tuple(range(0, 49152, 97))
-SIZES = {"vocab_size": 49152, "hidden_size": 256, "intermediate_size": 512}
+PROMPT, SCORED = random_tokens(70), tuple(range(512))
+SIZES = {"hidden_size": 256, "intermediate_size": 512}
 EXPERTS = {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256, "norm_topk_prob": True}
 DELTA_NET = {"linear_num_value_heads": 6, "linear_value_head_dim": 128}
 GRANITE = {"mamba_d_head": 64, "shared_intermediate_size": 256}
@@ -36,7 +37,7 @@ MODELS = {  # The model type, its config.json, and flags for the converter.
     "qwen3": ("qwen3", {}, "--split-max-tensors", "9", "--no-tensor-first-split"),
     "qwen3_moe": ("qwen3_moe", {"moe_intermediate_size": 256, "norm_topk_prob": True}),
     "qwen3_next": ("qwen3_next", EXPERTS | DELTA_NET | {"mlp_only_layers": []}, "--no-mtp"),
-    "qwen3_5": ("qwen3_5", DELTA_NET, "--no-mtp"),
+    "qwen3_5": ("qwen3_5", DELTA_NET | {"mtp_num_hidden_layers": 1}),
     "qwen3_5_moe": ("qwen3_5_moe", EXPERTS | DELTA_NET, "--no-mtp", "--fuse-gate-up-exps"),
     "granite": ("granitemoehybrid", GRANITE),
     "granite, dense": ("granitemoehybrid", GRANITE | {"num_local_experts": 0, "intermediate_size": 256}),
@@ -91,14 +92,18 @@ def run(*command):
 
 
 def convert(sources, folder, kind, config, *flags):
-    """The converter takes only tokenizers that it knows."""
-    assert kind in TINY
-    tiny_checkpoint(folder, kind, **SIZES | config)
-    for file in real_checkpoint().glob("tokenizer*.json"):
-        shutil.copy(file, folder)
-    run(
-        sys.executable, sources / "convert_hf_to_gguf.py", folder, "--outtype=f32", f"--outfile={folder}/F.gguf", *flags
-    )
+    """The converter takes a byte-level tokenizer only if it knows it, and for Qwen's later families no other kind."""
+    is_large = kind.startswith("qwen3_")
+    tiny_checkpoint(folder, kind, **SIZES | {"vocab_size": 49152 if is_large else 512} | config)
+    if is_large:
+        shutil.copy(real_checkpoint() / "tokenizer.json", folder)
+    else:
+        (folder / "tokenizer.json").unlink()
+        options = {"model_type": "bpe", "vocab_size": 512, "byte_fallback": True, "minloglevel": 2}
+        lines = iter(TEXT.split("\n"))
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_prefix=folder / "tokenizer", **options)
+    converter = sources / "convert_hf_to_gguf.py"
+    run(sys.executable, converter, folder, "--outtype=f32", f"--outfile={folder}/F.gguf", *flags)
     return min(folder.glob("F*.gguf"))
 
 
@@ -127,15 +132,19 @@ def test_each_family_matches_transformers(sources, tmp_path, name):
 
 
 @pytest.fixture(scope="module")
-def experts(sources, tmp_path_factory):
-    """Every token goes to all of them, or rounding would change the choice."""
-    config = MODELS["qwen3_moe"][1] | {"num_experts": 2}
-    return convert(sources, tmp_path_factory.mktemp("experts"), "qwen3_moe", config)
+def granite(sources, tmp_path_factory):
+    """Every token goes to all of its experts, or rounding could change the choice."""
+    config = GRANITE | {"num_local_experts": 2, "intermediate_size": 256}
+    return convert(sources, tmp_path_factory.mktemp("granite"), "granitemoehybrid", config)
 
 
 @pytest.mark.parametrize("recipe", RECIPES.split())
-def test_each_recipe(experts, recipe):
-    assert_quantized_matches(experts, recipe)
+def test_each_recipe(granite, recipe):
+    assert_quantized_matches(granite, recipe)
+
+
+def test_the_ids_of_a_converted_sentencepiece_model(granite, tmp_path):
+    assert_same_ids(granite, tmp_path / "text")
 
 
 def assert_same_ids(path, text_file):
