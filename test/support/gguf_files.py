@@ -98,7 +98,8 @@ def write_gguf(path, keys, tensors, parts=1):
     writer = gguf.GGUFWriter(path, keys["general.architecture"], split_max_tensors=-(-len(tensors) // parts))
     for key, value in keys.items():
         if key != "general.architecture" and value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()

@@ -19,7 +19,7 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _DIGIT, _UP_TO_3_DIGITS, _DIGITS, _3_DIGITS = r"\p{N}", r"\p{N}{1,3}", r"\p{N}+", "[0-9]{3}"
 _GPT2 = rf"'(?:[stmd]|[rv]e|ll)| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)"
 _BLOOM = r" ?[^(\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
-_DEEPSEEK_CJK = r"[\u0800-\u9fa5\uac00-\ud7ff]+"
+_DEEPSEEK_CJK = r"[\u0800-\u9fa5\uac00-\ud7ff&&\S]+"
 _NEWER_CASED = r"\u0560\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\ua7fa\uab30-\uab6d\x{1d400}-\x{1dfff}"
 _NOT_HAN = r"[\p{L}&&[^\p{Han}]]"
 
