@@ -198,7 +198,8 @@ def _table_row(cursor: _Cursor) -> tuple[str, tuple[int, ...], int, int]:
     name, (rank,) = cursor.string(), cursor.numbers("I")
     if not 1 <= rank <= 4:
         raise struct.error(f"a tensor has {rank} dimensions")
-    return name, cursor.numbers(f"{rank}Q")[::-1], *cursor.numbers("IQ")
+    *sizes, kind, offset = cursor.numbers(f"{rank}QIQ")
+    return name, tuple(reversed(sizes)), kind, offset
 
 
 def _tensor(path: Path, stamp: Stamp, name: str, shape: tuple[int, ...], number: int, offset: int) -> StoredTensor:

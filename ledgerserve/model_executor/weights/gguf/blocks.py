@@ -91,8 +91,8 @@ def _k_parts(blocks: Bytes) -> tuple[Bytes, ...]:
 
 
 def _q2_k(blocks: Bytes) -> tuple[Bytes, ...]:
-    small = _field(blocks, 0, 16)
-    return _spread(_field(blocks, 16, 64), 2, 32), small & 15, _field(blocks, 80, 2), small >> 4, _field(blocks, 82, 2)
+    scales, mins = np.hsplit(_nibbles(blocks, 0, 16, 16), 2)
+    return _spread(_field(blocks, 16, 64), 2, 32), scales, _field(blocks, 80, 2), mins, _field(blocks, 82, 2)
 
 
 def _q3_k(blocks: Bytes) -> tuple[Bytes, ...]:
