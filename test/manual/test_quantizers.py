@@ -24,7 +24,7 @@ from ledgerserve.model_executor.model_source import ModelSource
 from ledgerserve.model_executor.weights.checkpoint import renamed
 from ledgerserve.model_executor.weights.quantized_checkpoint import QuantizedCheckpoint
 
-SIZES = {"hidden_size": 256, "intermediate_size": 384, "torch_dtype": "bfloat16", "pad_token_id": 0}
+SIZES = {"hidden_size": 256, "intermediate_size": 384, "torch_dtype": "bfloat16", "pad_token_id": 0, "mamba_d_head": 64}
 SAMPLES = [random_tokens(64, seed) for seed in range(8)]
 
 
@@ -115,7 +115,7 @@ def test_llm_compressor(tmp_path, architecture, presets):
         {"sym": False},
         {"sym": False, "format": "gptq_v2"},
         {"bits": 8, "desc_act": True, "act_group_aware": False},
-        {"group_size": -1},
+        {"group_size": -1, "act_group_aware": False},
         {"dynamic": {r"+:.*\.0\..*v_proj": {"bits": 8, "group_size": 32}, r"-:.*\.1\..*down_proj": {}}},
     ],
     ids=str,
@@ -132,8 +132,9 @@ def test_gptqmodel(tmp_path, monkeypatch, settings):
     config = QuantizeConfig(device="cpu", offload_to_disk=False, **settings)
     model = GPTQModel.load(str(source(tmp_path)), config, dtype=torch.float16)
     model.quantize([{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in SAMPLES])
-    expected = {name: one.dequantize_weight().T for name, one in model.model.named_modules() if hasattr(one, "qweight")}
     model.save(str(tmp_path / "saved"))
+    modules = GPTQModel.load(str(tmp_path / "saved"), device="cpu", backend="torch").model.named_modules()
+    expected = {name: one.dequantize_weight().T for name, one in modules if hasattr(one, "qweight")}
     assert_we_read(tmp_path / "saved", expected)
 
 
