@@ -15,11 +15,19 @@ T = TypeVar("T")
 Json = dict[str, Any]
 Group = Annotated[int, msgspec.Meta(ge=-1, le=2**31 - 1)]  # -1 is a whole row.
 
-# By name, with the method of the tool that writes it.
-SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
-# Old configs have no `quant_method`.
-_METHOD_BY_KEY = {"quant_algo": "modelopt", "config_groups": "compressed-tensors", "load_in_8bit": "bitsandbytes"}
-_METHOD_BY_KEY |= {"desc_act": "gptq"}
+# Where settings may be, and the method of those that name none.
+_CONFIG_KEYS = {
+    "quantization": "mlx",
+    "quantization_config": "an unnamed method",
+    "compression_config": "compressed-tensors",
+}
+_SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+_METHOD_BY_KEY = {  # Old settings have no `quant_method`.
+    "quant_algo": "modelopt",
+    "config_groups": "compressed-tensors",
+    "load_in_8bit": "bitsandbytes",
+    "desc_act": "gptq",
+}
 _LINEARS, _IN_LAYERS = "(?!.*embed)", "(?!.*(embed|lm_head))"
 _NVFP4, _MXFP4 = Storage("nvfp4", 16), Storage("mxfp4", 32)
 
@@ -55,18 +63,13 @@ def read_scheme(folder: Path, raw: Json) -> Scheme | None:
 
 
 def side_files(folder: Path) -> dict[str, Json]:
-    return {name: read_json_object(folder / name) for name in SIDE_FILES if (folder / name).exists()}
+    return {name: read_json_object(folder / name) for name in _SIDE_FILES if (folder / name).exists()}
 
 
 def _declarations(folder: Path, raw: Json) -> list[tuple[str, str, Json]]:
     """Each one's file, method and settings. The first decides."""
-    usual = {
-        "quantization": "MLX",
-        "quantization_config": "an unnamed method",
-        "compression_config": "compressed-tensors",
-    }
-    found = [("config.json", method, raw[key], f"`{key}`") for key, method in usual.items() if raw.get(key)]
-    found += [(name, SIDE_FILES[name], keys, name) for name, keys in side_files(folder).items()]
+    found = [("config.json", method, raw[key], f"`{key}`") for key, method in _CONFIG_KEYS.items() if raw.get(key)]
+    found += [(name, _SIDE_FILES[name], keys, name) for name, keys in side_files(folder).items()]
     declared = []
     for file, method, value, where in found:
         keys = convert(value, Json, where)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -10,9 +11,10 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from ledgerserve.architectures.files import weight_files
+from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.runtime.model_files import fetch_description, fetch_weights
+from ledgerserve.runtime.model_files import fetch_description, fetch_draft, fetch_weights
 
 NAME, COMMIT = "owner/model", "a" * 40
 SINGLE, INDEX, PICKLE = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"
@@ -116,3 +118,13 @@ def test_offline_what_the_cache_lacks_is_named(publish, tmp_path, monkeypatch):
         fetch(tmp_path)
     with pytest.raises(ConfigError, match="not a folder or in the cache"):
         fetch(tmp_path / "empty")
+
+
+def test_an_unknown_quantization_scheme_is_refused_before_the_weights_are_fetched(publish, tmp_path):
+    publish([SINGLE], {"hf_quant_config.json": '{"quantization": {"quant_algo": "W4A8_AWQ"}}'})
+    config = Config(model_path=NAME, download_dir=str(tmp_path))
+    with pytest.raises(ConfigError, match="W4A8_AWQ"):
+        read_model_spec(fetch_description(config)[0], config)
+    with pytest.raises(ConfigError, match="W4A8_AWQ"):
+        fetch_draft(replace(config, speculative_algorithm="STANDALONE", speculative_draft_model_path=NAME))
+    assert not list(tmp_path.rglob(SINGLE))

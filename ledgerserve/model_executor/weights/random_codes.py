@@ -28,7 +28,7 @@ class RandomCodes(RandomWeights):
             return None
         published = module.replace("model.", "model.language_model.", 1)  # In a model that also sees images.
         storage = self._scheme.storage_of(module, published)
-        return storage and encoding_for(storage, self._scales)
+        return encoding_for(storage, self._scales) if storage else None
 
     def read(self, name: str, shape: tuple[int, ...], *, lazily: bool) -> Weight:
         if len(shape) != 2 or (encoding := self.encoding(name)) is None:

@@ -18,10 +18,10 @@ def matrix(module: Module, storage: Storage) -> Matrix:
 
     def read() -> Quantized:
         codes, scales = torch.empty(outputs, inputs, dtype=torch.float8_e4m3fn), torch.empty(outputs, 1)
-        count = max(_ROUNDED_AT_ONCE // inputs, 1)
-        for rows, row_codes, row_scales in zip(*(x.split(count) for x in (floats.read(), codes, scales)), strict=True):
-            row_scales[:] = (rows.abs().amax(1, keepdim=True).float() / _LARGEST).clamp(min=2**-126)
-            row_codes[:] = rows / row_scales
+        weight, count = floats.read(), max(_ROUNDED_AT_ONCE // inputs, 1)
+        for rows in (slice(first, first + count) for first in range(0, outputs, count)):
+            scales[rows] = (weight[rows].abs().amax(1, keepdim=True).float() / _LARGEST).clamp(min=2**-126)
+            codes[rows] = weight[rows] / scales[rows]
         return Quantized(encoding, codes.view(torch.uint8), (scales,))
 
     return Matrix((outputs, inputs), encoding, read)
