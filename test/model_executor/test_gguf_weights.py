@@ -23,6 +23,7 @@ from ledgerserve.config.settings import Config
 from ledgerserve.kv_transfer.storage_key import config_digest, weights_digest
 from ledgerserve.model_executor.model_source import open_model
 from ledgerserve.model_executor.weights.gguf.blocks import BLOCK_TYPES, decode
+from ledgerserve.model_executor.weights.gguf.scratch import Scratch
 from ledgerserve.protocol.errors import ConfigError
 
 PROMPT = random_tokens(40)
@@ -55,14 +56,24 @@ def test_random_blocks_decode_to_the_values_of_the_gguf_package(kind):
     """More rows than are decoded at once. An MXFP4 exponent of 255 is not a number."""
     weights, size = gguf.GGML_QUANT_SIZES[Type[kind]]
     rows = np.random.default_rng(0).integers(0, 255 if kind == "MXFP4" else 256, (700, 768 // weights * size), np.uint8)
-    ours, theirs = decode(rows, kind), torch.tensor(gguf.dequantize(rows, Type[kind]))
+    ours, theirs = decode(rows, kind, Scratch()), torch.tensor(gguf.dequantize(rows, Type[kind]))
     assert ours.encoding == ENCODINGS[kind.lower()]
     torch.testing.assert_close(ours.dequantize(), theirs, atol=0, rtol=0, equal_nan=True)
 
 
 def test_a_q1_0_bit_is_a_sign():
     block = np.frombuffer(np.float16(0.5).tobytes() + bytes([0b101] + [0] * 14 + [128]), np.uint8)
-    assert decode(block[None], "Q1_0").dequantize().tolist() == [[0.5, -0.5, 0.5] + [-0.5] * 124 + [0.5]]
+    assert decode(block[None], "Q1_0", Scratch()).dequantize().tolist() == [[0.5, -0.5, 0.5] + [-0.5] * 124 + [0.5]]
+
+
+def test_scratch_memory_is_used_again_only_when_nothing_refers_to_it():
+    scratch = Scratch()
+    held = torch.from_numpy(scratch.take(64, 64)[1:]).view(torch.int8)[:, 3:]
+    address = held.data_ptr() - 64 - 3
+    other = scratch.take(64, 64)
+    assert other.ctypes.data != address
+    del held
+    assert scratch.take(32, 128).ctypes.data == address
 
 
 def test_every_family_with_gguf_facts_is_tested():

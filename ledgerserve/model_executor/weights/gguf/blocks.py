@@ -12,9 +12,8 @@ import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
+from ledgerserve.model_executor.weights.gguf.scratch import Bytes, Scratch
 from ledgerserve.model_executor.weights.weight import Encoding, Part, Quantized
-
-Bytes = NDArray[np.uint8]  # [blocks, bytes]
 
 _WEIGHTS_AT_ONCE = 1 << 19  # With its copies, a chunk stays in the cache.
 _EACH_BYTE = 0x0101010101010101
@@ -22,15 +21,15 @@ _EACH_BYTE = 0x0101010101010101
 
 class BlockType(NamedTuple):
     encoding: Encoding
-    decode: Callable[[Bytes], tuple[Bytes, ...]]  # Gives the codes, then the bytes of each part.
+    decode: Callable[[Bytes], tuple[Bytes, ...]]  # From a block in each row: the codes, then the bytes of each part.
 
 
-def decode(rows: Bytes, kind: str) -> Quantized:
+def decode(rows: Bytes, kind: str, scratch: Scratch) -> Quantized:
     """From whole rows of blocks."""
     (encoding, decode_blocks), (weights, size) = BLOCK_TYPES[kind], GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
     blocks, step = rows.reshape(-1, size), _WEIGHTS_AT_ONCE // weights
     widths = [weights, *(weights // part.group * part.dtype.itemsize for part in encoding.parts)]
-    results = [np.empty((len(blocks), width), np.uint8) for width in widths]
+    results = [scratch.take(len(blocks), width) for width in widths]
     for first in range(0, len(blocks), step):
         for result, decoded in zip(results, decode_blocks(blocks[first : first + step]), strict=True):
             result[first : first + step] = decoded

@@ -14,7 +14,8 @@ from ledgerserve.architectures.gguf.header import AGAIN, StoredTensor, read_head
 from ledgerserve.architectures.gguf.tensors import Origin, tensor_origins
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.weights.checkpoint import HEAD, TORCH_DTYPES, TensorShapes
-from ledgerserve.model_executor.weights.gguf.blocks import BLOCK_TYPES, Bytes, decode
+from ledgerserve.model_executor.weights.gguf.blocks import BLOCK_TYPES, decode
+from ledgerserve.model_executor.weights.gguf.scratch import Bytes, Scratch
 from ledgerserve.model_executor.weights.weight import LEAST_GROUP, Encoding, Weight, sliced, widen
 from ledgerserve.protocol.errors import ConfigError
 
@@ -26,6 +27,7 @@ class GgufWeights:
     def __init__(self, path: Path, spec: ModelSpec) -> None:
         self._header, self._spec = read_header(path), spec
         self._origins = tensor_origins(self._header, spec)
+        self._scratch = Scratch()
 
     def has(self, name: str) -> bool:
         return name in self._origins
@@ -65,12 +67,12 @@ class GgufWeights:
         return sliced(name, weight, origin.columns, 1) if origin.columns else weight
 
     def unmap(self) -> None:
-        pass
+        self._scratch = Scratch()
 
     def _decode(self, stored: StoredTensor, rows: Bytes) -> Weight:
         if stored.type in _FLOATS:
             return torch.from_numpy(rows).view(_FLOATS[stored.type])
-        return decode(rows, stored.type) if stored.type in BLOCK_TYPES else self._widened(stored, rows)
+        return decode(rows, stored.type, self._scratch) if stored.type in BLOCK_TYPES else self._widened(stored, rows)
 
     def _widened(self, stored: StoredTensor, rows: Bytes) -> Tensor:
         result = torch.empty(len(rows), stored.shape[-1], dtype=TORCH_DTYPES[self._spec.dtype])
