@@ -4,8 +4,7 @@ import glob
 from contextlib import suppress
 from pathlib import Path
 
-from ledgerserve.architectures.gguf.config import gguf_family
-from ledgerserve.architectures.gguf.header import architecture_at_start
+from ledgerserve.architectures.gguf.config import check_start
 from ledgerserve.architectures.gguf.names import choose_model, models_among, models_in, part_names
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
@@ -54,6 +53,5 @@ def _refuse_architecture(config: Config, name: str, revision: str | None, file: 
     """Before gigabytes are downloaded."""
     from huggingface_hub import try_to_load_from_cache
 
-    is_cached = isinstance(try_to_load_from_cache(name, file, config.download_dir, revision), str)
-    if not is_cached and (architecture := architecture_at_start(first_bytes(name, revision, file, 256))):
-        gguf_family(architecture, name)
+    if not isinstance(try_to_load_from_cache(name, file, config.download_dir, revision), str):
+        check_start(first_bytes(name, revision, file, 256), name)

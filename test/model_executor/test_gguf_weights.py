@@ -19,6 +19,7 @@ from support.workers import Job, load_worker, random_tokens, run_job
 from ledgerserve.architectures.family import families
 from ledgerserve.architectures.gguf.header import read_header
 from ledgerserve.architectures.reader import read_model_spec
+from ledgerserve.architectures.spec import check_model
 from ledgerserve.config.settings import Config
 from ledgerserve.kv_transfer.storage_key import config_digest, weights_digest
 from ledgerserve.model_executor.model_source import open_model
@@ -114,6 +115,30 @@ def test_another_type_is_widened_with_its_cost(tmp_path):
     )
 
 
+def test_nvfp4_has_a_scale_for_each_expert(tmp_path):
+    path, name = tiny_gguf(tmp_path, "qwen3_moe"), "blk.0.ffn_up_exps"
+    blocks = np.random.default_rng(0).integers(0, 127, (6, 32, 36), np.uint8)
+    scales = np.arange(1, 7, dtype=np.float32) / 1000
+    tensors = {"weight": (blocks, Type.NVFP4), "scale": (scales, Type.F32), "input_scale": (scales, Type.F32)}
+    ours = rewritten(path, tmp_path / "a.gguf", tensors={f"{name}.{key}": tensors[key] for key in tensors})
+    floats = gguf.dequantize(blocks, Type.NVFP4) * scales[:, None, None]
+    theirs = rewritten(path, tmp_path / "b.gguf", tensors={f"{name}.weight": (floats, Type.F32)})
+    assert torch.equal(*(logprobs(load_worker(one, "reference", dtype="float32")) for one in (ours, theirs)))
+
+
+def test_the_quantization_flag_names_a_file_or_rounds_its_floats(llama, tmp_path):
+    def described(path, value):
+        check_model(config := Config(quantization=value), spec := read_model_spec(path, config))
+        return spec.weight_format(config)
+
+    floats = tiny_gguf(tmp_path, types="F16")
+    assert [described(floats, value) for value in (None, "gguf", "int8")] == ["float16", "gguf", "int8"]
+    assert described(llama, None) == described(llama, "gguf") == "gguf"
+    for path, value in ((llama, "int8"), (floats, "fp8"), (tmp_path, "gguf")):
+        with pytest.raises(ConfigError, match=f"--quantization {value} does not name this checkpoint"):
+            described(path, value)
+
+
 @pytest.mark.parametrize("kind", ["llama3", "yarn", "linear"])
 def test_rope_scaling(tmp_path, kind):
     scaling = {"rope_type": kind, "factor": 4.0} | (
@@ -139,7 +164,7 @@ def test_layers_that_predict_further_tokens_are_left_out(llama, tmp_path):
 def test_a_file_describes_the_same_model_as_its_config_json(llama):
     config = Config(dtype="float16")
     ours, theirs = (read_model_spec(path, config).facts() for path in (llama, llama.parent))
-    assert ours == theirs | {"eos_token_ids": (2, 0)}
+    assert ours == theirs | {"eos_token_ids": (2, 0), "scheme": "gguf"}
 
 
 VECTOR = np.ones(64, np.float32), Type.F32
@@ -156,6 +181,7 @@ REFUSED = {  # By the error: keys and tensors.
     r"blk.0.attn_k.weight in .* has the shape \[32, 64\]": ({"llama.attention.head_count_kv": 1},),
     "holds the tensor blk.1.attn_q_norm.weight": ({}, {"blk.1.attn_q_norm.weight": VECTOR}),
     "holds the tensor blk.2.attn_norm.weight": ({}, {"blk.2.attn_norm.weight": VECTOR}),
+    "holds the tensor blk.0.ffn_up.scale": ({}, {"blk.0.ffn_up.scale": VECTOR}),
     "holds the tensor cls.weight": ({}, {"cls.weight": VECTOR}),
     "lacks the tensor blk.1.ffn_up.weight": ({}, {"blk.1.ffn_up.weight": None}),
     "lacks the tensor blk.0.attn_output.bias": ({}, {"blk.1.attn_output.bias": VECTOR}),

@@ -156,7 +156,7 @@ def test_a_server_with_shards_a_draft_and_a_disk_tier(launch, model, tmp_path):
     draft = "--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", tiny_gguf(tmp_path / "draft")
     disk = "--enable-hicache", "--hicache-storage-backend", "file", "--hicache-storage-dir", tmp_path / "kv"
     flags = "--tp", 2, "--load-format", "gguf", "--dtype", "float32", "--max-total-tokens", 2048, "--cpu-threads", 1
-    server = launch(*flags, *draft, *disk, model=model)
+    server = launch(*flags, "--quantization", "gguf", *draft, *disk, model=model)
     assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
     assert_serves(model)
     chat = post("/v1/chat/completions", messages=[{"role": "user", "content": "Hello"}], regex="(yes|no)")
@@ -167,4 +167,7 @@ def test_a_server_with_shards_a_draft_and_a_disk_tier(launch, model, tmp_path):
     other = tiny_gguf(tmp_path / "other", types="Q8_0 Q4_0", intermediate_size=128, seed=1)
     post("/update_weights_from_disk", model_path=str(other), load_format="gguf")
     assert_serves(other)
+    same_size = tiny_gguf(tmp_path / "iq4", types="Q8_0 IQ4_NL", intermediate_size=128)
+    refused = server.http.post("/update_weights_from_disk", json={"model_path": str(same_size)})
+    assert refused.status_code == 400 and "quantized in another way" in refused.text
     assert set(model.parent.iterdir()) == files and "Traceback" not in server.log

@@ -5,7 +5,7 @@ from typing import Any
 
 from ledgerserve.architectures.family import Family, Transformer, families
 from ledgerserve.architectures.gguf.facts import GgufFacts, layer_count
-from ledgerserve.architectures.gguf.header import Header
+from ledgerserve.architectures.gguf.header import Header, architecture_at_start
 from ledgerserve.architectures.gguf.vocabulary import end_token_ids
 from ledgerserve.architectures.scheme import Scheme
 from ledgerserve.config.settings import Config
@@ -47,6 +47,12 @@ def gguf_family(architecture: str, where: object) -> tuple[type[Family], GgufFac
             f"Choose a file of {', '.join(sorted(known))}, or the model's safetensors."
         )
     return known[architecture]
+
+
+def check_start(start: bytes, where: str) -> None:
+    """Refuses an architecture that we lack, if the first bytes of a file name one."""
+    if architecture := architecture_at_start(start):
+        gguf_family(architecture, where)
 
 
 def gguf_config(header: Header) -> dict[str, Any]:

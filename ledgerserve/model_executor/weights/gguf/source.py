@@ -55,19 +55,25 @@ class GgufWeights:
         origin = self._origins[name]
         stored = self._header.tensor(origin.name)
         if len(shape) == 1:
-            vector = widen(self._decode(stored, _read_rows(stored, range(stored.rows))), torch.float32).flatten()
+            vector = self._vector(stored)
             vector = vector if origin.rows is None else vector[list(origin.rows)]
             return vector.neg().log() if origin.stored_as == "-exp" else vector
         rows = np.asarray(range(stored.rows) if origin.rows is None else origin.rows)
         first, end = int(rows.min()), int(rows.max()) + 1
         data = _read_rows(stored, range(first, end))
         weight = self._decode(stored, data if np.array_equal(rows, np.arange(first, end)) else data[rows - first])
+        if stored.type == "NVFP4" and (scale := self._header.tensors.get(_beside(stored.name, "scale"))):
+            scales = self._vector(scale)  # One, or one for each expert.
+            weight = widen(weight, torch.float32) * scales[rows * len(scales) // stored.rows, None]
         if len(shape) > 2 or (stored.type in BLOCK_TYPES and self.encoding(name) is None):
             weight = widen(weight, torch.float32).view(shape)
         return sliced(name, weight, origin.columns, 1) if origin.columns else weight
 
     def unmap(self) -> None:
         self._scratch = Scratch()
+
+    def _vector(self, stored: StoredTensor) -> Tensor:
+        return widen(self._decode(stored, _read_rows(stored, range(stored.rows))), torch.float32).flatten()
 
     def _decode(self, stored: StoredTensor, rows: Bytes) -> Weight:
         if stored.type in _FLOATS:
@@ -101,9 +107,12 @@ class GgufWeights:
     def _check_unused(self, used: set[str]) -> None:
         """Only whole layers may be left out: those that predict further tokens, or that an override dropped."""
         dropped = range(len(self._spec.layers), self._header.get("{arch}.block_count", int))
+        # As in safetensors, NVFP4's scales for activations are not used.
+        scaled = (one.name for one in self._header.tensors.values() if one.type == "NVFP4" and one.name in used)
+        used = used | {_beside(name, kind) for name in scaled for kind in ("scale", "input_scale")} | {ROPE_DIVISORS}
         for name in self._header.tensors:
             layer = re.match(r"blk\.(\d{1,9})\.", name)
-            if name not in used and name != ROPE_DIVISORS and not (layer and int(layer[1]) in dropped):
+            if name not in used and not (layer and int(layer[1]) in dropped):
                 raise ConfigError(
                     f"{self._header.path} holds the tensor {name}, which our {self._header.architecture} has no place "
                     "for. Choose another file, or the model's safetensors."
@@ -118,6 +127,10 @@ class GgufWeights:
                 f"{stored.name} in {stored.path} has the shape {list(stored.shape)}, but the file's keys call for "
                 f"{list(wanted)}. {AGAIN} Check --json-model-override-args too."
             )
+
+
+def _beside(name: str, kind: str) -> str:
+    return name.removesuffix("weight") + kind
 
 
 def _read_rows(stored: StoredTensor, rows: range) -> Bytes:
