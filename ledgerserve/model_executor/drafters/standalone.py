@@ -9,6 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ledgerserve.architectures.gguf.header import read_header
+from ledgerserve.architectures.gguf.names import is_gguf
+from ledgerserve.architectures.gguf.vocabulary import Vocabulary
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
@@ -39,7 +42,7 @@ class StandaloneDrafter(ChainDrafter):
         self._source, self._own_vocab_size = ModelSource(config, spec, folder), spec.vocab_size
         weight_bytes = self._source.weight_bytes(self.backend)
         self.needs = Needs(weight_bytes, step_bytes(config, spec), self.backend.kv_bytes_per_token)
-        self.warnings = [f"In the draft model: {warning}" for warning in self._source.warnings]
+        self.warnings = []
         if spec.context_length < target.context_length:
             self.warnings.append(
                 f"The draft model was made for {spec.context_length} tokens, and the context is "
@@ -48,6 +51,7 @@ class StandaloneDrafter(ChainDrafter):
 
     def load(self, target: Model[Any, Any], progress: Progress) -> int:
         self._model = model = self._source.load(self.backend, progress)
+        self.warnings += [f"In the draft model: {warning}" for warning in self._source.warnings]
         assert model.forward is not None
         return self.backend.measure_step(model.forward, model.head, self._slice_rows) or 0
 
@@ -105,6 +109,8 @@ def _check_tokenizers(target_folder: Path, draft_folder: Path) -> None:
 
 
 def _vocabulary(folder: Path) -> dict[int, str]:
+    if is_gguf(folder):
+        return Vocabulary.of(read_header(folder)).texts()
     path = folder / "tokenizer.json"
     try:
         file = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=_TokenizerFile)

@@ -25,6 +25,7 @@ from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.model_executor.layers.decoder import HiddenStateHooks
 from ledgerserve.model_executor.model import Model
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES, Checkpoint, Progress, check_finite
+from ledgerserve.model_executor.weights.weight import Encoding
 from ledgerserve.protocol.errors import ConfigError
 
 
@@ -32,14 +33,19 @@ class TransformersSource:
     def __init__(self, config: Config, spec: ModelSpec, folder: Path) -> None:
         self._config, self._spec, self._folder, self._dtype = config, spec, folder, TORCH_DTYPES[spec.dtype]
         logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-        if config.load_format != "dummy":
-            Checkpoint(folder, {})  # It names a file that is missing or damaged.
+        # Transformers would cast the codes to floats and drop the scales. Opening also names a damaged file.
+        if config.load_format != "dummy" and (sign := Checkpoint(folder, {}).sign_of_quantization()):
+            raise ConfigError(
+                f"The checkpoint in {folder} is quantized ({sign}), and {spec.architecture} runs on transformers' "
+                "code, where only floats are read. Serve the unquantized model."
+            )
         raw = read_json_object(folder / "config.json") | (config.json_model_override_args or {})
         _, self._settings = transformers_config(raw)
         with torch.device("meta"):
             self._outline = self._initialized()
         if not self._outline.is_backend_compatible():  # type: ignore[no-untyped-call]
             raise UnfitError(spec, "its code in transformers takes no other attention than its own")
+        self.encodings: dict[str, Encoding] = {}
         self.warnings = [f"{spec.architecture} runs on transformers' code: slowly, and its output may vary with load."]
 
     def weight_bytes(self, ops: Ops[Any, Any]) -> int:
