@@ -1,6 +1,7 @@
 import dataclasses
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 import torch
 from support.workers import BACKENDS, load_worker
@@ -30,3 +31,15 @@ def doctor(tmp_path_factory):
         # The interpreter spends half its time on overflow checks whose outcome it ignores.
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     return DoctorContext(tmp_path_factory.mktemp("doctor"), [])
+
+
+@pytest.fixture
+def even_products(monkeypatch):
+    from triton.runtime import interpreter
+
+    def dot(builder, a, b, total, *_):
+        """As on a card, and unlike in numpy's float32 product, every row of a tile is treated alike."""
+        product = a.data.astype(np.float64) @ b.data.astype(np.float64)
+        return interpreter.TensorHandle(product.astype(np.float32) + total.data, total.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)

@@ -1,7 +1,8 @@
 """A script that builds each kernel for one compute capability, with no GPU, and prints what it built as JSON.
 
 The back end runs on the meta device at real models' sizes, so Triton specializes just as it would when serving.
-Options such as an absent bias multiply the variants. Unless `all` is given, two of each kernel are built at most.
+Options such as an absent bias multiply the variants. Unless `all` is given, two of each kernel are built at most,
+and one more for each of a few quantized encodings.
 """
 
 import json
@@ -12,11 +13,14 @@ from pathlib import Path
 import torch
 import triton
 from support.cuda import CUDA
+from support.encodings import ENCODINGS, random_quantized
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from ledgerserve.model_executor.backends.cuda.backend import CudaBackend
 from ledgerserve.model_executor.backends.cuda.device import Device
+from ledgerserve.model_executor.backends.cuda.kernels import rows
+from ledgerserve.model_executor.backends.ops import Experts
 from ledgerserve.model_executor.doctor.checks.speed import LLAMA_8B
 from ledgerserve.model_executor.doctor.context import DoctorContext
 from ledgerserve.model_executor.model_source import ModelSource
@@ -60,6 +64,7 @@ USUAL = [
 ]
 OTHERS = [(model, {"dtype": dtype}) for model in (LLAMA, QWEN3_NEXT) for dtype in ("float16", "float32")]
 TWICE = ("_attend", "_rotate_and_store", "_scan")  # Their variants differ in more than a line.
+QUANTIZED = {"_linear": ["q5_k", "w4 act-order"], "_product": ["nvfp4"], "_embed": ["iq4_xs"]}
 
 
 class NoCard:
@@ -76,6 +81,18 @@ class NoCard:
 
     def get_current_stream(self, device):
         return 0
+
+
+def run_quantized(backend, kernel, encoding):
+    weight = random_quantized(encoding, 64, 2048)
+    x, matrix = torch.empty(8, 2048, dtype=torch.bfloat16, device="meta"), backend.matrix(weight, None)
+    if kernel == "_linear":
+        backend.linear(x, matrix)
+    elif kernel == "_embed":
+        tokens = x.new_empty(8, dtype=torch.int32)
+        rows.embed(matrix.weight, tokens, tokens, 1.0, x.dtype)
+    else:
+        backend.experts(x, x, Experts(2, 1, True, matrix, matrix), None, None)
 
 
 def main(capability, everything):
@@ -95,6 +112,7 @@ def main(capability, everything):
                 "cubin": len(binary.asm["cubin"]),
                 "shared": binary.metadata.shared,
                 "rough": rough,
+                "tensor_cores": "mma" in binary.asm["ptx"],
             }
 
     JITFunction.run = build
@@ -102,13 +120,17 @@ def main(capability, everything):
     with tempfile.TemporaryDirectory() as folder:
         doctor, device = DoctorContext(Path(folder), []), Device("meta")
         device.processors = 132
-        for model, settings in USUAL + OTHERS * everything:
+        for model, settings in OTHERS * everything + USUAL:
             setup = CUDA.but(max_running_requests=256, disable_cuda_graph=True, **settings)
             spec = doctor.spec(setup, model)
             backend = CudaBackend(setup.config, spec, device)
             loaded = ModelSource(setup.config, spec, doctor.folder(model)).load(backend, lambda done, total: None)
             loaded.compile()
             backend.rehearse(loaded.forward, loaded.head, 8)
+        for kernel, names in QUANTIZED.items():
+            for name in ENCODINGS if everything else names:
+                seen.remove((kernel, False))
+                run_quantized(backend, kernel, ENCODINGS[name])
     print(json.dumps(list(built.values())))
 
 

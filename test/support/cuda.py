@@ -1,12 +1,15 @@
 """The cuda back end where tests can reach it: on a GPU if there is one, and else under Triton's interpreter."""
 
+import zlib
 from unittest import mock
 
 import torch
+from support.encodings import ENCODINGS, random_quantized
 
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor import loading
 from ledgerserve.model_executor.doctor.context import Setup
+from ledgerserve.model_executor.weights.checkpoint import RandomWeights
 
 HAS_GPU = torch.cuda.is_available()
 # The interpreter's time goes by the number of programs, and wide heads make many.
@@ -24,6 +27,19 @@ CUDA = Setup(
         cpu_threads=1,
     ),
 )
+
+
+class RandomQuantizedWeights(RandomWeights):
+    """Mixes encodings, as a GGUF file does."""
+
+    def encoding(self, name):
+        chosen = {"embed_tokens": "iq4_xs", "lm_head": "fp8 by row", "v_proj": "q6_k", "_proj.": "q4_k"}
+        return next((ENCODINGS[one] for part, one in chosen.items() if part in name), None)
+
+    def read(self, name, shape, *, lazily):
+        if encoding := self.encoding(name):
+            return random_quantized(encoding, *shape, zlib.crc32(name.encode()))
+        return super().read(name, shape, lazily=lazily)
 
 
 def worker_on(kind, doctor, setup, model):

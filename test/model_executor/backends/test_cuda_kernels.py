@@ -122,3 +122,4 @@ def test_every_kernel_compiles(capability, tmp_path):
     for kernel in built:
         # The least shared memory of any such card. A rough cosine or a TF32 product would lose digits only on a GPU.
         assert kernel["cubin"] and kernel["shared"] <= 99 * 1024 and not kernel["rough"], kernel
+        assert kernel["tensor_cores"] or kernel["name"] not in ("_linear", "_product"), kernel

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints import EOS, tiny_checkpoint
-from support.cuda import CUDA, HAS_GPU, NARROW, assert_passed, worker_on
+from support.cuda import CUDA, HAS_GPU, NARROW, RandomQuantizedWeights, assert_passed, worker_on
 from support.workers import Inbox, Job, load_worker, random_tokens, run_jobs
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter, jit
 
 from ledgerserve.config.settings import Config
+from ledgerserve.model_executor import model_source
 from ledgerserve.model_executor.backends.cuda.kernels import rows
 from ledgerserve.model_executor.backends.cuda.passes import graph_sizes
 from ledgerserve.model_executor.doctor import driver
@@ -53,6 +54,15 @@ def test_a_model_that_runs_on_transformers_code(tiny_model, doctor):
     assert [s.logprob for s in ours.logprobs] == pytest.approx([s.logprob for s in expected.logprobs], abs=1e-4)
 
 
+def test_a_quantized_model_generates_as_the_dequantized_one(doctor, monkeypatch):
+    monkeypatch.setattr(model_source, "RandomWeights", RandomQuantizedWeights)
+    model, jobs = DENSE | THIN | {"num_hidden_layers": 1}, [driver.GenerationJob([5, 6, 7], 2, Sampling(logprobs=True))]
+    workers = [doctor.worker(setup, model) for setup in (CUDA.but(max_running_requests=1), CUDA.reference)]
+    (ours,), (expected,) = (driver.generate(worker, jobs) for worker in workers)
+    assert workers[0].backend.weights.size < 0.4 * workers[1].info.weight_bytes and ours.tokens == expected.tokens
+    assert [s.logprob for s in ours.logprobs] == pytest.approx([s.logprob for s in expected.logprobs], abs=1e-4)
+
+
 def test_padding_changes_no_bit_and_writes_only_to_scratch(doctor):
     jobs = [driver.GenerationJob([5 + i] * (i + 1), 2, Sampling(logprobs=True)) for i in range(3)]
     setup, outcomes = CUDA.but(enable_deterministic_inference=True, max_total_tokens=64, max_mamba_cache_size=4), []
@@ -73,16 +83,6 @@ def test_every_decode_batch_has_a_graph_not_much_larger(most):
     for count in range(1, min(most, 512) + 1):
         size = min(size for size in sizes if size >= count)
         assert size <= 1.6 * count and (size - 1).bit_length() == (count - 1).bit_length()
-
-
-@pytest.fixture
-def even_products(monkeypatch):
-    def dot(builder, a, b, total, *_):
-        """As on a card, and unlike in numpy's float32 product, every row of a tile is treated alike."""
-        product = a.data.astype(np.float64) @ b.data.astype(np.float64)
-        return interpreter.TensorHandle(product.astype(np.float32) + total.data, total.dtype.scalar)
-
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
 
 
 def test_deterministic_inference(doctor, even_products):
@@ -165,8 +165,11 @@ class NoWaiting(TorchDispatchMode):
         return op(*args, **kwargs)
 
 
+@pytest.mark.parametrize("quantized", [False, True], ids=["floats", "quantized"])
 @pytest.mark.parametrize("model", [DENSE, HYBRID | EXPERTS], ids=["dense", "hybrid"])
-def test_a_step_neither_waits_for_the_device_nor_uses_a_host_tensor(doctor, monkeypatch, model):
+def test_a_step_neither_waits_for_the_device_nor_uses_a_host_tensor(doctor, monkeypatch, model, quantized):
+    if quantized:
+        monkeypatch.setattr(model_source, "RandomWeights", RandomQuantizedWeights)
     launches = []
 
     def launch(kernel, *args, **options):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,20 +12,12 @@ from torch import Tensor
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
-from ledgerserve.model_executor.backends.base import (
-    MOST_TOKENS,
-    Backend,
-    Draws,
-    Mark,
-    PlainMatrix,
-    Scores,
-    move_rows,
-    plain_experts,
-)
+from ledgerserve.model_executor.backends.base import MOST_TOKENS, Backend, Draws, Mark, Scores, move_rows
 from ledgerserve.model_executor.backends.cuda.attention_choice import choose_flashinfer
 from ledgerserve.model_executor.backends.cuda.device import Device
 from ledgerserve.model_executor.backends.cuda.kernels import experts, kv, linear, recurrent, rows, sampling
 from ledgerserve.model_executor.backends.cuda.kernels.attention import TritonAttention
+from ledgerserve.model_executor.backends.cuda.packing import Matrix, StoredWeight, can_pack, packed_bytes, store_weights
 from ledgerserve.model_executor.backends.cuda.passes import Pass, PassTraits, Stager, graph_sizes
 from ledgerserve.model_executor.backends.cuda.pools import KvPool, StatePool
 from ledgerserve.model_executor.backends.cuda.regions import Region
@@ -32,14 +25,14 @@ from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch, scratch
 from ledgerserve.model_executor.backends.ops import Attention, DeltaNet, Experts, Ints, Mamba2, RunPass
 from ledgerserve.model_executor.memory_plan import step_tokens
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
-from ledgerserve.model_executor.weights.weight import Encoding, Weight, widen
+from ledgerserve.model_executor.weights.weight import Encoding, Weight
 from ledgerserve.protocol.errors import ConfigError
 
 _RECENT_TOKENS = 2**20  # Far more than the steps in flight can sample.
 _HEADROOM_BYTES = 256 * 2**20  # For kernels that load late, and for batches that fragment memory in other ways.
 
 
-class CudaBackend(Backend[Tensor, PlainMatrix]):
+class CudaBackend(Backend[Tensor, Matrix]):
     name, asynchronous = "cuda", True
     _step: DeviceBatch
 
@@ -71,31 +64,35 @@ class CudaBackend(Backend[Tensor, PlainMatrix]):
 
     # Loading and memory.
 
+    def keeps(self, encoding: Encoding) -> bool:
+        return can_pack(encoding)
+
     def matrix_bytes(self, outputs: int, inputs: int, encoding: Encoding | None = None) -> int:
-        return outputs * inputs * self._dtype.itemsize
+        return packed_bytes(outputs, inputs, encoding) if encoding else outputs * inputs * self._dtype.itemsize
 
     def vector(self, values: Tensor) -> Tensor:
-        return self._store([values], torch.float32)
+        return self.store(values.float())
 
-    def matrix(self, weight: Weight, bias: Tensor | None) -> PlainMatrix:
-        return PlainMatrix(
-            self._store([weight], self._dtype), None if bias is None else self._store([bias], self._dtype)
-        )
+    def matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
+        return self.mixed_matrix([weight], bias)
 
-    def gated_matrix(self, gate: Weight, up: Weight, gate_bias: Tensor | None, up_bias: Tensor | None) -> PlainMatrix:
-        bias = None if gate_bias is None or up_bias is None else self._store([gate_bias, up_bias], self._dtype)
-        return PlainMatrix(self._store([gate, up], self._dtype), bias)
+    def mixed_matrix(self, weights: Sequence[Weight], bias: Tensor | None) -> Matrix:
+        return Matrix(tuple(self._stack(1, [weight]) for weight in weights), self._bias(bias))
 
-    def expert_matrix(self, count: int, weights: Iterable[Weight], ups: Iterable[Weight] | None) -> PlainMatrix:
-        return self.matrix(torch.stack(list(plain_experts(weights, ups, self._dtype))), None)
+    def gated_matrix(self, gate: Weight, up: Weight, gate_bias: Tensor | None, up_bias: Tensor | None) -> Matrix:
+        bias = None if gate_bias is None or up_bias is None else torch.cat([gate_bias, up_bias])
+        return Matrix((self._stack(2, [gate, up]),), self._bias(bias))
 
-    def _store(self, weights: Sequence[Weight], dtype: torch.dtype) -> Tensor:
-        parts = [widen(weight, dtype) for weight in weights]
-        stored, first = self.weights.append((sum(map(len, parts)), *parts[0].shape[1:]), dtype), 0
-        for part in parts:
-            stored[first : first + len(part)].copy_(part)
-            first += len(part)
-        return stored
+    def expert_matrix(self, count: int, weights: Iterable[Weight], ups: Iterable[Weight] | None) -> Matrix:
+        if ups is not None:
+            count, weights = 2 * count, chain.from_iterable(zip(weights, ups, strict=True))
+        return Matrix((self._stack(count, weights),), None)
+
+    def _stack(self, count: int, weights: Iterable[Weight]) -> StoredWeight:
+        return store_weights(self.weights, self._dtype, count, weights)
+
+    def _bias(self, bias: Tensor | None) -> Tensor | None:
+        return None if bias is None else self.store(bias.to(self._dtype))
 
     def store(self, values: Tensor) -> Tensor:
         return self.weights.append(tuple(values.shape), values.dtype).copy_(values)
@@ -120,7 +117,7 @@ class CudaBackend(Backend[Tensor, PlainMatrix]):
         """Torch's cache is emptied for a sleep. What steps will take again is not there for weights and pools."""
         return max(self._device.free_bytes() - max(self._peak_bytes - torch.cuda.memory_reserved(), 0), 0)
 
-    def measure_step(self, forward: Callable[[], Tensor], head: PlainMatrix | None, logit_rows: int) -> int | None:
+    def measure_step(self, forward: Callable[[], Tensor], head: Matrix | None, logit_rows: int) -> int | None:
         """Graphs are captured here. Torch keeps what it has allocated, so the free memory afterwards shows the peak."""
         if not self.dedicated_memory:
             return None
@@ -131,7 +128,7 @@ class CudaBackend(Backend[Tensor, PlainMatrix]):
         self._peak_bytes = torch.cuda.memory_reserved()
         return max(before - self._device.free_bytes(), 0) + _HEADROOM_BYTES
 
-    def rehearse(self, forward: Callable[[], Tensor], head: PlainMatrix | None, logit_rows: int) -> None:
+    def rehearse(self, forward: Callable[[], Tensor], head: Matrix | None, logit_rows: int) -> None:
         """Runs the largest step on scratch memory, with every kernel that a step can need."""
         tokens = step_tokens(self._config, self._spec)
         decodes = min(self._config.max_running_requests, tokens) - 1
@@ -198,8 +195,8 @@ class CudaBackend(Backend[Tensor, PlainMatrix]):
         if self._flashinfer is not None:
             self._flashinfer.plan_replay(step)
 
-    def embed(self, table: PlainMatrix, scale: float = 1.0) -> Tensor:
-        return rows.embed(table.weight, self._step.tables.tokens, self._recent, scale)
+    def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
+        return rows.embed(table.weight, self._step.tables.tokens, self._recent, scale, self._dtype)
 
     def fed(self, width: int) -> Tensor:
         x = self._recent.new_empty(len(self._step.host.tokens), width, dtype=self._dtype)
@@ -212,19 +209,19 @@ class CudaBackend(Backend[Tensor, PlainMatrix]):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rows.rms_norm(x, weight, eps)
 
-    def linear(self, x: Tensor, matrix: PlainMatrix, residual: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         if self._traits:
             self._traits.multiplies = True
         if residual is x:  # The result would overwrite inputs that are still to be read.
             residual = x.clone()
-        if self.deterministic:
-            return linear.linear(x, matrix.weight, matrix.bias, residual, self._dtype)
+        if self.deterministic or not matrix.is_plain:
+            return linear.linear(x, matrix, residual, self._dtype)
         if residual is None:
-            return torch.nn.functional.linear(x, matrix.weight, matrix.bias)
-        residual.addmm_(x, matrix.weight.T)
+            return torch.nn.functional.linear(x, matrix.weight.rows, matrix.bias)
+        residual.addmm_(x, matrix.weight.rows.T)
         return residual if matrix.bias is None else residual.add_(matrix.bias)
 
-    def swiglu(self, x: Tensor, gated: PlainMatrix) -> Tensor:
+    def swiglu(self, x: Tensor, gated: Matrix) -> Tensor:
         return rows.swiglu(self.linear(x, gated))
 
     def attention(self, qkv: Tensor, layer: Attention, *, outputs_only: bool = False) -> Tensor:
@@ -244,10 +241,9 @@ class CudaBackend(Backend[Tensor, PlainMatrix]):
         return recurrent.recurrent(x, inputs, matrices, self._step.tables, layer, states.shape)
 
     def experts(
-        self, x: Tensor, scores: Tensor, layer: Experts[PlainMatrix], residual: Tensor | None, shared: Tensor | None
+        self, x: Tensor, scores: Tensor, layer: Experts[Matrix], residual: Tensor | None, shared: Tensor | None
     ) -> Tensor:
-        weights = layer.gate_up.weight, layer.down.weight
-        return experts.experts(x, scores, *weights, residual, shared, chosen=layer.chosen, normalize=layer.normalize)
+        return experts.experts(x, scores, layer, residual, shared)
 
     def exchange(self, x: Tensor, function: Callable[[Tensor], Tensor], *, same_rows: bool = True) -> Tensor:
         if self._traits:
@@ -263,14 +259,14 @@ class CudaBackend(Backend[Tensor, PlainMatrix]):
 
     # From hidden states to tokens.
 
-    def logits(self, hidden: Tensor, head: PlainMatrix) -> Tensor:
+    def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
         hidden = hidden.to(self._dtype)
-        if self.deterministic:
-            return linear.linear(hidden, head.weight, head.bias, None, torch.float32)
+        if self.deterministic or not head.is_plain:
+            return linear.linear(hidden, head, None, torch.float32)
         if self._dtype == torch.float32 or self.device == "cpu":  # Only on a GPU can torch widen a product's result.
-            logits = hidden.float() @ head.weight.float().T
+            logits = hidden.float() @ head.weight.rows.float().T
         else:
-            logits = torch.mm(hidden, head.weight.T, out_dtype=torch.float32)
+            logits = torch.mm(hidden, head.weight.rows.T, out_dtype=torch.float32)
         return logits if head.bias is None else logits.add_(head.bias)
 
     def sample(self, logits: Tensor, draws: Draws) -> Ints:

@@ -33,7 +33,7 @@ class Region:
 
     def append(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """The same calls after `resize(0)` give the same addresses."""
-        first = _round_up(self.size, _ALIGNMENT)
+        first = round_up(self.size, _ALIGNMENT)
         self.resize(first + torch.Size(shape).numel() * dtype.itemsize)
         return self.bytes[first : self.size].view(dtype).view(shape)
 
@@ -74,7 +74,7 @@ class AddressRange:
             location.type, location.id = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, device_index
         least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
         self._granule: int = _checked(driver.cuMemGetAllocationGranularity(self._properties, least))
-        self._capacity = _round_up(capacity, self._granule)
+        self._capacity = round_up(capacity, self._granule)
         self.address = int(_checked(driver.cuMemAddressReserve(self._capacity, 0, 0, 0)))
         self._ends = [0]  # Piece i runs from `_ends[i]` to `_ends[i + 1]`.
         self.__cuda_array_interface__ = {
@@ -97,7 +97,7 @@ class AddressRange:
         before = self.backed
         try:
             while self.backed < size:
-                self._add_piece(_round_up(min(size - self.backed, _PIECE_BYTES), self._granule))
+                self._add_piece(round_up(min(size - self.backed, _PIECE_BYTES), self._granule))
         except MemoryError:
             _unmap_beyond(self.address, self._ends, before)
             raise
@@ -138,5 +138,5 @@ def _checked(reply: tuple[Any, ...]) -> Any:
     return reply[-1]
 
 
-def _round_up(size: int, unit: int) -> int:
+def round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit

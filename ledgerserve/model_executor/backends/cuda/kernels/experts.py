@@ -7,25 +7,26 @@ from torch import Tensor
 
 from ledgerserve.model_executor.backends.cuda.kernels.linear import TILE_OUTPUTS, product, tile_inputs
 from ledgerserve.model_executor.backends.cuda.kernels.rows import own_rows, sigmoid, swiglu, tile
+from ledgerserve.model_executor.backends.cuda.packing import Matrix, StoredWeight
+from ledgerserve.model_executor.backends.ops import Experts
 
 _TILE_PAIRS = 32
 
 
 def experts(
-    x: Tensor, scores: Tensor, gate_up: Tensor, down: Tensor, residual: Tensor | None, shared: Tensor | None,
-    *, chosen: int, normalize: bool,
-) -> Tensor:  # fmt: skip
-    (tokens, width), count = x.shape, len(down)
+    x: Tensor, scores: Tensor, layer: Experts[Matrix], residual: Tensor | None, shared: Tensor | None
+) -> Tensor:
+    (tokens, width), count, chosen = x.shape, layer.count, layer.chosen
     ids, weights = x.new_empty(tokens, chosen, dtype=torch.int32), x.new_empty(tokens, chosen, dtype=torch.float32)
     rows, columns = tile(count)
     _route[(triton.cdiv(tokens, rows),)](
-        ids, weights, scores, tokens, scores.shape[1], count, chosen, normalize, rows, columns
+        ids, weights, scores, tokens, scores.shape[1], count, chosen, layer.normalize, rows, columns
     )
     # Each expert's pairs. No token has an expert twice, so there are at most `tokens` of them.
     members, sizes = ids.new_empty(count, tokens), ids.new_empty(count)
     _group[(count,)](members, sizes, ids, tokens, chosen, 1024)
-    inner = swiglu(_products(x, gate_up, members, sizes, chosen, pairs_per_row=chosen))
-    results = _products(inner, down, members, sizes, chosen, pairs_per_row=1)
+    inner = swiglu(_products(x, layer.gate_up.weight, members, sizes, chosen, pairs_per_row=chosen))
+    results = _products(inner, layer.down.weight, members, sizes, chosen, pairs_per_row=1)
     out, (rows, columns) = torch.empty_like(x), tile(width, 1024)
     _combine[triton.cdiv(tokens, rows), triton.cdiv(width, columns)](
         out, results, weights, scores, shared, residual, tokens, scores.shape[1], count, chosen, width, rows, columns
@@ -33,14 +34,16 @@ def experts(
     return out
 
 
-def _products(x: Tensor, weights: Tensor, members: Tensor, sizes: Tensor, chosen: int, *, pairs_per_row: int) -> Tensor:
-    (count, outputs, inputs), tokens = weights.shape, members.shape[1]
-    pairs = tokens * chosen
+def _products(
+    x: Tensor, weight: StoredWeight, members: Tensor, sizes: Tensor, chosen: int, *, pairs_per_row: int
+) -> Tensor:
+    count, tokens = members.shape
+    pairs, outputs = tokens * chosen, len(weight.rows) // count
     out = x.new_empty(pairs, outputs)
     most_tiles = min(count, pairs) + pairs // _TILE_PAIRS  # Each expert in use may have one that is not full.
     _product[most_tiles, triton.cdiv(outputs, TILE_OUTPUTS)](
-        out, x, weights, members, sizes, tokens, pairs_per_row, count, triton.next_power_of_2(count), outputs, inputs,
-        _TILE_PAIRS, TILE_OUTPUTS, tile_inputs(x), num_stages=4,
+        out, x, weight.rows, weight.groups, members, sizes, tokens, pairs_per_row, count, triton.next_power_of_2(count),
+        outputs, weight.layout, _TILE_PAIRS, TILE_OUTPUTS, tile_inputs(x), num_stages=4,
     )  # fmt: skip
     return out
 
@@ -85,9 +88,9 @@ def _group(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
-    out: tl.tensor, x: tl.tensor, weights: tl.tensor, members: tl.tensor, sizes: tl.tensor, tokens: tl.tensor,
-    PAIRS_PER_ROW: tl.constexpr, COUNT: tl.constexpr, EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr, PAIRS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, groups: tl.tensor, members: tl.tensor, sizes: tl.tensor,
+    tokens: tl.tensor, PAIRS_PER_ROW: tl.constexpr, COUNT: tl.constexpr, EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    LAYOUT: tl.constexpr, PAIRS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     every = tl.arange(0, EXPERTS)
     tiles = (tl.load(sizes + every, every < COUNT, 0) + PAIRS - 1) // PAIRS
@@ -97,10 +100,10 @@ def _product(
         place = (tl.program_id(0) - tl.sum(tl.where(before, tiles, 0), 0)) * PAIRS + tl.arange(0, PAIRS)[:, None]
         real = place < tl.load(sizes + expert)
         pair = tl.load(members + expert * tokens + place, real, 0).to(tl.int64)
-        outputs = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        weight = weights + expert * OUTPUTS * INPUTS
-        total = product(x + pair // PAIRS_PER_ROW * INPUTS, real, weight, outputs, OUTPUTS, INPUTS, DEPTH)
-        tl.store(out + pair * OUTPUTS + outputs, total, real & (outputs < OUTPUTS))
+        outputs = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+        x_rows, exist = x + pair // PAIRS_PER_ROW * LAYOUT.inputs, outputs < OUTPUTS
+        total = product(x_rows, real, weight, groups, expert * OUTPUTS + outputs, exist, LAYOUT, DEPTH)
+        tl.store(out + pair * OUTPUTS + outputs[None, :], total, real & exist[None, :])
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -88,10 +88,15 @@ def _to_fp8(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def from_fp8(codes: tl.tensor) -> tl.tensor:
+    """As float16, the same fields have an exponent bias that is larger by 8."""
+    bits = codes.to(tl.int32)
+    return (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True) * 256
+
+
+@triton.jit
 def load_kv(cells: tl.tensor, inside: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     values = tl.load(cells, inside, 0)
     if cells.dtype.element_ty == tl.uint8:
-        # As float16, the same fields have an exponent bias that is larger by 8.
-        bits = values.to(tl.int32)
-        values = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True) * 256
+        values = from_fp8(values)
     return values.to(dtype)

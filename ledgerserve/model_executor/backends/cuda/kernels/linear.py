@@ -1,9 +1,12 @@
-"""A matrix product that sums in one order. cuBLAS picks its order by the number of rows."""
+"""A matrix product that sums in one order. cuBLAS picks its order by the number of rows, and takes only floats."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from ledgerserve.model_executor.backends.cuda.kernels.weights import load_weights
+from ledgerserve.model_executor.backends.cuda.packing import Matrix
 
 TILE_OUTPUTS = 64
 _TILE_ROWS = 64
@@ -15,41 +18,47 @@ def tile_inputs(x: Tensor) -> int:
 
 @triton.jit
 def product(
-    x_rows: tl.tensor, real: tl.tensor, weight: tl.tensor, outputs: tl.tensor,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, DEPTH: tl.constexpr,
+    x_rows: tl.tensor, real: tl.tensor, weight: tl.tensor, groups: tl.tensor, outputs: tl.tensor, exist: tl.tensor,
+    LAYOUT: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`x_rows` is a column of pointers, and `outputs` a row of indices into the weight, [OUTPUTS, INPUTS]."""
-    total = tl.zeros((x_rows.shape[0], outputs.shape[1]), tl.float32)
-    weight_rows = weight + outputs.to(tl.int64) * INPUTS
-    for first in range(0, INPUTS, DEPTH):
-        inputs = first + tl.arange(0, DEPTH)
-        a = tl.load(x_rows + inputs[None, :], real & (inputs[None, :] < INPUTS), 0.0)
-        b = tl.load(weight_rows + inputs[:, None], (outputs < OUTPUTS) & (inputs[:, None] < INPUTS), 0.0)
-        total = tl.dot(a, b, total, input_precision="ieee")
+    """`x_rows` is a column of pointers, and `outputs` a vector of int64 indices of the weight's rows."""
+    total = tl.zeros((x_rows.shape[0], outputs.shape[0]), tl.float32)
+    for first in range(0, LAYOUT.inputs, DEPTH):
+        inputs = first + tl.arange(0, DEPTH)[None, :]
+        a = tl.load(x_rows + inputs, real & (inputs < LAYOUT.inputs), 0.0)
+        b = load_weights(weight, groups, outputs[:, None], exist[:, None], first, LAYOUT, DEPTH, a.dtype)
+        total = tl.dot(a, tl.trans(b), total, input_precision="ieee")
     return total
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
+def linear(x: Tensor, matrix: Matrix, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
     """The result takes the place of the residual."""
-    count, (outputs, inputs) = len(x), weight.shape
-    out = x.new_empty(count, outputs, dtype=dtype) if residual is None else residual
-    grid = (triton.cdiv(count, _TILE_ROWS), triton.cdiv(outputs, TILE_OUTPUTS))
-    sizes = outputs, inputs, _TILE_ROWS, TILE_OUTPUTS, tile_inputs(x)
-    _linear[grid](out, x, weight, bias, count, residual is not None, *sizes, num_stages=4)
+    count, width, first = len(x), sum(len(weight.rows) for weight in matrix.weights), 0
+    out = x.new_empty(count, width, dtype=dtype) if residual is None else residual
+    for weight in matrix.weights:
+        outputs = len(weight.rows)
+        _linear[triton.cdiv(count, _TILE_ROWS), triton.cdiv(outputs, TILE_OUTPUTS)](
+            out, x, weight.rows, weight.groups, matrix.bias, count, residual is not None, width, first, outputs,
+            weight.layout, _TILE_ROWS, TILE_OUTPUTS, tile_inputs(x), num_stages=4,
+        )  # fmt: skip
+        first += outputs
     return out
 
 
 @triton.jit(do_not_specialize=["count"])
 def _linear(
-    out: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, count: tl.tensor, ADD: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, groups: tl.tensor, bias: tl.tensor, count: tl.tensor,
+    ADD: tl.constexpr, WIDTH: tl.constexpr, FIRST: tl.constexpr, OUTPUTS: tl.constexpr, LAYOUT: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Fills OUTPUTS of the result's WIDTH columns, from FIRST on."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    outputs = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    total = product(x + rows * INPUTS, rows < count, weight, outputs, OUTPUTS, INPUTS, DEPTH)
-    where, inside = out + rows * OUTPUTS + outputs, (rows < count) & (outputs < OUTPUTS)
+    outputs = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    real, exist, columns = rows < count, outputs < OUTPUTS, FIRST + outputs[None, :]
+    total = product(x + rows * LAYOUT.inputs, real, weight, groups, outputs, exist, LAYOUT, DEPTH)
+    where, inside = out + rows * WIDTH + columns, real & exist[None, :]
     if bias is not None:
-        total += tl.load(bias + outputs, outputs < OUTPUTS, 0.0).to(tl.float32)
+        total += tl.load(bias + columns, exist[None, :], 0.0).to(tl.float32)
     if ADD:
         total += tl.load(where, inside, 0.0).to(tl.float32)
     tl.store(where, total, inside)

@@ -5,6 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ledgerserve.model_executor.backends.cuda.kernels.weights import LEAST_DEPTH, load_weights
+from ledgerserve.model_executor.backends.cuda.packing import StoredWeight
+
 
 def tile(width: int, most: int = 2**30) -> tuple[int, int]:
     """The rows and columns that one program takes. Narrow rows go several at a time."""
@@ -33,27 +36,27 @@ def log1p(x: tl.tensor) -> tl.tensor:
     return tl.where(gained == 0, x, tl.log(rounded) * (x / tl.where(gained == 0, 1.0, gained)))
 
 
-def embed(table: Tensor, tokens: Tensor, sampled: Tensor, scale: float) -> Tensor:
+def embed(table: StoredWeight, tokens: Tensor, sampled: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
     """A negative token t stands for `sampled[~t]`."""
-    count, width = len(tokens), table.shape[1]
-    out, (rows, columns) = table.new_empty(count, width), tile(width, 1024)
+    count, width = len(tokens), table.layout.inputs
+    out, (rows, columns) = tokens.new_empty(count, width, dtype=dtype), tile(max(width, LEAST_DEPTH), 1024)
     grid = (triton.cdiv(count, rows), triton.cdiv(width, columns))
-    _embed[grid](out, table, tokens, sampled, count, float(scale), width, rows, columns)
+    _embed[grid](out, table.rows, table.groups, tokens, sampled, count, float(scale), table.layout, rows, columns)
     return out
 
 
 @triton.jit(do_not_specialize=["count"])
 def _embed(
-    out: tl.tensor, table: tl.tensor, tokens: tl.tensor, sampled: tl.tensor, count: tl.tensor, scale: tl.tensor,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    out: tl.tensor, table: tl.tensor, groups: tl.tensor, tokens: tl.tensor, sampled: tl.tensor, count: tl.tensor,
+    scale: tl.tensor, LAYOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, real = own_rows(count, ROWS)
     token = tl.load(tokens + rows, real, 0)
     token = tl.where(token < 0, tl.load(sampled + (-1 - token), token < 0, 0), token)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = real & (columns < WIDTH)
-    values = tl.load(table + token.to(tl.int64) * WIDTH + columns, inside, 0.0)
-    tl.store(out + rows * WIDTH + columns, values.to(tl.float32) * scale, inside)
+    first = tl.program_id(1) * COLUMNS
+    values = load_weights(table, groups, token.to(tl.int64), real, first, LAYOUT, COLUMNS, out.dtype.element_ty)
+    columns = first + tl.arange(0, COLUMNS)[None, :]
+    tl.store(out + rows * LAYOUT.inputs + columns, values.to(tl.float32) * scale, real & (columns < LAYOUT.inputs))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
