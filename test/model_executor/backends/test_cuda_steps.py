@@ -60,7 +60,7 @@ def test_a_quantized_model_generates_as_the_dequantized_one(doctor, monkeypatch)
     workers = [doctor.worker(setup, model) for setup in (CUDA.but(max_running_requests=1), CUDA.reference)]
     (ours,), (expected,) = (driver.generate(worker, jobs) for worker in workers)
     assert workers[0].backend.weights.size < 0.4 * workers[1].info.weight_bytes and ours.tokens == expected.tokens
-    assert [s.logprob for s in ours.logprobs] == pytest.approx([s.logprob for s in expected.logprobs], abs=1e-4)
+    assert ours.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
 
 
 def test_padding_changes_no_bit_and_writes_only_to_scratch(doctor):

@@ -10,7 +10,7 @@ from ledgerserve.model_executor.doctor.checks.operations import Trial, compare
 from ledgerserve.model_executor.doctor.context import DoctorContext, Finding
 from ledgerserve.model_executor.weights.weight import WHOLE_ROW, Encoding, Part, Quantized
 
-_WIDTH = 320
+_WIDTH = 96
 _ENCODINGS = {
     "5-bit weights": Encoding(5, (Part("scales", torch.float16, 32), Part("mins", torch.float16, 32)), zero=16),
     "FP4 weights": Encoding(4, (Part("scales", torch.float8_e4m3fn, 16),), "e2m1"),

@@ -100,10 +100,10 @@ def _product(
         place = (tl.program_id(0) - tl.sum(tl.where(before, tiles, 0), 0)) * PAIRS + tl.arange(0, PAIRS)[:, None]
         real = place < tl.load(sizes + expert)
         pair = tl.load(members + expert * tokens + place, real, 0).to(tl.int64)
-        outputs = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+        outputs = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         x_rows, exist = x + pair // PAIRS_PER_ROW * LAYOUT.inputs, outputs < OUTPUTS
         total = product(x_rows, real, weight, groups, expert * OUTPUTS + outputs, exist, LAYOUT, DEPTH)
-        tl.store(out + pair * OUTPUTS + outputs[None, :], total, real & exist[None, :])
+        tl.store(out + pair * OUTPUTS + outputs, total, real & exist)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -21,13 +21,13 @@ def product(
     x_rows: tl.tensor, real: tl.tensor, weight: tl.tensor, groups: tl.tensor, outputs: tl.tensor, exist: tl.tensor,
     LAYOUT: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`x_rows` is a column of pointers, and `outputs` a vector of int64 indices of the weight's rows."""
-    total = tl.zeros((x_rows.shape[0], outputs.shape[0]), tl.float32)
+    """`x_rows` is a column of pointers, and `outputs` a row of int64 indices into the weight, of which some `exist`."""
+    total = tl.zeros((x_rows.shape[0], outputs.shape[1]), tl.float32)
     for first in range(0, LAYOUT.inputs, DEPTH):
         inputs = first + tl.arange(0, DEPTH)[None, :]
         a = tl.load(x_rows + inputs, real & (inputs < LAYOUT.inputs), 0.0)
-        b = load_weights(weight, groups, outputs[:, None], exist[:, None], first, LAYOUT, DEPTH, a.dtype)
-        total = tl.dot(a, tl.trans(b), total, input_precision="ieee")
+        b = load_weights(weight, groups, outputs, exist, first, LAYOUT, DEPTH, a.dtype)
+        total = tl.dot(a, b, total, input_precision="ieee")
     return total
 
 
@@ -53,12 +53,12 @@ def _linear(
 ) -> None:  # fmt: skip
     """Fills OUTPUTS of the result's WIDTH columns, from FIRST on."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    outputs = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    real, exist, columns = rows < count, outputs < OUTPUTS, FIRST + outputs[None, :]
+    outputs = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    real, exist, columns = rows < count, outputs < OUTPUTS, FIRST + outputs
     total = product(x + rows * LAYOUT.inputs, real, weight, groups, outputs, exist, LAYOUT, DEPTH)
-    where, inside = out + rows * WIDTH + columns, real & exist[None, :]
+    where, inside = out + rows * WIDTH + columns, real & exist
     if bias is not None:
-        total += tl.load(bias + columns, exist[None, :], 0.0).to(tl.float32)
+        total += tl.load(bias + columns, exist, 0.0).to(tl.float32)
     if ADD:
         total += tl.load(where, inside, 0.0).to(tl.float32)
     tl.store(where, total, inside)

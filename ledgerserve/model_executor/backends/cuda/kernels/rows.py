@@ -54,7 +54,7 @@ def _embed(
     token = tl.load(tokens + rows, real, 0)
     token = tl.where(token < 0, tl.load(sampled + (-1 - token), token < 0, 0), token)
     first = tl.program_id(1) * COLUMNS
-    values = load_weights(table, groups, token.to(tl.int64), real, first, LAYOUT, COLUMNS, out.dtype.element_ty)
+    values = load_weights(table, groups, token.to(tl.int64).T, real.T, first, LAYOUT, COLUMNS, out.dtype.element_ty).T
     columns = first + tl.arange(0, COLUMNS)[None, :]
     tl.store(out + rows * LAYOUT.inputs + columns, values.to(tl.float32) * scale, real & (columns < LAYOUT.inputs))
 

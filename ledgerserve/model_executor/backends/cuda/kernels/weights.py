@@ -13,11 +13,12 @@ def load_weights(
     weight: tl.tensor, groups: tl.tensor, rows: tl.tensor, real: tl.tensor, first: tl.tensor,
     LAYOUT: tl.constexpr, DEPTH: tl.constexpr, dtype: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[rows, DEPTH], with the values of `Quantized.dequantize(dtype)`. Those beyond a row's end are finite.
+    """[DEPTH, rows], with the values of `Quantized.dequantize(dtype)`. Those beyond a row's end are finite.
 
-    `rows` is a column of int64 indices, `real` says which exist, and input `first` is a multiple of DEPTH.
+    `rows` holds int64 indices, `real` says which exist, and input `first` is a multiple of DEPTH. Rows are the last
+    axis since Triton spreads that one over threads: a thread then needs the scales of one row, and not of 32.
     """
-    starts, inputs = weight + rows * LAYOUT.stride, first + tl.arange(0, DEPTH)[None, :]
+    starts, inputs = weight + rows * LAYOUT.stride, first + tl.arange(0, DEPTH)[:, None]
     inside = real & (inputs < LAYOUT.inputs)
     if LAYOUT.low is None:
         values = tl.load(starts + inputs, inside, 0.0)
@@ -47,11 +48,11 @@ def _plane(
     starts: tl.tensor, real: tl.tensor, first: tl.tensor, PLANE: tl.constexpr, INPUTS: tl.constexpr, DEPTH: tl.constexpr
 ) -> tl.tensor:
     EACH: tl.constexpr = 32 // PLANE.bits
-    word = first // EACH + tl.arange(0, DEPTH // EACH)[None, :]
+    word = first // EACH + tl.arange(0, DEPTH // EACH)[:, None]
     words = (starts + PLANE.offset).to(tl.pointer_type(tl.int32))
     packed = tl.load(words + word, real & (word < (INPUTS + EACH - 1) // EACH), 0)
-    bits = (packed[:, :, None] >> (tl.arange(0, EACH) * PLANE.bits)[None, None, :]) & ((1 << PLANE.bits) - 1)
-    return tl.reshape(bits, (starts.shape[0], DEPTH)) << PLANE.shift
+    bits = (packed[:, None, :] >> (tl.arange(0, EACH) * PLANE.bits)[None, :, None]) & ((1 << PLANE.bits) - 1)
+    return tl.reshape(bits, (DEPTH, starts.shape[1])) << PLANE.shift
 
 
 @triton.jit
@@ -74,7 +75,7 @@ def _part(
     starts: tl.tensor, groups: tl.tensor, real: tl.tensor, first: tl.tensor,
     FIELD: tl.constexpr, INPUTS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Each weight's number, or a column if the tile's inputs all share one."""
+    """Each weight's number, or just one for each row if the tile's inputs share it."""
     if FIELD.group == 0:
         values = _numbers(starts, 0, real, FIELD)
     elif groups is not None:
@@ -83,10 +84,10 @@ def _part(
         values = _numbers(starts, first // FIELD.group, real, FIELD)
     else:
         SPAN: tl.constexpr = FIELD.group & -FIELD.group  # The largest power of two that divides it.
-        inputs = first + tl.arange(0, DEPTH // SPAN)[None, :] * SPAN
+        inputs = first + tl.arange(0, DEPTH // SPAN)[:, None] * SPAN
         few = _numbers(starts, inputs // FIELD.group, real & (inputs < INPUTS), FIELD)
-        values = tl.broadcast_to(few[:, :, None], (starts.shape[0], DEPTH // SPAN, SPAN))
-        values = tl.reshape(values, (starts.shape[0], DEPTH))
+        values = tl.broadcast_to(few[:, None, :], (DEPTH // SPAN, SPAN, starts.shape[1]))
+        values = tl.reshape(values, (DEPTH, starts.shape[1]))
     return values
 
 
