@@ -32,6 +32,9 @@ CUDA = Setup(
 class RandomQuantizedWeights(RandomWeights):
     """Mixes encodings, as a GGUF file does."""
 
+    def has(self, name):
+        return ".experts." in name
+
     def encoding(self, name):
         chosen = {"embed_tokens": "iq4_xs", "lm_head": "fp8 by row", "v_proj": "q6_k", "_proj.": "q4_k"}
         return next((ENCODINGS[one] for part, one in chosen.items() if part in name), None)

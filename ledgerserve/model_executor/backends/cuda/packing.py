@@ -7,7 +7,7 @@ its own numbers, gates, ups and experts are stacked just as rows of floats are.
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -115,19 +115,18 @@ def store_weights(region: Region, dtype: torch.dtype, count: int, weights: Itera
 
 def _layout(encoding: Encoding, outputs: int, inputs: int, counts: list[int]) -> Layout:
     """`counts` are how many numbers each part has in a row."""
-    planes: list[Plane] = []
-    fields, end = {}, 0
-    for bits in (8, 4, 2, 1):
-        if encoding.bits & bits:
-            planes.append(Plane(end, bits, sum(plane.bits for plane in planes)))
-            end += round_up(inputs * bits, 8 * _WORD_BYTES) // 8
+    places: dict[str, Any] = {}
+    end = shift = 0
+    for name, bits in zip(("low", "high"), (bits for bits in (8, 4, 2, 1) if encoding.bits & bits), strict=False):
+        places[name] = Plane(end, bits, shift)
+        end, shift = end + round_up(inputs * bits, 8 * _WORD_BYTES) // 8, shift + bits
     for part, count in zip(encoding.parts, counts, strict=True):
-        fields[part.role] = Field(end, _PART_TYPES[part.dtype], part.group)
+        places[part.role] = Field(end, _PART_TYPES[part.dtype], part.group)
         end += round_up(count * part.dtype.itemsize, _WORD_BYTES)
-    table = encoding.table().to(torch.int8).view(torch.int64).tolist() if encoding.levels == "iq4" else (0, 0)
+    table = encoding.table().to(torch.int8).view(torch.int64).tolist() if encoding.levels == "iq4" else [0, 0]
     return Layout(
-        inputs, round_up(end, _ROW_ALIGNMENT), *planes, levels=encoding.levels, zero=encoding.zero,
-        table_low=table[0], table_high=table[1], shared_rows=outputs * encoding.scattered, **fields,
+        inputs, round_up(end, _ROW_ALIGNMENT), levels=encoding.levels, zero=encoding.zero, table_low=table[0],
+        table_high=table[1], shared_rows=outputs * encoding.scattered, **places,
     )  # fmt: skip
 
 

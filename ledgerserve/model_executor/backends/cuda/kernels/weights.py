@@ -25,32 +25,33 @@ def load_weights(
     else:
         if groups is not None:
             groups = tl.load(groups + rows // LAYOUT.shared_rows * LAYOUT.inputs + inputs, inside, 0)
-        codes = _plane(starts, real, first, LAYOUT.low, LAYOUT.inputs, DEPTH)
+        codes = _plane(starts, real, first, LAYOUT, "low", DEPTH)
         if LAYOUT.high is not None:
-            codes |= _plane(starts, real, first, LAYOUT.high, LAYOUT.inputs, DEPTH)
+            codes |= _plane(starts, real, first, LAYOUT, "high", DEPTH)
         values = _levels(codes, LAYOUT)
         if LAYOUT.zero_points is not None:
-            values -= _part(starts, groups, real, first, LAYOUT.zero_points, LAYOUT.inputs, DEPTH)
-        scales = _part(starts, groups, real, first, LAYOUT.scales, LAYOUT.inputs, DEPTH)
+            values -= _part(starts, groups, real, first, LAYOUT, "zero_points", DEPTH)
+        scales = _part(starts, groups, real, first, LAYOUT, "scales", DEPTH)
         if LAYOUT.super_scales is not None:
-            scales = scales * _part(starts, groups, real, first, LAYOUT.super_scales, LAYOUT.inputs, DEPTH)
+            scales = scales * _part(starts, groups, real, first, LAYOUT, "super_scales", DEPTH)
         values *= scales
         if LAYOUT.mins is not None:
-            mins = _part(starts, groups, real, first, LAYOUT.mins, LAYOUT.inputs, DEPTH)
+            mins = _part(starts, groups, real, first, LAYOUT, "mins", DEPTH)
             if LAYOUT.super_mins is not None:
-                mins = mins * _part(starts, groups, real, first, LAYOUT.super_mins, LAYOUT.inputs, DEPTH)
+                mins = mins * _part(starts, groups, real, first, LAYOUT, "super_mins", DEPTH)
             values -= mins
     return values.to(dtype)
 
 
 @triton.jit
 def _plane(
-    starts: tl.tensor, real: tl.tensor, first: tl.tensor, PLANE: tl.constexpr, INPUTS: tl.constexpr, DEPTH: tl.constexpr
+    starts: tl.tensor, real: tl.tensor, first: tl.tensor, LAYOUT: tl.constexpr, NAME: tl.constexpr, DEPTH: tl.constexpr
 ) -> tl.tensor:
+    PLANE: tl.constexpr = getattr(LAYOUT, NAME)  # Triton 3.6 cannot pass such an attribute as an argument.
     EACH: tl.constexpr = 32 // PLANE.bits
     word = first // EACH + tl.arange(0, DEPTH // EACH)[:, None]
     words = (starts + PLANE.offset).to(tl.pointer_type(tl.int32))
-    packed = tl.load(words + word, real & (word < (INPUTS + EACH - 1) // EACH), 0)
+    packed = tl.load(words + word, real & (word < (LAYOUT.inputs + EACH - 1) // EACH), 0)
     bits = (packed[:, None, :] >> (tl.arange(0, EACH) * PLANE.bits)[None, :, None]) & ((1 << PLANE.bits) - 1)
     return tl.reshape(bits, (DEPTH, starts.shape[1])) << PLANE.shift
 
@@ -73,9 +74,10 @@ def _levels(codes: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _part(
     starts: tl.tensor, groups: tl.tensor, real: tl.tensor, first: tl.tensor,
-    FIELD: tl.constexpr, INPUTS: tl.constexpr, DEPTH: tl.constexpr,
+    LAYOUT: tl.constexpr, NAME: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Each weight's number, or just one for each row if the tile's inputs share it."""
+    FIELD: tl.constexpr = getattr(LAYOUT, NAME)
     if FIELD.group == 0:
         values = _numbers(starts, 0, real, FIELD)
     elif groups is not None:
@@ -85,7 +87,7 @@ def _part(
     else:
         SPAN: tl.constexpr = FIELD.group & -FIELD.group  # The largest power of two that divides it.
         inputs = first + tl.arange(0, DEPTH // SPAN)[:, None] * SPAN
-        few = _numbers(starts, inputs // FIELD.group, real & (inputs < INPUTS), FIELD)
+        few = _numbers(starts, inputs // FIELD.group, real & (inputs < LAYOUT.inputs), FIELD)
         values = tl.broadcast_to(few[:, None, :], (DEPTH // SPAN, SPAN, starts.shape[1]))
         values = tl.reshape(values, (DEPTH, starts.shape[1]))
     return values
