@@ -1,6 +1,6 @@
 """The `context_management` of /v1/messages: edits that shorten a conversation before the model sees it."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Annotated, Any, Literal
@@ -80,7 +80,7 @@ class ContextEdits(msgspec.Struct):
                 messages[:end] = [replace(message, reasoning="") for message in messages[:end]]
 
     async def clear_tool_uses(
-        self, conversation: Conversation, tokens_of: Callable[[Conversation], Awaitable[list[int]]]
+        self, conversation: Conversation, tokens_of: Callable[[Conversation], Awaitable[Sequence[int]]]
     ) -> tuple[Conversation, list[Json]]:
         """Also a report of each edit that was applied."""
         applied = []
