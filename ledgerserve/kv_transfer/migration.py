@@ -42,7 +42,7 @@ def read_note(folder: Path) -> list[Install] | None:
         return msgspec.json.decode((folder / NOTE).read_bytes(), type=Note).installs
     except FileNotFoundError:
         return None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(
             f"Cannot read {folder / NOTE}: {error}. Delete it, and run `ledgerserve migrate-cache` again."
         ) from error

@@ -5,7 +5,7 @@ import hashlib
 from array import array
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
-from typing import NamedTuple, Protocol
+from typing import Annotated, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
@@ -30,9 +30,10 @@ class Block(msgspec.Struct, frozen=True, array_like=True):
     """Some neighbouring heads of one tensor. Names and head numbers are those of the whole model."""
 
     name: str
-    first_head: int
-    heads: int
-    head_bytes: int
+    # A peer states these. Within the bounds, every offset that is computed from them fits a message.
+    first_head: Annotated[int, msgspec.Meta(ge=0, le=2**14)]
+    heads: Annotated[int, msgspec.Meta(ge=0, le=2**14)]
+    head_bytes: Annotated[int, msgspec.Meta(ge=0, le=2**28)]
 
 
 class KvLayout(msgspec.Struct, frozen=True):

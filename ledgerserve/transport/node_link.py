@@ -71,7 +71,7 @@ class NodeLink:
             wrong = f"has been silent past --dist-timeout {self._timeout_s:g}. Check it and the network"
         except (OSError, EOFError):
             wrong = "has gone. Its log may have the cause"
-        except (msgspec.DecodeError, UnicodeError) as error:
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             wrong = f"is no node of this version of ledgerserve ({error}). Check --dist-init-addr"
         raise UnavailableError(f"{self.peer} {wrong}.")
 

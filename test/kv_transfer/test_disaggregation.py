@@ -169,6 +169,9 @@ def test_the_bootstrap_server_rejects_a_rank_that_disagrees(local):
         ({"attn_tp_size": 2, "attn_tp_rank": 1}, 400, "(1, 1, 2) on this rank and (1, 1, 1) on the others"),
         ({"pp_rank": 1}, 400, "no rank (0, 1, 0)"),
         ({"page_size": "big"}, 400, "$.page_size"),
+        ({"generation": 2**64}, 400, "$.generation"),
+        ({"layout": {"page": [["kv", 0, -1, 4]]}}, 400, "$.layout.page[0][2]"),
+        ({"layout": {"state": [["kv", 0, 1, 2**64]]}}, 400, "$.layout.state[0][3]"),
         ({}, 409, "registered already"),
     ]:
         reply = httpx.put(f"{url}/route", json=rank | change)

@@ -149,7 +149,7 @@ def test_mistakes_are_refused_and_change_nothing(folder, old, tmp_path):
     assert read_note(folder) is None
 
 
-@pytest.mark.parametrize("content", ["{", '{"version": 2, "installs": []}'])
+@pytest.mark.parametrize("content", ["{", '{"version": 2, "installs": []}', '{"a":' + "[" * 5000], ids=len)
 def test_a_note_that_cannot_be_read_is_a_warning_and_is_not_overwritten(local, disk, folder, old, content):
     (folder / NOTE).write_text(content)
     assert f"Cannot read {folder / NOTE}" in local(**disk).tiers.warnings[0]

@@ -81,6 +81,19 @@ def test_strangers_are_few_and_do_not_stay(monkeypatch, secret):
     uvloop.run(meet())
 
 
+def test_a_message_that_is_nested_too_deeply_is_a_strangers(caplog):
+    async def meet():
+        async with node_0(None) as (port, _):
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            message = b"\x81\xa1a" + b"\x91" * 20_000 + b"\0"
+            writer.write(len(message).to_bytes(4) + message)
+            await reader.read()
+            writer.close()
+
+    uvloop.run(meet())
+    assert "RecursionError" not in caplog.text
+
+
 def test_the_secret_is_not_sent_and_a_proof_is_good_once():
     async def meet():
         async with node_0("sesame") as (port, _):

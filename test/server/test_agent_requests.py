@@ -94,6 +94,7 @@ def test_chat_calls_a_custom_tool_in_its_grammar(client, tiny_server):
     [
         (json.dumps({"input": 'a\n"\\u🌧é', "more": "b"}), 'a\n"\\u🌧é'),
         (r'{ "input" : "\d \uZ \ud83d!"}', "\\d \\uZ \ufffd!"),
+        (r'{"input": "\ud83d\ud83c\udf27 \ud83d\u12 a"}', "\ufffd🌧 \ufffd\\u12 a"),
         ('{"input": "cut\\', "cut"),
         ('{"patch": "a"}', "a"),
         ('{"why": "b", "input": "a"}', "a"),

@@ -15,6 +15,7 @@ from ledgerserve.frontend.parsing.scanner import SPACE, Emit, Reading, Scanner, 
 from ledgerserve.frontend.parsing.speller import Speller
 
 _GAP = r"/[ \n]{1,3}/?"  # Templates put a little whitespace before a marker.
+_MAX_MISSES = 32  # Openers of a response template that began no call. Each try may read all the rest of the reply.
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,7 @@ class ReplyParser:
         shipped = structure.response_template.openers if structure.response_template else ()
         self._openers = (*structure.call_format.openers, *shipped) if self._tools else ()
         self._scanner, self._reply = Scanner(), ReplyBuilder(one_call=structure.conversation.one_call)
+        self._misses = 0
         self._reading = self._read()
         next(self._reading)
 
@@ -215,6 +217,9 @@ class ReplyParser:
         if not self._tools:
             return False
         found = yield from read_calls(self._structure.call_format, scanner, self._tools, reply)
-        if found := found or (shipped is not None and (yield from shipped.read_call(scanner, self._tools, reply))):
+        if not found and shipped and self._misses < _MAX_MISSES and (yield from sees(scanner, shipped.openers)):
+            found = yield from shipped.read_call(scanner, self._tools, reply)
+            self._misses += not found
+        if found:
             yield from scanner.run(SPACE)
         return found

@@ -6,9 +6,9 @@ from typing import Any
 
 from ledgerserve.frontend.chat.conversation import Tool
 from ledgerserve.frontend.parsing.formats import ReasoningFormat, ToolCallFormat
-from ledgerserve.frontend.parsing.pattern import opening, sees
+from ledgerserve.frontend.parsing.pattern import opening
 from ledgerserve.frontend.parsing.reply import ReplyBuilder
-from ledgerserve.frontend.parsing.scanner import SPACE, Reading, Scanner, ignore
+from ledgerserve.frontend.parsing.scanner import SPACE, Reading, Scanner, dump, ignore, load
 from ledgerserve.protocol.errors import ConfigError
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -48,12 +48,10 @@ class ResponseTemplate:
         return ToolCallFormat(name="response_template", head=head, tail="}" + self._closers[0])
 
     def read_call(self, scanner: Scanner, tools: Mapping[str, Tool], reply: ReplyBuilder) -> Reading[bool]:
-        """Has transformers parse what stands between the markers of calls. Reads nothing if that is no call."""
+        """Has transformers parse what follows the opener that comes next. Reads nothing if that is no call."""
         from transformers.utils.chat_parsing import parse_response
 
         start = scanner.at
-        if not (yield from sees(scanner, self.openers)):
-            return False
         yield from scanner.run(SPACE)
         yield from scanner.take_any(self.openers)
         # A closing regex may go on past its literal start, so the call is then taken to reach the next one.
@@ -68,7 +66,8 @@ class ResponseTemplate:
             parsed = parse_response(scanner.text[start : scanner.at], self._calls_spec, prefix="", tools=offered)
             listed = parsed["tool_calls"] if isinstance(parsed["tool_calls"], list) else [parsed["tool_calls"]]
             calls = [(call["function"]["name"], call["function"]["arguments"]) for call in listed]
-            is_sound = all(name in tools and isinstance(arguments, dict) for name, arguments in calls)
+            # Python's JSON has NaN and halves of surrogate pairs, which a reply cannot carry.
+            is_sound = all(name in tools and isinstance(load(dump(arguments)), dict) for name, arguments in calls)
         except (ValueError, LookupError, TypeError, RecursionError):  # What the model wrote does not fit the template.
             calls, is_sound = [], False
         if not (calls and is_sound) or (found is None and scanner.is_cut):

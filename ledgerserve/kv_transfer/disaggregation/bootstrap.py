@@ -36,7 +36,7 @@ class PrefillRank(msgspec.Struct, frozen=True, kw_only=True):
     page_size: int
     kv_cache_dtype: str
     model: Identity = {}
-    generation: int = 0  # New at each start, and with new weights.
+    generation: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] = 0  # New at each start, and with new weights.
     layout: KvLayout = KvLayout()
     card: bytes = b""
 

@@ -15,7 +15,7 @@ from ledgerserve.frontend.parsing.scanner import load
 _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 # Up to the closing quote, or to an escape that may be unfinished. The first half of a pair waits for the second.
 _SETTLED = re.compile(
-    r'(?s)(?:[^"\\]|\\[^u]|\\u(?![dD][89abAB])\w{4}|\\u\w{4}(?:\\u\w{4}|(?=[^\\]|\\[^u]))|\\u(?=\w{0,3}\W))*+'
+    r'(?s)(?:[^"\\]|\\[^u]|\\u(?![dD][89abAB])\w{4}|\\u\w{4}(?!(?:\\(?:u\w{0,3})?)?\Z)|\\u(?=\w{0,3}\W))*+'
 )
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4})+|\\["\\/bfnrt]')
 
