@@ -17,5 +17,5 @@ def pytest_addoption(parser):
     parser.addoption("--openai-schema", type=Path, help="OpenAI's OpenAPI document, in JSON or YAML")
     parser.addoption("--codex", type=Path, help="the Codex program")
     parser.addoption("--claude", type=Path, help="the Claude Code program")
-    parser.addoption("--fuzz-seed", default="1")
-    parser.addoption("--fuzz-examples", default="100", help="for each route")
+    parser.addoption("--fuzz-seed", type=int, default=1, help="of the first example. The others count up from it")
+    parser.addoption("--fuzz-examples", type=int, help="for each route or target")

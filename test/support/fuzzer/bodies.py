@@ -1,15 +1,16 @@
 """The target for request bodies. It starts from valid requests, which go further than those made from a spec."""
 
 import json
+import re
 
 import httpx
-
 from support.dialects import strict_json
 from support.fuzzer import mutations
 from support.fuzzer.engine import HANG_S
 from support.fuzzer.texts import GBNF, SCHEMA_WORDS, SCHEMAS
 
-SCHEMA, TEXT = SCHEMAS[1], {"type": "text", "text": "Hi"}
+SERVER_FAULTS = r'"(?:server_error|api_error)"'  # How the dialects name a 500 once a stream has begun.
+SCHEMA, TEXT, RULE = SCHEMAS[1], {"type": "text", "text": "Hi"}, 'start: "a" start?'
 SAMPLING = {"temperature": 0.7, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "frequency_penalty": 0.5}
 SAMPLING |= {"repetition_penalty": 1.1, "logit_bias": {"40": 2.0}, "stop": ["ab"], "stop_regex": r"\d{2}"}
 CHAT = {
@@ -60,7 +61,11 @@ RESPONSES = {
     ],
     "tools": [
         {"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}]},
-        {"type": "custom", "name": "g", "format": {"type": "grammar", "syntax": "lark", "definition": 'start: "a" start?'}},
+        {
+            "type": "custom",
+            "name": "g",
+            "format": {"type": "grammar", "syntax": "lark", "definition": RULE},
+        },
     ],
     "tool_choice": {"type": "allowed_tools", "mode": "required", "tools": [{"type": "custom", "name": "g"}]},
 }
@@ -84,6 +89,7 @@ VALID = [
     ("/tokenize", CHAT),
     ("/v1/tokenize", {"prompt": ["Hi", ""], "add_special_tokens": False}),
     ("/detokenize", {"tokens": [[5, 200], []], "skip_special_tokens": False}),
+    ("/v1/detokenize", {"tokens": [5, 200]}),
     ("/abort_request", {"rid": "a", "abort_all": False}),
     ("/pause_generation", {"mode": "retract"}),
     ("/release_memory_occupation", {"tags": ["kv_cache"]}),
@@ -131,7 +137,7 @@ def _check(reply):
     elif kind.startswith("text/event-stream"):
         events = [strict_json(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
         failure = json.dumps(events[-1].get("error") or events[-1].get("response", {}).get("error"))
-        assert "server_error" not in failure and "api_error" not in failure, failure
+        assert not re.search(SERVER_FAULTS, failure), failure
 
 
 def _values(schema):

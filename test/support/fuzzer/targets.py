@@ -1,8 +1,13 @@
 """The parsers' targets by name."""
 
-from support.fuzzer.texts import gbnf, lark, replies, schemas, stops, tool_grammars
-from support.fuzzer.wires import handshakes, http, kv_messages, kv_routes, node_messages, signatures, stored_entries
+from support.fuzzer import texts, wires
 
-_TEXTS = replies, tool_grammars, schemas, gbnf, lark, stops
-_WIRES = stored_entries, kv_messages, kv_routes, node_messages, handshakes, signatures, http
-PARSERS = {target.__name__: target for target in (*_TEXTS, *_WIRES)}
+PARSERS = {
+    target.__name__: target
+    for target in (
+        *(texts.replies, texts.response_templates, texts.custom_inputs, texts.tool_grammars),
+        *(texts.schemas, texts.gbnf, texts.lark, texts.stops),
+        *(wires.stored_entries, wires.kv_messages, wires.kv_routes, wires.node_messages),
+        *(wires.handshakes, wires.signatures, wires.http),
+    )
+}

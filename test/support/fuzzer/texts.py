@@ -3,18 +3,22 @@
 import json
 from dataclasses import replace
 
-from ledgerserve.frontend.chat.conversation import Conversation, Message, Tool
-from ledgerserve.frontend.grammar.builder import GrammarBuilder, OutputFormat
-from ledgerserve.frontend.grammar.lark import lark_to_regex
-from ledgerserve.frontend.parsing.known import CALL_FORMATS, REASONING_FORMATS
-from ledgerserve.frontend.parsing.parser import ReplyStructure
-from ledgerserve.frontend.parsing.pattern import markers
-from ledgerserve.frontend.parsing.reply import Arguments, CallStart
-from ledgerserve.frontend.stops import Stops, StopScanner
-from ledgerserve.protocol.errors import RequestError
 from support.dialects import strict_json
 from support.fuzzer import mutations
 from support.replies import AWKWARD, CALLS, TOOLS, feed
+
+from ledgerserve.frontend.chat.conversation import Conversation, Message, Tool
+from ledgerserve.frontend.grammar.builder import GrammarBuilder, OutputFormat
+from ledgerserve.frontend.grammar.lark import lark_to_regex
+from ledgerserve.frontend.parsing.formats import CDATA, Pairs, ToolCallFormat
+from ledgerserve.frontend.parsing.known import CALL_FORMATS, REASONING_FORMATS
+from ledgerserve.frontend.parsing.parser import ReplyStructure
+from ledgerserve.frontend.parsing.pattern import MARKER
+from ledgerserve.frontend.parsing.reply import Arguments, CallStart
+from ledgerserve.frontend.parsing.response_template import ResponseTemplate
+from ledgerserve.frontend.stops import Stops, StopScanner
+from ledgerserve.protocol.errors import RequestError
+from ledgerserve.server.openai.custom_tools import InputReader, input_of
 
 GBNF = r"""root ::= item ("," ws item){0,3} | "\u00e9\x41\n" # A comment.
 item ::= [a-z\]\-0-9]+ | "(" root ")" | [^"\\\U0001F600]? .
@@ -27,9 +31,15 @@ END: "\u00e9nd"i
 %import common.WS -> SPACE
 %ignore SPACE
 """
-REGEXES = [r"^(?=.*\d)(?!\.)[\w\-]{2,8}\Z", r"(?i)(a|b\b)+?\d{,3}", r"(?<=a)(?P<x>b)\1", r"\ud83d\ude00[[:alpha:]\b]\p{L}"]
-REGEX_WORDS = ["(?:", "(?=", "(?<!", "(?i)", "(?V1)", "(?a)", "(?L)", "(?r)", "(?R)", "(?1)", "(?|", "(*SKIP)", "{e<=1}"]
-REGEX_WORDS += [r"\K", r"\G", r"\X", r"\L<a>", r"\p{", r"\ud83d\ud83d", r"\ud83d\udcxx", "[^]", "&&[", "{1,9}", "++"]
+REGEXES = [
+    r"^(?=.*\d)(?!\.)[\w\-]{2,8}\Z",
+    r"(?i)(a|b\b)+?\d{,3}",
+    r"(?<=a)(?P<x>b)\1",
+    r"\ud83d\ude00[[:alpha:]\b]\p{L}",
+]
+REGEX_WORDS = ["(?:", "(?=", "(?<!", "(?i)", "(?V1)", "(?a)", "(?L)", "(?r)", "(?R)", "(?1)", "(?|", "(*SKIP)"]
+REGEX_WORDS += ["{e<=1}", "{1,9}", "++", "[^]", "&&["]
+REGEX_WORDS += [r"\K", r"\G", r"\X", r"\L<a>", r"\p{", r"\ud83d\ud83d", r"\ud83d\udcxx"]
 SCHEMAS = [
     {
         "type": "object",
@@ -63,25 +73,41 @@ SCHEMAS = [
 ]
 SCHEMA_WORDS = [*REGEX_WORDS, "#", "#/properties/city", "#/allOf/0", "~1", "object", "array", "string", "date", "$ref"]
 _KEYWORDS = mutations.members(SCHEMAS)
+# Ways to write arguments that no named format has, but one that is derived from a template may.
+_DERIVED = Pairs("<$key>", "</$key>", list_key="item"), Pairs("$key=", separator=" ", quote='"', escapes=False)
+_CALL_FORMATS = [*CALL_FORMATS, *(ToolCallFormat(head="<do $name>", pairs=one, tail="</do>") for one in _DERIVED)]
+_USE = {"open_pattern": r"\s*<use (?P<name>\w+)>", "close": "</use>", "repeats": True, "content": "json"}
+_USE["transform"] = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+_SHIPPED = ResponseTemplate({"start_anchor": "<|assistant|>", "fields": {"tool_calls": _USE}})
 
 
 def replies(rng):
     """Reasoning and tool calls in any format read the same whole and streamed, and can be sent as JSON."""
     structure = _structure(rng)
-    reasoning, spelling = structure.reasoning, rng.choice(structure.call_format.readable)
+    reasoning = structure.reasoning
+    spelling = rng.choice([one for one in structure.call_format.readable if "$any" not in one.head])
     calls = [
         (name, changed if isinstance(changed := mutations.value(rng, arguments), dict) else arguments)
         for name, arguments in rng.choices(CALLS + AWKWARD, k=rng.randint(1, 2))
     ]
     thought = rng.choice(["", f"{reasoning.start}Hm.{reasoning.end}", f"Hm.{reasoning.end}\n\n"])
     valid = thought + rng.choice(["", "So. ", *reasoning.answer_starts]) + spelling.write(calls)
-    text, cut = mutations.text(rng, valid, [*markers(valid), *reasoning.patterns]), rng.random() < 0.3
-    pieces, made_calls = whole = feed(structure, [text], cut)
-    assert feed(structure, mutations.chunks(rng, text), cut) == whole, f"streaming changes {text!r}"
-    for piece in pieces:
-        assert (piece.name if isinstance(piece, CallStart) else piece.text).encode() or not made_calls
-        assert not (made_calls and isinstance(piece, Arguments)) or isinstance(strict_json(piece.text), dict)
-    return made_calls
+    return _reads_alike(rng, structure, valid)
+
+
+def response_templates(rng):
+    """The same for calls that transformers parses."""
+    arguments = json.dumps(mutations.value(rng, rng.choice(CALLS + AWKWARD)[1]))
+    structure = replace(_structure(rng), response_template=_SHIPPED)
+    return _reads_alike(rng, structure, f"So.\n<use {TOOLS[0].name}>{arguments}</use>")
+
+
+def custom_inputs(rng):
+    arguments = mutations.text(rng, json.dumps({"input": 'a "😀" \\ é\n'}), [r"\ud83d", r"\ude00", r"\u12", "\\u"])
+    reader, whole = InputReader(), input_of(arguments)
+    streamed = "".join(map(reader.feed, mutations.chunks(rng, arguments))) + reader.feed("", last=True)
+    assert streamed.encode() == whole.encode(), f"streaming changes {arguments!r}"
+    return whole != arguments
 
 
 def tool_grammars(rng):
@@ -133,6 +159,17 @@ def stops(rng):
     return True
 
 
+def _reads_alike(rng, structure, valid):
+    words = [*MARKER.findall(valid), *structure.reasoning.patterns, *CDATA, "True", "None", "1e5", "\\x4", "\\u12"]
+    text, cut = mutations.text(rng, valid, words), rng.random() < 0.3
+    pieces, made_calls = whole = feed(structure, [text], cut)
+    assert feed(structure, mutations.chunks(rng, text), cut) == whole, f"streaming changes {text!r}"
+    for piece in pieces:
+        (piece.name if isinstance(piece, CallStart) else piece.text).encode()
+        assert not (made_calls and isinstance(piece, Arguments)) or isinstance(strict_json(piece.text), dict)
+    return made_calls
+
+
 def _schema(rng):
     schema = mutations.value(rng, rng.choice(SCHEMAS), _KEYWORDS, SCHEMA_WORDS)
     return schema if isinstance(schema, dict) else {"items": schema}
@@ -145,8 +182,8 @@ def _structure(rng):
         parallel_tool_calls=rng.random() < 0.8,
         separate_reasoning=rng.random() < 0.8,
     )
-    thinking = rng.choice(["never", "optional", "open"])
-    return ReplyStructure(asked, rng.choice(CALL_FORMATS), rng.choice(REASONING_FORMATS), thinking)
+    thinking, call_format = rng.choice(["never", "optional", "open"]), rng.choice(_CALL_FORMATS)
+    return ReplyStructure(asked, call_format, rng.choice(REASONING_FORMATS), thinking)
 
 
 def _accepts(translate, *arguments):

@@ -11,6 +11,8 @@ import msgspec
 import numpy as np
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from support.fuzzer import mutations
+from support.fuzzer.engine import HANG_S
 
 from ledgerserve.kv_transfer import disk_store, migration
 from ledgerserve.kv_transfer.disaggregation import link
@@ -22,8 +24,6 @@ from ledgerserve.protocol.errors import ConfigError, RequestError, UnavailableEr
 from ledgerserve.transport import node_link
 from ledgerserve.transport.handshake import MAGIC, SecretError, demand_proof, prove
 from ledgerserve.transport.http.server import HttpServer
-from support.fuzzer import mutations
-from support.fuzzer.engine import HANG_S
 
 _ASK = {"room": 1, "ticket": 2, "generation": 0, "first_page": 0, "end_page": 2, "prefix": bytes(32), "receiver": 0}
 KV_MESSAGES = [
@@ -32,7 +32,8 @@ KV_MESSAGES = [
 ]
 NODE_MESSAGES = [node_link.Hello(1, {"tp_size": "2"}), node_link.Welcome({"a": [1, {"b": 0.5}]}), node_link.Bye("No.")]
 BLOCKS = Block("k", 0, 2, 8), Block("v", 0, 2, 8)
-RANK = PrefillRank(rank_ip="", rank_port=1, page_size=16, kv_cache_dtype="auto", layout=KvLayout(BLOCKS), card=b"c")
+LAYOUT = KvLayout((Block("draft", 0, 1, 4), *BLOCKS))
+RANK = PrefillRank(rank_ip="", rank_port=1, page_size=16, kv_cache_dtype="auto", layout=LAYOUT, card=b"c")
 REQUESTS = [
     "GET /a?b=%20c HTTP/1.1\r\nHost: a\r\nAccept: */*\r\n\r\n",
     "HEAD http://localhost:1?a#b HTTP/1.0\r\nConnection: keep-alive\r\n\r\n",
@@ -41,7 +42,12 @@ REQUESTS = [
     "PUT / HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: h2c\r\nContent-Length: 2\r\n\r\nhi",
 ]
 HTTP_WORDS = ["CONNECT", "OPTIONS", "PRI", "HTTP/2.0", "HTTP/0.9", "chunked", "close", "upgrade", "%ff", "a" * 70_000]
-HTTP_WORDS += ["\r\nConnection: close", "\r\nConnection: upgrade\r\nUpgrade: a", "\r\nContent-Length: 1", "\r\na: b" * 300]
+HTTP_WORDS += [
+    "\r\nConnection: close",
+    "\r\nConnection: upgrade\r\nUpgrade: a",
+    "\r\nContent-Length: 1",
+    "\r\na: b" * 300,
+]
 
 
 def _in_a_loop(target):
@@ -54,7 +60,9 @@ def stored_entries(rng):
     with tempfile.TemporaryDirectory() as name:
         disk_store.DiskStore(folder := Path(name), 2**14).write([entry], payload[None])
         file = rng.choice(sorted(path for path in folder.rglob("*") if path.is_file()))
-        file.write_bytes(mutations.binary(rng, file.read_bytes(), [b"9" * 8, b'"a":' + b"[" * 5000, b',"a":' + b"[" * 5000]))
+        file.write_bytes(
+            mutations.binary(rng, file.read_bytes(), [b"9" * 8, b'"a":' + b"[" * 5000, b',"a":' + b"[" * 5000])
+        )
         with suppress(ConfigError):
             migration.read_note(folder)
         store, into = disk_store.DiskStore(folder, 2**14), np.zeros_like(payload)
@@ -92,14 +100,14 @@ def kv_routes(rng):
     registry, changed = Registry(), mutations.value(rng, msgspec.json.decode(msgspec.json.encode(RANK)))
     try:
         registry.put(mutations.json_bytes(rng, changed))
-        route = registry.get({"room": mutations.text(rng, "7")})
+        route = registry.get({"room": rng.choice(["7", mutations.text(rng, "7")])})
         (rank,) = msgspec.json.decode(msgspec.json.encode(route), type=Route).ranks
         (spans,) = resplit([rank.layout.page], BLOCKS)
     except (RequestError, CopyError):
         return False
     assert [at for span in spans for at in range(span.target, span.target + span.size)] == [*range(width_of(BLOCKS))]
     assert all(0 <= span.source <= width_of(rank.layout.page) - span.size for span in spans), rank.layout
-    link._frame(link.Ask(**_ASK | {"generation": rank.generation}, receivers=1, pages_at_once=1, page_spans=spans, state_spans=[]))
+    link._frame(msgspec.structs.replace(KV_MESSAGES[0], generation=rank.generation, page_spans=spans))
     return True
 
 
