@@ -207,8 +207,8 @@ def test_a_response_template_reads_what_the_chat_template_does_not_show(tokenize
     assert parsed(template, "<hm>Hm.</hm>Wait.\n<use now>{}</use>") == ("Hm.", "Wait.", NOW)
     for text in ("<use other>{}</use>", *(f'<use now>{{"a": {rest}</use>' for rest in ("", "NaN}", r'"\ud800"}'))):
         assert parsed(template, text) == ("", text, [])
-    assert parsed(template, "<use x></use>" * 31 + "<use now>{}</use>")[2] == NOW
-    assert parsed(template, text := "<use x></use>" * 32 + "<use now>{}</use>") == ("", text, [])
+    assert parsed(template, "So." + "<use x></use>" * 31 + "<use now>{}</use>")[2] == NOW
+    assert parsed(template, text := "So." + "<use x></use>" * 32 + "<use now>{}</use>") == ("", text, [])
 
 
 def test_a_response_template_of_json_in_markers_gives_the_whole_format(tokenizer_of):

@@ -15,6 +15,7 @@ from ledgerserve.frontend.parsing.formats import Pairs, ToolCallFormat
 from ledgerserve.frontend.parsing.known import CALL_FORMATS, HERMES, THINK
 from ledgerserve.frontend.parsing.parser import ReplyParser, ReplyStructure
 from ledgerserve.frontend.parsing.reply import Arguments, CallStart, Content, Reasoning
+from ledgerserve.frontend.parsing.schemas import branches
 from ledgerserve.protocol.errors import RequestError
 
 # One of each way to mark calls and to write arguments.
@@ -233,3 +234,9 @@ def test_what_cannot_be_enforced_argument_by_argument_is_refused_only_for_a_stri
     assert not allows(matcher, coder.write([("set", {"a": ["text"], "b": 1})]))
     with pytest.raises(RequestError, match="propertyNames"):
         compiled(coder, tools=[Tool("set", parameters=schema, strict=True)])
+
+
+def test_a_list_of_types_with_null_or_an_empty_name_still_gives_one_type_for_each_branch():
+    assert branches({}, {"type": ["integer", None, ""]}) == [{"type": "integer"}, {"type": "null"}, {"type": ""}]
+    tool = Tool("f", parameters={"properties": {"a": {"type": ["integer", None]}}})
+    compiled(NAMED["deepseekv32"], tools=[tool], tool_choice="required")

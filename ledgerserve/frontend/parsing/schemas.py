@@ -1,5 +1,6 @@
 """What a schema allows of an argument. Where strings are bare, only the schema tells "1" from 1."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -162,10 +163,11 @@ def _by_type(schema: Schema) -> list[Schema]:
         return {key: value for key, value in schema.items() if key in applying} | {"type": type}
 
     implied = "string" if schema.keys() & _KEYWORDS["string"] and "enum" not in schema else None
-    names = [type if type is None else str(type).lower() for type in _listed(schema.get("type", implied))]
-    types = [name and _PYTHON_TYPES.get(name, name) for name in names]
+    listed = _listed(schema.get("type", implied))
+    names = ["null" if type is None else str(type).lower() for type in listed]  # YAML's `[integer, null]`.
+    types: Sequence[str | None] = [None] if listed == [None] else [_PYTHON_TYPES.get(name, name) for name in names]
     if "enum" not in schema:
-        return [typed(type) if type else schema for type in types]
+        return [schema if type is None else typed(type) for type in types]
     groups: dict[str, list[Any]] = {}
     for value in _listed(schema["enum"]):
         if any(_fits(type, value) for type in types):
