@@ -12,9 +12,14 @@ from ledgerserve.frontend.grammar import gbnf
 # Each is what must be raised, then the function, its old text and its new text.
 FAULTS = {
     "an undeclared error": (KeyError, gbnf.gbnf_to_lark, ".union(*uses.values())", ""),
-    "a hang": (engine.Hang, gbnf._translate_set, "    return", "    while not pieces: pass\n    return"),
-    "a leak": (engine.Growth, gbnf._split_rules, "    return rules", "    ESCAPES[object()] = rules\n    return rules"),
-    "a peak": (engine.Growth, gbnf._split_rules, "body = None", "body = bytes(len(source) ** 2 * 9) and None"),
+    "a hang": (engine.Hang, gbnf._split_rules, "line = ", "while token['stray']: pass\n            line = "),
+    "a leak": (
+        engine.Growth,
+        gbnf._split_rules,
+        "    return rules",
+        "    ESCAPES[object()] = bytes(2**14)\n    return rules",
+    ),
+    "a peak": (engine.Growth, gbnf._split_rules, "body = None", "body = bytes(len(source) << 20) and None"),
 }
 
 
@@ -28,7 +33,7 @@ def test_the_fuzzer_finds(monkeypatch, fault):
     monkeypatch.setattr(gbnf, "ESCAPES", dict(gbnf.ESCAPES))
     monkeypatch.setattr(engine, "HANG_CPU_S", 0.2 if finding is engine.Hang else engine.HANG_CPU_S)
     with pytest.raises(finding) as caught:
-        engine.run(PARSERS["gbnf"], seed=0, examples=100)
+        engine.run(PARSERS["gbnf"], seed=0, examples=60)
     replay = re.search(r"\[(\w+)\]' --fuzz-seed=(\d+) --fuzz-examples=(\d+)", caught.value.__notes__[0])
     with pytest.raises(finding):
         engine.run(PARSERS[replay[1]], int(replay[2]), int(replay[3]))

@@ -29,19 +29,20 @@ class Heap:
     kept_limit, peak_limit = 256 * 2**10, 64 * 2**20
 
     def __enter__(self):
+        gc.freeze()  # Collections then skip all that was there before.
         tracemalloc.start()
         return self
 
     def __exit__(self, *_):
         tracemalloc.stop()
+        gc.unfreeze()
 
     def peak(self):
         return tracemalloc.get_traced_memory()[1]
 
     def kept(self):
-        if tracemalloc.get_traced_memory()[0] > self.kept_limit:  # Collecting is slow.
-            re.purge()
-            gc.collect()
+        re.purge()
+        gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
 
