@@ -2,11 +2,12 @@
 
 import json
 import re
+import time
 
 import httpx
 from support.dialects import strict_json
 from support.fuzzer import mutations
-from support.fuzzer.engine import HANG_S
+from support.fuzzer.engine import HANG_S, Hang
 from support.fuzzer.texts import GBNF, SCHEMA_WORDS, SCHEMAS
 
 SERVER_FAULTS = r'"(?:server_error|api_error)"'  # How the dialects name a 500 once a stream has begun.
@@ -117,9 +118,9 @@ def bodies_of(server):
         body = mutations.value(rng, valid | {"stream": rng.random() < 0.4}, rng.choice([donors, listed]), words)
         data = mutations.json_bytes(rng, body)
         try:
-            reply = server.http.post(route, content=data, timeout=HANG_S)
-            _check(reply)
-        except (AssertionError, ValueError, httpx.TransportError) as error:
+            with server.http.stream("POST", route, content=data, timeout=HANG_S) as reply:
+                _check(reply, _read(server, reply))
+        except (AssertionError, ValueError, Hang, httpx.TransportError) as error:
             error.add_note(f"{route} {data[:4000]}\n{server.log[-3000:]}")
             raise
         if route in undoing and reply.is_success:
@@ -129,9 +130,21 @@ def bodies_of(server):
     return bodies
 
 
-def _check(reply):
-    assert reply.status_code < 500, reply.text
-    kind, text = reply.headers.get("content-type", ""), reply.content.decode()
+def _read(server, reply):
+    """The server keeps a waiting reply alive with blank bytes. A body may also ask for minutes of tokens."""
+    pieces, pools, deadline_s = [], None, time.monotonic() + HANG_S
+    for piece in reply.iter_bytes():
+        pieces.append(piece)
+        if time.monotonic() > deadline_s:
+            if pools == (pools := server.stats()["pools"]):
+                raise Hang(f"the reply has not ended, and no page has moved for {HANG_S} s")
+            deadline_s = time.monotonic() + HANG_S
+    return b"".join(pieces).decode()
+
+
+def _check(reply, text):
+    assert reply.status_code < 500, text
+    kind = reply.headers.get("content-type", "")
     if kind.startswith("application/json"):
         strict_json(text)
     elif kind.startswith("text/event-stream"):
