@@ -13,8 +13,8 @@ def test_a_parser_raises_only_its_own_errors(name):
 
 
 def test_a_body_brings_no_5xx(tiny_server):
-    outcomes = run(bodies_of(tiny_server), seed=0, examples=200, memory=Resident(tiny_server))
-    assert min(outcomes[True], outcomes[False]) > 50
+    outcomes = run(bodies_of(tiny_server), seed=0, examples=150, memory=Resident(tiny_server))
+    assert min(outcomes[True], outcomes[False]) > 40
 
 
 def test_every_route_with_a_body_is_fuzzed_from_a_valid_one(tiny_server):

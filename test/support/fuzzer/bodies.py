@@ -103,7 +103,7 @@ def bodies_of(server):
     """The target for this server. It undoes what an admin route has done, so the server may be a shared one."""
     spec = server.http.get("/openapi.json").json()["components"]["schemas"]
     fields = [field for schema in spec.values() for field in schema.get("properties", {}).items()]
-    # A hand-off is the one thing in a body that could make a server call out.
+    # A KV transfer is the one thing in a body that could make a server call out.
     listed = [(name, one) for name, schema in fields if "bootstrap" not in name for one in _values(schema)]
     donors, budget = mutations.members([body for _, body in VALID]), server.http.get("/memory_budget").json()
     words = [*SCHEMA_WORDS, *(one for _, one in listed + donors if isinstance(one, str))]

@@ -16,6 +16,7 @@ from ledgerserve.frontend.parsing.parser import ReplyStructure
 from ledgerserve.frontend.parsing.pattern import MARKER
 from ledgerserve.frontend.parsing.reply import Arguments, CallStart
 from ledgerserve.frontend.parsing.response_template import ResponseTemplate
+from ledgerserve.frontend.stop_patterns import StopPatterns
 from ledgerserve.frontend.stops import Stops, StopScanner
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.openai.custom_tools import InputReader, input_of
@@ -140,11 +141,13 @@ def stops(rng):
     text = "".join(rng.choices(["a", "b", "ab", "1", "\n", "é", "😀"], k=40))
     strings = [text[(at := rng.randrange(40)) : at + rng.randint(2, 6)] + rng.choice(["", "b"]) for _ in range(2)]
     patterns = [mutations.text(rng, rng.choice(REGEXES[1:3]), REGEX_WORDS)[:1024] for _ in range(rng.randrange(3))]
+    compiled = StopPatterns(dict.fromkeys(patterns, "stop_regex"))
     try:
-        scanner = StopScanner(Stops(strings, patterns, "stop_regex"), keep_match=False)
+        compiled.measure()
+        compiled.compile()
     except RequestError:
         return False
-    fed = passed = ""
+    scanner, fed, passed = StopScanner(Stops(strings, patterns, compiled), keep_match=False), "", ""
     for piece in mutations.chunks(rng, text):
         skipped = rng.random() < 0.1
         try:
