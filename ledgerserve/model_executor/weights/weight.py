@@ -43,6 +43,7 @@ class Encoding:
     levels: Levels = "integer"
     zero: int = 0  # The integer code that stands for 0.
     scattered: bool = False  # Whether a table says which group each input is in, as in GPTQ's act-order.
+    spread: int = 0  # For some of a row's scattered inputs: how many groups they are spread over.
 
     def table(self) -> Tensor:
         """The level of each code, in float32."""
@@ -55,7 +56,7 @@ class Encoding:
     def for_inputs(self, name: str, ranges: Sequence[range], inputs: int) -> "Encoding":
         """For some of a row's `inputs`. A group that they cut becomes several with the same numbers."""
         if self.scattered:
-            return self
+            return replace(self, spread=self.spread or math.ceil(inputs / (self.parts[0].group or inputs)))
         ends = [span.stop for span in ranges if not (span is ranges[-1] and span.stop == inputs)]
         step = math.gcd(*(span.start for span in ranges), *ends)
         parts = tuple(part._replace(group=part.group and math.gcd(part.group, step)) for part in self.parts)

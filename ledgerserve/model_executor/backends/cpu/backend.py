@@ -1,12 +1,9 @@
 """`base.Backend` on the library. Python holds all memory but scratch; the library is handed pointers."""
 
-from collections.abc import Callable, Iterable
-from ctypes import c_size_t
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import zip_longest
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ledgerserve.architectures.spec import ModelSpec
@@ -14,17 +11,17 @@ from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import BackendUnavailableError, Draws, Scores
 from ledgerserve.model_executor.backends.cpu import native
 from ledgerserve.model_executor.backends.cpu.buffers import Buffers, Results
+from ledgerserve.model_executor.backends.cpu.codes import has_kernels
 from ledgerserve.model_executor.backends.cpu.kv import StripPool
 from ledgerserve.model_executor.backends.cpu.native import Format, Matrix, Op, OpKind, RowKind, address, check, rows_of
+from ledgerserve.model_executor.backends.cpu.packer import Packer, all_outputs
 from ledgerserve.model_executor.backends.cpu.replay import SLICE_TOKENS, Replay
 from ledgerserve.model_executor.backends.cpu.trace import Activations, Exchange, Normed, Trace, Value
 from ledgerserve.model_executor.backends.host import HostBackend
 from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2, RunPass
 from ledgerserve.model_executor.host_memory import usable_cpus
-from ledgerserve.model_executor.weights.weight import Encoding, Quantized, Weight
+from ledgerserve.model_executor.weights.weight import Encoding, Weight
 from ledgerserve.protocol.errors import ConfigError
-
-_SOURCE_FORMATS = {torch.float32: Format.FLOAT32, torch.float16: Format.FLOAT16, torch.bfloat16: Format.BFLOAT16}
 
 
 class CpuBackend(HostBackend[Activations, Matrix]):
@@ -46,6 +43,7 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         self.kv_dtype = unquantized.name.lower() if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
         self._kv = StripPool(spec.kv, self.kv_dtype, config.page_size)
         super().__init__(spec, self._kv.pool)
+        self._packer = Packer(self._engine, self._arena)
         self._buffers = Buffers(SLICE_TOKENS)
         self._kept: list[Tensor] = []  # The vectors that operations point to.
         self._logits: dict[int, Results] = {}  # By the head's width.
@@ -53,56 +51,29 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         self.processor = isa
         self.kv_bytes_per_token = self._kv.bytes_per_token
 
+    def keeps(self, encoding: Encoding) -> bool:
+        return has_kernels(encoding)
+
     def matrix_bytes(self, outputs: int, inputs: int, encoding: Encoding | None = None) -> int:
-        return self._packed_bytes(Matrix(None, None, None, outputs, inputs, self._format))
+        return self._packer.bytes(self._format, outputs, inputs, encoding)
 
     def router_bytes(self, outputs: int, inputs: int) -> int:
-        return self._packed_bytes(Matrix(None, None, None, outputs, inputs, self._unquantized))
+        return self._packer.bytes(self._unquantized, outputs, inputs)
 
     def router_matrix(self, weight: Tensor) -> Matrix:
-        return self._pack(self._unquantized, 1, [weight], None)
+        return self._packer.pack(self._unquantized, 1, [weight], None)
 
     def matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
-        return self._pack(self._format, 1, [weight], None, bias)
+        return self._packer.pack(self._format, 1, [weight], None, bias)
+
+    def mixed_matrix(self, weights: Sequence[Weight], bias: Tensor | None) -> Matrix:
+        return self._packer.pack_mixed(self._format, weights, bias)
 
     def gated_matrix(self, gate: Weight, up: Weight, gate_bias: Tensor | None, up_bias: Tensor | None) -> Matrix:
-        return self._pack(self._format, 1, [gate], [up], gate_bias, up_bias)
+        return self._packer.pack(self._format, 1, [gate], [up], gate_bias, up_bias)
 
     def expert_matrix(self, count: int, weights: Iterable[Weight], ups: Iterable[Weight] | None) -> Matrix:
-        return self._pack(self._format, count, weights, ups)
-
-    def _packed_bytes(self, matrix: Matrix) -> int:
-        size = c_size_t()
-        check(self._library.ls_matrix_bytes(self._handle, matrix, size))
-        return size.value
-
-    def _pack(
-        self,
-        format: Format,
-        count: int,
-        weights: Iterable[Weight],
-        ups: Iterable[Weight] | None,
-        bias: Tensor | None = None,
-        up_bias: Tensor | None = None,
-    ) -> Matrix:
-        """Packs a stack of matrices one after the other, and gives the first."""
-        matrix = Matrix(None, self._bias(bias), self._bias(up_bias), format=format, gated=ups is not None)
-        for index, (weight, up) in enumerate(zip_longest(weights, () if ups is None else ups)):
-            assert isinstance(weight, Tensor) and not isinstance(up, Quantized)
-            if index == 0:
-                matrix.outputs, matrix.inputs = weight.shape
-                size = self._packed_bytes(matrix)
-                start = self._arena.take(count * size).ctypes.data
-            matrix.data = start + index * size
-            source = native.Source(
-                weight.data_ptr(), None if up is None else up.data_ptr(), _SOURCE_FORMATS[weight.dtype]
-            )
-            check(self._library.ls_pack(self._handle, source, matrix))
-        matrix.data = start
-        return matrix
-
-    def _bias(self, bias: Tensor | None) -> int | None:
-        return None if bias is None else self.store(torch.cat([bias.float(), torch.zeros(native.PADDING)])).data_ptr()
+        return self._packer.pack(self._format, count, weights, ups)
 
     def _keep(self, vector: Tensor | None) -> int | None:
         if vector is None:
@@ -128,7 +99,7 @@ class CpuBackend(HostBackend[Activations, Matrix]):
     def linear(self, x: Activations, matrix: Matrix, residual: Activations | None = None) -> Activations:
         value, norm = _with_norm(x)
         op = Op(OpKind.LINEAR, norm=norm, matrix=matrix)
-        return self._trace.add(op, Value(matrix.outputs, value.rows), input=value, residual=residual)
+        return self._trace.add(op, Value(all_outputs(matrix), value.rows), input=value, residual=residual)
 
     def swiglu(self, x: Activations, gated: Matrix) -> Activations:
         return self.linear(x, gated)

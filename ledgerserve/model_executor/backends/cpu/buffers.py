@@ -50,5 +50,6 @@ class Results:
 
 
 def _new_rows(count: int, width: int) -> Floats:
-    # One more cache line, or rows of a round width would all compete for the same sets of the cache.
-    return lazy_zeros((count, native.padded(width) + 16), np.float32)
+    # The last piece of a mixed matrix may begin anywhere, and is padded from there. Then one more cache line, or rows
+    # of a round width would all compete for the same sets of the cache.
+    return lazy_zeros((count, native.padded(width) + native.PADDING + 16), np.float32)

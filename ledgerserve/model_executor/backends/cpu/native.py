@@ -1,11 +1,13 @@
-"""Loads the library, and mirrors csrc/abi.h field for field."""
+"""Loads the library, and declares the types of csrc/abi.h."""
 
 import ctypes
 import enum
 import functools
 import importlib.util
+import re
 import weakref
-from ctypes import POINTER, Structure, c_bool, c_char_p, c_float, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, Structure, c_bool, c_char_p, c_float, c_int8, c_int32, c_int64, c_size_t, c_void_p
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
@@ -15,16 +17,20 @@ from ledgerserve.model_executor.backends.base import BackendUnavailableError
 from ledgerserve.protocol.errors import ConfigError
 
 ISAS = ("avx512", "avx2", "portable")  # Fastest first.
-ABI_VERSION = 2
 MAX_HEAD_DIM = 256
 STRIP = 16  # Tokens whose KV is stored together.
 PADDING = 32  # Kernels read and write rows up to the next multiple of this many elements.
 
+_HEADER = re.sub("//.*", "", (Path(__file__).parent / "csrc/abi.h").read_text())
 _REINSTALL = "Install a C++ compiler (g++ or clang++), then install ledgerserve again."
 
 
 class Format(enum.IntEnum):
-    FLOAT32, FLOAT16, BFLOAT16, INT8, INT16, FLOAT8 = range(6)
+    FLOAT32, FLOAT16, BFLOAT16, INT8, INT16, FLOAT8, UINT8, UINT4, CODES = range(9)
+
+
+class Levels(enum.IntEnum):
+    INTEGER, SMALL_TABLE, TABLE, FLOAT8 = range(4)
 
 
 class Status(enum.IntEnum):
@@ -39,84 +45,72 @@ class RowKind(enum.IntEnum):
     TOKENS, OUTPUTS, EXCHANGED = range(3)
 
 
-def _fields(kind: Any, *names: str) -> list[tuple[str, Any]]:
-    return [(name, kind) for name in names]
+class _Struct(Structure):
+    """Has the fields of its namesake in abi.h."""
 
 
-class Rows(Structure):
-    _fields_ = (("data", c_void_p), ("stride", c_int64))
+class Rows(_Struct): ...
 
 
-class Source(Structure):
-    _fields_ = (*_fields(c_void_p, "weight", "up"), ("format", c_int32))
+class Part(_Struct): ...
 
 
-class Matrix(Structure):
-    _fields_ = (
-        *_fields(c_void_p, "data", "bias", "up_bias"),
-        *_fields(c_int32, "outputs", "inputs", "format", "gated"),
-    )
+class Layout(_Struct): ...
 
 
-class Norm(Structure):
-    _fields_ = (("weight", c_void_p), ("eps", c_float))
+class Strided(_Struct): ...
 
 
-class Attention(Structure):
-    _fields_ = (
-        *_fields(c_void_p, "kv", "inverse_frequencies"),
-        *_fields(Norm, "q_norm", "k_norm"),
-        *_fields(c_float, "rotary_scale", "scale"),
-        *_fields(c_int32, "rotary_pairs", "heads", "kv_heads", "head_dim"),
-        *_fields(c_int32, "window", "first_position", "gated", "strips", "kv_format"),
-    )
+class Quantized(_Struct): ...
 
 
-class Recurrence(Structure):
-    _fields_ = (
-        *_fields(c_void_p, "inputs", "matrices", "conv", "conv_bias", "dt_bias", "rate", "skip"),
-        ("norm", Norm),
-        *_fields(c_int32, "key_heads", "value_heads", "key_dim", "value_dim", "conv_width"),
-    )
+class Source(_Struct): ...
 
 
-class Experts(Structure):
-    _fields_ = (*_fields(Matrix, "gate_up", "down"), *_fields(c_int32, "count", "chosen", "normalize"))
+class Matrix(_Struct): ...
 
 
-class Op(Structure):
-    _fields_ = (
-        *_fields(c_int32, "kind", "rows", "width"),
-        ("scale", c_float),
-        *_fields(Rows, "result", "input", "residual", "scores", "shared"),
-        ("norm", Norm),
-        ("matrix", Matrix),
-        ("attention", Attention),
-        ("recurrence", Recurrence),
-        ("experts", Experts),
-    )
+class Norm(_Struct): ...
 
 
-class Program(Structure):
-    _fields_ = (("ops", POINTER(Op)), ("op_count", c_int32))
+class Attention(_Struct): ...
 
 
-class Batch(Structure):
-    _fields_ = (
-        *_fields(c_void_p, "tokens", "slots", "starts", "counts", "outputs", "page_table", "states", "kept"),
-        *_fields(Rows, "fed", "result"),
-        *_fields(c_int32, "row_count", "output_count", "pages_per_slot", "page_size", "slice_tokens"),
-    )
+class Recurrence(_Struct): ...
 
 
-class Draws(Structure):
-    _fields_ = tuple(_fields(c_void_p, "temperature", "top_k", "top_p", "min_p", "keys"))
+class Experts(_Struct): ...
 
 
-class Scores(Structure):
-    _fields_ = (*_fields(c_void_p, "ids", "of_ids", "top_ids", "top"), *_fields(c_int32, "id_count", "top_count"))
+class Op(_Struct): ...
 
 
+class Program(_Struct): ...
+
+
+class Batch(_Struct): ...
+
+
+class Draws(_Struct): ...
+
+
+class Scores(_Struct): ...
+
+
+def _read_structs() -> None:
+    kinds: dict[str, Any] = {"int8_t": c_int8, "int32_t": c_int32, "int64_t": c_int64, "float": c_float}
+    kinds |= dict.fromkeys(re.findall(r"enum class (\w+) : int32_t", _HEADER), c_int32)
+    kinds |= {struct.__name__: struct for struct in _Struct.__subclasses__()}
+    for name, body in re.findall(r"^struct (\w+) {(.*?)^};", _HEADER, re.MULTILINE | re.DOTALL):
+        fields = []
+        for kind, declared in re.findall(r"^  (?:const )?(\w+)([^;(]+);", body, re.MULTILINE):
+            for star, field, count in re.findall(r"(\*?) *(\w+)(?:\[(\d+)])?", declared):
+                one = (POINTER(Op) if kind == "Op" else c_void_p) if star else kinds[kind]
+                fields.append((field, one * int(count) if count else one))
+        kinds[name]._fields_ = fields
+
+
+_read_structs()
 _ENGINE = c_void_p
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ls_supports": (c_bool, c_char_p),
@@ -140,7 +134,7 @@ def library() -> ctypes.CDLL:
         raise BackendUnavailableError(f"The cpu back end's library was not built. {_REINSTALL}")
     try:
         loaded = ctypes.CDLL(found.origin)
-        if loaded.ls_abi_version() != ABI_VERSION:
+        if f"kAbiVersion = {loaded.ls_abi_version()};" not in _HEADER:
             raise OSError("it was built from other sources")
     except (OSError, AttributeError) as error:
         raise BackendUnavailableError(f"The cpu back end's library cannot be loaded: {error}. {_REINSTALL}") from error

@@ -1,13 +1,19 @@
-// The structs that cross between Python and the library. native.py mirrors them field for field.
+// The structs that cross between Python and the library. native.py reads them from this file, and repeats the enums.
 #pragma once
 
 #include <cstdint>
 
 namespace ledgerserve {
 
-// Checkpoints come in the first three. Matrices are stored in kFloat32, kInt16 or kInt8, KV in kFloat32,
-// kInt16 or kFloat8.
-enum class Format : int32_t { kFloat32, kFloat16, kBfloat16, kInt8, kInt16, kFloat8 };
+// Raised with every change to this file or to the functions of api.cpp: a clone may hold a library that is out of date.
+constexpr int kAbiVersion = 3;
+
+// Checkpoints come in the first three or kCodes. Matrices are stored in kFloat32, kInt16, kInt8 or kCodes, KV in
+// kFloat32, kInt16 or kFloat8, and a Part in any but kInt16 and kCodes.
+enum class Format : int32_t { kFloat32, kFloat16, kBfloat16, kInt8, kInt16, kFloat8, kUint8, kUint4, kCodes };
+
+// What a code stands for. The levels of a small table are from -16 to 16.
+enum class Levels : int32_t { kInteger, kSmallTable, kTable, kFloat8 };
 
 // How a call ended.
 enum class Status : int32_t { kDone, kNoMemory, kUnknownFormat };
@@ -20,7 +26,39 @@ struct Rows {
   float* operator[](int64_t row) const { return data + row * stride; }
 };
 
-// A matrix as a checkpoint holds it, [outputs, inputs]. A gated matrix has its second half in `up`.
+// Numbers that go with the codes: `count` for each output, each for `group` inputs. A part that is absent has none.
+struct Part {
+  Format format;
+  int32_t group, count;
+};
+
+// Of a matrix in kCodes. A weight is (level - zero) * scale - offset, where each of the last two is the product of a
+// part and its super part. With `zero_points`, the offset is multiplied by the scale.
+struct Layout {
+  Levels levels;
+  int32_t bits, zero, zero_points;
+  int32_t width;      // The inputs with their padding: a multiple of 32.
+  int32_t unit;       // 16 or 32 inputs, which lie in one group of every part.
+  int32_t scattered;  // Whether the matrix has an order: see Quantized.
+  Part parts[4];      // Scales, super scales, offsets, super offsets.
+  int8_t table[16];
+  float table_scale;  // Makes levels of the table's integers. 1 without a table.
+};
+
+// Two dimensions, with strides in bytes.
+struct Strided {
+  const char* data;
+  int64_t row_stride, column_stride, columns;
+};
+
+struct Quantized {
+  Strided codes, parts[4];
+  // If scattered: the input at each of `width` places, with `inputs` for padding, and then the group of each unit.
+  const int32_t* order;
+};
+
+// A matrix as a checkpoint holds it, [outputs, inputs]. A gated matrix has its second half in `up`. In kCodes, each
+// half is a Quantized.
 struct Source {
   const void* weight;
   const void* up;
@@ -35,6 +73,8 @@ struct Matrix {
   int32_t outputs, inputs;
   Format format;
   int32_t gated;
+  const Matrix* rest;  // Further outputs in another format, or null.
+  Layout layout;
 };
 
 // An RMS norm, or none if `weight` is null.

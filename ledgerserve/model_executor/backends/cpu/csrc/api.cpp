@@ -39,8 +39,7 @@ Status guarded(const Body& body) {
 
 #define LS_EXPORT extern "C" __attribute__((visibility("default")))
 
-// Raised with every change to abi.h or to these functions: a clone may hold a library that is out of date.
-LS_EXPORT int ls_abi_version() { return 2; }
+LS_EXPORT int ls_abi_version() { return kAbiVersion; }
 
 LS_EXPORT bool ls_supports(const char* isa) { return find_kernels(isa) != nullptr; }
 

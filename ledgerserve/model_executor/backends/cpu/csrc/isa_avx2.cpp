@@ -8,11 +8,14 @@ LS_BEGIN_TARGET("avx2,fma,f16c,prfchw")
 namespace ledgerserve::avx2 {
 
 constexpr int kLanes = 8, kRowsInRegisters = 6, kInt8Rows = 4, kInt8Offset = 0;
+#define LS_SHORT_SUMS
 #include "kernels/vector.h"
 
 LS_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 LS_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 LS_INLINE Floats from_halves(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
+LS_INLINE Ints from_bytes(Bytes b) { return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(int64_t(b)))); }
+LS_INLINE Ints look_up(Ints table, Ints indices) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(indices))); }
 
 LS_INLINE Bytes low_bytes(Ints x) {
   const __m256i halves = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
@@ -32,6 +35,13 @@ LS_INLINE Ints dot4(Ints sums, Ints weights, Ints x) {
   const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(__m256i(x), w));
   return add_in_place(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 }
+
+LS_INLINE Ints short_dot4(Ints sums, Ints weights, Ints x) {
+  asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16(__m256i(weights), __m256i(x))));
+  return sums;
+}
+
+LS_INLINE Ints fold_shorts(Ints sums) { return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
 
 using PairSums = Ints;
 LS_INLINE Ints fold(PairSums sums) { return sums; }

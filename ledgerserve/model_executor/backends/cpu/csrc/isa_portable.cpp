@@ -1,4 +1,5 @@
-// The kernels for any processor, in the compiler's own vectors. kernels/vector.h says what is defined here.
+// The kernels for any processor. On Arm they are compiled twice: with the dot-product instructions, and without. Those
+// add integers, so both give the same bits, and share a name.
 #include "kernels.h"
 
 #if defined(__aarch64__)
@@ -8,65 +9,26 @@
 #endif
 
 namespace ledgerserve::portable {
-
-constexpr int kLanes = 4, kRowsInRegisters = 6, kInt8Rows = 4, kInt8Offset = 0;
-#include "kernels/vector.h"
-
-LS_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
-LS_INLINE Bytes low_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
-
-LS_INLINE Floats from_halves(Halves h) {
-  const Words bits = __builtin_convertvector(h, Words), size = bits & 0x7fff;
-  const Words normal = (size << 13) + ((127 - 15) << 23);
-  const Words subnormal = Words(to_floats(Ints(size)) * 0x1p-24f);
-  const Words finite = Ints(size) < 0x400 ? subnormal : normal;
-  return Floats((Ints(size) < 0x7c00 ? finite : normal | 0x7f800000) | (bits & 0x8000) << 16);
-}
-
-// Compilers do not find the widening multiplications, so they are named where every processor of the family has them.
-#if defined(__aarch64__)
-
-LS_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
-
-struct PairSums {
-  int32x4_t low, high;
-};
-LS_INLINE Ints fold(PairSums sums) { return vpaddq_s32(sums.low, sums.high); }
-LS_INLINE PairSums dot2(PairSums sums, Ints weights, Ints x) {
-  const int16x8_t a = int16x8_t(weights), b = int16x8_t(x);
-  return {vmlal_s16(sums.low, vget_low_s16(a), vget_low_s16(b)), vmlal_high_s16(sums.high, a, b)};
-}
-
-LS_INLINE Ints dot4(Ints sums, Ints weights, Ints x) {
-  const int8x16_t a = int8x16_t(weights), b = int8x16_t(x);
-  return vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
-}
-
+#if defined(__ARM_FEATURE_DOTPROD)
+constexpr bool kDotProduct = true;
 #else
-
-LS_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
-
-using PairSums = Ints;
-LS_INLINE Ints fold(PairSums sums) { return sums; }
-LS_INLINE PairSums dot2(PairSums sums, Ints weights, Ints x) {
-#if defined(__SSE2__)
-  return sums + Ints(_mm_madd_epi16(__m128i(weights), __m128i(x)));
-#else
-  return sums + (Ints(Words(weights) << 16) >> 16) * (Ints(Words(x) << 16) >> 16) + (weights >> 16) * (x >> 16);
+[[maybe_unused]] constexpr bool kDotProduct = false;
 #endif
-}
-
-LS_INLINE Ints dot4(Ints sums, Ints weights, Ints x) {
-  using Shorts = int16_t __attribute__((vector_size(16)));
-  using Pairs = uint16_t __attribute__((vector_size(16)));
-  sums = dot2(sums, Ints(Shorts(Pairs(weights) << 8) >> 8), Ints(Shorts(Pairs(x) << 8) >> 8));
-  return dot2(sums, Ints(Shorts(weights) >> 8), Ints(Shorts(x) >> 8));
-}
-
-#endif
-
-#include "kernels/all.h"
-
+#include "portable.h"
 }  // namespace ledgerserve::portable
 
-const ledgerserve::Kernels* ledgerserve::portable_kernels() { return &portable::kKernels; }
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+
+namespace ledgerserve::dot_product {
+constexpr bool kDotProduct = true;
+#include "portable.h"
+}  // namespace ledgerserve::dot_product
+#endif
+
+const ledgerserve::Kernels* ledgerserve::portable_kernels() {
+#if defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return &dot_product::kKernels;
+#endif
+  return &portable::kKernels;
+}

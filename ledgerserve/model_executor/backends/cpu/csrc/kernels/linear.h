@@ -27,6 +27,32 @@ struct Staged {
   }
 };
 
+// Writes a tile's sums, for the panel that begins at `output`. With `adds`, they are added to what was written before.
+LS_INLINE void finish(const Op& op, int first, int count, const Floats (*sums)[2], int output, bool adds) {
+  const Matrix& matrix = op.matrix;
+  const Rows result = op.result, residual = adds ? result : op.residual;
+  const bool gated = matrix.gated;
+  Floats bias[2] = {};
+  if (matrix.bias && !adds) {
+    bias[0] = load(matrix.bias + output);
+    bias[1] = load(gated ? matrix.up_bias + output : matrix.bias + output + kLanes);
+  }
+  for (int r = 0; r < count; ++r) {
+    Floats a = sums[r][0] + bias[0], b = sums[r][1] + bias[1];
+    float* to = result[first + r] + output;
+    if (gated) {
+      store(to, silu(a) * b);
+      continue;
+    }
+    if (residual.data) {
+      a += load(residual[first + r] + output);
+      b += load(residual[first + r] + output + kLanes);
+    }
+    store(to, a);
+    store(to + kLanes, b);
+  }
+}
+
 // A matrix, or a slab of its inputs, for all rows.
 template <class N>
 class Product {
@@ -81,7 +107,7 @@ class Product {
       TileSums sums;
       with_rows<N::kTileRows>(end - first,
                               [&](auto rows) { multiply<rows()>(staged_ + first * groups_, weights, sums, ahead); });
-      finish(first, end - first, sums, output);
+      finish(op_, first, end - first, sums, output, first_input_ > 0);
     }
   }
 
@@ -133,31 +159,6 @@ class Product {
     shared = ahead;
   }
 
-  void finish(int first, int count, const TileSums& sums, int output) const {
-    // Later slabs add to what the first one wrote.
-    const Rows result = op_.result, residual = first_input_ > 0 ? result : op_.residual;
-    const bool gated = matrix_.gated;
-    Floats bias[2] = {};
-    if (matrix_.bias && first_input_ == 0) {
-      bias[0] = load(matrix_.bias + output);
-      bias[1] = load(gated ? matrix_.up_bias + output : matrix_.bias + output + kLanes);
-    }
-    for (int r = 0; r < count; ++r) {
-      Floats a = sums[r][0] + bias[0], b = sums[r][1] + bias[1];
-      float* to = result[first + r] + output;
-      if (gated) {
-        store(to, silu(a) * b);
-        continue;
-      }
-      if (residual.data) {
-        a += load(residual[first + r] + output);
-        b += load(residual[first + r] + output + kLanes);
-      }
-      store(to, a);
-      store(to + kLanes, b);
-    }
-  }
-
   Pool& pool_;
   const Op& op_;
   const Matrix& matrix_;
@@ -180,8 +181,4 @@ void linear_in(Pool& pool, const Op& op, int rows, const Matrix* next) {
     const bool last = first + slab >= inputs;
     Product<N>(pool, op, rows, first, last ? inputs - first : slab, last ? next : nullptr).run();
   }
-}
-
-void linear(Pool& pool, const Op& op, int rows, const Matrix* next) {
-  with_numbers(op.matrix.format, [&](auto n) { linear_in<decltype(n)>(pool, op, rows, next); });
 }

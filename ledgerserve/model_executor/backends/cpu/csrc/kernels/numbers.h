@@ -12,6 +12,7 @@
 
 constexpr int kPiece = 64;        // Inputs are padded to a multiple of this.
 constexpr float kLeast = 1e-12f;  // A group of zeros needs a scale too.
+constexpr int kStepBytes = 2 * sizeof(Words);
 
 LS_INLINE Floats abs(Floats v) { return Floats(Words(v) & 0x7fffffff); }
 
@@ -117,10 +118,12 @@ struct Float8 {
   }
 
   // Shifted into the fields of a float16, the bits stand for a 256th of their value.
-  static LS_INLINE void widen(const char* from, int16_t* to) {
+  static LS_INLINE Floats read_256ths(const char* from) {
     const Halves bits = __builtin_convertvector(load<Bytes>(from), Halves);  // This copies the sign to the top.
-    Int16::round(from_halves(bits << 7 & 0xbf80) * (256.0f * 128), to);
+    return from_halves(bits << 7 & 0xbf80);
   }
+
+  static LS_INLINE void widen(const char* from, int16_t* to) { Int16::round(read_256ths(from) * (256.0f * 128), to); }
 };
 
 template <class N>
@@ -142,7 +145,11 @@ struct Tile {
   // Multiplies two vectors by a word of each row. The first row's is at `x`, and the rows lie kStride bytes apart.
   template <size_t kStride>
   LS_INLINE void step(const void* x, const void* first, const void* second) {
-    const Ints a = load<Ints>(first), b = load<Ints>(second);
+    step<kStride>(x, load<Ints>(first), load<Ints>(second));
+  }
+
+  template <size_t kStride>
+  LS_INLINE void step(const void* x, Ints a, Ints b) {
     LS_UNROLL
     for (int r = 0; r < kRows; ++r) {
       const Ints word = Ints{} + load<int32_t>(static_cast<const char*>(x) + r * kStride);

@@ -23,3 +23,25 @@ class Prefetcher {
   const char* at_;
   size_t step_;
 };
+
+// The same, for any number of lines in a round. At `end` it goes on from `then`.
+class Stream {
+ public:
+  Stream(const char* from, const char* end, const char* then, size_t bytes, int rounds)
+      : at_(uintptr_t(from)), end_(uintptr_t(end)), jump_(uintptr_t(then) - end_), step_(bytes / rounds + 1) {
+    jump_at_end();
+  }
+
+  LS_INLINE void advance() {
+    for (uintptr_t i = 0; i < step_; i += kCacheLine) prefetch(reinterpret_cast<const char*>(at_ + i));
+    at_ += step_;
+    jump_at_end();
+  }
+
+ private:
+  LS_INLINE void jump_at_end() {
+    if (at_ >= end_) at_ += jump_, end_ = UINTPTR_MAX;
+  }
+
+  uintptr_t at_, end_, jump_, step_;
+};

@@ -4,13 +4,16 @@
 //   kLanes
 //   kRowsInRegisters, kInt8Rows   how many rows of two-vector sums its registers hold
 //   kInt8Offset                   what dot4 wants added to each weight
+//   LS_SHORT_SUMS                 if products of small weights are faster in 16-bit sums
 // and after it:
 //   fma(a, b, c)                  a * b + c
 //   max(a, b)                     a > b ? a : b
 //   from_halves(bits)             widens float16
-//   low_bytes(x)                  of each lane
+//   low_bytes(x), from_bytes(b)   between lanes and signed bytes
+//   look_up(table, indices)       for each byte, the one at that index among the table's 16, which repeat
 //   dot4(sums, weights, x)        adds to each lane the products of its four bytes
 //   dot2(sums, weights, x)        the same for two 16-bit integers, in PairSums, which fold(sums) turns into Ints
+//   short_dot4, fold_shorts       with LS_SHORT_SUMS: dot4 for unsigned weights, in a lane's two halves
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));

@@ -1,11 +1,9 @@
-// How matrices are stored, and the two operations that need no more than that: packing and embedding.
+// How matrices of floats are stored, packed and read back. Those in kCodes have the same panels, with other contents.
 //
 // A matrix is a sequence of panels. A panel holds two vectors of outputs, for all inputs: 2 * kLanes neighbours, or the
 // same kLanes outputs of the gate and of the up half. Its inputs come in groups, of which the last may be short. A
 // group is a vector of scales, two bfloat16 in a lane, and then its steps: a word of inputs for each of the outputs.
 // Inputs and outputs are padded with zeros.
-
-constexpr int kStepBytes = 2 * sizeof(Words);
 
 // Where the weights for `inputs` inputs end, counted from the start of a panel.
 template <class N>
@@ -14,13 +12,13 @@ constexpr size_t panel_bytes(int inputs) {
 }
 
 size_t panel_bytes(const Matrix& m) {
+  if (m.format == Format::kCodes) return coded_panel_bytes(m.layout);
   return with_numbers(m.format, [&](auto n) { return panel_bytes<decltype(n)>(m.inputs); });
 }
 
 int panel_outputs(const Matrix& m) { return m.gated ? kLanes : kPair; }
 int panel_count(const Matrix& m) { return ceil_div(m.outputs, panel_outputs(m)); }
 char* panel_at(const Matrix& m, int panel) { return m.data + panel * panel_bytes(m); }
-size_t matrix_bytes(const Matrix& m) { return panel_count(m) * panel_bytes(m); }
 
 // How many inputs the group that begins at `first` has, with its padding.
 template <class N>
@@ -90,7 +88,7 @@ void pack_panel(const Source& source, const Matrix& m, int panel) {
   }
 }
 
-void pack(Pool& pool, const Source& source, const Matrix& m) {
+void pack_floats(Pool& pool, const Source& source, const Matrix& m) {
   with_source(source.format, [&](auto from) {
     auto* pack_one = with_numbers(m.format, [](auto n) { return &pack_panel<decltype(n), decltype(from)::value>; });
     pool.run(panel_count(m), [&](int panel, int) { pack_one(source, m, panel); });
@@ -113,9 +111,4 @@ void read_row(const Matrix& table, int id, float factor, float* row) {
     N::mix(values, count);
     std::copy_n(values, std::min(count, table.inputs - first), row + first);
   }
-}
-
-void embed(Pool& pool, const Op& op, const int32_t* ids, int rows) {
-  auto* read = with_numbers(op.matrix.format, [](auto n) { return &read_row<decltype(n)>; });
-  for_each_row(pool, rows, [&](int row) { read(op.matrix, ids[row], op.scale, op.result[row]); });
 }

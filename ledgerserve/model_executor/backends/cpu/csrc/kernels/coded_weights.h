@@ -1,0 +1,220 @@
+// Packing a matrix in kCodes, and reading its panels. codes.h has their layout. A scattered matrix's order follows them.
+
+constexpr int kScales = 0, kOffsets = 2;  // In Layout::parts. Each one's super part comes next.
+constexpr int kChunkBlocks = 24;          // Unpacked at a time: they stay in the first-level cache.
+
+size_t order_bytes(const Layout& layout) {
+  return layout.scattered ? round_up((layout.width + layout.width / layout.unit) * sizeof(int32_t), kCacheLine) : 0;
+}
+
+int32_t* order_of(const Matrix& m) {
+  return m.layout.scattered ? reinterpret_cast<int32_t*>(panel_at(m, panel_count(m))) : nullptr;
+}
+
+// Calls body(lane, half of the source, output) for each output that a panel has.
+template <class Body>
+LS_INLINE void for_each_output(const Source& source, const Matrix& m, int panel, const Body& body) {
+  for (int lane = 0; lane < kPair; ++lane) {
+    const int output = panel * panel_outputs(m) + (m.gated ? lane % kLanes : lane);
+    const void* half = m.gated && lane >= kLanes ? source.up : source.weight;
+    if (output < m.outputs) body(lane, *static_cast<const Quantized*>(half), output);
+  }
+}
+
+void pack_part(const Strided& part, Format format, int output, int lane, char* to) {
+  const auto copy = [&, part](auto element) {
+    const char* from = part.data + output * part.row_stride;
+    for (int64_t group = 0; group < part.columns; ++group, from += part.column_stride) {
+      store(to + (group * kPair + lane) * sizeof element, load<decltype(element)>(from));
+    }
+  };
+  if (part_bits(format) == 32) return copy(uint32_t{});
+  if (part_bits(format) == 16) return copy(uint16_t{});
+  if (part_bits(format) == 8) return copy(uint8_t{});
+  for (int64_t group = 0; group < part.columns; ++group) {
+    const char number = part.data[output * part.row_stride + group * part.column_stride];
+    to[group * kLanes + lane % kLanes] |= number << lane / kLanes * 4;
+  }
+}
+
+// Writes `count` of an output's codes, from place `first` on, as that output's words of some steps.
+void gather_codes(const Quantized& source, int output, int first, int count, char* to) {
+  const Strided codes = source.codes;
+  const char* row = codes.data + output * codes.row_stride;
+  if (!source.order && codes.column_stride == 1 && first + count <= codes.columns) {
+    LS_UNROLL
+    for (int i = 0; i < count / 4; ++i) store(to + i * kStepBytes, load<uint32_t>(row + first + 4 * i));
+    return;
+  }
+  const int32_t* order = source.order;
+  for (int i = 0; i < count; ++i) {
+    const int input = order ? order[first + i] : first + i;
+    if (input < codes.columns) to[i / 4 * kStepBytes + i % 4] = row[input * codes.column_stride];
+  }
+}
+
+// The matrix's memory starts as zeros. Padding may hold any code: it meets a scale or an activation of zero.
+template <class C>
+void pack_coded_panel(const Source& source, const Matrix& m, int panel) {
+  constexpr int kAtOnce = 256;
+  const Layout& layout = m.layout;
+  char* data = panel_at(m, panel);
+  for (int part = 0; part < 4; ++part) {
+    for_each_output(source, m, panel, [&](int lane, const Quantized& half, int output) {
+      pack_part(half.parts[part], layout.parts[part].format, output, lane, data + part_offset(layout, part));
+    });
+  }
+  Words words[kAtOnce / 4][2] = {};
+  char* block = data + codes_offset(layout);
+  for (int first = 0; first < layout.width; first += kAtOnce) {
+    const int count = std::min(kAtOnce, layout.width - first);
+    for_each_output(source, m, panel, [&](int lane, const Quantized& half, int output) {
+      gather_codes(half, output, first, count, reinterpret_cast<char*>(words) + 4 * lane);
+    });
+    for (int i = 0; i < count; i += kCodeBlock, block += C::kBytes) C::put(words + i / 4, block);
+  }
+}
+
+void pack_codes(Pool& pool, const Source& source, const Matrix& m) {
+  if (source.format != Format::kCodes) throw UnknownFormat{};
+  auto* pack_one = with_codes(m.layout, [](auto codes, auto) { return &pack_coded_panel<decltype(codes)>; });
+  pool.run(panel_count(m), [&](int panel, int) { pack_one(source, m, panel); });
+  if (int32_t* order = order_of(m)) {
+    const int count = m.layout.width + m.layout.width / m.layout.unit;
+    std::copy_n(static_cast<const Quantized*>(source.weight)->order, count, order);
+  }
+}
+
+template <Format kFormat>
+LS_INLINE Floats load_part(const char* group, int half) {
+  if constexpr (part_bits(kFormat) >= 16) return load_source<kFormat>(group, half * kLanes, kLanes);
+  if constexpr (kFormat == Format::kFloat8) return Float8::read_256ths(group + half * kLanes) * 256.0f;
+  if constexpr (kFormat == Format::kUint4) return to_floats(from_bytes(load<Bytes>(group)) >> half * 4 & 15);
+  const Ints numbers = from_bytes(load<Bytes>(group + half * kLanes));
+  return to_floats(kFormat == Format::kUint8 ? numbers & 255 : numbers);
+}
+
+// Calls body(format), with a part's format as a compile-time constant.
+template <Format kFormat = Format::kFloat32, class Body>
+LS_INLINE void with_part(Format format, const Body& body) {
+  if constexpr (kFormat != Format::kInt16) {
+    if (format == kFormat) return body(std::integral_constant<Format, kFormat>{});
+  }
+  if constexpr (kFormat != Format::kUint4) with_part<static_cast<Format>(static_cast<int>(kFormat) + 1)>(format, body);
+}
+
+// All parts, multiplied out for one unit of a panel: a weight is (what `get` gives - bias) * scale + offset.
+struct Factors {
+  Floats scale[2], offset[2];
+};
+
+// Some blocks of a panel, ready to be multiplied.
+struct Chunk {
+  Ints table;
+  const char* codes;
+  const Factors* factors;
+  int blocks;
+  bool has_offsets;
+};
+
+template <class C>
+void unpack_chunk(const Chunk& chunk, char* to) {
+  using Unpacked = Plain<typename C::N>;
+  const Ints table = chunk.table;
+  for (const char *block = chunk.codes, *end = block + chunk.blocks * C::kBytes; block != end; block += C::kBytes) {
+    unrolled<Unpacked::kBytes / kStepBytes>([&](auto step) LS_INLINE_LAMBDA {
+      store(to + step * kStepBytes, C::template get<step()>(block, 0, table));
+      store(to + step * kStepBytes + sizeof(Words), C::template get<step()>(block, 1, table));
+    });
+    to += Unpacked::kBytes;
+  }
+}
+
+class PanelReader {
+ public:
+  explicit PanelReader(const Matrix& m) : layout_(m.layout), codes_(codes_offset(layout_)) {
+    with_codes(layout_, [&](auto codes, auto) { bias_ = codes.kBias, gain_ = codes.kGain * layout_.table_scale; });
+    uint8_t table[sizeof table_];
+    for (size_t i = 0; i < sizeof table; ++i) table[i] = layout_.table[i % 16] + bias_;
+    table_ = load<Ints>(table);
+    groups_ = layout_.scattered ? order_of(m) + layout_.width : nullptr;
+    for (int i = 0; i < 4; ++i) offsets_[i] = part_offset(layout_, i), units_[i] = layout_.parts[i].group / layout_.unit;
+  }
+
+  int bias() const { return bias_; }
+
+  // `factors` needs room for the chunk's units.
+  Chunk read(const char* panel, int first_block, int blocks, Factors* factors) const {
+    const int per_block = layout_.unit == kCodeBlock ? 1 : 2, first = first_block * per_block;
+    const int end = first + blocks * per_block;
+    const bool has_offsets = layout_.parts[kOffsets].count > 0;
+    for_each_unit(panel, kScales, gain_, first, end,
+                  [=](int unit, int half, Floats v) LS_INLINE_LAMBDA { factors[unit].scale[half] = v; });
+    if (has_offsets) {
+      // Integer codes are multiplied as if their middle stood for zero.
+      const Floats shift = splat((1 << (layout_.bits - 1)) - layout_.zero);
+      const bool scaled = layout_.zero_points;
+      for_each_unit(panel, kOffsets, -1, first, end, [=](int unit, int half, Floats v) LS_INLINE_LAMBDA {
+        const Floats scale = factors[unit].scale[half];
+        factors[unit].offset[half] = scaled ? (shift + v) * scale : fma(shift, scale, v);
+      });
+    }
+    return {table_, panel + codes_ + size_t(first_block) * block_bytes(layout_), factors, blocks, has_offsets};
+  }
+
+ private:
+  // Calls body(unit - first, half, the part times its super part times `gain`). Super parts are float16 or float32.
+  template <class Body>
+  LS_INLINE void for_each_unit(const char* panel, int part, float gain, int first, int end, const Body& body) const {
+    const Part super = layout_.parts[part + 1];
+    const char *numbers = panel + offsets_[part], *supers = panel + offsets_[part + 1];
+    const int32_t* groups = groups_;
+    const uint64_t reciprocal = UINT32_MAX / units_[part] + uint64_t{1};
+    const int super_units = super.count ? units_[part + 1] : end;
+    with_part(layout_.parts[part].format, [&](auto format) LS_INLINE_LAMBDA {
+      for (int unit = first, outer = first / super_units; unit < end; ++outer) {
+        Floats a = splat(gain), b = a;
+        if (super.count && super.format == Format::kFloat16) {
+          a *= load_part<Format::kFloat16>(supers, 2 * outer), b *= load_part<Format::kFloat16>(supers, 2 * outer + 1);
+        } else if (super.count) {
+          a *= load_part<Format::kFloat32>(supers, 2 * outer), b *= load_part<Format::kFloat32>(supers, 2 * outer + 1);
+        }
+        for (const int stop = std::min(end, (outer + 1) * super_units); unit < stop; ++unit) {
+          const char* group = numbers + (groups ? groups[unit] : unit * reciprocal >> 32) * group_bytes(format);
+          body(unit - first, 0, load_part<format()>(group, 0) * a);
+          body(unit - first, 1, load_part<format()>(group, 1) * b);
+        }
+      }
+    });
+  }
+
+  const Layout& layout_;
+  size_t codes_, offsets_[4];
+  int units_[4];  // In a group of each part.
+  const int32_t* groups_;
+  Ints table_;
+  int bias_;
+  float gain_;
+};
+
+template <class C>
+void read_coded_row(const Matrix& table, int id, float factor, float* row) {
+  using N = typename C::N;
+  const PanelReader reader(table);
+  const char* panel = panel_at(table, id / kPair);
+  const int32_t* order = order_of(table);
+  const int lane = id % kPair;
+  for (int first = 0; first < table.layout.width; first += kCodeBlock) {
+    Factors factors[2] = {};
+    alignas(kCacheLine) char steps[Plain<N>::kBytes];
+    unpack_chunk<C>(reader.read(panel, first / kCodeBlock, 1, factors), steps);
+    for (int i = 0; i < kCodeBlock; ++i) {
+      const char* word = steps + i / N::kPerWord * kStepBytes + 4 * lane;
+      const float level = N::kPerWord == 1 ? load<float>(word) : static_cast<int8_t>(word[i % 4] - C::kBias);
+      const Factors& of = factors[i >= table.layout.unit];
+      const float scale = of.scale[lane / kLanes][lane % kLanes], offset = of.offset[lane / kLanes][lane % kLanes];
+      const int input = order ? order[first + i] : first + i;
+      if (input < table.inputs) row[input] = (level * scale + offset) * factor;
+    }
+  }
+}
