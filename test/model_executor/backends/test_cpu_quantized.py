@@ -16,6 +16,7 @@ ALL = ENCODINGS | {
     **{f"{name} cut": ENCODINGS[name].for_inputs("", [range(48)], 96) for name in ("q4_k", "q5_0", "q8_0", "iq4_nl")},
     "groups of 48": Encoding(4, (Part("scales", F32, 48), Part("zero_points", U8, 48)), zero=3),
     "groups of 96": Encoding(4, (Part("scales", F16, 96), Part("super_scales", BF16, 0)), "e2m1"),
+    "off centre": Encoding(4, (Part("scales", F16, 128),), zero=7),
     "w8 act-order": Encoding(8, (Part("scales", BF16, 16),), zero=128, scattered=True),
 }
 # Around the edges of a block, a panel, a super group and a chunk.
@@ -185,7 +186,6 @@ def test_memory_is_as_planned_and_near_the_files(isa):
     [
         Encoding(7, (Part("scales", F16, 32),), zero=64),
         Encoding(4, (Part("scales", F16, 8),), zero=8),
-        Encoding(4, (Part("scales", F16, 32),), zero=7),
         Encoding(4, (Part("scales", torch.float64, 32),), zero=8),
         Encoding(4, (Part("scales", F16, 32), Part("mins", F16, 32)), "iq4"),
         Encoding(4, (Part("scales", F16, 32), Part("mins", F16, 32), Part("zero_points", U8, 32))),

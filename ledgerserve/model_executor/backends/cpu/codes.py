@@ -30,11 +30,9 @@ def has_kernels(encoding: Encoding) -> bool:
         return False
     if encoding.scattered and (len({part.group for part in parts}) > 1 or roles & {"super_scales", "super_mins"}):
         return False
-    if not roles & {"zero_points", "mins"}:
-        centred = encoding.bits in (2, 3, 4, 5, 6, 8) and encoding.zero == 2 ** (encoding.bits - 1)
-        return centred or encoding.levels != "integer"
-    both = "zero_points" in roles and bool(roles & {"mins", "super_mins"})
-    return encoding.levels == "integer" and encoding.bits in (2, 3, 4, 5, 6, 8) and not both
+    if encoding.levels != "integer":
+        return roles <= {"scales", "super_scales"}
+    return encoding.bits in (2, 3, 4, 5, 6, 8) and not ("zero_points" in roles and roles & {"mins", "super_mins"})
 
 
 def layout_of(encoding: Encoding, inputs: int) -> Layout:

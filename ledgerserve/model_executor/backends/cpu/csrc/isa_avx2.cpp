@@ -14,6 +14,7 @@ constexpr int kLanes = 8, kRowsInRegisters = 6, kInt8Rows = 4, kInt8Offset = 0;
 LS_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 LS_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 LS_INLINE Floats from_halves(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
+LS_INLINE Halves to_halves(Bytes b) { return Halves(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(int64_t(b)))); }
 LS_INLINE Ints from_bytes(Bytes b) { return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(int64_t(b)))); }
 LS_INLINE Ints look_up(Ints table, Ints indices) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(indices))); }
 

@@ -15,6 +15,7 @@ LS_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b
 LS_INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
 LS_INLINE Floats from_halves(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(h)); }
 LS_INLINE Bytes low_bytes(Ints x) { return Bytes(_mm512_maskz_cvtepi32_epi8(0xffff, __m512i(x))); }
+LS_INLINE Halves to_halves(Bytes b) { return Halves(_mm256_cvtepi8_epi16(__m128i(b))); }
 LS_INLINE Ints from_bytes(Bytes b) { return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, __m128i(b))); }
 LS_INLINE Ints look_up(Ints table, Ints indices) { return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(indices))); }
 

@@ -5,6 +5,7 @@ constexpr int kLanes = 4, kRowsInRegisters = 6, kInt8Rows = 4, kInt8Offset = 0;
 
 LS_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 LS_INLINE Bytes low_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
+LS_INLINE Halves to_halves(Bytes b) { return __builtin_convertvector(b, Halves); }
 LS_INLINE Ints from_bytes(Bytes b) { return __builtin_convertvector(b, Ints); }
 
 // Compilers do not find the widening multiplications, so they are named where every processor of the family has them.

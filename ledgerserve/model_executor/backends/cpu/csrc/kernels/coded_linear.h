@@ -12,12 +12,17 @@ struct StagedUnit {
   float sum;      // Of the values before rounding, for the weights' offset.
   int32_t start;  // A sum that starts here loses what the codes' bias adds to it.
 
-  LS_INLINE void fill(const float* values, int bias) {
-    Floats largest = splat(kLeast), exact{}, rounded{};
+  LS_INLINE void choose_scale(const float* values) {
+    Floats largest = splat(kLeast);
     LS_UNROLL
     for (int i = 0; i < kUnit; i += kLanes) largest = max(largest, abs(load(values + i)));
-    const float step = max_lanes(largest)[0] * (1.0f / 127);
+    scale = max_lanes(largest)[0] * (1.0f / 127);
+  }
+
+  LS_INLINE void fill(const float* values, int bias) {
+    const float step = scale;
     const Floats inverse = splat(1 / step);
+    Floats exact{}, rounded{};
     LS_UNROLL
     for (int i = 0; i < kUnit; i += kLanes) {
       const Floats v = load(values + i) * inverse;
@@ -43,7 +48,9 @@ struct StagedUnit {
 template <class N, int kUnit>
 void stage_units(const float* values, int count, int bias, char* first, int rows) {
   auto* to = reinterpret_cast<StagedUnit<N, kUnit>*>(first);
-  for (int i = 0; i < count; i += kUnit, to += rows) to->fill(values + i, bias);
+  // In one loop, a unit would be too long a chain for the processor to overlap with the next.
+  for (int i = 0; i < count / kUnit; ++i) to[i * rows].choose_scale(values + i * kUnit);
+  for (int i = 0; i < count / kUnit; ++i) to[i * rows].fill(values + i * kUnit, bias);
 }
 
 // Goes on from `totals`, or starts from zeros if the chunk is the panel's first.
@@ -113,13 +120,15 @@ struct Routines {
   template <class C, int kUnit>
   static Routines of(int rows) {
     using N = typename C::N;
-    // Each further row is one more function for each layout, and more time to compile.
-    constexpr int kTileRows = std::min(N::kTileRows, 6), kFusedRows = kLanes > 8 ? 6 : 2;
+    // Half of the registers hold a unit's sums, and half the totals.
+    constexpr int kTileRows = std::min(N::kTileRows, 6);
+    // Only AVX-512 has registers and instructions to spare for taking integers apart beside whole tiles.
+    constexpr int kFusedRows = kLanes > 8 && N::kPerWord > 1 ? 48 : kLanes > 4 ? 2 : 1;
     Routines chosen{stage_units<N, kUnit>, nullptr, multiply_rows<Plain<N>, kUnit, kTileRows>, kTileRows,
                     sizeof(StagedUnit<N, kUnit>)};
     if constexpr (!std::is_same_v<C, Plain<N>>) {
       if (rows <= kFusedRows) {
-        chosen.multiply = multiply_rows<C, kUnit, kFusedRows>;
+        chosen.multiply = multiply_rows<C, kUnit, std::min(kFusedRows, kTileRows)>;
       } else {
         chosen.unpack = unpack_chunk<C>;
       }
@@ -128,12 +137,23 @@ struct Routines {
   }
 };
 
-class CodedProduct {
-  // A block of staged rows stays in the second-level cache while the panels stream past it.
-  static constexpr int kBlockBytes = 440 << 10;
-  static constexpr int kStreamAhead = 6 << 10;
+// A count in parts of nearly equal size, whose ends are found without dividing.
+struct Cut {
+  int parts, size, larger;  // The first `larger` parts have one more.
 
-  // Each thread's own.
+  Cut(int total, int most) : parts(std::max(1, ceil_div(total, most))), size(total / parts), larger(total % parts) {}
+
+  int first(int part) const { return part * size + std::min(part, larger); }
+  int count(int part) const { return size + (part < larger); }
+  int part_of(int index) const { return std::max(index / (size + 1), (index - larger) / size); }
+};
+
+class CodedProduct {
+  // A band of staged rows stays in the second-level cache while the panels stream past it.
+  static constexpr int kBandBytes = 440 << 10, kLeastBandTiles = 8;
+  static constexpr int kStreamAhead = 5 << 10;  // As in Product.
+
+  // Each thread's own. The totals of a band's rows follow it.
   struct Scratch {
     Factors factors[2 * kChunkBlocks];
     char unpacked[kChunkBlocks * Plain<Float32>::kBytes];
@@ -142,36 +162,42 @@ class CodedProduct {
  public:
   // With `multiplies`, the product is the up half of a gated matrix, and the result holds the gate half's.
   CodedProduct(Pool& pool, const Op& op, int rows, const Matrix* next, bool multiplies = false)
-      : pool_(pool), op_(op), matrix_(op.matrix), next_(next), reader_(matrix_), rows_(rows), multiplies_(multiplies) {
-    routines_ = Routines::of(matrix_.layout, rows);
-    code_blocks_ = matrix_.layout.width / kCodeBlock;
-    chunk_blocks_ = ceil_div(code_blocks_, ceil_div(code_blocks_, kChunkBlocks));
-    staged_bytes_ = routines_.unit_bytes * (kCodeBlock / matrix_.layout.unit);
+      : pool_(pool),
+        op_(op),
+        matrix_(op.matrix),
+        next_(next),
+        reader_(matrix_),
+        routines_(Routines::of(matrix_.layout, rows)),
+        rows_(rows),
+        multiplies_(multiplies),
+        blocks_(matrix_.layout.width / kCodeBlock),
+        staged_bytes_(routines_.unit_bytes * (kCodeBlock / matrix_.layout.unit)),
+        chunks_(blocks_, kChunkBlocks),
+        tiles_(rows, routines_.tile_rows),
+        bands_(tiles_.parts, std::max(kLeastBandTiles, kBandBytes / (routines_.tile_rows * blocks_ * staged_bytes_))) {
     panels_ = panel_count(matrix_), panel_bytes_ = panel_bytes(matrix_);
-    next_bytes_ = next ? panel_bytes(*next) : 0;
-    tiles_ = ceil_div(rows, routines_.tile_rows);
-    const int block_tiles = std::max(8, kBlockBytes / (routines_.tile_rows * code_blocks_ * staged_bytes_));
-    blocks_ = ceil_div(tiles_, block_tiles);
-    staged_ = pool.shared_scratch(size_t(staged_bytes_) * code_blocks_ * rows);
-    const size_t totals = sizeof(Floats[2]) * std::min(rows, block_tiles * routines_.tile_rows);
+    if (next) next_panels_ = panel_count(*next), next_bytes_ = panel_bytes(*next);
+    lead_ = codes_offset(matrix_.layout) + kStreamAhead;
+    if (tiles_.parts > 1) lead_ += chunks_.size * block_bytes(matrix_.layout) - kStreamAhead / 2;
+    step_ = (panel_bytes_ - reader_.prefetched_bytes()) / (bands_.size * blocks_) + 1;
+    staged_ = pool.shared_scratch(size_t(staged_bytes_) * blocks_ * rows);
+    const size_t totals = sizeof(Floats[2]) * bands_.count(0) * routines_.tile_rows;
     pool.reserve_scratch(std::max(sizeof(Scratch) + totals, sizeof(float) * (2 * matrix_.layout.width + kLanes)));
   }
 
   void run() const {
+    if (rows_ == 0) return;
     pool_.run(rows_, [this](int row, int thread) { stage(row, reinterpret_cast<float*>(pool_.scratch(thread))); });
-    pool_.run(blocks_ * panels_, [this](int task, int thread) { run_task(task, thread); });
+    pool_.run(bands_.parts * panels_, [this](int task, int thread) { run_task(task, thread); });
   }
 
  private:
-  int first_row(int tile) const { return cut(rows_, tiles_, tile); }
-
-  // For the chunk that has `blocks` from `first_block` on, and the tile that begins at `row`.
-  char* staged(int first_block, int blocks, int row) const {
-    return staged_ + (size_t(first_block) * rows_ + size_t(row) * blocks) * staged_bytes_;
+  char* staged(int chunk, int tile) const {
+    return staged_ + (size_t(chunks_.first(chunk)) * rows_ + tiles_.first(tile) * chunks_.count(chunk)) * staged_bytes_;
   }
 
   void stage(int row, float* values) const {
-    const int width = matrix_.layout.width;
+    const int width = matrix_.layout.width, tile = tiles_.part_of(row);
     if (row + 1 < rows_) prefetch(op_.input[row + 1], matrix_.inputs * sizeof(float));
     const NormedRow x(op_.input[row], matrix_.inputs, op_.norm);
     if (const int32_t* order = order_of(matrix_)) {
@@ -180,49 +206,43 @@ class CodedProduct {
     } else {
       x.read(0, width, values);
     }
-    const int tile = ceil_div((row + 1) * tiles_, rows_) - 1, first = first_row(tile), end = first_row(tile + 1);
-    for (int block = 0; block < code_blocks_; block += chunk_blocks_) {
-      const int blocks = std::min(chunk_blocks_, code_blocks_ - block);
-      char* to = staged(block, blocks, first) + (row - first) * routines_.unit_bytes;
-      routines_.stage(values + block * kCodeBlock, blocks * kCodeBlock, reader_.bias(), to, end - first);
+    for (int chunk = 0; chunk < chunks_.parts; ++chunk) {
+      routines_.stage(values + chunks_.first(chunk) * kCodeBlock, chunks_.count(chunk) * kCodeBlock, reader_.bias(),
+                      staged(chunk, tile) + (row - tiles_.first(tile)) * routines_.unit_bytes, tiles_.count(tile));
     }
   }
 
   void run_task(int task, int thread) const {
-    const int row_block = task / panels_, panel = task % panels_, output = panel * panel_outputs(matrix_);
-    const int first_tile = cut(tiles_, blocks_, row_block), end_tile = cut(tiles_, blocks_, row_block + 1);
-    const int top = first_row(first_tile);
+    const int band = task / panels_, panel = task % panels_, output = panel * panel_outputs(matrix_);
+    const int first_tile = bands_.first(band), end_tile = bands_.first(band + 1), top = tiles_.first(first_tile);
+    const char* weights = matrix_.data + panel * panel_bytes_;
     Scratch& scratch = *reinterpret_cast<Scratch*>(pool_.scratch(thread));
-    auto* totals = reinterpret_cast<Floats(*)[2]>(&scratch + 1);
     // Other threads staged some of the rows, and the first panel would wait for them one by one.
-    if (tiles_ <= 3 && task == pool_.share(panels_, thread)) prefetch(staged_, staged_bytes_ * code_blocks_ * rows_);
-    Stream ahead = stream(task, thread, end_tile - first_tile);
-    for (int block = 0; block < code_blocks_; block += chunk_blocks_) {
-      const int blocks = std::min(chunk_blocks_, code_blocks_ - block);
-      const bool last = block + blocks == code_blocks_;
-      Chunk chunk = reader_.read(matrix_.data + panel * panel_bytes_, block, blocks, scratch.factors);
+    if (tiles_.parts <= 3 && task == pool_.share(panels_, thread)) prefetch(staged_, staged_bytes_ * blocks_ * rows_);
+    Stream ahead = stream(task, panel, thread);
+    for (int i = 0; i < chunks_.parts; ++i) {
+      const bool last = i + 1 == chunks_.parts;
+      Chunk chunk = reader_.read(weights, chunks_.first(i), chunks_.count(i), scratch.factors, ahead);
       if (routines_.unpack) routines_.unpack(chunk, scratch.unpacked), chunk.codes = scratch.unpacked;
-      for (int tile = first_tile, first = top, end; tile < end_tile; ++tile, first = end) {
-        end = first_row(tile + 1);
-        for (int r = first; last && r < end; ++r) {
+      for (int tile = first_tile; tile < end_tile; ++tile) {
+        const int first = tiles_.first(tile), count = tiles_.count(tile);
+        auto* totals = reinterpret_cast<Floats(*)[2]>(&scratch + 1) + (first - top);
+        for (int r = first; last && r < first + count; ++r) {
           prefetch_to_write(op_.result[r] + output, panel_outputs(matrix_) * sizeof(float));
         }
-        routines_.multiply(end - first, chunk, staged(block, blocks, first), block == 0, totals + first - top, ahead);
-        if (last) write(first, end - first, totals + first - top, output);
+        routines_.multiply(count, chunk, staged(i, tile), i == 0, totals, ahead);
+        if (last) write(first, count, totals, output);
       }
     }
   }
 
-  // Runs ahead of the codes by the size of the parts, so it reaches the next panel's in time. At the end of this
-  // thread's share, it turns to its share of the next matrix.
-  Stream stream(int task, int thread, int tiles) const {
-    const int panel = task % panels_, left = pool_.share(blocks_ * panels_, thread + 1) - task;
+  // At the end of this thread's share, it turns to its share of the next matrix.
+  Stream stream(int task, int panel, int thread) const {
+    const int left = pool_.share(bands_.parts * panels_, thread + 1) - task;
     const bool ends = next_ && left > 0 && panel + left <= panels_;
     const char* end = matrix_.data + (ends ? panel + left : panels_) * panel_bytes_;
-    const char* then = ends ? next_->data + pool_.share(panel_count(*next_), thread) * next_bytes_ : matrix_.data;
-    const size_t ahead = tiles > 1 ? chunk_blocks_ * block_bytes(matrix_.layout) + kStreamAhead / 2 : kStreamAhead;
-    const char* from = matrix_.data + panel * panel_bytes_ + codes_offset(matrix_.layout) + ahead;
-    return {from, end, then, panel_bytes_, tiles * code_blocks_};
+    const char* then = ends ? next_->data + pool_.share(next_panels_, thread) * next_bytes_ : matrix_.data;
+    return {matrix_.data + panel * panel_bytes_ + lead_, end, then, step_};
   }
 
   void write(int first, int count, const Floats (*sums)[2], int output) const {
@@ -239,11 +259,14 @@ class CodedProduct {
   const Matrix& matrix_;
   const Matrix* next_;
   const PanelReader reader_;
-  int rows_;
-  bool multiplies_;
-  Routines routines_;
-  size_t panel_bytes_, next_bytes_;
-  int code_blocks_, chunk_blocks_, panels_, tiles_, blocks_;
-  int staged_bytes_;  // Of a row, for a block of codes.
+  const Routines routines_;
+  const int rows_;
+  const bool multiplies_;
+  const int blocks_, staged_bytes_;  // The second is what a row stages for each of the first.
+  const Cut chunks_, tiles_, bands_;  // Of blocks, rows and tiles.
+  int panels_, next_panels_ = 0;
+  size_t panel_bytes_, next_bytes_ = 0;
+  // Prefetching runs ahead of the codes by more than the parts' size, so it reaches the next panel's parts in time.
+  size_t lead_, step_;
   char* staged_;
 };

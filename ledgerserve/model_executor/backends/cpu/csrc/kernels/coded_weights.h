@@ -98,7 +98,7 @@ LS_INLINE Floats load_part(const char* group, int half) {
 template <Format kFormat = Format::kFloat32, class Body>
 LS_INLINE void with_part(Format format, const Body& body) {
   if constexpr (kFormat != Format::kInt16) {
-    if (format == kFormat) return body(std::integral_constant<Format, kFormat>{});
+    if (format == kFormat) return body(FormatConstant<kFormat>{});
   }
   if constexpr (kFormat != Format::kUint4) with_part<static_cast<Format>(static_cast<int>(kFormat) + 1)>(format, body);
 }
@@ -138,49 +138,71 @@ class PanelReader {
     for (size_t i = 0; i < sizeof table; ++i) table[i] = layout_.table[i % 16] + bias_;
     table_ = load<Ints>(table);
     groups_ = layout_.scattered ? order_of(m) + layout_.width : nullptr;
-    for (int i = 0; i < 4; ++i) offsets_[i] = part_offset(layout_, i), units_[i] = layout_.parts[i].group / layout_.unit;
+    for (int i = 0; i < 4; ++i) {
+      const int units = (layout_.parts[i].count ? layout_.parts[i].group : layout_.width) / layout_.unit;
+      places_[i] = {part_offset(layout_, i), UINT32_MAX / units + uint64_t{1}, units};
+    }
+    // Integer codes are multiplied as if their middle stood for zero.
+    shift_ = layout_.levels == Levels::kInteger ? (1 << (layout_.bits - 1)) - layout_.zero : 0;
+    has_offsets_ = layout_.parts[kOffsets].count || shift_ != 0;
   }
 
   int bias() const { return bias_; }
 
+  // How far reading a whole panel advances a stream.
+  size_t prefetched_bytes() const {
+    return sizeof(Words) * (layout_.width / layout_.unit) * (layout_.parts[kOffsets].count ? 2 : 1);
+  }
+
   // `factors` needs room for the chunk's units.
-  Chunk read(const char* panel, int first_block, int blocks, Factors* factors) const {
+  Chunk read(const char* panel, int first_block, int blocks, Factors* factors, Stream& shared) const {
     const int per_block = layout_.unit == kCodeBlock ? 1 : 2, first = first_block * per_block;
-    const int end = first + blocks * per_block;
-    const bool has_offsets = layout_.parts[kOffsets].count > 0;
-    for_each_unit(panel, kScales, gain_, first, end,
+    const int count = blocks * per_block;
+    const Floats shift = splat(shift_);
+    const bool scaled = layout_.zero_points;
+    Stream ahead = shared;
+    for_each_unit(panel, kScales, gain_, first, count, ahead,
                   [=](int unit, int half, Floats v) LS_INLINE_LAMBDA { factors[unit].scale[half] = v; });
-    if (has_offsets) {
-      // Integer codes are multiplied as if their middle stood for zero.
-      const Floats shift = splat((1 << (layout_.bits - 1)) - layout_.zero);
-      const bool scaled = layout_.zero_points;
-      for_each_unit(panel, kOffsets, -1, first, end, [=](int unit, int half, Floats v) LS_INLINE_LAMBDA {
+    if (layout_.parts[kOffsets].count) {
+      for_each_unit(panel, kOffsets, -1, first, count, ahead, [=](int unit, int half, Floats v) LS_INLINE_LAMBDA {
         const Floats scale = factors[unit].scale[half];
         factors[unit].offset[half] = scaled ? (shift + v) * scale : fma(shift, scale, v);
       });
+    } else if (has_offsets_) {
+      for (int i = 0; i < 2 * count; ++i) factors[i / 2].offset[i % 2] = shift * factors[i / 2].scale[i % 2];
     }
-    return {table_, panel + codes_ + size_t(first_block) * block_bytes(layout_), factors, blocks, has_offsets};
+    shared = ahead;
+    return {table_, panel + codes_ + size_t(first_block) * block_bytes(layout_), factors, blocks, has_offsets_};
   }
 
  private:
+  struct Place {
+    size_t offset;        // In a panel.
+    uint64_t reciprocal;  // Of `units`, times 2^32.
+    int units;            // In a group.
+
+    LS_INLINE size_t group_of(int unit) const { return unit * reciprocal >> 32; }
+  };
+
   // Calls body(unit - first, half, the part times its super part times `gain`). Super parts are float16 or float32.
   template <class Body>
-  LS_INLINE void for_each_unit(const char* panel, int part, float gain, int first, int end, const Body& body) const {
+  LS_INLINE void for_each_unit(const char* panel, int part, float gain, int first, int count, Stream& ahead,
+                               const Body& body) const {
     const Part super = layout_.parts[part + 1];
-    const char *numbers = panel + offsets_[part], *supers = panel + offsets_[part + 1];
+    const Place inner = places_[part], outer = places_[part + 1];
     const int32_t* groups = groups_;
-    const uint64_t reciprocal = UINT32_MAX / units_[part] + uint64_t{1};
-    const int super_units = super.count ? units_[part + 1] : end;
     with_part(layout_.parts[part].format, [&](auto format) LS_INLINE_LAMBDA {
-      for (int unit = first, outer = first / super_units; unit < end; ++outer) {
+      for (int unit = first, end = first + count, i = outer.group_of(first); unit < end; ++i) {
         Floats a = splat(gain), b = a;
-        if (super.count && super.format == Format::kFloat16) {
-          a *= load_part<Format::kFloat16>(supers, 2 * outer), b *= load_part<Format::kFloat16>(supers, 2 * outer + 1);
-        } else if (super.count) {
-          a *= load_part<Format::kFloat32>(supers, 2 * outer), b *= load_part<Format::kFloat32>(supers, 2 * outer + 1);
-        }
-        for (const int stop = std::min(end, (outer + 1) * super_units); unit < stop; ++unit) {
-          const char* group = numbers + (groups ? groups[unit] : unit * reciprocal >> 32) * group_bytes(format);
+        const auto multiply = [&](auto as) LS_INLINE_LAMBDA {
+          const char* group = panel + outer.offset + i * group_bytes(as);
+          a *= load_part<as()>(group, 0), b *= load_part<as()>(group, 1);
+        };
+        if (super.count && super.format == Format::kFloat16) multiply(FormatConstant<Format::kFloat16>{});
+        if (super.count && super.format == Format::kFloat32) multiply(FormatConstant<Format::kFloat32>{});
+        for (const int stop = std::min(end, (i + 1) * outer.units); unit < stop; ++unit) {
+          const char* group = panel + inner.offset + (groups ? groups[unit] : inner.group_of(unit)) * group_bytes(format);
+          ahead.advance_one_vector();
           body(unit - first, 0, load_part<format()>(group, 0) * a);
           body(unit - first, 1, load_part<format()>(group, 1) * b);
         }
@@ -189,12 +211,13 @@ class PanelReader {
   }
 
   const Layout& layout_;
-  size_t codes_, offsets_[4];
-  int units_[4];  // In a group of each part.
+  size_t codes_;
+  Place places_[4];
   const int32_t* groups_;
   Ints table_;
-  int bias_;
+  int bias_, shift_;
   float gain_;
+  bool has_offsets_;
 };
 
 template <class C>
@@ -204,10 +227,11 @@ void read_coded_row(const Matrix& table, int id, float factor, float* row) {
   const char* panel = panel_at(table, id / kPair);
   const int32_t* order = order_of(table);
   const int lane = id % kPair;
+  Stream ahead(panel, nullptr, nullptr, 0);
   for (int first = 0; first < table.layout.width; first += kCodeBlock) {
     Factors factors[2] = {};
     alignas(kCacheLine) char steps[Plain<N>::kBytes];
-    unpack_chunk<C>(reader.read(panel, first / kCodeBlock, 1, factors), steps);
+    unpack_chunk<C>(reader.read(panel, first / kCodeBlock, 1, factors, ahead), steps);
     for (int i = 0; i < kCodeBlock; ++i) {
       const char* word = steps + i / N::kPerWord * kStepBytes + 4 * lane;
       const float level = N::kPerWord == 1 ? load<float>(word) : static_cast<int8_t>(word[i % 4] - C::kBias);

@@ -119,8 +119,7 @@ struct Float8 {
 
   // Shifted into the fields of a float16, the bits stand for a 256th of their value.
   static LS_INLINE Floats read_256ths(const char* from) {
-    const Halves bits = __builtin_convertvector(load<Bytes>(from), Halves);  // This copies the sign to the top.
-    return from_halves(bits << 7 & 0xbf80);
+    return from_halves(to_halves(load<Bytes>(from)) << 7 & 0xbf80);
   }
 
   static LS_INLINE void widen(const char* from, int16_t* to) { Int16::round(read_256ths(from) * (256.0f * 128), to); }

@@ -27,9 +27,15 @@ class Prefetcher {
 // The same, for any number of lines in a round. At `end` it goes on from `then`.
 class Stream {
  public:
-  Stream(const char* from, const char* end, const char* then, size_t bytes, int rounds)
-      : at_(uintptr_t(from)), end_(uintptr_t(end)), jump_(uintptr_t(then) - end_), step_(bytes / rounds + 1) {
+  Stream(const char* from, const char* end, const char* then, size_t step)
+      : at_(uintptr_t(from)), end_(uintptr_t(end)), jump_(uintptr_t(then) - end_), step_(step) {
     jump_at_end();
+  }
+
+  // For a loop with short rounds.
+  LS_INLINE void advance_one_vector() {
+    prefetch(reinterpret_cast<const char*>(at_));
+    at_ += sizeof(Words);
   }
 
   LS_INLINE void advance() {

@@ -9,7 +9,8 @@
 //   fma(a, b, c)                  a * b + c
 //   max(a, b)                     a > b ? a : b
 //   from_halves(bits)             widens float16
-//   low_bytes(x), from_bytes(b)   between lanes and signed bytes
+//   low_bytes(x)                  of each lane
+//   to_halves(b), from_bytes(b)   widen bytes with their signs, to 16 and to 32 bits
 //   look_up(table, indices)       for each byte, the one at that index among the table's 16, which repeat
 //   dot4(sums, weights, x)        adds to each lane the products of its four bytes
 //   dot2(sums, weights, x)        the same for two 16-bit integers, in PairSums, which fold(sums) turns into Ints

@@ -44,12 +44,15 @@ LS_INLINE Floats load_source(const void* tensor, size_t at, int count) {
   return kFormat == Format::kFloat16 ? from_halves(bits) : low_bfloats(__builtin_convertvector(bits, Words));
 }
 
+template <Format kFormat>
+using FormatConstant = std::integral_constant<Format, kFormat>;
+
 // Calls body(format), with a checkpoint's format as a compile-time constant.
 template <class Body>
 void with_source(Format format, const Body& body) {
-  if (format == Format::kFloat32) return body(std::integral_constant<Format, Format::kFloat32>{});
-  if (format == Format::kFloat16) return body(std::integral_constant<Format, Format::kFloat16>{});
-  if (format == Format::kBfloat16) return body(std::integral_constant<Format, Format::kBfloat16>{});
+  if (format == Format::kFloat32) return body(FormatConstant<Format::kFloat32>{});
+  if (format == Format::kFloat16) return body(FormatConstant<Format::kFloat16>{});
+  if (format == Format::kBfloat16) return body(FormatConstant<Format::kBfloat16>{});
   throw UnknownFormat{};
 }
 
