@@ -20,7 +20,7 @@ FORMATS = {
     torch.int8: Format.INT8,
     torch.uint8: Format.UINT8,
 }
-_SLOTS: dict[Role, int] = {"scales": 0, "super_scales": 1, "zero_points": 2, "mins": 2, "super_mins": 3}
+SLOTS: dict[Role, int] = {"scales": 0, "super_scales": 1, "zero_points": 2, "mins": 2, "super_mins": 3}
 _LEVELS = {"integer": Levels.INTEGER, "e2m1": Levels.SMALL_TABLE, "iq4": Levels.TABLE, "e4m3": Levels.FLOAT8}
 
 
@@ -51,7 +51,7 @@ def layout_of(encoding: Encoding, inputs: int) -> Layout:
             format = Format.FLOAT32
         if encoding.bits == 2 and format == Format.INT8:
             format = Format.UINT4  # Q2_K's would take a fifth more memory as bytes.
-        layout.parts[_SLOTS[part.role]] = native.Part(format, group, spread or math.ceil(width / group))
+        layout.parts[SLOTS[part.role]] = native.Part(format, group, spread or math.ceil(width / group))
     layout.table_scale = 0.5 if encoding.levels == "e2m1" else 1
     if layout.levels in (Levels.SMALL_TABLE, Levels.TABLE):
         layout.table[:] = (encoding.table() / layout.table_scale).int().tolist()
@@ -64,15 +64,15 @@ class CodedSource:
     def __init__(self, weight: Quantized, layout: Layout) -> None:
         self.pointers, self._parts = native.Quantized(_strided(weight.codes)), []
         for part, values in zip(weight.encoding.parts, weight.parts, strict=True):
-            stored = layout.parts[_SLOTS[part.role]]
+            stored = layout.parts[SLOTS[part.role]]
             assert len(values) == len(weight.codes) and values.shape[1] <= stored.count and values.dtype == part.dtype
             assert stored.format != Format.UINT4 or not (values.numpy() & -16).any(), "2-bit codes have 4-bit scales"
             self._parts.append(values.float() if stored.format == Format.FLOAT32 else values)
-            self.pointers.parts[_SLOTS[part.role]] = _strided(self._parts[-1])
+            self.pointers.parts[SLOTS[part.role]] = _strided(self._parts[-1])
         if layout.scattered:
             assert weight.groups is not None
-            self._order = _order(weight.groups.numpy(), layout)
-            self.pointers.order = native.address(self._order)
+            self.order = _order(weight.groups.numpy(), layout)
+            self.pointers.order = native.address(self.order)
 
 
 def _strided(tensor: Tensor) -> native.Strided:

@@ -13,10 +13,18 @@ from ledgerserve.model_executor.backends.base import Backend, Draws
 from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Mamba2, Rotary
 from ledgerserve.model_executor.doctor.context import HYBRID, DoctorContext, Finding, Setup
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
+from ledgerserve.model_executor.weights.weight import Encoding, Part, Quantized
 
 _LIMITS = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
 Steps = tuple[tuple[int, ...], ...]  # The tokens that each of three sequences adds in each step.
 _LONG, _SHORT = ((70, 1, 15), (1, 1, 40), (1, 1, 1)), ((5, 1, 2), (1, 1, 3))
+_SCALES = Part("scales", torch.float16, 32)
+_ENCODINGS = (
+    Encoding(4, (_SCALES, Part("mins", torch.float16, 32))),
+    *(Encoding(bits, (_SCALES,), zero=2 ** (bits - 1)) for bits in (5, 6, 8)),
+    Encoding(4, (_SCALES,), "e2m1"),
+    Encoding(8, (_SCALES,), "e4m3"),
+)
 
 
 class Trial:
@@ -35,6 +43,14 @@ class Trial:
 
     def weight(self, *shape: int) -> Tensor:
         return self.randn(*shape, scale=shape[-1] ** -0.5)
+
+    def quantized(self, encoding: Encoding, outputs: int, inputs: int) -> Quantized:
+        levels = encoding.table()
+        codes = torch.randint(len(levels), (outputs, inputs), dtype=torch.uint8, generator=self._random)
+        codes[levels[codes.int()].isnan()] = 0
+        scale = 1 / float(levels.nan_to_num().std())
+        parts = (self.randn(outputs, inputs // part.group, scale=scale).to(part.dtype) for part in encoding.parts)
+        return Quantized(encoding, codes, tuple(parts))
 
     def vector(self, *shape: int) -> Tensor:
         return self.ops.vector(self.randn(*shape))
@@ -67,6 +83,17 @@ def dense(trial: Trial) -> Tensor:
         return ops.linear(ops.swiglu(x, gated), down, ops.embed(table, 0.5))
 
     return trial.run(forward, width)
+
+
+def quantized(trial: Trial) -> Tensor:
+    """One weight for each kind of kernel. They meet -1, 0 and 1, which rounding to 8 bits leaves as they are."""
+    ops, width = trial.ops, 96
+    weights = [trial.quantized(encoding, 32, width) for encoding in _ENCODINGS]
+    if all(map(ops.keeps, _ENCODINGS)):
+        matrix = ops.mixed_matrix(weights, None)
+    else:
+        matrix = ops.matrix(torch.cat([one.dequantize(TORCH_DTYPES[trial.spec.dtype]) for one in weights]), None)
+    return trial.run(lambda: ops.linear(ops.exchange(ops.fed(width), torch.sign), matrix), width, _LONG)
 
 
 def attention(trial: Trial, *, variant: bool = False, first_position: int = 0, steps: Steps = _LONG) -> Tensor:
@@ -126,6 +153,7 @@ def sampling(trial: Trial) -> Tensor:
 
 OPERATIONS: dict[str, Callable[[Trial], Tensor]] = {
     "embedding, norm and products": dense,
+    "products of quantized weights": quantized,
     "attention": attention,
     "attention with norms, window and gate": partial(attention, variant=True),
     "attention from position 1": partial(attention, first_position=1),

@@ -26,8 +26,7 @@ LS_INLINE PairSums dot2(PairSums sums, Ints weights, Ints x) {
 
 LS_INLINE Ints dot4(Ints sums, Ints weights, Ints x) {
   if constexpr (kDotProduct) {
-    // The intrinsic needs another target, which each compiler spells in its own way.
-    asm(".arch_extension dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(weights), "w"(x));
+    asm(LS_ALLOW_SDOT "sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(weights), "w"(x));
     return sums;
   }
   const int8x16_t a = int8x16_t(weights), b = int8x16_t(x);

@@ -159,14 +159,16 @@ class PanelReader {
     const int per_block = layout_.unit == kCodeBlock ? 1 : 2, first = first_block * per_block;
     const int count = blocks * per_block;
     const Floats shift = splat(shift_);
-    const bool scaled = layout_.zero_points;
     Stream ahead = shared;
     for_each_unit(panel, kScales, gain_, first, count, ahead,
                   [=](int unit, int half, Floats v) LS_INLINE_LAMBDA { factors[unit].scale[half] = v; });
-    if (layout_.parts[kOffsets].count) {
+    if (layout_.zero_points) {
       for_each_unit(panel, kOffsets, -1, first, count, ahead, [=](int unit, int half, Floats v) LS_INLINE_LAMBDA {
-        const Floats scale = factors[unit].scale[half];
-        factors[unit].offset[half] = scaled ? (shift + v) * scale : fma(shift, scale, v);
+        factors[unit].offset[half] = (shift + v) * factors[unit].scale[half];
+      });
+    } else if (layout_.parts[kOffsets].count) {
+      for_each_unit(panel, kOffsets, -1, first, count, ahead, [=](int unit, int half, Floats v) LS_INLINE_LAMBDA {
+        factors[unit].offset[half] = fma(shift, factors[unit].scale[half], v);
       });
     } else if (has_offsets_) {
       for (int i = 0; i < 2 * count; ++i) factors[i / 2].offset[i % 2] = shift * factors[i / 2].scale[i % 2];
@@ -190,21 +192,28 @@ class PanelReader {
                                const Body& body) const {
     const Part super = layout_.parts[part + 1];
     const Place inner = places_[part], outer = places_[part + 1];
-    const int32_t* groups = groups_;
     with_part(layout_.parts[part].format, [&](auto format) LS_INLINE_LAMBDA {
-      for (int unit = first, end = first + count, i = outer.group_of(first); unit < end; ++i) {
-        Floats a = splat(gain), b = a;
+      Floats a = splat(gain), b = a;
+      const auto read_group = [&](int unit, size_t index) LS_INLINE_LAMBDA {
+        const char* group = panel + inner.offset + index * group_bytes(format);
+        ahead.advance_one_vector();
+        body(unit - first, 0, load_part<format()>(group, 0) * a);
+        body(unit - first, 1, load_part<format()>(group, 1) * b);
+      };
+      const int end = first + count;
+      if (const int32_t* groups = groups_) {
+        for (int unit = first; unit < end; ++unit) read_group(unit, groups[unit]);
+        return;
+      }
+      for (int unit = first, i = outer.group_of(first); unit < end; ++i) {
         const auto multiply = [&](auto as) LS_INLINE_LAMBDA {
           const char* group = panel + outer.offset + i * group_bytes(as);
-          a *= load_part<as()>(group, 0), b *= load_part<as()>(group, 1);
+          a = load_part<as()>(group, 0) * gain, b = load_part<as()>(group, 1) * gain;
         };
         if (super.count && super.format == Format::kFloat16) multiply(FormatConstant<Format::kFloat16>{});
         if (super.count && super.format == Format::kFloat32) multiply(FormatConstant<Format::kFloat32>{});
         for (const int stop = std::min(end, (i + 1) * outer.units); unit < stop; ++unit) {
-          const char* group = panel + inner.offset + (groups ? groups[unit] : inner.group_of(unit)) * group_bytes(format);
-          ahead.advance_one_vector();
-          body(unit - first, 0, load_part<format()>(group, 0) * a);
-          body(unit - first, 1, load_part<format()>(group, 1) * b);
+          read_group(unit, inner.group_of(unit));
         }
       }
     });
