@@ -97,7 +97,7 @@ def test_sums_cannot_overflow(isa, name):
 @each_encoding
 @pytest.mark.parametrize(("layer", "width"), [(mlp, 70), (mixture, 150)])
 def test_layers_match_reference_with_the_same_bits_in_any_batch(isa, name, layer, width):
-    x = randn(40, width)
+    x = randn(60, width)  # More rows than ever take codes apart in registers.
     expected = layer(cpu(isa, threads=3), name)(batch_of(x))
     assert_rows_near(expected, layer(reference(), name)(batch_of(x)))
     run = layer(cpu(isa), name)
@@ -106,7 +106,20 @@ def test_layers_match_reference_with_the_same_bits_in_any_batch(isa, name, layer
 
 
 @each_isa
-def test_same_bits_in_several_blocks_of_rows(isa):
+@pytest.mark.parametrize("name", ["q4_0", "q5_k", "q6_k", "q8_0", "w4 act-order"])
+def test_an_outlier_leaves_its_neighbours_their_precision(isa, name):
+    """Beside it, 8 bits would round them to zero. Rows have it in different units, or not at all."""
+    ops, quantized, x = cpu(isa), weight(name, 40, 1000), randn(13, 1000)
+    matrix, values = ops.matrix(quantized, None), quantized.dequantize()
+    size = (x @ values.T).norm(dim=1)
+    x[range(12), range(5, 1000, 90)] = 500
+    result = ops.logits(x, matrix).clone()
+    assert ((result - x @ values.T).norm(dim=1) < 0.01 * size).all()
+    assert_same_bits(torch.cat([ops.logits(row[None], matrix).clone() for row in x]), result)
+
+
+@each_isa
+def test_same_bits_in_several_bands_of_rows(isa):
     ops, x = cpu(isa, threads=2), randn(130, 8000)
     matrix = ops.matrix(weight("q4_k", 70, 8000), None)
     together = ops.logits(x, matrix).clone()

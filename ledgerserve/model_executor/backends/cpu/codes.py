@@ -1,4 +1,4 @@
-"""Describes quantized weights to the kernels: which of their layouts holds an encoding, and where a weight's parts are."""
+"""Describes quantized weights to the kernels: the layout that holds an encoding, and where a weight's parts are."""
 
 import math
 

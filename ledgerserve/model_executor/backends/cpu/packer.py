@@ -1,4 +1,4 @@
-"""Packs matrices into the arena. All that depends on a weight's values lies there, so traced passes outlast a reload."""
+"""Packs matrices into the arena. All that depends on their values lies there, so traced passes outlast a reload."""
 
 from collections.abc import Iterable, Sequence
 from ctypes import addressof, c_size_t, sizeof

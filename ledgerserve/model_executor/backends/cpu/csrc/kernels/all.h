@@ -6,6 +6,7 @@
 #include "weights.h"
 #include "linear.h"
 #include "coded_weights.h"
+#include "coded_staging.h"
 #include "coded_linear.h"
 #include "matrices.h"
 #include "kv.h"

@@ -1,75 +1,30 @@
 // `linear` for a matrix in kCodes.
 //
-// Activations are rounded to 8 bits with a scale for each unit of 16 or 32. A unit's products are summed as integers,
-// and its sum is scaled and added to the output's, unit after unit. A few rows take the codes apart in registers, and
-// more share a chunk that is unpacked once. Both multiply the same integers, so a row's bits are the same.
+// A unit's products are summed as integers, and the sum is scaled and added to the output's total: a chunk's units in
+// order, and then its remainders. A few rows take the codes apart in registers, and more share a chunk that is unpacked
+// once. Both multiply the same integers, so a row's bits are the same.
 
-// A unit of one row's inputs. They are staged in the order that they are read: by chunk, tile, unit, and then row.
-template <class N, int kUnit>
-struct StagedUnit {
-  typename N::Element elements[kUnit];
-  float scale;    // NaN if any value is not finite.
-  float sum;      // Of the values before rounding, for the weights' offset.
-  int32_t start;  // A sum that starts here loses what the codes' bias adds to it.
-
-  LS_INLINE void choose_scale(const float* values) {
-    Floats largest = splat(kLeast);
-    LS_UNROLL
-    for (int i = 0; i < kUnit; i += kLanes) largest = max(largest, abs(load(values + i)));
-    scale = max_lanes(largest)[0] * (1.0f / 127);
-  }
-
-  LS_INLINE void fill(const float* values, int bias) {
-    const float step = scale;
-    const Floats inverse = splat(1 / step);
-    Floats exact{}, rounded{};
-    LS_UNROLL
-    for (int i = 0; i < kUnit; i += kLanes) {
-      const Floats v = load(values + i) * inverse;
-      N::round(v, elements + i);
-      exact += v, rounded += (v + kRounder) - kRounder;
-    }
-    // Three sums at once. Lanes 0 and 2 get the rounded ones for the low and the high halves of words.
-    Floats sums = (lane_numbers() & 1) != 0 ? exact + swap_lanes<1>(exact) : rounded + swap_lanes<1>(rounded);
-    if constexpr (kLanes > 8) sums += swap_lanes<kLanes / 2>(sums);
-    if constexpr (kLanes > 4) sums += swap_lanes<4>(sums);
-    const Floats total = sums + swap_lanes<2>(sums);
-    scale = step + total[0] * 0, sum = step * total[1];
-    if constexpr (std::is_same_v<N, SmallInt8> && !std::is_same_v<N, Int8>) {
-      const Words halves = Words(sums * float(-bias) + kRounder);
-      start = (halves[0] & 0xffff) | halves[2] << 16;
-    } else {
-      start = Ints(total * float(-bias) + kRounder)[0] - Ints(splat(kRounder))[0];
-    }
-  }
-};
-
-// Stages `count` values of a row whose tile has `rows`.
-template <class N, int kUnit>
-void stage_units(const float* values, int count, int bias, char* first, int rows) {
-  auto* to = reinterpret_cast<StagedUnit<N, kUnit>*>(first);
-  // In one loop, a unit would be too long a chain for the processor to overlap with the next.
-  for (int i = 0; i < count / kUnit; ++i) to[i * rows].choose_scale(values + i * kUnit);
-  for (int i = 0; i < count / kUnit; ++i) to[i * rows].fill(values + i * kUnit, bias);
-}
-
-// Goes on from `totals`, or starts from zeros if the chunk is the panel's first.
+// Goes on from `totals`, or from zeros if the chunk is the `first`. `twice` has a bit for each block with a remainder.
 template <class C, int kUnit, int kRows>
-LS_NOINLINE void multiply_tile(const Chunk& chunk, const char* staged, bool first, Floats (*totals)[2], Stream& shared) {
+LS_NOINLINE void multiply_tile(const Chunk& chunk, const StagedTile& staged, uint32_t twice, bool first,
+                               Floats (*totals)[2], Stream& shared) {
   using N = typename C::N;
-  constexpr int kSteps = kUnit / N::kPerWord;
-  const auto* x = reinterpret_cast<const StagedUnit<N, kUnit>*>(staged);
+  constexpr int kSteps = kUnit / N::kPerWord, kUnits = kCodeBlock / kUnit;
   // Copies can live in registers.
   Stream ahead = shared;
   const Ints table = chunk.table;
-  const Factors* factors = chunk.factors;
   const bool has_offsets = chunk.has_offsets;
   Floats sums[kRows][2];
   LS_UNROLL
   for (int i = 0; i < 2 * kRows; ++i) sums[i / 2][i % 2] = first ? Floats{} : totals[i / 2][i % 2];
-  for (const char *block = chunk.codes, *end = block + chunk.blocks * C::kBytes; block != end; block += C::kBytes) {
+  for (uint64_t left = ((1u << chunk.blocks) - 1) | uint64_t{twice} << 32; left; left &= left - 1) {
+    const size_t bit = __builtin_ctzll(left), index = bit % 32;
+    const char* block = chunk.codes + index * C::kBytes;
+    const Factors* factors = chunk.factors + index * kUnits;
+    const auto* x = reinterpret_cast<const StagedUnit<N, kUnit>*>(bit < 32 ? staged.units : staged.remainders);
+    x += index * kUnits * kRows;
     ahead.advance();
-    unrolled<kCodeBlock / kUnit>([&](auto unit) LS_INLINE_LAMBDA {
+    unrolled<kUnits>([&](auto unit) LS_INLINE_LAMBDA {
       Tile<N, kRows> tile;
       tile.clear();
       if constexpr (N::kPerWord > 1) {
@@ -102,15 +57,18 @@ LS_NOINLINE void multiply_tile(const Chunk& chunk, const char* staged, bool firs
 }
 
 template <class C, int kUnit, int kMostRows>
-void multiply_rows(int rows, const Chunk& chunk, const char* staged, bool first, Floats (*totals)[2], Stream& ahead) {
-  with_rows<kMostRows>(rows, [&](auto count) { multiply_tile<C, kUnit, count()>(chunk, staged, first, totals, ahead); });
+void multiply_rows(const Chunk& chunk, const StagedTile& staged, uint32_t twice, bool first, Floats (*totals)[2],
+                   Stream& ahead) {
+  with_rows<kMostRows>(staged.rows,
+                       [&](auto rows) { multiply_tile<C, kUnit, rows()>(chunk, staged, twice, first, totals, ahead); });
 }
 
 // The functions that a number of rows take for one layout.
 struct Routines {
-  void (*stage)(const float*, int, int, char*, int);
+  decltype(&choose_steps<32>) choose;
+  decltype(&stage_blocks<Int8, 32>) stage;
   void (*unpack)(const Chunk&, char*);  // Null if the codes are multiplied as they are stored.
-  void (*multiply)(int, const Chunk&, const char*, bool, Floats (*)[2], Stream&);
+  void (*multiply)(const Chunk&, const StagedTile&, uint32_t, bool, Floats (*)[2], Stream&);
   int tile_rows, unit_bytes;
 
   static Routines of(const Layout& layout, int rows) {
@@ -124,8 +82,9 @@ struct Routines {
     constexpr int kTileRows = std::min(N::kTileRows, 6);
     // Only AVX-512 has registers and instructions to spare for taking integers apart beside whole tiles.
     constexpr int kFusedRows = kLanes > 8 && N::kPerWord > 1 ? 48 : kLanes > 4 ? 2 : 1;
-    Routines chosen{stage_units<N, kUnit>, nullptr, multiply_rows<Plain<N>, kUnit, kTileRows>, kTileRows,
-                    sizeof(StagedUnit<N, kUnit>)};
+    Routines chosen{
+        choose_steps<kUnit>, stage_blocks<N, kUnit>,      nullptr, multiply_rows<Plain<N>, kUnit, kTileRows>,
+        kTileRows,           sizeof(StagedUnit<N, kUnit>)};
     if constexpr (!std::is_same_v<C, Plain<N>>) {
       if (rows <= kFusedRows) {
         chosen.multiply = multiply_rows<C, kUnit, std::min(kFusedRows, kTileRows)>;
@@ -180,7 +139,9 @@ class CodedProduct {
     lead_ = codes_offset(matrix_.layout) + kStreamAhead;
     if (tiles_.parts > 1) lead_ += chunks_.size * block_bytes(matrix_.layout) - kStreamAhead / 2;
     step_ = (panel_bytes_ - reader_.prefetched_bytes()) / (bands_.size * blocks_) + 1;
-    staged_ = pool.shared_scratch(size_t(staged_bytes_) * blocks_ * rows);
+    const size_t bytes = size_t(staged_bytes_) * blocks_ * rows;
+    units_ = pool.shared_scratch(2 * bytes + sizeof(uint32_t) * chunks_.parts * rows), remainders_ = units_ + bytes;
+    twice_ = reinterpret_cast<uint32_t*>(remainders_ + bytes);
     const size_t totals = sizeof(Floats[2]) * bands_.count(0) * routines_.tile_rows;
     pool.reserve_scratch(std::max(sizeof(Scratch) + totals, sizeof(float) * (2 * matrix_.layout.width + kLanes)));
   }
@@ -192,8 +153,10 @@ class CodedProduct {
   }
 
  private:
-  char* staged(int chunk, int tile) const {
-    return staged_ + (size_t(chunks_.first(chunk)) * rows_ + tiles_.first(tile) * chunks_.count(chunk)) * staged_bytes_;
+  StagedTile staged(int chunk, int tile) const {
+    const size_t at =
+        (size_t(chunks_.first(chunk)) * rows_ + tiles_.first(tile) * chunks_.count(chunk)) * staged_bytes_;
+    return {units_ + at, remainders_ + at, tiles_.count(tile)};
   }
 
   void stage(int row, float* values) const {
@@ -206,9 +169,13 @@ class CodedProduct {
     } else {
       x.read(0, width, values);
     }
+    float* steps = values + width;
+    const float coarse = routines_.choose(values, width, steps);
     for (int chunk = 0; chunk < chunks_.parts; ++chunk) {
-      routines_.stage(values + chunks_.first(chunk) * kCodeBlock, chunks_.count(chunk) * kCodeBlock, reader_.bias(),
-                      staged(chunk, tile) + (row - tiles_.first(tile)) * routines_.unit_bytes, tiles_.count(tile));
+      const int first = chunks_.first(chunk) * kCodeBlock;
+      twice_[row * chunks_.parts + chunk] =
+          routines_.stage(values + first, steps + first / matrix_.layout.unit, coarse, chunks_.count(chunk),
+                          reader_.bias(), staged(chunk, tile), row - tiles_.first(tile));
     }
   }
 
@@ -218,7 +185,7 @@ class CodedProduct {
     const char* weights = matrix_.data + panel * panel_bytes_;
     Scratch& scratch = *reinterpret_cast<Scratch*>(pool_.scratch(thread));
     // Other threads staged some of the rows, and the first panel would wait for them one by one.
-    if (tiles_.parts <= 3 && task == pool_.share(panels_, thread)) prefetch(staged_, staged_bytes_ * blocks_ * rows_);
+    if (tiles_.parts <= 3 && task == pool_.share(panels_, thread)) prefetch(units_, staged_bytes_ * blocks_ * rows_);
     Stream ahead = stream(task, panel, thread);
     for (int i = 0; i < chunks_.parts; ++i) {
       const bool last = i + 1 == chunks_.parts;
@@ -227,10 +194,12 @@ class CodedProduct {
       for (int tile = first_tile; tile < end_tile; ++tile) {
         const int first = tiles_.first(tile), count = tiles_.count(tile);
         auto* totals = reinterpret_cast<Floats(*)[2]>(&scratch + 1) + (first - top);
-        for (int r = first; last && r < first + count; ++r) {
-          prefetch_to_write(op_.result[r] + output, panel_outputs(matrix_) * sizeof(float));
+        uint32_t twice = 0;
+        for (int r = first; r < first + count; ++r) {
+          twice |= twice_[r * chunks_.parts + i];
+          if (last) prefetch_to_write(op_.result[r] + output, panel_outputs(matrix_) * sizeof(float));
         }
-        routines_.multiply(count, chunk, staged(i, tile), i == 0, totals, ahead);
+        routines_.multiply(chunk, staged(i, tile), twice, i == 0, totals, ahead);
         if (last) write(first, count, totals, output);
       }
     }
@@ -262,11 +231,12 @@ class CodedProduct {
   const Routines routines_;
   const int rows_;
   const bool multiplies_;
-  const int blocks_, staged_bytes_;  // The second is what a row stages for each of the first.
+  const int blocks_, staged_bytes_;   // The second is what a row stages for each of the first.
   const Cut chunks_, tiles_, bands_;  // Of blocks, rows and tiles.
   int panels_, next_panels_ = 0;
   size_t panel_bytes_, next_bytes_ = 0;
   // Prefetching runs ahead of the codes by more than the parts' size, so it reaches the next panel's parts in time.
   size_t lead_, step_;
-  char* staged_;
+  char *units_, *remainders_;
+  uint32_t* twice_;  // For each row and chunk, the blocks that have a remainder.
 };

@@ -1,4 +1,5 @@
-// Packing a matrix in kCodes, and reading its panels. codes.h has their layout. A scattered matrix's order follows them.
+// Packing a matrix in kCodes, and reading its panels. codes.h has their layout. A scattered matrix's order follows
+// them.
 
 constexpr int kScales = 0, kOffsets = 2;  // In Layout::parts. Each one's super part comes next.
 constexpr int kChunkBlocks = 24;          // Unpacked at a time: they stay in the first-level cache.

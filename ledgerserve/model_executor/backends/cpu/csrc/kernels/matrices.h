@@ -1,6 +1,7 @@
 // The operations on a matrix in any format.
 
-// The gate and up halves of a scattered matrix may differ in their order, so they are two matrices, one after the other.
+// The gate and up halves of a scattered matrix may differ in their order, so they are two matrices, one after the
+// other.
 bool is_split(const Matrix& m) { return m.format == Format::kCodes && m.gated && m.layout.scattered; }
 
 size_t matrix_bytes(const Matrix& m);
