@@ -147,7 +147,7 @@ def _is_healthy(server: Server) -> bool:
 
 @cache
 def model_folder(model: str) -> Path:
-    if Path(model).is_dir():
+    if Path(model).exists():
         return Path(model)
     try:
         return Path(snapshot_download(model, allow_patterns=_MODEL_FILES))

@@ -1,6 +1,7 @@
 """Times single steps of the cpu back end, with no server around it, and gives the rates that they amount to.
 
-Compare the rates with the machine's own, from `python -m benchmark.limits`.
+Compare the rates with the machine's own, from `python -m benchmark.limits`. For quantized weights, give
+--model a quantized checkpoint's folder or a GGUF file.
 """
 
 import math
@@ -72,7 +73,7 @@ def prepare(worker: Worker, step: Step, vocab_size: int, slots: Iterator[int], p
 def main() -> None:
     parser = script_parser("kernels", __doc__, rounds=9)
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=list(STEPS))
-    parser.add_argument("--quantization", choices=["int8"])
+    parser.add_argument("--quantization", choices=["int8", "fp8"])
     parser.add_argument("--dtype", default="auto", choices=["auto", "float32"])
     parser.add_argument("--cpu-isa", default="auto", choices=["auto", "avx512", "avx2", "portable"])
     parser.add_argument("--cpu-threads", type=positive)

@@ -4,6 +4,7 @@
 // Everything that kernels/ uses is included here, before an isa_*.cpp changes the target. Otherwise the linker could
 // choose an AVX-512 copy of a standard function for a processor that lacks it.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <limits>

@@ -10,6 +10,7 @@ LS_NOINLINE void multiply_tile(const Chunk& chunk, const StagedTile& staged, uin
                                Floats (*totals)[2], Stream& shared) {
   using N = typename C::N;
   constexpr int kSteps = kUnit / N::kPerWord, kUnits = kCodeBlock / kUnit;
+  constexpr int kUnrolled = kUnit / 4;  // All steps of integers, since each is taken apart in its own way.
   // Copies can live in registers.
   Stream ahead = shared;
   const Ints table = chunk.table;
@@ -24,18 +25,22 @@ LS_NOINLINE void multiply_tile(const Chunk& chunk, const StagedTile& staged, uin
     const auto* x = reinterpret_cast<const StagedUnit<N, kUnit>*>(bit < 32 ? staged.units : staged.remainders);
     x += index * kUnits * kRows;
     ahead.advance();
-    unrolled<kUnits>([&](auto unit) LS_INLINE_LAMBDA {
+    LS_UNROLL
+    for (int unit = 0; unit < kUnits; ++unit, x += kRows, ++factors) {
       Tile<N, kRows> tile;
       tile.clear();
       if constexpr (N::kPerWord > 1) {
         LS_UNROLL
         for (int r = 0; r < kRows; ++r) tile.sums[r][0] = tile.sums[r][1] = Ints{} + x[r].start;
       }
-      unrolled<kSteps>([&](auto step) LS_INLINE_LAMBDA {
-        constexpr int kStep = decltype(unit)::value * kSteps + step();
-        tile.template step<sizeof *x>(x->elements + step * N::kPerWord, C::template get<kStep>(block, 0, table),
-                                      C::template get<kStep>(block, 1, table));
-      });
+      for (int done = 0; done < kSteps; done += kUnrolled) {
+        LS_UNROLL
+        for (int i = 0; i < kUnrolled; ++i) {
+          const int step = unit * kSteps + done + i;
+          const Ints a = C::get(block, step, 0, table), b = C::get(block, step, 1, table);
+          tile.template step<sizeof *x>(x->elements + (done + i) * N::kPerWord, a, b);
+        }
+      }
       LS_UNROLL
       for (int r = 0; r < kRows; ++r) {
         sums[r][0] = fma(tile.total(r, 0) * x[r].scale, factors->scale[0], sums[r][0]);
@@ -48,8 +53,7 @@ LS_NOINLINE void multiply_tile(const Chunk& chunk, const StagedTile& staged, uin
           sums[r][1] = fma(splat(x[r].sum), factors->offset[1], sums[r][1]);
         }
       }
-      x += kRows, ++factors;
-    });
+    }
   }
   LS_UNROLL
   for (int i = 0; i < 2 * kRows; ++i) totals[i / 2][i % 2] = sums[i / 2][i % 2];
@@ -80,8 +84,8 @@ struct Routines {
     using N = typename C::N;
     // Half of the registers hold a unit's sums, and half the totals.
     constexpr int kTileRows = std::min(N::kTileRows, 6);
-    // Only AVX-512 has registers and instructions to spare for taking integers apart beside whole tiles.
-    constexpr int kFusedRows = kLanes > 8 && N::kPerWord > 1 ? 48 : kLanes > 4 ? 2 : 1;
+    // Only AVX-512 has registers and instructions to spare for taking codes apart beside whole tiles.
+    constexpr int kFusedRows = N::kPerWord == 1 ? kLanes / 2 : kLanes == 16 ? 48 : kLanes / 4;
     Routines chosen{
         choose_steps<kUnit>, stage_blocks<N, kUnit>,      nullptr, multiply_rows<Plain<N>, kUnit, kTileRows>,
         kTileRows,           sizeof(StagedUnit<N, kUnit>)};

@@ -120,14 +120,13 @@ struct Chunk {
 
 template <class C>
 void unpack_chunk(const Chunk& chunk, char* to) {
-  using Unpacked = Plain<typename C::N>;
   const Ints table = chunk.table;
   for (const char *block = chunk.codes, *end = block + chunk.blocks * C::kBytes; block != end; block += C::kBytes) {
-    unrolled<Unpacked::kBytes / kStepBytes>([&](auto step) LS_INLINE_LAMBDA {
-      store(to + step * kStepBytes, C::template get<step()>(block, 0, table));
-      store(to + step * kStepBytes + sizeof(Words), C::template get<step()>(block, 1, table));
-    });
-    to += Unpacked::kBytes;
+    LS_UNROLL
+    for (int step = 0; step < kCodeBlock / C::N::kPerWord; ++step, to += kStepBytes) {
+      const Ints a = C::get(block, step, 0, table), b = C::get(block, step, 1, table);
+      store(to, a), store(to + sizeof a, b);
+    }
   }
 }
 

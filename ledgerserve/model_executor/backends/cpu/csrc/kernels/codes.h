@@ -7,19 +7,10 @@
 //   kBias                       what `get` adds to each level
 //   kGain                       what levels are, as a multiple of what `get` gives without that
 //   put(words, block)           from eight steps of one byte for each code
-//   get<kStep>(block, half, table)   one of the two vectors of a step, ready for N::add
+//   get(block, step, half, table)   one of the two vectors of a step, ready for N::add
 
 constexpr int kCodeBlock = 32;
 constexpr uint32_t kEachByte = 0x01010101;
-
-// Calls body(i) for each i below kCount, as a compile-time constant.
-template <int kCount, class Body>
-LS_INLINE void unrolled(const Body& body) {
-  if constexpr (kCount > 0) {
-    unrolled<kCount - 1>(body);
-    body(std::integral_constant<int, kCount - 1>{});
-  }
-}
 
 // For levels so small that half of a unit's products fit 16 bits. Sums may wrap on the way.
 #if defined(LS_SHORT_SUMS)
@@ -43,50 +34,59 @@ struct Plain {
     for (int i = 0; i < 16; ++i) store(block + i * sizeof(Words), words[i / 2][i % 2] ^ (128 - kBias) * kEachByte);
   }
 
-  template <int kStep>
-  static LS_INLINE Ints get(const char* block, int half, Ints) {
-    return load<Ints>(block + kStep * kStepBytes + half * sizeof(Words));
+  static LS_INLINE Ints get(const char* block, int step, int half, Ints) {
+    return load<Ints>(block + step * kStepBytes + half * sizeof(Words));
   }
 };
 
-// A block has kBits words for each output. The first kBits steps are the low bits of their bytes, and cost one
-// instruction. The other steps are cut from the high bits, taken word after word.
+// Some bits of a step's codes: word >> shift & mask, for one of the words that an output has in a block.
+struct BitField {
+  int word, shift;
+  uint32_t mask;
+};
+
+// Field `index` of the three that a step has at most. The first `bits` steps are the low bits of their own words'
+// bytes, and cost one instruction. The other steps are cut from the high bits, taken word after word.
+constexpr BitField bit_field(int bits, int step, int index) {
+  if (step < bits) return {step, 0, index ? 0 : ((1u << bits) - 1) * kEachByte};
+  const int high = 8 - bits, first = (step - bits) * bits, word = first / high + index;
+  const int from = std::max(word * high - first, 0), to = std::min((word + 1) * high - first, bits);
+  if (from >= to) return {};
+  return {word, bits + first - word * high, ((1u << to) - (1u << from)) * kEachByte};
+}
+
 template <int kBits>
 struct Integers {
   using N = SmallInt8;
   static constexpr int kBytes = kBits * kStepBytes, kBias = 1 << (kBits - 1), kGain = 1;
-
-  // Calls body(offset, shift, mask) for each run of a step's bits, which is word >> shift & mask.
-  template <int kStep, int kDone = 0, class Body>
-  static LS_INLINE void for_each_run(const Body& body) {
-    if constexpr (kStep < kBits) {
-      body(kStep * kStepBytes, 0, ((1 << kBits) - 1) * kEachByte);
-    } else if constexpr (kDone < kBits) {
-      constexpr int kHigh = 8 - kBits, kAt = (kStep - kBits) * kBits + kDone;
-      constexpr int kCount = std::min(kBits - kDone, kHigh - kAt % kHigh);
-      body(kAt / kHigh * kStepBytes, kBits + kAt % kHigh - kDone, (((1 << kCount) - 1) << kDone) * kEachByte);
-      for_each_run<kStep, kDone + kCount>(body);
-    }
-  }
+  static constexpr auto kFields = [] {
+    std::array<BitField, 8 * 3> fields{};
+    for (int i = 0; i < 8 * 3; ++i) fields[i] = bit_field(kBits, i / 3, i % 3);
+    return fields;
+  }();
 
   static LS_INLINE void put(const Words (*words)[2], char* block) {
     for (int half = 0; half < 2; ++half, block += sizeof(Words)) {
       Words packed[kBits] = {};
-      unrolled<8>([&](auto step) LS_INLINE_LAMBDA {
-        for_each_run<step()>([&](int offset, int shift, uint32_t mask) LS_INLINE_LAMBDA {
-          packed[offset / kStepBytes] |= (words[step][half] & mask) << shift;
-        });
-      });
+      LS_UNROLL
+      for (int step = 0; step < 8; ++step) {
+        LS_UNROLL
+        for (int i = 0; i < 3; ++i) {
+          const BitField field = kFields[3 * step + i];
+          packed[field.word] |= (words[step][half] & field.mask) << field.shift;
+        }
+      }
       for (int i = 0; i < kBits; ++i) store(block + i * kStepBytes, packed[i]);
     }
   }
 
-  template <int kStep>
-  static LS_INLINE Ints get(const char* block, int half, Ints) {
+  static LS_INLINE Ints get(const char* block, int step, int half, Ints) {
     Words codes{};
-    for_each_run<kStep>([&](int offset, int shift, uint32_t mask) LS_INLINE_LAMBDA {
-      codes |= load<Words>(block + offset + half * sizeof(Words)) >> shift & mask;
-    });
+    LS_UNROLL
+    for (int i = 0; i < 3; ++i) {
+      const BitField field = kFields[3 * step + i];
+      codes |= load<Words>(block + field.word * kStepBytes + half * sizeof(Words)) >> field.shift & field.mask;
+    }
     return Ints(codes);
   }
 };
@@ -97,9 +97,8 @@ struct Table : Integers<4> {
   using N = Numbers;
   static constexpr int kBias = kTableBias;
 
-  template <int kStep>
-  static LS_INLINE Ints get(const char* block, int half, Ints table) {
-    return look_up(table, Integers<4>::get<kStep>(block, half, table));
+  static LS_INLINE Ints get(const char* block, int step, int half, Ints table) {
+    return look_up(table, Integers<4>::get(block, step, half, table));
   }
 };
 
@@ -114,9 +113,8 @@ struct Float8Codes {
     }
   }
 
-  template <int kStep>
-  static LS_INLINE Ints get(const char* block, int half, Ints) {
-    return Ints(Float8::read_256ths(block + kStep * kPair + half * kLanes));
+  static LS_INLINE Ints get(const char* block, int step, int half, Ints) {
+    return Ints(Float8::read_256ths(block + step * kPair + half * kLanes));
   }
 };
 
