@@ -48,7 +48,7 @@ def add_quantized(image, weight, layout):
 
 @pytest.mark.parametrize("name", [*FLOATS, *ENCODINGS])
 def test_products(driver, tmp_path, name):
-    image, x = Image(sizeof(native.Op) + sizeof(native.Source)), randn(ROWS, INPUTS).round().clamp(-1, 1)
+    image, x = Image(sizeof(native.Op) + sizeof(native.Source)), randn(ROWS, INPUTS)
     matrix = native.Matrix(image.add(bytes(2**18)), outputs=OUTPUTS, inputs=INPUTS)
     if name in FLOATS:
         values, (matrix.format, share) = randn(OUTPUTS, INPUTS).half(), FLOATS[name]
@@ -56,7 +56,8 @@ def test_products(driver, tmp_path, name):
     else:
         weight = random_quantized(ENCODINGS[name], OUTPUTS, INPUTS)
         matrix.format, matrix.layout = Format.CODES, layout_of(weight.encoding, INPUTS)
-        values, share = weight.dequantize(), 2e-5
+        matrix.layout.precise = True  # Arbitrary activations then have a result to compare with.
+        values, share = weight.dequantize(), 2e-4
         source = native.Source(add_quantized(image, weight, matrix.layout), format=Format.CODES)
     counts = [ROWS, *range(1, ROWS)]
     op = native.Op(matrix=matrix, input=native.Rows(image.add(x), INPUTS))

@@ -7,6 +7,8 @@ import torch
 from support.encodings import BF16, ENCODINGS, F16, F32, U8, random_quantized
 from support.operations import ISAS, assert_near, assert_same_bits, batch_of, cpu, ints, randn, reference
 
+from ledgerserve.architectures.layers import RecurrentSpec
+from ledgerserve.architectures.parts import StateShape
 from ledgerserve.model_executor.backends.ops import Experts
 from ledgerserve.model_executor.weights.weight import Encoding, Part, widen
 from ledgerserve.protocol.errors import ConfigError
@@ -24,6 +26,10 @@ SHAPES = [(1, 1), (7, 33), (33, 256), (40, 300), (17, 1610)]
 ROUNDING = 0.03  # Of activations, as a share of the result's typical size.
 
 each_isa, each_encoding = pytest.mark.parametrize("isa", ISAS), pytest.mark.parametrize("name", ALL)
+
+
+def backend(isa="auto", threads=1):
+    return cpu(isa, threads, dtype="bfloat16")
 
 
 def weight(name, outputs, inputs, seed=0):
@@ -76,7 +82,7 @@ def assert_rows_near(ours, expected):
 @each_isa
 @each_encoding
 def test_values_are_the_checkpoints(isa, name):
-    ops = cpu(isa)
+    ops = backend(isa)
     assert ops.keeps(ALL[name])
     for shape in SHAPES:
         assert_reads_back(ops, weight(name, *shape))
@@ -86,7 +92,7 @@ def test_values_are_the_checkpoints(isa, name):
 @each_encoding
 def test_sums_cannot_overflow(isa, name):
     """The extreme codes meet the extreme activations."""
-    ops, quantized, x = cpu(isa), weight(name, 2, 64), torch.tensor([[1.0], [-1.0]]).repeat(4, 64)
+    ops, quantized, x = backend(isa), weight(name, 2, 64), torch.tensor([[1.0], [-1.0]]).repeat(4, 64)
     levels = ALL[name].table().nan_to_num()
     quantized.codes[0], quantized.codes[1] = levels.argmin(), levels.argmax()
     for count in (2, 8):
@@ -98,9 +104,9 @@ def test_sums_cannot_overflow(isa, name):
 @pytest.mark.parametrize(("layer", "width"), [(mlp, 70), (mixture, 150)])
 def test_layers_match_reference_with_the_same_bits_in_any_batch(isa, name, layer, width):
     x = randn(60, width)  # More rows than ever take codes apart in registers.
-    expected = layer(cpu(isa, threads=3), name)(batch_of(x))
+    expected = layer(backend(isa, threads=3), name)(batch_of(x))
     assert_rows_near(expected, layer(reference(), name)(batch_of(x)))
-    run = layer(cpu(isa), name)
+    run = layer(backend(isa), name)
     for count in (*range(1, 9), 13):
         assert_same_bits(run(batch_of(x[-count:])), expected[-count:])
 
@@ -109,7 +115,7 @@ def test_layers_match_reference_with_the_same_bits_in_any_batch(isa, name, layer
 @pytest.mark.parametrize("name", ["q4_0", "q5_k", "q6_k", "q8_0", "w4 act-order"])
 def test_an_outlier_leaves_its_neighbours_their_precision(isa, name):
     """Beside it, 8 bits would round them to zero. Rows have it in different units, or not at all."""
-    ops, quantized, x = cpu(isa), weight(name, 40, 1000), randn(13, 1000)
+    ops, quantized, x = backend(isa), weight(name, 40, 1000), randn(13, 1000)
     matrix, values = ops.matrix(quantized, None), quantized.dequantize()
     size = (x @ values.T).norm(dim=1)
     x[range(12), range(5, 1000, 90)] = 500
@@ -119,8 +125,19 @@ def test_an_outlier_leaves_its_neighbours_their_precision(isa, name):
 
 
 @each_isa
+@pytest.mark.parametrize("name", ["q4_k", "q6_k", "q8_0"])
+def test_float32_and_recurrent_models_keep_16_bits_of_all_activations(isa, name):
+    quantized, x, state = weight(name, 40, 1000), randn(13, 1000), RecurrentSpec(StateShape(1, 1, 16, 16, 4), 1e-5)
+    for ops in (cpu(isa), cpu(isa, dtype="bfloat16", shape=state)):
+        matrix = ops.matrix(quantized, None)
+        result = ops.logits(x, matrix).clone()
+        assert_near(result, x @ quantized.dequantize().T, 2e-4)
+        assert_same_bits(ops.logits(x[:1], matrix), result[:1])
+
+
+@each_isa
 def test_same_bits_in_several_bands_of_rows(isa):
-    ops, x = cpu(isa, threads=2), randn(130, 8000)
+    ops, x = backend(isa, threads=2), randn(130, 8000)
     matrix = ops.matrix(weight("q4_k", 70, 8000), None)
     together = ops.logits(x, matrix).clone()
     assert_same_bits(torch.cat([ops.logits(row[None], matrix).clone() for row in x]), together)
@@ -130,7 +147,7 @@ def test_same_bits_in_several_bands_of_rows(isa):
 @pytest.mark.parametrize("name", ["q4_0", "q4_k", "q8_0", "w4 act-order", "fp8 blocks"])
 @pytest.mark.parametrize("flaw", [torch.nan, torch.inf])
 def test_a_flawed_row_shows_it_and_harms_no_other(isa, name, flaw):
-    ops, x = cpu(isa), randn(5, 70)
+    ops, x = backend(isa), randn(5, 70)
     matrix = ops.matrix(weight(name, 40, 70), None)
     expected = ops.logits(x, matrix).clone()
     x[2, 4] = flaw
@@ -155,14 +172,14 @@ def test_a_mixed_matrix_gives_its_pieces_side_by_side(isa, names, sizes):
 @pytest.mark.parametrize("name", ["w4 act-order", "w8 act-order"])
 def test_a_ranks_share_of_scattered_inputs(isa, name):
     for share in (range(500), range(500, 1000), range(990, 1000)):
-        assert_reads_back(cpu(isa), weight(name, 20, 1000).columns("", [share]))
+        assert_reads_back(backend(isa), weight(name, 20, 1000).columns("", [share]))
 
 
 def test_groups_that_belie_the_config_are_refused():
     quantized = weight("w4 act-order", 4, 256)
     quantized.groups[0] ^= 1
     with pytest.raises(ConfigError, match="groups of 127 to 129 inputs, but its config says 128"):
-        cpu().matrix(quantized, None)
+        backend().matrix(quantized, None)
 
 
 @pytest.mark.parametrize("name", ["q2_k", "w4 act-order", "fp8 blocks"])
@@ -170,11 +187,11 @@ def test_tensors_may_have_any_strides(name):
     plain = weight(name, 40, 300)
     parts = tuple(part[:1].expand_as(part) for part in plain.parts[:1]) + plain.parts[1:]
     codes, *parts = (tensor.T.contiguous().T if tensor.stride(0) else tensor for tensor in (plain.codes, *parts))
-    assert_reads_back(cpu(), replace(plain, codes=codes, parts=tuple(parts)))
+    assert_reads_back(backend(), replace(plain, codes=codes, parts=tuple(parts)))
 
 
 def test_a_pass_outlasts_new_weights_in_another_order():
-    ops, x = cpu(), exact_rows(3, 200)
+    ops, x = backend(), exact_rows(3, 200)
     pieces = [[weight("w4 act-order", 20, 400, seed).columns("", [range(200)]) for seed in (0, new)] for new in (1, 2)]
     matrix = ops.mixed_matrix(pieces[0], None)
     run = ops.compile(lambda: ops.linear(ops.fed(200), matrix))
@@ -187,7 +204,7 @@ def test_a_pass_outlasts_new_weights_in_another_order():
 def test_memory_is_as_planned_and_near_the_files(isa):
     in_files = {"q2_k": 2.625, "q3_k": 3.4375, "q4_k": 4.5, "q5_k": 5.5, "q6_k": 6.5625, "iq4_xs": 4.25, "mxfp4": 4.25}
     for name, encoding in ENCODINGS.items():
-        ops, quantized = cpu(isa), weight(name, 256, 512)
+        ops, quantized = backend(isa), weight(name, 256, 512)
         parts = sum(8 * part.nbytes for part in quantized.parts) / quantized.codes.numel()
         planned = ops.matrix_bytes(256, 512, encoding)
         assert 8 * planned / quantized.codes.numel() < 1.07 * in_files.get(name, encoding.bits + parts), name
@@ -206,4 +223,4 @@ def test_memory_is_as_planned_and_near_the_files(isa):
     ],
 )
 def test_other_encodings_are_left_to_be_widened(encoding):
-    assert not cpu().keeps(encoding)
+    assert not backend().keeps(encoding)

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
+from ledgerserve.architectures.layers import RecurrentSpec
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import BackendUnavailableError, Draws, Scores
@@ -43,7 +44,9 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         self.kv_dtype = unquantized.name.lower() if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
         self._kv = StripPool(spec.kv, self.kv_dtype, config.page_size)
         super().__init__(spec, self._kv.pool)
-        self._packer = Packer(self._engine, self._arena)
+        # Recurrent layers magnify the rounding of all that precedes them, on any rank of a pipeline.
+        recurrent = any(isinstance(layer.mixer, RecurrentSpec) for layer in spec.layers)
+        self._packer = Packer(self._engine, self._arena, precise=recurrent or spec.dtype == "float32")
         self._buffers = Buffers(SLICE_TOKENS)
         self._kept: list[Tensor] = []  # The vectors that operations point to.
         self._logits: dict[int, Results] = {}  # By the head's width.

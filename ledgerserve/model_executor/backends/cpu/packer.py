@@ -18,8 +18,9 @@ from ledgerserve.model_executor.weights.weight import Encoding, Weight, encoding
 class Packer:
     """`floats` is the format in which a weight that is not quantized is stored."""
 
-    def __init__(self, engine: native.KernelEngine, arena: Arena) -> None:
-        self._engine, self._arena = engine, arena
+    def __init__(self, engine: native.KernelEngine, arena: Arena, *, precise: bool) -> None:
+        """With `precise`, quantized weights meet activations of 16 bits and not 8, at twice the cost."""
+        self._engine, self._arena, self._precise = engine, arena, precise
 
     def bytes(self, floats: Format, outputs: int, inputs: int, encoding: Encoding | None = None) -> int:
         return self._size(_shaped(floats, outputs, inputs, encoding))
@@ -38,7 +39,8 @@ class Packer:
         for index, (weight, up) in enumerate(zip_longest(weights, () if ups is None else ups)):
             if index == 0:
                 matrix = _shaped(floats, weight.shape[0], weight.shape[1], encoding_of(weight))
-                matrix.gated, (matrix.bias, matrix.up_bias) = ups is not None, biases
+                matrix.bias, matrix.up_bias = biases
+                matrix.gated, matrix.layout.precise = ups is not None, self._precise
                 size = self._size(matrix)
                 start = self._arena.take(count * size).ctypes.data
             matrix.data = start + index * size
@@ -53,7 +55,7 @@ class Packer:
         first = self.pack(floats, 1, weights[:1], None, None if bias is None else bias[:outputs])
         rest = self.pack_mixed(floats, weights[1:], None if bias is None else bias[outputs:])
         stored = self._arena.take(sizeof(rest))
-        stored[:] = np.frombuffer(rest, np.uint8)
+        stored[:] = np.frombuffer(bytes(rest), np.uint8)
         first.rest = stored.ctypes.data
         return first
 

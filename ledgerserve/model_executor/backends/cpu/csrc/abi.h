@@ -40,6 +40,7 @@ struct Layout {
   int32_t width;      // The inputs with their padding: a multiple of 32.
   int32_t unit;       // 16 or 32 inputs, which lie in one group of every part.
   int32_t scattered;  // Whether the matrix has an order: see Quantized.
+  int32_t precise;    // Whether all activations have remainders: see kernels/coded_staging.h.
   Part parts[4];      // Scales, super scales, offsets, super offsets.
   int8_t table[16];
   float table_scale;  // Makes levels of the table's integers. 1 without a table.

@@ -24,7 +24,7 @@ LS_NOINLINE void multiply_tile(const Chunk& chunk, const StagedTile& staged, uin
     const Factors* factors = chunk.factors + index * kUnits;
     const auto* x = reinterpret_cast<const StagedUnit<N, kUnit>*>(bit < 32 ? staged.units : staged.remainders);
     x += index * kUnits * kRows;
-    ahead.advance();
+    if (bit < 32) ahead.advance();
     LS_UNROLL
     for (int unit = 0; unit < kUnits; ++unit, x += kRows, ++factors) {
       Tile<N, kRows> tile;
@@ -73,7 +73,7 @@ struct Routines {
   decltype(&stage_blocks<Int8, 32>) stage;
   void (*unpack)(const Chunk&, char*);  // Null if the codes are multiplied as they are stored.
   void (*multiply)(const Chunk&, const StagedTile&, uint32_t, bool, Floats (*)[2], Stream&);
-  int tile_rows, unit_bytes;
+  int tile_rows = 0, unit_bytes = 0;
 
   static Routines of(const Layout& layout, int rows) {
     return with_codes(layout, [=](auto codes, auto unit) { return of<decltype(codes), unit()>(rows); });
@@ -86,9 +86,8 @@ struct Routines {
     constexpr int kTileRows = std::min(N::kTileRows, 6);
     // Only AVX-512 has registers and instructions to spare for taking codes apart beside whole tiles.
     constexpr int kFusedRows = N::kPerWord == 1 ? kLanes / 2 : kLanes == 16 ? 48 : kLanes / 4;
-    Routines chosen{
-        choose_steps<kUnit>, stage_blocks<N, kUnit>,      nullptr, multiply_rows<Plain<N>, kUnit, kTileRows>,
-        kTileRows,           sizeof(StagedUnit<N, kUnit>)};
+    Routines chosen{choose_steps<kUnit>, stage_blocks<N, kUnit>, nullptr, multiply_rows<Plain<N>, kUnit, kTileRows>};
+    chosen.tile_rows = kTileRows, chosen.unit_bytes = sizeof(StagedUnit<N, kUnit>);
     if constexpr (!std::is_same_v<C, Plain<N>>) {
       if (rows <= kFusedRows) {
         chosen.multiply = multiply_rows<C, kUnit, std::min(kFusedRows, kTileRows)>;
@@ -174,7 +173,7 @@ class CodedProduct {
       x.read(0, width, values);
     }
     float* steps = values + width;
-    const float coarse = routines_.choose(values, width, steps);
+    const float limit = routines_.choose(values, width, steps), coarse = matrix_.layout.precise ? 0 : limit;
     for (int chunk = 0; chunk < chunks_.parts; ++chunk) {
       const int first = chunks_.first(chunk) * kCodeBlock;
       twice_[row * chunks_.parts + chunk] =
@@ -235,7 +234,8 @@ class CodedProduct {
   const Routines routines_;
   const int rows_;
   const bool multiplies_;
-  const int blocks_, staged_bytes_;   // The second is what a row stages for each of the first.
+  const int blocks_;
+  const int staged_bytes_;            // Of a row, for one block.
   const Cut chunks_, tiles_, bands_;  // Of blocks, rows and tiles.
   int panels_, next_panels_ = 0;
   size_t panel_bytes_, next_bytes_ = 0;
