@@ -165,7 +165,9 @@ def test_a_mixed_matrix_gives_its_pieces_side_by_side(isa, names, sizes):
     x, bias = exact_rows(9, width), randn(width)
     matrix = ops.mixed_matrix(pieces, bias)
     run = ops.compile(lambda: ops.linear(ops.exchange(fed := ops.fed(width), torch.neg), matrix, residual=fed))
-    assert_near(run(batch_of(x)), x + bias - x @ torch.cat([widen(piece, F32) for piece in pieces]).T, 2e-5)
+    product = x @ torch.cat([widen(piece, F32) for piece in pieces]).T
+    assert_near(run(batch_of(x)), x + bias - product, 2e-5)
+    assert_near(ops.compile(lambda: ops.linear(ops.fed(width), matrix))(batch_of(x)), product + bias, 2e-5)
 
 
 @each_isa
