@@ -23,3 +23,31 @@ class Prefetcher {
   const char* at_;
   size_t step_;
 };
+
+// The same, for any number of lines in a round. At `end` it goes on from `then`.
+class Stream {
+ public:
+  Stream(const char* from, const char* end, const char* then, size_t step)
+      : at_(uintptr_t(from)), end_(uintptr_t(end)), jump_(uintptr_t(then) - end_), step_(step) {
+    jump_at_end();
+  }
+
+  // For a loop with short rounds.
+  LS_INLINE void advance_one_vector() {
+    prefetch(reinterpret_cast<const char*>(at_));
+    at_ += sizeof(Words);
+  }
+
+  LS_INLINE void advance() {
+    for (uintptr_t i = 0; i < step_; i += kCacheLine) prefetch(reinterpret_cast<const char*>(at_ + i));
+    at_ += step_;
+    jump_at_end();
+  }
+
+ private:
+  LS_INLINE void jump_at_end() {
+    if (at_ >= end_) at_ += jump_, end_ = UINTPTR_MAX;
+  }
+
+  uintptr_t at_, end_, jump_, step_;
+};
