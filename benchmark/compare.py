@@ -2,23 +2,26 @@
 
 import argparse
 import json
+from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from benchmark import trials
-from benchmark.engines import OURS, Engine, Ledgerserve
+from benchmark.engines import DRAFTING_PEER, OURS, Engine, Ledgerserve, LlamaCpp
 from benchmark.harness import MODELS, BenchmarkError, model_folder, positive, run_script
-from benchmark.limits import Machine, limit, measure_machine
+from benchmark.limits import Machine, limit, measure_machine, weight_counts
 from benchmark.peers import PeerCache, add_peer_arguments
 from benchmark.results import Row, markdown, read_results, write_results
-from benchmark.workloads import WORKLOADS, WORKLOADS_BY_MODEL, Workload
+from benchmark.workloads import DRAFTED, WORKLOADS, WORKLOADS_BY_MODEL, Workload
 
 
 def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmark.compare", description=__doc__)
     add_peer_arguments(parser)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="(default: all)")
+    names = [*WORKLOADS, DRAFTED.name]
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names, help="(default: all)")
     parser.add_argument("--rounds", type=positive, default=3, help="the median is given (default: 3)")
     parser.add_argument("--redo-trials", action="store_true", help="choose the peers' settings anew")
     parser.add_argument("--resume", action="store_true", help="keep the rows in --output-dir, and add the missing")
@@ -26,26 +29,35 @@ def parse_args() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def choose_engines(args: argparse.Namespace, cache: PeerCache, bits: int, workload: Workload) -> dict[str, Engine]:
+    tried_on = "single" if workload.drafted else workload.name
+    engines: dict[str, Engine] = {OURS: Ledgerserve(bits, drafts=workload.drafted)}
+    engines |= {peer: trials.fastest(cache, peer, bits, [tried_on])[tried_on] for peer in args.peers}
+    if workload.drafted and isinstance(plain := engines.get("llama.cpp"), LlamaCpp):
+        engines[DRAFTING_PEER] = replace(plain, drafts=True)
+    return engines
+
+
 def measure_rows(
     args: argparse.Namespace, cache: PeerCache, machine: Machine, size: str, bits: int, workloads: Sequence[Workload]
 ) -> list[Row]:
     """Engines take turns within each workload, and the first turn rotates, so that drift falls on all alike."""
-    model, names = MODELS[size], [workload.name for workload in workloads]
-    engines: dict[str, dict[str, Engine]] = {OURS: dict.fromkeys(names, Ledgerserve(bits))}
-    engines |= {peer: trials.fastest(cache, peer, bits, names) for peer in args.peers}
+    model, engines = MODELS[size], {workload: choose_engines(args, cache, bits, workload) for workload in workloads}
     config = json.loads((model_folder(model) / "config.json").read_text())
-    rows = [Row(size, bits, workload, limit(machine, config, bits, workload)) for workload in workloads]
+    # A file of 4-bit types spends more than that on a weight. Both models' heads are their embeddings.
+    spent = 8 * cache.gguf_model(model, "q4").stat().st_size / sum(weight_counts(config)) if bits == 4 else bits
+    rows = [Row(size, bits, workload, limit(machine, config, spent, workload)) for workload in workloads]
     with ExitStack() as stack:
         distinct = dict.fromkeys(engine for chosen in engines.values() for engine in chosen.values())
         running = {engine: stack.enter_context(engine.start(cache, model)) for engine in distinct}
-        turns = list(engines)
         for seed in range(1, args.rounds + 1):
             for row in rows:
-                for name in turns:
-                    measure, row.settings[name] = running[engines[name][row.workload.name]]
+                turns = deque(engines[row.workload].items())
+                turns.rotate(1 - seed)
+                for name, engine in turns:
+                    measure, row.settings[name] = running[engine]
                     row.rates.setdefault(name, []).append(rate := measure(row.workload, seed))
                     print(f"Round {seed}, {row.label}, {name}: {rate:.1f} tokens/s", flush=True)
-            turns.append(turns.pop(0))
     return rows
 
 
@@ -58,7 +70,8 @@ def main() -> None:
         if (workloads := [one for one in WORKLOADS_BY_MODEL[size].values() if one.name in args.workloads])
     }
     if not plan:
-        raise BenchmarkError(f"1.7B runs only {' and '.join(WORKLOADS_BY_MODEL['1.7B'])}. Add one to --workloads.")
+        runs = "; ".join(f"{size} runs {', '.join(WORKLOADS_BY_MODEL[size])}" for size in args.models)
+        raise BenchmarkError(f"{runs}. Add one to --workloads.")
     args.output_dir.mkdir(parents=True, exist_ok=True)
     cache.prepare(args.peers, [trials.TRIAL_MODEL, *(MODELS[size] for size in plan)], args.widths)
     if args.redo_trials:

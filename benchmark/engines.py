@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from benchmark.harness import checked_rate, child, http_server, ledgerserve, load_tokenizer
+from benchmark.harness import MODELS, checked_rate, child, http_server, ledgerserve, load_tokenizer
 from benchmark.limits import has_bf16, usable_cpus
-from benchmark.peers import GGUF_TYPES, LLAMA_CPP_PYTHON, OPENVINO_GENAI, PeerCache
+from benchmark.peers import GGUF_TYPES, LLAMA_CPP_PYTHON, OPENVINO_GENAI, PeerCache, gguf_type
 from benchmark.workloads import WARM_UP, Workload
 
-OURS = "ledgerserve"
+OURS, DRAFTING_PEER = "ledgerserve", "llama.cpp, drafting"
+DRAFT_MODEL = MODELS["135M"]
 
 
 class Running(NamedTuple):
@@ -29,17 +30,20 @@ class Engine(Protocol):
 @dataclass(frozen=True)
 class Ledgerserve:
     bits: int
+    drafts: bool = False
 
     @contextmanager
     def start(self, cache: PeerCache, model: str) -> Iterator[Running]:
-        with ledgerserve(model, self.bits) as server:
+        file, draft = (cache.gguf_model(one, "q4") if self.bits == 4 else None for one in (model, DRAFT_MODEL))
+        flags = ["--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", str(draft or DRAFT_MODEL)]
+        with ledgerserve(model, self.bits, flags if self.drafts else (), file) as server:
 
             def measure(workload: Workload, seed: int) -> float:
                 server.call("/flush_cache", {})
                 return server.rate(workload, seed)
 
             info = server.info()
-            weights, kv = info["quantization"] or info["dtype"], info["kv_cache_dtype"]
+            weights, kv = info["weight_format"], info["kv_cache_dtype"]
             yield Running(measure, f"{info['version']}, {weights} weights, {kv} KV, {info['kernel_detail']}")
 
 
@@ -47,11 +51,15 @@ class Ledgerserve:
 class LlamaCpp:
     weights: str
     unified_kv: bool = False
+    drafts: bool = False
 
     @contextmanager
     def start(self, cache: PeerCache, model: str) -> Iterator[Running]:
-        command: list[str | Path] = [cache.llama_server(), "-m", cache.gguf_model(model, self.weights)]
+        command: list[str | Path] = [cache.llama_program("llama-server"), "-m", cache.gguf_model(model, self.weights)]
         flags = ["-fa", "on", "-kvu" if self.unified_kv else "-no-kvu"]
+        if self.drafts:
+            command += ["-md", cache.gguf_model(DRAFT_MODEL, self.weights)]
+            flags += ["--spec-type", "draft-simple"]
         command += ["-t", str(usable_cpus()), *flags]
 
         def measure(workload: Workload, seed: int) -> float:
@@ -63,8 +71,8 @@ class LlamaCpp:
                 return server.rate(workload, seed)
 
         # ggml converts the activations of a linear to the type of its weights.
-        products = {"f16": "f16 activations", "bf16": "bf16 products", "q8_0": "int8 products"}[self.weights]
-        settings = f"{self.weights} weights, {products}, f16 KV, {' '.join(flags)}"
+        products = {"f16": "f16 activations", "bf16": "bf16 products"}.get(self.weights, "int8 products")
+        settings = f"{gguf_type(model, self.weights)} weights, {products}, f16 KV, {' '.join(flags)}"
         yield Running(measure, f"from llama-cpp-python {LLAMA_CPP_PYTHON}, {settings}")
 
 
@@ -73,7 +81,7 @@ class OpenVino:
     bits: int
     precision: str
     narrow_kv: bool = False
-    group_size: int = 32  # With int8 weights, this many activations are quantized with one scale; 0 for none.
+    group_size: int = 32  # With integer weights, this many activations are quantized with one scale; 0 for none.
 
     @contextmanager
     def start(self, cache: PeerCache, model: str) -> Iterator[Running]:
@@ -98,7 +106,7 @@ class OpenVino:
                 return checked_rate(workload, **json.loads(line))
 
             measure(WARM_UP, 0)
-            quantized = self.bits == 8 and self.group_size
+            quantized = self.bits <= 8 and self.group_size
             products = f"int8 products in groups of {self.group_size}" if quantized else f"{self.precision} products"
             settings = f"{self.bits}-bit weights, {self.precision} activations, {products}, {kv_precision} KV"
             yield Running(measure, f"GenAI {OPENVINO_GENAI} in-process, {settings}")
@@ -115,6 +123,6 @@ def settings_to_try(peer: str, bits: int) -> tuple[Peer, list[dict[str, Any]]]:
     first = OpenVino(bits, "bf16" if has_bf16() else "f32")
     changes: list[dict[str, Any]] = [{"precision": "f32"}] if has_bf16() else []
     changes.append({"narrow_kv": True})
-    if bits == 8:
-        changes += [{"group_size": 128}, {"group_size": 0, "precision": first.precision}]
+    if bits <= 8:
+        changes += [{"group_size": 128 if bits == 8 else 64}, {"group_size": 0, "precision": first.precision}]
     return first, changes

@@ -161,9 +161,9 @@ def launch_command(model: str, bits: int, flags: Sequence[str]) -> list[str]:
 
 
 @contextmanager
-def ledgerserve(model: str, bits: int = 16, flags: Sequence[str] = ()) -> Iterator[Server]:
-    """Our server with its default settings but for `flags`, warmed up."""
-    with http_server(launch_command(model, bits, flags), model) as server:
+def ledgerserve(model: str, bits: int = 16, flags: Sequence[str] = (), file: Path | None = None) -> Iterator[Server]:
+    """Our server with its default settings but for `flags`, warmed up. It may read `model` from a GGUF `file`."""
+    with http_server(launch_command(str(file or model), bits, flags), model) as server:
         if server.info()["kernel_backend"] == "reference" and "reference" not in flags:
             raise BenchmarkError("The kernels are not built, so this would time plain PyTorch. Reinstall with g++.")
         server.rate(WARM_UP, seed=0)

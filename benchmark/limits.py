@@ -67,17 +67,25 @@ def measure_machine() -> Machine:
     return Machine(processor(), usable_cpus(), **rates)
 
 
-def limit(machine: Machine, config: dict[str, Any], bits: int, workload: Workload) -> float:
+def weight_counts(config: dict[str, Any]) -> tuple[int, int]:
+    """Of the layers, and of the head."""
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    attention = 2 * (heads + config["num_key_value_heads"]) * (config.get("head_dim") or hidden // heads)
+    body = config["num_hidden_layers"] * hidden * (attention + 3 * config["intermediate_size"])
+    return body, hidden * config["vocab_size"]
+
+
+def limit(machine: Machine, config: dict[str, Any], bits: float, workload: Workload) -> float:
     """Tokens/s if a shared prefix is computed once, and every step takes the longer of its reads and its arithmetic.
 
-    `config` is a Llama-like model's config.json. Attention runs at the fastest 16-bit rate; reading KV is left out.
+    `config` is a Llama-like model's config.json, and `bits` what a weight takes. Attention runs at the fastest 16-bit
+    rate; reading KV is left out.
     """
     hidden, heads, layers = config["hidden_size"], config["num_attention_heads"], config["num_hidden_layers"]
     head_dim = config.get("head_dim") or hidden // heads
-    body = layers * hidden * (2 * (heads + config["num_key_value_heads"]) * head_dim + 3 * config["intermediate_size"])
-    head = hidden * config["vocab_size"]
+    body, head = weight_counts(config)
     wide_ops_per_s = max(machine.fp32_ops_per_s, machine.bf16_ops_per_s, machine.int16_ops_per_s)
-    seconds_per_weight = 2 / (machine.int8_ops_per_s if bits == 8 else wide_ops_per_s)
+    seconds_per_weight = 2 / (machine.int8_ops_per_s if bits <= 8 else wide_ops_per_s)
     read_s = (body + head) * bits / 8 / machine.bytes_per_s
 
     def compute_s(start: int, end: int) -> float:

@@ -14,14 +14,21 @@ from benchmark.harness import MODELS, BenchmarkError, model_folder, run_script
 from benchmark.limits import has_bf16, usable_cpus
 
 DEFAULT_CACHE = Path.home() / ".cache" / "ledgerserve-benchmark"
-WIDTHS = (16, 8)
+WIDTHS = (16, 8, 4)
 PEERS = ("llama.cpp", "openvino")
 
 LLAMA_CPP_PYTHON = "0.3.38"
 OPENVINO_GENAI = "2026.4.1.0"
 CONVERTER_PACKAGES = ("torch==2.13.0", "optimum-intel==2.2.0", "nncf==3.4.0", "sentencepiece")
-GGUF_TYPES = {16: ("f16", "bf16") if has_bf16() else ("f16",), 8: ("q8_0",)}
-OPENVINO_FORMATS = {16: "fp16", 8: "int8"}
+GGUF_TYPES = {16: ("f16", "bf16") if has_bf16() else ("f16",), 8: ("q8_0",), 4: ("q4",)}
+# What `q4` stands for. The small model's width is no multiple of 256, which the K types need.
+FOUR_BIT_TYPES = {MODELS["135M"]: "q4_0", MODELS["1.7B"]: "q4_k_m"}
+OPENVINO_FORMATS = {16: "fp16", 8: "int8", 4: "int4"}
+_INT4_OPTIONS = ("--group-size", "64", "--sym", "--ratio", "1")
+
+
+def gguf_type(model: str, weights: str) -> str:
+    return FOUR_BIT_TYPES[model] if weights == "q4" else weights
 
 
 @contextmanager
@@ -40,25 +47,31 @@ class PeerCache:
 
     root: Path
 
-    def llama_server(self) -> Path:
+    def llama_program(self, name: str) -> Path:
         build = self.root / f"llama.cpp-{LLAMA_CPP_PYTHON}-build"
-        binary = build / "bin" / "llama-server"
+        binary = build / "bin" / name
         if not binary.exists():
             options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DBUILD_SHARED_LIBS=OFF"]
             options += [f"-DLLAMA_{part}=OFF" for part in ("USE_PREBUILT_UI", "OPENSSL", "BUILD_TESTS")]
             self._run("Configuring llama.cpp", ["cmake", "-S", self._llama_source(), "-B", build, *options])
             self._run(
-                "Compiling llama-server (about 15 CPU-minutes)",
-                ["cmake", "--build", build, "--target", "llama-server", "-j", str(usable_cpus())],
+                f"Compiling {name} (the first program takes about 15 CPU-minutes)",
+                ["cmake", "--build", build, "--target", name, "-j", str(usable_cpus())],
             )
         return binary
 
     def gguf_model(self, model: str, weights: str) -> Path:
+        weights = gguf_type(model, weights)
         target = self.root / "models" / f"{Path(model).name}-{weights}.gguf"
         if not target.exists():
-            command = [self.python(), self._llama_source() / "convert_hf_to_gguf.py", model_folder(model)]
             with _building(target) as partial:
-                self._run(f"Writing {target.name}", [*command, "--outtype", weights, "--outfile", partial])
+                command: list[str | Path]
+                if weights in FOUR_BIT_TYPES.values():
+                    command = [self.llama_program("llama-quantize"), self.gguf_model(model, "f16"), partial, weights]
+                else:
+                    command = [self.python(), self._llama_source() / "convert_hf_to_gguf.py", model_folder(model)]
+                    command += ["--outtype", weights, "--outfile", partial]
+                self._run(f"Writing {target.name}", command)
         return target
 
     def openvino_model(self, model: str, bits: int) -> Path:
@@ -67,6 +80,7 @@ class PeerCache:
             command: list[str | Path] = [self.python().with_name("optimum-cli"), "export", "openvino"]
             command += ["-m", model_folder(model)]
             options = ["--task", "text-generation-with-past", "--weight-format", OPENVINO_FORMATS[bits]]
+            options += _INT4_OPTIONS if bits == 4 else ()
             with _building(target) as partial:
                 self._run(f"Writing {target.name}", [*command, *options, partial])
         return target
@@ -87,10 +101,10 @@ class PeerCache:
 
     def prepare(self, peers: Sequence[str], models: Sequence[str], widths: Sequence[int]) -> None:
         if "llama.cpp" in peers:
-            self.llama_server()
+            self.llama_program("llama-server")
         for model in models:
             for bits in widths:
-                for weights in GGUF_TYPES[bits] if "llama.cpp" in peers else ():
+                for weights in GGUF_TYPES[bits] if "llama.cpp" in peers or bits == 4 else ():
                     self.gguf_model(model, weights)
                 if "openvino" in peers:
                     self.openvino_model(model, bits)

@@ -10,12 +10,12 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmark.engines import OURS
+from benchmark.engines import DRAFTING_PEER, OURS
 from benchmark.harness import median_and_range, table
 from benchmark.limits import Machine
 from benchmark.workloads import Workload
 
-_COLOURS = {OURS: "#0072b2", "llama.cpp": "#e69f00", "openvino": "#999999"}
+_COLOURS = {OURS: "#0072b2", "llama.cpp": "#e69f00", "openvino": "#999999", DRAFTING_PEER: "#d55e00"}
 
 
 @dataclass
@@ -35,7 +35,8 @@ class Row:
 
     @property
     def faster_peer(self) -> str | None:
-        peers = [name for name in self.rates if name != OURS]
+        """Of those that do not draft."""
+        peers = [name for name in self.rates if name not in (OURS, DRAFTING_PEER)]
         return max(peers, key=lambda name: median(self.rates[name]), default=None)
 
     def ratio(self, peer: str) -> float:
@@ -81,7 +82,8 @@ def _cells(row: Row, names: Sequence[str]) -> list[str]:
         ratio = f"{row.ratio(peer):.2f}x ({min(by_round):.2f} to {max(by_round):.2f})"
     digits = int(median(ours) < 100)
     rates = [median_and_range(row.rates[name], digits) if name in row.rates else "not run" for name in names]
-    return [row.label, *rates, ratio, f"{row.limit:.0f} ({median(ours) / row.limit:.0%})"]
+    share = "-" if row.workload.drafted else f"{row.limit:.0f} ({median(ours) / row.limit:.0%})"
+    return [row.label, *rates, ratio, share]
 
 
 def _settings(rows: Sequence[Row]) -> list[list[str]]:

@@ -11,7 +11,7 @@ from benchmark.results import Row, read_results, write_results
 from benchmark.scheduling import SteadyState
 from benchmark.simulation import ADMISSIONS, forecast
 from benchmark.soak import faults
-from benchmark.workloads import WORKLOADS, Workload
+from benchmark.workloads import DRAFTED, WORKLOADS, Workload
 from ledgerserve.bench.traces import TraceRequest
 
 MACHINE = Machine(
@@ -38,6 +38,12 @@ def test_prompts_have_their_length_and_share_only_their_groups_prefix(workload):
     assert not {ids[:4] for ids in first} & {ids[:4] for ids in second}
 
 
+def test_prose_prompts_have_their_length_and_differ():
+    tokenizer = load_tokenizer(MODEL)
+    prompts = [tokenizer.encode(text) for seed in (1, 2) for text in DRAFTED.prompts(tokenizer, seed)]
+    assert [len(ids) for ids in prompts] == [DRAFTED.prompt_tokens] * 8 and prompts[:4] != prompts[4:]
+
+
 def test_an_engine_that_did_other_work_gets_no_rate():
     assert checked_rate(WORKLOADS["single"], [(128, 128)] * 4, duration_s=2) == 256
     assert checked_rate(WORKLOADS["prefill"], [(2048, 8)] * 4, duration_s=2) == 4112
@@ -58,6 +64,7 @@ def test_the_limit_is_the_slower_of_reading_and_computing():
     workload = Workload("small", concurrency=2, requests=2, own_tokens=3, output_tokens=2)
     assert limit(MACHINE, CONFIG, 16, workload) == pytest.approx(4 / (2 * 304 / 1e3))
     assert limit(MACHINE, CONFIG, 8, workload) == pytest.approx(4 / (2 * 152 / 1e3))
+    assert limit(MACHINE, CONFIG, 4.5, workload) == pytest.approx(4 / (2 * 85.5 / 1e3))
     # A request takes 4 tokens through the layer and 2 through the head, and attends to 1 + 2 + 3 + 4 positions.
     linears, attention, fast_memory = 2 * (4 * 112 + 2 * 40), 10 * 16, replace(MACHINE, bytes_per_s=1e12)
     assert limit(fast_memory, CONFIG, 16, workload) == pytest.approx(2 / ((linears + attention) / 2e6))
@@ -66,6 +73,7 @@ def test_the_limit_is_the_slower_of_reading_and_computing():
 
 def test_the_ratio_is_to_the_peer_with_the_higher_median(tmp_path):
     rates = {"ledgerserve": [300, 330, 240], "llama.cpp": [100, 290, 110], "openvino": [200, 150, 200]}
+    assert Row("1.7B", 4, DRAFTED, 1, rates | {"llama.cpp, drafting": [900] * 3}).faster_peer == "openvino"
     rows = [Row("135M", 16, WORKLOADS["batch"], 600, rates)]
     rows.append(Row("135M", 8, WORKLOADS["batch"], 600, {"ledgerserve": [300], "openvino": [100]}))
     write_results(tmp_path, MACHINE, rows)
