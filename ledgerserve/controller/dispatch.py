@@ -53,6 +53,7 @@ class Dispatcher:
         self._loads = [_Load() for _ in range(ranks)]
         self._prefixes = [_Prefixes() for _ in range(ranks)]
         self._open: dict[int, _Load] = {}
+        self._last_hashed: tuple[SequenceRequest, list[int]] | None = None
         self._next = 0  # Ties go round.
         self._prefills = config.disaggregation_mode == "prefill"
         self.avoided: set[int] = set()  # These get only what is pinned to them, while there is another rank.
@@ -63,7 +64,7 @@ class Dispatcher:
 
     def place(self, id: int, sequence: SequenceRequest, cache_tokens: Sequence[int]) -> int:
         """`cache_tokens` is how much each rank can cache."""
-        keys = _block_keys(sequence) if self._method == "cache_aware" else []
+        keys = self._keys(sequence) if self._method == "cache_aware" else []
         cached = [prefixes.match(keys) for prefixes in self._prefixes]
         rank = self._choose(sequence, cached) if sequence.dp_rank is None else sequence.dp_rank
         self._prefixes[rank].add(keys, cache_tokens[rank])
@@ -85,6 +86,13 @@ class Dispatcher:
     def forget(self, rank: int) -> None:
         """Its cache has been emptied."""
         self._prefixes[rank].blocks.clear()
+
+    def _keys(self, sequence: SequenceRequest) -> list[int]:
+        """The choices of a prompt come in a row, and share its tokens."""
+        last = self._last_hashed
+        if last is None or last[0].tokens is not sequence.tokens or last[0].cache_salt != sequence.cache_salt:
+            last = self._last_hashed = sequence, _block_keys(sequence)
+        return last[1]
 
     def _choose(self, sequence: SequenceRequest, cached: list[int]) -> int:
         ranks = len(self._loads)

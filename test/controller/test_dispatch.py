@@ -29,6 +29,19 @@ class Ranks:
         return self.placed[-1]
 
 
+def test_the_choices_of_a_prompt_are_hashed_once_but_another_salt_is_not_taken_for_them():
+    class Counted(list):
+        reads = 0
+
+        def __iter__(self):
+            self.reads += 1
+            return super().__iter__()
+
+    ranks, prompt = Ranks("cache_aware"), Counted([1] * 640)
+    assert [ranks.serve(prompt) for _ in range(4)] == [0] * 4 and prompt.reads == 1
+    assert ranks.serve(prompt, cache_salt="other") != 0
+
+
 def test_round_robin_ignores_load_and_a_pinned_request_takes_no_turn():
     ranks = Ranks("round_robin")
     assert [ranks.send([1] * 999), ranks.send([1], dp_rank=0), *(ranks.serve([1]) for _ in range(3))] == [0, 0, 1, 2, 0]
