@@ -33,7 +33,7 @@ MAX_UNREAD_VALUES = 2**18  # Tokens and logprobs that a streaming client has lef
 BODY_QUOTA_BYTES, BODY_BYTES_PER_TOKEN = 2 * MAX_BODY_BYTES, 16  # For each token of the queue and the pool.
 OUTPUT_QUOTA_BYTES, OUTPUT_BYTES_PER_TOKEN = 64 * 2**20, 512  # For each token of the pool.
 SMALL_SHARE_BYTES = 2**20
-STALLED_AFTER_S = 1.0
+STALLED_AFTER_S = 5.0  # A slow client's system asks for more only now and then.
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 CountOrAll = Annotated[int, Meta(ge=-1, le=2**31 - 1)]

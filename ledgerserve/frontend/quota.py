@@ -1,13 +1,24 @@
 """Bounds the memory that all open requests hold outside the pools. Only the event loop may use any of it."""
 
+import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Protocol
 
 from ledgerserve.frontend import limits
 from ledgerserve.protocol.errors import UnavailableError
+
+logger = logging.getLogger(__name__)
+
+
+class Connection(Protocol):
+    def stalled_s(self) -> float:
+        """How long its client has taken no byte."""
+
+    def abort(self) -> None: ...
 
 
 class Quota:
@@ -37,7 +48,7 @@ class Quotas:
         self.bodies = Quota("bodies", "--max-queued-tokens", bodies, limits.SMALL_BODY_BYTES)
         self.input = Quota("decoded input", "--max-queued-tokens", 2 * bodies, limits.SMALL_SHARE_BYTES)
         self.output = Quota("output", "--max-total-tokens", output, limits.SMALL_SHARE_BYTES)
-        self.blocked: dict[Account, float] = {}  # Whose clients take no bytes, and since when. The longest first.
+        self.blocked: dict[Account, float] = {}  # Whose writes wait for their clients, and since when. Longest first.
 
 
 class Share:
@@ -45,9 +56,19 @@ class Share:
 
     def __init__(self, account: "Account", quota: Quota) -> None:
         self._account, self._quota, self.held = account, quota, 0
+        self._credit = 0  # What a large share may grow by unchecked, so that its first tokens do not undo its work.
 
     def reserve(self, size: int) -> None:
         """Before allocating. Raises UnavailableError if there is no room, even without the clients that do not read."""
+        quota = self._quota
+        if self.held > quota.small and size <= self._credit:
+            self._credit -= size
+        else:
+            self._make_room(size)
+            self._credit = quota.small
+        self.add(size)
+
+    def _make_room(self, size: int) -> None:
         quota = self._quota
         while size and self._account.is_open and not quota.has_room(self.held, size):
             if not self._account.drop_stalled_holder(quota):
@@ -55,7 +76,6 @@ class Share:
                     f"Open requests already hold {int(quota.most) // 2**20} MiB of {quota.what}, the most that "
                     f"{quota.flag} allows. Try again shortly."
                 )
-        self.add(size)
 
     def add(self, size: int) -> None:
         """Counts what may not be refused. A negative size gives bytes back."""
@@ -75,9 +95,8 @@ class Share:
 class Account:
     """All that one request holds."""
 
-    def __init__(self, quotas: Quotas) -> None:
-        self._quotas, self.is_open = quotas, True
-        self.on_drop: Callable[[], object] = lambda: None  # Cuts its connection.
+    def __init__(self, quotas: Quotas, connection: Connection | None = None) -> None:
+        self._quotas, self._connection, self.is_open = quotas, connection, True
         self._shares = {quota: Share(self, quota) for quota in (quotas.bodies, quotas.input, quotas.output)}
         self.body, self.input, self.output = self._shares.values()
 
@@ -95,14 +114,18 @@ class Account:
             self._quotas.blocked.pop(self, None)
 
     def drop_stalled_holder(self, quota: Quota) -> bool:
-        """Makes room at the cost of the client that has taken nothing for longest. False if none has stalled."""
+        """Makes room at the cost of a client that has stopped reading. False if there is none."""
         stalled_before = time.monotonic() - limits.STALLED_AFTER_S
         for other, since in self._quotas.blocked.items():
             if since > stalled_before:
                 break
-            if other is not self and other._shares[quota].held:
+            connection, held = other._connection, other._shares[quota].held
+            if other is not self and held and connection and connection.stalled_s() >= limits.STALLED_AFTER_S:
+                logger.warning(
+                    "Disconnected a client that had stopped reading. It held %d bytes of %s.", held, quota.what
+                )
                 other.close()
-                other.on_drop()
+                connection.abort()
                 return True
         return False
 

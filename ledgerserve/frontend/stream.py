@@ -139,7 +139,6 @@ class Stream:
         self._ready: dict[int, Choice] = {}
         self._wake = asyncio.Event()
         self._failure: GenerationError | None = None
-        self._is_read = False  # A reader that waits for us is not behind, however much one step brings.
         self._unread_values = 0
         self._most_unread = (MAX_UNREAD_VALUES if streaming else MAX_LOGPROBS) if bounded else math.inf
         self._prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
@@ -160,9 +159,7 @@ class Stream:
                     raise self._failure
                 if not self._ready:
                     self._wake.clear()
-                    self._is_read = self._streaming
                     await self._wake.wait()
-                    self._is_read = False
                     continue
                 ready, self._ready = self._ready, {}
                 taken_bytes, self._untaken_bytes = self._untaken_bytes, 0
@@ -227,12 +224,11 @@ class Stream:
         logprobs = event.logprobs.count if event.logprobs else 0
         size = _TOKEN_BYTES + _SCORE_BYTES * bool(logprobs) + _LOGPROB_BYTES * logprobs
         self._untaken_bytes += size
-        if self._is_read:
+        # While its connection takes bytes, it is the server that is behind.
+        if self._streaming and not self._account.is_blocked:
             self._account.output.add(size)
         else:
             self.reserve(size)
-        # While its connection takes bytes, it is the server that is behind.
-        if not self._streaming or self._account.is_blocked:
             self._unread_values += logprobs + self._streaming
             if self._unread_values > self._most_unread:
                 self._fail(_overflow(self._streaming))

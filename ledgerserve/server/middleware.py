@@ -16,6 +16,7 @@ from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.server.admin.monitoring import status_page
 from ledgerserve.server.encodings import Recoding, recodings
 from ledgerserve.server.wire import error_response, status_of
+from ledgerserve.transport.http.connection import CONNECTION_KEY
 
 OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
 CLIENT_LEFT = 499
@@ -58,7 +59,7 @@ class RequestMiddleware:
 
     async def _serve(self, scope: Scope, path: str, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        account = Account(self._quotas)
+        account = Account(self._quotas, scope.get(CONNECTION_KEY))
         try:
             self._check_access(scope["method"], path, headers)
             if (body := await _read_body(headers, receive, account.body)) is not None:
@@ -107,7 +108,6 @@ class RequestMiddleware:
         route = asyncio.ensure_future(self._app(scope, replay, _Sender(send, account)))
         # After the body, the next message can only be the disconnect.
         watch = asyncio.ensure_future(receive())
-        account.on_drop = watch.cancel
         try:
             await asyncio.wait((route, watch), return_when=asyncio.FIRST_COMPLETED)
         finally:

@@ -6,6 +6,8 @@ import random
 import tracemalloc
 from array import array
 from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -161,7 +163,7 @@ def test_what_choices_share_is_sent_and_queued_once():
 @pytest.fixture
 def accounts():
     quotas = Quotas(0, 0)
-    yield lambda: Account(quotas)
+    return partial(Account, quotas)
 
 
 def test_a_full_quota_refuses_large_requests_but_small_ones_only_when_they_fill_their_own(accounts):
@@ -179,14 +181,26 @@ def test_a_full_quota_refuses_large_requests_but_small_ones_only_when_they_fill_
     accounts().output.reserve(MIB)
 
 
+def test_a_granted_share_can_grow_a_little_though_a_later_one_has_overfilled_the_quota(accounts):
+    (first := accounts()).output.reserve(2 * MIB)
+    accounts().output.reserve(2 * limits.OUTPUT_QUOTA_BYTES)
+    for _ in range(4):
+        first.output.reserve(MIB // 4)
+    with pytest.raises(UnavailableError):
+        first.output.reserve(1)
+
+
 def test_room_is_made_only_at_the_cost_of_clients_that_have_stalled(accounts, monkeypatch):
-    dropped, holders = [], [accounts() for _ in range(4)]
-    for number, holder in enumerate(holders):
+    dropped = []
+    holders = [
+        accounts(SimpleNamespace(stalled_s=partial(float, stalled_s), abort=partial(dropped.append, number)))
+        for number, stalled_s in enumerate([9, 9, 9, 0])
+    ]
+    for holder in holders:
         holder.output.reserve(limits.OUTPUT_QUOTA_BYTES // 4)
-        holder.on_drop = lambda number=number: dropped.append(number)
-    with accounts().sending(), holders[2].sending(), holders[1].sending():
+    with accounts().sending(), holders[3].sending(), holders[2].sending(), holders[1].sending():
         with pytest.raises(UnavailableError):
             accounts().output.reserve(2 * MIB)
-        monkeypatch.setattr(limits, "STALLED_AFTER_S", 0)
+        monkeypatch.setattr(limits, "STALLED_AFTER_S", 1e-9)
         accounts().output.reserve(2 * MIB)
     assert dropped == [2]

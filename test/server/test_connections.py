@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -127,11 +128,30 @@ def test_output_is_bounded_in_sum_and_small_requests_are_still_taken(tiny_server
     assert len(post(tiny_server, GENERATE, scored(200)).json()["meta_info"]["input_token_ids_logprobs"]) == 200
 
 
-def test_a_client_that_does_not_read_gives_way_to_one_that_needs_the_room(tiny_server):
-    with sent(tiny_server, GENERATE, scored(1400, stream=True)) as stalled:
-        stalled.recv(1)
-        wait_until(lambda: post(tiny_server, GENERATE, scored(800, stream=True)).status_code == 200)
-        assert b"[DONE]" not in stalled.makefile("rb").read()
+def test_a_client_gives_way_to_one_that_needs_the_room_only_once_it_has_stopped_reading(tiny_server):
+    def is_served():
+        return post(tiny_server, GENERATE, scored(800, stream=True)).status_code == 200
+
+    with sent(tiny_server, GENERATE, scored(1400, stream=True)) as client:
+        client.recv(1)
+        for _ in range(round(10 * limits.STALLED_AFTER_S) + 10):  # So slowly that one write waits all this time.
+            time.sleep(0.1)
+            client.recv(12_000)
+            assert not is_served()
+        wait_until(is_served)
+        assert b"[DONE]" not in client.makefile("rb").read()
+    assert "had stopped reading" in tiny_server.log
+
+
+def test_a_stream_that_is_read_goes_on_while_the_quota_is_overfull(tiny_server):
+    many = body_for(GENERATE, [5] * 12, stream=True, top=128, n=32, max_tokens=1, logprob_start_len=0)
+    with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as stack:
+        with paused(tiny_server):
+            reply = pool.submit(post, tiny_server, GENERATE, many)
+            wait_until(lambda: tiny_server.stats()["waiting"] == 32)
+            stack.enter_context(sent(tiny_server, GENERATE, scored(3000, stream=True)))
+            wait_until(lambda: tiny_server.stats()["waiting"] == 33)
+        assert len([event for event in events_of(reply.result()) if "error" not in event]) == 32
 
 
 @pytest.mark.parametrize("route", [COMPLETIONS, GENERATE])

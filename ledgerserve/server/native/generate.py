@@ -123,7 +123,9 @@ class Replies:
         try:
             async for delta in self.stream:
                 if not self._frontend.config.incremental_streaming_output:  # The writer keeps it for every later event.
-                    self.stream.reserve(WRITTEN_LOGPROB_BYTES * (len(delta.token_ids) + delta.logprob_count()))
+                    # The prompt's logprobs were reserved before they were computed.
+                    logprobs = sum(score.logprobs.count for score in delta.scores if score.logprobs)
+                    self.stream.reserve(WRITTEN_LOGPROB_BYTES * (len(delta.token_ids) + logprobs))
                 reply = await self._frontend.run_sized(
                     delta.logprob_count(), partial(self._writers[delta.index].write, delta)
                 )

@@ -3,6 +3,8 @@
 import asyncio
 import fcntl
 import math
+import socket
+import struct
 import sys
 import termios
 import time
@@ -31,6 +33,8 @@ TIMEOUTS_S: dict[Wait, float] = {
 }
 MIN_BODY_BYTES_PER_S = 2**10
 _REQUEST_BYTES, _HEADER_BYTES = 2**10, 2**7  # Roughly, what Python's objects add to the text.
+_LAST_DATA_SENT_MS = struct.Struct("44xI")  # In Linux's tcp_info.
+CONNECTION_KEY = "ledgerserve.connection"  # In a request's scope.
 
 
 class ErrorFormat(NamedTuple):
@@ -75,6 +79,15 @@ class HttpConnection(HttpParser):
     def can_shed(self) -> bool:
         return self._refusal is None and (self._wait != "reply" or self.in_head or bool(self._unparsed))
 
+    def stalled_s(self) -> float:
+        """How long no byte has left for the client. A write can wait far longer: until megabytes have left."""
+        if sys.platform != "linux" or self.transport.is_closing():
+            return math.inf
+        info = self.transport.get_extra_info("socket").getsockopt(
+            socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_SENT_MS.size
+        )
+        return float(_LAST_DATA_SENT_MS.unpack(info)[0] / 1000)
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.flow = _Flow(transport)
@@ -101,6 +114,7 @@ class HttpConnection(HttpParser):
     def start_request(self) -> None:
         size = _REQUEST_BYTES + len(self.url) + sum(_HEADER_BYTES + len(name + value) for name, value in self.headers)
         self._capacity.check_room(self.url, size)
+        self.scope[CONNECTION_KEY] = self  # type: ignore[literal-required]
         super().start_request()
         self.cycle.transport = self  # type: ignore[assignment]
         self._heads = {cycle: held for cycle, held in self._heads.items() if not cycle.response_complete}
