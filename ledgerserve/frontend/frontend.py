@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
+from ledgerserve.frontend.backlog import Backlog
 from ledgerserve.frontend.generation import Generation
 from ledgerserve.frontend.limits import MAX_SEQUENCES, MAX_TOKENIZE_CHARS
 from ledgerserve.frontend.long_text import LongText, TooManyTokensError
@@ -55,6 +56,7 @@ class Frontend:
         self.sampling_defaults = read_sampling_defaults(config, model_folder)
         self._number, self._keys = controller.attach(self._hear), itertools.count()
         self._streams: dict[int, Stream] = {}
+        self._searches = Backlog()
         # No two front ends draw the same seeds, and --random-seed is below 2**63.
         self._seeds = random.Random(None if config.random_seed is None else config.random_seed + (self._number << 63))
         self._disaggregation = None
@@ -167,7 +169,14 @@ class Frontend:
 
     def _hear(self, key: int, index: int, event: Event) -> None:
         stream = self._streams[key]
-        stream.hear(index, event)
+        if stream.has_patterns:
+            self._searches.add(key, partial(self._pass_on, key, index, event, stream.hold(event)))
+        else:
+            self._pass_on(key, index, event)
+
+    def _pass_on(self, key: int, index: int, event: Event, held: int = 0) -> None:
+        stream = self._streams[key]
+        stream.hear(index, event, held)
         if not stream.running:
             del self._streams[key]
             if self._disaggregation is not None:

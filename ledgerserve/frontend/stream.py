@@ -19,6 +19,7 @@ from ledgerserve.protocol.sampling import Logprobs
 
 # In bytes: a token with its text, a scored token's objects, and one logprob with its id, packed and as JSON.
 _TOKEN_BYTES, _SCORE_BYTES, _LOGPROB_BYTES, WRITTEN_LOGPROB_BYTES = 16, 256, 8, 48
+_WAITING_TOKEN_BYTES = 512
 _DELTAS_PER_TURN = 16
 
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -128,7 +129,7 @@ class Stream:
         self._account.output.reserve(
             sum(_SCORE_BYTES * p.scored_tokens + per_logprob * p.prompt_logprobs for p in prompts)
         )
-        self.prompts = prompts
+        self.prompts, self.has_patterns = prompts, any(prompt.stops.patterns for prompt in prompts)
         self.choices: list[Choice] = []
         self._first_choices: list[Choice] = []
         for prompt in prompts:
@@ -194,10 +195,18 @@ class Stream:
             self._account.output.add(size)
             self._fail(GenerationError(str(error), 503))
 
-    def hear(self, index: int, event: Event) -> None:
+    def hold(self, event: Event) -> int:
+        """Reserves room for an event that may wait to be heard. Gives what `hear` is to release as `held`."""
+        if not isinstance(event, Token):
+            return 0
+        self.reserve(size := _WAITING_TOKEN_BYTES + _LOGPROB_BYTES * (event.logprobs.count if event.logprobs else 0))
+        return size
+
+    def hear(self, index: int, event: Event, held: int = 0) -> None:
+        self._account.output.add(-held)
         choice = self.choices[index]
         if isinstance(event, Token):
-            if choice.matched is None and self._failure is None:
+            if choice.matched is None and self._failure is None and self._account.is_open:
                 self._hear_token(choice, event)
         elif isinstance(event, Started):
             choice.started, choice.dp_rank = event, event.dp_rank

@@ -1,8 +1,10 @@
 """What a request would allocate is measured first, kept once, and bounded in sum."""
 
+import asyncio
 import gzip
 import json
 import random
+import time
 import tracemalloc
 from array import array
 from contextlib import contextmanager
@@ -15,6 +17,7 @@ import regex
 from starlette.datastructures import Headers
 
 from ledgerserve.frontend import limits
+from ledgerserve.frontend.backlog import TURN_S, Backlog
 from ledgerserve.frontend.body import decode_body
 from ledgerserve.frontend.json_shape import measure
 from ledgerserve.frontend.quota import Account, Quotas
@@ -78,6 +81,24 @@ def test_ordinary_patterns_are_taken_and_leave_nothing_in_the_library():
     compiled.compile()
     assert compiled.search(ordinary[0], "1.5 or 2. Then", 0, partial=False) == (8, 9)
     assert not regex._main._locale_sensitive
+
+
+def test_slow_jobs_keep_their_order_and_let_other_lines_and_the_event_loop_in():
+    backlog, done = Backlog(), []
+
+    def job(name):
+        time.sleep(TURN_S)
+        done.append(name)
+
+    async def run():
+        for name in "a1", "a2", "a3", "b1":
+            backlog.add(name[0], partial(job, name))
+        for _ in range(3):
+            done.append("loop")
+            await asyncio.sleep(0)
+
+    asyncio.run(run())
+    assert done == ["a1", "loop", "a2", "loop", "b1", "loop", "a3"]
 
 
 def test_json_is_measured_alike_wherever_its_blocks_end():

@@ -219,6 +219,15 @@ def test_continuous_usage_counts_up_in_every_chunk(tiny_server, route):
     assert counts[-1] == 12
 
 
+@streamed_or_not
+def test_stops_that_are_found_after_the_scheduler_has_finished_end_the_same_text(tiny_server, stream):
+    fields = backtracking(tiny_server) | {"max_tokens": 12, "n": 32}
+    fields["stop_regex"] = [fields["stop_regex"] + "x" * count for count in range(15)] + ["Q{10}"]
+    reply = ask(tiny_server, COMPLETIONS, stream=stream, no_stop_trim=True, **fields)
+    assert {(choice.text, choice.matched) for choice in reply.choices} == {("Q" * 10, "Q{10}")}
+    assert reply.completion_tokens == 32 * 10
+
+
 def test_a_stop_regex_that_backtracks_for_ever_ends_only_its_own_request(tiny_server):
     fields = backtracking(tiny_server)
     assert "stop_regex" in refusal(post(tiny_server, COMPLETIONS, body_for(COMPLETIONS, **fields)))["message"]
