@@ -144,14 +144,14 @@ def test_a_client_gives_way_to_one_that_needs_the_room_only_once_it_has_stopped_
 
 
 def test_a_stream_that_is_read_goes_on_while_the_quota_is_overfull(tiny_server):
-    many = body_for(GENERATE, [5] * 12, stream=True, top=128, n=32, max_tokens=1, logprob_start_len=0)
+    many = body_for(GENERATE, [5] * 12, stream=True, top=128, n=32, max_tokens=1) | {"logprob_start_len": 0}
     with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as stack:
         with paused(tiny_server):
             reply = pool.submit(post, tiny_server, GENERATE, many)
             wait_until(lambda: tiny_server.stats()["waiting"] == 32)
             stack.enter_context(sent(tiny_server, GENERATE, scored(3000, stream=True)))
             wait_until(lambda: tiny_server.stats()["waiting"] == 33)
-        assert len([event for event in events_of(reply.result()) if "error" not in event]) == 32
+        assert [event.get("error") for event in events_of(reply.result())] == [None] * 32
 
 
 @pytest.mark.parametrize("route", [COMPLETIONS, GENERATE])
