@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from ledgerserve.architectures.layers import RecurrentSpec
+from ledgerserve.architectures.layers import ExpertsSpec, RecurrentSpec
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import BackendUnavailableError, Draws, Scores
@@ -44,9 +44,7 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         self.kv_dtype = unquantized.name.lower() if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
         self._kv = StripPool(spec.kv, self.kv_dtype, config.page_size)
         super().__init__(spec, self._kv.pool)
-        # Recurrent layers magnify the rounding of all that precedes them, on any rank of a pipeline.
-        recurrent = any(isinstance(layer.mixer, RecurrentSpec) for layer in spec.layers)
-        self._packer = Packer(self._engine, self._arena, precise=recurrent or spec.dtype == "float32")
+        self._packer = Packer(self._engine, self._arena, precise=spec.dtype == "float32" or _magnifies_rounding(spec))
         self._buffers = Buffers(SLICE_TOKENS)
         self._kept: list[Tensor] = []  # The vectors that operations point to.
         self._logits: dict[int, Results] = {}  # By the head's width.
@@ -206,6 +204,11 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         pointers = native.Scores(address(ids), *map(address, scores), ids.shape[1], top)
         check(self._library.ls_logprobs(self._handle, rows_of(logits), rows, vocab, pointers))
         return scores
+
+
+def _magnifies_rounding(spec: ModelSpec) -> bool:
+    """A recurrent state sums errors, and a router turns one into another expert, on any rank of a pipeline."""
+    return any(isinstance(layer.mixer, RecurrentSpec) or isinstance(layer.mlp, ExpertsSpec) for layer in spec.layers)
 
 
 def _with_norm(x: Activations) -> Normed:
