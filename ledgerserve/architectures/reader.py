@@ -46,7 +46,8 @@ def read_model_spec(folder: Path, config: Config) -> ModelSpec:
     if scheme and spec.implementation == "transformers":
         raise ConfigError(
             f"This checkpoint is quantized as {scheme}, and {spec.architecture} runs on transformers' code "
-            "(--model-impl transformers), where only floats are read. Serve the unquantized model."
+            "(--model-impl transformers), where only floats are read. Try the unquantized model, or choose a "
+            f"checkpoint of {', '.join(families())}."
         )
     return replace(
         spec,

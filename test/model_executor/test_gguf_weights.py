@@ -134,9 +134,11 @@ def test_the_quantization_flag_names_a_file_or_rounds_its_floats(llama, tmp_path
     floats = tiny_gguf(tmp_path, types="F16")
     assert [described(floats, value) for value in (None, "gguf", "int8")] == ["float16", "gguf", "int8"]
     assert described(llama, None) == described(llama, "gguf") == "gguf"
-    for path, value in ((llama, "int8"), (floats, "fp8"), (tmp_path, "gguf")):
+    for path, value in ((llama, "int8"), (tmp_path, "gguf")):
         with pytest.raises(ConfigError, match=f"--quantization {value} does not name this checkpoint"):
             described(path, value)
+    with pytest.raises(ConfigError, match="--quantization fp8 cannot go with .* a GGUF file of floats"):
+        described(floats, "fp8")
 
 
 @pytest.mark.parametrize("kind", ["llama3", "yarn", "linear"])

@@ -77,7 +77,14 @@ def gguf_config(header: Header) -> dict[str, Any]:
 def gguf_scheme(header: Header, config: Config) -> Scheme | None:
     """A file of floats is an unquantized model, which --quantization int8 can round."""
     has_floats = all(tensor.type in ("F16", "BF16", "F32") for tensor in header.tensors.values())
-    return None if has_floats and config.quantization in (None, "unquant", "int8") else Scheme("gguf")
+    if not has_floats or config.quantization == "gguf":
+        return Scheme("gguf")
+    if config.quantization not in (None, "unquant", "int8"):
+        raise ConfigError(
+            f"--quantization {config.quantization} cannot go with {header.path}, a GGUF file of floats. "
+            "Drop it, or give int8 to round the weights as they load."
+        )
+    return None
 
 
 def gguf_generation_config(header: Header) -> dict[str, Any]:
