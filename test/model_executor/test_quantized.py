@@ -75,8 +75,16 @@ def test_a_format_gives_its_values_and_dummy_weights_have_its_encodings(tmp_path
 def test_a_model_matches_transformers(tmp_path, recipe, architecture, overrides):
     folder, tokens = quantized_checkpoint(tmp_path, recipe, architecture, **overrides), random_tokens(40)
     expected = transformers_logprobs(folder / "floats", tokens)
-    for backend in BACKENDS:
-        torch.testing.assert_close(Pass(folder, backend)([tokens[:-1]]), expected, atol=TOLERANCE[backend], rtol=0)
+    for backend, dtype in (("reference", "float32"), ("cpu", "float16")):  # Float32 has no 8-bit activations.
+        found = Pass(folder, backend, dtype=dtype)([tokens[:-1]])
+        torch.testing.assert_close(found, expected, atol=TOLERANCE[backend], rtol=0)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "mamba2"])
+def test_models_that_magnify_rounding_get_16_bit_activations(tmp_path, architecture):
+    folder, tokens = quantized_checkpoint(tmp_path, "w4a16", architecture), random_tokens(100)
+    found = Pass(folder, "cpu", dtype="float16")([tokens[:-1]])
+    torch.testing.assert_close(found, transformers_logprobs(folder / "floats", tokens), atol=0.02, rtol=0)
 
 
 @pytest.mark.parametrize("recipe", ["gptq act-order", "block fp8", "mixed"])
