@@ -44,10 +44,10 @@ def read_model_spec(folder: Path, config: Config) -> ModelSpec:
     spec = replace(family.spec(rope), scheme=scheme)
     spec = gguf_spec(read_header(folder), spec) if is_gguf(folder) else spec
     if scheme and spec.implementation == "transformers":
+        other = "drop --model-impl transformers" if config.model_impl == "transformers" else "another architecture"
         raise ConfigError(
-            f"This checkpoint is quantized as {scheme}, and {spec.architecture} runs on transformers' code "
-            "(--model-impl transformers), where only floats are read. Try the unquantized model, or choose a "
-            f"checkpoint of {', '.join(families())}."
+            f"This checkpoint is quantized as {scheme}, and {spec.architecture} runs on transformers' code, "
+            f"where only floats are read. Try the unquantized model, or {other}."
         )
     return replace(
         spec,

@@ -137,7 +137,7 @@ def test_the_quantization_flag_names_a_file_or_rounds_its_floats(llama, tmp_path
     for path, value in ((llama, "int8"), (tmp_path, "gguf")):
         with pytest.raises(ConfigError, match=f"--quantization {value} does not name this checkpoint"):
             described(path, value)
-    with pytest.raises(ConfigError, match="--quantization fp8 cannot go with .* a GGUF file of floats"):
+    with pytest.raises(ConfigError, match=r"--quantization fp8 cannot go with .* a GGUF file of floats"):
         described(floats, "fp8")
 
 
