@@ -87,6 +87,15 @@ def test_models_that_magnify_rounding_get_16_bit_activations(tmp_path, architect
     torch.testing.assert_close(found, transformers_logprobs(folder / "floats", tokens), atol=0.02, rtol=0)
 
 
+def test_q_k_and_v_get_16_bit_activations(tmp_path):
+    folder = quantized_checkpoint(tmp_path, "w4a16")
+    tensors, floats = load_file(folder / "model.safetensors"), load_file(folder / "floats/model.safetensors")
+    others = re.compile(r"\.(mlp|o_proj)\.").search
+    rewrite(folder, dict.fromkeys(filter(others, tensors)) | {key: floats[key] for key in filter(others, floats)})
+    expected = Pass(folder, "reference")(PROMPTS)
+    torch.testing.assert_close(Pass(folder, "cpu", dtype="float16")(PROMPTS), expected, atol=0.015, rtol=0)
+
+
 @pytest.mark.parametrize("recipe", ["gptq act-order", "block fp8", "mixed"])
 def test_shards(tmp_path, recipe):
     folder = quantized_checkpoint(tmp_path, recipe)

@@ -152,6 +152,10 @@ class Ops(ABC, Generic[A, M]):
         """For `linear`: the outputs side by side, of weights whose encodings differ. Needed if it `keeps` any."""
         raise NotImplementedError
 
+    def qkv_matrix(self, weights: Sequence[Weight], bias: torch.Tensor | None) -> M:
+        """As `matrix`, or `mixed_matrix` for several. Attention's softmax magnifies the errors in its outputs."""
+        return self.matrix(weights[0], bias) if len(weights) == 1 else self.mixed_matrix(weights, bias)
+
     def router_bytes(self, outputs: int, inputs: int) -> int:
         return self.matrix_bytes(outputs, inputs)
 

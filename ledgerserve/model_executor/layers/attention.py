@@ -20,7 +20,7 @@ class AttentionMixer(Generic[M]):
         gate = []
         if spec.gated:
             q, *gate = (q._replace(ranges=[span(range(1), dim, (2 * h + i) * dim) for h in heads]) for i in (0, 1))
-        self._input = load.matrix(q, *kv, *gate, bias=spec.qkv_bias)
+        self._input = load.matrix(q, *kv, *gate, bias=spec.qkv_bias, qkv=True)
         output = TensorSlice(f"{prefix}.o_proj.weight", (hidden, spec.heads * dim), [span(heads, dim)], axis=1)
         self.output = load.matrix(output, bias=spec.output_bias and split.rank == 0)
         norm = spec.head_norm

@@ -59,8 +59,8 @@ class Loader(ABC, Generic[M]):
         """`change` gets it in float32, with no precision lost to the model's dtype."""
 
     @abstractmethod
-    def matrix(self, *pieces: TensorSlice, bias: bool = False) -> M:
-        """Gives the outputs of these weights side by side."""
+    def matrix(self, *pieces: TensorSlice, bias: bool = False, qkv: bool = False) -> M:
+        """Gives the outputs of these weights side by side. With `qkv`, they go to attention."""
 
     @abstractmethod
     def router_matrix(self, *pieces: TensorSlice) -> M: ...
@@ -126,7 +126,7 @@ class LoadPlanner(Loader[None]):
         self._floats += self._note(piece)
         return torch.empty(0)
 
-    def matrix(self, *pieces: TensorSlice, bias: bool = False) -> None:
+    def matrix(self, *pieces: TensorSlice, bias: bool = False, qkv: bool = False) -> None:
         inputs = pieces[0].kept[1]
         for encoding, run in groupby(pieces, lambda piece: piece.encoding_in(self._weights)):
             self._matrices[_Stored(sum(map(self._note, run)) // inputs, inputs, encoding)] += 1
@@ -167,7 +167,7 @@ class WeightLoader(Loader[M]):
     def vector(self, piece: TensorSlice, change: Callable[[Tensor], Tensor] = Tensor.contiguous) -> Tensor:
         return self._ops.vector(change(widen(self._read(piece), torch.float32)))
 
-    def matrix(self, *pieces: TensorSlice, bias: bool = False) -> M:
+    def matrix(self, *pieces: TensorSlice, bias: bool = False, qkv: bool = False) -> M:
         runs: list[list[Weight]] = []
         for piece in pieces:
             weight = self._weight(piece, keep=self._keeps([piece]))
@@ -175,6 +175,8 @@ class WeightLoader(Loader[M]):
                 runs.append([])
             runs[-1].append(weight)
         biases = self._floats([piece.bias for piece in pieces]) if bias else None
+        if qkv:
+            return self._ops.qkv_matrix(list(map(joined, runs)), biases)
         if len(runs) == 1:
             return self._ops.matrix(joined(runs[0]), biases)
         return self._ops.mixed_matrix(list(map(joined, runs)), biases)

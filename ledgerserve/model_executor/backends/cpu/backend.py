@@ -70,6 +70,9 @@ class CpuBackend(HostBackend[Activations, Matrix]):
     def mixed_matrix(self, weights: Sequence[Weight], bias: Tensor | None) -> Matrix:
         return self._packer.pack_mixed(self._format, weights, bias)
 
+    def qkv_matrix(self, weights: Sequence[Weight], bias: Tensor | None) -> Matrix:
+        return Packer(self._engine, self._arena, precise=True).pack_mixed(self._format, weights, bias)
+
     def gated_matrix(self, gate: Weight, up: Weight, gate_bias: Tensor | None, up_bias: Tensor | None) -> Matrix:
         return self._packer.pack(self._format, 1, [gate], [up], gate_bias, up_bias)
 
