@@ -10,7 +10,7 @@ after a later `Mark` has been waited for. Those that it is given may be changed 
 
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -19,7 +19,6 @@ from numpy.typing import NDArray
 
 from ledgerserve.model_executor.backends.ops import A, Floats, Ints, M, Ops, RunPass
 from ledgerserve.model_executor.host_memory import available_bytes
-from ledgerserve.model_executor.weights.weight import Weight, widen
 from ledgerserve.protocol.errors import ConfigError
 
 FAILED = -1  # What `sample` gives for a row that has no distribution.
@@ -36,14 +35,6 @@ class PlainMatrix(NamedTuple):
 
     weight: torch.Tensor
     bias: torch.Tensor | None
-
-
-def plain_experts(
-    weights: Iterable[Weight], ups: Iterable[Weight] | None, dtype: torch.dtype
-) -> Iterator[torch.Tensor]:
-    """Each expert's `PlainMatrix.weight`."""
-    for halves in zip(weights) if ups is None else zip(weights, ups, strict=True):
-        yield torch.cat([widen(half, dtype) for half in halves])
 
 
 class Draws(NamedTuple):

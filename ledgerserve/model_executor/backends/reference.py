@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
-from ledgerserve.model_executor.backends.base import FAILED, MOST_TOKENS, Draws, PlainMatrix, Scores, plain_experts
+from ledgerserve.model_executor.backends.base import FAILED, MOST_TOKENS, Draws, PlainMatrix, Scores
 from ledgerserve.model_executor.backends.host import HostBackend
 from ledgerserve.model_executor.backends.host_store import HostPool
 from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2, Rotary, RunPass
@@ -72,7 +72,9 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
         return self.matrix(torch.cat([widen(half, self._dtype) for half in (gate, up)]), bias)
 
     def expert_matrix(self, count: int, weights: Iterable[Weight], ups: Iterable[Weight] | None) -> PlainMatrix:
-        return self.matrix(torch.stack(list(plain_experts(weights, ups, self._dtype))), None)
+        experts = zip(weights) if ups is None else zip(weights, ups, strict=True)
+        stacked = torch.stack([torch.cat([widen(half, self._dtype) for half in halves]) for halves in experts])
+        return self.matrix(stacked, None)
 
     def allocate_kv(self, pages: int) -> None:
         super().allocate_kv(pages)
