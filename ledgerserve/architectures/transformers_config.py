@@ -52,14 +52,13 @@ def transformers_config(raw: dict[str, Any]) -> tuple[str, "PreTrainedConfig"]:
             f"{refused}: neither we nor the installed transformers have the `model_type` {model_type} as a model "
             "that generates text. Choose another model, or upgrade transformers."
         )
+    # Transformers also has a causal class for BERT, and for the decoder of BART or Whisper alone.
+    if names and architecture not in names and _has_encoder(CONFIG_MAPPING[model_type], raw):
+        raise ConfigError(f"{refused}: it is an encoder, or needs one. Choose a decoder-only model.")
     try:
-        theirs = CONFIG_MAPPING[model_type].from_dict(raw | {"architectures": names or None})
+        return architecture, CONFIG_MAPPING[model_type].from_dict(raw | {"architectures": names or None})
     except (StrictDataclassError, ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise ConfigError(f"Transformers cannot use the model's config.json: {error}. Mend it.") from error
-    # Transformers also has a causal class for BERT, and for the decoder of BART or Whisper alone.
-    if names and architecture not in names and _has_encoder(theirs):
-        raise ConfigError(f"{refused}: it is an encoder, or needs one. Choose a decoder-only model.")
-    return architecture, theirs
 
 
 def causal_architecture(model_type: str) -> str | None:
@@ -68,11 +67,12 @@ def causal_architecture(model_type: str) -> str | None:
     return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
 
 
-def _has_encoder(config: "PreTrainedConfig") -> bool:
+def _has_encoder(kind: type["PreTrainedConfig"], raw: dict[str, Any]) -> bool:
+    """Without making the config, whose warnings about a model that is refused would bury the reason."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-    is_masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.to_dict().get("is_decoder")
-    return bool(is_masked or config.is_encoder_decoder)
+    is_masked = kind.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not raw.get("is_decoder")
+    return bool(is_masked or raw.get("is_encoder_decoder", kind.is_encoder_decoder))
 
 
 def _sizes(config: "PreTrainedConfig") -> tuple[dict[str, Any], tuple[str, ...]]:
