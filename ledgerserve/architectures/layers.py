@@ -1,5 +1,7 @@
 """The kinds of layer that families are made of, with the whole model's sizes. `model_executor.layers` runs them."""
 
+from typing import Literal
+
 import msgspec
 
 from ledgerserve.architectures.parts import Split, StateShape
@@ -9,6 +11,49 @@ from ledgerserve.architectures.rope import Rope
 class NormSpec(msgspec.Struct, frozen=True):
     eps: float
     offset: float = 0.0  # Added to the stored weight.
+    weighted: bool = True  # Otherwise no weight is stored.
+
+
+class Activation(msgspec.Struct, frozen=True):
+    """A function f of each output. A gated matrix gives f(gate) * up.
+
+    silu          x * sigmoid(x)
+    gelu_tanh     GELU in its approximation by tanh
+    relu2         max(x, 0) ** 2
+    capped        limit * tanh(x / limit)
+    clamped_silu  gated only: with g = min(gate, limit), g * sigmoid(slope * g) * (clamp(up, -limit, limit) + 1)
+    """
+
+    kind: Literal["silu", "gelu_tanh", "relu2", "capped", "clamped_silu"] = "silu"
+    limit: float = 0.0
+    slope: float = 1.0
+
+
+SILU = Activation()
+
+
+class QueryScaling(msgspec.Struct, frozen=True):
+    """The query at position p is multiplied by 1 + strength * log1p((p + offset) // period)."""
+
+    strength: float
+    period: int
+    offset: int = 0
+
+
+class Routing(msgspec.Struct, frozen=True, kw_only=True):
+    """How a token's scores choose its experts, and weigh them.
+
+    The weights are the softmax of the scores, or the sigmoid of each. The largest are chosen, after adding any bias;
+    the lower id wins a tie. With groups, experts are cut into that many runs, and chosen only from the runs whose two
+    largest, with the bias, have the largest sums.
+    """
+
+    sigmoid: bool = False
+    normalize: bool = True  # The weights of the chosen are divided by their sum,
+    scale: float = 1.0  # and then multiplied by this.
+    groups: int = 1
+    chosen_groups: int = 1
+    weighs_input: bool = False  # A weight multiplies its expert's input, and not its result.
 
 
 class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
@@ -17,10 +62,18 @@ class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
     head_dim: int
     rope: Rope
     window: int = 0  # How many positions a token sees, its own included. 0 is all of them.
+    chunk: int = 0  # Unless 0, a token sees only its own run of this many positions.
     scale: float | None = None  # Unless it is head_dim ** -0.5.
+    query_scaling: QueryScaling | None = None
+    cap: float = 0.0  # Unless 0, a score s becomes cap * tanh(s / cap).
+    sinks: bool = False  # Each head has one more score, which takes a share of the softmax and has no value.
+    fused: bool = False  # One tensor holds q, k and v.
+    values_from_keys: bool = False  # The keys' projection gives the values too.
     qkv_bias: bool = False
     output_bias: bool = False
     head_norm: NormSpec | None = None  # On each query and key.
+    whole_norm: NormSpec | None = None  # On all of a token's queries at once, and on all of its keys.
+    value_norm: bool = False  # On each value, with the epsilon of `head_norm` and no weight.
     gated: bool = False  # Each head's query is stored with a gate for its result after it.
 
     def own_heads(self, split: Split) -> tuple[range, range]:
@@ -48,13 +101,17 @@ class MlpSpec(msgspec.Struct, frozen=True, tag=True):
     module: str = "mlp"
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")  # Or one tensor that holds both.
     down: str = "down_proj"
+    activation: Activation = SILU
+    gated: bool = True  # Otherwise `gate_up` names only the up projection.
 
 
 class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
     count: int
     chosen: int  # For each token.
     size: int  # The intermediate size of one.
-    normalize: bool = True  # The weights of the chosen sum to 1.
+    routing: Routing = Routing()
+    choice_bias: bool = False  # Stored with the router.
+    activation: Activation = SILU
     shared: MlpSpec | None = None  # The expert that every token passes.
     shared_gate: bool = False
 
@@ -64,6 +121,7 @@ class Layer(msgspec.Struct, frozen=True):
     mixer: AttentionSpec | DeltaNetSpec | Mamba2Spec
     mlp_norm: NormSpec | None = None
     mlp: MlpSpec | ExpertsSpec | None = None
+    output_norm: NormSpec | None = None  # On the result of each, before it is added to the hidden state.
 
     def widest_row(self, hidden_size: int) -> int:
         """The most floats that one operation takes or gives for a token, at any sharding."""

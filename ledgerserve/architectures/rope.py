@@ -33,6 +33,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
     truncate: bool = True
+    paired: bool = False  # Neighbouring elements turn together, and not those half the turning part apart.
     frequency_divisors: tuple[Positive, ...] = ()  # For each pair. GGUF files hold Llama 3's scaling in this form.
 
 

@@ -31,6 +31,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # On what each mixer and MLP adds.
     logits_scale: float = 1.0
+    logits_cap: float = 0.0  # Unless 0, a logit x becomes cap * tanh(x / cap).
     tensor_names: dict[str, str]  # See `Family`.
     scheme: Scheme | None = None  # Of a checkpoint that is already quantized.
     shard: Shard = Shard()  # The sizes above are the whole model's. `kv` and `state` are the shard's.

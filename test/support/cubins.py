@@ -17,6 +17,7 @@ from support.encodings import ENCODINGS, random_quantized
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from ledgerserve.architectures.layers import Routing
 from ledgerserve.model_executor.backends.cuda.backend import CudaBackend
 from ledgerserve.model_executor.backends.cuda.device import Device
 from ledgerserve.model_executor.backends.cuda.kernels import rows
@@ -92,7 +93,7 @@ def run_quantized(backend, kernel, encoding):
         tokens = x.new_empty(8, dtype=torch.int32)
         rows.embed(matrix.weight, tokens, tokens, 1.0, x.dtype)
     else:
-        backend.experts(x, x, Experts(2, 1, True, matrix, matrix), None, None)
+        backend.experts(x, x, Experts(2, 1, Routing(), matrix, matrix), None, None)
 
 
 def main(capability, everything):

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ledgerserve.architectures.files import Count, Size
 from ledgerserve.architectures.hybrid.qwen3_5 import Qwen35Moe
-from ledgerserve.architectures.layers import DeltaNetSpec, ExpertsSpec
+from ledgerserve.architectures.layers import DeltaNetSpec, ExpertsSpec, Routing
 
 
 class Qwen3Next(Qwen35Moe):
@@ -24,7 +24,7 @@ class Qwen3Next(Qwen35Moe):
 
     def experts(self) -> ExpertsSpec | None:
         experts = super().experts()
-        return experts and replace(experts, normalize=self.norm_topk_prob)
+        return experts and replace(experts, routing=Routing(normalize=self.norm_topk_prob))
 
     def is_sparse(self, index: int) -> bool:
         return (index + 1) % self.decoder_sparse_step == 0 and index not in (self.mlp_only_layers or ())

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from ledgerserve.architectures.family import Transformer
 from ledgerserve.architectures.files import Count, Size
 from ledgerserve.architectures.gguf.facts import EXPERT_KEYS, GgufFacts, sparse_layers
-from ledgerserve.architectures.layers import AttentionSpec, ExpertsSpec
+from ledgerserve.architectures.layers import AttentionSpec, ExpertsSpec, Routing
 from ledgerserve.architectures.rope import Rope
 
 
@@ -36,7 +36,7 @@ class Qwen3Moe(Transformer):
 
     def experts(self) -> ExpertsSpec | None:
         sizes = self.num_experts, self.num_experts_per_tok, self.moe_intermediate_size
-        return ExpertsSpec(*sizes, normalize=self.norm_topk_prob) if self.num_experts else None
+        return ExpertsSpec(*sizes, Routing(normalize=self.norm_topk_prob)) if self.num_experts else None
 
     def is_sparse(self, index: int) -> bool:
         return (index + 1) % self.decoder_sparse_step == 0 and index not in (self.mlp_only_layers or ())

@@ -35,6 +35,7 @@ class PlainMatrix(NamedTuple):
 
     weight: torch.Tensor
     bias: torch.Tensor | None
+    gated: bool = False
 
 
 class Draws(NamedTuple):
@@ -212,7 +213,10 @@ class Backend(Ops[A, M]):
 
     @abstractmethod
     def logits(self, hidden: torch.Tensor, head: M) -> torch.Tensor:
-        """For some rows of a forward pass's result, contiguous. The caller may edit them until the next call."""
+        """For some rows of a forward pass's result, contiguous, with the spec's `logits_cap` applied.
+
+        The caller may edit them until the next call.
+        """
 
     @abstractmethod
     def sample(self, logits: torch.Tensor, draws: Draws) -> Ints:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ledgerserve.architectures.layers import SILU, Activation, QueryScaling, Routing
 from ledgerserve.model_executor.weights.weight import Encoding, Weight
 
 Ints = NDArray[np.int32]
@@ -67,6 +68,12 @@ class Attention:
     window: int = 0  # Unless 0, position p sees no position below p - window + 1,
     first_position: int = 0  # nor ever one below this. A token that sees nothing gets zeros.
     gated: bool = False  # The input ends in a gate for each element of the result, which is multiplied by its sigmoid.
+    chunk: int = 0  # Unless 0, position p sees no position below p - p % chunk.
+    query_scaling: QueryScaling | None = None
+    cap: float = 0.0  # Unless 0, a scaled score s becomes cap * tanh(s / cap).
+    sinks: torch.Tensor | None = None  # [heads], from `Ops.vector`: a score with no value, not scaled or capped.
+    value_norm: bool = False  # RMS norm of each value, with no weight.
+    stores: bool = True  # Otherwise the input has no keys or values, and it reads those that an earlier layer stored.
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,9 +128,13 @@ class Mamba2(Recurrent):
 class Experts(Generic[M]):
     count: int
     chosen: int
-    normalize: bool
+    routing: Routing
     gate_up: M  # Both from `Ops.expert_matrix`.
     down: M
+    activation: Activation = SILU
+    choice_bias: torch.Tensor | None = None  # [count], from `Ops.vector`, as is
+    scales: torch.Tensor | None = None  # a further factor on each expert's weight.
+    own: range | None = None  # The experts that the matrices hold, unless all. The others are chosen, and add nothing.
 
 
 class Ops(ABC, Generic[A, M]):
@@ -159,17 +170,22 @@ class Ops(ABC, Generic[A, M]):
     def router_bytes(self, outputs: int, inputs: int) -> int:
         return self.matrix_bytes(outputs, inputs)
 
-    def router_matrix(self, weight: torch.Tensor) -> M:
+    def router_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> M:
         """For `linear`. It is never quantized: it is small, and an error in a score sends a token to another expert."""
-        return self.matrix(weight, None)
+        return self.matrix(weight, bias)
 
     @abstractmethod
     def gated_matrix(self, gate: Weight, up: Weight, gate_bias: torch.Tensor | None, up_bias: torch.Tensor | None) -> M:
-        """For `swiglu`. Both biases are given, or neither."""
+        """For `activate`. Both biases are given, or neither."""
 
     @abstractmethod
-    def expert_matrix(self, count: int, weights: Iterable[Weight], ups: Iterable[Weight] | None) -> M:
-        """From a weight for each expert, read as it is taken. With `ups`, `weights` are the gates of a gated matrix."""
+    def expert_matrix(
+        self, count: int, weights: Iterable[Weight], ups: Iterable[Weight] | None, biases: torch.Tensor | None = None
+    ) -> M:
+        """From a weight for each expert, read as it is taken. With `ups`, `weights` are the gates of a gated matrix.
+
+        `biases` has a row for each expert: those of the gate, and then those of the up projection if there is one.
+        """
 
     # Recurrent states. A slot takes 4 * `state.slot_floats` bytes, and may hold anything, NaN included.
 
@@ -200,8 +216,24 @@ class Ops(ABC, Generic[A, M]):
         """x @ weight.T + bias + residual. The residual is used up: the result may take its place."""
 
     @abstractmethod
-    def swiglu(self, x: A, gated: M) -> A:
-        """silu(linear(x, gate)) * linear(x, up)."""
+    def activate(self, x: A, matrix: M, activation: Activation = SILU) -> A:
+        """`linear` and then the activation. A gated matrix gives as many outputs as one of its halves."""
+
+    def add(self, x: A, y: A, scale: torch.Tensor | None = None) -> A:
+        """(x + y) * scale, which is one number from `Ops.vector`. Uses up `x`."""
+        raise NotImplementedError
+
+    def multiply(self, x: A, y: A) -> A:
+        """Element by element. Uses up `x`."""
+        raise NotImplementedError
+
+    def columns(self, x: A, start: int, stop: int) -> A:
+        """A copy of these."""
+        raise NotImplementedError
+
+    def join(self, *parts: A) -> A:
+        """Their columns side by side."""
+        raise NotImplementedError
 
     @abstractmethod
     def attention(self, qkv: A, layer: Attention, *, outputs_only: bool = False) -> A:
@@ -222,11 +254,10 @@ class Ops(ABC, Generic[A, M]):
 
     @abstractmethod
     def experts(self, x: A, scores: A, layer: Experts[M], residual: A | None, shared: A | None) -> A:
-        """The weighted sum of linear(swiglu(x, gate_up[e]), down[e]) over a token's chosen experts, by ascending e.
+        """The weighted sum of linear(activate(x, gate_up[e]), down[e]) over a token's chosen experts, by ascending e.
 
-        The chosen have the largest of `scores[:count]`; the lower id wins a tie. Their weights are the softmax of all
-        `count` scores, or with `normalize` of the chosen ones. Then sigmoid(scores[count]) * shared is added, and then
-        the residual, which is used up. A token whose scores hold NaN may have any experts, and harms no other token.
+        They are routed by `scores[:count]`. Then sigmoid(scores[count]) * shared is added, and then the residual,
+        which is used up. A token whose scores hold NaN may have any experts, and harms no other token.
         """
 
     @abstractmethod
@@ -237,7 +268,7 @@ class Ops(ABC, Generic[A, M]):
         on the device, perhaps with a stride, and gives as wide a tensor, which may be the same one. With `same_rows` it
         does only device work, row by row, so it may be captured in a graph and handed rows of padding at the end.
 
-        Without `same_rows` it may give any number of rows, even none. Only `rms_norm`, `linear`, `swiglu` and `experts`
+        Without `same_rows` it may give any number of rows, even none. Only operations that know no positions
         follow, on those rows alone, until another exchange gives the batch's own rows again.
         """
 

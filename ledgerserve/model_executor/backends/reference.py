@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ledgerserve.architectures.layers import SILU, Activation
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import FAILED, MOST_TOKENS, Draws, PlainMatrix, Scores
@@ -69,12 +70,14 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
 
     def gated_matrix(self, gate: Weight, up: Weight, gate_bias: Tensor | None, up_bias: Tensor | None) -> PlainMatrix:
         bias = None if gate_bias is None or up_bias is None else torch.cat([gate_bias, up_bias])
-        return self.matrix(torch.cat([widen(half, self._dtype) for half in (gate, up)]), bias)
+        return self.matrix(torch.cat([widen(half, self._dtype) for half in (gate, up)]), bias)._replace(gated=True)
 
-    def expert_matrix(self, count: int, weights: Iterable[Weight], ups: Iterable[Weight] | None) -> PlainMatrix:
+    def expert_matrix(
+        self, count: int, weights: Iterable[Weight], ups: Iterable[Weight] | None, biases: Tensor | None = None
+    ) -> PlainMatrix:
         experts = zip(weights) if ups is None else zip(weights, ups, strict=True)
         stacked = torch.stack([torch.cat([widen(half, self._dtype) for half in halves]) for halves in experts])
-        return self.matrix(stacked, None)
+        return self.matrix(stacked, biases)._replace(gated=ups is not None)
 
     def allocate_kv(self, pages: int) -> None:
         super().allocate_kv(pages)
@@ -105,23 +108,46 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
             y += matrix.bias
         return y if residual is None else y + residual
 
-    def swiglu(self, x: Tensor, gated: PlainMatrix) -> Tensor:
-        gate, up = self.linear(x, gated).chunk(2, dim=1)
-        return functional.silu(gate) * up
+    def activate(self, x: Tensor, matrix: PlainMatrix, activation: Activation = SILU) -> Tensor:
+        y = self.linear(x, matrix)
+        if not matrix.gated:
+            return _activated(y, activation)
+        gate, up = y.chunk(2, dim=1)
+        if activation.kind == "clamped_silu":
+            up = up.clamp(-activation.limit, activation.limit) + 1
+        return _activated(gate, activation) * up
+
+    def add(self, x: Tensor, y: Tensor, scale: Tensor | None = None) -> Tensor:
+        return x + y if scale is None else (x + y) * scale
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return x * y
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return x[:, start:stop].clone()
+
+    def join(self, *parts: Tensor) -> Tensor:
+        return torch.cat(parts, dim=1)
 
     def attention(self, qkv: Tensor, layer: Attention, *, outputs_only: bool = False) -> Tensor:
         shape, step = self._shape, self._step
         if not step.rows:
             return qkv.new_empty(0, shape.heads * shape.head_dim)
-        parts = [shape.heads, shape.kv_heads, shape.kv_heads, shape.heads * layer.gated]
+        parts = [shape.heads, *[shape.kv_heads * layer.stores] * 2, shape.heads * layer.gated]
         q, k, v, gate = torch.split(torch.unflatten(qkv, 1, (-1, shape.head_dim)), parts, dim=1)
         if layer.q_norm is not None:
             q = self.rms_norm(q, layer.q_norm, layer.norm_eps)
         if layer.k_norm is not None:
             k = self.rms_norm(k, layer.k_norm, layer.norm_eps)
         q, k = _rotate(q, step.positions, layer.rotary), _rotate(k, step.positions, layer.rotary)
+        if layer.value_norm:
+            v = self.rms_norm(v, v.new_ones(1), layer.norm_eps)
+        if scaling := layer.query_scaling:
+            periods = (step.positions + scaling.offset) // scaling.period
+            q = q * (1 + scaling.strength * periods.log1p())[:, None, None]
         kv = self._kv[layer.layer]
-        kv[:, step.cells] = torch.stack([k, v]).to(kv.dtype)
+        if layer.stores:
+            kv[:, step.cells] = torch.stack([k, v]).to(kv.dtype)
         queries = torch.split(q, [count for count, _ in step.rows])
         y = torch.cat([_attend(row, kv, cells, layer) for row, (_, cells) in zip(queries, step.rows, strict=True)])
         y = (y * gate.sigmoid() if layer.gated else y).flatten(1)
@@ -133,16 +159,14 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
     def experts(
         self, x: Tensor, scores: Tensor, layer: Experts[PlainMatrix], residual: Tensor | None, shared: Tensor | None
     ) -> Tensor:
-        routing = scores[:, : layer.count]
-        chosen = routing.argsort(dim=1, descending=True, stable=True)[:, : layer.chosen]
-        weights = routing.gather(1, chosen).softmax(1) if layer.normalize else routing.softmax(1).gather(1, chosen)
-        y = torch.zeros_like(x)
-        for expert in sorted(set(chosen.flatten().tolist())):
+        chosen, weights = _route(scores[:, : layer.count], layer)
+        y, own = torch.zeros_like(x), layer.own or range(layer.count)
+        for expert in sorted(set(chosen.flatten().tolist()) & set(own)):
             tokens, places = torch.where(chosen == expert)
-            inner = self.swiglu(x[tokens], PlainMatrix(layer.gate_up.weight[expert], None))
-            y[tokens] += (
-                self.linear(inner, PlainMatrix(layer.down.weight[expert], None)) * weights[tokens, places, None]
-            )
+            gate_up, down = (_of_expert(matrix, expert - own.start) for matrix in (layer.gate_up, layer.down))
+            weight = weights[tokens, places, None]
+            before, after = (weight, 1.0) if layer.routing.weighs_input else (1.0, weight)
+            y[tokens] += self.linear(self.activate(x[tokens] * before, gate_up, layer.activation), down) * after
         if shared is not None:
             y += scores[:, layer.count, None].sigmoid() * shared
         return y if residual is None else y + residual
@@ -174,7 +198,8 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
         return _Step(batch, tokens, torch.cat(positions), outputs, torch.cat(cells), rows)
 
     def logits(self, hidden: Tensor, head: PlainMatrix) -> Tensor:
-        return self.linear(hidden, head)
+        cap = self._spec.logits_cap
+        return self.activate(hidden, head, Activation("capped", cap)) if cap else self.linear(hidden, head)
 
     def sample(self, logits: Tensor, draws: Draws) -> Ints:
         settings = zip(*(column.tolist() for column in draws), strict=True)
@@ -196,6 +221,49 @@ def gumbel_noise(key: int, vocab_size: int) -> Tensor:
     return -torch.log(-torch.log1p(-v))
 
 
+def _activated(x: Tensor, activation: Activation) -> Tensor:
+    match activation.kind:
+        case "silu":
+            return functional.silu(x)
+        case "gelu_tanh":
+            return functional.gelu(x, approximate="tanh")
+        case "relu2":
+            return x.relu().square()
+        case "capped":
+            return activation.limit * torch.tanh(x / activation.limit)
+        case "clamped_silu":
+            x = x.clamp(max=activation.limit)
+            return x * torch.sigmoid(activation.slope * x)
+
+
+def _route(scores: Tensor, layer: Experts[PlainMatrix]) -> tuple[Tensor, Tensor]:
+    """Each token's experts and their weights."""
+
+    def largest(values: Tensor, count: int) -> Tensor:
+        return values.argsort(dim=1, descending=True, stable=True)[:, :count]
+
+    routing = layer.routing
+    weights = scores.sigmoid() if routing.sigmoid else scores.softmax(1)
+    ranked = weights if layer.choice_bias is None else weights + layer.choice_bias
+    if routing.groups > 1:
+        sums = torch.unflatten(ranked, 1, (routing.groups, -1)).topk(2).values.sum(2)
+        allowed = torch.zeros_like(sums, dtype=torch.bool).scatter(1, largest(sums, routing.chosen_groups), True)
+        ranked = ranked.masked_fill(~allowed.repeat_interleave(layer.count // routing.groups, 1), -torch.inf)
+    elif layer.choice_bias is None:
+        ranked = scores  # The same order, without the ties that rounding adds.
+    chosen = largest(ranked, layer.chosen)
+    if routing.normalize and not routing.sigmoid:
+        weights = scores.gather(1, chosen).softmax(1)
+    else:
+        weights = weights.gather(1, chosen)
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20) if routing.normalize else weights
+    return chosen, weights * routing.scale * (1.0 if layer.scales is None else layer.scales[chosen])
+
+
+def _of_expert(matrix: PlainMatrix, place: int) -> PlainMatrix:
+    return PlainMatrix(matrix.weight[place], None if matrix.bias is None else matrix.bias[place], matrix.gated)
+
+
 def _rotate(x: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
     angles = positions.float()[:, None, None] * rotary.inverse_frequencies
     cos, sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
@@ -211,14 +279,26 @@ def _attend(queries: Tensor, kv: Tensor, cells: Tensor, layer: Attention) -> Ten
     start = len(cells) - len(queries)
     mixed = torch.zeros_like(queries)
     for first in range(max(start, layer.first_position), len(cells), _QUERIES_AT_ONCE):
-        oldest, end = max(first - window + 1, layer.first_position), min(first + _QUERIES_AT_ONCE, len(cells))
-        age, block = torch.arange(first, end)[:, None] - torch.arange(oldest, end), slice(first - start, end - start)
+        oldest = max(first - window + 1, first - first % (layer.chunk or len(cells)), layer.first_position)
+        end = min(first + _QUERIES_AT_ONCE, len(cells))
+        positions, block = torch.arange(first, end)[:, None], slice(first - start, end - start)
+        age = positions - torch.arange(oldest, end)
+        seen = (age >= 0) & (age < window) & (age <= positions % (layer.chunk or end))
         q, k, v = (x.transpose(0, 1)[None] for x in (queries[block], keys[oldest:end], values[oldest:end]))
-        y = functional.scaled_dot_product_attention(
-            q, k, v, (age >= 0) & (age < window), scale=layer.scale, enable_gqa=True
-        )
-        mixed[block] = y[0].transpose(0, 1)
+        mixed[block] = _mix(q, k, v, seen, layer)[0].transpose(0, 1)
     return mixed
+
+
+def _mix(q: Tensor, k: Tensor, v: Tensor, seen: Tensor, layer: Attention) -> Tensor:
+    """Each is [1, heads, positions, head_dim]."""
+    if not layer.cap and layer.sinks is None:
+        return functional.scaled_dot_product_attention(q, k, v, seen, scale=layer.scale, enable_gqa=True)
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q @ k.mT * layer.scale
+    scores = (layer.cap * torch.tanh(scores / layer.cap) if layer.cap else scores).masked_fill(~seen, -torch.inf)
+    total = scores.logsumexp(3, keepdim=True)
+    total = total if layer.sinks is None else total.logaddexp(layer.sinks[:, None, None])
+    return (scores - total).exp() @ v
 
 
 def _draw(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float, key: int) -> int:

@@ -1,11 +1,16 @@
 """Attention. Like every mixer it holds its shard's heads, so its `output` gives a part of a sum."""
 
+from functools import partial
 from typing import Generic
+
+import torch
+from torch import Tensor
 
 from ledgerserve.architectures.layers import AttentionSpec
 from ledgerserve.model_executor.backends.ops import A, Attention, M, Ops
 from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.model_executor.layers.context import LayerContext
+from ledgerserve.model_executor.layers.rope import turning_order
 from ledgerserve.model_executor.weights.loader import TensorSlice, span
 
 
@@ -13,20 +18,82 @@ class AttentionMixer(Generic[M]):
     def __init__(self, spec: AttentionSpec, context: LayerContext[M], layer: str, in_pool: int) -> None:
         load, hidden, split = context.load, context.hidden_size, context.shard.mixer
         prefix, dim, (heads, kv_heads) = f"{layer}.self_attn", spec.head_dim, spec.own_heads(split)
-        q = TensorSlice(f"{prefix}.q_proj.weight", (spec.heads * dim * (1 + spec.gated), hidden), [span(heads, dim)])
-        kv = [
-            TensorSlice(f"{prefix}.{x}_proj.weight", (spec.kv_heads * dim, hidden), [span(kv_heads, dim)]) for x in "kv"
-        ]
-        gate = []
-        if spec.gated:
-            q, *gate = (q._replace(ranges=[span(range(1), dim, (2 * h + i) * dim) for h in heads]) for i in (0, 1))
-        self._input = load.matrix(q, *kv, *gate, bias=spec.qkv_bias, qkv=True)
+        self._input = load.matrix(*_projections(spec, prefix, hidden, heads, kv_heads), bias=spec.qkv_bias, qkv=True)
         output = TensorSlice(f"{prefix}.o_proj.weight", (hidden, spec.heads * dim), [span(heads, dim)], axis=1)
         self.output = load.matrix(output, bias=spec.output_bias and split.rank == 0)
-        norm = spec.head_norm
-        q_norm, k_norm = (context.norm(norm, f"{prefix}.{x}_norm", dim) if norm else None for x in "qk")
-        rotary, eps, scale = context.rotary(spec), norm.eps if norm else 0.0, spec.scale or dim**-0.5
-        self._layer = Attention(in_pool, rotary, q_norm, k_norm, eps, scale, spec.window, gated=spec.gated)
+        self._whole_norm = _WholeNorm(spec, context, prefix) if spec.whole_norm else None
+        norm, order = spec.head_norm, turning_order(spec.rope, dim)
+        q_norm, k_norm = (context.norm(norm, f"{prefix}.{x}_norm", dim, order=order) if norm else None for x in "qk")
+        self._layer = Attention(
+            in_pool,
+            context.rotary(spec),
+            q_norm,
+            k_norm,
+            norm.eps if norm else 0.0,
+            spec.scale or dim**-0.5,
+            spec.window,
+            gated=spec.gated,
+            chunk=spec.chunk,
+            query_scaling=spec.query_scaling,
+            cap=spec.cap,
+            sinks=load.vector(TensorSlice(f"{prefix}.sinks", (spec.heads,), [heads])) if spec.sinks else None,
+            value_norm=spec.value_norm,
+        )
 
     def mix(self, ops: Ops[A, M], x: A, collectives: Collectives | None, *, outputs_only: bool) -> A:
-        return ops.attention(ops.linear(x, self._input), self._layer, outputs_only=outputs_only)
+        qkv = ops.linear(x, self._input)
+        if self._whole_norm:
+            qkv = self._whole_norm.apply(ops, qkv, collectives)
+        return ops.attention(qkv, self._layer, outputs_only=outputs_only)
+
+
+def _projections(spec: AttentionSpec, prefix: str, hidden: int, heads: range, kv_heads: range) -> list[TensorSlice]:
+    """In the order that `Ops.attention` takes: queries, keys, values, and any gates."""
+    dim, stride = spec.head_dim, 1 + spec.gated
+    queries, keys = spec.heads * stride * dim, spec.kv_heads * dim
+
+    def piece(part: str, own: range, *, turns: bool = False) -> TensorSlice:
+        name, rows, offset = f"{prefix}.{part}_proj.weight", queries if part == "q" else keys, 0
+        if spec.fused:
+            name, rows = f"{prefix}.qkv_proj.weight", queries + 2 * keys
+            offset = {"q": 0, "k": queries, "v": queries + keys}[part]
+        if turns and spec.rope.paired:
+            ranges = [run for head in own for run in turning_order(spec.rope, dim, offset + head * dim)]
+        else:
+            ranges = [span(own, dim, offset)] if own.step == 1 else [span(range(1), dim, head * dim) for head in own]
+        return TensorSlice(name, (rows, hidden), ranges)
+
+    q, *gate = (range(heads.start * stride + i, heads.stop * stride, stride) for i in range(stride))
+    k, v = piece("k", kv_heads, turns=True), piece("k" if spec.values_from_keys else "v", kv_heads)
+    return [piece("q", q, turns=True), k, v, *(piece("q", own) for own in gate)]
+
+
+class _WholeNorm:
+    """One mean over all of a token's queries, and one over its keys."""
+
+    def __init__(self, spec: AttentionSpec, context: LayerContext[M], prefix: str) -> None:
+        assert spec.whole_norm is not None and not spec.rope.paired and not spec.gated
+        dim, split = spec.head_dim, context.shard.mixer
+        self._eps, self._ranks = spec.whole_norm.eps, split.size
+        self._weights = [
+            context.norm(spec.whole_norm, f"{prefix}.{x}_norm", count * dim, order=[span(own, dim)])
+            for x, count, own in zip("qk", (spec.heads, spec.kv_heads), spec.own_heads(split), strict=True)
+        ]
+
+    def apply(self, ops: Ops[A, M], qkv: A, collectives: Collectives | None) -> A:
+        if self._ranks > 1:
+            assert collectives is not None
+            return ops.exchange(qkv, partial(self._across_ranks, collectives))
+        (q_norm, k_norm), (queries, keys) = self._weights, map(len, self._weights)
+        q = ops.rms_norm(ops.columns(qkv, 0, queries), q_norm, self._eps)
+        k = ops.rms_norm(ops.columns(qkv, queries, queries + keys), k_norm, self._eps)
+        return ops.join(q, k, ops.columns(qkv, queries + keys, queries + 2 * keys))
+
+    def _across_ranks(self, collectives: Collectives, qkv: Tensor) -> Tensor:
+        """Ranks hold equal shares, and each KV head equally often, so the mean of their means is the whole one."""
+        queries, keys = map(len, self._weights)
+        *parts, _ = qkv.tensor_split([queries, queries + keys], dim=1)
+        means = collectives.all_reduce(torch.stack([part.square().mean(1) for part in parts], dim=1)) / self._ranks
+        for part, mean, weight in zip(parts, means.T, self._weights, strict=True):
+            part *= torch.rsqrt(mean[:, None] + self._eps) * weight
+        return qkv

@@ -1,8 +1,10 @@
 """What every kind of layer is made with."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic
 
+import torch
 from torch import Tensor
 
 from ledgerserve.architectures.layers import AttentionSpec, NormSpec
@@ -20,8 +22,12 @@ class LayerContext(Generic[M]):
     shard: Shard
     _rotaries: dict[tuple[Rope, int], Rotary] = field(default_factory=dict)
 
-    def norm(self, spec: NormSpec, module: str, size: int | None = None, scale: float = 1.0) -> Tensor:
-        stored = TensorSlice(f"{module}.weight", (size or self.hidden_size,))
+    def norm(
+        self, spec: NormSpec, module: str, size: int | None = None, scale: float = 1.0, order: Sequence[range] = ()
+    ) -> Tensor:
+        stored = TensorSlice(f"{module}.weight", (size or self.hidden_size,), order)
+        if not spec.weighted:
+            return self.load.constant(torch.full(stored.kept, scale))
         return self.load.vector(stored, lambda weight: (weight + spec.offset) * scale)
 
     def rotary(self, spec: AttentionSpec) -> Rotary:

@@ -81,6 +81,10 @@ class _DecoderLayer(Generic[M]):
         self._mixer_norm = _norm(model, context, spec.mixer_norm, f"{prefix}.input_layernorm")
         self._mixer: AttentionMixer[M] | DeltaNetMixer[M] | Mamba2Mixer[M]
         self._mixer = _KINDS[type(spec.mixer)](spec.mixer, context, prefix, in_pool)
+        self._output_norms = [
+            _norm(model, context, spec.output_norm, f"{prefix}.{part}_output_norm") if spec.output_norm else None
+            for part in ("mixer", "mlp")
+        ]
         self._mlp: DenseMlp[M] | ExpertMlp[M] | None = None
         if spec.mlp is not None:
             assert spec.mlp_norm is not None
@@ -88,20 +92,30 @@ class _DecoderLayer(Generic[M]):
             self._mlp = _KINDS[type(spec.mlp)](spec.mlp, context, prefix)
 
     def forward(self, ops: Ops[A, M], x: A, collectives: Collectives | None, *, outputs_only: bool) -> A:
-        """Each rank makes a part of a sum, and the first rank's part holds the residual."""
-        mixer, mlp = self._shard.mixer, self._shard.mlp
+        """Each rank makes a part of a sum. Unless the sum is normed, the first rank's part holds the residual."""
+        mixer, (mixer_output_norm, mlp_output_norm) = self._shard.mixer, self._output_norms
         mixed = self._mixer.mix(ops, ops.rms_norm(x, *self._mixer_norm), collectives, outputs_only=outputs_only)
         x = ops.outputs(x) if outputs_only else x
-        x = ops.linear(mixed, self._mixer.output, x if mixer.rank == 0 else None)
+        y = ops.linear(mixed, self._mixer.output, x if mixer.rank == 0 and not mixer_output_norm else None)
         if collectives is not None and mixer.size > 1:
-            x = ops.exchange(x, collectives.all_reduce)
+            y = ops.exchange(y, collectives.all_reduce)
+        x = ops.add(x, ops.rms_norm(y, *mixer_output_norm)) if mixer_output_norm else y
         if self._mlp is None:
             return x
-        if collectives is None:
-            return self._mlp.forward(ops, ops.rms_norm(x, *self._mlp_norm), x)
+        if mlp_output_norm is None:
+            return self._run_mlp(ops, x, collectives, residual=True)
+        copy = x if mixer.size == self._shard.mlp.size else ops.columns(x, 0, len(mlp_output_norm[0]))
+        return ops.add(x, ops.rms_norm(self._run_mlp(ops, copy, collectives, residual=False), *mlp_output_norm))
+
+    def _run_mlp(self, ops: Ops[A, M], x: A, collectives: Collectives | None, *, residual: bool) -> A:
+        assert self._mlp is not None
+        mixer, mlp = self._shard.mixer, self._shard.mlp
         one_group = mixer.size == mlp.size
-        x = x if one_group else ops.exchange(x, collectives.gather, same_rows=False)
-        x = self._mlp.forward(ops, ops.rms_norm(x, *self._mlp_norm), x if mlp.rank == 0 else None)
+        if collectives is not None and not one_group:
+            x = ops.exchange(x, collectives.gather, same_rows=False)
+        x = self._mlp.forward(ops, ops.rms_norm(x, *self._mlp_norm), x if residual and mlp.rank == 0 else None)
+        if collectives is None:
+            return x
         return ops.exchange(x, collectives.all_reduce if one_group else collectives.reduce_scatter, same_rows=one_group)
 
 

@@ -28,7 +28,9 @@ class ExpertMlp(Generic[M]):
             )
             downs = [TensorSlice(f"{prefix}.down_proj", (count, hidden, size), [part], axis=2)]
         gate_up, down = load.expert_matrix(gates, ups), load.expert_matrix(downs)
-        self._experts = Experts(count, spec.chosen, spec.normalize, gate_up, down)
+        stored_bias = TensorSlice(f"{layer}.mlp.gate.e_score_correction_bias", (count,))
+        choice_bias = load.vector(stored_bias) if spec.choice_bias else None
+        self._experts = Experts(count, spec.chosen, spec.routing, gate_up, down, spec.activation, choice_bias)
         self._shared = DenseMlp(spec.shared, context, layer) if spec.shared else None
         self._gated = self._shared is not None and spec.shared_gate
         gate = [TensorSlice(f"{layer}.mlp.shared_expert_gate.weight", (1, hidden))] if self._gated else []
@@ -40,5 +42,5 @@ class ExpertMlp(Generic[M]):
             return ops.experts(x, scores, self._experts, residual, None)
         if self._gated:
             return ops.experts(x, scores, self._experts, residual, shared.forward(ops, x, None))
-        inner = ops.swiglu(x, shared.gate_up)
+        inner = shared.inner(ops, x)
         return ops.linear(inner, shared.down, ops.experts(x, scores, self._experts, residual, None))

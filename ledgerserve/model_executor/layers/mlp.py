@@ -1,4 +1,4 @@
-"""SwiGLU. A shard holds a part of the intermediate size."""
+"""A dense MLP. A shard holds a part of the intermediate size."""
 
 from typing import Generic
 
@@ -13,13 +13,17 @@ class DenseMlp(Generic[M]):
         hidden, split, size = context.hidden_size, context.shard.mlp, spec.size
         part = split.part(size, "intermediate size")
         *names, down_name = (f"{layer}.{spec.module}.{name}.weight" for name in (*spec.gate_up, spec.down))
-        if len(names) == 1:
-            gate, up = (TensorSlice(names[0], (2 * size, hidden), [span(part, 1, offset)]) for offset in (0, size))
+        if spec.gated and len(names) == 1:
+            halves = [TensorSlice(names[0], (2 * size, hidden), [span(part, 1, offset)]) for offset in (0, size)]
         else:
-            gate, up = (TensorSlice(name, (size, hidden), [part]) for name in names)
+            halves = [TensorSlice(name, (size, hidden), [part]) for name in names]
         down = TensorSlice(down_name, (hidden, size), [part], axis=1)
-        self.gate_up = context.load.gated_matrix(gate, up, bias=spec.bias)
+        self._activation = spec.activation
+        self._up = (context.load.gated_matrix if spec.gated else context.load.matrix)(*halves, bias=spec.bias)
         self.down = context.load.matrix(down, bias=spec.bias and split.rank == 0)
 
     def forward(self, ops: Ops[A, M], x: A, residual: A | None) -> A:
-        return ops.linear(ops.swiglu(x, self.gate_up), self.down, residual)
+        return ops.linear(self.inner(ops, x), self.down, residual)
+
+    def inner(self, ops: Ops[A, M], x: A) -> A:
+        return ops.activate(x, self._up, self._activation)

@@ -24,6 +24,17 @@ def rotary_frequencies(rope: Rope, head_dim: int) -> tuple[torch.Tensor, float]:
     raise AssertionError(f"read_rope let the rope type {rope.rope_type} through")
 
 
+def turning_order(rope: Rope, head_dim: int, offset: int = 0) -> list[range]:
+    """The elements of a stored head that begins at `offset`, in the order that `Rotary` turns.
+
+    Queries and keys that are reordered alike have the same products.
+    """
+    if not rope.paired:
+        return [range(offset, offset + head_dim)]
+    end = offset + int(head_dim * rope.partial_rotary_factor)
+    return [part for part in (range(offset, end, 2), range(offset + 1, end, 2), range(end, offset + head_dim)) if part]
+
+
 def _slow_down(plain: torch.Tensor, factor: float, share: torch.Tensor) -> torch.Tensor:
     """Pairs that turn often within the trained context keep their speed (share 0); the slowest are stretched (1)."""
     share = share.clamp(0, 1)

@@ -156,4 +156,4 @@ def joined(weights: Sequence[Weight]) -> Weight:
 
 
 def _take(tensor: Tensor, ranges: Sequence[range], axis: int) -> Tensor:
-    return torch.cat([tensor.narrow(axis, span.start, len(span)) for span in ranges], axis)
+    return torch.cat([tensor[(slice(None),) * axis + (slice(s.start, s.stop, s.step),)] for s in ranges], axis)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from support.operations import ISAS, assert_same_bits, batch_of, cpu, randn
 
+from ledgerserve.architectures.layers import Routing
 from ledgerserve.model_executor.backends.cpu import native
 from ledgerserve.model_executor.backends.cpu.native import Format
 from ledgerserve.model_executor.backends.ops import Attention, Experts, Rotary
@@ -20,7 +21,7 @@ def refused():
 def test_matrices(isa, format):
     ops, x = cpu(isa, threads=2), randn(40, 64)
     good, bad = (ops.matrix(randn(64, 64), None) for _ in range(2))
-    experts = Experts(1, 1, True, ops.expert_matrix(1, randn(1, 64, 64), randn(1, 64, 64)), bad)
+    experts = Experts(1, 1, Routing(), ops.expert_matrix(1, randn(1, 64, 64), randn(1, 64, 64)), bad)
     expected, bad.format = ops.logits(x, good).clone(), format
     with refused():
         ops.logits(x, bad)

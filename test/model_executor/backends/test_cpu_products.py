@@ -4,6 +4,7 @@ import pytest
 import torch
 from support.operations import FORMATS, ISAS, assert_near, assert_same_bits, batch_of, cpu, ints, randn, reference
 
+from ledgerserve.architectures.layers import Routing
 from ledgerserve.model_executor.backends.cpu.replay import SLICE_TOKENS
 from ledgerserve.model_executor.backends.ops import Experts
 
@@ -27,7 +28,7 @@ def mlp(ops, inner, width):
 
     def forward():
         x = ops.fed(width)
-        return ops.linear(ops.swiglu(ops.rms_norm(x, norm, 1e-5), gated), down, residual=x)
+        return ops.linear(ops.activate(ops.rms_norm(x, norm, 1e-5), gated), down, residual=x)
 
     return ops.compile(forward)
 
@@ -35,7 +36,7 @@ def mlp(ops, inner, width):
 def mixture(ops, *, normalize=True, shared=True):
     """A row is 70 inputs, of which the first 10 are also its scores."""
     gate_up = ops.expert_matrix(9, weight(9, 37, 70), weight(9, 37, 70, seed=1))
-    layer = Experts(9, 3, normalize, gate_up, ops.expert_matrix(9, weight(9, 70, 37), None))
+    layer = Experts(9, 3, Routing(normalize=normalize), gate_up, ops.expert_matrix(9, weight(9, 70, 37), None))
     other, norm = ops.matrix(weight(70, 70), None), ops.vector(randn(70))
 
     def forward():

@@ -7,7 +7,7 @@ import torch
 from support.encodings import BF16, ENCODINGS, F16, F32, U8, random_quantized
 from support.operations import ISAS, assert_near, assert_same_bits, batch_of, cpu, ints, randn, reference
 
-from ledgerserve.architectures.layers import RecurrentSpec
+from ledgerserve.architectures.layers import RecurrentSpec, Routing
 from ledgerserve.architectures.parts import StateShape
 from ledgerserve.model_executor.backends.ops import Experts
 from ledgerserve.model_executor.weights.weight import Encoding, Part, widen
@@ -62,7 +62,7 @@ def mlp(ops, name, inner=810, width=70):
 
     def forward():
         x = ops.fed(width)
-        return ops.linear(ops.swiglu(ops.rms_norm(x, norm, 1e-5), gated), down, residual=x)
+        return ops.linear(ops.activate(ops.rms_norm(x, norm, 1e-5), gated), down, residual=x)
 
     return ops.compile(forward)
 
@@ -71,7 +71,7 @@ def mixture(ops, name):
     """A row's first inputs are also its scores."""
     gates, ups = ([weight(name, 140, 150, seed) for seed in seeds] for seeds in (range(3), range(3, 6)))
     down = ops.expert_matrix(3, (weight(name, 150, 140, seed) for seed in range(3)), None)
-    layer = Experts(3, 2, True, ops.expert_matrix(3, gates, ups), down)
+    layer = Experts(3, 2, Routing(), ops.expert_matrix(3, gates, ups), down)
     return ops.compile(lambda: ops.experts(x := ops.fed(150), x, layer, None, None))
 
 

@@ -9,6 +9,7 @@ from support.cuda import CUDA, assert_passed
 from support.encodings import ENCODINGS, random_quantized
 from support.operations import randn
 
+from ledgerserve.architectures.layers import Routing
 from ledgerserve.model_executor.backends.cuda.kernels import rows
 from ledgerserve.model_executor.backends.ops import Experts
 from ledgerserve.model_executor.doctor.checks import quantized
@@ -102,7 +103,7 @@ def test_mixed_and_gated_matrices(doctor, dtype):
         halves = (shuffled("w4 act-order", 20, 136, seed) for seed in (30, 60))
         gated, table = ops.gated_matrix(*halves, *trial.randn(2, 20)), ops.matrix(shuffled("q3_k", 9, 48, 3), None)
         return trial.run(
-            lambda: ops.linear(ops.swiglu(ops.linear(ops.fed(48), mixed), gated), down, ops.embed(table, 0.5)),
+            lambda: ops.linear(ops.activate(ops.linear(ops.fed(48), mixed), gated), down, ops.embed(table, 0.5)),
             48, ((5, 1, 2),),
         )  # fmt: skip
 
@@ -115,7 +116,7 @@ def test_experts(doctor, dtype):
         ops = trial.ops
         gates, ups = ([shuffled("w4 act-order", 20, 136, 20 * i + half) for i in range(3)] for half in (0, 10))
         down = ops.expert_matrix(3, (shuffled("mxfp4", 136, 20, i) for i in range(3)), None)
-        layer = Experts(3, 2, True, ops.expert_matrix(3, gates, ups), down)
+        layer = Experts(3, 2, Routing(), ops.expert_matrix(3, gates, ups), down)
         router = ops.matrix(torch.eye(3, 136, dtype=TORCH_DTYPES[dtype]), None)
         return trial.run(
             lambda: ops.experts(x := ops.fed(136), ops.linear(x, router), layer, None, None), 136, ((5, 1, 2),)

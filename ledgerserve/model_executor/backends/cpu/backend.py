@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from ledgerserve.architectures.layers import ExpertsSpec, RecurrentSpec
+from ledgerserve.architectures.layers import SILU, Activation, ExpertsSpec, RecurrentSpec
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import BackendUnavailableError, Draws, Scores
@@ -61,8 +61,8 @@ class CpuBackend(HostBackend[Activations, Matrix]):
     def router_bytes(self, outputs: int, inputs: int) -> int:
         return self._packer.bytes(self._unquantized, outputs, inputs)
 
-    def router_matrix(self, weight: Tensor) -> Matrix:
-        return self._packer.pack(self._unquantized, 1, [weight], None)
+    def router_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        return self._packer.pack(self._unquantized, 1, [weight], None, bias)
 
     def matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
         return self._packer.pack(self._format, 1, [weight], None, bias)
@@ -76,7 +76,10 @@ class CpuBackend(HostBackend[Activations, Matrix]):
     def gated_matrix(self, gate: Weight, up: Weight, gate_bias: Tensor | None, up_bias: Tensor | None) -> Matrix:
         return self._packer.pack(self._format, 1, [gate], [up], gate_bias, up_bias)
 
-    def expert_matrix(self, count: int, weights: Iterable[Weight], ups: Iterable[Weight] | None) -> Matrix:
+    def expert_matrix(
+        self, count: int, weights: Iterable[Weight], ups: Iterable[Weight] | None, biases: Tensor | None = None
+    ) -> Matrix:
+        assert biases is None
         return self._packer.pack(self._format, count, weights, ups)
 
     def _keep(self, vector: Tensor | None) -> int | None:
@@ -105,8 +108,9 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         op = Op(OpKind.LINEAR, norm=norm, matrix=matrix)
         return self._trace.add(op, Value(all_outputs(matrix), value.rows), input=value, residual=residual)
 
-    def swiglu(self, x: Activations, gated: Matrix) -> Activations:
-        return self.linear(x, gated)
+    def activate(self, x: Activations, matrix: Matrix, activation: Activation = SILU) -> Activations:
+        assert matrix.gated and activation == SILU
+        return self.linear(x, matrix)
 
     def attention(self, qkv: Activations, layer: Attention, *, outputs_only: bool = False) -> Activations:
         shape = self._kv.shape
@@ -158,7 +162,7 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         shared: Activations | None,
     ) -> Activations:
         value, norm = _with_norm(x)
-        experts = native.Experts(layer.gate_up, layer.down, layer.count, layer.chosen, layer.normalize)
+        experts = native.Experts(layer.gate_up, layer.down, layer.count, layer.chosen, layer.routing.normalize)
         op, result = Op(OpKind.EXPERTS, norm=norm, experts=experts), Value(value.width, value.rows)
         return self._trace.add(op, result, input=value, scores=scores, residual=residual, shared=shared)
 

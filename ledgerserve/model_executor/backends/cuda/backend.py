@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ledgerserve.architectures.layers import SILU, Activation
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import MOST_TOKENS, Backend, Draws, Mark, Scores, move_rows
@@ -83,7 +84,10 @@ class CudaBackend(Backend[Tensor, Matrix]):
         bias = None if gate_bias is None or up_bias is None else torch.cat([gate_bias, up_bias])
         return Matrix((self._stack(2, [gate, up]),), self._bias(bias))
 
-    def expert_matrix(self, count: int, weights: Iterable[Weight], ups: Iterable[Weight] | None) -> Matrix:
+    def expert_matrix(
+        self, count: int, weights: Iterable[Weight], ups: Iterable[Weight] | None, biases: Tensor | None = None
+    ) -> Matrix:
+        assert biases is None
         if ups is not None:
             count, weights = 2 * count, chain.from_iterable(zip(weights, ups, strict=True))
         return Matrix((self._stack(count, weights),), None)
@@ -221,8 +225,9 @@ class CudaBackend(Backend[Tensor, Matrix]):
         residual.addmm_(x, matrix.weight.rows.T)
         return residual if matrix.bias is None else residual.add_(matrix.bias)
 
-    def swiglu(self, x: Tensor, gated: Matrix) -> Tensor:
-        return rows.swiglu(self.linear(x, gated))
+    def activate(self, x: Tensor, matrix: Matrix, activation: Activation = SILU) -> Tensor:
+        assert activation == SILU
+        return rows.swiglu(self.linear(x, matrix))
 
     def attention(self, qkv: Tensor, layer: Attention, *, outputs_only: bool = False) -> Tensor:
         step, pool = self._step, self.kv.layers[layer.layer]

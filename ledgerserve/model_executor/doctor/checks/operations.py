@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ledgerserve.architectures.layers import Routing
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.base import Backend, Draws
 from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Mamba2, Rotary
@@ -80,7 +81,7 @@ def dense(trial: Trial) -> Tensor:
 
     def forward() -> Any:
         x = ops.rms_norm(ops.exchange(ops.fed(width), torch.abs), norm, 0.1)
-        return ops.linear(ops.swiglu(x, gated), down, ops.embed(table, 0.5))
+        return ops.linear(ops.activate(x, gated), down, ops.embed(table, 0.5))
 
     return trial.run(forward, width)
 
@@ -123,7 +124,13 @@ def recurrent(trial: Trial, *, delta: bool) -> Tensor:
 def experts(trial: Trial, *, normalize: bool, steps: Steps = _SHORT) -> Tensor:
     ops, width, inner, count = trial.ops, 48, 32, 5
     gate_up = ops.expert_matrix(count, trial.weight(count, inner, width), trial.weight(count, inner, width))
-    layer = Experts(count, 2, normalize, gate_up, ops.expert_matrix(count, trial.weight(count, width, inner), None))
+    layer = Experts(
+        count,
+        2,
+        Routing(normalize=normalize),
+        gate_up,
+        ops.expert_matrix(count, trial.weight(count, width, inner), None),
+    )
     other = ops.matrix(trial.weight(width, width), None)
     # Scores are copies of inputs, or rounding could send a token to other experts.
     router = ops.matrix(torch.eye(count + 1, width, dtype=TORCH_DTYPES[trial.spec.dtype]), None)

@@ -20,7 +20,7 @@ def experts(
     ids, weights = x.new_empty(tokens, chosen, dtype=torch.int32), x.new_empty(tokens, chosen, dtype=torch.float32)
     rows, columns = tile(count)
     _route[(triton.cdiv(tokens, rows),)](
-        ids, weights, scores, tokens, scores.shape[1], count, chosen, layer.normalize, rows, columns
+        ids, weights, scores, tokens, scores.shape[1], count, chosen, layer.routing.normalize, rows, columns
     )
     # Each expert's pairs. No token has an expert twice, so there are at most `tokens` of them.
     members, sizes = ids.new_empty(count, tokens), ids.new_empty(count)
