@@ -127,7 +127,8 @@ def _old_recurrence(mixer: RecurrentSpec | None, layers: int) -> dict[str, Any] 
 
 def _old_mixture(experts: ExpertsSpec) -> dict[str, Any]:
     size, gate = (experts.shared.size, experts.shared_gate) if experts.shared else (0, True)
-    return _pick(experts, "count", "chosen", "size", "normalize") | {"shared_size": size, "shared_gate": gate}
+    others = {"normalize": experts.routing.normalize, "shared_size": size, "shared_gate": gate}
+    return _pick(experts, "count", "chosen", "size") | others
 
 
 def _pick(struct: object, *names: str) -> dict[str, Any]:
