@@ -8,7 +8,6 @@ from ledgerserve.architectures.layers import AttentionSpec, Layer, NormSpec
 from ledgerserve.architectures.parts import KvShape, Shard, StateShape
 from ledgerserve.architectures.scheme import Scheme
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import given_partition
 from ledgerserve.protocol.errors import ConfigError
 
 DType = Literal["bfloat16", "float16", "float32"]
@@ -94,10 +93,10 @@ def _flat(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 def check_model(config: Config, spec: ModelSpec) -> None:
     """Before any weights are fetched."""
     _check_quantization(config.quantization, spec.scheme)
-    layers = len(spec.layers)
-    if config.pp_size > layers:
-        raise ConfigError(f"--pp-size {config.pp_size} is more than the model's {layers} layers. Lower it.")
-    if (partition := given_partition(config)) and sum(partition) != layers:
+    layers, topology = len(spec.layers), config.topology
+    if topology.stages > layers:
+        raise ConfigError(f"--pp-size {topology.stages} is more than the model's {layers} layers. Lower it.")
+    if (partition := topology.stage_layers) and sum(partition) != layers:
         raise ConfigError(
             f"--pp-layer-partition adds up to {sum(partition)} layers, and the model has {layers}. Mend it."
         )

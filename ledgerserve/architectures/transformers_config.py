@@ -99,8 +99,8 @@ def _refuse_settings(config: Config, architecture: str) -> None:
         f"--quantization {config.quantization}": config.quantization in ROUNDINGS,
         "--enable-deterministic-inference": config.enable_deterministic_inference,
         "--speculative-algorithm EAGLE3": config.speculative_algorithm == "EAGLE3",
-        f"--tp-size {config.tp_size}": config.tp_size > 1,
-        f"--pp-size {config.pp_size}": config.pp_size > 1,
+        f"--tp-size {config.topology.tp_size}": config.topology.tp_size > 1,
+        f"--pp-size {config.topology.stages}": config.topology.stages > 1,
     }.items():
         if given:
             raise ConfigError(

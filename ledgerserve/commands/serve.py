@@ -60,7 +60,8 @@ async def _serve_node(config: Config) -> int:
         async with joined_node(config) as ended, serving(health, listener, config):
             signals = _catch_signals()
             print(
-                f"\nledgerserve is node {config.node_rank} of {config.nnodes}\n  URL       {url_of(config)}", flush=True
+                f"\nledgerserve is node {config.node_rank} of {config.topology.nodes}\n  URL       {url_of(config)}",
+                flush=True,
             )
             await _until_first(signals.get(), asyncio.wait([ended]))
             if not ended.done():

@@ -38,7 +38,7 @@ def summary(models: Sequence[ServedModel], url: str) -> str:
             ("KV pool", f"{tokens:,} tokens, {format_size(tokens * worker.kv_bytes_per_token)} when full"),
             ("Context", f"{frontend.preparer.max_tokens:,} tokens"),
         ]
-    rows += [("Ranks", _ranks_row(Topology.of(config), worker.stage_layers)), ("URL", url)]
+    rows += [("Ranks", _ranks_row(config.topology, worker.stage_layers)), ("URL", url)]
     chats = frontend.tokenizer.chat_template() is not None
     body: dict[str, object] = {"messages": [{"role": "user", "content": "Hello!"}]} if chats else {"prompt": "Hello"}
     data = shlex.quote(json.dumps({"model": config.model_name} | body if several else body))

@@ -1,6 +1,7 @@
 """The flags that cannot go together, or alone."""
 
 from ledgerserve.config.hosts import AllowedHosts
+from ledgerserve.config.scale_out import check_scale_out
 from ledgerserve.config.settings import DRAFT_FLAG, Config, flag_of
 from ledgerserve.protocol.errors import ConfigError
 
@@ -10,7 +11,7 @@ _DECODE_CACHE, _OFFLOAD = "--disaggregation-decode-enable-radix-cache", "--disag
 
 
 def check_config(config: Config) -> Config:
-    """Gives it back, or raises ConfigError. `Topology.of` checks the scale-out flags."""
+    """Gives it back, or raises ConfigError."""
     if config.chunked_prefill_size == 0:
         raise ConfigError("--chunked-prefill-size 0 would never compute a prompt. Give a positive size, or -1.")
     if config.memory_budget is not None and config.mem_fraction_static is not None:
@@ -26,6 +27,7 @@ def check_config(config: Config) -> Config:
         raise ConfigError("--cluster-secret does nothing without --nnodes or --disaggregation-mode. Drop it.")
     _check_speculation(config)
     _check_tiers(config)
+    check_scale_out(config)
     return config
 
 

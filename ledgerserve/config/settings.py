@@ -1,12 +1,14 @@
 """Every setting, once. Flags, `--config` keys, `Engine` arguments and `/server_info` all come from these fields."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
 from ledgerserve.config.parser_names import ReasoningParser, ToolCallParser
+from ledgerserve.config.topology import Topology
 
 MAX_DRAFT_DEPTH = 32
 DRAFT_FLAG = "--speculative-draft-model-path"
@@ -244,6 +246,21 @@ class Config:
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model_path
+
+    @cached_property
+    def topology(self) -> Topology:
+        """Outside this package, it stands for the flags that it is made of."""
+        replicas, groups = self.dp_size, self.attn_dp_size
+        if self.enable_dp_attention and groups in (1, replicas):
+            replicas, groups = 1, replicas
+        return Topology(
+            replicas=replicas,
+            stages=self.pp_size,
+            tp_size=self.tp_size,
+            attention_groups=groups,
+            nodes=self.nnodes,
+            stage_layers=tuple(map(int, self.pp_layer_partition.split(","))) if self.pp_layer_partition else (),
+        )
 
     @property
     def uses_radix_cache(self) -> bool:

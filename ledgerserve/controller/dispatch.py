@@ -5,8 +5,8 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from ledgerserve.config.scale_out import balance_method
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import balance_method
 from ledgerserve.protocol.messages import Event, Finished, SequenceRequest, Token
 
 BLOCK_TOKENS = 64  # A shorter prefix is not worth following.

@@ -9,7 +9,6 @@ from typing import TypeVar
 
 from ledgerserve.config.hosts import AllowedHosts, plain_host
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import Topology
 from ledgerserve.frontend.generation import Generation
 from ledgerserve.frontend.stream import Stream
 from ledgerserve.kv_transfer.disaggregation.bootstrap import decline, own_host
@@ -27,7 +26,7 @@ MAX_DECLINING = 64
 
 class Disaggregation:
     def __init__(self, config: Config) -> None:
-        self._config, self._dp_ranks = config, Topology.of(config).dp_ranks
+        self._config, self._dp_ranks = config, config.topology.dp_ranks
         self._prefills = config.disaggregation_mode == "prefill"
         self._allowed = AllowedHosts(config.disaggregation_allowed_hosts)
         self._declining: set[asyncio.Task[None]] = set()

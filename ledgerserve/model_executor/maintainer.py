@@ -12,7 +12,6 @@ from ledgerserve.architectures.files import weight_files
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import Topology
 from ledgerserve.model_executor.backends.host_store import total
 from ledgerserve.model_executor.host_memory import return_freed_memory
 from ledgerserve.model_executor.loading import constant_bytes, is_out_of_memory
@@ -58,7 +57,7 @@ class WorkerMaintainer:
         """The sizes are those that the group agreed on, which may be below this worker's."""
         self._config, self._spec, self._worker, self._listener = config, spec, worker, listener
         self._backend, self._backends = worker.backend, worker.backends
-        info, topology = worker.info, Topology.of(config)
+        info, topology = worker.info, config.topology
         self._neighbours = 1 if worker.backend.dedicated_memory else topology.ranks // topology.nodes
         self._origin = self._previous = _Origin(folder, None if config.load_format == "dummy" else _files(folder), spec)
         self._released: set[Part] = set()

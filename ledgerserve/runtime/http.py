@@ -11,7 +11,6 @@ from typing import NamedTuple
 from starlette.types import ASGIApp
 
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import Topology
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.runtime.stack import ServedModel, running_models
 from ledgerserve.server.app import create_app
@@ -46,7 +45,7 @@ async def listening(*configs: Config) -> AsyncIterator[Listening]:
 @contextlib.asynccontextmanager
 async def serving(app: ASGIApp, listener: socket.socket, *configs: Config) -> AsyncIterator[HttpServer]:
     _listen(listener, configs[0])
-    requests = sum(c.max_queued_requests + c.max_running_requests * Topology.of(c).dp_ranks for c in configs)
+    requests = sum(c.max_queued_requests + c.max_running_requests * c.topology.dp_ranks for c in configs)
     most = within_file_limit(requests + SPARE_CONNECTIONS, 3 / 4)
     server = HttpServer(app, most, ErrorFormat(error_response, error_event))
     async with server.serving(listener):

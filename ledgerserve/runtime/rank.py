@@ -7,7 +7,6 @@ from typing import NoReturn
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import Topology
 from ledgerserve.model_executor.distributed.context import ParallelContext
 from ledgerserve.model_executor.distributed.group_executor import GroupExecutor
 from ledgerserve.model_executor.distributed.start import LoadedRank, start_rank
@@ -26,7 +25,7 @@ from ledgerserve.transport.event_publisher import Publisher
 
 
 def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
-    config, rank_info = launch.config, Topology.of(launch.config).rank_info(number)
+    config, rank_info = launch.config, launch.config.topology.rank_info(number)
     # Before the model loads, so that a busy port costs no wait, and subscribers have time to connect.
     publisher = Publisher(config.kv_events, rank_info.dp_rank) if config.kv_events and rank_info.leads else None
     rank = _load(launch, number, channel)
@@ -83,7 +82,9 @@ def _load(launch: Launch, number: int, channel: RankEnd) -> LoadedRank:
             config, spec, folder, Path(launch.tokenizer_folder), progress, parallel=parallel, draft_folder=draft_folder
         )
 
-    return start_rank(launch.config, launch.spec, folder, number, launch.host, channel.gather, load)
+    return start_rank(
+        launch.config, launch.config.topology, launch.spec, folder, number, launch.host, channel.gather, load
+    )
 
 
 def _scheduler(
@@ -104,4 +105,5 @@ def _scheduler(
         host_pages=host_pages,
         host_states=host_states,
         dp_rank=dp_rank,
+        stages=len(info.stage_layers) or 1,
     )

@@ -12,7 +12,6 @@ import traceback
 
 import msgspec
 
-from ledgerserve.config.topology import Topology
 from ledgerserve.protocol.errors import ConfigError, UnavailableError
 from ledgerserve.protocol.messages import Loading, Refused
 from ledgerserve.transport.channel import Failed, RankEnd
@@ -38,7 +37,7 @@ def main(address: str, rank: int) -> None:
         channel.send(Refused(str(error)))
     except UnavailableError as error:
         time.sleep(COMPLAINT_DELAY_S)
-        channel.send(Failed(f"{Topology.of(launch.config).describe(rank)} cannot go on. {error}"))
+        channel.send(Failed(f"{launch.config.topology.describe(rank)} cannot go on. {error}"))
     threading.Event().wait()  # Exiting could overtake the message. The parent ends this process.
 
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import Topology
 from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.controller.controller import ModelController
 from ledgerserve.controller.memory_manager import MemoryManager
@@ -62,7 +61,7 @@ async def running_models(configs: Sequence[Config], *, bounded: bool = True) -> 
 async def _load(
     config: Config, stack: AsyncExitStack, models: int, earlier_models: int
 ) -> tuple[Launch, Tokenizer, ModelMemory]:
-    dp_ranks = Topology.of(config).dp_ranks
+    dp_ranks = config.topology.dp_ranks
     if config.node_rank:
         raise ConfigError(f"Only node 0 takes requests. Run `ledgerserve serve` for --node-rank {config.node_rank}.")
     if config.kv_events:

@@ -10,7 +10,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import LOOPBACK, Topology
+from ledgerserve.config.topology import LOOPBACK
 from ledgerserve.protocol.errors import ConfigError, LedgerserveError, UnavailableError
 from ledgerserve.protocol.messages import Command, Loading, Ready, Refused, Report
 from ledgerserve.runtime.launch import Launch
@@ -29,11 +29,11 @@ class RankSupervisor:
     """Make it on a thread that lives as long as it should: Linux ties a child to the thread that started it."""
 
     def __init__(self, config: Config) -> None:
-        self._config, self._topology = config, Topology.of(config)
+        self._config, self._topology = config, config.topology
         self._leaders = [rank_info.rank for rank_info in self._topology.rank_infos if rank_info.leads]
         self._replicas = [self._topology.rank_info(rank).replica for rank in self._leaders]  # By DP rank.
         self._pinged: list[set[int]] = [set() for _ in range(self._topology.replicas)]  # And yet to answer.
-        self._hosts = [LOOPBACK] * config.nnodes
+        self._hosts = [LOOPBACK] * self._topology.nodes
         self._links: list[NodeLink] = []
         self._starting: asyncio.Queue[tuple[int, Upward]] = asyncio.Queue()
         self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()

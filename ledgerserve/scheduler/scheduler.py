@@ -60,8 +60,10 @@ class Scheduler:
         host_pages: int = 0,
         host_states: int = 0,
         dp_rank: int = 0,
+        stages: int = 1,
     ) -> None:
-        """`cost` is needed for `--target-itl-ms`."""
+        """`cost` is needed for `--target-itl-ms`. `stages` are those of the executor's pipeline."""
+        self._stages = stages
         self._config, self._context_length, self._dp_rank = config, context_length, dp_rank
         self._chunk_tokens = config.chunk_tokens(context_length)
         self._kv_events: list[KvEvent] = []
@@ -302,11 +304,11 @@ class Scheduler:
 
     def _next_decodes(self) -> list[Run]:
         decodes = [run for run in self.running if run.prefill_end <= run.scheduled < run.request.span]
-        if (stages := self._config.pp_size) == 1:
+        if self._stages == 1:
             return decodes
         # The first stage cannot go on until the last has sampled, so each step takes a share, and they take turns.
         ready = sorted((run for run in decodes if run.last_step < self._steps), key=lambda run: run.last_step)
-        return ready[: -(-len(decodes) // stages)]
+        return ready[: -(-len(decodes) // self._stages)]
 
     def _admit(self, now_s: float) -> None:
         use_cache = self._config.uses_radix_cache

@@ -66,7 +66,7 @@ def make_scenario(rng: random.Random) -> Scenario:
         states=states,
         host_pages=max(round(pages * rng.choice([0.5, 2, 4])), 1) * tiered,
         host_states=states * rng.choice([1, 4]) * tiered,
-        depth=max(rng.choice([1, 2, 2, 4]), config.pp_size),
+        depth=max(rng.choice([1, 2, 2, 4]), config.topology.stages),
         headroom_tokens=rng.choice([0, 0, 1, 4, DECODE_HEADROOM_TOKENS]),
         abort_rate=rng.choice([0, 0.03, 0.15]),
         failure_rate=rng.choice([0, 0, 0.01, 0.05]),

@@ -57,9 +57,10 @@ class Testbed:
             state_slots=pools.states,
             host_pages=pools.host_pages,
             host_states=pools.host_states,
+            stages=config.topology.stages,
         )
         device, host = Memory(config.page_size, *pools[:2]), Memory(config.page_size, *pools[2:])
-        self.executor = executor = CheckingExecutor(self.clock, cost, device, rng, stages=config.pp_size)
+        self.executor = executor = CheckingExecutor(self.clock, cost, device, rng, stages=config.topology.stages)
         self.copier = CheckingCopier(self.clock, device, host, sequences, rng)
         self.unblockers = {
             reason: CheckingUnblocker(reason, self.clock, sequences, rng) for reason in get_args(BlockReason)

@@ -47,7 +47,7 @@ def discovery(config: Config, ranks: int, hosts: list[str]) -> dict[str, Any] | 
         "topic": settings.topic,
     }
     found |= {"block_size": config.page_size, "dp_size": ranks}
-    if config.nnodes > 1:
+    if config.topology.nodes > 1:
         found["rank_hosts"] = hosts
     replay = _tcp(settings.replay_endpoint or "")
     return found | {"replay_endpoint_port_base": replay[1]} if replay else found

@@ -1,11 +1,15 @@
 """The numbering of ranks, and the scale-out flags that cannot go together."""
 
+import re
+from pathlib import Path
+
 import pytest
 
+import ledgerserve
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.architectures.spec import check_model
+from ledgerserve.config.rules import check_config
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import Topology
 from ledgerserve.protocol.errors import ConfigError
 
 NODES = {"nnodes": 2, "dist_init_addr": "[::1]:5000"}
@@ -15,7 +19,7 @@ NODES = {"nnodes": 2, "dist_init_addr": "[::1]:5000"}
     "flags", [{"dp_size": 2, "enable_dp_attention": True}, {"attn_dp_size": 2}], ids=["switch", "one flag"]
 )
 def test_each_attention_group_has_one_leader_whichever_node_it_is_on(flags):
-    topology = Topology.of(Config(tp_size=4, **NODES, **flags))
+    topology = Config(tp_size=4, **NODES, **flags).topology
     assert [(rank_info.node, rank_info.dp_rank, rank_info.leads) for rank_info in topology.rank_infos] == [
         (0, 0, True),
         (0, 0, False),
@@ -24,8 +28,15 @@ def test_each_attention_group_has_one_leader_whichever_node_it_is_on(flags):
     ]
 
 
+def test_only_config_reads_the_flags_that_make_the_topology():
+    flags = re.compile(r"config\.([tpde]p_size|attn_dp_size|enable_dp_attention|pp_layer_partition|nnodes)\b")
+    package = Path(ledgerserve.__file__).parent
+    readers = {path.relative_to(package).parts[0] for path in package.rglob("*.py") if flags.search(path.read_text())}
+    assert readers == {"config"}
+
+
 def test_a_stage_stays_on_one_node_where_it_can():
-    topology = Topology.of(Config(dp_size=2, pp_size=2, tp_size=2, **NODES | {"nnodes": 4}))
+    topology = Config(dp_size=2, pp_size=2, tp_size=2, **NODES | {"nnodes": 4}).topology
     assert [(rank_info.node, rank_info.local, rank_info.stage) for rank_info in topology.group(1)] == [
         (2, 0, 0),
         (2, 1, 0),
@@ -57,7 +68,7 @@ def test_a_stage_stays_on_one_node_where_it_can():
 )
 def test_what_cannot_work_is_refused(tiny_model, settings, named):
     with pytest.raises(ConfigError, match=named):
-        Topology.of(config := Config(**settings))
+        config = check_config(Config(**settings))
         check_model(config, read_model_spec(tiny_model, config))
 
 

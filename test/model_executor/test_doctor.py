@@ -124,7 +124,7 @@ def test_a_missing_extra_is_named(tiny_model, monkeypatch):
 def test_a_gpu_number_is_refused_on_a_cpu(settings, message):
     check_base_gpu(Config(**settings))
     with pytest.raises(ConfigError, match=f"--base-gpu-id 1 picks a GPU, and {message}"):
-        start_rank(Config(base_gpu_id=1, **settings), None, None, 0, "", None, None)
+        start_rank(Config(base_gpu_id=1, **settings), None, None, None, 0, "", None, None)
 
 
 @no_gpu

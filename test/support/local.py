@@ -13,7 +13,6 @@ from support.workers import make_worker
 
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import Topology
 from ledgerserve.kv_transfer.disaggregation.bootstrap_server import bootstrap_server
 from ledgerserve.model_executor.distributed.start import LoadedRank
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
@@ -86,7 +85,7 @@ class Local:
 
     def _load(self, folder, config):
         self.worker, spec = make_worker(folder, config), read_model_spec(folder, config)
-        info, rank_info = self.worker.info, Topology.of(config).rank_info(0)
+        info, rank_info = self.worker.info, config.topology.rank_info(0)
         pages, states, rank = info.kv_pages, info.state_slots, LoadedRank(self.worker, spec, info, None)
         self.tiers = tiers = RankTiers(config, rank, folder, rank_info, "127.0.0.1", lambda own, kind: [own], self.post)
         unblockers = {"grammar": GrammarUnblocker(self.worker.grammars, self.post)} | tiers.unblockers

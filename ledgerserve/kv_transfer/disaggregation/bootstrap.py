@@ -9,8 +9,8 @@ import msgspec
 from yarl import URL
 
 from ledgerserve.config.hosts import AllowedHosts
+from ledgerserve.config.scale_out import meeting_address
 from ledgerserve.config.settings import Config, Ranks
-from ledgerserve.config.topology import meeting_address
 from ledgerserve.kv_transfer.disaggregation.link import Decline, Natural, connect
 from ledgerserve.kv_transfer.disaggregation.signing import Reply, call_signed
 from ledgerserve.kv_transfer.records import KV_DTYPE, PAGE_SIZE, BootstrapError, Identity, KvLayout, deadline

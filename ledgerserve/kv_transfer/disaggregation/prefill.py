@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable
 
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import RankInfo, Topology
+from ledgerserve.config.topology import RankInfo
 from ledgerserve.kv_transfer.disaggregation.bootstrap import PrefillRank, listen, register
 from ledgerserve.kv_transfer.disaggregation.nixl_backend import open_backend
 from ledgerserve.kv_transfer.disaggregation.rooms import Rooms
@@ -38,7 +38,7 @@ class PrefillSide:
         self._serving = asyncio.run_coroutine_threadsafe(self.sender.serve(listener, config.cluster_secret), loop)
 
     def announce(self, identity: Identity, layout: KvLayout) -> None:
-        topology, rank_info = Topology.of(self._config), self._rank_info
+        topology, rank_info = self._config.topology, self._rank_info
         self.sender.generation = secrets.randbits(63)
         rank = PrefillRank(
             system_dp_size=topology.dp_ranks,

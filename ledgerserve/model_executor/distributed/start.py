@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ledgerserve.architectures.parts import Shard, Split
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import LOOPBACK, Gather, RankInfo, Topology, given_partition
+from ledgerserve.config.topology import LOOPBACK, Gather, RankInfo, Topology
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.backends.cuda.opening import check_base_gpu
@@ -43,11 +43,10 @@ class LoadedRank(NamedTuple):
 
 
 def start_rank(
-    config: Config, spec: ModelSpec, folder: Path, rank: int, host: str, gather: Gather, load: Load
+    config: Config, topology: Topology, spec: ModelSpec, folder: Path, rank: int, host: str, gather: Gather, load: Load
 ) -> LoadedRank:
     """`host` is this node's address, as the other nodes know it."""
     check_base_gpu(config)
-    topology = Topology.of(config)
     if topology.ranks == 1:
         worker = load(config, spec, SINGLE_RANK)
         return LoadedRank(worker, spec, worker.info, None)
@@ -65,7 +64,7 @@ def start_rank(
         host = LOOPBACK
     mlp, mixer = Split(rank_info.tp_rank, topology.tp_size), Split(rank_info.attention_rank, topology.attention_tp_size)
     spec = replace(spec, shard=Shard(mlp=mlp, mixer=mixer))
-    network, counts = _connect(config, spec, folder, rank_info, host, host_bytes, gather)
+    network, counts = _connect(config, topology, spec, folder, rank_info, host, host_bytes, gather)
     first = sum(counts[: rank_info.stage])
     if topology.stages > 1:
         stage = replace(spec, shard=replace(spec.shard, first_layer=first, end_layer=first + counts[rank_info.stage]))
@@ -80,15 +79,22 @@ def start_rank(
 
 
 def _connect(
-    config: Config, spec: ModelSpec, folder: Path, rank_info: RankInfo, host: str, host_bytes: int, gather: Gather
+    config: Config,
+    topology: Topology,
+    spec: ModelSpec,
+    folder: Path,
+    rank_info: RankInfo,
+    host: str,
+    host_bytes: int,
+    gather: Gather,
 ) -> tuple[Network, list[int]]:
     """Also gives the layers of each stage."""
-    topology, (backend, _) = Topology.of(config), choose_backend(config, spec)
+    backend, _ = choose_backend(config, spec)
     check_alike(gather(_hardware(backend, spec), Hardware), sharded=True)
     device = torch.device(backend.device, config.base_gpu_id if backend.device == "cuda" else 0)
     network = Network(config, topology, rank_info, host, device, gather)
-    if topology.stages == 1 or config.pp_layer_partition:
-        return network, given_partition(config) or [len(spec.layers)]
+    if topology.stages == 1 or topology.stage_layers:
+        return network, list(topology.stage_layers) or [len(spec.layers)]
     offer = _room(config, spec, backend, host_bytes), _layer_needs(config, spec, folder, backend)
     offers = gather(offer, tuple[int, list[LayerNeeds]])
     replica = [other for other in topology.rank_infos if other.replica == rank_info.replica]

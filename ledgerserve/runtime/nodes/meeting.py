@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import logging
 
+from ledgerserve.config.scale_out import meeting_address
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import meeting_address
 from ledgerserve.protocol.errors import ConfigError, UnavailableError
 from ledgerserve.runtime.nodes.agreement import differences
 from ledgerserve.transport.handshake import SecretError, Write, demand_proof, prove
@@ -21,7 +21,7 @@ MAX_STRANGERS = 16  # Besides the nodes.
 async def await_nodes(config: Config, facts: dict[str, str], links: list[NodeLink]) -> dict[int, NodeLink]:
     """On node 0. Every node that greets us goes into `links`, so that the caller can tell it of a failure."""
     greetings: asyncio.Queue[tuple[Hello, NodeLink]] = asyncio.Queue()
-    strangers = Strangers(config.nnodes + MAX_STRANGERS)
+    strangers = Strangers(config.topology.nodes + MAX_STRANGERS)
 
     async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # A port scan, a health check or a wrong secret is no reason to give up.
@@ -43,10 +43,10 @@ async def await_nodes(config: Config, facts: dict[str, str], links: list[NodeLin
     nodes: dict[int, NodeLink] = {}
     with contextlib.closing(server), contextlib.suppress(TimeoutError):
         async with asyncio.timeout(config.dist_timeout):
-            while len(nodes) < config.nnodes - 1:
+            while len(nodes) < config.topology.nodes - 1:
                 _admit(config, facts, nodes, *await greetings.get())
     strangers.keep(0)
-    if missing := [str(node) for node in range(1, config.nnodes) if node not in nodes]:
+    if missing := [str(node) for node in range(1, config.topology.nodes) if node not in nodes]:
         raise UnavailableError(
             f"Node {', '.join(missing)} did not come to {config.dist_init_addr} within --dist-timeout "
             f"{config.dist_timeout:g}. Start it, and check its --cluster-secret and that it can reach this address."
@@ -82,8 +82,10 @@ def _write_to(writer: asyncio.StreamWriter) -> Write:
 def _admit(config: Config, facts: dict[str, str], nodes: dict[int, NodeLink], hello: Hello, link: NodeLink) -> None:
     if difference := differences(facts, hello.facts, hello.node):
         raise ConfigError(difference)
-    if hello.node in nodes or not 0 < hello.node < config.nnodes:
-        raise ConfigError(f"Two nodes have --node-rank {hello.node}. Number them from 0 to {config.nnodes - 1}.")
+    if hello.node in nodes or not 0 < hello.node < config.topology.nodes:
+        raise ConfigError(
+            f"Two nodes have --node-rank {hello.node}. Number them from 0 to {config.topology.nodes - 1}."
+        )
     link.peer = f"Node {hello.node} ({link.peer_host})"
     nodes[hello.node] = link
 

@@ -8,7 +8,6 @@ from contextlib import ExitStack, asynccontextmanager, closing
 from msgspec.structs import replace
 
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import Topology
 from ledgerserve.protocol.errors import ConfigError, LedgerserveError, UnavailableError
 from ledgerserve.runtime.launch import complete_model, describe_model
 from ledgerserve.runtime.nodes.agreement import facts
@@ -21,7 +20,7 @@ from ledgerserve.transport.node_link import Bye, Down, NodeLink, NodeMessage, Up
 async def joined_node(config: Config) -> AsyncIterator["asyncio.Task[None]"]:
     """Gives a task that ends when the server does, and raises if that is a failure."""
     with ExitStack() as stack:
-        processes = start_ranks(Topology.of(config), config.node_rank, stack)
+        processes = start_ranks(config.topology, config.node_rank, stack)
         launch = await complete_model(await describe_model(config))
         link = stack.enter_context(closing(await join_node_0(config, await asyncio.to_thread(facts, launch))))
         if not isinstance(welcome := await link.receive(), Welcome):

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from fastapi import APIRouter, Query, Response
 
+from ledgerserve.config.scale_out import balance_method
 from ledgerserve.config.secrets import SECRETS
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import Topology, balance_method
 from ledgerserve.controller.gauges import accept_length, usage
 from ledgerserve.controller.metrics import Metrics
 from ledgerserve.frontend.chat.template import ChatTemplate
@@ -67,7 +67,7 @@ def info_router(frontend: Frontend, template: ChatTemplate, metrics: Metrics, se
         if not sections.issubset(_LOAD_SECTIONS):
             raise RequestError(f"`include` is a comma-separated list of {', '.join(_LOAD_SECTIONS)}.", "include")
         head = {"timestamp": datetime.now(UTC).isoformat(), "version": VERSION}
-        device = {"accelerator": status.workers[0].device, "num_accelerators": Topology.of(frontend.config).ranks}
+        device = {"accelerator": status.workers[0].device, "num_accelerators": frontend.config.topology.ranks}
         sections = set(_LOAD_SECTIONS) if not sections or "all" in sections else sections
         loads = [_load(frontend.config, status, metrics, report, sections) for report in reports]
         return json_response(head | device | {"loads": loads})
@@ -110,7 +110,7 @@ def _model_info(frontend: Frontend) -> Json:
 
 
 def _settings(frontend: Frontend, status: ModelStatus) -> Json:
-    config, worker, topology = frontend.config, status.workers[0], Topology.of(frontend.config)
+    config, worker, topology = frontend.config, status.workers[0], frontend.config.topology
     scheme = frontend.spec.scheme
     return {
         **dataclasses.asdict(config),
