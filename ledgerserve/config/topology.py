@@ -45,7 +45,11 @@ class Topology:
 
     @property
     def ranks(self) -> int:
-        return self.replicas * self.stages * self.tp_size
+        return self.replicas * self.replica_size
+
+    @property
+    def replica_size(self) -> int:
+        return self.stages * self.tp_size
 
     @property
     def dp_ranks(self) -> int:
@@ -62,7 +66,7 @@ class Topology:
 
     def rank_info(self, rank: int) -> RankInfo:
         node, local = divmod(rank, self.ranks // self.nodes)
-        replica, within = divmod(rank, self.stages * self.tp_size)
+        replica, within = divmod(rank, self.replica_size)
         stage, tp_rank = divmod(within, self.tp_size)
         group, attention_rank = divmod(tp_rank, self.attention_tp_size)
         return RankInfo(

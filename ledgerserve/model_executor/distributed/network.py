@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import psutil
@@ -20,11 +20,16 @@ from ledgerserve.config.topology import LOOPBACK, Gather, RankInfo, Topology
 from ledgerserve.protocol.errors import ConfigError, UnavailableError
 
 T = TypeVar("T")
-Group = dist.ProcessGroup
+Group = Any  # A `ProcessGroupGloo` or `ProcessGroupNCCL`. Torch's stubs lack their collectives.
+
+_TAG = 0
 
 
 class Network:
-    """`layers.collectives.Collectives`, and the hand-over between stages. Every wait ends at --dist-timeout."""
+    """`layers.collectives.Collectives`, and the hand-over between stages. Every wait ends at --dist-timeout.
+
+    It owns its process groups, and torch's default one is never made, so a process can have several topologies.
+    """
 
     def __init__(
         self, config: Config, topology: Topology, rank_info: RankInfo, host: str, device: torch.device, gather: Gather
@@ -32,24 +37,24 @@ class Network:
         self._topology, self._device, self._timeout = topology, device, timedelta(seconds=config.dist_timeout)
         tp, size, on_gpu = topology.tp_size, topology.attention_tp_size, device.type == "cuda"
         self._rank, self._attention_group = rank_info.stage * tp + rank_info.tp_rank, rank_info.tp_rank // size
+        self._stage_index = rank_info.stage
         # NCCL's own sum moves less data, but its order depends on the size of the batch.
         self._ordered = not on_gpu or config.enable_deterministic_inference
         self._rows: list[int] | None = None
         self._rounds = itertools.count()
         self._sending: deque[tuple[dist.Work, Tensor]] = deque()
-        world = range(topology.stages * tp)
-        stages = [world[first : first + tp] for first in world[::tp]]
-        across = [stage[first::size] for stage in stages for first in range(size)]
+        self._groups: dict[str, Group] = {}
+        replica = range(topology.replica_size)
+        stage = replica[rank_info.stage * tp :][:tp]
+        across = stage[rank_info.attention_rank :: size]
         with self._losing_touch():
             self._connect(rank_info, host, gather)
-            self._stage = self._own_group(stages)
-            self._attention = self._stage
-            self._across = self._counting = None
-            if topology.attention_groups > 1:
-                self._attention = self._own_group([world[first : first + size] for first in world[::size]])
-                self._across = self._own_group(across)
-                # Sizes go through the host, where reading them does not wait for the device.
-                self._counting = self._own_group(across, "gloo") if on_gpu else self._across
+            self._pipeline = self._group(replica[rank_info.tp_rank :: tp], on_gpu=on_gpu)
+            self._stage = self._group(stage, on_gpu=on_gpu)
+            self._attention = self._group(stage[self._attention_group * size :][:size], on_gpu=on_gpu)
+            self._across = self._group(across, on_gpu=on_gpu)
+            # Sizes go through the host, where reading them does not wait for the device.
+            self._counting = self._group(across, on_gpu=False)
         if on_gpu:
             self._warm_up()
 
@@ -59,10 +64,10 @@ class Network:
             return x
         with self._losing_touch():
             if not self._ordered:
-                dist.all_reduce(x, group=self._attention)
+                self._attention.allreduce([x]).wait()
                 return x
             parts = x.new_empty((size, *x.shape))
-            dist.all_gather(list(parts), x, group=self._attention)
+            self._attention.allgather([list(parts)], [x]).wait()
         return _sum_in_order(parts)
 
     def gather(self, x: Tensor) -> Tensor:
@@ -70,7 +75,7 @@ class Network:
         own, parts = x.new_zeros((max(rows), x.shape[1])), x.new_empty((len(rows), max(rows), x.shape[1]))
         own[: len(x)] = x
         with self._losing_touch():
-            dist.all_gather(list(parts), own, group=self._across)
+            self._across.allgather([list(parts)], [own]).wait()
         return torch.cat([part[:count] for part, count in zip(parts, rows, strict=True)])
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
@@ -80,7 +85,7 @@ class Network:
         parts = x.new_empty((tp, rows[self._attention_group], x.shape[1]))
         with self._losing_touch():
             sizes = [parts.shape[1]] * tp, [len(part) for part in wanted]
-            dist.all_to_all_single(parts.flatten(0, 1), torch.cat(wanted), *sizes, group=self._stage)
+            self._stage.alltoall_base(parts.flatten(0, 1), torch.cat(wanted), *sizes).wait()
         return _sum_in_order(parts)
 
     @contextmanager
@@ -89,7 +94,7 @@ class Network:
         if self._counting is not None:
             counts = torch.zeros((self._topology.attention_groups, 1), dtype=torch.int64)
             with self._losing_touch():
-                dist.all_gather(list(counts), torch.tensor([rows]), group=self._counting)
+                self._counting.allgather([list(counts)], [torch.tensor([rows])]).wait()
             self._rows = counts[:, 0].tolist()
         yield
         self._rows = None
@@ -98,16 +103,14 @@ class Network:
         """From the stage before."""
         x = torch.empty((rows, width), dtype=torch.float32, device=self._device)
         with self._losing_touch():
-            dist.recv(x, self._rank - self._topology.tp_size)
+            self._pipeline.recv([x], self._stage_index - 1, _TAG).wait()
         return x
 
     def pass_on(self, x: Tensor) -> None:
         """To the next stage, without waiting for it. `x` may be overwritten at once."""
         x = x.to(self._device, torch.float32, copy=True, memory_format=torch.contiguous_format)
         with self._losing_touch():
-            work = dist.isend(x, self._rank + self._topology.tp_size)
-            assert work is not None
-            self._sending.append((work, x))
+            self._sending.append((self._pipeline.send([x], self._stage_index + 1, _TAG), x))
             if len(self._sending) > self._topology.stages:  # No more steps are in flight, so the oldest has arrived.
                 self._sending.popleft()[0].wait()
 
@@ -116,11 +119,19 @@ class Network:
         prefix = f"values/{next(self._rounds)}"
         with self._losing_touch():
             self._store.set(f"{prefix}/{self._rank}", msgspec.json.encode(value).decode())
-            values = [self._store.get(f"{prefix}/{rank}") for rank in range(dist.get_world_size())]
+            values = [self._store.get(f"{prefix}/{rank}") for rank in range(self._topology.replica_size)]
         return [msgspec.json.decode(encoded, type=kind) for encoded in values]
 
+    def close(self) -> None:
+        """Once all ranks of the replica have ended their steps."""
+        with self._losing_touch():
+            while self._sending:
+                self._sending.popleft()[0].wait()
+        while self._groups:
+            self._groups.popitem()[1].shutdown()
+        del self._pipeline, self._stage, self._attention, self._across, self._counting, self._store
+
     def _connect(self, rank_info: RankInfo, host: str, gather: Gather) -> None:
-        size = self._topology.stages * self._topology.tp_size
         _choose_interface(host)
         listener = None
         if self._rank == 0:  # Left to itself, the store would listen on every interface.
@@ -128,30 +139,28 @@ class Network:
         address = gather((host, listener.getsockname()[1] if listener else 0), tuple[str, int])[
             rank_info.rank - self._rank
         ]
-        self._store = store = dist.TCPStore(  # type: ignore[attr-defined]
+        self._store = dist.TCPStore(  # type: ignore[attr-defined]
             *address,
-            size,
+            self._topology.replica_size,
             is_master=listener is not None,
             timeout=self._timeout,
             master_listen_fd=listener.detach() if listener else None,
         )
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        backend = "nccl" if self._device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=self._rank, world_size=size, timeout=self._timeout)
 
-    def _own_group(self, groups: list[range], backend: str | None = None) -> Group | None:
-        """Every rank must make every group, in the same order."""
-        if len(groups[0]) == 1:
-            return None
-        if len(groups) == 1 and backend is None:
-            return dist.group.WORLD
-        made: list[Group] = [dist.new_group(list(ranks), self._timeout, backend) for ranks in groups]
-        return next(itertools.compress(made, (self._rank in ranks for ranks in groups)))
+    def _group(self, ranks: range, *, on_gpu: bool) -> Group:
+        """None for one rank. It waits for the others, so all make their groups in the same order."""
+        name = f"{'nccl' if on_gpu else 'gloo'}/{','.join(map(str, ranks))}"
+        if len(ranks) > 1 and name not in self._groups:
+            make: Any = dist.ProcessGroupNCCL if on_gpu else dist.ProcessGroupGloo
+            store = dist.PrefixStore(name, self._store)  # type: ignore[attr-defined]
+            self._groups[name] = make(store, ranks.index(self._rank), len(ranks), self._timeout)
+        return self._groups.get(name)
 
     def _warm_up(self) -> None:
         """NCCL takes its buffers at first use, which must come before memory is measured or a graph is captured."""
-        x, stage = torch.zeros((1, 256), device=self._device), self._rank // self._topology.tp_size
+        x, stage = torch.zeros((1, 256), device=self._device), self._stage_index
         if self._attention is not None:
             self.all_reduce(x)
         if self._across is not None:

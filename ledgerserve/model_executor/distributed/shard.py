@@ -66,6 +66,9 @@ class ShardRunner:
     def gather(self, value: T, kind: type[T]) -> list[T]:
         return self._network.gather_values(value, kind)
 
+    def close(self) -> None:
+        self._network.close()
+
     def empty_pass(self) -> None:
         self._pass(_NO_ROWS._replace(states=_NONE, kept=_NONE) if self._recurrent else _NO_ROWS)
 
