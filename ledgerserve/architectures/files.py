@@ -1,6 +1,7 @@
 """A model's files: the values in its JSON, and where its weights are. A GGUF file takes the place of a folder."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -24,12 +25,13 @@ SHARDS = "model*-of-*.safetensors"
 PICKLES = "pytorch_model.bin", "pytorch_model.bin.index.json"
 # Not the model, or not in transformers' layout.
 _LAST_RESORT = "adapter_model", "consolidated", "optimizer", "value_head"
+_TAGGED_FLOATS = "Infinity", "-Infinity", "NaN"
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_json_object(path: Path, hook: Callable[[dict[str, Any]], object] | None = None) -> dict[str, Any]:
     try:
         # Given bytes, json finds the encoding and drops a byte order mark.
-        value = json.loads(path.read_bytes())
+        value = json.loads(path.read_bytes(), object_hook=hook)
     except OSError as error:
         raise ConfigError(
             f"Cannot read {path}: {error.strerror}. A model needs the files that transformers saves."
@@ -39,6 +41,15 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ConfigError(f"{path} must hold a JSON object. Mend it, or download the model again.")
     return value
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """Transformers saves a float that JSON lacks as {"__float__": "Infinity"}."""
+
+    def untagged(value: dict[str, Any]) -> object:
+        return float(tag) if len(value) == 1 and (tag := value.get("__float__")) in _TAGGED_FLOATS else value
+
+    return read_json_object(folder / "config.json", untagged)
 
 
 def convert(value: object, kind: type[T], where: str = "config.json") -> T:

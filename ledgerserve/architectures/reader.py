@@ -7,7 +7,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from ledgerserve.architectures.family import Family, families
-from ledgerserve.architectures.files import OVERRIDE, architecture_names, convert, present, read_json_object
+from ledgerserve.architectures.files import (
+    OVERRIDE,
+    architecture_names,
+    convert,
+    present,
+    read_config,
+    read_json_object,
+)
 from ledgerserve.architectures.gguf.config import gguf_config, gguf_scheme
 from ledgerserve.architectures.gguf.header import read_header
 from ledgerserve.architectures.gguf.names import is_gguf
@@ -77,7 +84,7 @@ def _sources(folder: Path, config: Config) -> tuple[dict[str, Any], dict[str, An
         raise ConfigError(
             f"{folder} holds an adapter, not a model. Merge it with PEFT's merge_and_unload, and save that."
         )
-    return read_json_object(folder / "config.json"), config.json_model_override_args or {}
+    return read_config(folder), config.json_model_override_args or {}
 
 
 def _text_model(raw: dict[str, Any]) -> dict[str, Any]:

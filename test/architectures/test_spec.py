@@ -156,6 +156,13 @@ def test_a_config_saved_on_windows(tmp_path, read, encoding):
     assert read_model_spec(tmp_path, Config()) == expected
 
 
+def test_an_infinity_as_transformers_saves_it(read):
+    mamba = {"model_type": "mamba2"}
+    assert read(mamba | {"time_step_limit": [0.0, {"__float__": "Infinity"}]}) == read(mamba)
+    with pytest.raises(ConfigError, match=r"of inf to 5\.0"):
+        read(mamba | {"time_step_limit": [{"__float__": "Infinity"}, 5]})
+
+
 def test_a_missing_or_broken_config(tmp_path):
     with pytest.raises(ConfigError, match=r"Cannot read .*config\.json"):
         read_model_spec(tmp_path, Config())

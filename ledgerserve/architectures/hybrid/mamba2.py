@@ -10,7 +10,7 @@ from ledgerserve.architectures.parts import StateShape
 from ledgerserve.architectures.rope import Rope
 from ledgerserve.protocol.errors import ConfigError
 
-TimeStepLimit = tuple[float, float | dict[str, str] | None] | None
+TimeStepLimit = tuple[float, float | None] | None
 
 
 class PureMamba2(Family):
@@ -63,6 +63,6 @@ class PureMamba2(Family):
 
 def check_time_step(limit: TimeStepLimit) -> None:
     least, most = limit or (0, None)
-    if least > 0 or most not in (None, float("inf"), {"__float__": "Infinity"}):
+    if least > 0 or most not in (None, float("inf")):
         # Transformers applies it to prompts and not to answers, so no cached state could be right for both.
         raise ConfigError(f"A `time_step_limit` of {least} to {most} is not supported. Choose a model without one.")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging
 
-from ledgerserve.architectures.files import is_pickled, read_json_object, weight_files
+from ledgerserve.architectures.files import is_pickled, read_config, weight_files
 from ledgerserve.architectures.parts import Shard
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.architectures.transformers_config import transformers_config
@@ -39,7 +39,7 @@ class TransformersSource:
                 f"The checkpoint in {folder} is quantized ({sign}), and {spec.architecture} runs on transformers' "
                 "code, where only floats are read. Serve the unquantized model."
             )
-        raw = read_json_object(folder / "config.json") | (config.json_model_override_args or {})
+        raw = read_config(folder) | (config.json_model_override_args or {})
         _, self._settings = transformers_config(raw)
         with torch.device("meta"):
             self._outline = self._initialized()
