@@ -69,5 +69,17 @@ class Shard(msgspec.Struct, frozen=True, kw_only=True):
 
     mlp: Split = Split()  # Its place in the TP group.
     mixer: Split = Split()  # Its place in its attention group: the same, except under DP attention.
+    expert_groups: int = 1  # So many runs of neighbours in the TP group each hold a share of the experts.
     first_layer: int = 0
     end_layer: int | None = None
+
+    @property
+    def expert_group(self) -> Split:
+        """Which experts it holds. The ranks' results are added in their order, which is then that of the experts."""
+        return Split(self.mlp.rank // self.expert.size, self.expert_groups)
+
+    @property
+    def expert(self) -> Split:
+        """Which part of each."""
+        size = self.mlp.size // self.expert_groups
+        return Split(self.mlp.rank % size, size)

@@ -63,11 +63,12 @@ def prefill_and_decode(run, rows):
     return torch.cat([run([row[:-1] for row in rows]), run([row[-1:] for row in rows], start=20)])
 
 
-def in_parallel(folder, backend, size, rows_by_group, **settings):
+def in_parallel(folder, backend, size, rows_by_group, expert_groups=1, **settings):
     """Gives each rank's result, and the ranks."""
     group_size = size // len(rows_by_group)
     whole, groups = Meeting(size), [Meeting(group_size) for _ in rows_by_group]
-    shards = [Shard(mlp=Split(rank, size), mixer=Split(rank % group_size, group_size)) for rank in range(size)]
+    splits = [(Split(rank, size), Split(rank % group_size, group_size)) for rank in range(size)]
+    shards = [Shard(mlp=mlp, mixer=mixer, expert_groups=expert_groups) for mlp, mixer in splits]
     ranks = [
         Pass(folder, backend, shard, ThreadCollectives(shard, whole, groups[rank // group_size]), **settings)
         for rank, shard in enumerate(shards)

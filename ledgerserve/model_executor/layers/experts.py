@@ -1,4 +1,4 @@
-"""A mixture of experts. A shard holds a part of each one's intermediate size."""
+"""A mixture of experts. A shard holds some of them, or all, and a part of the intermediate size of each."""
 
 from typing import Generic
 
@@ -12,25 +12,24 @@ from ledgerserve.model_executor.weights.loader import TensorSlice, span
 class ExpertMlp(Generic[M]):
     def __init__(self, spec: ExpertsSpec, context: LayerContext[M], layer: str) -> None:
         load, hidden, count, size = context.load, context.hidden_size, spec.count, spec.size
-        prefix, part = f"{layer}.mlp.experts", context.shard.mlp.part(size, "experts' intermediate size")
+        prefix, part = f"{layer}.mlp.experts", context.shard.expert.part(size, "experts' intermediate size")
+        own = context.shard.expert_group.part(count, "experts")
         if load.has(f"{prefix}.0.down_proj.weight"):
             gates, ups = (
-                [TensorSlice(f"{prefix}.{e}.{x}_proj.weight", (size, hidden), [part]) for e in range(count)]
+                [TensorSlice(f"{prefix}.{e}.{x}_proj.weight", (size, hidden), [part]) for e in own]
                 for x in ("gate", "up")
             )
-            downs = [
-                TensorSlice(f"{prefix}.{e}.down_proj.weight", (hidden, size), [part], axis=1) for e in range(count)
-            ]
+            downs = [TensorSlice(f"{prefix}.{e}.down_proj.weight", (hidden, size), [part], axis=1) for e in own]
         else:
             gates, ups = (
-                [TensorSlice(f"{prefix}.gate_up_proj", (count, 2 * size, hidden), [span(part, 1, offset)], axis=1)]
+                [TensorSlice(f"{prefix}.gate_up_proj", (count, 2 * size, hidden), [span(part, 1, offset)], 1, own)]
                 for offset in (0, size)
             )
-            downs = [TensorSlice(f"{prefix}.down_proj", (count, hidden, size), [part], axis=2)]
+            downs = [TensorSlice(f"{prefix}.down_proj", (count, hidden, size), [part], 2, own)]
         gate_up, down = load.expert_matrix(gates, ups), load.expert_matrix(downs)
         stored_bias = TensorSlice(f"{layer}.mlp.gate.e_score_correction_bias", (count,))
         choice_bias = load.vector(stored_bias) if spec.choice_bias else None
-        self._experts = Experts(count, spec.chosen, spec.routing, gate_up, down, spec.activation, choice_bias)
+        self._experts = Experts(count, spec.chosen, spec.routing, gate_up, down, spec.activation, choice_bias, own=own)
         self._shared = DenseMlp(spec.shared, context, layer) if spec.shared else None
         self._gated = self._shared is not None and spec.shared_gate
         gate = [TensorSlice(f"{layer}.mlp.shared_expert_gate.weight", (1, hidden))] if self._gated else []

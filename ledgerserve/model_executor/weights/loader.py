@@ -22,15 +22,18 @@ class TensorSlice(NamedTuple):
     shape: tuple[int, ...]
     ranges: Sequence[range] = ()
     axis: int = 0
+    experts: range | None = None  # Those to take, of a tensor that has them along its first axis.
 
     @property
     def kept(self) -> tuple[int, ...]:
         size = sum(map(len, self.ranges)) or self.shape[self.axis]
-        return (*self.shape[: self.axis], size, *self.shape[self.axis + 1 :])
+        kept = (*self.shape[: self.axis], size, *self.shape[self.axis + 1 :])
+        return kept if self.experts is None else (len(self.experts), *kept[1:])
 
     @property
     def is_cut(self) -> bool:
-        return self.kept != self.shape or len(self.ranges) > 1
+        """Along `axis`."""
+        return len(self.ranges) > 1 or any(len(part) != self.shape[self.axis] for part in self.ranges)
 
     def encoding_in(self, weights: WeightSource) -> Encoding | None:
         whole = weights.encoding(self.name)
@@ -196,7 +199,7 @@ class WeightLoader(Loader[M]):
             for piece in pieces:
                 yield from self._floats([piece]) if len(piece.shape) == 3 else [self._weight(piece, keep=keep)]
 
-        count = pieces[0].shape[0] if len(pieces[0].shape) == 3 else len(pieces)
+        count = pieces[0].kept[0] if len(pieces[0].shape) == 3 else len(pieces)
         return self._ops.expert_matrix(count, each(pieces), each(ups) if ups else None)
 
     def _keeps(self, pieces: Sequence[TensorSlice]) -> bool:
@@ -211,6 +214,9 @@ class WeightLoader(Loader[M]):
 
     def _read(self, piece: TensorSlice) -> Weight:
         weight = self._weights.read(piece.name, piece.shape, lazily=piece.kept != piece.shape)
+        if piece.experts is not None:
+            assert isinstance(weight, Tensor), "quantized experts are read one by one"
+            weight = weight[piece.experts.start : piece.experts.stop]
         if piece.is_cut:
             weight = sliced(piece.name, weight, piece.ranges, piece.axis)
         self._done += math.prod(piece.kept)

@@ -62,9 +62,10 @@ class Encoding:
         parts = tuple(part._replace(group=part.group and math.gcd(part.group, step)) for part in self.parts)
         for old, new in zip(self.parts, parts, strict=True):
             if new.group != old.group and new.group % LEAST_GROUP:
+                remedy = ", or an --ep-size as large, which leaves each expert whole" * (".experts." in name)
                 raise ConfigError(
                     f"{name} is quantized in groups of {old.group} inputs, and a rank's share of "
-                    f"{sum(map(len, ranges))} would cut them. Give another --tp-size."
+                    f"{sum(map(len, ranges))} would cut them. Give another --tp-size{remedy}."
                 )
         return replace(self, parts=parts)
 
