@@ -9,13 +9,15 @@ from support.passes import Pass
 from support.quantized import quantized_checkpoint
 
 from ledgerserve.architectures.parts import Shard, Split
+from ledgerserve.protocol.errors import ConfigError
 
 BACKENDS = ["reference"]
+SHARED = {"shared_intermediate_size": 64}  # It is split among all ranks, in whole groups of codes.
 SOURCES = {
     "one by one": lambda folder: tiny_checkpoint(folder, "qwen3_moe"),
     "stacked": lambda folder: tiny_checkpoint(folder, "qwen3_5_moe"),
     "quantized": lambda folder: quantized_checkpoint(folder, "gptq act-order", "qwen3_moe"),
-    "quantized and stacked": lambda folder: quantized_checkpoint(folder, "w4a16", "granitemoehybrid"),
+    "quantized and stacked": lambda folder: quantized_checkpoint(folder, "w4a16", "granitemoehybrid", **SHARED),
     "gguf": lambda folder: tiny_gguf(folder, "qwen3_moe", "Q8_0 Q4_0", fused=True),
 }
 
@@ -31,10 +33,20 @@ def test_two_groups_each_hold_half_of_the_experts(folder, backend, size, rows_by
     results, ranks = in_parallel(folder, backend, size, rows_by_group, 2, dtype="float32")
     expected = prefill_and_decode(Pass(folder, backend, dtype="float32"), PROMPTS)
     torch.testing.assert_close(results[-1], expected, atol=0.01, rtol=0)
-    for rank in ranks:
-        without = Pass(folder, backend, Shard(mlp=rank.spec.shard.mlp, mixer=rank.spec.shard.mixer), dtype="float32")
-        assert rank.bytes_read == without.bytes_read
-        assert not any("not used" in warning for warning in rank.source.warnings)
+    assert not any("not used" in warning for rank in ranks for warning in rank.source.warnings)
+
+
+def test_a_rank_reads_no_more_than_under_tensor_parallelism(folder):
+    halves = (Shard(mlp=Split(1, 2), mixer=Split(1, 2), expert_groups=groups) for groups in (1, 2))
+    assert len({Pass(folder, "reference", shard).bytes_read for shard in halves}) == 1
+
+
+def test_quantized_experts_that_cannot_be_cut_run_whole(tmp_path):
+    folder = quantized_checkpoint(tmp_path, "w4a16", "qwen3_moe", moe_intermediate_size=48)
+    with pytest.raises(ConfigError, match=r"share of 24 would cut them.*Give another --tp-size, or an --ep-size"):
+        in_parallel(folder, "reference", 2, [PROMPTS])
+    expected = prefill_and_decode(Pass(folder, "reference"), PROMPTS)
+    torch.testing.assert_close(in_parallel(folder, "reference", 2, [PROMPTS], 2)[0][0], expected, atol=1e-3, rtol=0)
 
 
 def test_neighbours_share_an_expert_and_the_groups_follow_the_order_of_the_experts():
