@@ -36,7 +36,7 @@ class Step:
     def operations(self, spec: ModelSpec) -> float:
         shapes = ModelSource(Config(load_format="dummy"), spec, Path()).shapes
         body = sum(math.prod(shape) for name, shape in shapes.items() if "_proj" in name)
-        attention = 2 * spec.kv.layers * spec.kv.heads * spec.kv.head_dim * (self.start + (self.tokens + 1) / 2)
+        attention = 2 * sum(spec.heads(kv.layer) * kv.head_dim for kv in spec.kv) * (self.start + (self.tokens + 1) / 2)
         return 2 * self.rows * (self.tokens * (body + attention) + spec.vocab_size * spec.hidden_size)
 
     def kv_tokens(self) -> int:

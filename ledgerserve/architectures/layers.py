@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from ledgerserve.architectures.parts import Split, StateShape
+from ledgerserve.architectures.parts import KvShape, Split, StateShape
 from ledgerserve.architectures.rope import Rope
 
 
@@ -76,9 +76,19 @@ class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
     value_norm: bool = False  # On each value, with the epsilon of `head_norm` and no weight.
     gated: bool = False  # Each head's query is stored with a gate for its result after it.
 
+    @property
+    def reach(self) -> int:
+        """The most positions that a token sees. 0 is all of them."""
+        return self.window or self.chunk
+
     def own_heads(self, split: Split) -> tuple[range, range]:
         """A rank's query heads and KV heads."""
         return split.part(self.heads, "attention heads"), split.part(self.kv_heads, "KV heads", replicate=True)
+
+    def stored(self, split: Split) -> tuple[KvShape, ...]:
+        """The rows that a rank keeps of each token."""
+        kv_heads = self.own_heads(split)[1]
+        return (KvShape(len(kv_heads), self.head_dim, first_head=kv_heads.start),)
 
 
 class RecurrentSpec(msgspec.Struct, frozen=True, tag=True):

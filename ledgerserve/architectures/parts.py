@@ -3,6 +3,7 @@
 import msgspec
 
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.groups import FULL
 
 
 class Split(msgspec.Struct, frozen=True):
@@ -24,10 +25,18 @@ class Split(msgspec.Struct, frozen=True):
 
 
 class KvShape(msgspec.Struct, frozen=True):
-    layers: int  # Those that attend. There may be none.
-    heads: int
+    """One stored row: what a layer keeps of each token, on one rank."""
+
     kv_heads: int
     head_dim: int
+    values: bool = True  # Without them, only keys are stored.
+    first_head: int = 0  # Among the whole model's.
+    layer: int = 0  # The decoder layer that writes it.
+    group: int = FULL
+
+    @property
+    def parts(self) -> int:
+        return 1 + self.values
 
 
 class StateShape(msgspec.Struct, frozen=True):

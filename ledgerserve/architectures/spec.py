@@ -9,6 +9,7 @@ from ledgerserve.architectures.parts import KvShape, Shard, StateShape
 from ledgerserve.architectures.scheme import Scheme
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.groups import FULL, WINDOW, Window
 
 DType = Literal["bfloat16", "float16", "float32"]
 Rounding = Literal["int8", "fp8"]
@@ -34,6 +35,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     tensor_names: dict[str, str]  # See `Family`.
     scheme: Scheme | None = None  # Of a checkpoint that is already quantized.
     shard: Shard = Shard()  # The sizes above are the whole model's. `kv` and `state` are the shard's.
+    window: Window | None = None  # Given if the windowed layers are a cache group of their own.
     warnings: tuple[str, ...] = ()
 
     @property
@@ -51,18 +53,28 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         return {i: mixer.shape for i in self.own_layers if not isinstance(mixer := self.layers[i].mixer, AttentionSpec)}
 
     @property
-    def kv(self) -> KvShape:
-        if not (layers := self.attention_layers):
-            return KvShape(0, 1, 1, 2)
-        # The pool has one shape for all layers.
-        (sizes,) = {(*map(len, layer.own_heads(self.shard.mixer)), layer.head_dim) for layer in layers.values()}
-        return KvShape(len(layers), *sizes)
+    def kv(self) -> tuple[KvShape, ...]:
+        """The rows that the shard stores, in the order of the layers. A layer may have several, or none."""
+        return tuple(
+            msgspec.structs.replace(shape, layer=index, group=WINDOW if self.window and layer.reach else FULL)
+            for index, layer in self.attention_layers.items()
+            for shape in layer.stored(self.shard.mixer)
+        )
+
+    def heads(self, layer: int) -> int:
+        """The shard's query heads in an attention layer."""
+        return len(self.attention_layers[layer].own_heads(self.shard.mixer)[0])
+
+    @property
+    def groups(self) -> range:
+        """The cache groups with pages. A shard may have no layer of one."""
+        return range(WINDOW + 1 if self.window else FULL + 1)
 
     @property
     def state(self) -> StateShape | None:
         if not (layers := self.recurrent_layers):
             return None
-        (whole,) = set(layers.values())  # As for KV.
+        (whole,) = set(layers.values())  # The pool has one shape for all layers.
         keys, values = whole.own_heads(self.shard.mixer)
         return msgspec.structs.replace(whole, layers=len(layers), key_heads=len(keys), value_heads=len(values))
 

@@ -74,8 +74,10 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
         if pools.state_slots:
             backend.allocate_states(pools.state_slots)
         run = parallel.around(model.compile())
-        longest = min(spec.context_length, backend.most_pages * config.page_size)  # The pool may grow.
-        slots = Slots(config.max_running_requests, longest, config.page_size, states=pools.state_slots > 0)
+        longest = min(spec.context_length, backend.most_pages() * config.page_size)  # The pool may grow.
+        slots = Slots(
+            config.max_running_requests, longest, config.page_size, len(spec.groups), states=pools.state_slots > 0
+        )
         sampler = Sampler(backend, grammars, slots.tokens, spec.vocab_size)
         if drafter:
             drafter.start(pools.pages, slots, sampler)

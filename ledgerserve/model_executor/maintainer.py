@@ -120,8 +120,8 @@ class WorkerMaintainer:
         if "kv_cache" not in self._released:
             self._move(job)
             self._allocate(self._pools)
-        if wanted.pages > self._backend.most_pages:
-            most = self._backend.most_pages * self._config.page_size
+        if wanted.pages > self._backend.most_pages():
+            most = self._backend.most_pages() * self._config.page_size
             raise ConfigError(f"There are addresses for a pool of {most} tokens. Ask for less, or check `ulimit -v`.")
         if wanted != self._pools:
             self._check_room(wanted, weights=True)

@@ -8,10 +8,10 @@ from ledgerserve.protocol.step import NewSequence, PageRun, StepPlan
 
 
 class Slots:
-    def __init__(self, slots: int, longest: int, page_size: int, *, states: bool) -> None:
+    def __init__(self, slots: int, longest: int, page_size: int, groups: int, *, states: bool) -> None:
         # One more, for the token that the last position samples.
         self.tokens = lazy_zeros((slots, longest + 1), np.int32)
-        self._page_table = lazy_zeros((slots, longest // page_size + 1), np.int32)
+        self._page_table = lazy_zeros((groups, slots, longest // page_size + 1), np.int32)
         self._states = np.zeros(slots, np.int32) if states else None
 
     def fill(self, new: NewSequence) -> None:
@@ -25,7 +25,7 @@ class Slots:
         self._states[:] = [moves.get(state, state) for state in self._states.tolist()]
 
     def map_pages(self, run: PageRun) -> None:
-        self._page_table[run.slot, run.index : run.index + len(run.pages)] = run.pages
+        self._page_table[run.group, run.slot, run.index : run.index + len(run.pages)] = run.pages
 
     def batch(self, plan: StepPlan, proposals: dict[int, list[int]]) -> Batch:
         """Proposals, by row, extend their rows. They are outputs, as are the last known tokens of rows that sample."""

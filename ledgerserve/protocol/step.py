@@ -10,6 +10,7 @@ from typing import Protocol
 import msgspec
 
 from ledgerserve.protocol.errors import Failure
+from ledgerserve.protocol.groups import FULL
 from ledgerserve.protocol.packing import Packed
 from ledgerserve.protocol.sampling import Logprobs, Sampling
 
@@ -33,6 +34,7 @@ class PageRun(msgspec.Struct, array_like=True, gc=False):
     slot: int
     index: int
     pages: list[int]
+    group: int = FULL
 
 
 class StateCopy(msgspec.Struct, array_like=True, gc=False):

@@ -65,7 +65,7 @@ class RankTiers:
         report = group_worker.end_copy if group_worker else post
         self._shard = group_worker.shard if group_worker else None
         self._config, self._spec, self._worker = config, spec, worker
-        self._layout = kv_layout(spec, backend.kv_pools(), worker.draft_kv_pools(), backend.state_pools())
+        self._layout = kv_layout(spec, backend, worker.draft_kv_pools())
         self._copier = copier = PoolCopier(backend, lambda: [pool for pool, _ in worker.draft_kv_pools()], report)
         self.start, self.cancel, self.resizing, self.close = copier.start, copier.cancel, copier.resizing, copier.close
         pool_bytes = kv_pages * copier.pages.width + state_slots * copier.states.width

@@ -82,7 +82,7 @@ def old_roots(folder, settings, shard=None, **info):
         backend.allocate_kv(1)
         if spec.state:
             backend.allocate_states(1)
-    share = kv_layout(spec, backend.kv_pools(), worker.draft_kv_pools(), backend.state_pools())
+    share = kv_layout(spec, backend, worker.draft_kv_pools())
     info = replace(worker.info, **{"processor": "avx2"} | info)
     identity = KvIdentity(config, spec, info, share, folder, worker.draft_folder)
     identity.take_probe(dict)

@@ -14,7 +14,7 @@ EVERY_TOKEN = Sampling(logprobs=True, token_ids_logprob=tuple(range(VOCAB_SIZE))
 
 def small_worker(folder, backend, **settings):
     """A model without attention takes no size for the KV pool."""
-    if not read_model_spec(folder, Config(**settings)).kv.layers:
+    if not read_model_spec(folder, Config(**settings)).kv:
         settings |= {"max_total_tokens": None, "max_mamba_cache_size": 4}
     return load_worker(folder, backend, **settings)
 

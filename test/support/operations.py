@@ -62,7 +62,7 @@ def batch_of(fed, outputs=()):
     """For operations that know nothing of sequences."""
     count = len(fed)
     rows = [ints([value] if count else []) for value in (0, 0, count)]
-    return Batch(ints([0] * count), *rows, ints(outputs), np.zeros((1, count + 1), np.int32), fed=fed)
+    return Batch(ints([0] * count), *rows, ints(outputs), np.zeros((1, 1, count + 1), np.int32), fed=fed)
 
 
 def run_sequences(run, sequences, page_table, chunks, starts=None):

@@ -32,7 +32,7 @@ class Pass:
         """Each row of tokens goes on from `start`. Gives logprobs for every token, or what the next stage is fed."""
         slots, counts = np.arange(len(rows), dtype=np.int32), np.array(list(map(len, rows)), np.int32)
         tokens = np.array([token for row in rows for token in row], np.int32)
-        table = np.arange(SLOTS * PAGES, dtype=np.int32).reshape(SLOTS, PAGES)
+        table = np.arange(SLOTS * PAGES, dtype=np.int32).reshape(1, SLOTS, PAGES)
         batch = Batch(tokens, slots, np.full_like(slots, start), counts, np.arange(len(tokens), dtype=np.int32), table)
         if self.spec.state:
             batch = batch._replace(states=slots if states is None else np.array(states, np.int32), kept=counts)

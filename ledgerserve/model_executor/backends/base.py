@@ -17,9 +17,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ledgerserve.architectures.parts import KvShape
 from ledgerserve.model_executor.backends.ops import A, Floats, Ints, M, Ops, RunPass
 from ledgerserve.model_executor.host_memory import available_bytes
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.groups import FULL
 
 FAILED = -1  # What `sample` gives for a row that has no distribution.
 _MOVED_AT_ONCE = 4 << 20
@@ -130,10 +132,15 @@ class Backend(Ops[A, M]):
     dedicated_memory = False  # Whether the device's memory is there for us to fill, unlike the host's.
     processor = ""  # The instruction set or the GPU's name. Another one gives other bits.
     kv_dtype: str
-    kv_bytes_per_token: int  # Over all layers, with any padding. 0 for a model without attention.
-    most_pages: int  # What the KV pool can ever grow to. Known once it is allocated.
+    kv_shapes: tuple[KvShape, ...]  # `ModelSpec.kv`
+    kv_row_bytes: list[int]  # What each of them takes for a token, with any padding.
 
     # Memory.
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        """Over all layers. 0 for a model without attention."""
+        return sum(self.kv_row_bytes)
 
     def available_bytes(self) -> int:
         return available_bytes()
@@ -159,7 +166,11 @@ class Backend(Ops[A, M]):
         """What weights and pools take now, if it can be measured."""
 
     @abstractmethod
-    def allocate_kv(self, pages: int) -> None:
+    def most_pages(self, group: int = FULL) -> int:
+        """What a group's pool can ever grow to. Known once it is allocated."""
+
+    @abstractmethod
+    def allocate_kv(self, pages: int, group: int = FULL) -> None:
         """Makes room for pages 0 to `pages` - 1 of --page-size tokens. On a CPU, only used pages become resident.
 
         It may be called again, as may `allocate_states`. What stays keeps its content and its address, and the memory
@@ -168,18 +179,22 @@ class Backend(Ops[A, M]):
 
     @abstractmethod
     def add_page_rows(self, width: int, before: int) -> Callable[[], torch.Tensor]:
-        """A float32 table: `before` rows of zeros, then a row for each page of the pool, which moves with the page.
+        """A float32 table: `before` rows of zeros, then a row for each page of the full group, which moves with it.
 
         It is added before the pool is planned, and the result gives it once the pool is allocated.
         """
 
     @abstractmethod
-    def move_pages(self, moves: dict[int, int]) -> None:
+    def move_pages(self, moves: dict[int, int], group: int = FULL) -> None:
         """Copies each page to its target. No page is both."""
 
     @abstractmethod
-    def kv_pools(self) -> list[torch.Tensor]:
-        """All stored KV, as uint8 views [pages, kv_heads, ...] with any strides, in the order of the layers."""
+    def kv_views(self, row: int) -> list[torch.Tensor]:
+        """One row of `kv_shapes`, as uint8 views [pages, kv_heads, ...] with any strides."""
+
+    def kv_pools(self, group: int = FULL) -> list[torch.Tensor]:
+        """The views of all of a group's rows, in order."""
+        return [view for row, shape in enumerate(self.kv_shapes) if shape.group == group for view in self.kv_views(row)]
 
     @abstractmethod
     def state_pools(self) -> list[torch.Tensor]:

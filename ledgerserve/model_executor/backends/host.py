@@ -1,23 +1,27 @@
 """What the back ends in host memory share: where their weights, KV and recurrent states are kept."""
 
 from collections.abc import Callable
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.base import Backend, move_rows
+from ledgerserve.model_executor.backends.host_kv import HostKv
 from ledgerserve.model_executor.backends.host_store import Arena, HostPool, total
 from ledgerserve.model_executor.backends.ops import A, M
 from ledgerserve.model_executor.backends.reference_recurrence import States
+from ledgerserve.protocol.groups import FULL
 
 
 class HostBackend(Backend[A, M]):
     device = "cpu"
 
-    def __init__(self, spec: ModelSpec, kv: HostPool) -> None:
-        """The units of `kv` are pages."""
-        self._arena, self._paged = Arena(), [kv]
+    def __init__(self, spec: ModelSpec, kv: HostKv) -> None:
+        self._arena, self._host_kv = Arena(), kv
+        self.kv_shapes, self.kv_row_bytes = spec.kv, kv.row_bytes
+        self._paged = [kv.of_group(group) for group in spec.groups]
         self._page_rows: list[tuple[Callable[[], Tensor], int]] = []
         self._state_pool = None if spec.state is None else States(spec.state)
 
@@ -28,7 +32,7 @@ class HostBackend(Backend[A, M]):
 
     @property
     def _pools(self) -> list[HostPool]:
-        return [*self._paged, *(self._state_pool.pools if self._state_pool else ())]
+        return [*chain(*self._paged), *(self._state_pool.pools if self._state_pool else ())]
 
     def store(self, values: Tensor) -> Tensor:
         if not values.numel():
@@ -47,11 +51,13 @@ class HostBackend(Backend[A, M]):
     def resident_bytes(self) -> int | None:
         return total([self._arena.resident_bytes(), *(pool.resident_bytes() for pool in self._pools)])
 
-    def allocate_kv(self, pages: int) -> None:
+    def most_pages(self, group: int = FULL) -> int:
+        return min((pool.most for pool in self._host_kv.of_group(group)), default=self._host_kv.limit)
+
+    def allocate_kv(self, pages: int, group: int = FULL) -> None:
         self._arena.trim()
-        for pool in self._paged:
+        for pool in self._paged[group]:
             pool.resize(pages)
-        self.most_pages = self._paged[0].most
 
     def add_page_rows(self, width: int, before: int) -> Callable[[], Tensor]:
         pool = HostPool(1, lambda pages: 4 * width * (before + pages))
@@ -59,16 +65,17 @@ class HostBackend(Backend[A, M]):
         def table() -> Tensor:
             return torch.from_numpy(pool.reserved).view(torch.float32).view(-1, width)
 
-        self._paged.append(pool)
+        self._paged[FULL].append(pool)
         self._page_rows.append((table, before))
         return table
 
-    def move_pages(self, moves: dict[int, int]) -> None:
-        self._move_kv(moves)
-        move_rows([table()[before:] for table, before in self._page_rows], moves)
+    def move_pages(self, moves: dict[int, int], group: int = FULL) -> None:
+        self._move_kv(moves, group)
+        if group == FULL:
+            move_rows([table()[before:] for table, before in self._page_rows], moves)
 
-    def _move_kv(self, moves: dict[int, int]) -> None:
-        move_rows(self.kv_pools(), moves)
+    def _move_kv(self, moves: dict[int, int], group: int) -> None:
+        move_rows(self.kv_pools(group), moves)
 
     def allocate_states(self, slots: int) -> None:
         self._states.resize(slots)

@@ -1,11 +1,11 @@
 """The operations that models are written in, and what each one means on every back end.
 
-Head counts and sizes are those of the worker's shard: `ModelSpec.kv` and `ModelSpec.state`.
+Head counts and sizes are those of the worker's shard. Those of what is stored are in `ModelSpec.kv` and `.state`.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -25,8 +25,9 @@ class Batch(NamedTuple):
     """Row i holds positions `starts[i]` to `starts[i] + counts[i] - 1` of `slots[i]`. All arrays are contiguous.
 
     No slot has two rows, and no row reads a page that another row of the batch writes. Positions that were never
-    written may hold anything, NaN included, and must not reach a result. Under DP attention, a batch may
-    have no rows: its pass still makes every `exchange`.
+    written may hold anything, NaN included, and must not reach a result. Nor must the window group's pages that lie
+    wholly before `ModelSpec.window.oldest(start)`: those entries are stale, and may even lie beyond the pool's end.
+    Under DP attention, a batch may have no rows: its pass still makes every `exchange`.
     """
 
     tokens: Ints  # [sum(counts)], row after row.
@@ -34,7 +35,8 @@ class Batch(NamedTuple):
     starts: Ints
     counts: Ints  # Each at least 1.
     outputs: Ints  # Indices into `tokens` whose hidden states are wanted, strictly ascending. May be empty.
-    page_table: Ints  # [slots, pages]. Position p is entry p % page_size of page `page_table[slot, p // page_size]`.
+    # [groups, slots, pages]. Position p is entry p % page_size of page `page_table[group, slot, p // page_size]`.
+    page_table: Ints
     states: Ints | None = None  # Each row's state slot; no two alike. Given if the shard has recurrent layers, as is
     kept: Ints | None = None  # how many of a row's tokens, from 0 to all, advance the state that is stored.
     fed: torch.Tensor | None = None  # For `Ops.fed`: float32 [len(tokens), width], on the back end's device.
@@ -59,7 +61,8 @@ class Rotary:
 class Attention:
     """One layer's attention."""
 
-    layer: int  # Which of the pool's layers it writes and reads: from 0 to `kv.layers` - 1.
+    layer: int  # Which row of `ModelSpec.kv` it writes and reads. That gives its KV heads and their size.
+    heads: int = field(kw_only=True)  # Of queries.
     rotary: Rotary
     q_norm: torch.Tensor | None  # [head_dim], from `Ops.vector`: RMS norm of each head, before the rotation.
     k_norm: torch.Tensor | None

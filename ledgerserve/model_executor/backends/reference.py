@@ -14,9 +14,9 @@ from torch.nn import functional
 from ledgerserve.architectures.layers import SILU, Activation
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
-from ledgerserve.model_executor.backends.base import FAILED, MOST_TOKENS, Draws, PlainMatrix, Scores
+from ledgerserve.model_executor.backends.base import FAILED, Draws, PlainMatrix, Scores
 from ledgerserve.model_executor.backends.host import HostBackend
-from ledgerserve.model_executor.backends.host_store import HostPool
+from ledgerserve.model_executor.backends.host_kv import HostKv, Lines
 from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2, Rotary, RunPass
 from ledgerserve.model_executor.host_memory import usable_cpus
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
@@ -35,18 +35,17 @@ class _Step(NamedTuple):
     tokens: Tensor
     positions: Tensor
     outputs: Tensor
-    cells: Tensor  # Where each token's KV goes.
-    rows: list[tuple[int, Tensor]]  # Each row's token count, and the cells of its whole sequence.
+    cells: Tensor  # [groups, tokens]: where each token's KV goes.
+    rows: list[tuple[int, Tensor]]  # Each row's token count, and the cells of its whole sequence in each group.
 
 
 class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
     name, deterministic = "reference", False
-    _kv: Tensor  # [layers, 2, cells, kv_heads, head_dim]
     _step: _Step
 
     def __init__(self, config: Config, spec: ModelSpec) -> None:
         torch.set_num_threads(config.cpu_threads or usable_cpus())
-        self._spec, self._shape, self._page_size = spec, spec.kv, config.page_size
+        self._spec, self._page_size = spec, config.page_size
         self._dtype = TORCH_DTYPES[spec.dtype]
         self.detail = f"PyTorch, {torch.get_num_threads()} threads"
         auto = "float32" if spec.dtype == "float32" else "float16"
@@ -56,11 +55,9 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
                 f"--kv-cache-dtype {self.kv_dtype} cannot go with --kernel-backend reference. "
                 f"Give one of auto, {', '.join(_KV_TYPES)}."
             )
-        half_bytes = spec.kv.kv_heads * spec.kv.head_dim * _KV_TYPES[self.kv_dtype].itemsize
-        self.kv_bytes_per_token = spec.kv.layers * 2 * half_bytes
-        page_bytes = config.page_size * half_bytes
-        self._kv_pool = HostPool(2 * spec.kv.layers, lambda pages: pages * page_bytes, MOST_TOKENS // config.page_size)
-        super().__init__(spec, self._kv_pool)
+        size = _KV_TYPES[self.kv_dtype].itemsize
+        lines = [Lines(shape.group, shape.parts, shape.kv_heads * shape.head_dim * size) for shape in spec.kv]
+        super().__init__(spec, HostKv(lines, config.page_size))
 
     def matrix_bytes(self, outputs: int, inputs: int, encoding: Encoding | None = None) -> int:
         return outputs * inputs * self._dtype.itemsize
@@ -79,16 +76,14 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
         stacked = torch.stack([torch.cat([widen(half, self._dtype) for half in halves]) for halves in experts])
         return self.matrix(stacked, biases)._replace(gated=ups is not None)
 
-    def allocate_kv(self, pages: int) -> None:
-        super().allocate_kv(pages)
-        if self._shape.layers:
-            reserved = torch.from_numpy(self._kv_pool.reserved).view(_KV_TYPES[self.kv_dtype])
-            shape = (self._shape.layers, 2, -1, self._shape.kv_heads, self._shape.head_dim)
-            self._kv = reserved.view(shape)[:, :, : pages * self._page_size]
+    def _kv(self, row: int) -> Tensor:
+        """[keys and perhaps values, cells, kv_heads, head_dim]"""
+        shape, lines = self.kv_shapes[row], torch.from_numpy(self._host_kv.lines(row))
+        return torch.unflatten(lines.view(_KV_TYPES[self.kv_dtype]), 1, (-1, shape.kv_heads, shape.head_dim))
 
-    def kv_pools(self) -> list[Tensor]:
-        halves = self._kv.flatten(0, 1).unbind() if self._shape.layers else ()
-        return [torch.unflatten(half, 0, (-1, self._page_size)).view(torch.uint8).transpose(1, 2) for half in halves]
+    def kv_views(self, row: int) -> list[Tensor]:
+        paged = torch.unflatten(self._kv(row), 1, (-1, self._page_size))
+        return list(paged.view(torch.uint8).transpose(2, 3))
 
     def embed(self, table: PlainMatrix, scale: float = 1.0) -> Tensor:
         return table.weight[self._step.tokens].float() * scale
@@ -130,10 +125,10 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
         return torch.cat(parts, dim=1)
 
     def attention(self, qkv: Tensor, layer: Attention, *, outputs_only: bool = False) -> Tensor:
-        shape, step = self._shape, self._step
+        shape, step = self.kv_shapes[layer.layer], self._step
         if not step.rows:
-            return qkv.new_empty(0, shape.heads * shape.head_dim)
-        parts = [shape.heads, *[shape.kv_heads * layer.stores] * 2, shape.heads * layer.gated]
+            return qkv.new_empty(0, layer.heads * shape.head_dim)
+        parts = [layer.heads, *[shape.kv_heads * layer.stores] * 2, layer.heads * layer.gated]
         q, k, v, gate = torch.split(torch.unflatten(qkv, 1, (-1, shape.head_dim)), parts, dim=1)
         if layer.q_norm is not None:
             q = self.rms_norm(q, layer.q_norm, layer.norm_eps)
@@ -145,11 +140,12 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
         if scaling := layer.query_scaling:
             periods = (step.positions + scaling.offset) // scaling.period
             q = q * (1 + scaling.strength * periods.log1p())[:, None, None]
-        kv = self._kv[layer.layer]
+        kv = self._kv(layer.layer)
         if layer.stores:
-            kv[:, step.cells] = torch.stack([k, v]).to(kv.dtype)
+            kv[:, step.cells[shape.group]] = torch.stack([k, v]).to(kv.dtype)
         queries = torch.split(q, [count for count, _ in step.rows])
-        y = torch.cat([_attend(row, kv, cells, layer) for row, (_, cells) in zip(queries, step.rows, strict=True)])
+        sequences = [cells[shape.group] for _, cells in step.rows]
+        y = torch.cat([_attend(row, kv, cells, layer) for row, cells in zip(queries, sequences, strict=True)])
         y = (y * gate.sigmoid() if layer.gated else y).flatten(1)
         return self.outputs(y) if outputs_only else y
 
@@ -186,16 +182,16 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
 
     def _look_up(self, batch: Batch) -> _Step:
         none = torch.empty(0, dtype=torch.long)
-        positions, cells, rows = [none], [none], []
+        positions, cells, rows = [none], [none.expand(len(batch.page_table), 0)], []
         for slot, start, count in zip(batch.slots.tolist(), batch.starts.tolist(), batch.counts.tolist(), strict=True):
             sequence = torch.arange(start + count)
-            pages = torch.from_numpy(batch.page_table[slot])[sequence // self._page_size]
+            pages = torch.from_numpy(batch.page_table[:, slot])[:, sequence // self._page_size]
             where = pages * self._page_size + sequence % self._page_size
             positions.append(sequence[start:])
-            cells.append(where[start:])
+            cells.append(where[:, start:])
             rows.append((count, where))
         tokens, outputs = torch.from_numpy(batch.tokens), torch.from_numpy(batch.outputs)
-        return _Step(batch, tokens, torch.cat(positions), outputs, torch.cat(cells), rows)
+        return _Step(batch, tokens, torch.cat(positions), outputs, torch.cat(cells, dim=1), rows)
 
     def logits(self, hidden: Tensor, head: PlainMatrix) -> Tensor:
         cap = self._spec.logits_cap
@@ -275,7 +271,6 @@ def _rotate(x: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
 def _attend(queries: Tensor, kv: Tensor, cells: Tensor, layer: Attention) -> Tensor:
     """`cells` hold a whole sequence, and the queries, [positions, heads, head_dim], are those of its last positions."""
     window = layer.window or len(cells)
-    keys, values = kv[:, cells].float()
     start = len(cells) - len(queries)
     mixed = torch.zeros_like(queries)
     for first in range(max(start, layer.first_position), len(cells), _QUERIES_AT_ONCE):
@@ -284,7 +279,7 @@ def _attend(queries: Tensor, kv: Tensor, cells: Tensor, layer: Attention) -> Ten
         positions, block = torch.arange(first, end)[:, None], slice(first - start, end - start)
         age = positions - torch.arange(oldest, end)
         seen = (age >= 0) & (age < window) & (age <= positions % (layer.chunk or end))
-        q, k, v = (x.transpose(0, 1)[None] for x in (queries[block], keys[oldest:end], values[oldest:end]))
+        q, k, v = (x.transpose(0, 1)[None] for x in (queries[block], *kv[:, cells[oldest:end]].float()))
         mixed[block] = _mix(q, k, v, seen, layer)[0].transpose(0, 1)
     return mixed
 

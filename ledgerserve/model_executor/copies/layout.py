@@ -1,23 +1,26 @@
 """Which layers and heads one rank's records hold, and where."""
 
+from collections import Counter
+from typing import Any
+
 from torch import Tensor
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.kv_transfer.records import Block, KvLayout, width_of
+from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.copies.ports import row_bytes
 
 
-def kv_layout(
-    spec: ModelSpec, kv: list[Tensor], draft_kv: list[tuple[Tensor, range]], states: list[Tensor]
-) -> KvLayout:
+def kv_layout(spec: ModelSpec, backend: Backend[Any, Any], draft_kv: list[tuple[Tensor, range]]) -> KvLayout:
     """The blocks' names are part of the storage key."""
-    layers, page = list(spec.attention_layers.items()), []
-    for at, pool in enumerate(kv):
-        place, part = divmod(at, len(kv) // len(layers))
-        index, layer = layers[place]
-        page.append(_block(f"kv.{index}.{part}", layer.own_heads(spec.shard.mixer)[1], row_bytes(pool)))
+    page, parts = [], Counter[int]()
+    for row, shape in enumerate(spec.kv):
+        for view in backend.kv_views(row):
+            heads = range(shape.first_head, shape.first_head + shape.kv_heads)
+            page.append(_block(f"kv.{shape.layer}.{parts[shape.layer]}", heads, row_bytes(view)))
+            parts[shape.layer] += 1
     page += [_block(f"draft.{at}", heads, row_bytes(pool)) for at, (pool, heads) in enumerate(draft_kv)]
-    state = _state_blocks(spec)
+    state, states = _state_blocks(spec), backend.state_pools()
     assert width_of(state) == sum(map(row_bytes, states)), "the back end lays out states in a way of its own"
     return KvLayout(tuple(page), tuple(state))
 

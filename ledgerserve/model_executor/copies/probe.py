@@ -33,7 +33,7 @@ def probe(
         for batch in _batches(spec, pages, min(config.chunk_tokens(spec.context_length), spec.context_length)):
             run(batch)
         backend.mark().wait()
-        layout = kv_layout(spec, kv, [], states)
+        layout = kv_layout(spec, backend, [])
         for blocks, pools in (layout.page, kv), (layout.state, states):
             heads = [(block, block.first_head + index) for block in blocks for index in range(block.heads)]
             records = torch.cat([pool.flatten(1) for pool in pools], dim=1).cpu() if pools else torch.empty(0, 0)
@@ -50,7 +50,7 @@ def probe(
 
 def _batches(spec: ModelSpec, pages: int, chunk: int) -> Iterator[Batch]:
     tokens = ((7919 * np.arange(PROBE_TOKENS) + 1) % spec.vocab_size).astype(np.int32)
-    table = np.arange(pages, dtype=np.int32)[None]
+    table = np.arange(pages, dtype=np.int32)[None, None]
     for start in range(0, PROBE_TOKENS, chunk):
         part = tokens[start : start + chunk]
         zero, starts, counts = np.array([[0], [start], [len(part)]], np.int32)
@@ -62,7 +62,7 @@ def _batches(spec: ModelSpec, pages: int, chunk: int) -> Iterator[Batch]:
 def _scratch(backend: Backend[Any, Any], pages: int) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
     """The first pages, zeroed, and the first state. They get their content back, and a smaller pool its size."""
     size = min((len(pool) for pool in backend.kv_pools()), default=pages)
-    if pages > backend.most_pages and size < pages:
+    if pages > backend.most_pages() and size < pages:
         raise ConfigError(f"Under this `ulimit -v`, stored KV needs --max-total-tokens {PROBE_TOKENS} or more.")
     if size < pages:
         backend.allocate_kv(pages)

@@ -14,13 +14,14 @@ from ledgerserve.model_executor.distributed.context import ParallelContext
 from ledgerserve.model_executor.distributed.network import Network
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.errors import UnavailableError
+from ledgerserve.protocol.groups import WINDOW
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.protocol.step import PendingStep, StepPlan
 
 T = TypeVar("T")
 
 _NONE = np.zeros(0, np.int32)
-_NO_ROWS = Batch(_NONE, _NONE, _NONE, _NONE, _NONE, np.zeros((1, 1), np.int32))
+_NO_ROWS = Batch(_NONE, _NONE, _NONE, _NONE, _NONE, np.zeros((WINDOW + 1, 1, 1), np.int32))
 
 
 class ShardRunner:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import socket
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -117,13 +118,13 @@ def _room(config: Config, spec: ModelSpec, backend: Backend[Any, Any], host_byte
 
 
 def _layer_needs(config: Config, spec: ModelSpec, folder: Path, backend: Backend[Any, Any]) -> list[LayerNeeds]:
-    kv_bytes = backend.kv_bytes_per_token // max(spec.kv.layers, 1)
+    kv_bytes = Counter[int]()
+    for shape, size in zip(backend.kv_shapes, backend.kv_row_bytes, strict=True):
+        kv_bytes[shape.layer] += size
     state_bytes = 4 * spec.state.slot_floats // spec.state.layers if spec.state else 0
     recurrent, buffers = spec.recurrent_layers, backend.constant_bytes() // len(spec.layers)
     needs = [
-        LayerNeeds(size, size + buffers + state_bytes, 0)
-        if index in recurrent
-        else LayerNeeds(size, size + buffers, kv_bytes)
+        LayerNeeds(size, size + buffers + state_bytes * (index in recurrent), kv_bytes[index])
         for index, size in enumerate(ModelSource(config, spec, folder).layer_bytes(backend))
     ]
     # A step reads all of the head, but only a few rows of the embedding.
@@ -133,7 +134,7 @@ def _layer_needs(config: Config, spec: ModelSpec, folder: Path, backend: Backend
 
 def _for_stage(config: Config, whole: ModelSpec, own: ModelSpec) -> Config:
     """A stage of a hybrid model may lack one of the pools, and a worker refuses flags for a pool that it lacks."""
-    if whole.kv.layers and not own.kv.layers:
+    if whole.kv and not own.kv:
         return dataclasses.replace(config, max_total_tokens=None, mamba_full_memory_ratio=None)
     if whole.state and not own.state:
         return dataclasses.replace(config, max_mamba_cache_size=None, mamba_full_memory_ratio=None)

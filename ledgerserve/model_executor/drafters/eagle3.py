@@ -26,6 +26,7 @@ from ledgerserve.model_executor.sampling.sampler import Sampler
 from ledgerserve.model_executor.slots import Slots
 from ledgerserve.model_executor.weights.checkpoint import Progress
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.groups import FULL
 from ledgerserve.protocol.step import StepPlan
 
 
@@ -104,7 +105,7 @@ class Eagle3Drafter(ChainDrafter):
     def _places_before(self, batch: Batch) -> Ints:
         """Where the state before each row is. A new sequence begins at the start of a page."""
         page, entry = np.divmod(batch.starts, self._page_size)
-        in_page = self._page_ends + batch.page_table[batch.slots, page - 1]
+        in_page = self._page_ends + batch.page_table[FULL, batch.slots, page - 1]
         in_slot = (self._verified if batch.kept is None else self._kept) + batch.slots
         return np.where(entry > 0, in_slot, np.where(page > 0, in_page, 0))
 
@@ -113,7 +114,7 @@ class Eagle3Drafter(ChainDrafter):
         rows = np.arange(len(batch.slots)).repeat(batch.counts)
         page, entry = np.divmod(np.arange(len(rows)) - offsets[rows], self._page_size)
         closing = np.flatnonzero(entry == self._page_size - 1)
-        pages = batch.page_table[batch.slots[rows[closing]], page[closing]]
+        pages = batch.page_table[FULL, batch.slots[rows[closing]], page[closing]]
         places, tokens = [self._verified + batch.slots, self._page_ends + pages], [offsets + ends - 1, closing]
         if batch.kept is not None:
             places.append(self._kept + batch.slots)

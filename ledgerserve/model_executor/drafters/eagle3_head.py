@@ -72,7 +72,9 @@ class Eagle3Head(Generic[M]):
             for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm")
         )
         self._norm = context.norm(spec.final_norm, "norm")
-        self._attention = Attention(0, context.rotary(mixer), None, None, 0.0, mixer.head_dim**-0.5, first_position=1)
+        self._attention = Attention(
+            0, context.rotary(mixer), None, None, 0.0, mixer.head_dim**-0.5, first_position=1, heads=mixer.heads
+        )
 
     def fuse(self, ops: Ops[A, M]) -> A:
         """From three of the target's hidden states, side by side."""

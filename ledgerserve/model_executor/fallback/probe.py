@@ -90,8 +90,8 @@ def _wanted(spec: ModelSpec, q: Tensor, k: Tensor, v: Tensor, mask: Any, options
         raise UnfitError(spec, f"its attention takes `{unknown[0]}`")
     if options.get("is_causal") is False:
         raise UnfitError(spec, "it attends in both directions")
-    shapes, kv = [tuple(x.shape[1:]) for x in (q, k, v)], spec.kv
-    if shapes != [(heads, kv.head_dim) for heads in (kv.heads, kv.kv_heads, kv.kv_heads)]:
+    shapes, kv = [tuple(x.shape[1:]) for x in (q, k, v)], spec.kv[0]
+    if shapes != [(heads, kv.head_dim) for heads in (spec.heads(kv.layer), kv.kv_heads, kv.kv_heads)]:
         raise UnfitError(spec, f"its queries, keys and values have the shapes {shapes}, unlike what config.json says")
     if not isinstance(mask, _Window) or mask.size is None:
         raise UnfitError(spec, "its attention mask is neither causal nor a sliding window")

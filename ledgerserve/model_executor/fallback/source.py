@@ -127,14 +127,17 @@ class _Passes:
     def __init__(
         self, backend: Backend[Any, Any], network: PreTrainedModel, spec: ModelSpec, wanted: list[Wanted], width: int
     ) -> None:
-        unturned, kv = Rotary(backend.vector(torch.empty(0)), 1.0), spec.kv
-        qkv = (kv.heads + 2 * kv.kv_heads) * kv.head_dim
+        unturned, kv = Rotary(backend.vector(torch.empty(0)), 1.0), spec.kv[0]
+        heads = spec.heads(kv.layer)
+        qkv = (heads + 2 * kv.kv_heads) * kv.head_dim
 
         def compile_layer(layer: Attention) -> RunPass:
             return backend.compile(lambda: backend.attention(backend.fed(qkv), layer))
 
         self._upload, self._network = backend.upload, network
-        self._layers = [compile_layer(Attention(i, unturned, None, None, 0.0, *one)) for i, one in enumerate(wanted)]
+        self._layers = [
+            compile_layer(Attention(i, unturned, None, None, 0.0, *one, heads=heads)) for i, one in enumerate(wanted)
+        ]
         self._outputs = backend.compile(lambda: backend.outputs(backend.fed(width)))
 
     def __call__(self, batch: Batch) -> Tensor:

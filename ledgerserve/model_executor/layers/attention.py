@@ -32,6 +32,7 @@ class AttentionMixer(Generic[M]):
             norm.eps if norm else 0.0,
             spec.scale or dim**-0.5,
             spec.window,
+            heads=len(heads),
             gated=spec.gated,
             chunk=spec.chunk,
             query_scaling=spec.query_scaling,

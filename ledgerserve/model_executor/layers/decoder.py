@@ -49,7 +49,8 @@ class Decoder(Generic[M]):
             shared, head = spec.tied_head and own.start == 0, TensorSlice(EMBEDDING if spec.tied_head else HEAD, table)
             self.head = self.embedding if shared else load.matrix(head)
             self._norm = _norm(spec, context, spec.final_norm, "model.norm", spec.logits_scale)
-        in_pool = {i: at for pool in (spec.attention_layers, spec.recurrent_layers) for at, i in enumerate(pool)}
+        in_pool = {i: at for at, i in enumerate(spec.recurrent_layers)}
+        in_pool |= {shape.layer: row for row, shape in reversed(list(enumerate(spec.kv)))}
         self._layers = {index: _DecoderLayer(spec, context, index, in_pool[index]) for index in own}
 
     def forward(self, ops: Ops[A, M], collectives: Collectives | None, hooks: HiddenStateHooks) -> A:
@@ -76,7 +77,7 @@ class Decoder(Generic[M]):
 
 class _DecoderLayer(Generic[M]):
     def __init__(self, model: ModelSpec, context: LayerContext[M], index: int, in_pool: int) -> None:
-        """`in_pool` is its place among the shard's layers with KV, or among those with a state."""
+        """`in_pool` is its first row of the shard's KV, or its place among the layers with a state."""
         prefix, spec, self._shard = f"model.layers.{index}", model.layers[index], model.shard
         self._mixer_norm = _norm(model, context, spec.mixer_norm, f"{prefix}.input_layernorm")
         self._mixer: AttentionMixer[M] | DeltaNetMixer[M] | Mamba2Mixer[M]

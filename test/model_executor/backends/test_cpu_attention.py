@@ -38,7 +38,7 @@ class Case:
     def backend(self, isa="auto", kv="auto", threads=1):
         ops = cpu(isa, threads, shape=self.shape, page_size=self.page_size, kv_cache_dtype=kv)
         ops.allocate_kv(POOL_TOKENS // self.page_size)
-        ops._kv.layers.fill(0xFF)
+        ops._kv.lines(0).fill(0xFF)
         return ops
 
     def reference(self):
@@ -50,13 +50,21 @@ class Case:
         rotary = Rotary(ops.vector(0.7 ** torch.arange(self.pairs)), 1.1)
         norms = [ops.vector(1 + randn(self.head_dim, seed=seed) / 4) if self.normed else None for seed in (1, 2)]
         layer = Attention(
-            0, rotary, *norms, 1e-5, 0.9 / self.head_dim**0.5, self.window, self.first_position, self.gated
+            0,
+            rotary,
+            *norms,
+            1e-5,
+            0.9 / self.head_dim**0.5,
+            self.window,
+            self.first_position,
+            self.gated,
+            heads=self.heads,
         )
         return ops.compile(lambda: ops.attention(ops.fed(self.width), layer, **options))
 
     def page_table(self, slots, seed=0):
         pages = POOL_TOKENS // self.page_size
-        return ints(random.Random(seed).sample(range(pages), pages // slots * slots)).reshape(slots, -1)
+        return ints(random.Random(seed).sample(range(pages), pages // slots * slots)).reshape(1, slots, -1)
 
 
 CASES = {
@@ -95,7 +103,7 @@ def test_a_shared_prefix_changes_no_bit(isa, kv, window):
     sequences = [torch.cat([prefix, randn(3 + 4 * i, case.width)]) for i in range(6)]
     run = case.compile(case.backend(isa, kv))
     apart = [result[272:] for result in run_sequences(run, sequences, table, [100])]
-    table[:, :17] = table[0, :17]
+    table[0, :, :17] = table[0, 0, :17]
     assert_same_bits(torch.cat(run_sequences(run, sequences, table, [1, 4], starts=[272] * 6)), torch.cat(apart))
 
 
@@ -127,7 +135,7 @@ def test_pages_can_be_copied_to_other_places_of_another_pool(kv):
     here, there = case.page_table(1), case.page_table(1, seed=1)
     (expected,) = run_sequences(case.compile(source), [x], here, [100])
     for ours, theirs in zip(source.kv_pools(), target.kv_pools(), strict=True):
-        theirs[there[0, :3].tolist()] = ours[here[0, :3].tolist()]
+        theirs[there[0, 0, :3].tolist()] = ours[here[0, 0, :3].tolist()]
     assert sum(pool.numel() for pool in source.kv_pools()) == POOL_TOKENS * source.kv_bytes_per_token
     assert_same_bits(run_sequences(case.compile(target), [x], there, [100], starts=[96])[0], expected[96:])
 

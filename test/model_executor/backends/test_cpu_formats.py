@@ -46,7 +46,7 @@ def test_packing(isa, source, packed):
 
 @pytest.mark.parametrize("format", [Format.BFLOAT16, Format.INT8, NEW])
 def test_kv(isa, format):
-    ops, layer = cpu(isa, threads=2), Attention(0, Rotary(torch.empty(0), 1.0), None, None, 0.0, 1.0)
+    ops, layer = cpu(isa, threads=2), Attention(0, Rotary(torch.empty(0), 1.0), None, None, 0.0, 1.0, heads=4)
     ops.allocate_kv(1)
     ops._kv.format = format
     with refused():

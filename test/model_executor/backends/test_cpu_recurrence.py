@@ -14,7 +14,7 @@ SIZES = {
     "round": {"key_heads": 2, "value_heads": 4, "key_dim": 32, "value_dim": 128, "conv_width": 4},
     "odd": {"key_heads": 3, "value_heads": 3, "key_dim": 5, "value_dim": 83, "conv_width": 2},
 }
-NO_PAGES = np.zeros((3, 64), np.int32)
+NO_PAGES = np.zeros((1, 3, 64), np.int32)
 every_kind = pytest.mark.parametrize("kind", ["delta_net", "mamba2", "mamba2 without a norm"])
 
 

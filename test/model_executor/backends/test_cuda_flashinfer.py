@@ -10,9 +10,12 @@ import torch
 from flashinfer.page import get_seq_lens
 from flashinfer.utils import _unpack_paged_kv_cache
 from support.cuda import CUDA, HAS_GPU, worker_on
+from support.groups import PAGES, attend_in_both, two_groups
+from support.operations import assert_near
 
 from ledgerserve.model_executor.backends.cuda.backend import CudaBackend
 from ledgerserve.model_executor.backends.cuda.device import Device
+from ledgerserve.model_executor.backends.reference import ReferenceBackend
 from ledgerserve.model_executor.doctor import driver
 from ledgerserve.model_executor.doctor.checks import operations
 from ledgerserve.model_executor.doctor.context import DENSE
@@ -92,6 +95,13 @@ def test_the_page_tables_give_the_reference_result(doctor, variant, kv_dtype, li
     backends[0]._triton.attend = None
     ours, expected = (operations.attention(operations.Trial(backend, spec), variant=variant) for backend in backends)
     assert ((ours - expected).norm(dim=1) / expected.norm(dim=1)).max() < limit
+
+
+def test_layers_of_two_shapes_and_groups_are_handed_no_stale_page(doctor):
+    spec = two_groups(doctor.spec(FLASHINFER, MODEL))
+    ours, reference = CudaBackend(FLASHINFER.config, spec, Device("cpu")), ReferenceBackend(FLASHINFER.config, spec)
+    ours._triton.attend = None
+    assert_near(attend_in_both(ours, spec, stale=PAGES), attend_in_both(reference, spec), 2e-2)
 
 
 def test_each_replay_of_a_graph_gets_a_new_plan(doctor):

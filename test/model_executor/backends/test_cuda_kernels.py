@@ -55,7 +55,7 @@ def test_only_kept_tokens_advance_a_state(doctor, delta):
             for starts, counts, kept in (([0, 0], [4, 1], [3, 0]), ([3, 1], [2, 2], [1, 0]), ([4, 1], [1, 1], [1, 1])):
                 tokens, fed = ints([0] * sum(counts)), self.ops.upload(self.randn(sum(counts), width).numpy())
                 rows = slots, ints(starts), ints(counts)
-                batch = Batch(tokens, *rows, ints([]), np.zeros((2, 1), np.int32), slots, ints(kept), fed)
+                batch = Batch(tokens, *rows, ints([]), np.zeros((1, 2, 1), np.int32), slots, ints(kept), fed)
                 results.append(run(batch).cpu())
             return torch.cat(results)
 
@@ -76,9 +76,9 @@ def test_fp8_is_stored_as_torch_rounds_it_and_read_back(doctor):
     assert (ops.kv_dtype, ops.kv_bytes_per_token) == ("fp8_e4m3", 2 * 2 * 256)
     ops.allocate_kv(1)
     # With a window of one token, attention gives back that token's value.
-    layer = Attention(0, Rotary(ops.vector(torch.empty(0)), 1.0), None, None, 0.0, 1.0, window=1)
+    layer = Attention(0, Rotary(ops.vector(torch.empty(0)), 1.0), None, None, 0.0, 1.0, window=1, heads=1)
     fed = ops.upload(torch.cat([values * 0, values, values], dim=1).numpy())
-    batch = Batch(ints([0] * 4), ints([0]), ints([0]), ints([4]), ints([]), ints([[0]]), fed=fed)
+    batch = Batch(ints([0] * 4), ints([0]), ints([0]), ints([4]), ints([]), ints([[[0]]]), fed=fed)
     assert torch.equal(ops.compile(lambda: ops.attention(ops.fed(768), layer))(batch).cpu(), expected.float())
     assert torch.equal(ops.kv_pools()[0][0, 0, :, :4].cpu(), expected.view(torch.uint8).expand(2, 4, 256))
 

@@ -31,11 +31,12 @@ class CpuBackend(HostBackend[Activations, Matrix]):
 
     def __init__(self, config: Config, spec: ModelSpec) -> None:
         isa, threads = _choose_isa(config.cpu_isa), config.cpu_threads or usable_cpus()
-        if (head_dim := spec.kv.head_dim) > native.MAX_HEAD_DIM or head_dim % 2:
-            raise BackendUnavailableError(
-                f"The cpu back end takes heads of an even size up to {native.MAX_HEAD_DIM}, and this model's have "
-                f"{head_dim} elements. Use --kernel-backend reference."
-            )
+        for head_dim in (shape.head_dim for shape in spec.kv if shape.values):
+            if head_dim > native.MAX_HEAD_DIM or head_dim % 2:
+                raise BackendUnavailableError(
+                    f"The cpu back end takes heads of an even size up to {native.MAX_HEAD_DIM}, and this model's have "
+                    f"{head_dim} elements. Use --kernel-backend reference."
+                )
         self._engine = native.KernelEngine(isa, threads)
         self._library, self._handle = self._engine.library, self._engine.handle
         self._state_shape, self._page_size = spec.state, config.page_size
@@ -43,14 +44,13 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         self._format = Format.INT8 if spec.rounding(config) == "int8" else unquantized
         self.kv_dtype = unquantized.name.lower() if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
         self._kv = StripPool(spec.kv, self.kv_dtype, config.page_size)
-        super().__init__(spec, self._kv.pool)
+        super().__init__(spec, self._kv)
         self._packer = Packer(self._engine, self._arena, precise=spec.dtype == "float32" or _magnifies_rounding(spec))
         self._buffers = Buffers(SLICE_TOKENS)
         self._kept: list[Tensor] = []  # The vectors that operations point to.
         self._logits: dict[int, Results] = {}  # By the head's width.
         self.detail = f"{isa}, {threads} thread{'s' * (threads > 1)}"
         self.processor = isa
-        self.kv_bytes_per_token = self._kv.bytes_per_token
 
     def keeps(self, encoding: Encoding) -> bool:
         return has_kernels(encoding)
@@ -88,11 +88,13 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         self._kept.append(vector)
         return vector.data_ptr()
 
-    def _move_kv(self, moves: dict[int, int]) -> None:
-        self._kv.move(moves)
+    def _move_kv(self, moves: dict[int, int], group: int) -> None:
+        for row, shape in enumerate(self.kv_shapes):
+            if shape.group == group:
+                self._kv.move(row, moves)
 
-    def kv_pools(self) -> list[Tensor]:
-        return self._kv.by_page()
+    def kv_views(self, row: int) -> list[Tensor]:
+        return [self._kv.by_page(row)]
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Activations:
         return self._trace.add(Op(OpKind.EMBED, scale=scale, matrix=table), Value(table.inputs, RowKind.TOKENS))
@@ -113,25 +115,26 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         return self.linear(x, matrix)
 
     def attention(self, qkv: Activations, layer: Attention, *, outputs_only: bool = False) -> Activations:
-        shape = self._kv.shape
+        shape = self.kv_shapes[layer.layer]
         attention = native.Attention(
-            kv=address(self._kv.pool.reserved[layer.layer * shape.kv_heads]),
+            kv=address(self._kv.lines(layer.layer)[0]),
             inverse_frequencies=self._keep(layer.rotary.inverse_frequencies),
             q_norm=native.Norm(self._keep(layer.q_norm), layer.norm_eps),
             k_norm=native.Norm(self._keep(layer.k_norm), layer.norm_eps),
             rotary_scale=layer.rotary.scale,
             scale=layer.scale,
             rotary_pairs=len(layer.rotary.inverse_frequencies),
-            heads=shape.heads,
+            heads=layer.heads,
             kv_heads=shape.kv_heads,
             head_dim=shape.head_dim,
             window=layer.window,
             first_position=layer.first_position,
             gated=layer.gated,
-            strips=self._kv.strips,
+            group=shape.group,
+            strips=self._kv.strips(layer.layer),
             kv_format=self._kv.format,
         )
-        result = Value(shape.heads * shape.head_dim, RowKind.OUTPUTS if outputs_only else RowKind.TOKENS)
+        result = Value(layer.heads * shape.head_dim, RowKind.OUTPUTS if outputs_only else RowKind.TOKENS)
         return self._trace.add(Op(OpKind.ATTENTION, attention=attention), result, input=qkv)
 
     def recurrent(self, x: Activations, layer: DeltaNet | Mamba2) -> Activations:

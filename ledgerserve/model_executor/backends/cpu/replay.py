@@ -38,7 +38,7 @@ class Replay:
             result_rows,
             len(batch.slots),
             outputs,
-            batch.page_table.shape[1],
+            *batch.page_table.shape[1:],
             self._page_size,
             tokens if whole else SLICE_TOKENS,
         )

@@ -11,7 +11,6 @@ from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.cuda.passes import Stager
 from ledgerserve.model_executor.backends.cuda.pools import KvPool
-from ledgerserve.model_executor.backends.cuda.tables import scratch_batch
 from ledgerserve.model_executor.backends.ops import Attention, Rotary
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
 from ledgerserve.protocol.errors import ConfigError
@@ -33,12 +32,13 @@ def choose_flashinfer(
             "batch. Drop one."
         )
     automatic = config.attention_backend == "auto" and stager.device.torch.type == "cuda"
-    if not spec.kv.layers or config.enable_deterministic_inference or not (asked or automatic):
+    rows = [shape for shape in spec.kv if shape.values]
+    if not rows or config.enable_deterministic_inference or not (asked or automatic):
         return None, []
     if spec.dtype == "float32":
         obstacle = "it has no kernels for --dtype float32"
-    elif spec.kv.head_dim not in _HEAD_DIMS:
-        obstacle = f"it has no kernels for heads of {spec.kv.head_dim} elements"
+    elif odd := [shape.head_dim for shape in rows if shape.head_dim not in _HEAD_DIMS]:
+        obstacle = f"it has no kernels for heads of {odd[0]} elements"
     else:
         try:
             return _start(spec, stager, pool), []
@@ -60,13 +60,17 @@ def _start(spec: ModelSpec, stager: Stager, pool: KvPool) -> "FlashInferAttentio
     paths, scripts = os.get_exec_path(), sysconfig.get_path("scripts")
     if scripts not in paths:
         os.environ["PATH"] = os.pathsep.join([*paths, scripts])
-    shape, dtype, kv = spec.kv, TORCH_DTYPES[spec.dtype], pool.layers[0]
-    attention = FlashInferAttention(
-        stager.device, shape, stager.page_size, dtype, kv.dtype, max(stager.sizes, default=0)
-    )
+    dtype, no_rotary, layers = TORCH_DTYPES[spec.dtype], Rotary(torch.empty(0), 1.0), spec.attention_layers
+    rows = {  # One of each kind.
+        (spec.heads(shape.layer), shape.kv_heads, shape.head_dim, layers[shape.layer].window): row
+        for row, shape in enumerate(spec.kv)
+        if shape.values
+    }
+    shapes = [kind[:3] for kind in rows]
+    attention = FlashInferAttention(stager.device, shapes, dtype, pool.layers[0].dtype, max(stager.sizes, default=0))
     counts = [1, 128]  # For its smallest tile and its largest, which a card may have too little shared memory for.
-    step, no_rotary = stager.loose(scratch_batch(counts, stager.page_size)), Rotary(torch.empty(0), 1.0)
-    queries = kv.new_zeros(sum(counts), shape.heads, shape.head_dim, dtype=dtype)
-    for window in {layer.window for layer in spec.attention_layers.values()}:
-        attention.attend(queries, kv, step, Attention(0, no_rotary, None, None, 0.0, shape.head_dim**-0.5, window))
+    step = stager.loose(stager.scratch(counts))
+    for (heads, _, dim, window), row in rows.items():
+        kv, layer = pool.layers[row], Attention(row, no_rotary, None, None, 0.0, dim**-0.5, window, heads=heads)
+        attention.attend(kv.new_zeros(sum(counts), heads, dim, dtype=dtype), kv, step, layer)
     return attention

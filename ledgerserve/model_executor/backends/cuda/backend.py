@@ -17,17 +17,18 @@ from ledgerserve.model_executor.backends.base import MOST_TOKENS, Backend, Draws
 from ledgerserve.model_executor.backends.cuda.attention_choice import choose_flashinfer
 from ledgerserve.model_executor.backends.cuda.device import Device
 from ledgerserve.model_executor.backends.cuda.kernels import experts, kv, linear, recurrent, rows, sampling
-from ledgerserve.model_executor.backends.cuda.kernels.attention import TritonAttention
+from ledgerserve.model_executor.backends.cuda.kernels.attention import TritonAttention, tiling
 from ledgerserve.model_executor.backends.cuda.packing import Matrix, StoredWeight, can_pack, packed_bytes, store_weights
 from ledgerserve.model_executor.backends.cuda.passes import Pass, PassTraits, Stager, graph_sizes
 from ledgerserve.model_executor.backends.cuda.pools import KvPool, StatePool
 from ledgerserve.model_executor.backends.cuda.regions import Region
-from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch, scratch_batch
+from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch, Paging
 from ledgerserve.model_executor.backends.ops import Attention, DeltaNet, Experts, Ints, Mamba2, RunPass
 from ledgerserve.model_executor.memory_plan import step_tokens
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
 from ledgerserve.model_executor.weights.weight import Encoding, Weight
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.groups import FULL, WINDOW
 
 _RECENT_TOKENS = 2**20  # Far more than the steps in flight can sample.
 _HEADROOM_BYTES = 256 * 2**20  # For kernels that load late, and for batches that fragment memory in other ways.
@@ -38,21 +39,22 @@ class CudaBackend(Backend[Tensor, Matrix]):
     _step: DeviceBatch
 
     def __init__(self, config: Config, spec: ModelSpec, device: Device) -> None:
-        self._config, self._spec, self._shape, self._device = config, spec, spec.kv, device
+        self._config, self._spec, self.kv_shapes, self._device = config, spec, spec.kv, device
         self._dtype, self.kv_dtype = TORCH_DTYPES[spec.dtype], _kv_dtype(config, spec)
         kv_dtype = torch.uint8 if self.kv_dtype == "fp8_e4m3" else self._dtype
         self.device, self.dedicated_memory = device.torch.type, device.torch.type == "cuda"
         self.deterministic = config.enable_deterministic_inference
-        self.kv_bytes_per_token = spec.kv.layers * 2 * spec.kv.kv_heads * spec.kv.head_dim * kv_dtype.itemsize
         self.weights = device.region()
         self.kv = KvPool(device, spec.kv, config.page_size, kv_dtype)
         self.states = None if spec.state is None else StatePool(device, spec.state)
-        self.most_pages = min([MOST_TOKENS // config.page_size, *(len(layer) - 1 for layer in self.kv.layers)])
+        self.kv_row_bytes = self.kv.row_bytes
         self._peak_bytes = 0  # What torch held after the largest step.
         self._page_rows: list[tuple[Region, Tensor, int]] = []
         sizes = [] if config.disable_cuda_graph else graph_sizes(config.max_running_requests)
-        self._triton = TritonAttention(spec.kv, self._dtype, device.processors, deterministic=self.deterministic)
-        self._stager = Stager(device, config.page_size, self._triton.tile_tokens, sizes, spec.context_length)
+        tiles = [_tile_tokens(spec, group) for group in spec.groups]
+        self._triton = TritonAttention(tiles, device.processors, deterministic=self.deterministic)
+        paging = [Paging(g, config.page_size, tiles[g], spec.window if g == WINDOW else None) for g in spec.groups]
+        self._stager = Stager(device, paging, sizes, spec.context_length)
         self._flashinfer, self.warnings = choose_flashinfer(config, spec, self._stager, self.kv)
         self.attention_backend = "triton" if self._flashinfer is None else "flashinfer"
         self.detail = f"{device.name}, {self.attention_backend} attention, {len(sizes) or 'no'} graphs"
@@ -144,9 +146,13 @@ class CudaBackend(Backend[Tensor, Matrix]):
             for top in (0, 1):
                 self.logprobs(untouched, zeros.view(np.int32)[:, None], top)
 
-    def allocate_kv(self, pages: int) -> None:
-        self.kv.resize(pages)
-        for region, table, before in self._page_rows:
+    def most_pages(self, group: int = FULL) -> int:
+        reserved = [len(self.kv.layers[row]) - 1 for row in self.kv.rows_of(group)]
+        return min([MOST_TOKENS // self._config.page_size, *reserved])
+
+    def allocate_kv(self, pages: int, group: int = FULL) -> None:
+        self.kv.resize(pages, group)
+        for region, table, before in self._page_rows if group == FULL else ():
             region.resize((before + pages) * table[0].nbytes)
 
     def add_page_rows(self, width: int, before: int) -> Callable[[], Tensor]:
@@ -157,8 +163,9 @@ class CudaBackend(Backend[Tensor, Matrix]):
         table[:before].zero_()
         return lambda: table
 
-    def move_pages(self, moves: dict[int, int]) -> None:
-        move_rows([*self.kv_pools(), *(table[before:] for _, table, before in self._page_rows)], moves)
+    def move_pages(self, moves: dict[int, int], group: int = FULL) -> None:
+        tables = [table[before:] for _, table, before in self._page_rows if group == FULL]
+        move_rows(self.kv_pools(group) + tables, moves)
 
     def allocate_states(self, slots: int) -> None:
         assert self.states is not None
@@ -168,8 +175,8 @@ class CudaBackend(Backend[Tensor, Matrix]):
         assert self.states is not None
         self.states.copy(source, target)
 
-    def kv_pools(self) -> list[Tensor]:
-        return self.kv.as_bytes()
+    def kv_views(self, row: int) -> list[Tensor]:
+        return [self.kv.as_bytes(row)]
 
     def state_pools(self) -> list[Tensor]:
         return [] if self.states is None else self.states.as_bytes()
@@ -188,7 +195,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
 
     def _try(self, forward: Callable[[], Tensor], counts: list[int]) -> tuple[Tensor, PassTraits]:
         """Makes no exchange, so it needs nothing of other ranks."""
-        batch = scratch_batch(counts, self._config.page_size)
+        batch = self._stager.scratch(counts)
         self._traits = traits = PassTraits()
         try:
             return self._run(forward, self._stager.loose(batch)), traits
@@ -230,8 +237,8 @@ class CudaBackend(Backend[Tensor, Matrix]):
         return rows.swiglu(self.linear(x, matrix))
 
     def attention(self, qkv: Tensor, layer: Attention, *, outputs_only: bool = False) -> Tensor:
-        step, pool = self._step, self.kv.layers[layer.layer]
-        queries = kv.rotate_and_store(qkv, pool, step.tables, layer, self._shape.heads)
+        step, pool = self._step.of_group(self.kv_shapes[layer.layer].group), self.kv.layers[layer.layer]
+        queries = kv.rotate_and_store(qkv, pool, step.tables, layer)
         # FlashInfer has no mask for the first positions.
         kernels = self._triton if self._flashinfer is None or layer.first_position else self._flashinfer
         mixed = kernels.attend(queries, pool, step, layer).flatten(1)
@@ -294,6 +301,12 @@ class CudaBackend(Backend[Tensor, Matrix]):
 
     def mark(self) -> Mark:
         return self._device.mark()
+
+
+def _tile_tokens(spec: ModelSpec, group: int) -> int:
+    """As many as fit in a tile of each of the group's layers."""
+    shapes, dtype = [shape for shape in spec.kv if shape.group == group], TORCH_DTYPES[spec.dtype]
+    return min((tiling(spec.heads(one.layer), one.kv_heads, one.head_dim, dtype).tokens for one in shapes), default=64)
 
 
 def _kv_dtype(config: Config, spec: ModelSpec) -> str:

@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from ledgerserve.model_executor.backends.cuda.device import Device, RunGraph
-from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch, Tables, look_up, pack, scratch_batch, unpack
+from ledgerserve.model_executor.backends.cuda.tables import (
+    DeviceBatch,
+    Paging,
+    Tables,
+    look_up,
+    pack,
+    scratch_batch,
+    unpack,
+)
 from ledgerserve.model_executor.backends.ops import Batch, Ints
 
 _MOST_GRAPH_ROWS = 512  # Beyond this, launches are a small part of a step.
@@ -36,32 +44,39 @@ def graph_sizes(most_rows: int) -> list[int]:
 class Stager:
     """Takes batches to the device."""
 
-    def __init__(self, device: Device, page_size: int, tile_tokens: int, sizes: list[int], longest: int) -> None:
+    def __init__(self, device: Device, groups: list[Paging], sizes: list[int], longest: int) -> None:
         """`sizes` are those of the graphs, and `longest` is the most tokens in a sequence."""
-        self.device, self.sizes, self.page_size, self._tile_tokens = device, sizes, page_size, tile_tokens
+        self.device, self.sizes, self.page_size, self._groups = device, sizes, groups[0].page_size, groups
         rows = max(sizes, default=0)
-        # All graphs read this one buffer. It is refilled on their stream, so never under a graph that still runs.
-        room = len(Tables._fields) * (rows + 4) + rows * (longest // page_size + 1)
-        self._fixed = torch.zeros(room, dtype=torch.int32, device=device.torch)
+        # All graphs read these buffers. They are refilled on their stream, so never under a graph that still runs.
+        room = len(Tables._fields) * (rows + 4) + rows * (longest // self.page_size + 1)
+        self._fixed = [torch.zeros(room, dtype=torch.int32, device=device.torch) for _ in groups]
+
+    def scratch(self, counts: list[int]) -> Batch:
+        return scratch_batch(counts, self.page_size, len(self._groups))
 
     def loose(self, batch: Batch) -> DeviceBatch:
-        host = look_up(batch, self.page_size, self._tile_tokens)
-        packed, offsets = pack(host)
-        decodes = int(np.append(batch.counts > 1, True).argmax())
-        return DeviceBatch(host, unpack(self.device.upload(packed), offsets, host), decodes, batch.fed, fixed=False)
+        decodes, steps = int(np.append(batch.counts > 1, True).argmax()), []
+        for paging in self._groups:
+            host = look_up(batch, paging)
+            packed, offsets = pack(host)
+            tables = unpack(self.device.upload(packed), offsets, host)
+            steps.append(DeviceBatch(host, tables, decodes, batch.fed, fixed=False, group=paging.group))
+        return steps[0]._replace(others=tuple(steps[1:]))
 
     def fixed(self, batch: Batch, rows: int, fed: Tensor | None) -> DeviceBatch:
         """Pads a decode batch to `rows`. Its tables then lie where those of every other such batch do."""
         outputs: Ints = np.zeros(rows, np.int32)
         outputs[: len(batch.outputs)] = batch.outputs
-        host = look_up(batch._replace(outputs=outputs), self.page_size, self._tile_tokens, rows - len(batch.slots))
-        packed, offsets = pack(host)
-        self._fixed[: len(packed)].copy_(self.device.pinned(packed), non_blocking=True)
         if fed is not None and batch.fed is not None:
             fed[: len(batch.fed)] = batch.fed
-        return DeviceBatch(
-            host, unpack(self._fixed, offsets, host), rows, None if fed is None else fed[:rows], fixed=True
-        )
+        steps, fed = [], None if fed is None else fed[:rows]
+        for paging, buffer in zip(self._groups, self._fixed, strict=True):
+            host = look_up(batch._replace(outputs=outputs), paging, rows - len(batch.slots))
+            packed, offsets = pack(host)
+            buffer[: len(packed)].copy_(self.device.pinned(packed), non_blocking=True)
+            steps.append(DeviceBatch(host, unpack(buffer, offsets, host), rows, fed, fixed=True, group=paging.group))
+        return steps[0]._replace(others=tuple(steps[1:]))
 
 
 class Pass:
@@ -79,7 +94,7 @@ class Pass:
             self._fed = torch.zeros(self._sizes[-1], traits.fed_width, device=stager.device.torch)
         runs: list[RunGraph] = []
         for rows in reversed(self._sizes):
-            step = self._stage(scratch_batch([1] * rows, stager.page_size), rows)
+            step = self._stage(stager.scratch([1] * rows), rows)
             runs.append(partial(run, step))
             run(step)  # Whatever compiles or sets itself up on first use must not do so during a capture.
         self._graphs = dict(zip(reversed(self._sizes), stager.device.capture(runs), strict=True))

@@ -1,5 +1,7 @@
 """The KV pages and the recurrent states. Each pool has one more row than was asked for: row 0 is scratch."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -8,20 +10,32 @@ from ledgerserve.model_executor.backends.cuda.device import Device
 
 
 class KvPool:
-    """A region for each layer, so that a layer's pages lie close together and the last pages end every region."""
+    """A region for each stored row, so that its pages lie close together and the last pages end every region."""
 
-    def __init__(self, device: Device, shape: KvShape, page_size: int, dtype: torch.dtype) -> None:
-        self.regions = [device.region(1 / shape.layers) for _ in range(shape.layers)]
-        self.layers = [region.rows((2, page_size, shape.kv_heads, shape.head_dim), dtype) for region in self.regions]
-        self.resize(0)
+    def __init__(self, device: Device, shapes: Sequence[KvShape], page_size: int, dtype: torch.dtype) -> None:
+        self.row_bytes = [shape.parts * shape.kv_heads * shape.head_dim * dtype.itemsize for shape in shapes]
+        self._groups, self._pages = [shape.group for shape in shapes], [0] * len(shapes)
+        self.regions = [
+            device.region(size / sum(self.row_bytes[row] for row in self.rows_of(group)))
+            for size, group in zip(self.row_bytes, self._groups, strict=True)
+        ]
+        self.layers = [
+            region.rows((shape.parts, page_size, shape.kv_heads, shape.head_dim), dtype)
+            for region, shape in zip(self.regions, shapes, strict=True)
+        ]
+        for group in set(self._groups):
+            self.resize(0, group)
 
-    def resize(self, pages: int) -> None:
-        for region, layer in zip(self.regions, self.layers, strict=True):
-            region.resize((pages + 1) * layer.stride(0) * layer.element_size())
-        self._pages = pages
+    def rows_of(self, group: int) -> list[int]:
+        return [row for row, own in enumerate(self._groups) if own == group]
 
-    def as_bytes(self) -> list[Tensor]:
-        return [layer[1 : self._pages + 1].view(torch.uint8).movedim(3, 1) for layer in self.layers]
+    def resize(self, pages: int, group: int) -> None:
+        for row in self.rows_of(group):
+            self.regions[row].resize((pages + 1) * self.layers[row].stride(0) * self.layers[row].element_size())
+            self._pages[row] = pages
+
+    def as_bytes(self, row: int) -> Tensor:
+        return self.layers[row][1 : self._pages[row] + 1].view(torch.uint8).movedim(3, 1)
 
 
 class StatePool:

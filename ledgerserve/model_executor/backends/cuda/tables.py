@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from ledgerserve.model_executor.backends.ops import Batch, Ints
+from ledgerserve.protocol.groups import FULL, Window
 
 T = TypeVar("T")
 
@@ -25,7 +26,8 @@ class Tables(NamedTuple, Generic[T]):
     tile_rows: T  # Attention cuts each row into tiles.
     tile_tokens: T  # A tile's first token.
     last_page_sizes: T  # By row: from 1 to the page size.
-    page_firsts: T  # Where each row's pages begin, and then the number of pages.
+    page_firsts: T  # Where each row's pages begin, and then the number of pages. Those before a window are left out.
+    page_origins: T  # Where each row's page 0 would be.
     pages: T  # Last, because it alone changes size between two batches of one graph.
 
 
@@ -35,19 +37,40 @@ class DeviceBatch(NamedTuple):
     decodes: int  # The rows before this one have one token each.
     fed: Tensor | None
     fixed: bool  # Whether a graph may hold its addresses.
+    group: int = FULL  # Whose pages the tables name.
+    others: tuple["DeviceBatch", ...] = ()  # The first group's has the same batch for each later group.
+
+    def of_group(self, group: int) -> "DeviceBatch":
+        return self.others[group - 1] if group else self
 
 
-def look_up(batch: Batch, page_size: int, tile_tokens: int, padding: int = 0) -> Tables[Ints]:
+class Paging(NamedTuple):
+    """How one cache group's tables are made."""
+
+    group: int
+    page_size: int
+    tile_tokens: int
+    window: Window | None
+
+
+def look_up(batch: Batch, paging: Paging, padding: int = 0) -> Tables[Ints]:
     """`padding` adds rows that each hold token 0 at position 0, on the scratch page and in the scratch state."""
 
     def padded(values: Ints, filler: int, more: int = padding) -> Ints:
         return np.concatenate([values, np.full(more, filler, np.int32)]) if more else values
 
-    page_counts = -(-(batch.starts + batch.counts) // page_size)
+    group, page_size, tile_tokens, window = paging
+    skipped = np.zeros_like(batch.starts)
+    if window:
+        skipped[:] = [window.oldest(start) // page_size for start in batch.starts.tolist()]
+    page_counts = -(-(batch.starts + batch.counts) // page_size) - skipped
     page_rows, page_places = _spread(page_counts)
-    pages = padded(batch.page_table[batch.slots[page_rows], page_places] + 1, 0)
+    if window:
+        page_places += skipped[page_rows]
+    pages = padded(batch.page_table[group][batch.slots[page_rows], page_places] + 1, 0)
     starts, counts = padded(batch.starts, 0), padded(batch.counts, 1)
     firsts, page_firsts = _firsts(counts), _firsts(padded(page_counts, 1))
+    page_origins = page_firsts[:-1] - padded(skipped, 0)
     token_rows, token_places = _spread(counts)
     positions = starts[token_rows] + token_places
     tile_rows, tile_places = _spread(-(-counts // tile_tokens))
@@ -58,7 +81,7 @@ def look_up(batch: Batch, page_size: int, tile_tokens: int, padding: int = 0) ->
         tokens=padded(batch.tokens, 0),
         token_rows=token_rows,
         positions=positions,
-        cells=pages[page_firsts[token_rows] + positions // page_size] * page_size + positions % page_size,
+        cells=pages[page_origins[token_rows] + positions // page_size] * page_size + positions % page_size,
         outputs=batch.outputs,
         firsts=firsts,
         states=states,
@@ -67,6 +90,7 @@ def look_up(batch: Batch, page_size: int, tile_tokens: int, padding: int = 0) ->
         tile_tokens=firsts[tile_rows] + tile_places * tile_tokens,
         last_page_sizes=(starts + counts - 1) % page_size + 1,
         page_firsts=page_firsts,
+        page_origins=page_origins,
         pages=pages,
     )
 
@@ -86,10 +110,10 @@ def unpack(packed: Tensor, offsets: list[int], host: Tables[Ints]) -> Tables[Ten
     return Tables._make([*views, packed[offsets[-1] :]])
 
 
-def scratch_batch(counts: list[int], page_size: int) -> Batch:
+def scratch_batch(counts: list[int], page_size: int, groups: int) -> Batch:
     """Rows of these sizes that touch only scratch memory. Every token is an output."""
     sizes, tokens = np.array(counts, np.int32), sum(counts)
-    zeros, table = np.zeros_like(sizes), np.full((1, max(counts) // page_size + 1), -1, np.int32)
+    zeros, table = np.zeros_like(sizes), np.full((groups, 1, max(counts) // page_size + 1), -1, np.int32)
     return Batch(np.zeros(tokens, np.int32), zeros, zeros, sizes, np.arange(tokens, dtype=np.int32), table)
 
 

@@ -60,7 +60,7 @@ class Trial:
         """Feeds random rows of this width to a pass that gives a row for each token."""
         run, results = self.ops.compile(forward), []
         slots, starts = np.arange(3, dtype=np.int32), np.zeros(3, np.int32)
-        table = np.random.default_rng(0).permutation(3 * 8).astype(np.int32).reshape(3, 8)
+        table = np.random.default_rng(0).permutation(3 * 8).astype(np.int32).reshape(1, 3, 8)
         for sizes in steps:
             counts, tokens = np.array(sizes, np.int32), np.arange(sum(sizes), dtype=np.int32)
             fed = self.ops.upload(self.randn(len(tokens), width).float().numpy())
@@ -99,11 +99,12 @@ def quantized(trial: Trial) -> Tensor:
 
 def attention(trial: Trial, *, variant: bool = False, first_position: int = 0, steps: Steps = _LONG) -> Tensor:
     """The variant has head norms, a partial rotation, a window and a gate."""
-    ops, shape = trial.ops, trial.spec.kv
+    ops, shape = trial.ops, trial.spec.kv[0]
+    heads, scale = trial.spec.heads(shape.layer), shape.head_dim**-0.5
     rotary = Rotary(ops.vector(0.8 ** torch.arange(shape.head_dim // (8 if variant else 2))), 1.1)
     q_norm, k_norm = (trial.vector(shape.head_dim) if variant else None for _ in range(2))
-    layer = Attention(0, rotary, q_norm, k_norm, 1e-3, shape.head_dim**-0.5, 21 * variant, first_position, variant)
-    width = (shape.heads * (1 + variant) + 2 * shape.kv_heads) * shape.head_dim
+    layer = Attention(0, rotary, q_norm, k_norm, 1e-3, scale, 21 * variant, first_position, variant, heads=heads)
+    width = (heads * (1 + variant) + 2 * shape.kv_heads) * shape.head_dim
     return trial.run(lambda: ops.attention(ops.fed(width), layer), width, steps)
 
 

@@ -56,8 +56,8 @@ def measure(
     detail, decode, prefill = _ours(doctor, setup, model, sizes, device)
     _release()
     their_decode, their_prefill = _transformers(model, spec, sizes, device)
-    kv = spec.kv
-    body = kv.layers * spec.hidden_size * (2 * (kv.heads + kv.kv_heads) * kv.head_dim + 3 * model["intermediate_size"])
+    attention = sum(2 * (spec.heads(kv.layer) + kv.kv_heads) * kv.head_dim for kv in spec.kv)
+    body = spec.hidden_size * (attention + 3 * len(spec.layers) * model["intermediate_size"])
     read = (body + spec.vocab_size * spec.hidden_size) * TORCH_DTYPES[spec.dtype].itemsize
     yield Finding("back end", detail)
     yield Finding(

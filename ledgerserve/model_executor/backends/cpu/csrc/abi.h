@@ -6,7 +6,7 @@
 namespace ledgerserve {
 
 // Raised with every change to this file or to the functions of api.cpp: a clone may hold a library that is out of date.
-constexpr int kAbiVersion = 3;
+constexpr int kAbiVersion = 4;
 
 // Checkpoints come in the first three or kCodes. Matrices are stored in kFloat32, kInt16, kInt8 or kCodes, KV in
 // kFloat32, kInt16 or kFloat8, and a Part in any but kInt16 and kCodes.
@@ -93,6 +93,7 @@ struct Attention {
   int32_t rotary_pairs;
   int32_t heads, kv_heads, head_dim;
   int32_t window, first_position, gated;
+  int32_t group;   // Whose page table it uses.
   int32_t strips;  // For each KV head.
   Format kv_format;
 };
@@ -139,7 +140,7 @@ struct Batch {
   const int32_t *tokens, *slots, *starts, *counts, *outputs, *page_table;
   const int32_t *states, *kept;  // Null without recurrent layers.
   Rows fed, result;
-  int32_t row_count, output_count, pages_per_slot, page_size;
+  int32_t row_count, output_count, slot_count, pages_per_slot, page_size;
   int32_t slice_tokens;  // A larger batch is run in slices.
 };
 

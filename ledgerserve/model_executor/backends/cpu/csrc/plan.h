@@ -37,7 +37,7 @@ struct Group {
 struct AttentionPlan {
   static constexpr int kScattered = -1;
 
-  int window = 0, first_position = 0;
+  int window = 0, first_position = 0, group = 0;
   std::vector<Token> tokens;
   std::vector<Group> groups;
   std::vector<Visit> visits;

@@ -73,7 +73,7 @@ void Replay::run_op(const Op& op, int rows, const Matrix* next) {
     case OpKind::kLinear:
       return kernels_.linear(pool_, op, rows, next);
     case OpKind::kAttention:
-      kernels_.store_kv(pool_, op, tokens_, turns(op.attention));
+      kernels_.store_kv(pool_, op, in_group(tokens_, op.attention.group), turns(op.attention));
       return kernels_.attend(pool_, op, plan(op), turns(op.attention));
     case OpKind::kRecurrent:
       return kernels_.recur(pool_, op, runs_, rows);
@@ -90,16 +90,26 @@ void Replay::run_op(const Op& op, int rows, const Matrix* next) {
   }
 }
 
+// The same tokens with another cache group's page tables. Valid until the next call.
+const std::vector<Token>& Replay::in_group(const std::vector<Token>& tokens, int group) {
+  if (group == 0) return tokens;
+  regrouped_ = tokens;
+  for (Token& token : regrouped_) token.pages += int64_t{group} * batch_.slot_count * batch_.pages_per_slot;
+  return regrouped_;
+}
+
 const AttentionPlan& Replay::plan(const Op& op) {
   const Attention& layer = op.attention;
   for (size_t i = 0; i < plan_count_; ++i) {
     const auto& [rows, plan] = plans_[i];
+    if (plan.group != layer.group) continue;
     if (rows == op.rows && plan.window == layer.window && plan.first_position == layer.first_position) return plan;
   }
   if (plan_count_ == plans_.size()) plans_.emplace_back();
   auto& [rows, plan] = plans_[plan_count_++];
   rows = op.rows, plan.window = layer.window, plan.first_position = layer.first_position;
-  const std::vector<Token>& queries = rows == RowKind::kOutputs ? outputs_ : tokens_;
+  plan.group = layer.group;
+  const std::vector<Token>& queries = in_group(rows == RowKind::kOutputs ? outputs_ : tokens_, layer.group);
   // Large groups read KV the fewest times, but each thread needs a few tasks for the work to come out even.
   const int even = ceil_div(static_cast<int>(queries.size()) * layer.kv_heads, 4 * pool_.threads());
   plan.make(queries, std::max(1, std::min(even, kGroupQueries / (layer.heads / layer.kv_heads))));

@@ -22,6 +22,7 @@ class Replay {
 
   void add_to_slice(int row, int offset, int count);
   void run_op(const Op& op, int rows, const Matrix* next);
+  const std::vector<Token>& in_group(const std::vector<Token>& tokens, int group);
   const AttentionPlan& plan(const Op& op);
   Rows turns(const Attention& layer);
 
@@ -31,7 +32,8 @@ class Replay {
 
   // Of the slice being run. They are members so that a step allocates little.
   int first_token_ = 0, first_output_ = 0;
-  std::vector<Token> tokens_, outputs_;
+  std::vector<Token> tokens_, outputs_;  // With the first cache group's page tables.
+  std::vector<Token> regrouped_;
   std::vector<Run> runs_;
   std::vector<Planned> plans_;  // One for each kind of attention layer.
   size_t plan_count_ = 0;

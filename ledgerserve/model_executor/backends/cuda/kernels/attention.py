@@ -5,13 +5,14 @@ they were. So with one tile shape and no splitting, prefill and decode give a to
 """
 
 import math
+from functools import cache
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ledgerserve.architectures.parts import KvShape
 from ledgerserve.model_executor.backends.cuda.kernels.kv import load_kv
 from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch
 from ledgerserve.model_executor.backends.ops import Attention
@@ -19,66 +20,80 @@ from ledgerserve.model_executor.backends.ops import Attention
 _MOST_SPLITS = 16
 
 
+class Tiling(NamedTuple):
+    columns: int
+    block: int  # Of keys.
+    decode_lanes: int
+    lanes: int
+    tokens: int  # The most that fit in a tile.
+
+
+@cache
+def tiling(heads: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Tiling:
+    group, columns = heads // kv_heads, max(triton.next_power_of_2(head_dim), 16)
+    # 16 KiB each of queries, keys and values fit the shared memory of every card.
+    block = min(max(2**14 // (columns * dtype.itemsize), 16), 64)
+    decode_lanes = max(triton.next_power_of_2(group), 16)
+    return Tiling(columns, block, decode_lanes, max(block, decode_lanes), max(block, decode_lanes) // group)
+
+
 class TritonAttention:
-    def __init__(self, shape: KvShape, dtype: torch.dtype, processors: int, *, deterministic: bool) -> None:
-        self._shape, self._processors, self._deterministic = shape, processors, deterministic
-        self._group = shape.heads // shape.kv_heads
-        self._columns = max(triton.next_power_of_2(shape.head_dim), 16)
-        # 16 KiB each of queries, keys and values fit the shared memory of every card.
-        self._block = min(max(2**14 // (self._columns * dtype.itemsize), 16), 64)
-        self._decode_lanes = max(triton.next_power_of_2(self._group), 16)
-        self._lanes = max(self._block, self._decode_lanes)
-        self.tile_tokens: int = self._lanes // self._group
+    def __init__(self, tile_tokens: list[int], processors: int, *, deterministic: bool) -> None:
+        """`tile_tokens` says, for each cache group, how its tables cut the rows."""
+        self._tile_tokens, self._processors, self._deterministic = tile_tokens, processors, deterministic
 
     def attend(self, queries: Tensor, pool: Tensor, step: DeviceBatch, layer: Attention) -> Tensor:
         out, tiles = torch.empty_like(queries), len(step.tables.tile_rows)
         decodes = 0 if self._deterministic else step.decodes
+        sizes = tiling(layer.heads, pool.shape[3], pool.shape[4], queries.dtype)
         if decodes:
-            self._decode(out, queries, pool, step, layer)
+            self._decode(out, queries, pool, step, layer, sizes._replace(lanes=sizes.decode_lanes))
         if tiles > decodes:
-            self._launch(out, None, queries, pool, step, layer, range(decodes, tiles), self._lanes, 1)
+            self._launch(out, None, queries, pool, step, layer, range(decodes, tiles), sizes, 1)
         return out
 
-    def _decode(self, out: Tensor, queries: Tensor, pool: Tensor, step: DeviceBatch, layer: Attention) -> None:
+    def _decode(
+        self, out: Tensor, queries: Tensor, pool: Tensor, step: DeviceBatch, layer: Attention, sizes: Tiling
+    ) -> None:
         """A few long sequences would leave most of the device idle, so each is split among several programs."""
-        shape, rows = self._shape, step.decodes
+        rows, (kv_heads, head_dim) = step.decodes, pool.shape[3:]
         # Rounded up, so that padding a batch does not change how it is split.
-        splits = min(2 * self._processors // (triton.next_power_of_2(rows) * shape.kv_heads), _MOST_SPLITS)
+        splits = min(2 * self._processors // (triton.next_power_of_2(rows) * kv_heads), _MOST_SPLITS)
         if splits < 2:
-            self._launch(out, None, queries, pool, step, layer, range(rows), self._decode_lanes, 1)
+            self._launch(out, None, queries, pool, step, layer, range(rows), sizes, 1)
             return
-        parts = queries.new_empty(rows, shape.heads, splits, shape.head_dim, dtype=torch.float32)
-        weights = parts.new_empty(rows, shape.heads, splits)
-        self._launch(parts, weights, queries, pool, step, layer, range(rows), self._decode_lanes, splits)
-        _merge[(rows * shape.heads,)](out, parts, weights, splits, shape.head_dim, self._columns, _MOST_SPLITS)
+        parts = queries.new_empty(rows, layer.heads, splits, head_dim, dtype=torch.float32)
+        weights = parts.new_empty(rows, layer.heads, splits)
+        self._launch(parts, weights, queries, pool, step, layer, range(rows), sizes, splits)
+        _merge[(rows * layer.heads,)](out, parts, weights, splits, head_dim, sizes.columns, _MOST_SPLITS)
 
     def _launch(
         self, out: Tensor, weights: Tensor | None, queries: Tensor, pool: Tensor, step: DeviceBatch, layer: Attention,
-        tiles: range, lanes: int, splits: int,
+        tiles: range, sizes: Tiling, splits: int,
     ) -> None:  # fmt: skip
-        shape, tables = self._shape, step.tables
-        _attend[len(tiles), shape.kv_heads, splits](
+        tables, (page_size, kv_heads, head_dim) = step.tables, pool.shape[2:]
+        _attend[len(tiles), kv_heads, splits](
             out, weights, queries, pool, tables.tile_rows, tables.tile_tokens, tables.firsts, tables.positions,
-            tables.page_firsts, tables.pages, tiles.start, layer.window or 2**31 - 1, layer.first_position,
-            layer.scale * math.log2(math.e), shape.kv_heads, self._group, shape.head_dim, pool.shape[2],
-            lanes, self._block, self._columns,
+            tables.page_origins, tables.pages, tiles.start, layer.window or 2**31 - 1, layer.first_position,
+            layer.scale * math.log2(math.e), kv_heads, layer.heads // kv_heads, head_dim, page_size,
+            self._tile_tokens[step.group], sizes.lanes, sizes.block, sizes.columns,
         )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["first_tile", "window", "first_position"])
 def _attend(
     out: tl.tensor, weights: tl.tensor, queries: tl.tensor, pool: tl.tensor, tile_rows: tl.tensor,
-    tile_tokens: tl.tensor, firsts: tl.tensor, positions: tl.tensor, page_firsts: tl.tensor, pages: tl.tensor,
+    tile_tokens: tl.tensor, firsts: tl.tensor, positions: tl.tensor, page_origins: tl.tensor, pages: tl.tensor,
     first_tile: tl.tensor, window: tl.tensor, first_position: tl.tensor, scale: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    LANES: tl.constexpr, BLOCK: tl.constexpr, COLUMNS: tl.constexpr,
+    TILE: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `weights`, it takes one split of the keys, and also gives the log2 of that split's share of the softmax."""
     tile, kv_head = first_tile + tl.program_id(0), tl.program_id(1)
     split, splits = tl.program_id(2), tl.num_programs(2)
     row, first_token = tl.load(tile_rows + tile), tl.load(tile_tokens + tile)
-    tokens = tl.minimum(tl.load(firsts + row + 1) - first_token, LANES // GROUP)
-    start, table = tl.load(positions + first_token), pages + tl.load(page_firsts + row)
+    tokens = tl.minimum(tl.load(firsts + row + 1) - first_token, TILE)
+    start, table = tl.load(positions + first_token), pages + tl.load(page_origins + row)
     lane, column = tl.arange(0, LANES), tl.arange(0, COLUMNS)[None, :]
     real, position = lane // GROUP < tokens, (start + lane // GROUP)[:, None]
     head = ((first_token + lane // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + lane % GROUP

@@ -11,9 +11,9 @@ from ledgerserve.model_executor.backends.cuda.tables import Tables
 from ledgerserve.model_executor.backends.ops import Attention
 
 
-def rotate_and_store(qkv: Tensor, pool: Tensor, tables: Tables[Tensor], layer: Attention, heads: int) -> Tensor:
+def rotate_and_store(qkv: Tensor, pool: Tensor, tables: Tables[Tensor], layer: Attention) -> Tensor:
     """`pool` is [pages, 2, page_size, kv_heads, head_dim]. Gives the queries, [tokens, heads, head_dim]."""
-    count, (_, _, page_size, kv_heads, dim) = len(qkv), pool.shape
+    count, heads, (_, _, page_size, kv_heads, dim) = len(qkv), layer.heads, pool.shape
     queries = qkv.new_empty(count, heads, dim)
     columns, tile_heads = triton.next_power_of_2(dim), min(triton.next_power_of_2(heads), 8)
     tokens = min(max(2048 // (columns * tile_heads), 1), 32)
