@@ -115,6 +115,13 @@ class MlpSpec(msgspec.Struct, frozen=True, tag=True):
     gated: bool = True  # Otherwise `gate_up` names only the up projection.
 
 
+class Stacking(msgspec.Struct, frozen=True):
+    """How one tensor holds a matrix of every expert, in the checkpoints that stack them."""
+
+    transposed: bool = False  # Each is [inputs, outputs].
+    interleaved: bool = False  # The outputs are the gate's and up's in turn, and not in halves.
+
+
 class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
     count: int
     chosen: int  # For each token.
@@ -124,11 +131,19 @@ class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
     activation: Activation = SILU
     shared: MlpSpec | None = None  # The expert that every token passes.
     shared_gate: bool = False
+    gated: bool = True  # Otherwise an expert has only up and down projections.
+    bias: bool = False  # On the router, and on each projection of each expert.
+    scales: bool = False  # A further factor on each expert's weight, stored with the router.
+    latent_size: int = 0  # Unless 0, the routed experts work in this width, between two projections.
+    latent_bias: bool = False
+    stacking: Stacking = Stacking()
 
 
 class Layer(msgspec.Struct, frozen=True):
-    mixer_norm: NormSpec
-    mixer: AttentionSpec | DeltaNetSpec | Mamba2Spec
+    """A mixer, an MLP or both, each with its norm."""
+
+    mixer_norm: NormSpec | None = None
+    mixer: AttentionSpec | DeltaNetSpec | Mamba2Spec | None = None
     mlp_norm: NormSpec | None = None
     mlp: MlpSpec | ExpertsSpec | None = None
     output_norm: NormSpec | None = None  # On the result of each, before it is added to the hidden state.
@@ -138,9 +153,9 @@ class Layer(msgspec.Struct, frozen=True):
         mixer, mlp, widths = self.mixer, self.mlp, [hidden_size]
         if isinstance(mixer, AttentionSpec):
             widths.append((mixer.heads * (1 + mixer.gated) + 2 * mixer.kv_heads) * mixer.head_dim)
-        else:
+        elif mixer is not None:
             widths.append(mixer.shape.channels + mixer.shape.values + 2 * mixer.shape.value_heads)
         if isinstance(mlp, ExpertsSpec):
-            widths.append(mlp.chosen * max(2 * mlp.size, hidden_size))
+            widths.append(mlp.chosen * max(2 * mlp.size, mlp.latent_size or hidden_size))
             mlp = mlp.shared
         return max(*widths, 2 * mlp.size if mlp else 0)

@@ -48,7 +48,6 @@ class Scheme(msgspec.Struct, frozen=True):
     method: str  # As `quant_method` spells it.
     rules: tuple[Rule, ...] = ()  # The first that matches holds.
     zero_offset: int = 0  # What was taken from the zero points before they were stored.
-    interleaved: bool = False  # Whether the rows of stacked experts are gate and up in turn, and not in halves.
 
     @property
     def storages(self) -> list[Storage]:

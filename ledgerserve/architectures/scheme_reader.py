@@ -59,7 +59,7 @@ def read_scheme(folder: Path, raw: Json) -> Scheme | None:
         ) from error
     except (msgspec.ValidationError, re.error) as error:
         raise ConfigError(f"The {method} settings in {folder / file} cannot be used: {error}. Mend it.") from error
-    return msgspec.structs.replace(scheme, interleaved=raw.get("model_type") == "gpt_oss")
+    return scheme
 
 
 def side_files(folder: Path) -> dict[str, Json]:
@@ -228,7 +228,7 @@ class _Fp8(msgspec.Struct):
 
 
 def _fp8(keys: Json) -> Scheme:
-    _require(keys, "fmt", "e4m3")
+    _require(keys, "fmt", "e4m3", "float8_e4m3fn")
     _require(keys, "weight_scale_semantics")  # GPTQModel divides by a tensor that all others multiply by.
     config = _read(keys, _Fp8)
     rows, group = config.weight_block_size or (1, WHOLE)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from ledgerserve.architectures.layers import AttentionSpec, Layer, NormSpec
+from ledgerserve.architectures.layers import AttentionSpec, ExpertsSpec, Layer, NormSpec, RecurrentSpec, Stacking
 from ledgerserve.architectures.parts import KvShape, Shard, StateShape
 from ledgerserve.architectures.scheme import Scheme
 from ledgerserve.config.settings import Config
@@ -50,7 +50,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def recurrent_layers(self) -> dict[int, StateShape]:
         """The shard's, by index."""
-        return {i: mixer.shape for i in self.own_layers if not isinstance(mixer := self.layers[i].mixer, AttentionSpec)}
+        return {i: mixer.shape for i in self.own_layers if isinstance(mixer := self.layers[i].mixer, RecurrentSpec)}
 
     @property
     def kv(self) -> tuple[KvShape, ...]:
@@ -77,6 +77,11 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         (whole,) = set(layers.values())  # The pool has one shape for all layers.
         keys, values = whole.own_heads(self.shard.mixer)
         return msgspec.structs.replace(whole, layers=len(layers), key_heads=len(keys), value_heads=len(values))
+
+    @property
+    def stacking(self) -> Stacking:
+        """That of all its experts."""
+        return next((layer.mlp.stacking for layer in self.layers if isinstance(layer.mlp, ExpertsSpec)), Stacking())
 
     def rounding(self, config: Config) -> Rounding | None:
         """What the weights are rounded to as they load. Otherwise --quantization only names what the files hold."""

@@ -90,7 +90,9 @@ def _open_weights(config: Config, spec: ModelSpec, folder: Path) -> WeightSource
         from ledgerserve.model_executor.weights.gguf.source import GgufWeights
 
         return GgufWeights(folder, spec)
-    return QuantizedCheckpoint(folder, spec.tensor_names, scheme) if scheme else Checkpoint(folder, spec.tensor_names)
+    if scheme:
+        return QuantizedCheckpoint(folder, spec.tensor_names, scheme, spec.stacking)
+    return Checkpoint(folder, spec.tensor_names)
 
 
 def open_model(config: Config, spec: ModelSpec, folder: Path) -> "ModelSource | TransformersSource":

@@ -37,7 +37,7 @@ def assert_we_read(folder, expected):
     spec = read_model_spec(folder, Config())
     names = {module: renamed(f"{module}.weight", spec.tensor_names) for module in expected}
     assert ModelSource(Config(), spec, folder).encodings.keys() == set(names.values()) and len(names) > 10
-    weights = QuantizedCheckpoint(folder, spec.tensor_names, spec.scheme)
+    weights = QuantizedCheckpoint(folder, spec.tensor_names, spec.scheme, spec.stacking)
     for module, values in expected.items():
         ours = weights.read(names[module], values.shape, lazily=False).dequantize()
         torch.testing.assert_close(

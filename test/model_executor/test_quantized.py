@@ -15,6 +15,7 @@ from support.quantized import FP8, RECIPES, fp8, mxfp4, quantized_checkpoint
 from support.speculation import Engine
 from support.workers import BACKENDS, load_worker, random_tokens, run_job
 
+from ledgerserve.architectures.layers import Stacking
 from ledgerserve.architectures.parts import Shard
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.architectures.scheme import FP8_AT_LOAD
@@ -47,7 +48,7 @@ def rewrite(folder, changes):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_format_gives_its_values_and_dummy_weights_have_its_encodings(tmp_path, recipe):
     spec = read_model_spec(folder := quantized_checkpoint(tmp_path, recipe, vocab_size=328), Config())
-    weights = QuantizedCheckpoint(folder, {}, spec.scheme)
+    weights = QuantizedCheckpoint(folder, {}, spec.scheme, spec.stacking)
     for name, expected in load_file(folder / "floats/model.safetensors").items():
         found = widen(weights.read(name, expected.shape, lazily=False), torch.float32)
         torch.testing.assert_close(found, expected, rtol=1e-6, atol=0, msg=name)
@@ -133,7 +134,7 @@ def test_the_experts_of_gpt_oss(tmp_path):
         }
     save_file(tensors, tmp_path / "model.safetensors")
     scheme = read_scheme(tmp_path, {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}})
-    weights = QuantizedCheckpoint(tmp_path, {}, scheme)
+    weights = QuantizedCheckpoint(tmp_path, {}, scheme, Stacking(transposed=True, interleaved=True))
     for e, (both, down) in enumerate(zip(*values.values(), strict=True)):
         for name, expected in {"gate": both[::2], "up": both[1::2], "down": down}.items():
             assert torch.equal(
@@ -199,7 +200,7 @@ def test_weights_and_config_that_disagree(tmp_path, recipe, sign):
 def test_fp8_rounds_the_linears_of_the_layers_by_row(tmp_path):
     folder = tiny_checkpoint(tmp_path, "qwen3_5_moe", torch_dtype="bfloat16")
     tensors, prefix = load_file(folder / "model.safetensors"), "model.language_model.layers.1"
-    weights = QuantizedCheckpoint(folder, read_model_spec(folder, Config()).tensor_names, FP8_AT_LOAD)
+    weights = QuantizedCheckpoint(folder, read_model_spec(folder, Config()).tensor_names, FP8_AT_LOAD, Stacking())
     for name, floats in {
         "self_attn.o_proj": tensors[f"{prefix}.self_attn.o_proj.weight"],
         "mlp.experts.4.up_proj": tensors[f"{prefix}.mlp.experts.gate_up_proj"][4, 32:],

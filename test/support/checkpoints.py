@@ -157,10 +157,14 @@ def _weights_of_transformers(config, seed):
     from transformers.core_model_loading import revert_weight_conversion
 
     generator = torch.Generator().manual_seed(seed)
-    model, weights = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)), {}
-    for name, usual in model.named_parameters():
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        model, weights = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)), {}
+    saved = model.state_dict().keys()
+    for name, usual in (*model.named_parameters(), *(one for one in model.named_buffers() if one[0] in saved)):
         noise = torch.randn(usual.shape, generator=generator)
-        weights[name] = usual.detach() + 0.3 * noise if usual.ndim == 1 else 1.5 * noise / usual.shape[-1] ** 0.5
+        mean = {"A_log": -4.0, "dt_bias": -1.0}.get(name.rpartition(".")[2], usual.detach())  # States that fade slowly.
+        weights[name] = mean + 0.3 * noise if usual.ndim == 1 else 1.5 * noise / usual.shape[-1] ** 0.5
     return {name: weight.contiguous().clone() for name, weight in revert_weight_conversion(model, weights).items()}
 
 

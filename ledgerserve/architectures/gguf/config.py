@@ -34,13 +34,19 @@ _SAMPLING_KEYS = {
 }
 
 
-def gguf_family(architecture: str, where: object) -> tuple[type[Family], GgufFacts]:
-    known = {
-        name: (family, facts)
-        for family in families().values()
-        if (facts := vars(family).get("gguf"))
-        for name in facts.architectures
-    }
+def gguf_family(header: Header) -> tuple[type[Family], GgufFacts]:
+    known = _families_of(header.architecture, header.path)
+    marks = [mark for mark in known if mark and header.find(f"{{arch}}.{mark}")]
+    family = known[marks[0] if marks else ""]
+    return family, family.gguf
+
+
+def _families_of(architecture: str, where: object) -> dict[str, type[Family]]:
+    """By `GgufFacts.marked_by`."""
+    known: dict[str, dict[str, type[Family]]] = {}
+    for family in families().values():
+        for name in family.gguf.architectures if "gguf" in vars(family) else ():
+            known.setdefault(name, {})[family.gguf.marked_by] = family
     if architecture not in known:
         raise ConfigError(
             f"The architecture {architecture[:80]} of {where} is not supported in GGUF. "
@@ -52,12 +58,12 @@ def gguf_family(architecture: str, where: object) -> tuple[type[Family], GgufFac
 def check_start(start: bytes, where: str) -> None:
     """Refuses an architecture that we lack, if the first bytes of a file name one."""
     if architecture := architecture_at_start(start):
-        gguf_family(architecture, where)
+        _families_of(architecture, where)
 
 
 def gguf_config(header: Header) -> dict[str, Any]:
     _refuse_variants(header)
-    family, facts = gguf_family(header.architecture, header.path)
+    family, facts = gguf_family(header)
     attends, (architecture, model_type) = issubclass(family, Transformer), list(family.model_types.items())[-1]
     needed = _KEYS | (_TRANSFORMER_KEYS if attends else {}) | dict(facts.keys)
     raw = {

@@ -14,6 +14,7 @@ class GgufFacts(NamedTuple):
     derived: Callable[[Header], dict[str, Any]] = lambda header: {}  # Further keys of config.json.
     paired_rope: bool = False  # Rows i and i + D/2 of each q and k head are stored as rows 2i and 2i + 1.
     tiled_values: bool = False  # DeltaNet's value heads are stored as the first of each key head, then the second.
+    marked_by: str = ""  # A key that sets its files apart from another family's of the same architecture.
 
 
 EXPERT_KEYS = {
@@ -21,19 +22,20 @@ EXPERT_KEYS = {
     "num_experts_per_tok": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
 }
+LOCAL_EXPERT_KEYS = {"num_local_experts": "expert_count", "num_experts_per_tok": "expert_used_count"}
 
 
 def sparse_layers(header: Header) -> dict[str, Any]:
     """The file does not say whether the chosen experts' weights sum to 1. In llama.cpp they always do."""
-    dense = [index for index, sparse in enumerate(_layers_with(header, "ffn_gate_inp.weight")) if not sparse]
+    dense = [index for index, sparse in enumerate(layers_with(header, "ffn_gate_inp.weight")) if not sparse]
     return {"mlp_only_layers": dense, "norm_topk_prob": True}
 
 
 def layer_types(header: Header) -> list[str]:
-    return ["linear_attention" if recurrent else "full_attention" for recurrent in _layers_with(header, "ssm_a")]
+    return ["linear_attention" if recurrent else "full_attention" for recurrent in layers_with(header, "ssm_a")]
 
 
-def _layers_with(header: Header, tensor: str) -> list[bool]:
+def layers_with(header: Header, tensor: str) -> list[bool]:
     """Whether each layer has it."""
     return [f"blk.{index}.{tensor}" in header.tensors for index in range(layer_count(header))]
 

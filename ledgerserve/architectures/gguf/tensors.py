@@ -21,7 +21,7 @@ from ledgerserve.architectures.layers import (
 from ledgerserve.architectures.spec import ModelSpec
 
 Norm = TypeVar("Norm", NormSpec, NormSpec | None)
-Mixer = AttentionSpec | DeltaNetSpec | Mamba2Spec
+Mixer = AttentionSpec | DeltaNetSpec | Mamba2Spec | None
 
 
 class Origin(NamedTuple):
@@ -45,7 +45,7 @@ def gguf_spec(header: Header, spec: ModelSpec) -> ModelSpec:
         return any(f"{name}.bias" in endings for name in names)
 
     def norm(one: Norm) -> Norm:
-        return one and NormSpec(one.eps)
+        return one and replace(one, offset=0.0)
 
     def mixer(one: Mixer) -> Mixer:
         if isinstance(one, AttentionSpec):
@@ -53,12 +53,17 @@ def gguf_spec(header: Header, spec: ModelSpec) -> ModelSpec:
             return replace(one, head_norm=norm(one.head_norm), **biases)
         if isinstance(one, DeltaNetSpec):
             return replace(one, by_key_head=False)
-        return replace(one, conv_bias=has_bias("ssm_conv1d"), projection_bias=has_bias("ssm_in"))
+        return one and replace(one, conv_bias=has_bias("ssm_conv1d"), projection_bias=has_bias("ssm_in"))
+
+    def dense(one: MlpSpec, module: str, ending: str) -> MlpSpec:
+        names = ("gate_proj", "up_proj") if one.gated else ("up_proj",)
+        return replace(one, bias=has_bias(f"ffn_up{ending}"), module=module, gate_up=names, down="down_proj")
 
     def mlp(one: MlpSpec | ExpertsSpec | None) -> MlpSpec | ExpertsSpec | None:
         if isinstance(one, ExpertsSpec):
-            return replace(one, shared=one.shared and MlpSpec(one.shared.size, module="mlp.shared_expert"))
-        return one and MlpSpec(one.size, has_bias("ffn_up"))
+            shared = one.shared and dense(one.shared, "mlp.shared_expert", "_shexp")
+            return replace(one, shared=shared, latent_bias=has_bias("ffn_latent_down"))
+        return one and dense(one, "mlp", "")
 
     layers = (Layer(norm(one.mixer_norm), mixer(one.mixer), norm(one.mlp_norm), mlp(one.mlp)) for one in spec.layers)
     return replace(spec, layers=tuple(layers), final_norm=norm(spec.final_norm))
@@ -66,7 +71,7 @@ def gguf_spec(header: Header, spec: ModelSpec) -> ModelSpec:
 
 def tensor_origins(header: Header, spec: ModelSpec) -> dict[str, Origin]:
     """By the names that the layers of a `gguf_spec` may ask for. The file may lack some."""
-    _, facts = gguf_family(header.architecture, header.path)
+    _, facts = gguf_family(header)
     ends = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
     origins = {f"{ours}.weight": Origin(f"{theirs}.weight") for ours, theirs in ends.items()}
     for index, layer in enumerate(spec.layers):
@@ -88,7 +93,7 @@ class _Block(NamedTuple):
         yield from _modules("", input_layernorm=Origin("attn_norm"), post_attention_layernorm=Origin(mlp_norm))
         if isinstance(layer.mixer, AttentionSpec):
             yield from self._attention(layer.mixer)
-        else:
+        elif layer.mixer is not None:
             yield from self._delta_net(layer.mixer) if isinstance(layer.mixer, DeltaNetSpec) else _mamba2()
         yield from self._experts(layer.mlp) if isinstance(layer.mlp, ExpertsSpec) else _mlp("mlp.", "")
 
@@ -111,6 +116,7 @@ class _Block(NamedTuple):
             k = _reordered(k, [head * dim + row for head in range(spec.kv_heads) for row in halves])
         yield from _modules("self_attn.", q_proj=q, k_proj=k, v_proj=v, o_proj=Origin("attn_output"))
         yield from _modules("self_attn.", q_norm=Origin("attn_q_norm"), k_norm=Origin("attn_k_norm"))
+        yield "self_attn.sinks", Origin("attn_sinks.weight")
 
     def _delta_net(self, spec: DeltaNetSpec) -> Origins:
         shape, heads = spec.shape, spec.shape.value_heads
@@ -151,8 +157,12 @@ class _Block(NamedTuple):
         for part, (name, stride, first, count) in stacks.items():
             for expert in range(spec.count):
                 rows = range(expert * stride + first, expert * stride + first + count)
-                yield f"mlp.experts.{expert}.{part}_proj.weight", Origin(f"{name}.weight", rows, spec.count * stride)
+                yield from _modules(
+                    f"mlp.experts.{expert}.", **{f"{part}_proj": Origin(name, rows, spec.count * stride)}
+                )
         yield from _modules("mlp.", gate=Origin("ffn_gate_inp"), shared_expert_gate=Origin("ffn_gate_inp_shexp"))
+        yield "mlp.gate.e_score_correction_bias", Origin("exp_probs_b.bias")
+        yield from _modules("mlp.", fc1_latent_proj=Origin("ffn_latent_down"), fc2_latent_proj=Origin("ffn_latent_up"))
         yield from _mlp("mlp.shared_expert.", "_shexp")
 
 

@@ -68,7 +68,7 @@ class Eagle3Head(Generic[M]):
         self._output = load.matrix(TensorSlice("midlayer.self_attn.o_proj.weight", (hidden, queries)))
         self._mlp = DenseMlp(layer.mlp, context, "midlayer")
         self._token_norm, self._hidden_norm, self._mlp_norm = (
-            context.norm(layer.mixer_norm, f"midlayer.{name}")
+            context.norm(spec.final_norm, f"midlayer.{name}")
             for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm")
         )
         self._norm = context.norm(spec.final_norm, "norm")

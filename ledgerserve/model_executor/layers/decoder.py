@@ -51,7 +51,7 @@ class Decoder(Generic[M]):
             self._norm = _norm(spec, context, spec.final_norm, "model.norm", spec.logits_scale)
         in_pool = {i: at for at, i in enumerate(spec.recurrent_layers)}
         in_pool |= {shape.layer: row for row, shape in reversed(list(enumerate(spec.kv)))}
-        self._layers = {index: _DecoderLayer(spec, context, index, in_pool[index]) for index in own}
+        self._layers = {index: _DecoderLayer(spec, context, index, in_pool.get(index, 0)) for index in own}
 
     def forward(self, ops: Ops[A, M], collectives: Collectives | None, hooks: HiddenStateHooks) -> A:
         spec = self._spec
@@ -79,9 +79,11 @@ class _DecoderLayer(Generic[M]):
     def __init__(self, model: ModelSpec, context: LayerContext[M], index: int, in_pool: int) -> None:
         """`in_pool` is its first row of the shard's KV, or its place among the layers with a state."""
         prefix, spec, self._shard = f"model.layers.{index}", model.layers[index], model.shard
-        self._mixer_norm = _norm(model, context, spec.mixer_norm, f"{prefix}.input_layernorm")
-        self._mixer: AttentionMixer[M] | DeltaNetMixer[M] | Mamba2Mixer[M]
-        self._mixer = _KINDS[type(spec.mixer)](spec.mixer, context, prefix, in_pool)
+        self._mixer: AttentionMixer[M] | DeltaNetMixer[M] | Mamba2Mixer[M] | None = None
+        if spec.mixer is not None:
+            assert spec.mixer_norm is not None
+            self._mixer_norm = _norm(model, context, spec.mixer_norm, f"{prefix}.input_layernorm")
+            self._mixer = _KINDS[type(spec.mixer)](spec.mixer, context, prefix, in_pool)
         self._output_norms = [
             _norm(model, context, spec.output_norm, f"{prefix}.{part}_output_norm") if spec.output_norm else None
             for part in ("mixer", "mlp")
@@ -89,24 +91,31 @@ class _DecoderLayer(Generic[M]):
         self._mlp: DenseMlp[M] | ExpertMlp[M] | None = None
         if spec.mlp is not None:
             assert spec.mlp_norm is not None
-            self._mlp_norm = _norm(model, context, spec.mlp_norm, f"{prefix}.post_attention_layernorm")
+            name = "post_attention_layernorm" if spec.mixer else "input_layernorm"
+            self._mlp_norm = _norm(model, context, spec.mlp_norm, f"{prefix}.{name}")
             self._mlp = _KINDS[type(spec.mlp)](spec.mlp, context, prefix)
 
     def forward(self, ops: Ops[A, M], x: A, collectives: Collectives | None, *, outputs_only: bool) -> A:
         """Each rank makes a part of a sum. Unless the sum is normed, the first rank's part holds the residual."""
-        mixer, (mixer_output_norm, mlp_output_norm) = self._shard.mixer, self._output_norms
-        mixed = self._mixer.mix(ops, ops.rms_norm(x, *self._mixer_norm), collectives, outputs_only=outputs_only)
-        x = ops.outputs(x) if outputs_only else x
-        y = ops.linear(mixed, self._mixer.output, x if mixer.rank == 0 and not mixer_output_norm else None)
-        if collectives is not None and mixer.size > 1:
-            y = ops.exchange(y, collectives.all_reduce)
-        x = ops.add(x, ops.rms_norm(y, *mixer_output_norm)) if mixer_output_norm else y
+        mixer, (_, mlp_output_norm) = self._shard.mixer, self._output_norms
+        x = self._run_mixer(ops, x, collectives, outputs_only=outputs_only)
         if self._mlp is None:
             return x
         if mlp_output_norm is None:
             return self._run_mlp(ops, x, collectives, residual=True)
         copy = x if mixer.size == self._shard.mlp.size else ops.columns(x, 0, len(mlp_output_norm[0]))
         return ops.add(x, ops.rms_norm(self._run_mlp(ops, copy, collectives, residual=False), *mlp_output_norm))
+
+    def _run_mixer(self, ops: Ops[A, M], x: A, collectives: Collectives | None, *, outputs_only: bool) -> A:
+        if self._mixer is None:
+            return ops.outputs(x) if outputs_only else x
+        mixer, (output_norm, _) = self._shard.mixer, self._output_norms
+        mixed = self._mixer.mix(ops, ops.rms_norm(x, *self._mixer_norm), collectives, outputs_only=outputs_only)
+        x = ops.outputs(x) if outputs_only else x
+        y = ops.linear(mixed, self._mixer.output, x if mixer.rank == 0 and not output_norm else None)
+        if collectives is not None and mixer.size > 1:
+            y = ops.exchange(y, collectives.all_reduce)
+        return ops.add(x, ops.rms_norm(y, *output_norm)) if output_norm else y
 
     def _run_mlp(self, ops: Ops[A, M], x: A, collectives: Collectives | None, *, residual: bool) -> A:
         assert self._mlp is not None

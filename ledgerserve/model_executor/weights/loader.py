@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, Generic, NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ class TensorSlice(NamedTuple):
     ranges: Sequence[range] = ()
     axis: int = 0
     experts: range | None = None  # Those to take, of a tensor that has them along its first axis.
+    transposed: bool = False  # Whether such a tensor has each one's matrix as [inputs, outputs].
 
     @property
     def kept(self) -> tuple[int, ...]:
@@ -41,7 +42,20 @@ class TensorSlice(NamedTuple):
 
     @property
     def bias(self) -> "TensorSlice":
+        if self.experts is not None:
+            outputs = 1 + self.transposed
+            ranges = self.ranges if self.axis == outputs else ()
+            return TensorSlice(f"{self.name}_bias", (self.shape[0], self.shape[outputs]), ranges, 1, self.experts)
         return TensorSlice(self.name.removesuffix("weight") + "bias", self.shape[:1], () if self.axis else self.ranges)
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        """The outputs and inputs that are kept, of each expert if it has several."""
+        *_, rows, columns = self.kept
+        return (columns, rows) if self.transposed else (rows, columns)
+
+
+Pieces = Sequence[TensorSlice]
 
 
 def span(units: range, width: int, offset: int = 0) -> range:
@@ -66,14 +80,14 @@ class Loader(ABC, Generic[M]):
         """Gives the outputs of these weights side by side. With `qkv`, they go to attention."""
 
     @abstractmethod
-    def router_matrix(self, *pieces: TensorSlice) -> M: ...
+    def router_matrix(self, *pieces: TensorSlice, bias: bool = False) -> M: ...
 
     @abstractmethod
     def gated_matrix(self, gate: TensorSlice, up: TensorSlice, *, bias: bool = False) -> M: ...
 
     @abstractmethod
-    def expert_matrix(self, pieces: Sequence[TensorSlice], ups: Sequence[TensorSlice] = ()) -> M:
-        """From a piece for each expert, or a single one that has them all along its first axis."""
+    def expert_matrix(self, pieces: Pieces, ups: Pieces = (), biases: Sequence[Pieces] = ()) -> M:
+        """Each is a piece for each expert, or a single one that has them all. `biases` go with the other two."""
 
 
 class _Stored(NamedTuple):
@@ -89,11 +103,11 @@ class _Stored(NamedTuple):
         return self.encoding if self.encoding and self.alike and ops.keeps(self.encoding) else None
 
 
-def _stored(weights: WeightSource, pieces: Sequence[TensorSlice]) -> list[_Stored]:
+def _stored(weights: WeightSource, pieces: Pieces) -> list[_Stored]:
     """For pieces that are packed together."""
     encodings = [piece.encoding_in(weights) for piece in pieces]
     alike = len(set(encodings)) == 1
-    return [_Stored(piece.kept[-2], piece.kept[-1], one, alike) for piece, one in zip(pieces, encodings, strict=True)]
+    return [_Stored(*piece.matrix_shape, one, alike) for piece, one in zip(pieces, encodings, strict=True)]
 
 
 class LoadPlanner(Loader[None]):
@@ -136,18 +150,20 @@ class LoadPlanner(Loader[None]):
         for piece in pieces if bias else ():
             self.vector(piece.bias)
 
-    def router_matrix(self, *pieces: TensorSlice) -> None:
+    def router_matrix(self, *pieces: TensorSlice, bias: bool = False) -> None:
         inputs = pieces[0].kept[1]
         self._routers.append((sum(map(self._note, pieces)) // inputs, inputs))
-
-    def gated_matrix(self, gate: TensorSlice, up: TensorSlice, *, bias: bool = False) -> None:
-        self.expert_matrix([gate], [up])
-        for piece in (gate, up) if bias else ():
+        for piece in pieces if bias else ():
             self.vector(piece.bias)
 
-    def expert_matrix(self, pieces: Sequence[TensorSlice], ups: Sequence[TensorSlice] = ()) -> None:
+    def gated_matrix(self, gate: TensorSlice, up: TensorSlice, *, bias: bool = False) -> None:
+        self.expert_matrix([gate], [up], [[gate.bias], [up.bias]] if bias else ())
+
+    def expert_matrix(self, pieces: Pieces, ups: Pieces = (), biases: Sequence[Pieces] = ()) -> None:
         for piece, stored in zip([*pieces, *ups], _stored(self._weights, [*pieces, *ups]), strict=True):
             self._matrices[stored] += self._note(piece) // (stored.outputs * stored.inputs)
+        for piece in chain(*biases):
+            self.vector(piece)
 
     def _note(self, piece: TensorSlice) -> int:
         self.shapes[piece.name] = piece.shape
@@ -184,31 +200,36 @@ class WeightLoader(Loader[M]):
             return self._ops.matrix(joined(runs[0]), biases)
         return self._ops.mixed_matrix(list(map(joined, runs)), biases)
 
-    def router_matrix(self, *pieces: TensorSlice) -> M:
-        return self._ops.router_matrix(self._floats(pieces))
+    def router_matrix(self, *pieces: TensorSlice, bias: bool = False) -> M:
+        biases = self._floats([piece.bias for piece in pieces]) if bias else None
+        return self._ops.router_matrix(self._floats(pieces), biases)
 
     def gated_matrix(self, gate: TensorSlice, up: TensorSlice, *, bias: bool = False) -> M:
         gate_bias, up_bias = (self._floats([piece.bias]) if bias else None for piece in (gate, up))
         keep = self._keeps([gate, up])
         return self._ops.gated_matrix(self._weight(gate, keep=keep), self._weight(up, keep=keep), gate_bias, up_bias)
 
-    def expert_matrix(self, pieces: Sequence[TensorSlice], ups: Sequence[TensorSlice] = ()) -> M:
+    def expert_matrix(self, pieces: Pieces, ups: Pieces = (), biases: Sequence[Pieces] = ()) -> M:
         keep = self._keeps([*pieces, *ups])
 
-        def each(pieces: Sequence[TensorSlice]) -> Iterator[Weight]:
+        def each(pieces: Pieces) -> Iterator[Weight]:
             for piece in pieces:
-                yield from self._floats([piece]) if len(piece.shape) == 3 else [self._weight(piece, keep=keep)]
+                if piece.experts is None:
+                    yield self._weight(piece, keep=keep)
+                else:
+                    yield from (one.T.contiguous() if piece.transposed else one for one in self._floats([piece]))
 
-        count = pieces[0].kept[0] if len(pieces[0].shape) == 3 else len(pieces)
-        return self._ops.expert_matrix(count, each(pieces), each(ups) if ups else None)
+        count = len(pieces[0].experts or pieces)
+        rows = torch.cat([self._floats(half).view(count, -1) for half in biases], dim=1) if biases else None
+        return self._ops.expert_matrix(count, each(pieces), each(ups) if ups else None, rows)
 
-    def _keeps(self, pieces: Sequence[TensorSlice]) -> bool:
+    def _keeps(self, pieces: Pieces) -> bool:
         return _stored(self._weights, pieces)[0].encoding_on(self._ops) is not None
 
     def _weight(self, piece: TensorSlice, *, keep: bool) -> Weight:
         return self._read(piece) if keep else self._floats([piece])
 
-    def _floats(self, pieces: Sequence[TensorSlice]) -> Tensor:
+    def _floats(self, pieces: Pieces) -> Tensor:
         parts = [widen(self._read(piece), self._dtype) for piece in pieces]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 

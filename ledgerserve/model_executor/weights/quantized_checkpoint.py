@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ledgerserve.architectures.layers import Stacking
 from ledgerserve.architectures.scheme import ROUNDED, Scheme, Storage
 from ledgerserve.model_executor.weights.checkpoint import (
     EMBEDDING,
@@ -38,7 +39,7 @@ _FORMATS: dict[str, Callable[[Module, Storage], Matrix]] = {
     "mxfp4": mxfp4.matrix,
     ROUNDED: rounded.matrix,
 }
-_STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(?:[._](.+))?")
+_STACKED = re.compile(r"(.*\.experts)\.(gate_up|up|down)_proj(?:[._](.+))?")
 # The last parts of tensors' names.
 _OF_CODES = re.compile(r"qweight|qzeros|scales|g_idx|blocks|weight_\w+")
 _OF_ACTIVATIONS = re.compile(r"(input|output|activation|[qkv]|kv|prob)_(global_)?(scale|zero_point)|[kv]_bias")
@@ -54,8 +55,9 @@ class _Place(NamedTuple):
 
 
 class QuantizedCheckpoint:
-    def __init__(self, folder: Path, tensor_names: dict[str, str], scheme: Scheme) -> None:
+    def __init__(self, folder: Path, tensor_names: dict[str, str], scheme: Scheme, stacking: Stacking) -> None:
         self._folder, self._scheme, self._plain = folder, scheme, Checkpoint(folder, tensor_names)
+        self._stacking = stacking
         self._places: dict[str, _Place] = {}
         self._matrices: dict[str, Matrix] = {}
         self._stacks: dict[str, Tensor] = {}  # Those of the module that was read last, by key.
@@ -65,7 +67,7 @@ class QuantizedCheckpoint:
             module, part = _module_and_part(tensor.key)
             if _OF_ACTIVATIONS.fullmatch(part):
                 self._of_activations.append(tensor)
-            elif part != "bias":
+            elif not part.endswith("bias"):
                 modules.setdefault(module, {})[part] = tensor
         taken = list(self._of_activations)
         for module, tensors in modules.items():
@@ -146,11 +148,15 @@ class QuantizedCheckpoint:
         if place.expert is None:
             return place.tensors
         count = _expert_count(place.tensors)
-        return place.tensors | {
+        own = {
             part: tensor._replace(shape=tensor.shape[1:], read=partial(self._read_expert, place, tensor))
             for part, tensor in place.tensors.items()
             if tensor.shape[:1] == (count,) and part != "weight_shape"
         }
+        # Codes that take the place of the floats keep their axes, as their scales do. MXFP4's `blocks` do not.
+        if self._stacking.transposed and "weight" in own:
+            own |= {part: _transposed(tensor) for part, tensor in own.items() if len(tensor.shape) == 2}
+        return place.tensors | own
 
     def _read_expert(self, place: _Place, tensor: StoredTensor) -> Tensor:
         """Safetensors reads all of a tensor to give a slice, so it is kept for the next expert."""
@@ -162,7 +168,7 @@ class QuantizedCheckpoint:
 
     def _half(self, both: Matrix, half: int) -> Matrix:
         size = both.shape[0] // 2
-        rows = slice(half, None, 2) if self._scheme.interleaved else slice(half * size, (half + 1) * size)
+        rows = slice(half, None, 2) if self._stacking.interleaved else slice(half * size, (half + 1) * size)
         return Matrix((len(range(both.shape[0])[rows]), both.shape[1]), both.encoding, lambda: both.read().rows(rows))
 
     def _drop_empty_biases(self, wanted: TensorShapes) -> None:
@@ -194,6 +200,10 @@ def _module_and_part(key: str) -> tuple[str, str]:
     return module, part
 
 
+def _transposed(tensor: StoredTensor) -> StoredTensor:
+    return tensor._replace(shape=tensor.shape[::-1], read=lambda: tensor.read().T.contiguous())
+
+
 def _expert_count(tensors: dict[str, StoredTensor]) -> int:
     return max((tensor.shape for tensor in tensors.values()), key=len, default=())[0]
 
@@ -202,7 +212,7 @@ def _places(name: str, module: str, tensors: dict[str, StoredTensor]) -> dict[st
     """Stacked experts get the names that they would have if each were stored by itself."""
     if not (stacked := _STACKED.fullmatch(name)) or not any(tensor.shape for tensor in tensors.values()):
         return {name: _Place(module, tensors)}
-    halves = {"gate": 0, "up": 1} if stacked[2] == "gate_up" else {"down": None}
+    halves = {"gate": 0, "up": 1} if stacked[2] == "gate_up" else {stacked[2]: None}
     return {
         f"{stacked[1]}.{expert}.{projection}_proj.weight": _Place(module, tensors, expert, half)
         for expert in range(_expert_count(tensors))
