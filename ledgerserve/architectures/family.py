@@ -18,7 +18,7 @@ from ledgerserve.architectures.layers import (
     MlpSpec,
     NormSpec,
 )
-from ledgerserve.architectures.rope import Rope
+from ledgerserve.architectures.rope import Rope, read_rope
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.protocol.errors import ConfigError
 
@@ -31,12 +31,15 @@ class Family(msgspec.Struct, kw_only=True):
     # From patterns in the names of stored tensors to what the layers ask for. Dummy weights are seeded by the latter.
     tensor_names: ClassVar[dict[str, str]] = {
         r"^model\.(?=model\.|lm_head\.)": "",  # Saved from inside a wrapper.
-        r"^(model\.)?language_model\.(?!model\.|lm_head\.)": "model.",
+        r"^(model\.)?language_model\.(?=model\.|lm_head\.)": "",
+        r"^(model\.)?(language|text)_model\.": "model.",
         r"^(?=(embed_tokens|layers|norm)\.)": "model.",  # Saved from the base model.
     }
     other_keys: ClassVar[dict[str, str]] = {}  # From another key for a field to the field. That key wins.
     null_is_default: ClassVar[tuple[str, ...]] = ()  # Prefixes of the keys for which null means the default.
     default_theta: ClassVar[float] = 10000.0  # If config.json has no `rope_theta`.
+    hidden_acts: ClassVar[tuple[str, ...]] = ("silu", "swish")  # The names of the activation that its layers have.
+    fits_float16: ClassVar[bool] = True  # Whether the activations of its trained models do.
     gguf: ClassVar[GgufFacts]  # If we read its GGUF files. It is not inherited.
 
     architecture: str
@@ -55,7 +58,7 @@ class Family(msgspec.Struct, kw_only=True):
         return convert(keys | {"architecture": architecture, "model_type": cls.model_types[architecture]}, cls)
 
     def check(self) -> None:
-        if self.hidden_act not in ("silu", "swish"):
+        if self.hidden_act not in self.hidden_acts:
             raise ConfigError(f"The activation {self.hidden_act} is not supported. Try --model-impl transformers.")
         if mixer := self.recurrence():
             _check_sharing(mixer.shape.value_heads, "recurrent heads", mixer.shape.key_heads, "key heads or groups")
@@ -63,6 +66,10 @@ class Family(msgspec.Struct, kw_only=True):
     def turning(self) -> tuple[int, float]:
         """The size of a head, and the share of it that rotary embeddings turn unless config.json gives another."""
         return 0, 0
+
+    def rope(self, sources: list[dict[str, Any]]) -> Rope:
+        """From config.json, and then its overrides."""
+        return read_rope(sources, self.max_position_embeddings, self.default_theta, *self.turning())
 
     def recurrence(self) -> DeltaNetSpec | Mamba2Spec | None:
         return None

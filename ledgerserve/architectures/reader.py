@@ -1,5 +1,6 @@
 """Reads a checkpoint's config.json, and checks it. Both processes do so at start, so it imports nothing heavy."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,6 @@ from ledgerserve.architectures.files import (
     OVERRIDE,
     architecture_names,
     convert,
-    present,
     read_config,
     read_json_object,
 )
@@ -19,10 +19,11 @@ from ledgerserve.architectures.gguf.config import gguf_config, gguf_scheme
 from ledgerserve.architectures.gguf.header import read_header
 from ledgerserve.architectures.gguf.names import is_gguf
 from ledgerserve.architectures.gguf.tensors import gguf_spec
-from ledgerserve.architectures.rope import Rope, read_rope
+from ledgerserve.architectures.rope import Rope
 from ledgerserve.architectures.scheme_reader import read_scheme
 from ledgerserve.architectures.spec import DType, ModelSpec
-from ledgerserve.architectures.transformers_config import Fallback, causal_architecture
+from ledgerserve.architectures.transformers_config import FORMER_FALLBACKS, Fallback, causal_architecture
+from ledgerserve.architectures.wrappers import text_model, text_type, wrapper_of
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
 
@@ -35,6 +36,7 @@ _DTYPES: dict[str, DType] = {
     "float64": "float32",
     "double": "float32",
 }
+_CAUSAL_IN_TEXT = None, False, "vision"  # Values of `use_bidirectional_attention`.
 # Parts of the names in `architectures`.
 _GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration")
 _OTHER_TASK = re.compile(
@@ -45,8 +47,9 @@ _OTHER_TASK = re.compile(
 
 def read_model_spec(folder: Path, config: Config) -> ModelSpec:
     """Raises ConfigError for a model that we cannot run, or would run wrongly."""
-    saved, overrides = map(_text_model, _sources(folder, config))
-    scheme = gguf_scheme(read_header(folder), config) if is_gguf(folder) else read_scheme(folder, saved | overrides)
+    saved, overrides = map(text_model, _sources(folder, config))
+    raw = saved | overrides
+    scheme = gguf_scheme(read_header(folder), config) if is_gguf(folder) else read_scheme(folder, raw)
     family, rope = read_family(folder, config)
     spec = replace(family.spec(rope), scheme=scheme)
     spec = gguf_spec(read_header(folder), spec) if is_gguf(folder) else spec
@@ -56,23 +59,40 @@ def read_model_spec(folder: Path, config: Config) -> ModelSpec:
             f"This checkpoint is quantized as {scheme}, and {spec.architecture} runs on transformers' code, "
             f"where only floats are read. Try the unquantized model, or {other}."
         )
+    if wrapper := wrapper_of(raw):
+        spec = replace(spec, architecture=wrapper.architecture, model_type=raw["model_type"])
+    context, of_context = _context_length(family.max_position_embeddings, rope, config.context_length)
+    dtype, of_dtype = _fitting_dtype(_dtype(config, spec, overrides, saved), family, config)
     return replace(
         spec,
-        warnings=spec.warnings + _own_code_warning(saved | overrides, spec.architecture),
-        context_length=_context_length(family.max_position_embeddings, rope, config.context_length),
-        eos_token_ids=_eos_token_ids(folder, saved | overrides, family.vocab_size),
-        dtype=_dtype(config, spec, overrides, saved),
+        warnings=(*spec.warnings, *_own_code_warning(raw, spec.architecture), *of_context, *of_dtype),
+        context_length=context,
+        eos_token_ids=_eos_token_ids(folder, raw, family.vocab_size),
+        dtype=dtype,
     )
 
 
 def read_family(folder: Path, config: Config) -> tuple[Family, Rope]:
     given = _sources(folder, config)
-    saved, overrides = map(_text_model, given)
+    saved, overrides = map(text_model, given)
     _refuse_variants(raw := saved | overrides)
-    family = _native_family(raw, config) or Fallback.from_transformers(given[0] | given[1], config)
-    family.check()
-    rope = read_rope([saved, overrides], family.max_position_embeddings, family.default_theta, *family.turning())
-    return family, rope
+
+    def checked(family: Family) -> tuple[Family, Rope]:
+        family.check()
+        return family, family.rope([saved, overrides]).for_context(config.context_length)
+
+    try:
+        if family := _native_family(raw, config):
+            return checked(family)
+    except ConfigError as refusal:
+        could_before = raw.get("model_type") in FORMER_FALLBACKS and not (is_gguf(folder) or read_scheme(folder, raw))
+        if config.model_impl == "auto" and could_before:
+            with contextlib.suppress(ConfigError):
+                fallback = Fallback.from_transformers(given[0] | given[1], config)
+                why = f"Our own code for {fallback.architecture} refuses this config.json: {refusal}"
+                return checked(replace(fallback, warnings=(*fallback.warnings, why)))
+        raise
+    return checked(Fallback.from_transformers(given[0] | given[1], config))
 
 
 def _sources(folder: Path, config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -87,16 +107,9 @@ def _sources(folder: Path, config: Config) -> tuple[dict[str, Any], dict[str, An
     return read_config(folder), config.json_model_override_args or {}
 
 
-def _text_model(raw: dict[str, Any]) -> dict[str, Any]:
-    """A model that also sees images nests what we need."""
-    text = convert(raw.get("text_config") or {}, dict[str, Any], "`text_config`")
-    nested = raw | present(text, *text) | present(raw, "architectures", "model_type")
-    return nested | ({"tie_word_embeddings": True} if raw.get("tie_word_embeddings") and text else {})
-
-
 def _native_family(raw: dict[str, Any], config: Config) -> Family | None:
     """As in transformers, `model_type` decides. The names decide for a type that it lacks."""
-    names, model_type = architecture_names(raw), raw.get("model_type")
+    names, model_type = architecture_names(raw), text_type(raw)
     if config.model_impl == "transformers":
         return None
     typed = [name for name, family in families().items() if family.model_types[name] == model_type]
@@ -104,6 +117,11 @@ def _native_family(raw: dict[str, Any], config: Config) -> Family | None:
     if typed:
         family = families()[typed[0]]
         return family.read(next((name for name in named if name in family.model_types), typed[0]), raw)
+    if wrapper := wrapper_of(raw):
+        raise ConfigError(
+            f"The architecture {wrapper.architecture} is not supported with a text model of the type {model_type}. "
+            "Choose another model."
+        )
     # Ministral is transformers' name for a Mistral with `layer_types`.
     by_name = config.model_impl != "auto" or model_type in (None, "ministral")
     if named and (by_name or not causal_architecture(str(model_type))):
@@ -126,7 +144,7 @@ def _refuse_variants(raw: dict[str, Any]) -> None:
             f"The architecture {', '.join(names)} is not supported: it scores, classifies or embeds text, and does "
             "not generate it. Choose a causal language model."
         )
-    if raw.get("is_causal") is False or raw.get("use_bidirectional_attention"):
+    if raw.get("is_causal") is False or raw.get("use_bidirectional_attention") not in _CAUSAL_IN_TEXT:
         raise ConfigError("This model attends in both directions, so it cannot generate text. Choose a causal model.")
     if raw.get("rope_interleaved"):
         raise ConfigError("`rope_interleaved` is not supported. Choose a checkpoint in transformers' own layout.")
@@ -139,7 +157,8 @@ def _own_code_warning(raw: dict[str, Any], architecture: str) -> tuple[str, ...]
     return (f"The model's own code for {names[0]} is never run. It runs as {architecture}, which may differ.",)
 
 
-def _context_length(limit: int, rope: Rope, asked: int | None) -> int:
+def _context_length(limit: int, rope: Rope, asked: int | None) -> tuple[int, list[str]]:
+    """Also gives warnings."""
     # Dynamic scaling starts beyond the limit, where it would change the keys that are already cached.
     if rope.rope_type == "yarn":
         limit = max(limit, min(int(rope.original_max_position_embeddings * rope.factor), 2**31 - 1))
@@ -148,7 +167,16 @@ def _context_length(limit: int, rope: Rope, asked: int | None) -> int:
         raise ConfigError(
             f"--context-length {asked} is above the model's {limit} tokens. Give {limit} or less{extend}."
         )
-    return asked or limit
+    if rope.rope_type != "longrope" or (original := rope.original_max_position_embeddings) >= limit:
+        return asked or limit, []
+    if rope.long:
+        warning = f"Longrope's long factors hold at all positions. Up to {original} tokens, the short ones are better."
+    else:
+        warning = (
+            f"The context is {original} tokens, with longrope's short factors. "
+            f"A --context-length of up to {limit} takes the long ones, at all positions."
+        )
+    return asked or original, [warning] * (rope.long or asked is None)
 
 
 def _eos_token_ids(folder: Path, raw: dict[str, Any], vocab_size: int) -> tuple[int, ...]:
@@ -160,6 +188,15 @@ def _eos_token_ids(folder: Path, raw: dict[str, Any], vocab_size: int) -> tuple[
             found += convert(value if isinstance(value, list) else [value], list[int], "`eos_token_id`")
     # An id outside the vocabulary is never sampled, and must not be used as an index.
     return tuple(token for token in dict.fromkeys(found) if 0 <= token < vocab_size)
+
+
+def _fitting_dtype(dtype: DType, family: Family, config: Config) -> tuple[DType, list[str]]:
+    """Also gives warnings. On a CPU, activations are always float32."""
+    if dtype != "float16" or family.fits_float16:
+        return dtype, []
+    if config.dtype == "auto":
+        return "bfloat16", []
+    return dtype, [f"On a GPU, {family.architecture} overflows float16 and requests fail. Give --dtype bfloat16 there."]
 
 
 def _dtype(config: Config, spec: ModelSpec, *sources: dict[str, Any]) -> DType:

@@ -83,6 +83,11 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         """That of all its experts."""
         return next((layer.mlp.stacking for layer in self.layers if isinstance(layer.mlp, ExpertsSpec)), Stacking())
 
+    @property
+    def has_long_rope(self) -> bool:
+        """Whether --context-length chose longrope's long factors."""
+        return any(isinstance(mixer := layer.mixer, AttentionSpec) and mixer.rope.long for layer in self.layers)
+
     def rounding(self, config: Config) -> Rounding | None:
         """What the weights are rounded to as they load. Otherwise --quantization only names what the files hold."""
         return None if self.scheme else ROUNDINGS.get(config.quantization)

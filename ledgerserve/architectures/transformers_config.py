@@ -18,6 +18,11 @@ _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "max_position_embeddings"),
     *("num_attention_heads", "num_key_value_heads", "head_dim"),
 )
+# The types of families that release 0.1.0 could run on transformers' code. Whatever started then must still start.
+FORMER_FALLBACKS = (
+    *("gemma2", "gemma3", "gemma3_text", "gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text", "phi3"),
+    *("granite", "granitemoe", "granitemoeshared", "ministral3", "mixtral", "glm4_moe", "minimax_m2"),
+)
 
 
 class Fallback(Transformer, kw_only=True):
@@ -48,9 +53,14 @@ def transformers_config(raw: dict[str, Any]) -> tuple[str, "PreTrainedConfig"]:
     model_type, names = str(raw.get("model_type")), architecture_names(raw)
     refused = f"The architecture {', '.join(names) or model_type} is not supported"
     if (architecture := causal_architecture(model_type)) is None:
+        if model_type in CONFIG_MAPPING:
+            raise ConfigError(
+                f"{refused}: we lack the `model_type` {model_type}, and transformers does not have it as a causal "
+                "model of text alone. Choose another model."
+            )
         raise ConfigError(
-            f"{refused}: neither we nor the installed transformers have the `model_type` {model_type} as a model "
-            "that generates text. Choose another model, or upgrade transformers."
+            f"{refused}: neither we nor the installed transformers know the `model_type` {model_type}. "
+            "Choose another model, or upgrade transformers."
         )
     # Transformers also has a causal class for BERT, and for the decoder of BART or Whisper alone.
     if names and architecture not in names and _has_encoder(CONFIG_MAPPING[model_type], raw):

@@ -22,6 +22,7 @@ _LABELS = {
     "quantization": "quantization (--quantization)",
     "weights": "the weights' digest",
     "config": "the digest of the model's configuration",
+    "longrope": "longrope's factors (--context-length)",
     "draft_weights": "the draft model (--speculative-draft-model-path)",
     "draft_config": "the digest of the draft model's configuration",
 }

@@ -39,6 +39,8 @@ def kv_settings(config: Config, spec: ModelSpec, info: WorkerInfo, folder: Path,
         "weights": weights_digest(config, None if dummy else folder),
         "config": config_digest(folder, config.json_model_override_args),
     }
+    if spec.has_long_rope:
+        settings["longrope"] = "long"
     if draft_folder is not None:
         settings["draft_weights"] = weights_digest(config, None if dummy else draft_folder)
         settings["draft_config"] = config_digest(draft_folder, None)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from support.checkpoints import TINY, tiny_checkpoint
+from support.checkpoints import ARCHITECTURES, TINY, tiny_checkpoint
 
 import ledgerserve
 from ledgerserve.architectures.dense.llama import Llama
@@ -17,34 +17,34 @@ from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 
 PACKAGE = Path(ledgerserve.__file__).parent
-MODEL_TYPES = {kind for family in families().values() for kind in family.model_types.values()}
 FROZEN = PACKAGE / "kv_transfer/storage_key_v1.py"  # It repeats what release 0.1.0 did.
 
 DECIDING = "test", "subject", "slice", "func"  # Of `if`, `match`, a look-up, and a call such as `startswith`.
 
-GRANITE = """
+ERNIE = """
 from msgspec.structs import replace
-from ledgerserve.architectures.dense.llama import Llama
+from ledgerserve.architectures.family import Transformer
+from ledgerserve.architectures.layers import MlpSpec
 
-class Granite(Llama):
-    model_types = {"GraniteForCausalLM": "granite"}
-    attention_multiplier: float = 1.0
-    residual_multiplier: float = 1.0
+class Ernie(Transformer):
+    model_types = {"Ernie4_5ForCausalLM": "ernie4_5"}
+    use_bias: bool = False
 
     def attention(self, index, rope):
-        return replace(super().attention(index, rope), scale=self.attention_multiplier)
+        plain = super().attention(index, replace(rope, paired=True))
+        return replace(plain, qkv_bias=self.use_bias, output_bias=self.use_bias)
 
-    def spec(self, rope):
-        return replace(super().spec(rope), residual_scale=self.residual_multiplier)
+    def dense(self):
+        return MlpSpec(self.intermediate_size, self.use_bias)
 """
-RUN_GRANITE = """
+RUN_ERNIE = """
 import pathlib
 from kv_transfer.test_storage_key_v1 import old_roots
 from support.accuracy import assert_matches_transformers
 from support.checkpoints import TINY, tiny_checkpoint
 
-TINY["granite"] = {"attention_multiplier": 0.15, "residual_multiplier": 0.7}
-folder = tiny_checkpoint(pathlib.Path("model"), "granite")
+TINY["ernie4_5"] = {"head_dim": 32, "use_bias": True}
+folder = tiny_checkpoint(pathlib.Path("model"), "ernie4_5")
 assert_matches_transformers(folder, model_impl="native")
 assert old_roots(folder, {}) == [] != old_roots(folder, {"model_impl": "transformers"})
 """
@@ -54,8 +54,8 @@ def test_a_new_file_is_a_new_family_and_has_no_entries_of_the_first_release(tmp_
     shutil.copytree(PACKAGE, tmp_path / "ledgerserve")
     for folder in ("support", "kv_transfer"):
         shutil.copytree(Path(__file__).parents[1] / folder, tmp_path / folder)
-    (tmp_path / "ledgerserve/architectures/dense/granite.py").write_text(GRANITE)
-    subprocess.run([sys.executable, "-c", RUN_GRANITE], cwd=tmp_path, check=True)
+    (tmp_path / "ledgerserve/architectures/dense/ernie4_5.py").write_text(ERNIE)
+    subprocess.run([sys.executable, "-c", RUN_ERNIE], cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize(("keys", "theta"), [({"rope_theta": None}, 2e6), ({"rope_theta": 7.0}, 7.0)], ids=str)
@@ -66,7 +66,7 @@ def test_a_family_may_have_its_own_default_theta(tmp_path, monkeypatch, keys, th
 
 
 def test_every_family_has_a_tiny_checkpoint():
-    assert set(TINY) == MODEL_TYPES
+    assert set(TINY) == set(ARCHITECTURES)
 
 
 def test_nothing_else_branches_on_the_family():

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from msgspec.structs import replace
-from support.checkpoints import TINY
+from support.checkpoints import ARCHITECTURES, NESTED, TINY
 from transformers import AutoConfig
 
 from ledgerserve.architectures.reader import read_model_spec
@@ -19,9 +19,10 @@ LEAST = {
     "num_hidden_layers": 4,
     "num_attention_heads": 64,
 }
-NESTED = ("qwen3_5", "qwen3_5_moe")
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
 LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.0], "long_factor": [2.0, 4.0]}
+PHI3 = {"model_type": "phi3", "max_position_embeddings": 2048, "original_max_position_embeddings": 512}
+FP8 = {"quant_method": "fp8"}
 QWEN_WINDOW = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 100}
 
 
@@ -44,6 +45,27 @@ def test_missing_keys_default_as_in_transformers(tmp_path, read, model_type):
 
 
 @pytest.mark.parametrize("model_type", NESTED)
+def test_missing_keys_of_a_text_model_default_as_in_transformers(tmp_path, model_type):
+    text = LEAST | {"model_type": NESTED[model_type][0], "eos_token_id": 5}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, "text_config": text}))
+    spec = read_model_spec(tmp_path, Config())
+    AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    assert read_model_spec(tmp_path, Config()) == spec
+    assert (spec.implementation, spec.architecture) == ("native", ARCHITECTURES[model_type])
+
+
+def test_a_wrapper_runs_the_family_of_its_text_model(read):
+    def wrapped(**keys):
+        return read({"model_type": "mistral3", "text_config": LEAST | keys})
+
+    assert wrapped(model_type="qwen3").layers == read({"model_type": "qwen3"}).layers
+    assert wrapped(model_type=None).layers[0].mixer.window == 4096
+    assert wrapped(model_type="mistral", sliding_window=None).layers[0].mixer.window == 0
+    with pytest.raises(ConfigError, match=r"Mistral3ForConditionalGeneration is not supported with .* type gpt2"):
+        wrapped(model_type="gpt2")
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_moe"])
 def test_the_text_model_is_found_in_a_published_config(tmp_path, read, model_type):
     flat = read({"model_type": f"{model_type}_text", "tie_word_embeddings": True, "eos_token_id": 9})
     text = LEAST | {"model_type": f"{model_type}_text", "eos_token_id": 9, "tie_word_embeddings": False}
@@ -83,7 +105,14 @@ def test_the_implementation_is_ours_where_we_have_one(read):
         ({"hidden_size": None}, "hidden_size"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
         ({"layer_types": ["linear_attention"] * 4}, "linear_attention"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope is not supported"),
+        ({"rope_scaling": {"rope_type": "novel"}}, "novel is not supported"),
+        ({"rope_scaling": LONGROPE | {"long_factor": [2.0]}}, "must have 2 numbers each"),
+        (
+            {"model_type": "llava"},
+            "transformers does not have it as a causal model of text alone. Choose another model.$",
+        ),
+        ({"use_bidirectional_attention": "all"}, "both directions"),
+        ({"model_type": "granitemoe", "num_local_experts": 0, "quantization_config": FP8}, "are both 0"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "needs low_freq_factor, high_freq_factor"),
         ({"rope_scaling": {"type": "linear", "factor": -1}}, "factor"),
         ({"rope_scaling": "yarn"}, "cannot be used"),
@@ -123,16 +152,41 @@ def test_which_layers_slide(read, keys, windows):
         ({"rope_scaling": YARN}, 8192),
         ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, 2048),
         ({"model_type": "gpt2", "n_positions": 77}, 77),
-        ({"model_type": "phi3", "original_max_position_embeddings": 512, "rope_scaling": LONGROPE}, 512),
     ],
     ids=str,
 )
 def test_context_ends_where_our_attention_would_differ(read, keys, context):
     spec = read(keys)
-    assert (spec.context_length, bool(spec.warnings)) == (context, keys.get("rope_scaling") == LONGROPE)
+    assert (spec.context_length, spec.warnings) == (context, ())
     assert read(keys, context_length=50).context_length == 50
     with pytest.raises(ConfigError, match=f"model's {context} tokens"):
         read(keys, context_length=context + 1)
+
+
+@pytest.mark.parametrize("kind", ["longrope", "su", "yarn"])
+@pytest.mark.parametrize(
+    ("asked", "context", "long", "warning"),
+    [(None, 512, False, "up to 2048 takes the long"), (512, 512, False, ""), (513, 513, True, "at all positions")],
+)
+def test_the_context_chooses_among_longropes_factors(read, kind, asked, context, long, warning):
+    spec = read(PHI3 | {"rope_scaling": LONGROPE | {"type": kind}}, context_length=asked)
+    assert (spec.context_length, spec.has_long_rope, len(spec.warnings)) == (context, long, bool(warning))
+    assert warning in "".join(spec.warnings)
+
+
+@pytest.mark.parametrize(("model_impl", "limit"), [("native", 2048), ("transformers", 512)])
+def test_longrope_has_a_limit(read, model_impl, limit):
+    with pytest.raises(ConfigError, match=f"model's {limit} tokens"):
+        read(PHI3 | {"rope_scaling": LONGROPE}, model_impl=model_impl, context_length=limit + 1)
+
+
+def test_what_ran_on_transformers_code_goes_on_to_it_if_ours_refuses(read):
+    gelu = {"model_type": "granite", "hidden_act": "gelu"}
+    spec = read(gelu)
+    assert spec.implementation == "transformers" and "gelu is not supported" in spec.warnings[0]
+    for keys, settings in ({}, {"model_impl": "native"}), ({}, {"tp_size": 2}), ({"quantization_config": FP8}, {}):
+        with pytest.raises(ConfigError, match="gelu is not supported"):
+            read(gelu | keys, **settings)
 
 
 @pytest.mark.parametrize("saved", [{"rope_theta": 777.0}, {"rope_parameters": {"rope_theta": 777.0}}], ids=str)

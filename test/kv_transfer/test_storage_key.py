@@ -82,6 +82,15 @@ def test_settings_that_leave_kv_alone_leave_the_root_alone(local, disk, model):
     assert len(tiny.worker.backend.kv_pools()[0]) == 2
 
 
+def test_longropes_long_factors_have_another_root(local, disk, tmp_path):
+    rope = {"type": "longrope", "short_factor": [1] * 6, "long_factor": [2] * 6}
+    folder = tiny_checkpoint(tmp_path / "model", "phi3", rope_scaling=rope, original_max_position_embeddings=64)
+    usual, short, long, longer = (
+        root(local(folder, kernel_backend="reference", context_length=length, **disk)) for length in (None, 32, 65, 99)
+    )
+    assert usual == short != long == longer
+
+
 def test_a_config_that_was_saved_again_has_the_same_root(local, disk, checkpoint, tmp_path):
     path = shutil.copytree(checkpoint(), tmp_path / "copy") / "config.json"
     saved = json.loads(path.read_text()) | {"transformers_version": "9.0", "eos_token_id": [0, 2]}

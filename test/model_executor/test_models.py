@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from ledgerserve.protocol.sampling import Sampling
 
 TRAINED_ON_64 = {"factor": 4.0, "original_max_position_embeddings": 64}
+LONGROPE = {"type": "longrope", "short_factor": [1, 1.2, 1.5, 2, 2, 3], "long_factor": [1.1, 2, 4, 9, 20, 30]}
 VARIANTS = {
     "sharded": ("qwen2", {"shards": 3}),
     "tied": ("qwen3", {"tie_word_embeddings": True}),
@@ -68,6 +69,11 @@ VARIANTS = {
             | {"truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5, **TRAINED_ON_64}
         },
     ),
+    "proportional": (
+        "llama",
+        {"rope_scaling": {"rope_type": "proportional", "partial_rotary_factor": 0.4, "factor": 2.0}},
+    ),
+    "longrope": ("phi3", {"rope_scaling": LONGROPE, "original_max_position_embeddings": 160}),
     "yarn with a scale": ("llama", {"rope_scaling": {"rope_type": "yarn", "attention_factor": 0.8, **TRAINED_ON_64}}),
 }
 
@@ -81,6 +87,11 @@ def test_architecture(tmp_path, architecture):
 def test_variant(tmp_path, variant):
     architecture, overrides = VARIANTS[variant]
     assert_matches_transformers(tiny_checkpoint(tmp_path, architecture, **overrides))
+
+
+def test_a_long_context_has_longropes_long_factors_from_its_start(tmp_path):
+    folder = tiny_checkpoint(tmp_path, "phi3", rope_scaling=LONGROPE, original_max_position_embeddings=100)
+    assert_matches_transformers(folder, context_length=200)
 
 
 @pytest.mark.parametrize("page_size", [1, 7, 64])

@@ -48,8 +48,8 @@ def saved_by_transformers(folder, model_type, keys):
 
 
 @pytest.mark.parametrize("model_type", FIT)
-def test_an_architecture_that_we_lack(tmp_path, model_type):
-    assert_matches_transformers(saved_by_transformers(tmp_path, model_type, FIT[model_type]))
+def test_an_architecture(tmp_path, model_type):
+    assert_matches_transformers(saved_by_transformers(tmp_path, model_type, FIT[model_type]), model_impl="transformers")
 
 
 def test_it_can_be_asked_for_and_says_what_it_is(tiny_model):
@@ -63,7 +63,7 @@ def test_it_can_be_asked_for_and_says_what_it_is(tiny_model):
 @pytest.mark.parametrize(("model_type", "keys", "reason"), UNFIT)
 def test_what_would_be_silently_wrong_is_refused(tmp_path, model_type, keys, reason):
     with pytest.raises(ConfigError, match=f"would be wrong on our paged attention.*{reason}"):
-        load_worker(saved_by_transformers(tmp_path, model_type, keys))
+        load_worker(saved_by_transformers(tmp_path, model_type, keys), model_impl="transformers")
 
 
 def test_a_model_that_mixes_tokens_outside_attention_is_refused(tmp_path, monkeypatch):

@@ -1,9 +1,10 @@
 """Holds a worker's logprobs against those of transformers."""
 
+import json
+
 import torch
-from support.checkpoints import VOCAB_SIZE
+from support.checkpoints import VOCAB_SIZE, transformers_class
 from support.workers import BACKENDS, Job, load_worker, random_tokens, run_jobs
-from transformers import AutoModelForCausalLM
 
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
@@ -20,7 +21,10 @@ def small_worker(folder, backend, **settings):
 
 
 def transformers_logprobs(folder, tokens):
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    text = (folder / "config.json").read_text(encoding="utf-8-sig")
+    eager = {"attn_implementation": "eager"} if "attn_logit_softcapping" in text else {}  # The others ignore the cap.
+    kind = transformers_class(json.loads(text).get("model_type"))
+    model, report = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, **eager)
     assert not report["missing_keys"] and not report["unexpected_keys"]
     with torch.inference_mode():
         return model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, which both a real server and transformers can load."""
 
+import copy
 import functools
 import json
 from pathlib import Path
@@ -9,6 +10,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from ledgerserve.architectures.reader import families
+from ledgerserve.architectures.wrappers import WRAPPERS
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
@@ -36,6 +38,27 @@ _DELTA_NET = {
     "linear_conv_kernel_dim": 4,
 }
 _DELTA_NET_EXPERTS = _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 48}
+_GRANITE = {
+    "attention_multiplier": 0.15,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 0.8,
+}
+_MROPE = {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
+_INTERLEAVED_MROPE = {"rope_scaling": {"rope_type": "default", "mrope_section": [6, 5, 5], "mrope_interleaved": True}}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 4}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "patch_size": 2}
+# The models that also see images, by type: the type of their `text_config`, and their `vision_config`.
+NESTED = {
+    "qwen3_5": ("qwen3_5_text", {"depth": 1}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"depth": 1}),
+    "qwen2_vl": ("qwen2_vl_text", _QWEN_TOWER | {"embed_dim": 16}),
+    "qwen2_5_vl": ("qwen2_5_vl_text", _QWEN_TOWER | {"out_hidden_size": 64}),
+    "qwen3_vl": ("qwen3_vl_text", _QWEN_TOWER | {"out_hidden_size": 64, "deepstack_visual_indexes": [0]}),
+    "idefics3": ("llama", _TOWER),
+    "smolvlm": ("llama", _TOWER),
+    "mistral3": ("mistral", _TOWER | {"model_type": "pixtral", "head_dim": 16}),
+}
 # By model type: what its config.json has beyond `_config`. A row here puts a family in the tests of every family.
 # Those that end in _text are as transformers saves them; without that ending, as published.
 TINY = {
@@ -43,6 +66,16 @@ TINY = {
     "mistral": {"sliding_window": None},
     "qwen2": {},
     "qwen3": {"head_dim": 32},
+    "qwen2_vl": _MROPE,
+    "qwen2_5_vl": _MROPE | {"tie_word_embeddings": True},
+    "qwen3_vl": _INTERLEAVED_MROPE | {"head_dim": 32},
+    "idefics3": {},
+    "smolvlm": {},
+    "mistral3": {"sliding_window": None},
+    "phi3": {"sliding_window": 20, "partial_rotary_factor": 0.75},
+    "granite": _GRANITE | {"attention_bias": True, "mlp_bias": True},
+    "granitemoe": _GRANITE | {"intermediate_size": 32, "num_local_experts": 6},
+    "granitemoeshared": _GRANITE | {"intermediate_size": 32, "num_local_experts": 6, "shared_intermediate_size": 48},
     "qwen3_moe": _EXPERTS,
     "qwen3_5": _DELTA_NET,
     "qwen3_5_text": _DELTA_NET,
@@ -63,10 +96,7 @@ TINY = {
         "mamba_d_state": 32,
         "mamba_d_conv": 4,
         "mamba_chunk_size": 32,
-        "attention_multiplier": 0.15,
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.7,
-        "logits_scaling": 0.8,
+        **_GRANITE,
     },
     "mamba2": {"n_groups": 2, "num_heads": 8, "head_dim": 16, "state_size": 16, "conv_kernel": 4, "chunk_size": 32},
 }
@@ -76,7 +106,9 @@ FIRST_FAMILIES = (
     *("qwen3_next", "granitemoehybrid", "mamba2"),
 )
 _FAMILIES = {kind: family for family in families().values() for kind in family.model_types.values()}
-HYBRIDS = [kind for kind in TINY if ".hybrid." in _FAMILIES[kind].__module__]
+HYBRIDS = [kind for kind in TINY if kind in _FAMILIES and ".hybrid." in _FAMILIES[kind].__module__]
+ARCHITECTURES = {family.model_types[name]: name for name, family in families().items()}
+ARCHITECTURES |= {kind: wrapper.architecture for kind, wrapper in WRAPPERS.items()}
 
 
 def tiny_checkpoint(folder, architecture="llama", *, seed=0, shards=1, **config_overrides) -> Path:
@@ -112,7 +144,7 @@ def real_checkpoint(name=REAL_MODEL) -> Path:
 
 def _config(model_type):
     config = {
-        "architectures": [next(name for name, one in families().items() if one.model_types[name] == model_type)],
+        "architectures": [ARCHITECTURES[model_type]],
         "model_type": model_type,
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 64,
@@ -135,11 +167,21 @@ def _config(model_type):
 
 
 def _as_published(config):
-    if config["model_type"] not in ("qwen3_5", "qwen3_5_moe"):
+    """`text_type` chooses another text model for a wrapper."""
+    if config["model_type"] not in NESTED:
         return config
+    text_type, tower = NESTED[config["model_type"]]
     outer = {key: config[key] for key in ("architectures", "model_type", "tie_word_embeddings")}
     text = {key: value for key, value in config.items() if key != "architectures"}
-    return outer | {"text_config": text | {"model_type": f"{config['model_type']}_text"}, "vision_config": {"depth": 1}}
+    text["model_type"] = text.pop("text_type", text_type)
+    return outer | {"text_config": text, "vision_config": dict(tower)}
+
+
+def transformers_class(model_type):
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    sees = model_type in NESTED and model_type not in FIRST_FAMILIES
+    return AutoModelForImageTextToText if sees else AutoModelForCausalLM
 
 
 def _weights(model_type, config, seed):
@@ -153,13 +195,14 @@ def _weights(model_type, config, seed):
 
 def _weights_of_transformers(config, seed):
     """The names and shapes that it saves, as published, with numbers as strong as those of `_Weights`."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
     from transformers.core_model_loading import revert_weight_conversion
 
     generator = torch.Generator().manual_seed(seed)
+    settings = AutoConfig.for_model(**copy.deepcopy(_as_published(config)))  # It changes the dictionaries within.
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        model, weights = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)), {}
+        model, weights = transformers_class(config["model_type"]).from_config(settings), {}
     saved = model.state_dict().keys()
     for name, usual in (*model.named_parameters(), *(one for one in model.named_buffers() if one[0] in saved)):
         noise = torch.randn(usual.shape, generator=generator)

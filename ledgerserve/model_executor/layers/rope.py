@@ -9,9 +9,9 @@ from ledgerserve.architectures.rope import Rope
 
 def rotary_frequencies(rope: Rope, head_dim: int) -> tuple[torch.Tensor, float]:
     """The angle per position of each pair of a head's elements that turns, and the factor on cos and sin."""
-    turning = int(head_dim * rope.partial_rotary_factor)
-    plain = 1.0 / rope.rope_theta ** (torch.arange(0, turning, 2, dtype=torch.float32) / turning)
-    plain /= torch.tensor(rope.frequency_divisors or 1.0)
+    turning = head_dim if rope.rope_type == "proportional" else int(head_dim * rope.partial_rotary_factor)
+    powers = rope.rope_theta ** (torch.arange(0, turning, 2, dtype=torch.float32) / turning)
+    plain = 1.0 / powers / torch.tensor(rope.frequency_divisors or 1.0)
     match rope.rope_type:
         case "default" | "dynamic":  # Dynamic scaling changes nothing within the context that we allow.
             return plain, 1.0
@@ -21,6 +21,12 @@ def rotary_frequencies(rope: Rope, head_dim: int) -> tuple[torch.Tensor, float]:
             return _slow_down(plain, rope.factor, _llama3_share(plain, rope)), 1.0
         case "yarn":
             return _slow_down(plain, rope.factor, _yarn_share(turning, rope)), _yarn_scale(rope)
+        case "longrope":
+            factors = torch.tensor(rope.long_factor if rope.long else rope.short_factor)
+            return 1.0 / (factors * powers), _longrope_scale(rope)
+        case "proportional":  # The pairs are those of the whole head, and the slower ones stand still.
+            plain[int(head_dim * rope.partial_rotary_factor) // 2 :] = 0
+            return plain / rope.factor, 1.0
     raise AssertionError(f"read_rope let the rope type {rope.rope_type} through")
 
 
@@ -55,6 +61,11 @@ def _yarn_share(turning: int, rope: Rope) -> torch.Tensor:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, turning - 1)
     return (torch.arange(turning // 2, dtype=torch.float32) - first) / (last - first or 1e-3)
+
+
+def _longrope_scale(rope: Rope) -> float:
+    growth = math.log(max(rope.factor, 1.0), max(rope.original_max_position_embeddings, 2))
+    return rope.attention_factor or math.sqrt(1 + growth)
 
 
 def _yarn_scale(rope: Rope) -> float:

@@ -28,9 +28,14 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {
 }
 FLOAT_TYPES = "BF16", "F16", "F32", "F64"
 _LFS_POINTER = b"version https://git-lfs"
-# Tables that we compute, a trainer's state, the scales of an 8-bit KV cache, the encoder of images, and the layers that
-# predict further tokens.
-_NOT_OURS = re.compile(r"rotary_emb|\.(masked_bias|_extra_state|(k|v|kv)_scale)$|^(model\.)?(visual|mtp)\.")
+_NOT_OURS = re.compile(
+    # Tables that we compute, a trainer's state, and the scales of an 8-bit KV cache.
+    r"rotary_emb|\.(masked_bias|_extra_state|(k|v|kv)_scale)$"
+    # The encoders of images and sound.
+    r"|^(model\.)?(visual|vision_\w+|audio_tower|embed_(vision|audio)|(multi_modal|mm)_projector|connector)\."
+    # The layers that predict further tokens, and what a family's `tensor_names` set aside.
+    r"|^(model\.)?(mtp|unused)\."
+)
 _OF_QUANTIZERS = re.compile(r"[._](qweight|qzeros|absmax|SCB|scale_weight|scale_inv|weight_(packed|scale\w*))$")
 
 

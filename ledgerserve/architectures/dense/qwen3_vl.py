@@ -1,0 +1,13 @@
+"""Qwen3-VL, text only: Qwen3 with other defaults."""
+
+from typing import ClassVar
+
+from ledgerserve.architectures.dense.qwen3 import Qwen3
+from ledgerserve.architectures.files import Size
+
+
+class Qwen3Vl(Qwen3):
+    model_types: ClassVar = {"Qwen3VLForConditionalGeneration": "qwen3_vl"}
+    default_theta: ClassVar = 5e5
+
+    max_position_embeddings: Size = 128000
