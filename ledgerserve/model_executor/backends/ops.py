@@ -222,21 +222,21 @@ class Ops(ABC, Generic[A, M]):
     def activate(self, x: A, matrix: M, activation: Activation = SILU) -> A:
         """`linear` and then the activation. A gated matrix gives as many outputs as one of its halves."""
 
+    @abstractmethod
     def add(self, x: A, y: A, scale: torch.Tensor | None = None) -> A:
         """(x + y) * scale, which is one number from `Ops.vector`. Uses up `x`."""
-        raise NotImplementedError
 
+    @abstractmethod
     def multiply(self, x: A, y: A) -> A:
         """Element by element. Uses up `x`."""
-        raise NotImplementedError
 
+    @abstractmethod
     def columns(self, x: A, start: int, stop: int) -> A:
         """A copy of these."""
-        raise NotImplementedError
 
+    @abstractmethod
     def join(self, *parts: A) -> A:
         """Their columns side by side."""
-        raise NotImplementedError
 
     @abstractmethod
     def attention(self, qkv: A, layer: Attention, *, outputs_only: bool = False) -> A:

@@ -7,7 +7,7 @@ import torch
 from support.encodings import BF16, ENCODINGS, F16, F32, U8, random_quantized
 from support.operations import ISAS, assert_near, assert_same_bits, batch_of, cpu, ints, randn, reference
 
-from ledgerserve.architectures.layers import RecurrentSpec, Routing
+from ledgerserve.architectures.layers import Activation, RecurrentSpec, Routing
 from ledgerserve.architectures.parts import StateShape
 from ledgerserve.model_executor.backends.ops import Experts
 from ledgerserve.model_executor.weights.weight import Encoding, Part, widen
@@ -70,8 +70,9 @@ def mlp(ops, name, inner=810, width=70):
 def mixture(ops, name):
     """A row's first inputs are also its scores."""
     gates, ups = ([weight(name, 140, 150, seed) for seed in seeds] for seeds in (range(3), range(3, 6)))
-    down = ops.expert_matrix(3, (weight(name, 150, 140, seed) for seed in range(3)), None)
-    layer = Experts(3, 2, Routing(), ops.expert_matrix(3, gates, ups), down)
+    down = ops.expert_matrix(3, (weight(name, 150, 140, seed) for seed in range(3)), None, randn(3, 150))
+    gate_up = ops.expert_matrix(3, gates, ups, randn(3, 280))
+    layer = Experts(3, 2, Routing(), gate_up, down, Activation("clamped_silu", 1.5, 1.702))
     return ops.compile(lambda: ops.experts(x := ops.fed(150), x, layer, None, None))
 
 

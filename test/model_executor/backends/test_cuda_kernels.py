@@ -14,6 +14,7 @@ import torch
 from support.cuda import CUDA, NARROW, assert_passed
 from support.operations import ints, randn
 
+from ledgerserve.architectures.layers import Routing
 from ledgerserve.model_executor.backends.base import FAILED, Draws
 from ledgerserve.model_executor.backends.cuda import kernels
 from ledgerserve.model_executor.backends.ops import Attention, Batch, Rotary
@@ -44,7 +45,7 @@ def test_many_query_heads_on_one_kv_head(doctor):
 
 
 def test_experts_with_more_pairs_than_a_tile(doctor):
-    assert_passed([compare(doctor, EAGER, partial(operations.experts, normalize=True, steps=((100, 1, 1),)))])
+    assert_passed([compare(doctor, EAGER, partial(operations.experts, routing=Routing(), steps=((120, 1, 1),)))])
 
 
 @pytest.mark.parametrize("delta", [True, False])

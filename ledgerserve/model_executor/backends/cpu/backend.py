@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import numpy as np
+from msgspec.structs import asdict
 from torch import Tensor
 
 from ledgerserve.architectures.layers import SILU, Activation, ExpertsSpec, RecurrentSpec
@@ -49,6 +50,7 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         self._buffers = Buffers(SLICE_TOKENS)
         self._kept: list[Tensor] = []  # The vectors that operations point to.
         self._logits: dict[int, Results] = {}  # By the head's width.
+        self._cap = _activation(Activation("capped", spec.logits_cap)) if spec.logits_cap else native.Activation()
         self.detail = f"{isa}, {threads} thread{'s' * (threads > 1)}"
         self.processor = isa
 
@@ -79,8 +81,8 @@ class CpuBackend(HostBackend[Activations, Matrix]):
     def expert_matrix(
         self, count: int, weights: Iterable[Weight], ups: Iterable[Weight] | None, biases: Tensor | None = None
     ) -> Matrix:
-        assert biases is None
-        return self._packer.pack(self._format, count, weights, ups)
+        halves = () if biases is None else biases.chunk(1 if ups is None else 2, dim=1)
+        return self._packer.pack(self._format, count, weights, ups, *(half.flatten() for half in halves))
 
     def _keep(self, vector: Tensor | None) -> int | None:
         if vector is None:
@@ -111,8 +113,33 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         return self._trace.add(op, Value(all_outputs(matrix), value.rows), input=value, residual=residual)
 
     def activate(self, x: Activations, matrix: Matrix, activation: Activation = SILU) -> Activations:
-        assert matrix.gated and activation == SILU
-        return self.linear(x, matrix)
+        value, norm = _with_norm(x)
+        op = Op(OpKind.LINEAR, norm=norm, matrix=matrix, activation=_activation(activation))
+        return self._trace.add(op, Value(all_outputs(matrix), value.rows), input=value)
+
+    def add(self, x: Activations, y: Activations, scale: Tensor | None = None) -> Activations:
+        return self._in_place(Op(OpKind.ADD, factor=self._keep(scale)), x, y)
+
+    def multiply(self, x: Activations, y: Activations) -> Activations:
+        return self._in_place(Op(OpKind.MULTIPLY), x, y)
+
+    def _in_place(self, op: Op, x: Activations, y: Activations) -> Activations:
+        x, y = self._trace.settle(x), self._trace.settle(y)
+        assert (x.width, x.rows) == (y.width, y.rows)
+        return self._trace.add(op, Value(x.width, x.rows), residual=x, input=y)
+
+    def columns(self, x: Activations, start: int, stop: int) -> Activations:
+        x = self._trace.settle(x)
+        assert 0 <= start < stop <= x.width
+        return self._trace.add(Op(OpKind.COLUMNS, column=start), Value(stop - start, x.rows), input=x)
+
+    def join(self, *parts: Activations) -> Activations:
+        joined, *others = map(self._trace.settle, parts)
+        for part in others:
+            assert part.rows == joined.rows
+            op, result = Op(OpKind.JOIN, column=joined.width), Value(joined.width + part.width, part.rows)
+            joined = self._trace.add(op, result, input=joined, shared=part)
+        return joined
 
     def attention(self, qkv: Activations, layer: Attention, *, outputs_only: bool = False) -> Activations:
         shape = self.kv_shapes[layer.layer]
@@ -165,8 +192,20 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         shared: Activations | None,
     ) -> Activations:
         value, norm = _with_norm(x)
-        experts = native.Experts(layer.gate_up, layer.down, layer.count, layer.chosen, layer.routing.normalize)
-        op, result = Op(OpKind.EXPERTS, norm=norm, experts=experts), Value(value.width, value.rows)
+        own = layer.own or range(layer.count)
+        experts = native.Experts(
+            gate_up=layer.gate_up,
+            down=layer.down,
+            count=layer.count,
+            chosen=layer.chosen,
+            own_first=own.start,
+            own_count=len(own),
+            routing=native.Routing(**asdict(layer.routing)),
+            choice_bias=self._keep(layer.choice_bias),
+            scales=self._keep(layer.scales),
+        )
+        op = Op(OpKind.EXPERTS, norm=norm, activation=_activation(layer.activation), experts=experts)
+        result = Value(value.width, value.rows)
         return self._trace.add(op, result, input=value, scores=scores, residual=residual, shared=shared)
 
     def exchange(self, x: Activations, function: Exchange, *, same_rows: bool = True) -> Activations:
@@ -194,7 +233,7 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         if width not in self._logits:
             self._logits[width] = Results(width)
         logits, rows = self._logits[width].first(count)
-        op = Op(OpKind.LINEAR, width=width, result=rows, input=rows_of(hidden), matrix=head)
+        op = Op(OpKind.LINEAR, width=width, result=rows, input=rows_of(hidden), matrix=head, activation=self._cap)
         check(self._library.ls_linear(self._handle, op, count))
         return logits
 
@@ -219,6 +258,10 @@ class CpuBackend(HostBackend[Activations, Matrix]):
 def _magnifies_rounding(spec: ModelSpec) -> bool:
     """A recurrent state sums errors, and a router turns one into another expert, on any rank of a pipeline."""
     return any(isinstance(layer.mixer, RecurrentSpec) or isinstance(layer.mlp, ExpertsSpec) for layer in spec.layers)
+
+
+def _activation(activation: Activation) -> native.Activation:
+    return native.Activation(native.ActivationKind[activation.kind.upper()], activation.limit, activation.slope)
 
 
 def _with_norm(x: Activations) -> Normed:

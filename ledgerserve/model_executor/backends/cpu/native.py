@@ -39,6 +39,11 @@ class Status(enum.IntEnum):
 
 class OpKind(enum.IntEnum):
     EMBED, FED, NORM, LINEAR, ATTENTION, RECURRENT, EXPERTS, COPY, SELECT, RESULT = range(10)
+    ADD, MULTIPLY, COLUMNS, JOIN = range(10, 14)
+
+
+class ActivationKind(enum.IntEnum):
+    NONE, SILU, GELU_TANH, RELU2, CAPPED, CLAMPED_SILU = range(6)
 
 
 class RowKind(enum.IntEnum):
@@ -71,6 +76,12 @@ class Matrix(_Struct): ...
 
 
 class Norm(_Struct): ...
+
+
+class Activation(_Struct): ...
+
+
+class Routing(_Struct): ...
 
 
 class Attention(_Struct): ...

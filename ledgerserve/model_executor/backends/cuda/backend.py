@@ -84,15 +84,14 @@ class CudaBackend(Backend[Tensor, Matrix]):
 
     def gated_matrix(self, gate: Weight, up: Weight, gate_bias: Tensor | None, up_bias: Tensor | None) -> Matrix:
         bias = None if gate_bias is None or up_bias is None else torch.cat([gate_bias, up_bias])
-        return Matrix((self._stack(2, [gate, up]),), self._bias(bias))
+        return Matrix((self._stack(2, [gate, up]),), self._bias(bias), gated=True)
 
     def expert_matrix(
         self, count: int, weights: Iterable[Weight], ups: Iterable[Weight] | None, biases: Tensor | None = None
     ) -> Matrix:
-        assert biases is None
         if ups is not None:
             count, weights = 2 * count, chain.from_iterable(zip(weights, ups, strict=True))
-        return Matrix((self._stack(count, weights),), None)
+        return Matrix((self._stack(count, weights),), self._bias(biases), gated=ups is not None)
 
     def _stack(self, count: int, weights: Iterable[Weight]) -> StoredWeight:
         return store_weights(self.weights, self._dtype, count, weights)
@@ -233,8 +232,19 @@ class CudaBackend(Backend[Tensor, Matrix]):
         return residual if matrix.bias is None else residual.add_(matrix.bias)
 
     def activate(self, x: Tensor, matrix: Matrix, activation: Activation = SILU) -> Tensor:
-        assert activation == SILU
-        return rows.swiglu(self.linear(x, matrix))
+        return rows.activate(self.linear(x, matrix), activation, gated=matrix.gated)
+
+    def add(self, x: Tensor, y: Tensor, scale: Tensor | None = None) -> Tensor:
+        return x.add_(y) if scale is None else x.add_(y).mul_(scale)
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return x.mul_(y)
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return x[:, start:stop].clone(memory_format=torch.contiguous_format)
+
+    def join(self, *parts: Tensor) -> Tensor:
+        return torch.cat(parts, dim=1)
 
     def attention(self, qkv: Tensor, layer: Attention, *, outputs_only: bool = False) -> Tensor:
         step, pool = self._step.of_group(self.kv_shapes[layer.layer].group), self.kv.layers[layer.layer]
@@ -243,7 +253,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
         kernels = self._triton if self._flashinfer is None or layer.first_position else self._flashinfer
         mixed = kernels.attend(queries, pool, step, layer).flatten(1)
         if layer.gated:
-            mixed = rows.gate(mixed, qkv[:, -mixed.shape[1] :], silu=False)
+            mixed = rows.gate(mixed, qkv[:, -mixed.shape[1] :])
         return self.outputs(mixed) if outputs_only else mixed
 
     def recurrent(self, x: Tensor, layer: DeltaNet | Mamba2) -> Tensor:
@@ -272,7 +282,10 @@ class CudaBackend(Backend[Tensor, Matrix]):
     # From hidden states to tokens.
 
     def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
-        hidden = hidden.to(self._dtype)
+        logits, cap = self._uncapped_logits(hidden.to(self._dtype), head), self._spec.logits_cap
+        return rows.activate(logits, Activation("capped", cap), gated=False) if cap else logits
+
+    def _uncapped_logits(self, hidden: Tensor, head: Matrix) -> Tensor:
         if self.deterministic or not head.is_plain:
             return linear.linear(hidden, head, None, torch.float32)
         if self._dtype == torch.float32 or self.device == "cpu":  # Only on a GPU can torch widen a product's result.

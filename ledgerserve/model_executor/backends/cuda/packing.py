@@ -74,6 +74,7 @@ class StoredWeight(NamedTuple):
 class Matrix(NamedTuple):
     weights: tuple[StoredWeight, ...]  # Their outputs go side by side. Only a mixed matrix has several.
     bias: Tensor | None
+    gated: bool = False
 
     @property
     def weight(self) -> StoredWeight:

@@ -1,14 +1,16 @@
 """Each back end's operations against the reference's, on the same inputs."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ledgerserve.architectures.layers import Routing
+from ledgerserve.architectures.layers import Activation, Routing
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.base import Backend, Draws
 from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Mamba2, Rotary
@@ -86,6 +88,32 @@ def dense(trial: Trial) -> Tensor:
     return trial.run(forward, width)
 
 
+def activations(trial: Trial) -> Tensor:
+    """Each kind, gated and not, side by side."""
+    ops, width, inner = trial.ops, 48, 20
+    halves = trial.weight(inner, width), trial.weight(inner, width)
+    gated, plain = ops.gated_matrix(*halves, None, None), ops.router_matrix(halves[0], trial.randn(inner))
+    kinds = Activation("silu"), Activation("gelu_tanh"), Activation("relu2"), Activation("capped", 1.5)
+    cases = [*product((gated, plain), kinds), (gated, Activation("clamped_silu", 0.8, 1.702))]
+
+    def forward() -> Any:
+        x = ops.fed(width)
+        return ops.join(*(ops.activate(x, *case) for case in cases))
+
+    return trial.run(forward, width)
+
+
+def elementwise(trial: Trial) -> Tensor:
+    ops, scale = trial.ops, trial.vector(1)
+
+    def forward() -> Any:
+        x = ops.fed(100)
+        a, b, c, d = (ops.columns(x, start, start + 37) for start in (0, 5, 41, 63))
+        return ops.join(ops.add(ops.multiply(ops.add(a, b), c), d, scale), b)
+
+    return trial.run(forward, 100)
+
+
 def quantized(trial: Trial) -> Tensor:
     """One weight for each kind of kernel. They meet -1, 0 and 1, which rounding to 8 bits leaves as they are."""
     ops, width = trial.ops, 96
@@ -122,23 +150,26 @@ def recurrent(trial: Trial, *, delta: bool) -> Tensor:
     return trial.run(lambda: ops.recurrent(ops.fed(width), layer), width)
 
 
-def experts(trial: Trial, *, normalize: bool, steps: Steps = _SHORT) -> Tensor:
-    ops, width, inner, count = trial.ops, 48, 32, 5
-    gate_up = ops.expert_matrix(count, trial.weight(count, inner, width), trial.weight(count, inner, width))
-    layer = Experts(
-        count,
-        2,
-        Routing(normalize=normalize),
-        gate_up,
-        ops.expert_matrix(count, trial.weight(count, width, inner), None),
-    )
+def experts(trial: Trial, routing: Routing, *, variant: bool = False, steps: Steps = _SHORT) -> Tensor:
+    """The variant is ungated, has biases and scales, and holds only some of its experts."""
+    ops, width, inner, count = trial.ops, 48, 32, 9
+    own = range(2, 7) if variant else range(count)
+    here = len(own)
+    ups = None if variant else trial.weight(here, inner, width)
+    biases = [trial.randn(here, size) if variant else None for size in (inner, width)]
+    gate_up = ops.expert_matrix(here, trial.weight(here, inner, width), ups, biases[0])
+    down = ops.expert_matrix(here, trial.weight(here, width, inner), None, biases[1])
+    layer = Experts(count, 3, routing, gate_up, down)
+    if variant:
+        choice_bias, scales = ops.vector(trial.randn(count, scale=0.2)), trial.vector(count)
+        layer = replace(layer, activation=Activation("relu2"), choice_bias=choice_bias, scales=scales, own=own)
     other = ops.matrix(trial.weight(width, width), None)
     # Scores are copies of inputs, or rounding could send a token to other experts.
-    router = ops.matrix(torch.eye(count + 1, width, dtype=TORCH_DTYPES[trial.spec.dtype]), None)
+    router = ops.router_matrix(torch.eye(count + 1, width, dtype=TORCH_DTYPES[trial.spec.dtype]))
 
     def forward() -> Any:
         x = ops.fed(width)
-        extras = (ops.linear(x, other) if normalize else None for _ in range(2))
+        extras = (ops.linear(x, other) if routing.normalize else None for _ in range(2))
         return ops.experts(x, ops.linear(x, router), layer, *extras)
 
     return trial.run(forward, width, steps)
@@ -161,14 +192,20 @@ def sampling(trial: Trial) -> Tensor:
 
 OPERATIONS: dict[str, Callable[[Trial], Tensor]] = {
     "embedding, norm and products": dense,
+    "activations": activations,
+    "sums, products and columns": elementwise,
     "products of quantized weights": quantized,
     "attention": attention,
     "attention with norms, window and gate": partial(attention, variant=True),
     "attention from position 1": partial(attention, first_position=1),
     "Gated DeltaNet": partial(recurrent, delta=True),
     "Mamba2": partial(recurrent, delta=False),
-    "experts": partial(experts, normalize=False),
-    "experts with a shared one": partial(experts, normalize=True),
+    "experts": partial(experts, routing=Routing(normalize=False)),
+    "experts with a shared one": partial(experts, routing=Routing()),
+    "experts in groups, with biases": partial(
+        experts, routing=Routing(sigmoid=True, scale=2.5, groups=3, chosen_groups=2), variant=True
+    ),
+    "experts with weighted inputs": partial(experts, routing=Routing(weighs_input=True), variant=True),
     "sampling and logprobs": sampling,
 }
 

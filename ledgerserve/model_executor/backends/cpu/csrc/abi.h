@@ -84,6 +84,20 @@ struct Norm {
   float eps;
 };
 
+// architectures/layers.py defines these.
+enum class ActivationKind : int32_t { kNone, kSilu, kGeluTanh, kRelu2, kCapped, kClampedSilu };
+
+struct Activation {
+  ActivationKind kind;
+  float limit, slope;
+};
+
+struct Routing {
+  int32_t sigmoid, normalize;
+  float scale;
+  int32_t groups, chosen_groups, weighs_input;
+};
+
 // backends/ops.py defines what these three compute.
 struct Attention {
   char* kv;  // This layer's part of the pool: see kernels/kv.h.
@@ -108,11 +122,28 @@ struct Recurrence {
 };
 
 struct Experts {
-  Matrix gate_up, down;  // Of the first expert. The others follow it in memory.
-  int32_t count, chosen, normalize;
+  Matrix gate_up, down;  // Of the first expert that is here. The others follow it in memory, as do their biases.
+  int32_t count, chosen, own_first, own_count;
+  Routing routing;
+  const float *choice_bias, *scales;
 };
 
-enum class OpKind : int32_t { kEmbed, kFed, kNorm, kLinear, kAttention, kRecurrent, kExperts, kCopy, kSelect, kResult };
+enum class OpKind : int32_t {
+  kEmbed,
+  kFed,
+  kNorm,
+  kLinear,
+  kAttention,
+  kRecurrent,
+  kExperts,
+  kCopy,
+  kSelect,
+  kResult,
+  kAdd,       // Of `input` and `residual`, as is
+  kMultiply,  // this one.
+  kColumns,
+  kJoin,  // Of `input` and `shared`.
+};
 
 // What an operation has a row for: each token, each of Batch::outputs, or each row that an exchange gave.
 enum class RowKind : int32_t { kTokens, kOutputs, kExchanged };
@@ -120,11 +151,14 @@ enum class RowKind : int32_t { kTokens, kOutputs, kExchanged };
 struct Op {
   OpKind kind;
   RowKind rows;
-  int32_t width;  // Of the result.
-  float scale;    // On the result of kEmbed.
+  int32_t width;        // Of the result.
+  float scale;          // On the result of kEmbed.
+  const float* factor;  // On the result of kAdd, or null.
+  int32_t column;       // The first that kColumns takes, or where the second part of kJoin begins.
   Rows result, input, residual, scores, shared;
   Norm norm;  // Applied to the input of kNorm, kLinear and kExperts.
   Matrix matrix;
+  Activation activation;  // Of kLinear, and of the first products of kExperts.
   Attention attention;
   Recurrence recurrence;
   Experts experts;

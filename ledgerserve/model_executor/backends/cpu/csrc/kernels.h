@@ -30,6 +30,7 @@ struct Kernels {
   void (*pack)(Pool&, const Source&, const Matrix&);
   void (*embed)(Pool&, const Op&, const int32_t* ids, int rows);
   void (*norm)(Pool&, const Op&, int rows);
+  void (*elementwise)(Pool&, const Op&, int rows);
   // `next` is the matrix that will be needed after this one, or null.
   void (*linear)(Pool&, const Op&, int rows, const Matrix* next);
   // `turns` holds for each row rotary_pairs scaled cosines, then as many sines.

@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -30,6 +31,22 @@ class Pool {
   template <class Body>
   void run(int tasks, const Body& body) {
     run(tasks, &body, [](const void* b, int task, int thread) { (*static_cast<const Body*>(b))(task, thread); });
+  }
+
+  // Calls body(task, thread, pool), with a pool of that thread alone. The body may throw, and so then does this.
+  template <class Body>
+  void run_nested(int tasks, const Body& body) {
+    while (nested_.size() < seats_.size()) nested_.push_back(std::make_unique<Pool>(1));
+    std::exception_ptr failure;
+    std::atomic<bool> failed{false};
+    run(tasks, [&](int task, int thread) {
+      try {
+        body(task, thread, *nested_[thread]);
+      } catch (...) {
+        if (!failed.exchange(true)) failure = std::current_exception();
+      }
+    });
+    if (failure) std::rethrow_exception(failure);
   }
 
   // Scratch is aligned to a cache line, and is asked for between jobs. Asking for more loses what it held.
@@ -80,6 +97,7 @@ class Pool {
 
   std::vector<Seat> seats_;
   std::vector<std::thread> workers_;
+  std::vector<std::unique_ptr<Pool>> nested_;
   Scratch shared_, outer_, own_;
   size_t own_stride_ = 0;
 

@@ -70,6 +70,11 @@ void Replay::run_op(const Op& op, int rows, const Matrix* next) {
       return copy_rows({batch_.fed[first_token_], batch_.fed.stride}, op.result, rows, op.width);
     case OpKind::kNorm:
       return kernels_.norm(pool_, op, rows);
+    case OpKind::kAdd:
+    case OpKind::kMultiply:
+    case OpKind::kColumns:
+    case OpKind::kJoin:
+      return kernels_.elementwise(pool_, op, rows);
     case OpKind::kLinear:
       return kernels_.linear(pool_, op, rows, next);
     case OpKind::kAttention:

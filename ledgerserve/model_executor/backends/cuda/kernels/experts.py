@@ -6,8 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ledgerserve.model_executor.backends.cuda.kernels.linear import TILE_OUTPUTS, product, tile_inputs
-from ledgerserve.model_executor.backends.cuda.kernels.rows import own_rows, sigmoid, swiglu, tile
-from ledgerserve.model_executor.backends.cuda.packing import Matrix, StoredWeight
+from ledgerserve.model_executor.backends.cuda.kernels.routing import route
+from ledgerserve.model_executor.backends.cuda.kernels.rows import activate, own_rows, sigmoid, tile
+from ledgerserve.model_executor.backends.cuda.packing import Matrix
 from ledgerserve.model_executor.backends.ops import Experts
 
 _TILE_PAIRS = 32
@@ -16,70 +17,48 @@ _TILE_PAIRS = 32
 def experts(
     x: Tensor, scores: Tensor, layer: Experts[Matrix], residual: Tensor | None, shared: Tensor | None
 ) -> Tensor:
-    (tokens, width), count, chosen = x.shape, layer.count, layer.chosen
-    ids, weights = x.new_empty(tokens, chosen, dtype=torch.int32), x.new_empty(tokens, chosen, dtype=torch.float32)
-    rows, columns = tile(count)
-    _route[(triton.cdiv(tokens, rows),)](
-        ids, weights, scores, tokens, scores.shape[1], count, chosen, layer.routing.normalize, rows, columns
-    )
+    (tokens, width), chosen, own = x.shape, layer.chosen, layer.own or range(layer.count)
+    ids, weights = route(scores, layer)
+    before, after = (weights, None) if layer.routing.weighs_input else (None, weights)
     # Each expert's pairs. No token has an expert twice, so there are at most `tokens` of them.
-    members, sizes = ids.new_empty(count, tokens), ids.new_empty(count)
-    _group[(count,)](members, sizes, ids, tokens, chosen, 1024)
-    inner = swiglu(_products(x, layer.gate_up.weight, members, sizes, chosen, pairs_per_row=chosen))
-    results = _products(inner, layer.down.weight, members, sizes, chosen, pairs_per_row=1)
+    members, sizes = ids.new_empty(len(own), tokens), ids.new_empty(len(own))
+    _group[(len(own),)](members, sizes, ids, tokens, own.start, chosen, 1024)
+    inner = _products(x, layer.gate_up, members, sizes, before, chosen, pairs_per_row=chosen)
+    inner = activate(inner, layer.activation, gated=layer.gate_up.gated)
+    results = _products(inner, layer.down, members, sizes, None, chosen, pairs_per_row=1)
     out, (rows, columns) = torch.empty_like(x), tile(width, 1024)
     _combine[triton.cdiv(tokens, rows), triton.cdiv(width, columns)](
-        out, results, weights, scores, shared, residual, tokens, scores.shape[1], count, chosen, width, rows, columns
-    )
+        out, results, ids, after, scores, shared, residual, tokens, scores.shape[1], layer.count, own.start, own.stop,
+        chosen, width, rows, columns,
+    )  # fmt: skip
     return out
 
 
 def _products(
-    x: Tensor, weight: StoredWeight, members: Tensor, sizes: Tensor, chosen: int, *, pairs_per_row: int
+    x: Tensor, matrix: Matrix, members: Tensor, sizes: Tensor, scales: Tensor | None, chosen: int, *, pairs_per_row: int
 ) -> Tensor:
-    count, tokens = members.shape
+    """`scales` multiply the pairs' inputs. The rows of pairs whose experts are not here may hold anything."""
+    (count, tokens), weight = members.shape, matrix.weight
     pairs, outputs = tokens * chosen, len(weight.rows) // count
     out = x.new_empty(pairs, outputs)
     most_tiles = min(count, pairs) + pairs // _TILE_PAIRS  # Each expert in use may have one that is not full.
     _product[most_tiles, triton.cdiv(outputs, TILE_OUTPUTS)](
-        out, x, weight.rows, weight.groups, members, sizes, tokens, pairs_per_row, count, triton.next_power_of_2(count),
-        outputs, weight.layout, _TILE_PAIRS, TILE_OUTPUTS, tile_inputs(x), num_stages=4,
+        out, x, weight.rows, weight.groups, matrix.bias, scales, members, sizes, tokens, pairs_per_row, count,
+        triton.next_power_of_2(count), outputs, weight.layout, _TILE_PAIRS, TILE_OUTPUTS, tile_inputs(x), num_stages=4,
     )  # fmt: skip
     return out
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _route(
-    ids: tl.tensor, weights: tl.tensor, scores: tl.tensor, tokens: tl.tensor, WIDTH: tl.constexpr, COUNT: tl.constexpr,
-    CHOSEN: tl.constexpr, NORMALIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    token, real = own_rows(tokens, ROWS)
-    expert = tl.arange(0, COLUMNS)[None, :]
-    given = tl.load(scores + token * WIDTH + expert, real & (expert < COUNT), 0.0).to(tl.float32)
-    given = tl.where(expert < COUNT, given, float("-inf"))
-    score = tl.where(given == given, given, float("-inf"))  # With NaN, too, the chosen must be distinct and exist.
-    taken = tl.zeros((ROWS, COLUMNS), tl.int32)
-    for _ in range(CHOSEN):
-        best = tl.max(tl.where(taken == 0, score, float("-inf")), 1)[:, None]
-        winner = tl.min(tl.where((taken == 0) & (score == best), expert, COLUMNS), 1)[:, None]
-        taken += (expert == winner).to(tl.int32)
-    odds = tl.exp(given - tl.max(score, 1)[:, None])
-    if NORMALIZE:
-        odds = tl.where(taken == 1, odds, 0.0)
-    pair = token * CHOSEN + tl.cumsum(taken, 1) - 1
-    tl.store(ids + pair, expert + tl.zeros_like(taken), real & (taken == 1))
-    tl.store(weights + pair, odds / tl.sum(odds, 1)[:, None], real & (taken == 1))
-
-
-@triton.jit(do_not_specialize=["tokens"])
 def _group(
-    members: tl.tensor, sizes: tl.tensor, ids: tl.tensor, tokens: tl.tensor, CHOSEN: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+    members: tl.tensor, sizes: tl.tensor, ids: tl.tensor, tokens: tl.tensor,
+    FIRST: tl.constexpr, CHOSEN: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     expert = tl.program_id(0)
     first, size = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
     while first < tokens * CHOSEN:
         pair = first + tl.arange(0, BLOCK)
-        own = (tl.load(ids + pair, pair < tokens * CHOSEN, -1) == expert).to(tl.int32)
+        own = (tl.load(ids + pair, pair < tokens * CHOSEN, -1) == FIRST + expert).to(tl.int32)
         tl.store(members + expert.to(tl.int64) * tokens + size + tl.cumsum(own, 0) - 1, pair, own == 1)
         size += tl.sum(own, 0)
         first += BLOCK
@@ -88,9 +67,10 @@ def _group(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
-    out: tl.tensor, x: tl.tensor, weight: tl.tensor, groups: tl.tensor, members: tl.tensor, sizes: tl.tensor,
-    tokens: tl.tensor, PAIRS_PER_ROW: tl.constexpr, COUNT: tl.constexpr, EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr,
-    LAYOUT: tl.constexpr, PAIRS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, groups: tl.tensor, bias: tl.tensor, scales: tl.tensor,
+    members: tl.tensor, sizes: tl.tensor, tokens: tl.tensor, PAIRS_PER_ROW: tl.constexpr, COUNT: tl.constexpr,
+    EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr, LAYOUT: tl.constexpr, PAIRS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     every = tl.arange(0, EXPERTS)
     tiles = (tl.load(sizes + every, every < COUNT, 0) + PAIRS - 1) // PAIRS
@@ -103,23 +83,32 @@ def _product(
         outputs = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         x_rows, exist = x + pair // PAIRS_PER_ROW * LAYOUT.inputs, outputs < OUTPUTS
         total = product(x_rows, real, weight, groups, expert * OUTPUTS + outputs, exist, LAYOUT, DEPTH)
+        if scales is not None:
+            total *= tl.load(scales + pair, real, 0.0)
+        if bias is not None:
+            total += tl.load(bias + expert * OUTPUTS + outputs, exist, 0.0).to(tl.float32)
         tl.store(out + pair * OUTPUTS + outputs, total, real & exist)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _combine(
-    out: tl.tensor, results: tl.tensor, weights: tl.tensor, scores: tl.tensor, shared: tl.tensor, residual: tl.tensor,
-    tokens: tl.tensor, SCORES: tl.constexpr, COUNT: tl.constexpr, CHOSEN: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    out: tl.tensor, results: tl.tensor, ids: tl.tensor, weights: tl.tensor, scores: tl.tensor, shared: tl.tensor,
+    residual: tl.tensor, tokens: tl.tensor, SCORES: tl.constexpr, COUNT: tl.constexpr, FIRST: tl.constexpr,
+    END: tl.constexpr, CHOSEN: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     token, real = own_rows(tokens, ROWS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = real & (column < WIDTH)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for i in range(CHOSEN):
-        pair = token * CHOSEN + i
-        result = tl.load(results + pair * WIDTH + column, inside, 0.0).to(tl.float32)
-        total += result * tl.load(weights + pair, real, 0.0)
+        pair, here = token * CHOSEN + i, real
+        if END - FIRST < COUNT:
+            expert = tl.load(ids + pair, real, -1)
+            here = (expert >= FIRST) & (expert < END)
+        result = tl.load(results + pair * WIDTH + column, here & (column < WIDTH), 0.0).to(tl.float32)
+        if weights is not None:
+            result *= tl.load(weights + pair, here, 0.0)
+        total += result
     if shared is not None:
         opening = sigmoid(tl.load(scores + token * SCORES + COUNT, real, 0.0).to(tl.float32))
         total += opening * tl.load(shared + token * WIDTH + column, inside, 0.0).to(tl.float32)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ledgerserve.architectures.layers import Activation
 from ledgerserve.model_executor.backends.cuda.kernels.weights import LEAST_DEPTH, load_weights
 from ledgerserve.model_executor.backends.cuda.packing import StoredWeight
 
@@ -26,6 +27,12 @@ def own_rows(count: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor
 def sigmoid(x: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(x))
     return tl.where(x < 0, small, 1.0) / (1 + small)
+
+
+@triton.jit
+def capped(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """limit * tanh(x / limit)."""
+    return limit * (2 * sigmoid(x * (2 / limit)) - 1)
 
 
 @triton.jit
@@ -80,32 +87,63 @@ def _rms_norm(
     tl.store(out + rows * WIDTH + columns, values * scale * tl.load(weight + columns, columns < WIDTH, 0.0), inside)
 
 
-def gate(x: Tensor, gates: Tensor, *, silu: bool) -> Tensor:
-    """x * sigmoid(gates), or x * silu(gates). Both may be columns of wider tensors."""
+def gate(x: Tensor, gates: Tensor) -> Tensor:
+    """x * sigmoid(gates). Both may be columns of wider tensors."""
     count, width = x.shape
     out, (rows, columns) = x.new_empty(count, width), tile(width, 1024)
     grid = (triton.cdiv(count, rows), triton.cdiv(width, columns))
-    _gate[grid](out, x, gates, count, x.stride(0), gates.stride(0), silu, width, rows, columns)
+    _gate[grid](out, x, gates, count, x.stride(0), gates.stride(0), width, rows, columns)
     return out
-
-
-def swiglu(both: Tensor) -> Tensor:
-    """A row is the gates, then as many values."""
-    half = both.shape[1] // 2
-    return gate(both[:, half:], both[:, :half], silu=True)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _gate(
     out: tl.tensor, x: tl.tensor, gates: tl.tensor, count: tl.tensor, x_stride: tl.tensor, gates_stride: tl.tensor,
-    SILU: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, real = own_rows(count, ROWS)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = real & (columns < WIDTH)
-    g = tl.load(gates + rows * gates_stride + columns, inside, 0.0).to(tl.float32)
-    factor = sigmoid(g)
-    if SILU:
-        factor *= g
+    factor = sigmoid(tl.load(gates + rows * gates_stride + columns, inside, 0.0).to(tl.float32))
     values = tl.load(x + rows * x_stride + columns, inside, 0.0).to(tl.float32)
     tl.store(out + rows * WIDTH + columns, values * factor, inside)
+
+
+def activate(x: Tensor, activation: Activation, *, gated: bool) -> Tensor:
+    """Uses up `x`. A gated row is the gates, then as many values."""
+    count, width = len(x), x.shape[1] // (1 + gated)
+    out, (rows, columns) = x.new_empty(count, width) if gated else x, tile(width, 1024)
+    _activate[triton.cdiv(count, rows), triton.cdiv(width, columns)](
+        out, x, count, float(activation.limit), float(activation.slope), activation.kind, gated, width, rows, columns
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _activate(
+    out: tl.tensor, x: tl.tensor, count: tl.tensor, limit: tl.tensor, slope: tl.tensor,
+    KIND: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Limits are set with `where`, since `minimum` and `maximum` would hide a NaN."""
+    rows, real = own_rows(count, ROWS)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = real & (columns < WIDTH)
+    x += rows * (2 * WIDTH if GATED else WIDTH) + columns
+    y = tl.load(x, inside, 0.0).to(tl.float32)
+    if KIND == "silu":
+        y *= sigmoid(y)
+    elif KIND == "gelu_tanh":
+        y *= sigmoid(1.59576912 * y * (1 + 0.044715 * y * y))  # (1 + tanh(z)) / 2 is sigmoid(2 * z).
+    elif KIND == "relu2":
+        y = tl.where(y < 0, 0.0, y * y)
+    elif KIND == "capped":
+        y = capped(y, limit)
+    else:
+        y = tl.where(y > limit, limit, y)
+        y *= sigmoid(slope * y)
+    if GATED:
+        up = tl.load(x + WIDTH, inside, 0.0).to(tl.float32)
+        if KIND == "clamped_silu":
+            up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1
+        y *= up
+    tl.store(out + rows * WIDTH + columns, y, inside)

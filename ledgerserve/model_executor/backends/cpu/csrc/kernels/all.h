@@ -1,5 +1,7 @@
 // Every kernel. This folder is included once for each instruction set, inside that one's namespace.
 #include "math.h"
+#include "activations.h"
+#include "elementwise.h"
 #include "prefetch.h"
 #include "numbers.h"
 #include "codes.h"
@@ -12,7 +14,9 @@
 #include "kv.h"
 #include "attention.h"
 #include "recurrent.h"
+#include "routing.h"
 #include "experts.h"
 #include "sampling.h"
 
-constexpr Kernels kKernels{matrix_bytes, pack, embed, norm, linear, store_kv, attend, recur, experts, sample, logprobs};
+constexpr Kernels kKernels{matrix_bytes, pack,   embed, norm,    elementwise, linear,
+                           store_kv,     attend, recur, experts, sample,      logprobs};

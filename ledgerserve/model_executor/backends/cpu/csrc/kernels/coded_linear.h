@@ -222,7 +222,8 @@ class CodedProduct {
     for (int i = 0; i < 2 * count; ++i) {
       const int at = output + i % 2 * kLanes;
       float* to = op_.result[first + i / 2] + at;
-      store(to, silu(load(to)) * (sums[i / 2][i % 2] + (matrix_.bias ? load(matrix_.bias + at) : Floats{})));
+      const Floats up = sums[i / 2][i % 2] + (matrix_.bias ? load(matrix_.bias + at) : Floats{});
+      store(to, activate(op_.activation, load(to), up));
     }
   }
 

@@ -1,4 +1,4 @@
-// result = norm(input) @ matrix.T + bias, then SwiGLU or a residual.
+// result = norm(input) @ matrix.T + bias, then an activation or a residual.
 //
 // A task multiplies a block of rows by one panel, a tile of rows at a time. Each output has a lane of its own and is
 // summed over the inputs in order, so no cut into blocks, tiles or tasks can change its bits.
@@ -31,7 +31,7 @@ struct Staged {
 LS_INLINE void finish(const Op& op, int first, int count, const Floats (*sums)[2], int output, bool adds) {
   const Matrix& matrix = op.matrix;
   const Rows result = op.result, residual = adds ? result : op.residual;
-  const bool gated = matrix.gated;
+  const bool gated = matrix.gated, activates = op.activation.kind != ActivationKind::kNone;
   Floats bias[2] = {};
   if (matrix.bias && !adds) {
     bias[0] = load(matrix.bias + output);
@@ -41,9 +41,10 @@ LS_INLINE void finish(const Op& op, int first, int count, const Floats (*sums)[2
     Floats a = sums[r][0] + bias[0], b = sums[r][1] + bias[1];
     float* to = result[first + r] + output;
     if (gated) {
-      store(to, silu(a) * b);
+      store(to, activate(op.activation, a, b));
       continue;
     }
+    if (activates) a = activate(op.activation, a), b = activate(op.activation, b);
     if (residual.data) {
       a += load(residual[first + r] + output);
       b += load(residual[first + r] + output + kLanes);
@@ -174,8 +175,8 @@ constexpr int kSlabInputs = 2048;
 template <class N>
 void linear_in(Pool& pool, const Op& op, int rows, const Matrix* next) {
   const int inputs = op.matrix.inputs;
-  // SwiGLU needs whole sums. The cut depends on the matrix alone, so it is the same for every batch.
-  const int slabs = op.matrix.gated ? 1 : ceil_div(inputs, kSlabInputs);
+  // An activation needs whole sums. The cut does not depend on the rows, so it is the same for every batch.
+  const int slabs = op.activation.kind != ActivationKind::kNone ? 1 : ceil_div(inputs, kSlabInputs);
   const int slab = round_up(ceil_div(inputs, slabs), N::kGroup);
   for (int first = 0; first < inputs; first += slab) {
     const bool last = first + slab >= inputs;

@@ -48,6 +48,12 @@ LS_INLINE Floats exp2(Floats x) {
 LS_INLINE Floats times_sigmoid(Floats x, Floats gate) { return x / (1.0f + exp2(max(splat(-64), gate) * -kLog2E)); }
 LS_INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
 
+// limit * tanh(x / limit), within 3e-7 of the limit.
+LS_INLINE Floats capped(Floats x, float limit) {
+  const Floats small = exp(max(x, -x) * (-2 / limit)), size = (1.0f - small) / (1.0f + small) * limit;
+  return x < 0.0f ? -size : size;
+}
+
 LS_INLINE float sum_of_squares(const float* x, int count) {
   Floats squares{};
   for (int i = 0; i < count; i += kLanes) {

@@ -40,7 +40,7 @@ void linear(Pool& pool, const Op& op, int rows, const Matrix* next) {
   const Matrix& m = op.matrix;
   if (is_split(m)) {
     Op gate = op, up = op;
-    gate.matrix = gate_half(m), up.matrix = up_half(m);
+    gate.matrix = gate_half(m), gate.activation = {}, up.matrix = up_half(m);
     CodedProduct(pool, gate, rows, &up.matrix).run();
     CodedProduct(pool, up, rows, next, true).run();
   } else if (m.format == Format::kCodes) {
