@@ -1,12 +1,13 @@
 """Paged attention on the cpu back end, for each instruction set and type of KV. The pool begins full of NaN."""
 
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
 from support.operations import ISAS, assert_near, assert_same_bits, batch_of, cpu, ints, randn, reference, run_sequences
 
+from ledgerserve.architectures.layers import QueryScaling
 from ledgerserve.model_executor.backends.cpu.replay import SLICE_TOKENS
 from ledgerserve.model_executor.backends.ops import Attention, Rotary
 from ledgerserve.protocol.errors import ConfigError
@@ -26,6 +27,8 @@ class Case:
     window: int = 0
     first_position: int = 0
     gated: bool = False
+    sinks: bool = False
+    options: dict = field(default_factory=dict)  # Of `Attention`.
 
     @property
     def width(self):
@@ -59,6 +62,8 @@ class Case:
             self.first_position,
             self.gated,
             heads=self.heads,
+            sinks=ops.vector(torch.linspace(-4, 6, self.heads)) if self.sinks else None,
+            **self.options,
         )
         return ops.compile(lambda: ops.attention(ops.fed(self.width), layer, **options))
 
@@ -75,6 +80,11 @@ CASES = {
     "short window": Case(window=5),
     "window over a block": Case(window=150, page_size=4),
     "late first position": Case(first_position=141),
+    "widest heads, normed values": Case(2, 1, 512, pairs=64, normed=True, options={"value_norm": True}),
+    "sinks and a window": Case(window=140, sinks=True),
+    "a cap, scaled queries, chunks": Case(
+        options={"cap": 2.0, "chunk": 137, "query_scaling": QueryScaling(0.3, 50, 1)}
+    ),
 }
 every_kernel = pytest.mark.parametrize(("isa", "kv"), [(isa, kv) for isa in ISAS for kv in KV_ERRORS])
 
@@ -140,11 +150,25 @@ def test_pages_can_be_copied_to_other_places_of_another_pool(kv):
     assert_same_bits(run_sequences(case.compile(target), [x], there, [100], starts=[96])[0], expected[96:])
 
 
+def test_layers_that_differ_only_in_their_chunks_share_no_plan():
+    def run(ops):
+        layer = Attention(0, Rotary(ops.vector(torch.ones(4)), 1.0), None, None, 0.0, 0.2, heads=6)
+        layers = [layer, *(replace(layer, chunk=chunk, stores=False) for chunk in (8, 5))]
+
+        def forward():
+            x = ops.fed(320)
+            return ops.join(*(ops.attention(ops.columns(x, 0, 320 if one.stores else 192), one) for one in layers))
+
+        return ops.compile(forward)(batch_of(randn(14, 320)))
+
+    assert_near(run(Case().backend()), run(Case().reference()), KV_ERRORS["float32"])
+
+
 def test_refusals():
     with pytest.raises(ConfigError, match=r"--page-size 4 .* multiple of 16"):
         Case(page_size=4).backend().kv_pools()
     with pytest.raises(ConfigError, match=r"--kv-cache-dtype bfloat16.*int16"):
         cpu(kv_cache_dtype="bfloat16")
-    for head_dim in (33, 512):
+    for head_dim in (33, 514):
         with pytest.raises(ConfigError, match=f"{head_dim} elements. Use --kernel-backend reference"):
             cpu(shape={"head_dim": head_dim})

@@ -9,6 +9,7 @@ import pytest
 import torch
 from flashinfer.page import get_seq_lens
 from flashinfer.utils import _unpack_paged_kv_cache
+from msgspec.structs import replace
 from support.cuda import CUDA, HAS_GPU, worker_on
 from support.groups import PAGES, attend_in_both, two_groups
 from support.operations import assert_near
@@ -75,9 +76,10 @@ class Wrapper:
             age = torch.arange(length - len(q[own]), length)[:, None] - torch.arange(length)
             seen = (age >= 0) | (not self._decode and not plan["causal"])
             seen &= (age <= plan["window_left"]) | (plan["window_left"] < 0)
-            out[own] = torch.nn.functional.scaled_dot_product_attention(
-                q[own].float().transpose(0, 1), k, v, seen, scale=plan["sm_scale"], enable_gqa=True
-            ).transpose(0, 1)
+            k, v = (x.repeat_interleave(q.shape[1] // len(x), 0) for x in (k, v))
+            scores, cap = q[own].float().transpose(0, 1) @ k.mT * plan["sm_scale"], plan["logits_soft_cap"]
+            scores = cap * torch.tanh(scores / cap) if cap else scores
+            out[own] = (scores.masked_fill(~seen, -torch.inf).softmax(2) @ v).transpose(0, 1)
 
 
 @pytest.fixture(autouse=True)
@@ -95,6 +97,27 @@ def test_the_page_tables_give_the_reference_result(doctor, variant, kv_dtype, li
     backends[0]._triton.attend = None
     ours, expected = (operations.attention(operations.Trial(backend, spec), variant=variant) for backend in backends)
     assert ((ours - expected).norm(dim=1) / expected.norm(dim=1)).max() < limit
+
+
+@pytest.mark.parametrize("chunks", [False, True])
+def test_it_takes_caps_and_leaves_sinks_and_chunks_to_triton(doctor, chunks):
+    spec = doctor.spec(FLASHINFER, MODEL | {"num_key_value_heads": 1})
+    backends = CudaBackend(FLASHINFER.config, spec, Device("cpu")), ReferenceBackend(FLASHINFER.config, spec)
+    (backends[0]._flashinfer if chunks else backends[0]._triton).attend = None
+    assert_near(*(operations.attention_options(operations.Trial(ops, spec), chunks=chunks) for ops in backends), 2e-2)
+
+
+@pytest.mark.parametrize(
+    ("fields", "lack"), [({"head_dim": 512}, "heads of 512"), ({"sinks": True}, "sinks"), ({"chunk": 8}, "chunks")]
+)
+def test_the_layers_that_it_cannot_take_are_named(doctor, fields, lack):
+    spec = doctor.spec(FLASHINFER, MODEL)
+    odd = replace(spec.layers[0], mixer=replace(spec.layers[0].mixer, **fields))
+    backend = CudaBackend(FLASHINFER.config, replace(spec, layers=(odd, *spec.layers, odd)), Device("cpu"))
+    (warning,) = backend.warnings
+    assert backend.attention_backend == "flashinfer" and warning.startswith("2 of 3 attention") and lack in warning
+    with pytest.raises(ConfigError, match=f"{lack}.* Or give triton"):
+        CudaBackend(FLASHINFER.config, replace(spec, layers=(odd,)), Device("cpu"))
 
 
 def test_layers_of_two_shapes_and_groups_are_handed_no_stale_page(doctor):

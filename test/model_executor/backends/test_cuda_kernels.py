@@ -44,6 +44,11 @@ def test_many_query_heads_on_one_kv_head(doctor):
     assert_passed([compare(doctor, EAGER, attention, DENSE | ONE_KV_HEAD | {"num_attention_heads": 20})])
 
 
+def test_heads_of_512(doctor):
+    attention = partial(operations.attention, variant=True, steps=((18, 1, 2), (1, 1, 1)))
+    assert_passed([compare(doctor, EAGER, attention, DENSE | ONE_KV_HEAD | {"head_dim": 512})])
+
+
 def test_experts_with_more_pairs_than_a_tile(doctor):
     assert_passed([compare(doctor, EAGER, partial(operations.experts, routing=Routing(), steps=((120, 1, 1),)))])
 

@@ -17,7 +17,7 @@ from ledgerserve.model_executor.backends.base import BackendUnavailableError
 from ledgerserve.protocol.errors import ConfigError
 
 ISAS = ("avx512", "avx2", "portable")  # Fastest first.
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 STRIP = 16  # Tokens whose KV is stored together.
 PADDING = 32  # Kernels read and write rows up to the next multiple of this many elements.
 
@@ -79,6 +79,9 @@ class Norm(_Struct): ...
 
 
 class Activation(_Struct): ...
+
+
+class QueryScaling(_Struct): ...
 
 
 class Routing(_Struct): ...

@@ -1,4 +1,4 @@
-"""Whether FlashInfer serves a model. It is tried at start, because it builds its kernels on first use."""
+"""Which layers FlashInfer serves. It is tried at start, because it builds its kernels on first use."""
 
 import os
 import sysconfig
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ledgerserve.architectures.layers import AttentionSpec
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.cuda.passes import Stager
@@ -21,6 +22,13 @@ if TYPE_CHECKING:
 _HEAD_DIMS = (64, 128, 256)
 
 
+def flashinfer_lacks(head_dim: int, chunk: int, *, sinks: bool) -> str | None:
+    """What keeps a layer on our Triton kernels."""
+    if head_dim not in _HEAD_DIMS:
+        return f"heads of {head_dim} elements"
+    return "attention sinks" if sinks else "attention in chunks" if chunk else None
+
+
 def choose_flashinfer(
     config: Config, spec: ModelSpec, stager: Stager, pool: KvPool
 ) -> tuple["FlashInferAttention | None", list[str]]:
@@ -32,16 +40,21 @@ def choose_flashinfer(
             "batch. Drop one."
         )
     automatic = config.attention_backend == "auto" and stager.device.torch.type == "cuda"
-    rows = [shape for shape in spec.kv if shape.values]
-    if not rows or config.enable_deterministic_inference or not (asked or automatic):
+    layers = {row: spec.attention_layers[shape.layer] for row, shape in enumerate(spec.kv) if shape.values}
+    lacks = {row: flashinfer_lacks(one.head_dim, one.chunk, sinks=one.sinks) for row, one in layers.items()}
+    if not layers or config.enable_deterministic_inference or not (asked or automatic):
         return None, []
+    served = {row: layer for row, layer in layers.items() if not lacks[row]}
+    lacking = f"it has no kernels for {' or '.join(dict.fromkeys(filter(None, lacks.values())))}"
+    some = f"{len(layers) - len(served)} of {len(layers)} attention layers run"
     if spec.dtype == "float32":
         obstacle = "it has no kernels for --dtype float32"
-    elif odd := [shape.head_dim for shape in rows if shape.head_dim not in _HEAD_DIMS]:
-        obstacle = f"it has no kernels for heads of {odd[0]} elements"
+    elif not served:
+        obstacle = lacking
     else:
         try:
-            return _start(spec, stager, pool), []
+            warnings = [] if served == layers else [f"{some} on our Triton kernels and not on FlashInfer: {lacking}."]
+            return _start(spec, served, stager, pool), warnings
         except ImportError as error:
             obstacle = f"it cannot be imported ({error}), so install the cuda extra"
         except torch.OutOfMemoryError:
@@ -53,24 +66,26 @@ def choose_flashinfer(
     return None, [f"Attention runs on our Triton kernels and not on FlashInfer: {obstacle}."]
 
 
-def _start(spec: ModelSpec, stager: Stager, pool: KvPool) -> "FlashInferAttention":
+def _start(spec: ModelSpec, layers: dict[int, AttentionSpec], stager: Stager, pool: KvPool) -> "FlashInferAttention":
     from ledgerserve.model_executor.backends.cuda.flashinfer_attention import FlashInferAttention
 
     # It runs the ninja that was installed with it, which is on the path only in an activated environment.
     paths, scripts = os.get_exec_path(), sysconfig.get_path("scripts")
     if scripts not in paths:
         os.environ["PATH"] = os.pathsep.join([*paths, scripts])
-    dtype, no_rotary, layers = TORCH_DTYPES[spec.dtype], Rotary(torch.empty(0), 1.0), spec.attention_layers
+    dtype, no_rotary, stored = TORCH_DTYPES[spec.dtype], Rotary(torch.empty(0), 1.0), spec.kv
     rows = {  # One of each kind.
-        (spec.heads(shape.layer), shape.kv_heads, shape.head_dim, layers[shape.layer].window): row
-        for row, shape in enumerate(spec.kv)
-        if shape.values
+        (spec.heads(stored[row].layer), stored[row].kv_heads, layer.head_dim, layer.window, layer.cap): row
+        for row, layer in layers.items()
     }
     shapes = [kind[:3] for kind in rows]
     attention = FlashInferAttention(stager.device, shapes, dtype, pool.layers[0].dtype, max(stager.sizes, default=0))
     counts = [1, 128]  # For its smallest tile and its largest, which a card may have too little shared memory for.
     step = stager.loose(stager.scratch(counts))
-    for (heads, _, dim, window), row in rows.items():
-        kv, layer = pool.layers[row], Attention(row, no_rotary, None, None, 0.0, dim**-0.5, window, heads=heads)
+    for (heads, _, dim, window, cap), row in rows.items():
+        kv, layer = (
+            pool.layers[row],
+            Attention(row, no_rotary, None, None, 0.0, dim**-0.5, window, heads=heads, cap=cap),
+        )
         attention.attend(kv.new_zeros(sum(counts), heads, dim, dtype=dtype), kv, step, layer)
     return attention

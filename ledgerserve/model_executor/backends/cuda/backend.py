@@ -14,7 +14,7 @@ from ledgerserve.architectures.layers import SILU, Activation
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import MOST_TOKENS, Backend, Draws, Mark, Scores, move_rows
-from ledgerserve.model_executor.backends.cuda.attention_choice import choose_flashinfer
+from ledgerserve.model_executor.backends.cuda.attention_choice import choose_flashinfer, flashinfer_lacks
 from ledgerserve.model_executor.backends.cuda.device import Device
 from ledgerserve.model_executor.backends.cuda.kernels import experts, kv, linear, recurrent, rows, sampling
 from ledgerserve.model_executor.backends.cuda.kernels.attention import TritonAttention, tiling
@@ -249,8 +249,9 @@ class CudaBackend(Backend[Tensor, Matrix]):
     def attention(self, qkv: Tensor, layer: Attention, *, outputs_only: bool = False) -> Tensor:
         step, pool = self._step.of_group(self.kv_shapes[layer.layer].group), self.kv.layers[layer.layer]
         queries = kv.rotate_and_store(qkv, pool, step.tables, layer)
-        # FlashInfer has no mask for the first positions.
-        kernels = self._triton if self._flashinfer is None or layer.first_position else self._flashinfer
+        lacks = flashinfer_lacks(queries.shape[2], layer.chunk, sinks=layer.sinks is not None)
+        # Nor has FlashInfer a mask for the first positions.
+        kernels = self._triton if self._flashinfer is None or lacks or layer.first_position else self._flashinfer
         mixed = kernels.attend(queries, pool, step, layer).flatten(1)
         if layer.gated:
             mixed = rows.gate(mixed, qkv[:, -mixed.shape[1] :])

@@ -25,6 +25,7 @@ class _Kind(NamedTuple):
     sizes: tuple[int, ...]  # Heads, KV heads, their size, and the page size.
     window: int
     scale: float
+    cap: float
 
 
 class FlashInferAttention:
@@ -58,7 +59,8 @@ class FlashInferAttention:
 
     def attend(self, queries: Tensor, pool: Tensor, step: DeviceBatch, layer: Attention) -> Tensor:
         out, decodes, pool = torch.empty_like(queries), step.decodes, pool.view(self._kv_dtype)
-        kind = _Kind(True, step.group, (layer.heads, *pool.shape[3:], pool.shape[2]), layer.window, layer.scale)
+        sizes = layer.heads, *pool.shape[3:], pool.shape[2]
+        kind = _Kind(True, step.group, sizes, layer.window, layer.scale, layer.cap)
         if decodes:
             self._planned(step, kind).run(queries[:decodes], pool, out=out[:decodes])
         if decodes < len(queries):
@@ -96,7 +98,7 @@ class FlashInferAttention:
         # It reads the counts on the host, and would fetch them from the device. The pages it would copy synchronously.
         pages = step.tables.pages[int(page_firsts[0]) : int(page_firsts[-1])]
         table = pinned(page_firsts - page_firsts[0]), pages, pinned(host.last_page_sizes[first:end])
-        options = {"window_left": kind.window - 1, "sm_scale": kind.scale, **self._dtypes}
+        options = {"window_left": kind.window - 1, "sm_scale": kind.scale, "logits_soft_cap": kind.cap, **self._dtypes}
         # A plan is written into the wrapper's one pinned buffer, which the device fetches when it begins that step.
         if wrapper.fetched is not None:
             wrapper.fetched.wait()

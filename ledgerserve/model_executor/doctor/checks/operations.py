@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ledgerserve.architectures.layers import Activation, Routing
+from ledgerserve.architectures.layers import Activation, QueryScaling, Routing
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.base import Backend, Draws
 from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Mamba2, Rotary
@@ -136,6 +136,25 @@ def attention(trial: Trial, *, variant: bool = False, first_position: int = 0, s
     return trial.run(lambda: ops.attention(ops.fed(width), layer), width, steps)
 
 
+def attention_options(trial: Trial, *, chunks: bool) -> Tensor:
+    """A layer with a cap, scaled queries and normed values, and one that reads its KV. Sinks come with the chunks."""
+    ops, shape = trial.ops, trial.spec.kv[0]
+    heads, rotary = trial.spec.heads(shape.layer), Rotary(ops.vector(0.8 ** torch.arange(shape.head_dim // 2)), 1.0)
+    first = Attention(0, rotary, None, None, 0.3, shape.head_dim**-0.5, heads=heads, cap=2.0, value_norm=True)
+    first = replace(first, query_scaling=QueryScaling(0.4, 11, 1))
+    if chunks:
+        first = replace(first, chunk=24, sinks=ops.vector(trial.randn(heads) + 2))
+    second, queries = replace(first, cap=0.0, stores=False, gated=True), heads * shape.head_dim
+    width = 2 * queries + 2 * shape.kv_heads * shape.head_dim
+
+    def forward() -> Any:
+        x = ops.fed(width)
+        y = ops.attention(ops.columns(x, queries, width), first)
+        return ops.join(y, ops.attention(ops.columns(x, 0, 2 * queries), second))
+
+    return trial.run(forward, width, ((70, 1, 3), (3, 1, 1), (1, 1, 1)))
+
+
 def recurrent(trial: Trial, *, delta: bool) -> Tensor:
     ops, shape = trial.ops, trial.spec.state
     assert shape is not None
@@ -198,6 +217,8 @@ OPERATIONS: dict[str, Callable[[Trial], Tensor]] = {
     "attention": attention,
     "attention with norms, window and gate": partial(attention, variant=True),
     "attention from position 1": partial(attention, first_position=1),
+    "attention with a cap and shared KV": partial(attention_options, chunks=False),
+    "attention with sinks, in chunks": partial(attention_options, chunks=True),
     "Gated DeltaNet": partial(recurrent, delta=True),
     "Mamba2": partial(recurrent, delta=False),
     "experts": partial(experts, routing=Routing(normalize=False)),

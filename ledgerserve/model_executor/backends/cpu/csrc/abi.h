@@ -6,7 +6,7 @@
 namespace ledgerserve {
 
 // Raised with every change to this file or to the functions of api.cpp: a clone may hold a library that is out of date.
-constexpr int kAbiVersion = 4;
+constexpr int kAbiVersion = 5;
 
 // Checkpoints come in the first three or kCodes. Matrices are stored in kFloat32, kInt16, kInt8 or kCodes, KV in
 // kFloat32, kInt16 or kFloat8, and a Part in any but kInt16 and kCodes.
@@ -92,6 +92,11 @@ struct Activation {
   float limit, slope;
 };
 
+struct QueryScaling {
+  float strength;  // 0 for none.
+  int32_t period, offset;
+};
+
 struct Routing {
   int32_t sigmoid, normalize;
   float scale;
@@ -103,10 +108,12 @@ struct Attention {
   char* kv;  // This layer's part of the pool: see kernels/kv.h.
   const float* inverse_frequencies;
   Norm q_norm, k_norm;
-  float rotary_scale, scale;
+  const float* sinks;
+  QueryScaling query_scaling;
+  float rotary_scale, scale, cap;
   int32_t rotary_pairs;
   int32_t heads, kv_heads, head_dim;
-  int32_t window, first_position, gated;
+  int32_t window, chunk, first_position, gated, value_norm, stores;
   int32_t group;   // Whose page table it uses.
   int32_t strips;  // For each KV head.
   Format kv_format;

@@ -37,7 +37,7 @@ struct Group {
 struct AttentionPlan {
   static constexpr int kScattered = -1;
 
-  int window = 0, first_position = 0, group = 0;
+  int window = 0, chunk = 0, first_position = 0, group = 0;
   std::vector<Token> tokens;
   std::vector<Group> groups;
   std::vector<Visit> visits;
@@ -47,7 +47,10 @@ struct AttentionPlan {
   void make(const std::vector<Token>& queries, int max_group_tokens);
 
   // The first position that a token sees. If that is past its own, it sees nothing.
-  int oldest(const Token& token) const { return std::max(first_position, window ? token.position - window + 1 : 0); }
+  int oldest(const Token& token) const {
+    const int at = token.position;
+    return std::max({first_position, window ? at - window + 1 : 0, chunk ? at - at % chunk : 0});
+  }
 
  private:
   bool sees_block(const Token& token, int position) const;

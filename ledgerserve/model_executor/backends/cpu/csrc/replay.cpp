@@ -78,7 +78,7 @@ void Replay::run_op(const Op& op, int rows, const Matrix* next) {
     case OpKind::kLinear:
       return kernels_.linear(pool_, op, rows, next);
     case OpKind::kAttention:
-      kernels_.store_kv(pool_, op, in_group(tokens_, op.attention.group), turns(op.attention));
+      if (op.attention.stores) kernels_.store_kv(pool_, op, in_group(tokens_, op.attention.group), turns(op.attention));
       return kernels_.attend(pool_, op, plan(op), turns(op.attention));
     case OpKind::kRecurrent:
       return kernels_.recur(pool_, op, runs_, rows);
@@ -107,13 +107,13 @@ const AttentionPlan& Replay::plan(const Op& op) {
   const Attention& layer = op.attention;
   for (size_t i = 0; i < plan_count_; ++i) {
     const auto& [rows, plan] = plans_[i];
-    if (plan.group != layer.group) continue;
+    if (plan.group != layer.group || plan.chunk != layer.chunk) continue;
     if (rows == op.rows && plan.window == layer.window && plan.first_position == layer.first_position) return plan;
   }
   if (plan_count_ == plans_.size()) plans_.emplace_back();
   auto& [rows, plan] = plans_[plan_count_++];
   rows = op.rows, plan.window = layer.window, plan.first_position = layer.first_position;
-  plan.group = layer.group;
+  plan.group = layer.group, plan.chunk = layer.chunk;
   const std::vector<Token>& queries = in_group(rows == RowKind::kOutputs ? outputs_ : tokens_, layer.group);
   // Large groups read KV the fewest times, but each thread needs a few tasks for the work to come out even.
   const int even = ceil_div(static_cast<int>(queries.size()) * layer.kv_heads, 4 * pool_.threads());

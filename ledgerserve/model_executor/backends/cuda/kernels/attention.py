@@ -14,10 +14,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ledgerserve.model_executor.backends.cuda.kernels.kv import load_kv
+from ledgerserve.model_executor.backends.cuda.kernels.rows import capped
 from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch
 from ledgerserve.model_executor.backends.ops import Attention
 
 _MOST_SPLITS = 16
+_LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are in powers of 2.
 
 
 class Tiling(NamedTuple):
@@ -75,7 +77,8 @@ class TritonAttention:
         _attend[len(tiles), kv_heads, splits](
             out, weights, queries, pool, tables.tile_rows, tables.tile_tokens, tables.firsts, tables.positions,
             tables.page_origins, tables.pages, tiles.start, layer.window or 2**31 - 1, layer.first_position,
-            layer.scale * math.log2(math.e), kv_heads, layer.heads // kv_heads, head_dim, page_size,
+            layer.scale * _LOG2_E.value, layer.sinks, layer.cap * _LOG2_E.value or None, layer.chunk,
+            kv_heads, layer.heads // kv_heads, head_dim, page_size,
             self._tile_tokens[step.group], sizes.lanes, sizes.block, sizes.columns,
         )  # fmt: skip
 
@@ -84,9 +87,9 @@ class TritonAttention:
 def _attend(
     out: tl.tensor, weights: tl.tensor, queries: tl.tensor, pool: tl.tensor, tile_rows: tl.tensor,
     tile_tokens: tl.tensor, firsts: tl.tensor, positions: tl.tensor, page_origins: tl.tensor, pages: tl.tensor,
-    first_tile: tl.tensor, window: tl.tensor, first_position: tl.tensor, scale: tl.tensor,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    TILE: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, COLUMNS: tl.constexpr,
+    first_tile: tl.tensor, window: tl.tensor, first_position: tl.tensor, scale: tl.tensor, sinks: tl.tensor,
+    cap: tl.tensor, CHUNK: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    PAGE: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `weights`, it takes one split of the keys, and also gives the log2 of that split's share of the softmax."""
     tile, kv_head = first_tile + tl.program_id(0), tl.program_id(1)
@@ -100,12 +103,19 @@ def _attend(
     q = tl.load(queries + head[:, None] * DIM + column, real[:, None] & (column < DIM), 0.0)
 
     oldest, end = tl.maximum(start - window + 1, first_position), start + tokens
+    if CHUNK:
+        oldest = tl.maximum(oldest, start - start % CHUNK)
+        window = tl.minimum(window, position % CHUNK + 1)
     share = tl.maximum(tl.cdiv(end, BLOCK) - oldest // BLOCK + splits - 1, 0) // splits
     first = (oldest // BLOCK + split * share) * BLOCK
     stop = tl.minimum(first + share * BLOCK, end)
     # Finite, so that a lane that has seen nothing yet gets no NaN from the difference of two infinities.
     largest = tl.full((LANES,), -1e30, tl.float32)
     total, mixed = tl.zeros((LANES,), tl.float32), tl.zeros((LANES, COLUMNS), tl.float32)
+    if sinks is not None:
+        sink = tl.load(sinks + kv_head * GROUP + lane % GROUP) * _LOG2_E
+        largest = tl.where(split == 0, tl.maximum(largest, sink), largest)
+        total = tl.where(split == 0, 1.0, total)
     while first < stop:
         key = first + tl.arange(0, BLOCK)
         written = (key >= oldest) & (key < end)
@@ -116,6 +126,8 @@ def _attend(
         v = load_kv(cells + PAGE * KV_HEADS * DIM, inside, q.dtype)
         age = position - key[None, :]
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        if cap is not None:
+            scores = capped(scores, cap)
         scores = tl.where(written[None, :] & (age >= 0) & (age < window), scores, float("-inf"))
         raised = tl.maximum(largest, tl.max(scores, 1))
         fade, p = tl.exp2(largest - raised), tl.exp2(scores - raised[:, None])

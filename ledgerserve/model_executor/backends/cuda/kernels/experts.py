@@ -23,24 +23,25 @@ def experts(
     # Each expert's pairs. No token has an expert twice, so there are at most `tokens` of them.
     members, sizes = ids.new_empty(len(own), tokens), ids.new_empty(len(own))
     _group[(len(own),)](members, sizes, ids, tokens, own.start, chosen, 1024)
-    inner = _products(x, layer.gate_up, members, sizes, before, chosen, pairs_per_row=chosen)
+    inner = _products(x, layer.gate_up, members, sizes, before, layer, pairs_per_row=chosen)
     inner = activate(inner, layer.activation, gated=layer.gate_up.gated)
-    results = _products(inner, layer.down, members, sizes, None, chosen, pairs_per_row=1)
+    results = _products(inner, layer.down, members, sizes, None, layer, pairs_per_row=1)
     out, (rows, columns) = torch.empty_like(x), tile(width, 1024)
     _combine[triton.cdiv(tokens, rows), triton.cdiv(width, columns)](
-        out, results, ids, after, scores, shared, residual, tokens, scores.shape[1], layer.count, own.start, own.stop,
-        chosen, width, rows, columns,
+        out, results, after, scores, shared, residual, tokens, scores.shape[1], layer.count, chosen, width,
+        rows, columns,
     )  # fmt: skip
     return out
 
 
 def _products(
-    x: Tensor, matrix: Matrix, members: Tensor, sizes: Tensor, scales: Tensor | None, chosen: int, *, pairs_per_row: int
-) -> Tensor:
-    """`scales` multiply the pairs' inputs. The rows of pairs whose experts are not here may hold anything."""
+    x: Tensor, matrix: Matrix, members: Tensor, sizes: Tensor, scales: Tensor | None, layer: Experts[Matrix],
+    *, pairs_per_row: int,
+) -> Tensor:  # fmt: skip
+    """`scales` multiply the pairs' inputs. Pairs whose experts are not here get zeros."""
     (count, tokens), weight = members.shape, matrix.weight
-    pairs, outputs = tokens * chosen, len(weight.rows) // count
-    out = x.new_empty(pairs, outputs)
+    pairs, outputs = tokens * layer.chosen, len(weight.rows) // count
+    out = (x.new_empty if count == layer.count else x.new_zeros)(pairs, outputs)
     most_tiles = min(count, pairs) + pairs // _TILE_PAIRS  # Each expert in use may have one that is not full.
     _product[most_tiles, triton.cdiv(outputs, TILE_OUTPUTS)](
         out, x, weight.rows, weight.groups, matrix.bias, scales, members, sizes, tokens, pairs_per_row, count,
@@ -92,22 +93,19 @@ def _product(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _combine(
-    out: tl.tensor, results: tl.tensor, ids: tl.tensor, weights: tl.tensor, scores: tl.tensor, shared: tl.tensor,
-    residual: tl.tensor, tokens: tl.tensor, SCORES: tl.constexpr, COUNT: tl.constexpr, FIRST: tl.constexpr,
-    END: tl.constexpr, CHOSEN: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    out: tl.tensor, results: tl.tensor, weights: tl.tensor, scores: tl.tensor, shared: tl.tensor, residual: tl.tensor,
+    tokens: tl.tensor, SCORES: tl.constexpr, COUNT: tl.constexpr, CHOSEN: tl.constexpr, WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     token, real = own_rows(tokens, ROWS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = real & (column < WIDTH)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for i in range(CHOSEN):
-        pair, here = token * CHOSEN + i, real
-        if END - FIRST < COUNT:
-            expert = tl.load(ids + pair, real, -1)
-            here = (expert >= FIRST) & (expert < END)
-        result = tl.load(results + pair * WIDTH + column, here & (column < WIDTH), 0.0).to(tl.float32)
+        pair = token * CHOSEN + i
+        result = tl.load(results + pair * WIDTH + column, inside, 0.0).to(tl.float32)
         if weights is not None:
-            result *= tl.load(weights + pair, here, 0.0)
+            result *= tl.load(weights + pair, real, 0.0)
         total += result
     if shared is not None:
         opening = sigmoid(tl.load(scores + token * SCORES + COUNT, real, 0.0).to(tl.float32))

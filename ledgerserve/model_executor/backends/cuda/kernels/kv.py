@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ledgerserve.architectures.layers import QueryScaling
 from ledgerserve.model_executor.backends.cuda.tables import Tables
 from ledgerserve.model_executor.backends.ops import Attention
 
@@ -17,10 +18,11 @@ def rotate_and_store(qkv: Tensor, pool: Tensor, tables: Tables[Tensor], layer: A
     queries = qkv.new_empty(count, heads, dim)
     columns, tile_heads = triton.next_power_of_2(dim), min(triton.next_power_of_2(heads), 8)
     tokens = min(max(2048 // (columns * tile_heads), 1), 32)
-    frequencies = layer.rotary.inverse_frequencies
+    frequencies, scaling = layer.rotary.inverse_frequencies, layer.query_scaling or QueryScaling(0, 0)
     _rotate_and_store[triton.cdiv(count, tokens), triton.cdiv(heads, tile_heads)](
         queries, pool, qkv, tables.positions, tables.cells, frequencies if len(frequencies) else None,
         layer.q_norm, layer.k_norm, count, float(layer.rotary.scale), layer.norm_eps,
+        float(scaling.strength), scaling.period, scaling.offset, layer.value_norm, layer.stores,
         qkv.shape[1], heads, kv_heads, dim, len(frequencies), page_size, tokens, tile_heads, columns,
     )  # fmt: skip
     return queries
@@ -30,6 +32,7 @@ def rotate_and_store(qkv: Tensor, pool: Tensor, tables: Tables[Tensor], layer: A
 def _rotate_and_store(
     queries: tl.tensor, pool: tl.tensor, qkv: tl.tensor, positions: tl.tensor, cells: tl.tensor,
     frequencies: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, count: tl.tensor, scale: tl.tensor, eps: tl.tensor,
+    strength: tl.tensor, PERIOD: tl.constexpr, OFFSET: tl.constexpr, VALUE_NORM: tl.constexpr, STORES: tl.constexpr,
     WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
     PAGE: tl.constexpr, TOKENS: tl.constexpr, TILE_HEADS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -48,12 +51,18 @@ def _rotate_and_store(
     source = qkv + token * WIDTH + head * DIM
     inside = real & (head < HEADS) & (column < DIM)
     q = _turned(source, column, partner, inside, q_norm, eps, cos, sin, DIM)
+    if PERIOD:
+        periods = (tl.load(positions + token, real, 0) + OFFSET) // PERIOD
+        q *= 1 + strength * tl.log(periods.to(tl.float32) + 1)
     tl.store(queries + (token * HEADS + head) * DIM + column, q, inside)
 
-    if tl.program_id(1) * TILE_HEADS < KV_HEADS:
+    if STORES and tl.program_id(1) * TILE_HEADS < KV_HEADS:
         inside = real & (head < KV_HEADS) & (column < DIM)
         k = _turned(source + HEADS * DIM, column, partner, inside, k_norm, eps, cos, sin, DIM)
         v = tl.load(source + (HEADS + KV_HEADS) * DIM + column, inside, 0.0)
+        if VALUE_NORM:
+            v = v.to(tl.float32)
+            v *= tl.rsqrt(tl.sum(v * v, 2)[:, :, None] / DIM + eps)
         cell = tl.load(cells + token, real, 0).to(tl.int64)
         target = pool + ((cell // PAGE * (2 * PAGE) + cell % PAGE) * KV_HEADS + head) * DIM + column
         if pool.dtype.element_ty == tl.uint8:

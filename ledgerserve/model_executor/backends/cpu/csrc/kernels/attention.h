@@ -17,6 +17,7 @@ class AttentionTask {
     Floats total;               // Of 2^(score - largest), spread over the lanes.
     float largest;              // Of the scores so far.
     float scale;                // Turns a product with `q` into a score, in powers of 2.
+    float uncapped_scale;       // With a cap, this one does that, and `scale` is 1.
     int oldest, position;       // The first and the last that it sees.
   };
 
@@ -64,7 +65,10 @@ class AttentionTask {
 
  private:
   void begin(const Token& token, Rows turns, Query* queries) const {
-    const float scale = kLog2E * op_.attention.scale;
+    float scale = kLog2E * op_.attention.scale;
+    if (const auto [strength, period, offset] = op_.attention.query_scaling; strength != 0) {
+      scale *= 1 + strength * std::log1p(static_cast<float>((token.position + offset) / period));
+    }
     for (int i = 0; i < fan_; ++i) {
       Query& query = queries[i];
       const float* q = op_.input[token.input_row] + (head_ * fan_ + i) * dim_;
@@ -72,13 +76,16 @@ class AttentionTask {
       std::fill_n(query.result, round_up(dim_, kPair), 0.0f);
       query.largest = -kInfinity;
       query.total = Floats{};
+      if (const float* sinks = op_.attention.sinks)
+        query.largest = sinks[head_ * fan_ + i] * kLog2E, query.total[0] = 1;
+      if (op_.attention.cap != 0) query.uncapped_scale = std::exchange(query.scale, 1.0f);
       query.oldest = plan_.oldest(token), query.position = token.position;
     }
   }
 
   void finish(const Token& token, const Query* queries) const {
     const Attention& layer = op_.attention;
-    const float* gates = op_.input[token.input_row] + (layer.heads + 2 * layer.kv_heads) * dim_;
+    const float* gates = op_.input[token.input_row] + (layer.heads + 2 * layer.kv_heads * layer.stores) * dim_;
     for (int i = 0; i < fan_; ++i) {
       const Floats inverse = queries[i].oldest > token.position ? Floats{} : 1.0f / sum_lanes(queries[i].total);
       for (int d = 0, at = (head_ * fan_ + i) * dim_; d < dim_; d += kLanes, at += kLanes) {
@@ -152,6 +159,7 @@ class AttentionTask {
     }
     Weights weights[N::kTileRows];
     with_rows<N::kTileRows>(rows, [&](auto n) { score<n()>(queries, length, weights); });
+    if (op_.attention.cap != 0) cap(queries, rows, length, weights);
     if (masked) {
       soften<true>(queries, rows, position, length, weights);
     } else {
@@ -180,6 +188,15 @@ class AttentionTask {
         store(weights[r].exact + first, tile.total(r, 0) * scales[0]);
         store(weights[r].exact + first + kLanes, tile.total(r, 1) * scales[1]);
       }
+    }
+  }
+
+  LS_NOINLINE void cap(const Query* queries, int rows, int length, Weights* weights) const {
+    const float limit = op_.attention.cap * kLog2E;
+    for (int r = 0; r < rows; ++r) {
+      float* scores = weights[r].exact;
+      const float scale = queries[r].uncapped_scale;
+      for (int i = 0; i < length; i += kLanes) store(scores + i, capped(load(scores + i) * scale, limit));
     }
   }
 

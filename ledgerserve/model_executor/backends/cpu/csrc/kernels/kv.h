@@ -7,7 +7,7 @@
 //   values   [kStrip / kPerWord][head_dim][kPerWord]
 //   scales   a float for each key, then one for each value
 
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
 
 template <class N>
 struct HeadKv {
@@ -81,6 +81,10 @@ void store_token(const Op& op, const Token& token, int head, Rows turns) {
 
   alignas(kCacheLine) float value[kMaxHeadDim];
   NormedRow(key + layer.kv_heads * dim, dim, Norm{}).read(0, dim, value);
+  if (layer.value_norm) {
+    const float scale = 1 / std::sqrt(sum_of_squares(value, dim) / dim + layer.k_norm.eps);
+    for (int d = 0; d < dim; d += kLanes) store(value + d, load(value + d) * scale);
+  }
   *cell.value_scale = N::scale(value, dim);
   round_group<N>(value, dim, *cell.value_scale, rounded);
   LS_UNROLL
