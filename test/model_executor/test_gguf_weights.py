@@ -93,6 +93,7 @@ LAYOUTS = [
 @pytest.mark.parametrize(("kind", "options"), LAYOUTS, ids=str)
 def test_each_family_matches_transformers_on_the_dequantized_weights(tmp_path, kind, options):
     sizes = {"shared_intermediate_size": 64} if "granite" in kind else {}
+    sizes |= {"sliding_window": None} if kind == "mixtral" else {}  # Its files name no window.
     sizes |= {"mlp_only_layers": []} if kind == "qwen3_next" else {}  # The gguf package has no names for those.
     sizes |= {"shared_expert_intermediate_size": 64} if kind in ("qwen3_next", "qwen3_5_moe_text") else {}
     assert_matches(tiny_gguf(tmp_path, kind, "Q8_0 Q4_0 Q5_1 F16 MXFP4 BF16 IQ4_NL", **sizes | options))

@@ -26,6 +26,9 @@ _CORPUS = (
     'Hello there, what is the weather in the north today? {"name": "value", "answer": true, "count": 12}'
 )
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 32}
+_GROUPED_EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_GROUPED_EXPERTS |= {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
 _DELTA_NET = {
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -77,6 +80,8 @@ TINY = {
     "granitemoe": _GRANITE | {"intermediate_size": 32, "num_local_experts": 6},
     "granitemoeshared": _GRANITE | {"intermediate_size": 32, "num_local_experts": 6, "shared_intermediate_size": 48},
     "qwen3_moe": _EXPERTS,
+    "mixtral": _LOCAL_EXPERTS | {"sliding_window": 40},
+    "glm4_moe": _GROUPED_EXPERTS | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
     "qwen3_5": _DELTA_NET,
     "qwen3_5_text": _DELTA_NET,
     "qwen3_5_moe": _DELTA_NET_EXPERTS,

@@ -1,5 +1,6 @@
 """Tiny GGUF files, laid out as llama.cpp's converter does. test/manual/test_gguf.py uses the converter itself."""
 
+import itertools
 import json
 import re
 
@@ -15,6 +16,8 @@ from ledgerserve.architectures.gguf.header import read_header
 ARCHITECTURES = {
     **{kind: kind for kind in ("llama", "qwen2", "qwen3", "mamba2")},
     "qwen3_moe": "qwen3moe",
+    "mixtral": "llama",
+    "glm4_moe": "glm4moe",
     "qwen3_next": "qwen3next",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
@@ -31,7 +34,11 @@ _KEYS = {  # From the file's keys to those of config.json, of which the last tha
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.scale": "attention_multiplier",
     "rope.freq_base": "rope_theta",
-    "expert_count": "num_experts num_local_experts",
+    "expert_count": "num_experts num_local_experts n_routed_experts",
+    "expert_group_count": "n_group",
+    "expert_group_used_count": "topk_group",
+    "expert_weights_norm": "norm_topk_prob",
+    "expert_weights_scale": "routed_scaling_factor",
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size shared_intermediate_size",
@@ -122,6 +129,9 @@ def _model_keys(config):
     keys["ssm.inner_size"] = keys.get("ssm.inner_size", 0) * keys.get("ssm.time_step_rank", 0) or None
     if "linear_key_head_dim" in config:
         keys["rope.dimension_count"] = int(config["head_dim"] * config["partial_rotary_factor"])
+    if config["model_type"] == "glm4_moe":
+        keys |= {"rope.dimension_count": config["head_dim"] // 2, "expert_shared_count": 1}
+        keys["leading_dense_block_count"] = 1
     if "position_embedding_type" in config:
         keys["rope.scaling.finetuned"] = config["position_embedding_type"] == "rope"
         keys["attention.head_count_kv"] = [2 * (kind == "attention") for kind in config["layer_types"]]
@@ -147,13 +157,12 @@ def _converted(config, tensors, fused):
     )
     names, result = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"]), {}
     for name, tensor in tensors.items():
-        name = name.replace(".dt_bias", ".dt_proj.bias")
+        name = name.replace(".dt_bias", ".dt_proj.bias").replace("correction_bias", "correction.bias")
         if expert := re.search(r"experts\.(\d+)\.", name):
             if expert[1] != "0":
                 continue
-            tensor = torch.stack(
-                [tensors[name.replace(expert[0], f"experts.{e}.")] for e in range(config["num_experts"])]
-            )
+            each = (name.replace(expert[0], f"experts.{e}.") for e in itertools.count())
+            tensor = torch.stack([tensors[one] for one in itertools.takewhile(tensors.__contains__, each)])
             name = name.replace(expert[0], "experts.")
         layer = re.search(r"layers\.(\d+)\.", name)
         for own, part in _rearranged(config, name, tensor):
@@ -173,7 +182,7 @@ def _converted(config, tensors, fused):
 def _rearranged(config, name, tensor):
     """Gives tensors with their names in a layer of the file, or with None where the gguf package knows the name."""
     kind, groups = config["model_type"], config.get("linear_num_key_heads")
-    if kind in ("llama", "granitemoehybrid") and (part := re.search(r"\.([qk])_proj", name)):
+    if kind in ("llama", "mixtral", "granitemoehybrid") and (part := re.search(r"\.([qk])_proj", name)):
         heads = config["num_attention_heads" if part[1] == "q" else "num_key_value_heads"]
         return [(None, tensor.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2))]
     if "input_linear" in name or "shared_mlp" in name:

@@ -1,11 +1,28 @@
 """DeepSeek's experts, which other families took over: routed and shared ones, after a few dense layers."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ledgerserve.architectures.family import Transformer
 from ledgerserve.architectures.files import Count, Positive, Size
+from ledgerserve.architectures.gguf.header import Header
 from ledgerserve.architectures.layers import ExpertsSpec, MlpSpec, Routing
 from ledgerserve.protocol.errors import ConfigError
+
+_GGUF_KEYS: dict[str, tuple[str, object]] = {  # With what a file means by leaving one out.
+    "n_routed_experts": ("expert_count", 1),
+    "n_shared_experts": ("expert_shared_count", 0),
+    "num_experts_per_tok": ("expert_used_count", 1),
+    "moe_intermediate_size": ("expert_feed_forward_length", 1),
+    "first_k_dense_replace": ("leading_dense_block_count", 0),
+    "n_group": ("expert_group_count", 1),
+    "topk_group": ("expert_group_used_count", 1),
+    "norm_topk_prob": ("expert_weights_norm", False),
+    "routed_scaling_factor": ("expert_weights_scale", 1.0),
+}
+
+
+def experts_from_gguf(header: Header) -> dict[str, Any]:
+    return {ours: header.get(f"{{arch}}.{key}", object, usual) for ours, (key, usual) in _GGUF_KEYS.items()}
 
 
 class DeepseekMoe(Transformer):

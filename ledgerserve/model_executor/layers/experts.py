@@ -48,7 +48,8 @@ class ExpertMlp(Generic[M]):
 
 def _routed(spec: ExpertsSpec, context: LayerContext[M], mlp: str) -> Experts[M]:
     load, shard, prefix, width = context.load, context.shard, f"{mlp}.experts", spec.latent_size or context.hidden_size
-    own, part = shard.expert_group.part(spec.count, "experts"), shard.expert.part(spec.size, "experts' size")
+    own = shard.expert_group.part(spec.count, "experts")
+    part = shard.expert.part(spec.size, "experts' intermediate size")
 
     def projections(kind: str) -> _Projections:
         """Quantized weights come one by one even where the biases are stacked."""
