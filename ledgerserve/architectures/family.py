@@ -61,7 +61,7 @@ class Family(msgspec.Struct, kw_only=True):
         if self.hidden_act not in self.hidden_acts:
             raise ConfigError(f"The activation {self.hidden_act} is not supported. Try --model-impl transformers.")
         if mixer := self.recurrence():
-            _check_sharing(mixer.shape.value_heads, "recurrent heads", mixer.shape.key_heads, "key heads or groups")
+            check_sharing(mixer.shape.value_heads, "recurrent heads", mixer.shape.key_heads, "key heads or groups")
 
     def turning(self) -> tuple[int, float]:
         """The size of a head, and the share of it that rotary embeddings turn unless config.json gives another."""
@@ -113,7 +113,7 @@ class Transformer(Family, kw_only=True):
 
     def check(self) -> None:
         super().check()
-        _check_sharing(self.num_attention_heads, "attention heads", self.kv_heads, "KV heads")
+        check_sharing(self.num_attention_heads, "attention heads", self.kv_heads, "KV heads")
         if self.head_size == 0:
             raise ConfigError("The model has more attention heads than hidden_size. Mend config.json.")
         if (experts := self.experts()) and not 1 <= experts.chosen <= experts.count:
@@ -176,6 +176,6 @@ def families() -> dict[str, type[Family]]:
     return {name: one for one in classes if issubclass(one, Family) for name in vars(one).get("model_types", ())}
 
 
-def _check_sharing(many: int, what: str, few: int, shared: str) -> None:
+def check_sharing(many: int, what: str, few: int, shared: str) -> None:
     if many % few:
         raise ConfigError(f"{many} {what} cannot share {few} {shared} evenly. Mend config.json.")

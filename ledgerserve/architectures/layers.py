@@ -69,6 +69,7 @@ class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
     sinks: bool = False  # Each head has one more score, which takes a share of the softmax and has no value.
     fused: bool = False  # One tensor holds q, k and v.
     values_from_keys: bool = False  # The keys' projection gives the values too.
+    kv_source: int | None = None  # An earlier layer whose KV it reads. It then has none of its own.
     qkv_bias: bool = False
     output_bias: bool = False
     head_norm: NormSpec | None = None  # On each query and key.
@@ -88,7 +89,7 @@ class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
     def stored(self, split: Split) -> tuple[KvShape, ...]:
         """The rows that a rank keeps of each token."""
         kv_heads = self.own_heads(split)[1]
-        return (KvShape(len(kv_heads), self.head_dim, first_head=kv_heads.start),)
+        return (KvShape(len(kv_heads), self.head_dim, first_head=kv_heads.start),) if self.kv_source is None else ()
 
 
 class RecurrentSpec(msgspec.Struct, frozen=True, tag=True):
@@ -119,6 +120,7 @@ class Stacking(msgspec.Struct, frozen=True):
     """How one tensor holds a matrix of every expert, in the checkpoints that stack them."""
 
     transposed: bool = False  # Each is [inputs, outputs].
+    either_way: bool = False  # Some checkpoints of the family are not transposed, which only their shapes show.
     interleaved: bool = False  # The outputs are the gate's and up's in turn, and not in halves.
 
 
@@ -139,6 +141,20 @@ class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
     stacking: Stacking = Stacking()
 
 
+class PerLayerEmbeddingSpec(msgspec.Struct, frozen=True):
+    """A vector for each token and layer. It gates a third part of the layer, which comes after the MLP."""
+
+    size: int
+    layers: int
+    vocab_size: int
+    norm: NormSpec
+    activation: Activation
+
+    @property
+    def width(self) -> int:
+        return self.layers * self.size
+
+
 class Layer(msgspec.Struct, frozen=True):
     """A mixer, an MLP or both, each with its norm."""
 
@@ -147,6 +163,10 @@ class Layer(msgspec.Struct, frozen=True):
     mlp_norm: NormSpec | None = None
     mlp: MlpSpec | ExpertsSpec | None = None
     output_norm: NormSpec | None = None  # On the result of each, before it is added to the hidden state.
+    # These need an `output_norm`.
+    beside: MlpSpec | None = None  # A dense MLP that reads what the experts read. Each result is normed before the sum.
+    embedding: PerLayerEmbeddingSpec | None = None
+    scaled: bool = False  # A stored number multiplies the hidden state that the layer gives.
 
     def widest_row(self, hidden_size: int) -> int:
         """The most floats that one operation takes or gives for a token, at any sharding."""
@@ -158,4 +178,7 @@ class Layer(msgspec.Struct, frozen=True):
         if isinstance(mlp, ExpertsSpec):
             widths.append(mlp.chosen * max(2 * mlp.size, mlp.latent_size or hidden_size))
             mlp = mlp.shared
-        return max(*widths, 2 * mlp.size if mlp else 0)
+        if self.beside:
+            widths.append(2 * max(self.beside.size, hidden_size))
+        # All layers' embeddings are held throughout a pass.
+        return max(*widths, 2 * mlp.size if mlp else 0) + (self.embedding.width if self.embedding else 0)

@@ -118,10 +118,20 @@ def check_model(config: Config, spec: ModelSpec) -> None:
     layers, topology = len(spec.layers), config.topology
     if topology.stages > layers:
         raise ConfigError(f"--pp-size {topology.stages} is more than the model's {layers} layers. Lower it.")
+    if topology.stages > 1 and any(map(_needs_earlier_layers, spec.layers)):
+        raise ConfigError(
+            f"--pp-size {topology.stages} cannot go with a model that has per-layer embeddings, or layers that "
+            "reuse KV. Give --tp-size instead."
+        )
     if (partition := topology.stage_layers) and sum(partition) != layers:
         raise ConfigError(
             f"--pp-layer-partition adds up to {sum(partition)} layers, and the model has {layers}. Mend it."
         )
+
+
+def _needs_earlier_layers(layer: Layer) -> bool:
+    """For more than the hidden state, which is all that a stage hands on."""
+    return bool(layer.embedding) or (isinstance(layer.mixer, AttentionSpec) and layer.mixer.kv_source is not None)
 
 
 def _check_quantization(value: str | None, scheme: Scheme | None) -> None:

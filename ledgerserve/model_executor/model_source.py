@@ -1,6 +1,7 @@
 """The one way to a model, whatever its family."""
 
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 
 from ledgerserve.architectures.files import is_pickled, weight_files
 from ledgerserve.architectures.gguf.names import is_gguf
+from ledgerserve.architectures.layers import ExpertsSpec, Layer, Stacking
 from ledgerserve.architectures.parts import Shard
 from ledgerserve.architectures.scheme import FP8_AT_LOAD
 from ledgerserve.architectures.spec import ModelSpec
@@ -38,6 +40,7 @@ class ModelSource:
     """Checks the checkpoint when it is made, and reads the weights of `spec.shard` only in `load`."""
 
     def __init__(self, config: Config, spec: ModelSpec, folder: Path) -> None:
+        spec = _with_stored_stacking(config, spec, folder)
         self._weights = _open_weights(config, spec, folder)
         self._spec = replace(spec, tied_head=spec.tied_head and not self._weights.has_own_head())
         self._own = self._plan(spec.shard)
@@ -78,6 +81,23 @@ class ModelSource:
         planner = LoadPlanner(self._weights)
         Decoder(replace(self._spec, shard=shard), planner)
         return planner
+
+
+def _with_stored_stacking(config: Config, spec: ModelSpec, folder: Path) -> ModelSpec:
+    """Transformers saves some experts as [outputs, inputs] that were published the other way round."""
+    if not spec.stacking.either_way or config.load_format == "dummy" or is_gguf(folder):
+        return spec
+    stored, hidden = Checkpoint(folder, spec.tensor_names), spec.hidden_size
+
+    def as_stored(index: int, layer: Layer) -> Layer:
+        if not isinstance(mlp := layer.mlp, ExpertsSpec):
+            return layer
+        upright = {"gate_up": (mlp.count, 2 * mlp.size, hidden), "down": (mlp.count, hidden, mlp.size)}
+        shapes = {f"model.layers.{index}.mlp.experts.{part}_proj": shape for part, shape in upright.items()}
+        is_upright = all(stored.has(name) and stored.tensor(name).shape == shapes[name] for name in shapes)
+        return replace(layer, mlp=replace(mlp, stacking=Stacking())) if is_upright else layer
+
+    return replace(spec, layers=tuple(starmap(as_stored, enumerate(spec.layers))))
 
 
 def _open_weights(config: Config, spec: ModelSpec, folder: Path) -> WeightSource:

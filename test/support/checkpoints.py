@@ -47,6 +47,29 @@ _GRANITE = {
     "residual_multiplier": 0.7,
     "logits_scaling": 0.8,
 }
+_GEMMA = {"head_dim": 32, "sliding_window": 20, "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": True}
+_GEMMA3 = _GEMMA | {"query_pre_attn_scalar": 20, "sliding_window_pattern": 2, "rope_local_base_freq": 300.0}
+_GEMMA4 = _GEMMA | {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "final_logit_softcapping": 3.0,
+    "use_bidirectional_attention": "vision",
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+        "full_attention": {"rope_type": "proportional", "rope_theta": 50.0, "partial_rotary_factor": 0.25},
+    },
+}
+_SMALL_GEMMA4 = _GEMMA4 | {
+    "num_hidden_layers": 5,
+    "layer_types": [f"{kind}_attention" for kind in ("sliding", "sliding", "full", "sliding", "full")],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+}
+_LARGE_GEMMA4 = _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+_MINISTRAL3_ROPE = {"rope_type": "yarn", "rope_theta": 900.0, "factor": 128.0, "original_max_position_embeddings": 32}
 _MROPE = {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
 _INTERLEAVED_MROPE = {"rope_scaling": {"rope_type": "default", "mrope_section": [6, 5, 5], "mrope_interleaved": True}}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 4}
@@ -58,6 +81,10 @@ NESTED = {
     "qwen2_vl": ("qwen2_vl_text", _QWEN_TOWER | {"embed_dim": 16}),
     "qwen2_5_vl": ("qwen2_5_vl_text", _QWEN_TOWER | {"out_hidden_size": 64}),
     "qwen3_vl": ("qwen3_vl_text", _QWEN_TOWER | {"out_hidden_size": 64, "deepstack_visual_indexes": [0]}),
+    "qwen3_vl_moe": ("qwen3_vl_moe_text", _QWEN_TOWER | {"out_hidden_size": 64, "deepstack_visual_indexes": [0]}),
+    "gemma3": ("gemma3_text", _TOWER | {"image_size": 64}),
+    "gemma4": ("gemma4_text", _TOWER | {"head_dim": 16, "num_key_value_heads": 1, "position_embedding_size": 4}),
+    "gemma4_unified": ("gemma4_unified_text", {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4}),
     "idefics3": ("llama", _TOWER),
     "smolvlm": ("llama", _TOWER),
     "mistral3": ("mistral", _TOWER | {"model_type": "pixtral", "head_dim": 16}),
@@ -72,6 +99,18 @@ TINY = {
     "qwen2_vl": _MROPE,
     "qwen2_5_vl": _MROPE | {"tie_word_embeddings": True},
     "qwen3_vl": _INTERLEAVED_MROPE | {"head_dim": 32},
+    "qwen3_vl_moe": _INTERLEAVED_MROPE | _EXPERTS | {"head_dim": 32},
+    "gemma2": _GEMMA | {"query_pre_attn_scalar": 20, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3": _GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma3_text": _GEMMA3 | {"attention_bias": True, "final_logit_softcapping": 3.0},
+    "gemma4": _LARGE_GEMMA4 | _EXPERTS | {"enable_moe_block": True, "top_k_experts": 2},
+    "gemma4_text": _SMALL_GEMMA4,
+    "gemma4_unified": _LARGE_GEMMA4,
+    "gemma4_unified_text": _GEMMA4 | {"attention_bias": True},
+    "ministral3": {
+        "head_dim": 32,
+        "rope_parameters": _MINISTRAL3_ROPE | {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
     "idefics3": {},
     "smolvlm": {},
     "mistral3": {"sliding_window": None},

@@ -23,7 +23,9 @@ class AttentionMixer(Generic[M]):
         self.output = load.matrix(output, bias=spec.output_bias and split.rank == 0)
         self._whole_norm = _WholeNorm(spec, context, prefix) if spec.whole_norm else None
         norm, order = spec.head_norm, turning_order(spec.rope, dim)
-        q_norm, k_norm = (context.norm(norm, f"{prefix}.{x}_norm", dim, order=order) if norm else None for x in "qk")
+        stores = spec.kv_source is None
+        q_norm = context.norm(norm, f"{prefix}.q_norm", dim, order=order) if norm else None
+        k_norm = context.norm(norm, f"{prefix}.k_norm", dim, order=order) if norm and stores else None
         self._layer = Attention(
             in_pool,
             context.rotary(spec),
@@ -38,7 +40,8 @@ class AttentionMixer(Generic[M]):
             query_scaling=spec.query_scaling,
             cap=spec.cap,
             sinks=load.vector(TensorSlice(f"{prefix}.sinks", (spec.heads,), [heads])) if spec.sinks else None,
-            value_norm=spec.value_norm,
+            value_norm=spec.value_norm and stores,
+            stores=stores,
         )
 
     def mix(self, ops: Ops[A, M], x: A, collectives: Collectives | None, *, outputs_only: bool) -> A:
@@ -66,7 +69,7 @@ def _projections(spec: AttentionSpec, prefix: str, hidden: int, heads: range, kv
 
     q, *gate = (range(heads.start * stride + i, heads.stop * stride, stride) for i in range(stride))
     k, v = piece("k", kv_heads, turns=True), piece("k" if spec.values_from_keys else "v", kv_heads)
-    return [piece("q", q, turns=True), k, v, *(piece("q", own) for own in gate)]
+    return [piece("q", q, turns=True), *([k, v] if spec.kv_source is None else ()), *(piece("q", own) for own in gate)]
 
 
 class _WholeNorm:

@@ -18,8 +18,10 @@ from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.model_executor.layers.context import LayerContext
 from ledgerserve.model_executor.layers.delta_net import DeltaNetMixer
 from ledgerserve.model_executor.layers.experts import ExpertMlp
+from ledgerserve.model_executor.layers.experts_beside import ExpertsBeside
 from ledgerserve.model_executor.layers.mamba2 import Mamba2Mixer
 from ledgerserve.model_executor.layers.mlp import DenseMlp
+from ledgerserve.model_executor.layers.per_layer_embedding import PerLayerEmbedding, PerLayerTables
 from ledgerserve.model_executor.weights.checkpoint import EMBEDDING, HEAD
 from ledgerserve.model_executor.weights.loader import Loader, TensorSlice
 
@@ -43,6 +45,8 @@ class Decoder(Generic[M]):
         own, table = spec.own_layers, (spec.vocab_size, spec.hidden_size)
         # The largest tensors go first: while one is being packed it is in memory twice.
         self.embedding = load.matrix(TensorSlice(EMBEDDING, table)) if own.start == 0 else None
+        per_layer = spec.layers[0].embedding
+        self._per_layer = PerLayerTables(per_layer, context) if per_layer else None
         self.head: M | None = None
         self._norm: tuple[Tensor, float] | None = None
         if own.stop == len(spec.layers):
@@ -51,6 +55,7 @@ class Decoder(Generic[M]):
             self._norm = _norm(spec, context, spec.final_norm, "model.norm", spec.logits_scale)
         in_pool = {i: at for at, i in enumerate(spec.recurrent_layers)}
         in_pool |= {shape.layer: row for row, shape in reversed(list(enumerate(spec.kv)))}
+        in_pool |= {i: in_pool[one.kv_source] for i, one in spec.attention_layers.items() if one.kv_source is not None}
         self._layers = {index: _DecoderLayer(spec, context, index, in_pool.get(index, 0)) for index in own}
 
     def forward(self, ops: Ops[A, M], collectives: Collectives | None, hooks: HiddenStateHooks) -> A:
@@ -60,12 +65,13 @@ class Decoder(Generic[M]):
             x = ops.fed(spec.hidden_size)
         else:
             x = ops.embed(self.embedding, spec.embedding_scale / spec.residual_scale)
+        looked_up = self._per_layer.look_up(ops, x) if self._per_layer else None
         # The last layer stores KV for every token, but goes on only with the rows that somebody will read.
         narrowing = len(spec.layers) - 1 if collectives is None else None
         for index, layer in self._layers.items():
             if index in hooks:
                 x = ops.exchange(x, partial(self._hook, hooks[index]))
-            x = layer.forward(ops, x, collectives, outputs_only=index == narrowing)
+            x = layer.forward(ops, x, collectives, looked_up, outputs_only=index == narrowing)
         if self._norm is None:
             return x
         return ops.rms_norm(ops.outputs(x) if narrowing is None else x, *self._norm)
@@ -89,13 +95,26 @@ class _DecoderLayer(Generic[M]):
             for part in ("mixer", "mlp")
         ]
         self._mlp: DenseMlp[M] | ExpertMlp[M] | None = None
-        if spec.mlp is not None:
+        self._beside: ExpertsBeside[M] | None = None
+        if (mlp := spec.beside or spec.mlp) is not None:
             assert spec.mlp_norm is not None
             name = "post_attention_layernorm" if spec.mixer else "input_layernorm"
             self._mlp_norm = _norm(model, context, spec.mlp_norm, f"{prefix}.{name}")
-            self._mlp = _KINDS[type(spec.mlp)](spec.mlp, context, prefix)
+            self._mlp = _KINDS[type(mlp)](mlp, context, prefix)
+            if spec.beside and isinstance(spec.mlp, ExpertsSpec):
+                self._beside = ExpertsBeside(spec.mlp, spec.mlp_norm, context, prefix)
+        self._embedding = PerLayerEmbedding(spec.embedding, context, prefix, index) if spec.embedding else None
+        self._scale = context.load.vector(TensorSlice(f"{prefix}.layer_scalar", (1,))) if spec.scaled else None
 
-    def forward(self, ops: Ops[A, M], x: A, collectives: Collectives | None, *, outputs_only: bool) -> A:
+    def forward(
+        self,
+        ops: Ops[A, M],
+        x: A,
+        collectives: Collectives | None,
+        looked_up: tuple[A, A] | None = None,
+        *,
+        outputs_only: bool,
+    ) -> A:
         """Each rank makes a part of a sum. Unless the sum is normed, the first rank's part holds the residual."""
         mixer, (_, mlp_output_norm) = self._shard.mixer, self._output_norms
         x = self._run_mixer(ops, x, collectives, outputs_only=outputs_only)
@@ -104,7 +123,13 @@ class _DecoderLayer(Generic[M]):
         if mlp_output_norm is None:
             return self._run_mlp(ops, x, collectives, residual=True)
         copy = x if mixer.size == self._shard.mlp.size else ops.columns(x, 0, len(mlp_output_norm[0]))
-        return ops.add(x, ops.rms_norm(self._run_mlp(ops, copy, collectives, residual=False), *mlp_output_norm))
+        y = self._run_mlp(ops, copy, collectives, residual=False)
+        y = ops.rms_norm(self._beside.total(ops, y) if self._beside else y, *mlp_output_norm)
+        if self._embedding is not None:
+            assert looked_up is not None
+            x = ops.add(x, y)
+            y = self._embedding.forward(ops, x, looked_up, outputs_only=outputs_only)
+        return ops.add(x, y, self._scale)
 
     def _run_mixer(self, ops: Ops[A, M], x: A, collectives: Collectives | None, *, outputs_only: bool) -> A:
         if self._mixer is None:
@@ -123,10 +148,11 @@ class _DecoderLayer(Generic[M]):
         one_group = mixer.size == mlp.size
         if collectives is not None and not one_group:
             x = ops.exchange(x, collectives.gather, same_rows=False)
-        x = self._mlp.forward(ops, ops.rms_norm(x, *self._mlp_norm), x if residual and mlp.rank == 0 else None)
+        y = self._mlp.forward(ops, ops.rms_norm(x, *self._mlp_norm), x if residual and mlp.rank == 0 else None)
+        y = self._beside.join(ops, x, y) if self._beside else y
         if collectives is None:
-            return x
-        return ops.exchange(x, collectives.all_reduce if one_group else collectives.reduce_scatter, same_rows=one_group)
+            return y
+        return ops.exchange(y, collectives.all_reduce if one_group else collectives.reduce_scatter, same_rows=one_group)
 
 
 def _norm(

@@ -115,8 +115,9 @@ class Checkpoint:
         self._files = {path: _open(path, "pread") for path in weight_files(folder)}
         self._mapped: dict[Path, Any] = {}
         keys = [(path, key) for path, file in self._files.items() for key in file.keys()]  # noqa: SIM118
-        self._stored = {renamed(key, tensor_names): (path, key) for path, key in keys}
-        self._stored |= {key: (path, key) for path, key in keys if key in self._stored}  # An exact name wins.
+        named = [(renamed(key, tensor_names), path, key) for path, key in keys]
+        self._stored = {name: (path, key) for name, path, key in named}
+        self._stored |= {name: (path, key) for name, path, key in named if name == key}  # An exact name wins.
 
     def has(self, name: str) -> bool:
         return name in self._stored

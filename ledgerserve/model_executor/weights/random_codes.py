@@ -26,8 +26,8 @@ class RandomCodes(RandomWeights):
         module = name.removesuffix(".weight")
         if module == name or re.match(ROUTERS, module):
             return None
-        published = module.replace("model.", "model.language_model.", 1)  # In a model that also sees images.
-        storage = self._scheme.storage_of(module, published)
+        in_wrappers = module.replace("model.", "model.language_model.", 1), f"language_model.{module}"
+        storage = self._scheme.storage_of(module, *in_wrappers)
         return encoding_for(storage, self._scales) if storage else None
 
     def read(self, name: str, shape: tuple[int, ...], *, lazily: bool) -> Weight:
