@@ -29,6 +29,7 @@ lint: .venv/installed-dev
 
 docs: .venv/installed
 	$(BIN)/python -m docs.generate_flags
+	$(BIN)/python -m docs.generate_families
 
 record-release: .venv/installed-dev
 	PYTHONPATH=test $(BIN)/python -m compatibility.record

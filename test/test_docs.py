@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from docs import generate_families
 from docs.generate_flags import PAGE, parser_of, render
 from ledgerserve.commands.main import COMMANDS
 
@@ -44,6 +45,11 @@ def flags():
 
 def test_the_flags_page_is_up_to_date():
     assert text_of(PAGE) == render(), "Run `make docs`."
+
+
+def test_the_table_of_families_is_up_to_date():
+    assert text_of(generate_families.PAGE) == generate_families.render(), "Run `make docs`."
+    assert "| `LlamaForCausalLM` |" in generate_families.render()
 
 
 def test_the_readme_links_to_every_page():

@@ -1,4 +1,4 @@
-"""Llama, and the many models that are published under its name."""
+"""Llama 2 and 3, SmolLM2: and the many other models that are published under its name."""
 
 from typing import ClassVar
 

@@ -1,4 +1,4 @@
-"""Qwen2-VL and Qwen2.5-VL, text only: Qwen2 with other defaults."""
+"""Qwen2-VL and Qwen2.5-VL: Qwen2 with other defaults."""
 
 from typing import ClassVar
 

@@ -1,4 +1,4 @@
-"""Qwen3-VL, text only: Qwen3 with other defaults."""
+"""Qwen3-VL: Qwen3 with other defaults."""
 
 from typing import ClassVar
 

@@ -1,4 +1,4 @@
-"""Mamba2 alone: no positions, attention or MLP."""
+"""Mamba2: no positions, attention or MLP."""
 
 from typing import ClassVar
 

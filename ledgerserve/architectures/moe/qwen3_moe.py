@@ -1,4 +1,4 @@
-"""Qwen3's attention, with experts."""
+"""Qwen3-MoE: Qwen3's attention, with experts."""
 
 from typing import ClassVar
 

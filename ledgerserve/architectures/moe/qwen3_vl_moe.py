@@ -1,4 +1,4 @@
-"""Qwen3-VL with experts, text only: Qwen3-MoE with other defaults, and its experts stacked."""
+"""Qwen3-VL with experts: Qwen3-MoE with other defaults, and its experts stacked."""
 
 from typing import ClassVar
 
