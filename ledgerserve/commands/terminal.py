@@ -67,15 +67,15 @@ def _ranks_row(topology: Topology, layers: list[int]) -> str:
 async def log_status(client: SchedulerClient, prefix: str = "") -> None:
     """One line each interval for each DP rank, and none while it is idle."""
     while True:
-        last = list(client.reports)
+        last = {report.stats.dp_rank: report for report in client.reports}
         await asyncio.sleep(STATUS_INTERVAL_S)
-        for rank, now in enumerate(client.reports):
-            stats, kv = now.stats, now.stats.pools["kv"]
+        for now in client.reports:
+            rank, stats, kv = now.stats.dp_rank, now.stats, now.stats.pools["kv"]
             if now.steps != last[rank].steps or client.open_by_rank[rank]:
                 logger.info(
                     "%srunning %d, waiting %d | %.0f tokens/s computed, %.0f out | hit rate %.0f%% | "
                     "kv held %d, committed %d, cached %d, free %d | retractions %d%s",
-                    prefix + (f"DP rank {rank} | " if len(last) > 1 else ""),
+                    prefix + (f"DP rank {rank} | " if len(client.workers) > 1 else ""),
                     stats.running,
                     stats.waiting,
                     (now.computed_tokens - last[rank].computed_tokens) / STATUS_INTERVAL_S,

@@ -94,9 +94,8 @@ class ModelController:
         client, weights, unhealthy = self.client, self._weights, self.client.health()
         unready = unhealthy or (RELEASED if self.memory.released_by_admin else None)
         identity = weights.model_path, weights.version, self._created_s
-        return ModelStatus(
-            unhealthy, unready, self.memory.pool_tokens, *identity, client.reports, client.workers, client.hosts
-        )
+        verdicts = unhealthy, unready, next(iter(client.lost.values()), None)
+        return ModelStatus(*verdicts, self.memory.pool_tokens, *identity, client.reports, client.workers, client.hosts)
 
     async def _pause(self, mode: PauseMode | None) -> None:
         if mode is None:

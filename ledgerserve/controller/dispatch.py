@@ -56,17 +56,21 @@ class Dispatcher:
         self._last_hashed: tuple[SequenceRequest, list[int]] | None = None
         self._next = 0  # Ties go round.
         self._prefills = config.disaggregation_mode == "prefill"
+        self.live = set(range(ranks))  # Nothing may be placed that is pinned to another.
         self.avoided: set[int] = set()  # These get only what is pinned to them, while there is another rank.
 
-    def is_pinned(self, sequence: SequenceRequest) -> bool:
+    def pinned_to(self, sequence: SequenceRequest) -> int | None:
         """Decode looks for a prompt on the prefill rank that its room names."""
-        return sequence.dp_rank is not None or (self._prefills and sequence.kv_transfer is not None)
+        if sequence.dp_rank is None and self._prefills and sequence.kv_transfer is not None:
+            return sequence.kv_transfer.room % len(self._loads)
+        return sequence.dp_rank
 
     def place(self, id: int, sequence: SequenceRequest, cache_tokens: Sequence[int]) -> int:
         """`cache_tokens` is how much each rank can cache."""
         keys = self._keys(sequence) if self._method == "cache_aware" else []
         cached = [prefixes.match(keys) for prefixes in self._prefixes]
-        rank = self._choose(sequence, cached) if sequence.dp_rank is None else sequence.dp_rank
+        if (rank := self.pinned_to(sequence)) is None:
+            rank = self._choose(sequence, cached)
         self._prefixes[rank].add(keys, cache_tokens[rank])
         self._open[id] = own = _Load(1, len(sequence.tokens), len(sequence.tokens) - cached[rank])
         self._loads[rank].add(own, 1)
@@ -98,9 +102,9 @@ class Dispatcher:
         ranks = len(self._loads)
         if self._method == "follow_bootstrap_room" and sequence.kv_transfer is not None:
             by_room = sequence.kv_transfer.room % ranks
-            if self._prefills or by_room not in self.avoided:
+            if by_room in self.live - self.avoided:
                 return by_room
-        in_turn = [(self._next + offset) % ranks for offset in range(ranks)]
+        in_turn = sorted(self.live, key=lambda rank: (rank - self._next) % ranks)
         chosen = min(in_turn, key=lambda rank: (rank in self.avoided, self._cost(self._loads[rank], cached[rank])))
         self._next = chosen + 1
         return chosen

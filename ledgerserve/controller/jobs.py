@@ -7,7 +7,6 @@ from typing import Any, Literal, TypeVar
 
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.client import SchedulerClient
-from ledgerserve.protocol.errors import UnavailableError
 from ledgerserve.protocol.maintenance import Job, Measure, Outcome, joined
 from ledgerserve.protocol.messages import Answer, Maintain, Pause, PauseMode, Resize, Resume
 
@@ -69,13 +68,12 @@ class JobRunner:
         flag, limit_s = (
             ("--load-timeout", config.load_timeout) if loads else ("--watchdog-timeout", config.watchdog_timeout)
         )
+        reason = f"A job on the model's memory has not finished within {flag} ({limit_s:g} s)."
+        deadline = asyncio.get_running_loop().call_later(limit_s, self._client.drop_late, reason)
         try:
-            async with asyncio.timeout(limit_s):
-                return await self._client.ask_all(question)
-        except TimeoutError:
-            reason = f"A job on the model's memory has not finished within {flag} ({limit_s:g} s)."
-            self._client.fail(reason)
-            raise UnavailableError(reason) from None
+            return await self._client.ask_all(question)
+        finally:
+            deadline.cancel()
 
     def outcome_of(self, answers: list[Answer]) -> Outcome:
         outcome = joined([answer.outcome or Outcome() for answer in answers])

@@ -29,7 +29,7 @@ class Metrics(Collector):
     """Counters are fed as things happen. Gauges are read from the ranks' latest reports at each scrape."""
 
     def __init__(self, config: Config, worker: WorkerInfo, latest: Callable[[], Sequence[Report]]) -> None:
-        """`latest` gives a report for each rank."""
+        """`latest` gives a report for each live rank, and at first all are live."""
         self._config, self._worker, self._latest, self._ranks = config, worker, latest, range(len(latest()))
         self._recent_tokens = [deque[tuple[float, int]]() for _ in self._ranks]
         self._recent_prompts = [deque[tuple[int, int]](maxlen=HIT_RATE_WINDOW_SEQUENCES) for _ in self._ranks]
@@ -151,11 +151,13 @@ class Metrics(Collector):
             for pool, accounts in real_pools(report.stats, self._worker).items():
                 for account, size in msgspec.structs.asdict(accounts).items():
                     ledger.add_metric([*values, pool, account], size)
-        yield from (*families.values(), ledger)
+        live = GaugeMetricFamily("ledgerserve:live_dp_ranks", "DP ranks in service.", labels=list(self._model))
+        live.add_metric(list(self._model.values()), len(self._latest()))
+        yield from (*families.values(), ledger, live)
 
     def _labels(self, rank: int) -> dict[str, str]:
         labels = self._model | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
-        return labels | {"dp_rank": str(rank)} if len(self._latest()) > 1 else labels
+        return labels | {"dp_rank": str(rank)} if len(self._ranks) > 1 else labels
 
 
 def render(models: Sequence[Metrics]) -> bytes:

@@ -72,7 +72,9 @@ class WeightUpdater:
                 # transfers that are merely slow would put it off for ever.
                 patience_s *= 2
                 async with self._deadline(*_OPEN_REQUESTS, ends_at):
-                    while self._must_drain() and not all(map(stragglers.isdisjoint, memory.client.open_by_rank)):
+                    while self._must_drain() and not all(
+                        map(stragglers.isdisjoint, memory.client.open_by_rank.values())
+                    ):
                         await asyncio.sleep(_DRAIN_POLL_S)
 
     async def _drain(self, patience_s: float) -> set[int]:

@@ -109,7 +109,7 @@ class Frontend:
     async def _prepare(self, requests: Sequence[Generation]) -> list[Prepared]:
         """Prompt by prompt, so that a batch ends at its first fault and other requests get their turns."""
         preparer, seeds = self.preparer, [self._seeds.getrandbits(64) for _ in requests]
-        dp_ranks, share, shared = len(self.controller.status().reports), current_account().input, Shared.of(requests)
+        dp_ranks, share, shared = self.config.topology.dp_ranks, current_account().input, Shared.of(requests)
         for request in requests:
             _check_rank(request, dp_ranks)
         if any(request.stop_regex for request in requests):

@@ -28,16 +28,15 @@ class AbortSequences(msgspec.Struct, gc=False):
 
 
 class ModelStatus(msgspec.Struct, gc=False):
-    """The lists are by DP rank."""
-
     unhealthy: str | None
     unready: str | None
+    degraded: str | None  # A replica is lost, and the others serve.
     pool_tokens: int  # What a request may count on.
     model_path: str
     weight_version: str
     created_s: int
-    reports: list[Report]
-    workers: list[WorkerInfo]
+    reports: list[Report]  # Of the live DP ranks.
+    workers: list[WorkerInfo]  # These two are by DP rank.
     hosts: list[str]
 
 

@@ -15,7 +15,7 @@ import msgspec
 
 from ledgerserve.config.topology import Topology
 from ledgerserve.runtime.launch import Launch
-from ledgerserve.transport.channel import Downward, Failed, ParentEnd, Ping, Upward
+from ledgerserve.transport.channel import Downward, Failed, Kill, ParentEnd, Ping, Upward
 
 
 class RankProcess:
@@ -44,6 +44,9 @@ class RankProcess:
 
     def send(self, message: Downward) -> bool:
         """False if it has gone. A ping goes around the channel, which is read only between steps."""
+        if isinstance(message, Kill):
+            self._process.kill()
+            return True
         return self._write_line(b"") if isinstance(message, Ping) else self._channel.send(message)
 
     def close(self) -> None:

@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from msgspec.structs import replace
 
@@ -17,12 +18,22 @@ from ledgerserve.runtime.launch import Launch
 from ledgerserve.runtime.nodes.agreement import facts
 from ledgerserve.runtime.nodes.meeting import await_nodes
 from ledgerserve.runtime.rank_process import start_ranks
-from ledgerserve.transport.channel import Downward, Failed, Gathered, Offer, Ping, Upward, messages_of
+from ledgerserve.transport.channel import Downward, Failed, Gathered, Kill, Offer, Ping, Upward, messages_of
 from ledgerserve.transport.node_link import Bye, Down, NodeLink, Up, Welcome
 
 MIN_LOAD_TIMEOUT_S = 300.0
 MIN_BUILD_TIMEOUT_S = 1800.0  # A first start on a GPU builds kernels, and says nothing meanwhile.
 GPU_DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # The second is WSL's.
+
+
+@dataclass(eq=False)
+class _Replica:
+    """Ranks that step together, and so fail together."""
+
+    ranks: range
+    state: Literal["loading", "serving", "dead"] = "loading"
+    epoch: int = 0  # It ends when their processes are killed, and what those have yet to say is then dropped.
+    pinged: set[int] = field(default_factory=set)  # And yet to answer.
 
 
 class RankSupervisor:
@@ -31,19 +42,18 @@ class RankSupervisor:
     def __init__(self, config: Config) -> None:
         self._config, self._topology = config, config.topology
         self._leaders = [rank_info.rank for rank_info in self._topology.rank_infos if rank_info.leads]
-        self._replicas = [self._topology.rank_info(rank).replica for rank in self._leaders]  # By DP rank.
-        self._pinged: list[set[int]] = [set() for _ in range(self._topology.replicas)]  # And yet to answer.
+        ranks, size = range(self._topology.ranks), self._topology.replica_size
+        self._replicas = [_Replica(ranks[first:][:size]) for first in ranks[::size]]
         self._hosts = [LOOPBACK] * self._topology.nodes
         self._links: list[NodeLink] = []
         self._starting: asyncio.Queue[tuple[int, Upward]] = asyncio.Queue()
         self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._receive: Callable[[Report], None] | None = None
         with ExitStack() as stack:
             self._processes = start_ranks(self._topology, 0, stack)
             self._stack = stack.pop_all()
         self._senders: dict[int, Callable[[Downward], bool]] = {}
         for rank, process in self._processes.items():
-            process.listen(self._hear)
+            process.listen(partial(self._hear, self._replica_of(rank).epoch))
             self._senders[rank] = process.send
 
     def __enter__(self) -> Self:
@@ -98,20 +108,34 @@ class RankSupervisor:
         return all(map(self._senders[self._leaders[dp_rank]], messages_of(commands)))
 
     def ping(self) -> None:
-        idle = [not pinged for pinged in self._pinged]
-        for rank_info in self._topology.rank_infos:
-            if idle[rank_info.replica]:
-                self._pinged[rank_info.replica].add(rank_info.rank)
-                self._senders[rank_info.rank](Ping())
+        for replica in self._replicas:
+            if replica.state == "serving" and not replica.pinged:
+                replica.pinged.update(replica.ranks)
+                for rank in replica.ranks:
+                    self._senders[rank](Ping())
 
     def unanswered(self, dp_rank: int) -> str | None:
         """Attention groups step together, so each needs all the ranks of its replica."""
-        pinged = self._pinged[self._replicas[dp_rank]]
+        pinged = self._replica_of(self._leaders[dp_rank]).pinged
         return self._topology.describe(min(pinged)) if pinged else None
 
-    def listen(self, receive: Callable[[Report], None], on_failure: Callable[[str], None]) -> None:
-        self._receive = receive
+    def listen(
+        self, receive: Callable[[Report], None], on_loss: Callable[[int, str], None], on_failure: Callable[[str], None]
+    ) -> None:
+        self._receive, self._on_loss = receive, on_loss
         self._failure.add_done_callback(lambda failure: on_failure(failure.result()))
+        for replica in self._replicas:
+            replica.state = "serving"
+
+    def drop(self, dp_rank: int, reason: str) -> None:
+        replica = self._replica_of(self._leaders[dp_rank])
+        if self._failure.done() or not any(one.state == "serving" for one in self._replicas if one is not replica):
+            self.fail(reason)
+            return
+        replica.state, replica.epoch = "dead", replica.epoch + 1
+        for rank in replica.ranks:
+            self._senders[rank](Kill())
+        self._on_loss(dp_rank, reason)  # Where there are several replicas, each is one DP rank.
 
     def fail(self, reason: str) -> None:
         if not self._failure.done():
@@ -126,14 +150,19 @@ class RankSupervisor:
             stalled = f"Loading made no progress for {timeout_s:g} s. If {cause} is slow, raise --watchdog-timeout."
             raise UnavailableError(stalled) from None
 
-    def _hear(self, rank: int, notice: Upward) -> None:
+    def _replica_of(self, rank: int) -> _Replica:
+        return self._replicas[rank // self._topology.replica_size]
+
+    def _hear(self, epoch: int, rank: int, notice: Upward) -> None:
+        if (replica := self._replica_of(rank)).epoch != epoch:
+            return
         if isinstance(notice, Report):
-            if self._receive is not None:  # Before that, a scheduler that was woken has nothing to tell.
+            if replica.state == "serving":  # Before that, a scheduler that was woken has nothing to tell.
                 self._receive(notice)
         elif isinstance(notice, Ping):
-            self._pinged[self._topology.rank_info(rank).replica].discard(rank)
+            replica.pinged.discard(rank)
         elif isinstance(notice, Failed):
-            self.fail(notice.message)
+            self.drop(self._topology.rank_info(rank).dp_rank, notice.message)
         else:
             self._starting.put_nowait((rank, notice))
 
@@ -151,7 +180,7 @@ class RankSupervisor:
     async def _hear_node(self, link: NodeLink) -> None:
         try:
             while isinstance(message := await link.receive(), Up):
-                self._hear(message.rank, message.notice)
+                self._hear(0, message.rank, message.notice)  # A node starts its ranks once.
             self.fail(f"{link.peer} sent a {type(message).__name__} out of turn.")
         except UnavailableError as error:
             self.fail(str(error))

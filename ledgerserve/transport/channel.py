@@ -34,7 +34,7 @@ class Gathered(msgspec.Struct, tag=True):
 
 
 class Failed(msgspec.Struct, tag=True):
-    """A rank cannot go on, so neither can the server."""
+    """A rank cannot go on, so neither can its replica."""
 
     message: str
 
@@ -43,8 +43,12 @@ class Ping(msgspec.Struct, tag=True):
     """A rank's process sends it back, whatever its main thread is doing."""
 
 
+class Kill(msgspec.Struct, tag=True):
+    """For the parent of a rank whose replica has failed."""
+
+
 Upward = Notice | Offer | Failed | Ping
-Downward = list[Command] | Gathered | Ping
+Downward = list[Command] | Gathered | Ping | Kill
 
 
 def messages_of(commands: list[Command]) -> Iterator[list[Command]]:

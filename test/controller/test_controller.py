@@ -168,7 +168,7 @@ def test_a_health_probe_that_arrives_just_behind_a_pause_is_not_left_waiting(pai
 
     async def race():
         pausing = asyncio.ensure_future(pair.controller.admin(command))
-        while not client._tickets[0]:
+        while not client._ranks[0].tickets:
             await asyncio.sleep(0)
         return await pair.controller.admin(control.ProbeHealth()), await pausing
 

@@ -104,6 +104,14 @@ def test_an_avoided_rank_gets_only_what_is_pinned_while_there_is_another(method)
         assert {ranks.serve([5], kv_transfer=KvTransfer(room=room)) for room in range(3)} == {0, 1, 2}
 
 
+@pytest.mark.parametrize("method", ["cache_aware", "round_robin", "follow_bootstrap_room"])
+def test_a_lost_rank_gets_nothing_even_when_the_others_are_avoided(method):
+    ranks = Ranks(method)
+    ranks.serve([7] * 640, dp_rank=1)
+    ranks.dispatcher.live, ranks.dispatcher.avoided = {0, 2}, {0, 2}
+    assert 1 not in {ranks.serve([7] * 640, kv_transfer=KvTransfer(room=room)) for room in range(6)}
+
+
 def test_a_prefill_server_follows_the_room():
     ranks = Ranks(disaggregation_mode="prefill")
     ranks.dispatcher.avoided = {2}  # Decode will look nowhere else.

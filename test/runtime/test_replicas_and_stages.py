@@ -1,5 +1,6 @@
-"""The real model as two replicas of two stages each. The last test ends the server."""
+"""The real model as two replicas of two stages each. The last tests end one, and then the other."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -102,5 +103,40 @@ def test_nothing_listens_beyond_loopback_and_health_covers_every_rank(split):
     assert split.http.get("/health_generate").status_code == 200
 
 
-def test_a_killed_stage_ends_the_server(split):
-    ranks.assert_all_fail([split], split.rank(3).kill, "Rank 3 was killed", {"routed_dp_rank": 1})
+def test_a_killed_stage_ends_only_its_replica_and_the_requests_that_began_there(split):
+    expected, other_stage = on_rank(split, 0, [7, 8], 24)["output_ids"], split.rank(2)
+    params = {"temperature": 0, "max_new_tokens": 300, "ignore_eos": True}
+    kept, lost = (
+        split.events("/generate", {"input_ids": [7, 8], "sampling_params": params | own, "routed_dp_rank": rank})
+        for rank, own in enumerate([{"max_new_tokens": 24}, {}])
+    )
+    next(lost), next(kept)
+    with ThreadPoolExecutor() as pool:
+        split.http.post("/pause_generation", json={"mode": "in_place"}).raise_for_status()
+        unstarted = [pool.submit(on_rank, split, None, [7, 8], 24) for _ in range(2)]
+        wait_until(lambda: [stats["waiting"] for stats in split.ledger()] == [1, 1])
+        split.rank(3).kill()
+        assert "Rank 3 was killed" in list(lost)[-1]["error"]["message"]
+        split.http.post("/continue_generation", json={}).raise_for_status()
+        assert list(kept)[-1]["output_ids"] == expected
+        assert [reply.result()["output_ids"] for reply in unstarted] == [expected] * 2
+    wait_until(lambda: ranks.is_gone(other_stage))
+
+
+def test_the_other_replica_serves_and_the_loss_shows(split):
+    assert [on_rank(split, None, [9 + turn], 1)["meta_info"]["dp_rank"] for turn in range(2)] == [0, 0]
+    for reply in split.http.post("/generate", json={"input_ids": [5], "routed_dp_rank": 1}), split.http.get("/health"):
+        assert reply.status_code == 503 and re.search("DP rank 1 is out of service.* Rank 3 was killed", reply.text)
+    assert [split.http.get(route).status_code for route in ("/ready", "/health_generate")] == [200, 200]
+    assert [stats["dp_rank"] for stats in split.ledger()] == [0]
+    assert split.http.get("/v1/loads", params={"dp_rank": 1}).json()["loads"] == []
+    assert split.http.get("/server_info").json()["kv_events"]["dp_size"] == 2
+    metrics = split.http.get("/metrics").text
+    assert re.search(r"live_dp_ranks{.*} 1.0", metrics) and 'steps_total{dp_rank="0"' in metrics
+    split.assert_balanced()
+    split.http.post("/flush_cache").raise_for_status()
+    assert set_budget(split, budget(split)["budget_bytes"])
+
+
+def test_the_last_replica_ends_the_server(split):
+    ranks.assert_all_fail([split], split.rank(1).kill, "Rank 1 was killed")

@@ -34,12 +34,13 @@ def monitoring_router(controller: Controller, models: Sequence[tuple[Frontend, M
 
     @router.get("/health", response_class=PlainTextResponse)
     async def health() -> Response:
-        """200 while steps finish or nothing is pending; else 503 with the reason."""
-        return _verdict(unhealthy())
+        """200 while every replica finishes steps or has nothing pending; else 503 with the reason."""
+        degraded = filter(None, (one.status().degraded for one in controllers.values()))
+        return _verdict(unhealthy() or next(degraded, None))
 
     @router.get("/ready", response_class=PlainTextResponse)
     async def ready() -> Response:
-        """As /health, but also 503 while an operator has released the memory of every model."""
+        """As /health, but 200 while some replica serves, and 503 while an operator has released every model."""
         reasons = [one.status().unready for one in controllers.values()]
         return _verdict(unhealthy() or (reasons[0] if all(reasons) else None))
 

@@ -61,8 +61,8 @@ def info_router(frontend: Frontend, template: ChatTemplate, metrics: Metrics, se
     ) -> Response:
         status = frontend.controller.status()
         reports = [report for report in status.reports if dp_rank in (None, report.stats.dp_rank)]
-        if not reports:
-            raise RequestError(f"`dp_rank` must be below {len(status.reports)}, this server's ranks.", "dp_rank")
+        if (dp_rank or 0) >= len(status.workers):
+            raise RequestError(f"`dp_rank` must be below {len(status.workers)}, this server's ranks.", "dp_rank")
         sections = {section.strip() for section in include.split(",")} - {""}
         if not sections.issubset(_LOAD_SECTIONS):
             raise RequestError(f"`include` is a comma-separated list of {', '.join(_LOAD_SECTIONS)}.", "include")
@@ -150,7 +150,7 @@ def _server_info(frontend: Frontend, metrics: Metrics, parsers: Json) -> Json:
         "version": VERSION,
         "max_total_num_tokens": settings["max_total_tokens"],
         "max_req_input_len": frontend.preparer.max_tokens - 1,
-        "kv_events": discovery(config, len(status.reports), status.hosts),
+        "kv_events": discovery(config, len(status.workers), status.hosts),
         "internal_states": [settings | _rank_state(config, status, metrics, report) for report in status.reports],
     }
 
