@@ -108,7 +108,7 @@ def test_dtype_narrows_a_float32_checkpoint_but_for_its_norms(tmp_path, tiny_mod
 @pytest.mark.parametrize("architecture", TINY)
 def test_dummy_weights_need_no_file_and_follow_the_seed(tmp_path, architecture):
     (tiny_checkpoint(tmp_path, architecture) / "model.safetensors").unlink()
-    layers = {"num_hidden_layers": 24, "layer_types": None}
+    layers = {"num_hidden_layers": 24, "layer_types": None, "hybrid_override_pattern": "ME*-" * 6}
     pools = {"max_total_tokens": None, "memory_budget": 2**26}  # Not every family has KV.
     deep = pools | {"load_format": "dummy", "dtype": "float16", "json_model_override_args": layers}
     first, again, other = (run_job(load_worker(tmp_path, random_seed=seed, **deep), JOB) for seed in (1, 1, 2))

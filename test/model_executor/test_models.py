@@ -55,6 +55,16 @@ VARIANTS = {
         {"embedding_multiplier": 12, "residual_multiplier": 0.22, "logits_scaling": 6, "rms_norm_eps": 0.5},
     ),
     "mamba2 with biases": ("mamba2", {"use_bias": True, "tie_word_embeddings": True, "state_size": 7}),
+    "experts in a latent width": (
+        "nemotron_h",
+        {"hybrid_override_pattern": "ME*EE", "moe_latent_size": 24, "mlp_bias": True, "use_bias": True}
+        | {"use_conv_bias": False, "norm_topk_prob": False, "time_step_limit": [0.0, float("inf")]},
+    ),
+    "norms after yarn, and layers by list": (
+        "llama4_text",
+        {"rope_scaling": {"type": "yarn", **TRAINED_ON_64}, "use_qk_norm": True, "moe_layers": [0]}
+        | {"no_rope_layers": [0, 1], "layer_types": ["chunked_attention", "full_attention"]},
+    ),
     "linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 3}}),
     "dynamic": ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}, "max_position_embeddings": 154}),
     "llama3": (
@@ -116,7 +126,9 @@ def test_checkpoint_as_transformers_saves_it(tmp_path):
 
 
 @pytest.mark.parametrize("original_format", [True, False])
-@pytest.mark.parametrize("architecture", ["qwen3_moe", "qwen3_5_moe", "granitemoehybrid", "mamba2"])
+@pytest.mark.parametrize(
+    "architecture", ["qwen3_moe", "qwen3_5_moe", "granitemoehybrid", "mamba2", "minimax_m2", "nemotron_h"]
+)
 def test_hybrid_as_transformers_saves_it(tmp_path, architecture, original_format):
     """It renames tensors, splits or stacks the experts, and spells config.json its own way."""
     first, second = tiny_checkpoint(tmp_path / "first", architecture), tmp_path / "second"

@@ -29,6 +29,8 @@ _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size":
 _LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 32}
 _GROUPED_EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 _GROUPED_EXPERTS |= {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+_LLAMA4 = _LOCAL_EXPERTS | {"intermediate_size_mlp": 96, "head_dim": 16, "no_rope_layer_interval": 2}
+_LLAMA4 |= {"attention_chunk_size": 24, "floor_scale": 16, "attn_scale": 0.3}
 _DELTA_NET = {
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -85,6 +87,10 @@ NESTED = {
     "gemma3": ("gemma3_text", _TOWER | {"image_size": 64}),
     "gemma4": ("gemma4_text", _TOWER | {"head_dim": 16, "num_key_value_heads": 1, "position_embedding_size": 4}),
     "gemma4_unified": ("gemma4_unified_text", {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4}),
+    "llama4": (
+        "llama4_text",
+        _TOWER | {f"{part}_dim": 16 for part in ("vision_output", "projector_input", "projector_output")},
+    ),
     "idefics3": ("llama", _TOWER),
     "smolvlm": ("llama", _TOWER),
     "mistral3": ("mistral", _TOWER | {"model_type": "pixtral", "head_dim": 16}),
@@ -121,6 +127,10 @@ TINY = {
     "qwen3_moe": _EXPERTS,
     "mixtral": _LOCAL_EXPERTS | {"sliding_window": 40},
     "glm4_moe": _GROUPED_EXPERTS | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+    "minimax_m2": _LOCAL_EXPERTS | {"head_dim": 32, "rotary_dim": 16},
+    "gpt_oss": _LOCAL_EXPERTS | {"head_dim": 16, "sliding_window": 20, "swiglu_limit": 1.5, "swiglu_alpha": 1.3},
+    "llama4": _LLAMA4 | {"num_experts_per_tok": 1},
+    "llama4_text": _LLAMA4 | {"use_qk_norm": False, "interleave_moe_layer_step": 2, "attention_bias": True},
     "qwen3_5": _DELTA_NET,
     "qwen3_5_text": _DELTA_NET,
     "qwen3_5_moe": _DELTA_NET_EXPERTS,
@@ -142,6 +152,10 @@ TINY = {
         "mamba_chunk_size": 32,
         **_GRANITE,
     },
+    "nemotron_h": _GROUPED_EXPERTS
+    | {"num_hidden_layers": 5, "hybrid_override_pattern": "M-*ME", "head_dim": 16, "layer_norm_epsilon": 1e-5}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16, "conv_kernel": 4}
+    | {"chunk_size": 32, "moe_shared_expert_intermediate_size": 64},
     "mamba2": {"n_groups": 2, "num_heads": 8, "head_dim": 16, "state_size": 16, "conv_kernel": 4, "chunk_size": 32},
 }
 # The families of the first release. `_Weights` lays theirs out as published, and pinned digests depend on its numbers.

@@ -77,7 +77,7 @@ def gguf_config(header: Header) -> dict[str, Any]:
         **_found(header, "{arch}.", _OPTIONAL_KEYS),
         **{ours: header.get(f"{{arch}}.{theirs}", object) for ours, theirs in needed.items()},
     }
-    return raw | (_attention(header) if attends else {}) | facts.derived(header)
+    return raw | (_attention(header, facts) if attends else {}) | facts.derived(header)
 
 
 def gguf_scheme(header: Header, config: Config) -> Scheme | None:
@@ -116,11 +116,11 @@ def _dtype(header: Header) -> str:
     return "float32" if not types else "bfloat16" if types == {"BF16"} else "float16"
 
 
-def _attention(header: Header) -> dict[str, Any]:
+def _attention(header: Header, facts: GgufFacts) -> dict[str, Any]:
     heads = header.get("{arch}.attention.head_count", int)
     size = header.get("{arch}.attention.key_length", int, header.get("{arch}.embedding_length", int) // max(heads, 1))
     kv_heads = header.find("{arch}.attention.head_count_kv") or heads
-    rope = _found(header, "{arch}.rope.", _ROPE_KEYS)
+    rope = dict(facts.usual_rope) | _found(header, "{arch}.rope.", _ROPE_KEYS)
     rope["partial_rotary_factor"] = header.get("{arch}.rope.dimension_count", int, size) / max(size, 1)
     if (kind := rope.get("rope_type", "linear" if rope.get("factor") else "none")) == "none":
         rope.pop("factor", None)

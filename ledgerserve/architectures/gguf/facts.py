@@ -14,6 +14,7 @@ class GgufFacts(NamedTuple):
     derived: Callable[[Header], dict[str, Any]] = lambda header: {}  # Further keys of config.json.
     paired_rope: bool = False  # Rows i and i + D/2 of each q and k head are stored as rows 2i and 2i + 1.
     tiled_values: bool = False  # DeltaNet's value heads are stored as the first of each key head, then the second.
+    usual_rope: Mapping[str, Any] = {}  # Rope parameters that its files may leave out.
     marked_by: str = ""  # A key that sets its files apart from another family's of the same architecture.
 
 

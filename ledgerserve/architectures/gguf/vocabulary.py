@@ -18,6 +18,7 @@ _END_TOKENS = {
     *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "</s>"),
     *("<end_of_turn>", "<end_of_utterance>", "<eos>", "<EOT>", "[EOT]", "[EOS]", "<｜end\u2581of\u2581sentence｜>"),
 }
+_HARMONY_ENDS = {"<|return|>", "<|call|>"}  # Where there are both, <|end|> closes only one message of a reply.
 
 
 class _Type(IntEnum):
@@ -162,7 +163,9 @@ class Vocabulary(NamedTuple):
 
 def end_token_ids(header: Header) -> list[int]:
     vocabulary = Vocabulary.of(header)
-    named = (at for at, text in enumerate(vocabulary.tokens) if text in _END_TOKENS and vocabulary.types[at] in _ADDED)
+    added = {text: at for at, text in enumerate(vocabulary.tokens) if vocabulary.types[at] in _ADDED}
+    ends = _END_TOKENS - {"<|end|>"} | _HARMONY_ENDS if added.keys() >= _HARMONY_ENDS else _END_TOKENS
+    named = (at for text, at in added.items() if text in ends)
     return [at for at in (*map(vocabulary.id_of, ("eos", "eot", "eom")), *named) if at is not None]
 
 
