@@ -201,7 +201,8 @@ def _fitting_dtype(dtype: DType, family: Family, config: Config) -> tuple[DType,
 
 def _dtype(config: Config, spec: ModelSpec, *sources: dict[str, Any]) -> DType:
     named = [source[key] for source in sources for key in ("dtype", "torch_dtype") if source.get(key)]
-    name = config.dtype if config.dtype != "auto" else str(named[0] if named else "float32")
+    usual = "bfloat16" if spec.scheme else "float32"  # gpt-oss and MiniMax-M2 name none.
+    name = config.dtype if config.dtype != "auto" else str(named[0] if named else usual)
     if name not in _DTYPES:
         raise ConfigError(f"The checkpoint's type {name} is not supported. Give --dtype bfloat16, float16 or float32.")
     # Rounded weights go with 16-bit KV, so with --quantization a float32 checkpoint is no reason to refuse.

@@ -31,6 +31,12 @@ DELTA_NET = {"linear_num_value_heads": 6, "linear_value_head_dim": 128}
 GRANITE = {"mamba_d_head": 64, "mamba_expand": 2, "shared_intermediate_size": 256}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHORT = {"original_max_position_embeddings": 32}
+UNTRUNCATED_YARN = {"rope_type": "yarn", "factor": 4.0, "truncate": False} | SHORT
+GLM = {"norm_topk_prob": True, "partial_rotary_factor": 0.5}
+LLAMA4 = {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "interleave_moe_layer_step": 2}
+LLAMA4 |= {"attention_chunk_size": 8192, "floor_scale": 8192, "intermediate_size_mlp": 256}
+NEMOTRON = {"mamba_head_dim": 64, "n_shared_experts": 1, "norm_topk_prob": True}
+BYTE_LEVEL = "qwen3_", "glm4", "minimax", "gpt_oss", "llama4", "nemotron"
 MODELS = {  # The model type, its config.json, and flags for the converter.
     "llama 3": ("llama", {"rope_scaling": LLAMA3 | SHORT, "tie_word_embeddings": True}),
     "llama, fused": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}, "--fuse-qkv"),
@@ -38,6 +44,13 @@ MODELS = {  # The model type, its config.json, and flags for the converter.
     "qwen2": ("qwen2", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0} | SHORT}),
     "qwen3": ("qwen3", {}, "--split-max-tensors", "9", "--no-tensor-first-split"),
     "qwen3_moe": ("qwen3_moe", {"moe_intermediate_size": 256, "norm_topk_prob": True}),
+    "mixtral": ("mixtral", {"sliding_window": None}),
+    "glm4_moe": ("glm4_moe", {"moe_intermediate_size": 256, "n_shared_experts": 1, "first_k_dense_replace": 1} | GLM),
+    "minimax_m2": ("minimax_m2", {}),
+    "gpt_oss": ("gpt_oss", {"swiglu_limit": 7.0, "swiglu_alpha": 1.702, "rope_scaling": UNTRUNCATED_YARN}),
+    "llama4": ("llama4", LLAMA4 | {"rope_scaling": LLAMA3 | SHORT}),
+    "nemotron_h": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-*M-"}),
+    "nemotron_h, experts": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "ME*ME", "moe_latent_size": 128}),
     "qwen3_next": ("qwen3_next", EXPERTS | DELTA_NET | {"mlp_only_layers": []}, "--no-mtp"),
     "qwen3_5": ("qwen3_5", DELTA_NET | {"mtp_num_hidden_layers": 1}),
     "qwen3_5_moe": ("qwen3_5_moe", EXPERTS | DELTA_NET, "--no-mtp", "--fuse-gate-up-exps"),
@@ -100,11 +113,15 @@ def run(*command):
 
 def convert(sources, folder, kind, config, *flags):
     """The converter takes a byte-level tokenizer only if it knows it, and for Qwen's later families no other kind."""
-    size = 151936 if "qwen3_5" in kind else 49152 if "qwen3_" in kind else 512
+    size = 151936 if "qwen3_5" in kind else 49152 if kind.startswith(BYTE_LEVEL) else 512
     tiny_checkpoint(folder, kind, **SIZES | {"vocab_size": size, "tie_word_embeddings": size > 512} | config)
+    if "-" in config.get("hybrid_override_pattern", ""):  # The converter takes this key for a sign of experts.
+        keys = json.loads((folder / "config.json").read_text())
+        del keys["num_experts_per_tok"]
+        (folder / "config.json").write_text(json.dumps(keys))
     if "qwen3_5" in kind:
         (folder / "tokenizer.json").write_text(tokenizer_json(sources / "models/ggml-vocab-qwen35.gguf"), "utf-8")
-    elif "qwen3_" in kind:
+    elif kind.startswith(BYTE_LEVEL):
         shutil.copy(real_checkpoint() / "tokenizer.json", folder)
     else:
         (folder / "tokenizer.json").unlink()

@@ -16,6 +16,7 @@ SHARED = {"shared_intermediate_size": 64}  # It is split among all ranks, in who
 SOURCES = {
     "one by one": lambda folder: tiny_checkpoint(folder, "qwen3_moe"),
     "stacked": lambda folder: tiny_checkpoint(folder, "qwen3_5_moe"),
+    "in a latent width": lambda folder: tiny_checkpoint(folder, "nemotron_h", moe_latent_size=24, mlp_bias=True),
     "quantized": lambda folder: quantized_checkpoint(folder, "gptq act-order", "qwen3_moe"),
     "quantized and stacked": lambda folder: quantized_checkpoint(folder, "w4a16", "granitemoehybrid", **SHARED),
     "gguf": lambda folder: tiny_gguf(folder, "qwen3_moe", "Q8_0 Q4_0", fused=True),
@@ -34,6 +35,12 @@ def test_two_groups_each_hold_half_of_the_experts(folder, backend, size, rows_by
     expected = prefill_and_decode(Pass(folder, backend, dtype="float32"), PROMPTS)
     torch.testing.assert_close(results[-1], expected, atol=0.01, rtol=0)
     assert not any("not used" in warning for rank in ranks for warning in rank.source.warnings)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_each_experts_bias_is_added_once(tmp_path, size):
+    results, _ = in_parallel(folder := tiny_checkpoint(tmp_path, "gpt_oss"), "cpu", size, [PROMPTS], 2)
+    torch.testing.assert_close(results[0], prefill_and_decode(Pass(folder, "cpu"), PROMPTS), atol=1e-3, rtol=0)
 
 
 def test_a_rank_reads_no_more_than_under_tensor_parallelism(folder):

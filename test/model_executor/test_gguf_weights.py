@@ -82,9 +82,16 @@ def test_every_family_with_gguf_facts_is_tested():
     assert named == set(ARCHITECTURES.values())
 
 
+AS_FILES_IMPLY = {  # What no key holds.
+    "mixtral": {"sliding_window": None},
+    "gpt_oss": {"swiglu_limit": 7.0, "swiglu_alpha": 1.702},
+    "llama4_text": {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "use_qk_norm": True}
+    | {"attention_chunk_size": 8192, "floor_scale": 8192},
+}
 LAYOUTS = [
     *((kind, {}) for kind in ARCHITECTURES),
     ("llama", {"fused": True, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "parts": 3}),
+    ("nemotron_h", {"moe_latent_size": 32}),
     ("qwen3_5_moe_text", {"fused": True, "linear_num_value_heads": 6}),
     ("granitemoehybrid", {"num_local_experts": 0, "position_embedding_type": "rope"}),
 ]
@@ -93,7 +100,7 @@ LAYOUTS = [
 @pytest.mark.parametrize(("kind", "options"), LAYOUTS, ids=str)
 def test_each_family_matches_transformers_on_the_dequantized_weights(tmp_path, kind, options):
     sizes = {"shared_intermediate_size": 64} if "granite" in kind else {}
-    sizes |= {"sliding_window": None} if kind == "mixtral" else {}  # Its files name no window.
+    sizes |= AS_FILES_IMPLY.get(kind, {})
     sizes |= {"mlp_only_layers": []} if kind == "qwen3_next" else {}  # The gguf package has no names for those.
     sizes |= {"shared_expert_intermediate_size": 64} if kind in ("qwen3_next", "qwen3_5_moe_text") else {}
     assert_matches(tiny_gguf(tmp_path, kind, "Q8_0 Q4_0 Q5_1 F16 MXFP4 BF16 IQ4_NL", **sizes | options))

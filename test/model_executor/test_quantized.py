@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from support.accuracy import transformers_logprobs
 from support.checkpoints import tiny_checkpoint
 from support.passes import Pass
-from support.quantized import FP8, RECIPES, fp8, mxfp4, quantized_checkpoint
+from support.quantized import FP8, RECIPES, fp8, quantized_checkpoint
 from support.speculation import Engine
 from support.workers import BACKENDS, load_worker, random_tokens, run_job
 
@@ -19,7 +19,6 @@ from ledgerserve.architectures.layers import Stacking
 from ledgerserve.architectures.parts import Shard
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.architectures.scheme import FP8_AT_LOAD
-from ledgerserve.architectures.scheme_reader import read_scheme
 from ledgerserve.config.settings import Config
 from ledgerserve.kv_transfer.storage_key import kv_settings
 from ledgerserve.model_executor.model_source import ModelSource
@@ -71,6 +70,12 @@ def test_a_format_gives_its_values_and_dummy_weights_have_its_encodings(tmp_path
         ("block fp8", "qwen3_5_moe", EVERY_EXPERT),  # Its experts are stacked.
         ("w4a16", "granitemoehybrid", EVERY_EXPERT),  # So are these, as a module's weight.
         ("modelopt nvfp4", "mamba2", {}),
+        ("awq", "mixtral", EVERY_EXPERT),
+        ("block fp8", "minimax_m2", EVERY_EXPERT),
+        ("fp8 by channel", "glm4_moe", {}),
+        ("gpt-oss", "gpt_oss", EVERY_EXPERT),
+        ("modelopt nvfp4", "llama4_text", EVERY_EXPERT),  # Its stacks are transposed, and so are their scales.
+        ("modelopt fp8", "nemotron_h", {"moe_latent_size": 32}),
     ],
 )
 def test_a_model_matches_transformers(tmp_path, recipe, architecture, overrides):
@@ -122,25 +127,35 @@ def test_granite_experts_that_a_quantizer_stored_one_by_one(tmp_path):
     assert len(changes) > 100 and torch.equal(Pass(folder, "cpu")(PROMPTS), expected)
 
 
-def test_the_experts_of_gpt_oss(tmp_path):
-    experts, generator = "model.layers.0.mlp.experts", torch.Generator().manual_seed(0)
-    tensors, values = {f"{experts}.gate_up_proj_bias": torch.ones(3, 64)}, {}
-    for name, shape in (("gate_up", (64, 96)), ("down", (96, 32))):
-        made, values[name] = zip(*(mxfp4(torch.randn(shape, generator=generator)) for _ in range(3)), strict=True)
-        codes, scales = (torch.stack([one[part] for one in made]) for part in ("weight_packed", "weight_scale"))
-        tensors |= {
-            f"{experts}.{name}_proj_blocks": codes.unflatten(2, (-1, 16)),
-            f"{experts}.{name}_proj_scales": scales,
-        }
-    save_file(tensors, tmp_path / "model.safetensors")
-    scheme = read_scheme(tmp_path, {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}})
-    weights = QuantizedCheckpoint(tmp_path, {}, scheme, Stacking(transposed=True, interleaved=True))
-    for e, (both, down) in enumerate(zip(*values.values(), strict=True)):
-        for name, expected in {"gate": both[::2], "up": both[1::2], "down": down}.items():
-            assert torch.equal(
-                weights.read(f"{experts}.{e}.{name}_proj.weight", (), lazily=False).dequantize(), expected
-            )
-    assert weights.has(f"{experts}.gate_up_proj_bias")
+def test_llama_4_experts_that_are_stored_one_by_one(tmp_path):
+    folder = quantized_checkpoint(tmp_path, "fp8 by channel", "llama4")
+    expected, changes = Pass(folder, "cpu")(PROMPTS), {}
+    for key, stack in load_file(folder / "model.safetensors").items():
+        if found := re.fullmatch(r"(.*experts)\.(gate_up|down)_proj(_scale)?", key):
+            changes[key], names = None, found[2].split("_")
+            for e, both in enumerate(stack):
+                for name, half in zip(names, both.T.chunk(len(names)), strict=True):
+                    changes[f"{found[1]}.{e}.{name}_proj.weight{found[3] or ''}"] = half.contiguous()
+    rewrite(folder, changes)
+    assert len(changes) > 70 and torch.equal(Pass(folder, "cpu")(PROMPTS), expected)
+
+
+def test_the_experts_of_gpt_oss_stay_packed(tmp_path):
+    folder = quantized_checkpoint(tmp_path, "gpt-oss", "gpt_oss", intermediate_size=64, torch_dtype=None)
+    real, dummy = Pass(folder, "cpu"), source_of(folder, load_format="dummy")
+    assert real.source.encodings == dummy.encodings and len(dummy.encodings) == 2 * 6 * 3
+    assert not real.source.warnings and real.spec.dtype == "bfloat16"
+    halves = in_parallel(folder, "reference", 2, [PROMPTS], dtype="float32")[0][0]
+    expected = prefill_and_decode(Pass(folder / "floats", "reference", dtype="float32"), PROMPTS)
+    torch.testing.assert_close(halves, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("architecture", ["gpt_oss", "llama4_text", "nemotron_h"])
+def test_fp8_rounds_stacks_of_any_layout_by_output(tmp_path, architecture):
+    folder = quantized_checkpoint(tmp_path, "fp8 by channel", architecture)
+    found = Pass(folder / "floats", "reference", quantization="fp8")
+    assert found.source.encodings == source_of(folder).encodings
+    torch.testing.assert_close(found(PROMPTS), Pass(folder, "reference", dtype="float16")(PROMPTS), atol=1e-3, rtol=0)
 
 
 def test_a_pickled_checkpoint(tmp_path):

@@ -20,6 +20,10 @@ MODELS = {
     "qwen3_next": ("qwen3_next", {}),
     "granite": ("granitemoehybrid", {"tie_word_embeddings": True}),
     "mamba2": ("mamba2", {"use_bias": True}),
+    "minimax_m2": ("minimax_m2", {}),
+    "gpt_oss": ("gpt_oss", {}),
+    "llama4": ("llama4_text", {"use_qk_norm": True, "attention_chunk_size": 8}),
+    "nemotron_h": ("nemotron_h", {"moe_latent_size": 24, "mlp_bias": True}),
 }
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 
@@ -119,7 +123,7 @@ def test_hidden_state_hooks_see_what_goes_into_a_layer(folder, backend):
     seen.clear()  # A back end may try a pass when it compiles it.
     assert torch.equal(hooked(PROMPTS), Pass(folder, backend)(PROMPTS))
     network, expected = AutoModelForCausalLM.from_pretrained(folder), []
-    for layer in network.base_model.layers[:2]:
+    for layer in getattr(network, "model", network.base_model).layers[:2]:
         layer.register_forward_pre_hook(lambda module, given: expected.append(given[0].flatten(0, 1).detach()))
     network(torch.tensor(PROMPTS))
     torch.testing.assert_close(seen, expected, atol=1e-3, rtol=0)

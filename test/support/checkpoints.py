@@ -247,7 +247,9 @@ def _weights(model_type, config, seed):
     if config["model_type"] in ("qwen3_5", "qwen3_5_moe"):
         weights = {name.replace("model.", "model.language_model."): weight for name, weight in weights.items()}
         weights |= {"model.visual.pos_embed.weight": torch.ones(4, 4), "mtp.fc.weight": torch.ones(4, 4)}
-    dtype = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}[config["torch_dtype"]]
+    dtype = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}[
+        config["torch_dtype"] or "float32"
+    ]
     return {name: weight.to(dtype) for name, weight in weights.items()}
 
 

@@ -18,6 +18,10 @@ ARCHITECTURES = {
     "qwen3_moe": "qwen3moe",
     "mixtral": "llama",
     "glm4_moe": "glm4moe",
+    "minimax_m2": "minimax-m2",
+    "gpt_oss": "gpt-oss",
+    "llama4_text": "llama4",
+    "nemotron_h": "nemotron_h",
     "qwen3_next": "qwen3next",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
@@ -27,12 +31,14 @@ _KEYS = {  # From the file's keys to those of config.json, of which the last tha
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
+    "feed_forward_length": "intermediate_size intermediate_size_mlp",
     "attention.head_count": "num_attention_heads",
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.scale": "attention_multiplier",
+    "attention.sliding_window": "sliding_window",
+    "rope.dimension_count": "rotary_dim",
     "rope.freq_base": "rope_theta",
     "expert_count": "num_experts num_local_experts n_routed_experts",
     "expert_group_count": "n_group",
@@ -40,13 +46,15 @@ _KEYS = {  # From the file's keys to those of config.json, of which the last tha
     "expert_weights_norm": "norm_topk_prob",
     "expert_weights_scale": "routed_scaling_factor",
     "expert_used_count": "num_experts_per_tok",
-    "expert_feed_forward_length": "moe_intermediate_size",
-    "expert_shared_feed_forward_length": "shared_expert_intermediate_size shared_intermediate_size",
+    "expert_feed_forward_length": "intermediate_size moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size shared_intermediate_size "
+    "moe_shared_expert_intermediate_size",
+    "moe_latent_size": "moe_latent_size",
     "ssm.conv_kernel": "conv_kernel mamba_d_conv linear_conv_kernel_dim",
-    "ssm.state_size": "state_size mamba_d_state linear_key_head_dim",
+    "ssm.state_size": "state_size ssm_state_size mamba_d_state linear_key_head_dim",
     "ssm.group_count": "n_groups mamba_n_groups linear_num_key_heads",
-    "ssm.time_step_rank": "num_heads mamba_n_heads linear_num_value_heads",
-    "ssm.inner_size": "head_dim mamba_d_head linear_value_head_dim",  # Of one head, so far.
+    "ssm.time_step_rank": "num_heads mamba_num_heads mamba_n_heads linear_num_value_heads",
+    "ssm.inner_size": "head_dim mamba_head_dim mamba_d_head linear_value_head_dim",  # Of one head, so far.
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
@@ -68,7 +76,7 @@ def tiny_gguf(folder, kind="llama", types="F32", *, parts=1, fused=False, seed=0
     tensors, turn = {}, 0
     for name, place in sorted(_converted(config, places, fused).items()):
         data, chosen = values[place].numpy(), Type.F32
-        if data.ndim > 1 and min(data.shape[-2:]) > 1 and not re.search("norm|conv1d|gate_inp", name):
+        if data.ndim > 1 and min(data.shape[-2:]) > 1 and not re.search("norm|conv1d|gate_inp|bias", name):
             turn += not re.search("ffn_up", name)
             chosen = Type[types.split()[turn % len(types.split())]]
             data = quantized(data, chosen, seed + turn)
@@ -132,6 +140,11 @@ def _model_keys(config):
     if config["model_type"] == "glm4_moe":
         keys |= {"rope.dimension_count": config["head_dim"] // 2, "expert_shared_count": 1}
         keys["leading_dense_block_count"] = 1
+    if config["model_type"] == "gpt_oss":  # As in the published files, nothing says that YaRN is not truncated.
+        yarn = {"type": "yarn", "factor": 32.0, "original_context_length": 4096}
+        keys |= {f"rope.scaling.{key}": value for key, value in yarn.items()}
+    if pattern := config.get("hybrid_override_pattern"):
+        keys["feed_forward_length"] = [config["intermediate_size"] * (letter in "-E") for letter in pattern]
     if "position_embedding_type" in config:
         keys["rope.scaling.finetuned"] = config["position_embedding_type"] == "rope"
         keys["attention.head_count_kv"] = [2 * (kind == "attention") for kind in config["layer_types"]]
@@ -152,12 +165,12 @@ def _tokenizer_keys(folder, size):
 
 def _converted(config, tensors, fused):
     """Only moves numbers. `fused` joins what the converter may join."""
-    architecture = next(
-        key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == ARCHITECTURES[config["model_type"]]
-    )
+    widest = ARCHITECTURES[config["model_type"]].replace("nemotron_h", "nemotron_h_moe")
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == widest)
     names, result = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"]), {}
     for name, tensor in tensors.items():
         name = name.replace(".dt_bias", ".dt_proj.bias").replace("correction_bias", "correction.bias")
+        name = name.replace(".sinks", ".sinks.weight")
         if expert := re.search(r"experts\.(\d+)\.", name):
             if expert[1] != "0":
                 continue
@@ -166,7 +179,11 @@ def _converted(config, tensors, fused):
             name = name.replace(expert[0], "experts.")
         layer = re.search(r"layers\.(\d+)\.", name)
         for own, part in _rearranged(config, name, tensor):
-            theirs = f"blk.{layer[1]}.{own}.weight" if own else names.get_name(name, (".weight", ".bias"))
+            theirs = (
+                f"blk.{layer[1]}.{own}" + ".weight" * ("." not in own)
+                if own
+                else names.get_name(name, (".weight", ".bias"))
+            )
             result[theirs] = part.squeeze() if "conv1d" in theirs or "inp_shexp" in theirs else part
     joins = {"attn_qkv": "attn_q attn_k attn_v", "ffn_gate_up_exps": "ffn_gate_exps ffn_up_exps"}
     joins |= {"attn_qkv_gate": "attn_qkv attn_gate", "ssm_beta_alpha": "ssm_beta ssm_alpha"}
@@ -189,6 +206,14 @@ def _rearranged(config, name, tensor):
         ending = "_exps" if tensor.ndim == 3 else "_shexp" * bool(config["num_local_experts"])
         parts = ("gate", "up") if "input_linear" in name else ("down",)
         return [(f"ffn_{part}{ending}", half) for part, half in zip(parts, tensor.chunk(len(parts), -2), strict=True)]
+    if stack := re.search(r"experts\.(gate_up|down)_proj(_bias)?$", name):
+        rows = tensor.mT if kind in ("gpt_oss", "llama4_text") and not stack[2] else tensor
+        halves = (rows[:, ::2], rows[:, 1::2]) if kind == "gpt_oss" else rows.chunk(2, 1)
+        parts = {"gate": halves[0], "up": halves[1]} if stack[1] == "gate_up" else {"down": rows}
+        return [(f"ffn_{part}_exps" + ".bias" * bool(stack[2]), half) for part, half in parts.items()]
+    if kind == "nemotron_h" and (part := re.search(r"(fc[12])_latent|(up|down)_proj\.w", name)):
+        ending = "_shexp" if "shared" in name else "_exps" * (tensor.ndim == 3)
+        return [({"fc1": "ffn_latent_down", "fc2": "ffn_latent_up"}.get(part[1], f"ffn_{part[2]}{ending}"), tensor)]
     if "in_proj_qkvz" in name:
         key = config["linear_key_head_dim"]
         sizes = key, key, *[(len(tensor) // groups - 2 * key) // 2] * 2

@@ -110,6 +110,11 @@ def mxfp4(weight):
     return {"weight_packed": codes, "weight_scale": (exponents + 127).to(torch.uint8)}, values
 
 
+def mxfp4_blocks(weight):
+    tensors, values = mxfp4(weight)
+    return {"_blocks": tensors["weight_packed"].unflatten(1, (-1, 16)), "_scales": tensors["weight_scale"]}, values
+
+
 class Recipe(NamedTuple):
     settings: dict
     writer: object
@@ -198,23 +203,30 @@ RECIPES = {
         {"0.self_attn": None},
     ),
 }
+OF_EXPERTS = {"gpt-oss": Recipe({"quant_method": "mxfp4"}, mxfp4_blocks, {"self_attn": None})}
 
 
 def quantized_checkpoint(folder, recipe, architecture="llama", **overrides):
     """The float model that it stands for is in `folder / "floats"`."""
-    recipe, floats = RECIPES[recipe], tiny_checkpoint(folder / "floats", architecture, **overrides)
+    recipe, floats = (RECIPES | OF_EXPERTS)[recipe], tiny_checkpoint(folder / "floats", architecture, **overrides)
     shutil.copytree(floats, folder, dirs_exist_ok=True)
     stored, meant = {}, load_file(floats / "model.safetensors", backend="pread")
     for key, weight in meant.items():
         if (writer := _writer_of(recipe, key, weight)) is None:
             stored[key] = weight
             continue
-        made, values = zip(*map(writer, weight.view(-1, *weight.shape[-2:])), strict=True)
-        meant[key] = torch.stack(values).view(weight.shape)
+        transposed = weight.ndim == 3 and architecture.startswith(("gpt_oss", "llama4"))
+        matrices = weight.mT if transposed else weight.view(-1, *weight.shape[-2:])
+        made, values = zip(*map(writer, matrices), strict=True)
+        meant[key] = torch.stack([one.T if transposed else one for one in values]).view(weight.shape)
         for part in made[0]:
             tensor = torch.stack([one[part] for one in made]) if weight.ndim == 3 else made[0][part]
+            tensor = tensor.mT if transposed and "weight" in made[0] and tensor.ndim == 3 else tensor
             stem = key.removesuffix("weight")
-            stored[stem + part if stem != key else key + part.removeprefix("weight")] = tensor.contiguous()
+            ending = (
+                f"_{part}" if part != "weight" and "quant_algo" in str(recipe.settings) else part.removeprefix("weight")
+            )
+            stored[stem + part if stem != key else key + ending] = tensor.contiguous()
     save_file(stored, folder / "model.safetensors", {"format": "pt"})
     save_file(meant, floats / "model.safetensors", {"format": "pt"})
     declared = recipe.settings
@@ -225,7 +237,7 @@ def quantized_checkpoint(folder, recipe, architecture="llama", **overrides):
 
 
 def _writer_of(recipe, key, weight):
-    if weight.ndim == 1 or "conv1d" in key:
+    if weight.ndim == 1 or "conv1d" in key or key.endswith("bias") or "vision" in key:
         return None
     for part, writer in recipe.exceptions.items():
         if part in key:

@@ -148,7 +148,7 @@ class _Block(NamedTuple):
 
     def _experts(self, spec: ExpertsSpec) -> Origins:
         """They are stacked in the file, and quantized weights are matrices, so each is given by itself."""
-        size, hidden = spec.size, self.hidden_size
+        size, hidden = spec.size, spec.latent_size or self.hidden_size
         if self._has("ffn_gate_up_exps"):
             gate, up = ("ffn_gate_up_exps", 2 * size, 0, size), ("ffn_gate_up_exps", 2 * size, size, size)
         else:
