@@ -169,7 +169,7 @@ class TypedTransformer(Transformer):
 @functools.cache
 def families() -> dict[str, type[Family]]:
     """By architecture."""
-    folders = (Path(__file__).with_name(kind) for kind in ("dense", "hybrid", "moe"))
+    folders = (Path(__file__).with_name(kind) for kind in ("dense", "hybrid", "latent", "moe"))
     paths = sorted(path for folder in folders for path in folder.glob("[a-z]*.py"))
     modules = [importlib.import_module(f"{__package__}.{path.parent.name}.{path.stem}") for path in paths]
     classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]

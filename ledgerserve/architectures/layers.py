@@ -92,6 +92,35 @@ class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
         return (KvShape(len(kv_heads), self.head_dim, first_head=kv_heads.start),) if self.kv_source is None else ()
 
 
+class IndexerSpec(msgspec.Struct, frozen=True):
+    """Chooses the positions that a token attends to. Every rank runs all of it."""
+
+    heads: int
+    head_dim: int
+    paired: bool = False  # In place of the rope's own.
+
+
+class LatentSpec(AttentionSpec, frozen=True, kw_only=True):
+    """All heads make their keys and values from one stored vector. `head_dim` is the part of a key that turns."""
+
+    rank: int  # The size of that vector.
+    query_rank: int  # Of the vector that the queries are made from. 0 if there is none.
+    plain_dim: int  # The part of a key that does not turn.
+    value_dim: int
+    norm: NormSpec  # On each of those vectors, and on the indexer's keys.
+    budget: int = 0  # Unless 0, a token sees only so many positions: those that the latest indexer chose.
+    indexer: IndexerSpec | None = None
+
+    def stored(self, split: Split) -> tuple[KvShape, ...]:
+        sizes = self.rank, self.head_dim, *([self.indexer.head_dim] if self.indexer else [])
+        return tuple(KvShape(1, size, values=False) for size in sizes)
+
+    @property
+    def widest_row(self) -> int:
+        indexed = self.indexer.heads * self.indexer.head_dim if self.indexer else 0
+        return max(self.heads * (self.rank + max(self.plain_dim, self.value_dim)), indexed, self.budget)
+
+
 class RecurrentSpec(msgspec.Struct, frozen=True, tag=True):
     shape: StateShape
     norm_eps: float
@@ -159,7 +188,7 @@ class Layer(msgspec.Struct, frozen=True):
     """A mixer, an MLP or both, each with its norm."""
 
     mixer_norm: NormSpec | None = None
-    mixer: AttentionSpec | DeltaNetSpec | Mamba2Spec | None = None
+    mixer: AttentionSpec | LatentSpec | DeltaNetSpec | Mamba2Spec | None = None
     mlp_norm: NormSpec | None = None
     mlp: MlpSpec | ExpertsSpec | None = None
     output_norm: NormSpec | None = None  # On the result of each, before it is added to the hidden state.
@@ -171,7 +200,9 @@ class Layer(msgspec.Struct, frozen=True):
     def widest_row(self, hidden_size: int) -> int:
         """The most floats that one operation takes or gives for a token, at any sharding."""
         mixer, mlp, widths = self.mixer, self.mlp, [hidden_size]
-        if isinstance(mixer, AttentionSpec):
+        if isinstance(mixer, LatentSpec):
+            widths.append(mixer.widest_row)
+        elif isinstance(mixer, AttentionSpec):
             widths.append((mixer.heads * (1 + mixer.gated) + 2 * mixer.kv_heads) * mixer.head_dim)
         elif mixer is not None:
             widths.append(mixer.shape.channels + mixer.shape.values + 2 * mixer.shape.value_heads)

@@ -1,10 +1,19 @@
 """A model, as the rest of the server knows it, whatever its family."""
 
+from itertools import accumulate
 from typing import Any, Literal
 
 import msgspec
 
-from ledgerserve.architectures.layers import AttentionSpec, ExpertsSpec, Layer, NormSpec, RecurrentSpec, Stacking
+from ledgerserve.architectures.layers import (
+    AttentionSpec,
+    ExpertsSpec,
+    LatentSpec,
+    Layer,
+    NormSpec,
+    RecurrentSpec,
+    Stacking,
+)
 from ledgerserve.architectures.parts import KvShape, Shard, StateShape
 from ledgerserve.architectures.scheme import Scheme
 from ledgerserve.config.settings import Config
@@ -64,6 +73,12 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     def heads(self, layer: int) -> int:
         """The shard's query heads in an attention layer."""
         return len(self.attention_layers[layer].own_heads(self.shard.mixer)[0])
+
+    @property
+    def stage_starts(self) -> list[int]:
+        """The layers that a pipeline's stage may begin with: none that needs the choice of an earlier indexer."""
+        mixers = enumerate(layer.mixer for layer in self.layers)
+        return [i for i, one in mixers if not (isinstance(one, LatentSpec) and one.budget and not one.indexer)]
 
     @property
     def groups(self) -> range:
@@ -126,6 +141,13 @@ def check_model(config: Config, spec: ModelSpec) -> None:
     if (partition := topology.stage_layers) and sum(partition) != layers:
         raise ConfigError(
             f"--pp-layer-partition adds up to {sum(partition)} layers, and the model has {layers}. Mend it."
+        )
+    starts = spec.stage_starts
+    if topology.stages > len(starts) or not {*accumulate(partition[:-1])} <= {*starts}:
+        flag = "--pp-layer-partition" if partition else f"--pp-size {topology.stages}"
+        raise ConfigError(
+            f"{flag} would begin a stage with a layer that shares an earlier layer's indexer. "
+            f"Begin stages only with the layers {', '.join(map(str, starts))}."
         )
 
 

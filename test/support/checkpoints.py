@@ -95,6 +95,21 @@ NESTED = {
     "smolvlm": ("llama", _TOWER),
     "mistral3": ("mistral", _TOWER | {"model_type": "pixtral", "head_dim": 16}),
 }
+_LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 48,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
+_YARN = {"type": "yarn", "factor": 64.0, "original_max_position_embeddings": 64, "mscale": 1.0, "mscale_all_dim": 1.0}
+_DEEPSEEK = _LATENT | {"n_group": 4, "topk_group": 2, "rope_scaling": _YARN}
+_INDEXER = {"index_topk": 16, "index_head_dim": 32, "index_n_heads": 32}  # With few heads, many scores tie at 0.
 # By model type: what its config.json has beyond `_config`. A row here puts a family in the tests of every family.
 # Those that end in _text are as transformers saves them; without that ending, as published.
 TINY = {
@@ -131,6 +146,10 @@ TINY = {
     "gpt_oss": _LOCAL_EXPERTS | {"head_dim": 16, "sliding_window": 20, "swiglu_limit": 1.5, "swiglu_alpha": 1.3},
     "llama4": _LLAMA4 | {"num_experts_per_tok": 1},
     "llama4_text": _LLAMA4 | {"use_qk_norm": False, "interleave_moe_layer_step": 2, "attention_bias": True},
+    "deepseek_v3": _DEEPSEEK,
+    "deepseek_v32": _DEEPSEEK | _INDEXER,
+    "glm4_moe_lite": _LATENT,
+    "glm_moe_dsa": _LATENT | _INDEXER | {"num_hidden_layers": 3, "index_topk_freq": 2, "index_skip_topk_offset": 1},
     "qwen3_5": _DELTA_NET,
     "qwen3_5_text": _DELTA_NET,
     "qwen3_5_moe": _DELTA_NET_EXPERTS,

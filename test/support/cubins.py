@@ -58,12 +58,25 @@ MAMBA2 = {
     "n_groups": 8,
     "state_size": 128,
 }
+DEEPSEEK_V32 = {
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 128,
+}
 USUAL = [
     (QWEN3_NEXT, {"dtype": "bfloat16", "kv_cache_dtype": "fp8_e4m3", "enable_deterministic_inference": True}),
     (LLAMA, {"dtype": "bfloat16"}),
     (MAMBA2, {"dtype": "bfloat16"}),
+    (DEEPSEEK_V32, {"dtype": "bfloat16"}),
 ]
 OTHERS = [(model, {"dtype": dtype}) for model in (LLAMA, QWEN3_NEXT) for dtype in ("float16", "float32")]
+OTHERS += [
+    (DEEPSEEK_V32 | {"architectures": ["DeepseekV3ForCausalLM"]}, {"dtype": dtype, "kv_cache_dtype": kv})
+    for dtype, kv in (("float32", "auto"), ("bfloat16", "auto"), ("bfloat16", "fp8_e4m3"))
+]
 TWICE = ("_attend", "_rotate_and_store", "_scan")  # Their variants differ in more than a line.
 QUANTIZED = {"_linear": ["q5_k", "w4 act-order"], "_product": ["nvfp4"], "_embed": ["iq4_xs"]}
 

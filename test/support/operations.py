@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 from support.checkpoints import tiny_checkpoint
 
-from ledgerserve.architectures.layers import RecurrentSpec
+from ledgerserve.architectures.layers import LatentSpec, RecurrentSpec
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.cpu import CpuBackend
@@ -33,9 +33,9 @@ def _spec():
 
 
 def _shaped(shape, **fields):
-    """`shape` holds fields of its one attention layer, or is the mixer of each of two recurrent ones."""
+    """`shape` holds fields of its one attention layer, or is the mixer of each of two others."""
     (layer,) = _spec().layers
-    if isinstance(shape, RecurrentSpec):
+    if isinstance(shape, RecurrentSpec | LatentSpec):
         layers = (replace(layer, mixer=shape),) * 2
     else:
         layers = (replace(layer, mixer=replace(layer.mixer, **shape or {})),)

@@ -79,6 +79,46 @@ class Attention:
     stores: bool = True  # Otherwise the input has no keys or values, and it reads those that an earlier layer stored.
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Latent(Generic[M]):
+    """Latent attention. A token stores a vector c and a key k, and every head h reads those:
+
+    c        = rms_norm(c, norm)
+    q, r     = the head's query, of which r is as long as k. Both r and k are rotated.
+    score[j] = ((absorb[h] @ q) . c[j] + r . k[j]) * scale
+    result   = expand[h] @ sum(softmax(score)[j] * c[j])
+    """
+
+    layer: int  # The row of `ModelSpec.kv` that holds c. The next holds k.
+    heads: int
+    rotary: Rotary  # For all of k.
+    norm: torch.Tensor
+    norm_eps: float
+    scale: float
+    absorb: M  # Both from `Ops.expert_matrix`, with a weight for each head.
+    expand: M
+    first_position: int = 0  # These two are as in `Attention`.
+    query_scaling: QueryScaling | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Indexer:
+    """A token stores a key k, and gives each head h a query q and a weight w. Queries and keys are rotated:
+
+    k        = layer_norm(k, norm, norm_bias)
+    score[j] = sum(w[h] * max(q[h] . k[j], 0))
+    """
+
+    layer: int  # The row of `ModelSpec.kv` that holds k.
+    heads: int
+    rotary: Rotary
+    norm: torch.Tensor
+    norm_bias: torch.Tensor
+    norm_eps: float
+    budget: int
+    first_position: int = 0  # None below it is chosen.
+
+
 @dataclass(frozen=True, eq=False)
 class Recurrent:
     """What the two kinds of recurrent layer share. Tensors are from `Ops.vector`; states and arithmetic are float32.
@@ -245,6 +285,22 @@ class Ops(ABC, Generic[A, M]):
         A row of `qkv`, which is used up, is all query heads, then all key heads, then all value heads. Query head h
         reads KV head h // (heads / kv_heads). With `outputs_only`, KV is stored for every token, but the result has
         only the rows of `Batch.outputs`.
+        """
+
+    @abstractmethod
+    def latent_attention(
+        self, queries: A, keys: A, layer: Latent[M], chosen: A | None = None, *, outputs_only: bool = False
+    ) -> A:
+        """Stores `keys`, whose rows are c and then k, and attends causally, as `attention` does.
+
+        With `chosen`, which `choose_positions` gave in this pass, a token sees only those positions.
+        """
+
+    @abstractmethod
+    def choose_positions(self, queries: A, keys: A, layer: Indexer) -> A:
+        """Stores the keys. A row of `keys` is k, and then w. The result is only for `latent_attention`.
+
+        Of the positions up to its own, a token gets the `budget` with the largest scores. The lower wins a tie.
         """
 
     @abstractmethod

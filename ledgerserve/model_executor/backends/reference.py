@@ -3,7 +3,7 @@
 Weights stay in their own type, and all arithmetic is float32.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,21 +11,34 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ledgerserve.architectures.layers import SILU, Activation
+from ledgerserve.architectures.layers import SILU, Activation, QueryScaling
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import FAILED, Draws, PlainMatrix, Scores
 from ledgerserve.model_executor.backends.host import HostBackend
 from ledgerserve.model_executor.backends.host_kv import HostKv, Lines
-from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2, Rotary, RunPass
+from ledgerserve.model_executor.backends.ops import (
+    Attention,
+    Batch,
+    DeltaNet,
+    Experts,
+    Indexer,
+    Ints,
+    Latent,
+    Mamba2,
+    Rotary,
+    RunPass,
+)
 from ledgerserve.model_executor.host_memory import usable_cpus
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
 from ledgerserve.model_executor.weights.weight import Encoding, Weight, widen
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.groups import FULL
 
 _KV_TYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _WIDENED_AT_ONCE = 2**20  # Elements of a 16-bit matrix: few enough to stay in cache, and never a second copy.
 _QUERIES_AT_ONCE = 256  # Bounds the causal mask.
+_LATENT_QUERIES_AT_ONCE = 16  # Bounds the scores of all heads.
 
 
 class _Step(NamedTuple):
@@ -137,9 +150,7 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
         q, k = _rotate(q, step.positions, layer.rotary), _rotate(k, step.positions, layer.rotary)
         if layer.value_norm:
             v = self.rms_norm(v, v.new_ones(1), layer.norm_eps)
-        if scaling := layer.query_scaling:
-            periods = (step.positions + scaling.offset) // scaling.period
-            q = q * (1 + scaling.strength * periods.log1p())[:, None, None]
+        q = _scaled(q, step.positions, layer.query_scaling)
         kv = self._kv(layer.layer)
         if layer.stores:
             kv[:, step.cells[shape.group]] = torch.stack([k, v]).to(kv.dtype)
@@ -148,6 +159,60 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
         y = torch.cat([_attend(row, kv, cells, layer) for row, cells in zip(queries, sequences, strict=True)])
         y = (y * gate.sigmoid() if layer.gated else y).flatten(1)
         return self.outputs(y) if outputs_only else y
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        layer: Latent[PlainMatrix],
+        chosen: Tensor | None = None,
+        *,
+        outputs_only: bool = False,
+    ) -> Tensor:
+        positions, (_, rank, plain) = self._step.positions, layer.absorb.weight.shape
+        self._store_keys(layer.layer, self.rms_norm(keys[:, None, :rank], layer.norm, layer.norm_eps))
+        self._store_keys(layer.layer + 1, _rotate(keys[:, None, rank:], positions, layer.rotary))
+        q, r = torch.unflatten(queries, 1, (layer.heads, -1)).tensor_split([plain], dim=2)
+        absorbed = torch.einsum("hcp,thp->thc", layer.absorb.weight.float(), q)
+        q = _scaled(torch.cat([absorbed, _rotate(r, positions, layer.rotary)], dim=2), positions, layer.query_scaling)
+        mixed = torch.zeros_like(absorbed)
+        for tokens, cells, seen in self._causal_blocks(layer.first_position):
+            stored = torch.cat([self._kv(layer.layer + row)[0, cells, 0] for row in (0, 1)], dim=1).float()
+            if chosen is not None:
+                places = (chosen[tokens] - layer.first_position).clamp(0, len(cells))
+                seen &= seen.new_zeros(len(seen), len(cells) + 1).scatter(1, places, True)[:, :-1]
+            scores = (q[tokens] @ stored.T * layer.scale).masked_fill(~seen[:, None], -torch.inf)
+            mixed[tokens] = scores.softmax(2) @ stored[:, :rank]
+        y = torch.einsum("hvc,thc->thv", layer.expand.weight.float(), mixed).flatten(1)
+        return self.outputs(y) if outputs_only else y
+
+    def choose_positions(self, queries: Tensor, keys: Tensor, layer: Indexer) -> Tensor:
+        """Where a token has fewer positions than the budget, later ones fill its row."""
+        positions, dim = self._step.positions, len(layer.norm)
+        k = functional.layer_norm(keys[:, None, :dim], [dim], layer.norm, layer.norm_bias, layer.norm_eps)
+        self._store_keys(layer.layer, _rotate(k, positions, layer.rotary))
+        q = _rotate(torch.unflatten(queries, 1, (layer.heads, dim)), positions, layer.rotary)
+        chosen = positions[:, None].repeat(1, layer.budget) + 1
+        for tokens, cells, seen in self._causal_blocks(layer.first_position):
+            products = q[tokens] @ self._kv(layer.layer)[0, cells, 0].float().T
+            scores = (keys[tokens, dim:, None] * products.relu()).sum(1).masked_fill(~seen, -torch.inf)
+            best = scores.argsort(dim=1, descending=True, stable=True)[:, : layer.budget]
+            chosen[tokens, : best.shape[1]] = best + layer.first_position
+        return chosen
+
+    def _store_keys(self, row: int, keys: Tensor) -> None:
+        kv = self._kv(row)
+        kv[0, self._step.cells[FULL]] = keys.to(kv.dtype)
+
+    def _causal_blocks(self, oldest: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Some of a row's tokens, the cells of its sequence from position `oldest` on, and which of those each sees."""
+        end_of_row = 0
+        for count, cells in self._step.rows:
+            length, end_of_row = cells.shape[1], end_of_row + count
+            for first in range(max(length - count, oldest), length, _LATENT_QUERIES_AT_ONCE):
+                end = min(first + _LATENT_QUERIES_AT_ONCE, length)
+                seen = torch.arange(first, end)[:, None] >= torch.arange(oldest, end)
+                yield slice(end_of_row - length + first, end_of_row - length + end), cells[FULL, oldest:end], seen
 
     def recurrent(self, x: Tensor, layer: DeltaNet | Mamba2) -> Tensor:
         return self._states.advance(x, layer, self._step.batch)
@@ -266,6 +331,13 @@ def _rotate(x: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
     pairs = len(rotary.inverse_frequencies)
     a, b, rest = x.tensor_split([pairs, 2 * pairs], dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
+
+def _scaled(queries: Tensor, positions: Tensor, scaling: QueryScaling | None) -> Tensor:
+    if scaling is None:
+        return queries
+    periods = (positions + scaling.offset) // scaling.period
+    return queries * (1 + scaling.strength * periods.log1p())[:, None, None]
 
 
 def _attend(queries: Tensor, kv: Tensor, cells: Tensor, layer: Attention) -> Tensor:

@@ -14,6 +14,7 @@ class LayerNeeds(NamedTuple):
     read: int  # What a step reads, which stands for the time that it takes.
     fixed: int  # Its weights, its pool's fixed buffers, and one sequence's recurrent state.
     per_token: int
+    may_begin: bool = True  # A stage.
 
 
 def plan_partition(layers: list[LayerNeeds], rooms: list[int], wanted_tokens: int, least_tokens: int) -> list[int]:
@@ -42,6 +43,8 @@ def _balance(layers: list[LayerNeeds], rooms: list[int], tokens: int) -> list[in
         """The slowest time and the counts, for the stages and layers from these on."""
         if stage == len(rooms):
             return 0 if first == len(layers) else math.inf, ()
+        if first < len(layers) and not layers[first].may_begin:
+            return math.inf, ()
         found: tuple[float, tuple[int, ...]] = math.inf, ()
         for end in range(first + 1, len(layers) + 1):
             if sizes[end] - sizes[first] > rooms[stage]:

@@ -123,8 +123,9 @@ def _layer_needs(config: Config, spec: ModelSpec, folder: Path, backend: Backend
         kv_bytes[shape.layer] += size
     state_bytes = 4 * spec.state.slot_floats // spec.state.layers if spec.state else 0
     recurrent, buffers = spec.recurrent_layers, backend.constant_bytes() // len(spec.layers)
+    starts = spec.stage_starts
     needs = [
-        LayerNeeds(size, size + buffers + state_bytes * (index in recurrent), kv_bytes[index])
+        LayerNeeds(size, size + buffers + state_bytes * (index in recurrent), kv_bytes[index], index in starts)
         for index, size in enumerate(ModelSource(config, spec, folder).layer_bytes(backend))
     ]
     # A step reads all of the head, but only a few rows of the embedding.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Generic
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
@@ -20,6 +20,8 @@ class LayerContext(Generic[M]):
     load: Loader[M]
     hidden_size: int
     shard: Shard
+    first_position: int = 0  # That attention sees.
+    carried: dict[str, Any] = field(default_factory=dict)  # Activations that a layer leaves for later ones in a pass.
     _rotaries: dict[tuple[Rope, int], Rotary] = field(default_factory=dict)
 
     def norm(

@@ -10,7 +10,15 @@ from typing import Any, Generic
 
 from torch import Tensor
 
-from ledgerserve.architectures.layers import AttentionSpec, DeltaNetSpec, ExpertsSpec, Mamba2Spec, MlpSpec, NormSpec
+from ledgerserve.architectures.layers import (
+    AttentionSpec,
+    DeltaNetSpec,
+    ExpertsSpec,
+    LatentSpec,
+    Mamba2Spec,
+    MlpSpec,
+    NormSpec,
+)
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.ops import A, M, Ops
 from ledgerserve.model_executor.layers.attention import AttentionMixer
@@ -19,6 +27,7 @@ from ledgerserve.model_executor.layers.context import LayerContext
 from ledgerserve.model_executor.layers.delta_net import DeltaNetMixer
 from ledgerserve.model_executor.layers.experts import ExpertMlp
 from ledgerserve.model_executor.layers.experts_beside import ExpertsBeside
+from ledgerserve.model_executor.layers.latent import LatentMixer
 from ledgerserve.model_executor.layers.mamba2 import Mamba2Mixer
 from ledgerserve.model_executor.layers.mlp import DenseMlp
 from ledgerserve.model_executor.layers.per_layer_embedding import PerLayerEmbedding, PerLayerTables
@@ -30,6 +39,7 @@ HiddenStateHooks = Mapping[int, Callable[[Tensor], None]]
 
 _KINDS: dict[type, Callable[..., Any]] = {
     AttentionSpec: AttentionMixer,
+    LatentSpec: LatentMixer,
     DeltaNetSpec: DeltaNetMixer,
     Mamba2Spec: Mamba2Mixer,
     MlpSpec: DenseMlp,
@@ -85,7 +95,7 @@ class _DecoderLayer(Generic[M]):
     def __init__(self, model: ModelSpec, context: LayerContext[M], index: int, in_pool: int) -> None:
         """`in_pool` is its first row of the shard's KV, or its place among the layers with a state."""
         prefix, spec, self._shard = f"model.layers.{index}", model.layers[index], model.shard
-        self._mixer: AttentionMixer[M] | DeltaNetMixer[M] | Mamba2Mixer[M] | None = None
+        self._mixer: AttentionMixer[M] | LatentMixer[M] | DeltaNetMixer[M] | Mamba2Mixer[M] | None = None
         if spec.mixer is not None:
             assert spec.mixer_norm is not None
             self._mixer_norm = _norm(model, context, spec.mixer_norm, f"{prefix}.input_layernorm")

@@ -89,6 +89,10 @@ class Loader(ABC, Generic[M]):
     def expert_matrix(self, pieces: Pieces, ups: Pieces = (), biases: Sequence[Pieces] = ()) -> M:
         """Each is a piece for each expert, or a single one that has them all. `biases` go with the other two."""
 
+    @abstractmethod
+    def head_matrix(self, piece: TensorSlice, heads: int, *, transposed: bool = False) -> M:
+        """An `expert_matrix` from a piece with each head's rows in turn. Only floats can be `transposed`."""
+
 
 class _Stored(NamedTuple):
     """A matrix as the checkpoint holds it."""
@@ -165,6 +169,11 @@ class LoadPlanner(Loader[None]):
         for piece in chain(*biases):
             self.vector(piece)
 
+    def head_matrix(self, piece: TensorSlice, heads: int, *, transposed: bool = False) -> None:
+        rows, inputs = self._note(piece) // piece.kept[1] // heads, piece.kept[1]
+        stored = _Stored(inputs, rows, None) if transposed else _Stored(rows, inputs, piece.encoding_in(self._weights))
+        self._matrices[stored] += heads
+
     def _note(self, piece: TensorSlice) -> int:
         self.shapes[piece.name] = piece.shape
         self.elements += math.prod(piece.kept)
@@ -222,6 +231,12 @@ class WeightLoader(Loader[M]):
         count = len(pieces[0].experts or pieces)
         rows = torch.cat([self._floats(half).view(count, -1) for half in biases], dim=1) if biases else None
         return self._ops.expert_matrix(count, each(pieces), each(ups) if ups else None, rows)
+
+    def head_matrix(self, piece: TensorSlice, heads: int, *, transposed: bool = False) -> M:
+        weight, rows = self._weight(piece, keep=not transposed and self._keeps([piece])), piece.kept[0] // heads
+        each = (sliced(piece.name, weight, [span(range(head, head + 1), rows)], 0) for head in range(heads))
+        turned = (widen(one, self._dtype).T.contiguous() for one in each)
+        return self._ops.expert_matrix(heads, turned if transposed else each, None)
 
     def _keeps(self, pieces: Pieces) -> bool:
         return _stored(self._weights, pieces)[0].encoding_on(self._ops) is not None

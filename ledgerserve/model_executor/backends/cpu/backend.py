@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import asdict
 from torch import Tensor
 
-from ledgerserve.architectures.layers import SILU, Activation, ExpertsSpec, RecurrentSpec
+from ledgerserve.architectures.layers import SILU, Activation, ExpertsSpec, QueryScaling, RecurrentSpec
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import BackendUnavailableError, Draws, Scores
@@ -20,7 +20,17 @@ from ledgerserve.model_executor.backends.cpu.packer import Packer, all_outputs
 from ledgerserve.model_executor.backends.cpu.replay import SLICE_TOKENS, Replay
 from ledgerserve.model_executor.backends.cpu.trace import Activations, Exchange, Normed, Trace, Value
 from ledgerserve.model_executor.backends.host import HostBackend
-from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Ints, Mamba2, RunPass
+from ledgerserve.model_executor.backends.ops import (
+    Attention,
+    Batch,
+    DeltaNet,
+    Experts,
+    Indexer,
+    Ints,
+    Latent,
+    Mamba2,
+    RunPass,
+)
 from ledgerserve.model_executor.host_memory import usable_cpus
 from ledgerserve.model_executor.weights.weight import Encoding, Weight
 from ledgerserve.protocol.errors import ConfigError
@@ -32,7 +42,7 @@ class CpuBackend(HostBackend[Activations, Matrix]):
 
     def __init__(self, config: Config, spec: ModelSpec) -> None:
         isa, threads = _choose_isa(config.cpu_isa), config.cpu_threads or usable_cpus()
-        for head_dim in (shape.head_dim for shape in spec.kv if shape.values):
+        for head_dim in (shape.head_dim for shape in spec.kv):
             if head_dim > native.MAX_HEAD_DIM or head_dim % 2:
                 raise BackendUnavailableError(
                     f"The cpu back end takes heads of an even size up to {native.MAX_HEAD_DIM}, and this model's have "
@@ -149,7 +159,7 @@ class CpuBackend(HostBackend[Activations, Matrix]):
             q_norm=native.Norm(self._keep(layer.q_norm), layer.norm_eps),
             k_norm=native.Norm(self._keep(layer.k_norm), layer.norm_eps),
             sinks=self._keep(layer.sinks),
-            query_scaling=native.QueryScaling(**asdict(layer.query_scaling) if layer.query_scaling else {}),
+            query_scaling=_query_scaling(layer.query_scaling),
             cap=layer.cap,
             rotary_scale=layer.rotary.scale,
             scale=layer.scale,
@@ -169,6 +179,41 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         )
         result = Value(layer.heads * shape.head_dim, RowKind.OUTPUTS if outputs_only else RowKind.TOKENS)
         return self._trace.add(Op(OpKind.ATTENTION, attention=attention), result, input=qkv)
+
+    def latent_attention(
+        self,
+        queries: Activations,
+        keys: Activations,
+        layer: Latent[Matrix],
+        chosen: Activations | None = None,
+        *,
+        outputs_only: bool = False,
+    ) -> Activations:
+        attention = self._over_keys(layer.layer + 1, layer)
+        attention.scale, attention.query_scaling = layer.scale, _query_scaling(layer.query_scaling)
+        budget = 0 if chosen is None else self._trace.settle(chosen).width
+        latent = native.Latent(layer.absorb, layer.expand, address(self._kv.lines(layer.layer)[0]), budget=budget)
+        result = Value(layer.heads * layer.expand.outputs, RowKind.OUTPUTS if outputs_only else RowKind.TOKENS)
+        op = Op(OpKind.LATENT, attention=attention, latent=latent)
+        return self._trace.add(op, result, input=queries, keys=keys, chosen=chosen)
+
+    def choose_positions(self, queries: Activations, keys: Activations, layer: Indexer) -> Activations:
+        latent = native.Latent(norm_bias=self._keep(layer.norm_bias), budget=layer.budget)
+        op = Op(OpKind.CHOOSE, attention=self._over_keys(layer.layer, layer), latent=latent)
+        return self._trace.add(op, Value(layer.budget, RowKind.TOKENS), input=queries, keys=keys)
+
+    def _over_keys(self, row: int, layer: Latent[Matrix] | Indexer) -> native.Attention:
+        return native.Attention(
+            kv=address(self._kv.lines(row)[0]),
+            inverse_frequencies=self._keep(layer.rotary.inverse_frequencies),
+            k_norm=native.Norm(self._keep(layer.norm), layer.norm_eps),
+            rotary_scale=layer.rotary.scale,
+            rotary_pairs=len(layer.rotary.inverse_frequencies),
+            heads=layer.heads,
+            head_dim=self.kv_shapes[row].head_dim,
+            first_position=layer.first_position,
+            kv_format=self._kv.format,
+        )
 
     def recurrent(self, x: Activations, layer: DeltaNet | Mamba2) -> Activations:
         shape = self._state_shape
@@ -264,6 +309,10 @@ class CpuBackend(HostBackend[Activations, Matrix]):
 def _magnifies_rounding(spec: ModelSpec) -> bool:
     """A recurrent state sums errors, and a router turns one into another expert, on any rank of a pipeline."""
     return any(isinstance(layer.mixer, RecurrentSpec) or isinstance(layer.mlp, ExpertsSpec) for layer in spec.layers)
+
+
+def _query_scaling(scaling: QueryScaling | None) -> native.QueryScaling:
+    return native.QueryScaling(**asdict(scaling) if scaling else {})
 
 
 def _activation(activation: Activation) -> native.Activation:

@@ -1,4 +1,4 @@
-"""The KV pools. csrc/kernels/kv.h says how a stored row is laid out: each head is a line of strips."""
+"""The KV pools. csrc/kernels/kv.h and key_rows.h say how a stored row is laid out: each head is a line of strips."""
 
 from collections.abc import Sequence
 
@@ -43,7 +43,8 @@ class StripPool(HostKv):
             strips = torch.from_numpy(head).view(-1, STRIP * self._head_bytes(shape))
             keys, values, scales = strips.tensor_split([half, shape.parts * half], dim=1)
             count = len(strips)
-            for part in (keys.view(count, dim // word, STRIP, -1), scales.view(count, shape.parts, STRIP, -1)):
+            words = dim // word if shape.values else 1  # Without values, a key is in one piece.
+            for part in (keys.view(count, words, STRIP, -1), scales.view(count, shape.parts, STRIP, -1)):
                 part[target // STRIP, :, target % STRIP] = part[source // STRIP, :, source % STRIP]
             if shape.values:
                 values = values.view(count, STRIP // word, dim, word, -1)

@@ -39,7 +39,7 @@ class Status(enum.IntEnum):
 
 class OpKind(enum.IntEnum):
     EMBED, FED, NORM, LINEAR, ATTENTION, RECURRENT, EXPERTS, COPY, SELECT, RESULT = range(10)
-    ADD, MULTIPLY, COLUMNS, JOIN = range(10, 14)
+    ADD, MULTIPLY, COLUMNS, JOIN, LATENT, CHOOSE = range(10, 16)
 
 
 class ActivationKind(enum.IntEnum):
@@ -88,6 +88,9 @@ class Routing(_Struct): ...
 
 
 class Attention(_Struct): ...
+
+
+class Latent(_Struct): ...
 
 
 class Recurrence(_Struct): ...

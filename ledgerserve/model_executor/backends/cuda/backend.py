@@ -10,20 +10,30 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ledgerserve.architectures.layers import SILU, Activation
+from ledgerserve.architectures.layers import SILU, Activation, LatentSpec
+from ledgerserve.architectures.parts import KvShape
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import MOST_TOKENS, Backend, Draws, Mark, Scores, move_rows
 from ledgerserve.model_executor.backends.cuda.attention_choice import choose_flashinfer, flashinfer_lacks
 from ledgerserve.model_executor.backends.cuda.device import Device
-from ledgerserve.model_executor.backends.cuda.kernels import experts, kv, linear, recurrent, rows, sampling
+from ledgerserve.model_executor.backends.cuda.kernels import (
+    experts,
+    indexer,
+    kv,
+    latent,
+    linear,
+    recurrent,
+    rows,
+    sampling,
+)
 from ledgerserve.model_executor.backends.cuda.kernels.attention import TritonAttention, tiling
 from ledgerserve.model_executor.backends.cuda.packing import Matrix, StoredWeight, can_pack, packed_bytes, store_weights
 from ledgerserve.model_executor.backends.cuda.passes import Pass, PassTraits, Stager, graph_sizes
 from ledgerserve.model_executor.backends.cuda.pools import KvPool, StatePool
 from ledgerserve.model_executor.backends.cuda.regions import Region
 from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch, Paging
-from ledgerserve.model_executor.backends.ops import Attention, DeltaNet, Experts, Ints, Mamba2, RunPass
+from ledgerserve.model_executor.backends.ops import Attention, DeltaNet, Experts, Indexer, Ints, Latent, Mamba2, RunPass
 from ledgerserve.model_executor.memory_plan import step_tokens
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
 from ledgerserve.model_executor.weights.weight import Encoding, Weight
@@ -51,7 +61,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
         self._peak_bytes = 0  # What torch held after the largest step.
         self._page_rows: list[tuple[Region, Tensor, int]] = []
         sizes = [] if config.disable_cuda_graph else graph_sizes(config.max_running_requests)
-        tiles = [_tile_tokens(spec, group) for group in spec.groups]
+        self._tiles = tiles = [_tile_tokens(spec, group) for group in spec.groups]
         self._triton = TritonAttention(tiles, device.processors, deterministic=self.deterministic)
         paging = [Paging(g, config.page_size, tiles[g], spec.window if g == WINDOW else None) for g in spec.groups]
         self._stager = Stager(device, paging, sizes, spec.context_length)
@@ -257,6 +267,23 @@ class CudaBackend(Backend[Tensor, Matrix]):
             mixed = rows.gate(mixed, qkv[:, -mixed.shape[1] :])
         return self.outputs(mixed) if outputs_only else mixed
 
+    def latent_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        layer: Latent[Matrix],
+        chosen: Tensor | None = None,
+        *,
+        outputs_only: bool = False,
+    ) -> Tensor:
+        pools, programs = self.kv.layers[layer.layer :][:2], 0 if self.deterministic else 2 * self._device.processors
+        mixed = latent.latent_attention(queries, keys, pools, self._step, layer, chosen, self._tiles[FULL], programs)
+        return self.outputs(mixed) if outputs_only else mixed
+
+    def choose_positions(self, queries: Tensor, keys: Tensor, layer: Indexer) -> Tensor:
+        pool, longest, programs = self.kv.layers[layer.layer], self._spec.context_length, 4 * self._device.processors
+        return indexer.choose_positions(queries, keys, pool, self._step.tables, layer, longest, programs)
+
     def recurrent(self, x: Tensor, layer: DeltaNet | Mamba2) -> Tensor:
         states = self.states
         assert states is not None
@@ -320,7 +347,14 @@ class CudaBackend(Backend[Tensor, Matrix]):
 def _tile_tokens(spec: ModelSpec, group: int) -> int:
     """As many as fit in a tile of each of the group's layers."""
     shapes, dtype = [shape for shape in spec.kv if shape.group == group], TORCH_DTYPES[spec.dtype]
-    return min((tiling(spec.heads(one.layer), one.kv_heads, one.head_dim, dtype).tokens for one in shapes), default=64)
+
+    def tokens(shape: KvShape) -> int:
+        layer, heads = spec.attention_layers[shape.layer], spec.heads(shape.layer)
+        if isinstance(layer, LatentSpec):
+            return max(latent.lanes_of(layer.rank, dtype) // heads, 1)
+        return tiling(heads, shape.kv_heads, shape.head_dim, dtype).tokens
+
+    return min(map(tokens, shapes), default=64)
 
 
 def _kv_dtype(config: Config, spec: ModelSpec) -> str:

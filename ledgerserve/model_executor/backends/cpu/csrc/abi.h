@@ -6,7 +6,7 @@
 namespace ledgerserve {
 
 // Raised with every change to this file or to the functions of api.cpp: a clone may hold a library that is out of date.
-constexpr int kAbiVersion = 5;
+constexpr int kAbiVersion = 6;
 
 // Checkpoints come in the first three or kCodes. Matrices are stored in kFloat32, kInt16, kInt8 or kCodes, KV in
 // kFloat32, kInt16 or kFloat8, and a Part in any but kInt16 and kCodes.
@@ -119,6 +119,14 @@ struct Attention {
   Format kv_format;
 };
 
+// What kLatent and kChoose need beside an Attention, whose `kv` is then the row of keys that turn.
+struct Latent {
+  Matrix absorb, expand;  // Of the first head. The others follow it in memory.
+  char* vectors;          // See kernels/key_rows.h.
+  const float* norm_bias;
+  int32_t budget;  // 0 if all positions are seen.
+};
+
 struct Recurrence {
   float* inputs;    // [slots, conv_width - 1, channels]
   float* matrices;  // [slots, value_heads, key_dim, value_dim]
@@ -150,6 +158,8 @@ enum class OpKind : int32_t {
   kMultiply,  // this one.
   kColumns,
   kJoin,  // Of `input` and `shared`.
+  kLatent,
+  kChoose,  // Its result holds int32.
 };
 
 // What an operation has a row for: each token, each of Batch::outputs, or each row that an exchange gave.
@@ -162,11 +172,12 @@ struct Op {
   float scale;          // On the result of kEmbed.
   const float* factor;  // On the result of kAdd, or null.
   int32_t column;       // The first that kColumns takes, or where the second part of kJoin begins.
-  Rows result, input, residual, scores, shared;
+  Rows result, input, residual, scores, shared, keys, chosen;
   Norm norm;  // Applied to the input of kNorm, kLinear and kExperts.
   Matrix matrix;
   Activation activation;  // Of kLinear, and of the first products of kExperts.
   Attention attention;
+  Latent latent;
   Recurrence recurrence;
   Experts experts;
 };

@@ -36,6 +36,9 @@ struct Kernels {
   // `turns` holds for each row rotary_pairs scaled cosines, then as many sines.
   void (*store_kv)(Pool&, const Op&, const std::vector<Token>&, Rows turns);
   void (*attend)(Pool&, const Op&, const AttentionPlan&, Rows turns);
+  // It stores the first tokens, and attends with the second.
+  void (*attend_latent)(Pool&, const Op&, const std::vector<Token>&, const std::vector<Token>&, Rows turns);
+  void (*choose_positions)(Pool&, const Op&, const std::vector<Token>&, Rows turns);
   void (*recur)(Pool&, const Op&, const std::vector<Run>&, int rows);
   void (*experts)(Pool&, const Op&, int rows);
   void (*sample)(Pool&, Rows logits, int rows, int vocab, const Draws&, int32_t* tokens);

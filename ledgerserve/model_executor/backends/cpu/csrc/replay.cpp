@@ -80,6 +80,11 @@ void Replay::run_op(const Op& op, int rows, const Matrix* next) {
     case OpKind::kAttention:
       if (op.attention.stores) kernels_.store_kv(pool_, op, in_group(tokens_, op.attention.group), turns(op.attention));
       return kernels_.attend(pool_, op, plan(op), turns(op.attention));
+    case OpKind::kLatent:
+      return kernels_.attend_latent(pool_, op, tokens_, op.rows == RowKind::kOutputs ? outputs_ : tokens_,
+                                    turns(op.attention));
+    case OpKind::kChoose:
+      return kernels_.choose_positions(pool_, op, tokens_, turns(op.attention));
     case OpKind::kRecurrent:
       return kernels_.recur(pool_, op, runs_, rows);
     case OpKind::kExperts:

@@ -18,7 +18,7 @@ from ledgerserve.model_executor.backends.cuda.kernels.rows import capped
 from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch
 from ledgerserve.model_executor.backends.ops import Attention
 
-_MOST_SPLITS = 16
+MOST_SPLITS = 16
 _LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are in powers of 2.
 
 
@@ -60,14 +60,14 @@ class TritonAttention:
         """A few long sequences would leave most of the device idle, so each is split among several programs."""
         rows, (kv_heads, head_dim) = step.decodes, pool.shape[3:]
         # Rounded up, so that padding a batch does not change how it is split.
-        splits = min(2 * self._processors // (triton.next_power_of_2(rows) * kv_heads), _MOST_SPLITS)
+        splits = min(2 * self._processors // (triton.next_power_of_2(rows) * kv_heads), MOST_SPLITS)
         if splits < 2:
             self._launch(out, None, queries, pool, step, layer, range(rows), sizes, 1)
             return
         parts = queries.new_empty(rows, layer.heads, splits, head_dim, dtype=torch.float32)
         weights = parts.new_empty(rows, layer.heads, splits)
         self._launch(parts, weights, queries, pool, step, layer, range(rows), sizes, splits)
-        _merge[(rows * layer.heads,)](out, parts, weights, splits, head_dim, sizes.columns, _MOST_SPLITS)
+        merge(out, parts, weights)
 
     def _launch(
         self, out: Tensor, weights: Tensor | None, queries: Tensor, pool: Tensor, step: DeviceBatch, layer: Attention,
@@ -141,6 +141,12 @@ def _attend(
         head = head * splits + split
         tl.store(weights + head, largest + tl.log2(total), real)
     tl.store(out + head[:, None] * DIM + column, mixed / total[:, None], real[:, None] & (column < DIM))
+
+
+def merge(out: Tensor, parts: Tensor, weights: Tensor) -> None:
+    """`parts` is [rows, heads, splits, size]."""
+    rows, heads, splits, size = parts.shape
+    _merge[(rows * heads,)](out, parts, weights, splits, size, triton.next_power_of_2(size), MOST_SPLITS)
 
 
 @triton.jit(do_not_specialize=["splits"])

@@ -66,7 +66,7 @@ def _rotate_and_store(
         cell = tl.load(cells + token, real, 0).to(tl.int64)
         target = pool + ((cell // PAGE * (2 * PAGE) + cell % PAGE) * KV_HEADS + head) * DIM + column
         if pool.dtype.element_ty == tl.uint8:
-            k, v = _to_fp8(k), _to_fp8(v.to(tl.float32))
+            k, v = to_fp8(k), to_fp8(v.to(tl.float32))
         tl.store(target, k, inside)
         tl.store(target + PAGE * KV_HEADS * DIM, v, inside)
 
@@ -86,7 +86,7 @@ def _turned(
 
 
 @triton.jit
-def _to_fp8(x: tl.tensor) -> tl.tensor:
+def to_fp8(x: tl.tensor) -> tl.tensor:
     """Rounds to the nearest, ties to even, and saturates."""
     size = tl.minimum(tl.abs(x), 448.0)
     bits = size.to(tl.int32, bitcast=True)

@@ -62,3 +62,28 @@ def _linear(
     if ADD:
         total += tl.load(where, inside, 0.0).to(tl.float32)
     tl.store(where, total, inside)
+
+
+def head_products(x: Tensor, stack: Matrix) -> Tensor:
+    """Multiplies each head of [tokens, heads, inputs], whose rows may have strides, by its own weight."""
+    (count, heads, _), weight = x.shape, stack.weight
+    outputs = len(weight.rows) // heads
+    out = x.new_empty(count, heads, outputs)
+    _head_products[triton.cdiv(count, _TILE_ROWS), triton.cdiv(outputs, TILE_OUTPUTS), heads](
+        out, x, weight.rows, weight.groups, count, x.stride(0), x.stride(1), outputs, weight.layout, _TILE_ROWS,
+        TILE_OUTPUTS, tile_inputs(x),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _head_products(
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, groups: tl.tensor, count: tl.tensor,
+    ROW_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, OUTPUTS: tl.constexpr, LAYOUT: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    rows, head = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(2)
+    own = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    real, exist, outputs = rows < count, own < OUTPUTS, head * OUTPUTS + own
+    total = product(x + rows * ROW_STRIDE + head * HEAD_STRIDE, real, weight, groups, outputs, exist, LAYOUT, DEPTH)
+    tl.store(out + rows * (tl.num_programs(2) * OUTPUTS) + outputs, total, real & exist)

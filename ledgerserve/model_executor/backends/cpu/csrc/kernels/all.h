@@ -13,10 +13,14 @@
 #include "matrices.h"
 #include "kv.h"
 #include "attention.h"
+#include "key_rows.h"
+#include "latent.h"
+#include "indexer.h"
 #include "recurrent.h"
 #include "routing.h"
 #include "experts.h"
 #include "sampling.h"
 
-constexpr Kernels kKernels{matrix_bytes, pack,   embed, norm,    elementwise, linear,
-                           store_kv,     attend, recur, experts, sample,      logprobs};
+constexpr Kernels kKernels{matrix_bytes, pack,     embed,  norm,          elementwise,
+                           linear,       store_kv, attend, attend_latent, choose_positions,
+                           recur,        experts,  sample, logprobs};

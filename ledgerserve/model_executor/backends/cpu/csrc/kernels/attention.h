@@ -4,6 +4,13 @@
 // summed over the head's elements in order, and a result over positions in order. Blocks lie at fixed positions, and a
 // position that a query may not see adds an exact zero. So a query's bits do not depend on what it is tiled with.
 
+// Turns a product of a query and a key into a score, in powers of 2.
+float score_scale(const Attention& layer, int position) {
+  const auto [strength, period, offset] = layer.query_scaling;
+  const float scale = kLog2E * layer.scale;
+  return strength == 0 ? scale : scale * (1 + strength * std::log1p(static_cast<float>((position + offset) / period)));
+}
+
 // It computes in N, from KV that is stored as Stored.
 template <class N, class Stored>
 class AttentionTask {
@@ -65,10 +72,7 @@ class AttentionTask {
 
  private:
   void begin(const Token& token, Rows turns, Query* queries) const {
-    float scale = kLog2E * op_.attention.scale;
-    if (const auto [strength, period, offset] = op_.attention.query_scaling; strength != 0) {
-      scale *= 1 + strength * std::log1p(static_cast<float>((token.position + offset) / period));
-    }
+    const float scale = score_scale(op_.attention, token.position);
     for (int i = 0; i < fan_; ++i) {
       Query& query = queries[i];
       const float* q = op_.input[token.input_row] + (head_ * fan_ + i) * dim_;
@@ -293,8 +297,6 @@ void attend_in(Pool& pool, const Op& op, const AttentionPlan& plan, Rows turns) 
 }
 
 void attend(Pool& pool, const Op& op, const AttentionPlan& plan, Rows turns) {
-  if (op.attention.kv_format == Format::kFloat32) return attend_in<Float32, Float32>(pool, op, plan, turns);
-  if (op.attention.kv_format == Format::kInt16) return attend_in<Int16, Int16>(pool, op, plan, turns);
-  if (op.attention.kv_format == Format::kFloat8) return attend_in<Int16, Float8>(pool, op, plan, turns);
-  throw UnknownFormat{};
+  with_stored(op.attention.kv_format,
+              [&](auto n, auto stored) { attend_in<decltype(n), decltype(stored)>(pool, op, plan, turns); });
 }

@@ -49,6 +49,15 @@ struct HeadKv {
   }
 };
 
+// Calls body(N{}, Stored{}): what to compute in, and how KV is stored.
+template <class Body>
+void with_stored(Format format, const Body& body) {
+  if (format == Format::kFloat32) return body(Float32{}, Float32{});
+  if (format == Format::kInt16) return body(Int16{}, Int16{});
+  if (format == Format::kFloat8) return body(Int16{}, Float8{});
+  throw UnknownFormat{};
+}
+
 // Norms one head of a query or key, turns it to its position, and rounds it. Returns its scale.
 template <class N>
 float turn_head(const float* head, const Attention& layer, Norm norm, const float* turn, typename N::Element* to) {

@@ -78,3 +78,19 @@ template <int kDistance>
 LS_INLINE Floats swap_lanes(Floats v) {
   return swap_lanes<kDistance>(v, std::make_integer_sequence<int, kLanes>{});
 }
+
+template <int kFirst, int... kLane>
+LS_INLINE Floats in_turn(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(kFirst + kLane / 2 + kLane % 2 * kLanes)...});
+#endif
+}
+
+// Together they become a[0], b[0], a[1], b[1] and so on.
+LS_INLINE void interleave(Floats& a, Floats& b) {
+  const auto lanes = std::make_integer_sequence<int, kLanes>{};
+  const Floats low = in_turn<0>(a, b, lanes);
+  b = in_turn<kLanes / 2>(a, b, lanes), a = low;
+}
