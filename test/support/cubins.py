@@ -2,7 +2,7 @@
 
 The back end runs on the meta device at real models' sizes, so Triton specializes just as it would when serving.
 Options such as an absent bias multiply the variants. Unless `all` is given, two of each kernel are built at most,
-and one more for each of a few quantized encodings.
+and one more for each of a few quantized encodings and of the options that only some families use.
 """
 
 import json
@@ -22,8 +22,9 @@ from ledgerserve.model_executor.backends.cuda.backend import CudaBackend
 from ledgerserve.model_executor.backends.cuda.device import Device
 from ledgerserve.model_executor.backends.cuda.kernels import rows
 from ledgerserve.model_executor.backends.ops import Experts
+from ledgerserve.model_executor.doctor.checks.operations import OPERATIONS, Trial
 from ledgerserve.model_executor.doctor.checks.speed import LLAMA_8B
-from ledgerserve.model_executor.doctor.context import DoctorContext
+from ledgerserve.model_executor.doctor.context import DENSE, DoctorContext
 from ledgerserve.model_executor.model_source import ModelSource
 from ledgerserve.model_executor.weights.checkpoint import RandomWeights
 
@@ -79,6 +80,10 @@ OTHERS += [
 ]
 TWICE = ("_attend", "_rotate_and_store", "_scan")  # Their variants differ in more than a line.
 QUANTIZED = {"_linear": ["q5_k", "w4 act-order"], "_product": ["nvfp4"], "_embed": ["iq4_xs"]}
+OPTIONS = {
+    "attention with sinks, in chunks": ["_attend", "_rotate_and_store"],
+    "experts in groups, with biases": ["_route", "_product", "_activate"],
+}
 
 
 class NoCard:
@@ -107,6 +112,17 @@ def run_quantized(backend, kernel, encoding):
         rows.embed(matrix.weight, tokens, tokens, 1.0, x.dtype)
     else:
         backend.experts(x, x, Experts(2, 1, Routing(), matrix, matrix), None, None)
+
+
+def run_options(doctor, device, seen):
+    """The doctor's checks of what only some families use, with the widest heads."""
+    setup = CUDA.but(dtype="bfloat16", disable_cuda_graph=True)
+    spec = doctor.spec(setup, DENSE | {"num_attention_heads": 16, "head_dim": 512})
+    trial = Trial(CudaBackend(setup.config, spec, device), spec)
+    trial.run = lambda forward, *sizes: trial.ops.rehearse(forward, None, 0)
+    for name, kernels in OPTIONS.items():
+        seen -= {key for key in seen if key[0] in kernels}
+        OPERATIONS[name](trial)
 
 
 def main(capability, everything):
@@ -145,6 +161,7 @@ def main(capability, everything):
             for name in ENCODINGS if everything else names:
                 seen.remove((kernel, False))
                 run_quantized(backend, kernel, ENCODINGS[name])
+        run_options(doctor, device, seen)
     print(json.dumps(list(built.values())))
 
 
