@@ -121,6 +121,13 @@ def test_routing_on_cuda(doctor, name):
     assert_near(mixture(ops, name)(batch_of(ops.upload(x.numpy()))).cpu()[:-2], expected[:-2], 1e-4)
 
 
+def test_large_products_take_turns_with_the_same_bits():
+    ops, x = cpu(threads=2, dtype="bfloat16"), randn(300, 512)
+    gate_up, down = (ops.expert_matrix(2, weight(2, 512, 512), ups) for ups in (weight(2, 512, 512, seed=1), None))
+    run = ops.compile(lambda: ops.experts(x := ops.fed(512), x, Experts(2, 2, Routing(), gate_up, down), None, None))
+    assert_same_bits(run(batch_of(x)).clone(), torch.cat([run(batch_of(part)).clone() for part in x.split(60)]))
+
+
 def test_a_row_may_have_no_expert_here():
     run, x = mixture(cpu(threads=2), "sigmoid", own=range(11, 12)), torch.ones(1, 70)
     assert not run(batch_of(x)).any()

@@ -6,11 +6,18 @@ class Mixture {
   // Pairs are taken in waves of at most this many, which bounds the memory of their results.
   static constexpr int kWavePairs = 1024;
   static constexpr int kTasksPerThread = 4;
+  // With this many multiplications for each thread in one expert's product, a job of its own costs next to nothing.
+  static constexpr int64_t kLargeProduct = 1 << 25;
 
   // Some outputs of one expert's matrix, for some of the wave's pairs.
   struct Task {
     Matrix matrix;
     int first_output, first_pair, pairs;
+  };
+
+  struct Tasks {
+    std::vector<Task> list;
+    bool in_turn;  // All threads then work on each.
   };
 
  public:
@@ -37,8 +44,9 @@ class Mixture {
     const int count = starts_.back(), waves = std::max(1, ceil_div(count, kWavePairs));
     for (int wave = 0; wave < waves; ++wave) {
       first_ = cut(count, waves, wave), end_ = cut(count, waves, wave + 1);
-      const std::vector<Task> ups = tasks_of(layer_.gate_up), downs = tasks_of(layer_.down);
-      multiply(ups, downs, inner_, op_.activation, [this](Pool& pool, const Task& task) { return gather(pool, task); });
+      const Tasks ups = tasks_of(layer_.gate_up), downs = tasks_of(layer_.down);
+      multiply(ups, downs.list, inner_, op_.activation,
+               [this](Pool& pool, const Task& task) { return gather(pool, task); });
       multiply(downs, {}, results_, {}, [this](Pool&, const Task& task) { return part(inner_, task.first_pair, 0); });
       for_each_row(pool_, rows_, [&](int row) { add_up(row, wave == 0); });
     }
@@ -61,14 +69,20 @@ class Mixture {
   }
 
   // Where there are few experts for the threads, or one has many of the pairs, it is cut into several tasks.
-  std::vector<Task> tasks_of(const Matrix& stack) const {
+  // Each of those stages the inputs again, so large products take turns instead. So do those of a scattered matrix,
+  // which cannot be cut: its order lies behind its panels.
+  Tasks tasks_of(const Matrix& stack) const {
     const size_t bytes = matrix_bytes(stack);
     const int panels = panel_count(stack), wanted = pool_.threads() == 1 ? 1 : kTasksPerThread * pool_.threads();
-    std::vector<Task> tasks;
+    const auto pairs_of = [this](int own) { return std::min(starts_[own + 1], end_) - std::max(starts_[own], first_); };
+    int experts = 0;
+    for (int own = 0; own < layer_.own_count; ++own) experts += pairs_of(own) > 0;
+    const int64_t work = int64_t{end_ - first_} * stack.outputs * stack.inputs;
+    Tasks tasks{{}, stack.layout.scattered || work > kLargeProduct * experts * pool_.threads()};
     for (int own = 0; own < layer_.own_count; ++own) {
-      const int first = std::max(starts_[own], first_), pairs = std::min(starts_[own + 1], end_) - first;
+      const int first = std::max(starts_[own], first_), pairs = pairs_of(own);
       if (pairs <= 0) continue;
-      const int parts = stack.layout.scattered ? 1 : std::min(panels, ceil_div(wanted * pairs, end_ - first_));
+      const int parts = tasks.in_turn ? 1 : std::min(panels, ceil_div(wanted * pairs, end_ - first_));
       for (int i = 0; i < parts; ++i) {
         const int panel = cut(panels, parts, i), output = panel * panel_outputs(stack);
         Matrix m = stack;
@@ -76,30 +90,29 @@ class Mixture {
         m.outputs = std::min(cut(panels, parts, i + 1) * panel_outputs(stack), stack.outputs) - output;
         if (m.bias) m.bias += own * stack.outputs + output;
         if (m.up_bias) m.up_bias += own * stack.outputs + output;
-        tasks.push_back({m, output, first - first_, pairs});
+        tasks.list.push_back({m, output, first - first_, pairs});
       }
     }
     return tasks;
   }
 
   template <class Input>
-  void multiply(const std::vector<Task>& tasks, const std::vector<Task>& later, Rows result, Activation activation,
+  void multiply(const Tasks& tasks, const std::vector<Task>& later, Rows result, Activation activation,
                 const Input& input) const {
-    const int count = static_cast<int>(tasks.size());
+    const int count = static_cast<int>(tasks.list.size());
     const auto run_task = [&](int i, int thread, Pool& pool) {
-      const Task& task = tasks[i];
+      const Task& task = tasks.list[i];
       Op op{};
       op.matrix = task.matrix, op.activation = activation;
       op.input = input(pool, task), op.result = part(result, task.first_pair, task.first_output);
       // What this thread will most likely take next.
-      const Matrix* next = i + 1 < count ? &tasks[i + 1].matrix : nullptr;
-      if (i + 1 == pool_.share(count, thread + 1) && !later.empty()) {
+      const Matrix* next = i + 1 < count ? &tasks.list[i + 1].matrix : nullptr;
+      if (i + 1 == (tasks.in_turn ? count : pool_.share(count, thread + 1)) && !later.empty()) {
         next = &later[pool_.share(static_cast<int>(later.size()), thread)].matrix;
       }
       linear(pool, op, task.pairs, next);
     };
-    // A scattered matrix's order lies behind its panels, so it cannot be cut. All threads then share each one.
-    if (count > 0 && tasks[0].matrix.layout.scattered) {
+    if (tasks.in_turn) {
       for (int i = 0; i < count; ++i) run_task(i, 0, pool_);
     } else {
       pool_.run_nested(count, run_task);
