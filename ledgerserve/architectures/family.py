@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 import msgspec
 
-from ledgerserve.architectures.files import Positive, Size, convert
+from ledgerserve.architectures.files import Count, Positive, Size, convert
 from ledgerserve.architectures.gguf.facts import GgufFacts
 from ledgerserve.architectures.layers import (
     AttentionSpec,
@@ -18,6 +18,7 @@ from ledgerserve.architectures.layers import (
     MlpSpec,
     NormSpec,
 )
+from ledgerserve.architectures.mtp import MtpLayout, next_layer_names
 from ledgerserve.architectures.rope import Rope, read_rope
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.protocol.errors import ConfigError
@@ -41,6 +42,7 @@ class Family(msgspec.Struct, kw_only=True):
     hidden_acts: ClassVar[tuple[str, ...]] = ("silu", "swish")  # The names of the activation that its layers have.
     fits_float16: ClassVar[bool] = True  # Whether the activations of its trained models do.
     gguf: ClassVar[GgufFacts]  # If we read its GGUF files. It is not inherited.
+    mtp_layout: ClassVar[MtpLayout | None] = None  # If we run its MTP head.
 
     architecture: str
     model_type: str
@@ -50,6 +52,7 @@ class Family(msgspec.Struct, kw_only=True):
     max_position_embeddings: Size
     hidden_act: str = "silu"
     tie_word_embeddings: bool = False
+    num_nextn_predict_layers: Count | None = 1  # Read only with an `mtp_layout`.
 
     @classmethod
     def read(cls, architecture: str, raw: dict[str, Any]) -> Self:
@@ -80,7 +83,11 @@ class Family(msgspec.Struct, kw_only=True):
     def layer(self, index: int, rope: Rope) -> Layer:
         raise NotImplementedError
 
+    def mtp_layer(self, rope: Rope) -> Layer:
+        raise NotImplementedError
+
     def spec(self, rope: Rope) -> ModelSpec:
+        of_head = next_layer_names(self.num_hidden_layers) if self.mtp_layout == "next layer" else {}
         return ModelSpec(
             architecture=self.architecture,
             model_type=self.model_type,
@@ -90,7 +97,7 @@ class Family(msgspec.Struct, kw_only=True):
             layers=tuple(self.layer(index, rope) for index in range(self.num_hidden_layers)),
             final_norm=self.norm(),
             tied_head=self.tie_word_embeddings,
-            tensor_names=self.tensor_names,
+            tensor_names=self.tensor_names | of_head,
         )
 
 
@@ -144,6 +151,10 @@ class Transformer(Family, kw_only=True):
         recurrence = self.recurrence() if self.is_recurrent(index) else None
         experts = self.experts() if self.is_sparse(index) else None
         return Layer(self.norm(), recurrence or self.attention(index, rope), self.norm(), experts or self.dense())
+
+    def mtp_layer(self, rope: Rope) -> Layer:
+        attention = self.attention(self.num_hidden_layers, rope)
+        return Layer(self.norm(), attention, self.norm(), self.experts() or self.dense())
 
 
 class TypedTransformer(Transformer):

@@ -1,6 +1,7 @@
 """A model's files: the values in its JSON, and where its weights are. A GGUF file takes the place of a folder."""
 
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -61,6 +62,12 @@ def convert(value: object, kind: type[T], where: str = "config.json") -> T:
 
 def present(source: dict[str, Any], *keys: str) -> dict[str, Any]:
     return {key: source[key] for key in keys if source.get(key) is not None}
+
+
+def renamed(name: str, tensor_names: dict[str, str]) -> str:
+    for stored, asked in tensor_names.items():
+        name = re.sub(stored, asked, name)
+    return name
 
 
 def architecture_names(raw: dict[str, Any]) -> list[str]:

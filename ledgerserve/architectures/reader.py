@@ -19,6 +19,7 @@ from ledgerserve.architectures.gguf.config import gguf_config, gguf_scheme
 from ledgerserve.architectures.gguf.header import read_header
 from ledgerserve.architectures.gguf.names import is_gguf
 from ledgerserve.architectures.gguf.tensors import gguf_spec
+from ledgerserve.architectures.mtp import OTHER_DRAFTER, check_index
 from ledgerserve.architectures.rope import Rope
 from ledgerserve.architectures.scheme_reader import read_scheme
 from ledgerserve.architectures.spec import DType, ModelSpec
@@ -52,6 +53,10 @@ def read_model_spec(folder: Path, config: Config) -> ModelSpec:
     scheme = gguf_scheme(read_header(folder), config) if is_gguf(folder) else read_scheme(folder, raw)
     family, rope = read_family(folder, config)
     spec = replace(family.spec(rope), scheme=scheme)
+    if config.uses_mtp_head:
+        _check_mtp_head(family, config)
+        spec = replace(spec, mtp_layer=family.mtp_layer(rope))
+        check_index(folder, spec.tensor_names)
     spec = gguf_spec(read_header(folder), spec) if is_gguf(folder) else spec
     if scheme and spec.implementation == "transformers":
         other = "drop --model-impl transformers" if config.model_impl == "transformers" else "another architecture"
@@ -148,6 +153,17 @@ def _refuse_variants(raw: dict[str, Any]) -> None:
         raise ConfigError("This model attends in both directions, so it cannot generate text. Choose a causal model.")
     if raw.get("rope_interleaved"):
         raise ConfigError("`rope_interleaved` is not supported. Choose a checkpoint in transformers' own layout.")
+
+
+def _check_mtp_head(family: Family, config: Config) -> None:
+    needs = f"--speculative-algorithm {config.speculative_algorithm} needs the model's own MTP head"
+    if family.mtp_layout is None:
+        raise ConfigError(
+            f"{needs}, and none is supported for {family.architecture}. "
+            "Give NGRAM, or STANDALONE or EAGLE3 with a --speculative-draft-model-path."
+        )
+    if not family.num_nextn_predict_layers:
+        raise ConfigError(f"{needs}, and this checkpoint declares no layer for one. {OTHER_DRAFTER}")
 
 
 def _own_code_warning(raw: dict[str, Any], architecture: str) -> tuple[str, ...]:

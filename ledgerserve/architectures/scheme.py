@@ -69,4 +69,4 @@ class Scheme(msgspec.Struct, frozen=True):
         return f"{self.method} ({'; '.join(sorted(map(str, self.storages)))})" if self.storages else self.method
 
 
-FP8_AT_LOAD = Scheme(ROUNDED, (Rule(ROUTERS, None), Rule(r"model\.layers\.", Storage("fp8"))))
+FP8_AT_LOAD = Scheme(ROUNDED, (Rule(ROUTERS, None), Rule(r"(model|mtp)\.layers\.", Storage("fp8"))))

@@ -35,6 +35,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     dtype: DType = "float32"  # Of the weights once loaded, with --dtype applied.
     hidden_size: int
     layers: tuple[Layer, ...]
+    mtp_layer: Layer | None = None  # That of its own draft head, if the flags ask for it.
     final_norm: NormSpec
     tied_head: bool
     embedding_scale: float = 1.0
@@ -60,6 +61,11 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     def recurrent_layers(self) -> dict[int, StateShape]:
         """The shard's, by index."""
         return {i: mixer.shape for i in self.own_layers if isinstance(mixer := self.layers[i].mixer, RecurrentSpec)}
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether any layer is, in whichever shard."""
+        return any(isinstance(layer.mixer, RecurrentSpec) for layer in self.layers)
 
     @property
     def kv(self) -> tuple[KvShape, ...]:
@@ -102,6 +108,13 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     def has_long_rope(self) -> bool:
         """Whether --context-length chose longrope's long factors."""
         return any(isinstance(mixer := layer.mixer, AttentionSpec) and mixer.rope.long for layer in self.layers)
+
+    @property
+    def mtp_head(self) -> "ModelSpec":
+        """The head as a model of one layer, which the ranks of a stage share as they do any other."""
+        assert self.mtp_layer is not None
+        shard = msgspec.structs.replace(self.shard, first_layer=0, end_layer=None)
+        return msgspec.structs.replace(self, layers=(self.mtp_layer,), mtp_layer=None, shard=shard, window=None)
 
     def rounding(self, config: Config) -> Rounding | None:
         """What the weights are rounded to as they load. Otherwise --quantization only names what the files hold."""

@@ -108,7 +108,7 @@ def _refuse_settings(config: Config, architecture: str) -> None:
     for flag, given in {
         f"--quantization {config.quantization}": config.quantization in ROUNDINGS,
         "--enable-deterministic-inference": config.enable_deterministic_inference,
-        "--speculative-algorithm EAGLE3": config.speculative_algorithm == "EAGLE3",
+        f"--speculative-algorithm {config.speculative_algorithm}": config.drafts_with_head,
         f"--tp-size {config.topology.tp_size}": config.topology.tp_size > 1,
         f"--pp-size {config.topology.stages}": config.topology.stages > 1,
     }.items():

@@ -1,5 +1,8 @@
 """The flags that cannot go together, or alone."""
 
+from dataclasses import replace
+from pathlib import Path
+
 from ledgerserve.config.hosts import AllowedHosts
 from ledgerserve.config.scale_out import check_scale_out
 from ledgerserve.config.settings import DRAFT_FLAG, Config, flag_of
@@ -11,7 +14,7 @@ _DECODE_CACHE, _OFFLOAD = "--disaggregation-decode-enable-radix-cache", "--disag
 
 
 def check_config(config: Config) -> Config:
-    """Gives it back, or raises ConfigError."""
+    """Gives it with what its flags imply, or raises ConfigError."""
     if config.chunked_prefill_size == 0:
         raise ConfigError("--chunked-prefill-size 0 would never compute a prompt. Give a positive size, or -1.")
     if config.memory_budget is not None and config.mem_fraction_static is not None:
@@ -25,25 +28,51 @@ def check_config(config: Config) -> Config:
         raise ConfigError("--schedule-policy lpm needs the cache that --disable-radix-cache turns off. Drop one.")
     if config.cluster_secret is not None and not config.has_peers:
         raise ConfigError("--cluster-secret does nothing without --nnodes or --disaggregation-mode. Drop it.")
-    _check_speculation(config)
+    config = _check_speculation(config)
     _check_tiers(config)
     check_scale_out(config)
     return config
 
 
-def _check_speculation(config: Config) -> None:
-    algorithm, has_draft = config.speculative_algorithm, config.speculative_draft_model_path is not None
-    if algorithm in ("STANDALONE", "EAGLE3") and not config.speculative_draft_model_path:
+def _check_speculation(config: Config) -> Config:
+    algorithm, draft = config.speculative_algorithm, config.speculative_draft_model_path
+    if algorithm in ("STANDALONE", "EAGLE3") and not draft:
         raise ConfigError(f"--speculative-algorithm {algorithm} needs a {DRAFT_FLAG}. Give one, or use NGRAM.")
-    if algorithm in (None, "NGRAM") and has_draft:
+    if algorithm in (None, "NGRAM") and draft is not None:
         raise ConfigError(f"{DRAFT_FLAG} needs --speculative-algorithm STANDALONE or EAGLE3. Give one, or drop it.")
-    if algorithm is None and config.speculative_num_steps is not None:
-        raise ConfigError("--speculative-num-steps does nothing without --speculative-algorithm. Add that, or drop it.")
-    if algorithm and config.pp_size > 1:
+    for field in "speculative_num_steps", "speculative_num_draft_tokens", "speculative_eagle_topk":
+        if algorithm is None and vars(config)[field] is not None:
+            raise ConfigError(f"{flag_of(field)} does nothing without --speculative-algorithm. Add that, or drop it.")
+    if config.uses_mtp_head and draft and _place(draft) != _place(config.model_path):
         raise ConfigError(
-            f"--speculative-algorithm {algorithm} cannot go with --pp-size {config.pp_size}: proposals are made "
-            "before the first stage, from what the last has verified. Drop one, or use --tp-size."
+            f"--speculative-algorithm {algorithm} runs the head inside the model's own checkpoint, and cannot go with "
+            f"{DRAFT_FLAG} {draft}. Drop that, or give EAGLE3 for such a head or STANDALONE for a whole model."
         )
+    return replace(
+        config,
+        speculative_draft_model_path=None if config.uses_mtp_head else draft,
+        speculative_num_steps=_fixed_depth(config),
+    )
+
+
+def _place(model: str) -> Path:
+    return Path(model).expanduser().resolve()
+
+
+def _fixed_depth(config: Config) -> int | None:
+    steps, tokens, topk = (
+        config.speculative_num_steps,
+        config.speculative_num_draft_tokens,
+        config.speculative_eagle_topk,
+    )
+    if topk not in (None, 1):
+        raise ConfigError(f"--speculative-eagle-topk {topk} asks for a tree, and proposals form a chain. Give 1.")
+    if steps and tokens and tokens != steps + 1:
+        raise ConfigError(
+            f"--speculative-num-draft-tokens {tokens} cannot go with --speculative-num-steps {steps}: a chain of that "
+            f"many proposals is verified as {steps + 1} tokens. Give {steps + 1}, or drop one."
+        )
+    return tokens - 1 if tokens else steps
 
 
 def _check_tiers(config: Config) -> None:

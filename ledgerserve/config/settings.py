@@ -135,8 +135,11 @@ class Config:
         SCHEDULING, 30.0, "nothing overtakes a request that has waited this long", unit="SECONDS"
     )
 
-    speculative_algorithm: Literal["NGRAM", "STANDALONE", "EAGLE3"] | None = setting(
-        SPECULATION, None, "what proposes tokens: earlier text, a smaller model, or a trained head"
+    speculative_algorithm: Literal["NGRAM", "STANDALONE", "EAGLE3", "NEXTN", "EAGLE"] | None = setting(
+        SPECULATION,
+        None,
+        "what proposes tokens: earlier text, a smaller model, a separate head, or (the last two) the model's own head",
+        alias="--speculative-algo",
     )
     speculative_draft_model_path: str | None = setting(
         SPECULATION, None, "the smaller model or the head", alias="--speculative-draft-model", unit="MODEL"
@@ -144,6 +147,10 @@ class Config:
     speculative_num_steps: Annotated[int, Meta(ge=1, le=MAX_DRAFT_DEPTH)] | None = setting(
         SPECULATION, None, "proposals in a step (default: adapts to acceptance and load)", unit="N"
     )
+    speculative_num_draft_tokens: Annotated[int, Meta(ge=2, le=MAX_DRAFT_DEPTH + 1)] | None = setting(
+        SPECULATION, None, "tokens verified in a step: `--speculative-num-steps` + 1", unit="N"
+    )
+    speculative_eagle_topk: Count | None = setting(SPECULATION, None, "only 1: proposals form a chain", unit="N")
 
     dp_size: Ranks = setting(
         PARALLELISM, 1, "replicas, each with its cache", alias="--dp --data-parallel-size", unit="N"
@@ -284,6 +291,19 @@ class Config:
     def uses_copies(self) -> bool:
         tiers = self.enable_hierarchical_cache or self.hicache_storage_backend is not None
         return tiers or self.disaggregation_mode != "null"
+
+    @property
+    def uses_mtp_head(self) -> bool:
+        return self.speculative_algorithm in ("NEXTN", "EAGLE")
+
+    @property
+    def drafts_with_head(self) -> bool:
+        """Whether the drafter reads the model's hidden states."""
+        return self.uses_mtp_head or self.speculative_algorithm == "EAGLE3"
+
+    @property
+    def drafts_with_kv(self) -> bool:
+        return self.speculative_algorithm not in (None, "NGRAM")
 
     @property
     def most_proposals(self) -> int:

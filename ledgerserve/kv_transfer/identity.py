@@ -25,6 +25,7 @@ _LABELS = {
     "longrope": "longrope's factors (--context-length)",
     "draft_weights": "the draft model (--speculative-draft-model-path)",
     "draft_config": "the digest of the draft model's configuration",
+    "mtp_head": "the model's own head (--speculative-algorithm NEXTN)",
 }
 
 

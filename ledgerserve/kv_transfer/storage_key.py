@@ -44,6 +44,8 @@ def kv_settings(config: Config, spec: ModelSpec, info: WorkerInfo, folder: Path,
     if draft_folder is not None:
         settings["draft_weights"] = weights_digest(config, None if dummy else draft_folder)
         settings["draft_config"] = config_digest(draft_folder, None)
+    if spec.mtp_layer is not None:
+        settings["mtp_head"] = "used"
     return settings
 
 

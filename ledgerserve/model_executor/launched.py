@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ledgerserve.model_executor.backends.base import Backend, Mark
+from ledgerserve.model_executor.drafters.base import Proposals
 from ledgerserve.model_executor.sampling.sampler import Drawing, Sampler
 from ledgerserve.model_executor.sampling.scoring import NOT_FINITE, Scoring
 from ledgerserve.protocol.errors import Failure
@@ -21,6 +22,7 @@ class LaunchedStep:
         self.drawings: list[tuple[list[int], Drawing]] = []  # Each with the plan's rows that it is about.
         self.scorings: list[tuple[Sequence[int], Scoring]] = []  # Of prompt tokens.
         self.failure: str | None = None  # Of the whole step.
+        self.proposals: Proposals = {}  # Without the rows that got none.
         self.drafted: Mark | None = None  # When the drafter was done.
         self.result = StepResult([0] * len(plan.slots), 0.0)  # Complete only once it has been read.
         self._is_read = False

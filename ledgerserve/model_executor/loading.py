@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,11 +14,12 @@ from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.backends.ops import RunPass
 from ledgerserve.model_executor.distributed.context import ParallelContext
 from ledgerserve.model_executor.drafters.base import Drafter
+from ledgerserve.model_executor.drafters.capture import Capture
 from ledgerserve.model_executor.drafters.choice import choose_drafter
 from ledgerserve.model_executor.host_memory import return_freed_memory
 from ledgerserve.model_executor.memory_plan import Needs, PlannedPools, logits_slice_rows, plan_pools, step_bytes
 from ledgerserve.model_executor.model import Model
-from ledgerserve.model_executor.model_source import open_model
+from ledgerserve.model_executor.model_source import Folders, open_model
 from ledgerserve.model_executor.sampling.grammars import Grammars
 from ledgerserve.model_executor.sampling.sampler import Sampler
 from ledgerserve.model_executor.slots import Slots
@@ -30,24 +30,19 @@ from ledgerserve.protocol.messages import WorkerInfo
 
 
 @dataclass(frozen=True)
-class Folders:
-    model: Path
-    tokenizer: Path
-    draft: Path | None
-
-
-@dataclass(frozen=True)
 class Loaded:
     backends: list[Backend[Any, Any]]  # The target's, then the draft model's if there is one.
     model: Model[Any, Any]
     run: RunPass
     drafter: Drafter | None
+    capture: Capture
     grammars: Grammars
     slots: Slots
     sampler: Sampler
     slice_rows: int  # Of logits.
     info: WorkerInfo
     encodings: dict[str, Encoding]  # Of the target's quantized matrices, by name.
+    weight_bytes: int  # Of the target's checkpoint.
 
 
 def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, parallel: ParallelContext) -> Loaded:
@@ -56,14 +51,15 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
     slice_rows = logits_slice_rows(spec.vocab_size, dedicated=dedicated)
     with _refusing_if_out_of_memory():
         source = open_model(config, spec, folders.model)
-        drafter = choose_drafter(config, spec, backend.name, folders.draft, folders.tokenizer)
+        drafter, captured_layers = choose_drafter(config, spec, backend.name, folders, parallel)
+        capture, weight_bytes = Capture(config, spec, captured_layers), source.weight_bytes(backend)
         available = backend.available_bytes() if dedicated or parallel.host_bytes is None else parallel.host_bytes
         backends = [backend, *([drafter.backend] if drafter and drafter.backend else [])]
-        needs = _needs(config, spec, backend, source.weight_bytes(backend), drafter)
+        needs = _needs(config, spec, backend, weight_bytes + capture.bytes, drafter)
         # To refuse early. Only the loaded model shows how its weights are padded and, on a GPU, what a step takes.
         plan_pools(config, replace(needs, fixed_bytes=constant_bytes(backends)), available, spec.context_length)
         grammars = Grammars(folders.tokenizer, spec)
-        model = source.load(backend, progress, parallel.collectives, drafter.hooks if drafter else None)
+        model = source.load(backend, progress, parallel.collectives, capture.allocate(backend))
         drafting = drafter.load(model, progress) if drafter else 0
         measured = backend.measure_step(model.forward, model.head, slice_rows) if model.forward else None
         if measured is not None:
@@ -86,7 +82,20 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
         warnings.append(refusal)
     return_freed_memory()
     info = _info(config, spec, backend, needs, pools, [*warnings, *spec.warnings, *source.warnings])
-    return Loaded(backends, model, run, drafter, grammars, slots, sampler, slice_rows, info, source.encodings)
+    return Loaded(
+        backends,
+        model,
+        run,
+        drafter,
+        capture,
+        grammars,
+        slots,
+        sampler,
+        slice_rows,
+        info,
+        source.encodings,
+        weight_bytes,
+    )
 
 
 def constant_bytes(backends: list[Backend[Any, Any]]) -> int:

@@ -63,7 +63,6 @@ class WorkerMaintainer:
         self._released: set[Part] = set()
         self._pools = PlannedPools(kv_pages, state_slots)
         self._allocate(self._pools)
-        self._own_weight_bytes = info.weight_bytes - (worker.drafter.needs.weight_bytes if worker.drafter else 0)
         # What the plan counts as weights includes a drafter's buffers, and not the back ends' rounding.
         weights = min(info.weight_bytes, self._resident_bytes() or info.weight_bytes)
         fixed = max(constant_bytes(self._backends), info.weight_bytes) - weights
@@ -189,9 +188,9 @@ class WorkerMaintainer:
             raise ConfigError(
                 f"{name} is quantized in another way in {folder} than in place. Start a new server for it."
             )
-        if (size := source.weight_bytes(self._backend)) != self._own_weight_bytes:
+        if (size := source.weight_bytes(self._backend)) != (own := self._worker.weight_bytes):
             raise ConfigError(
-                f"The weights in {folder} take {size} bytes, and those in place {self._own_weight_bytes}: one of them "
+                f"The weights in {folder} take {size} bytes, and those in place {own}: one of them "
                 "has a head of its own. Start a new server for them."
             )
         source.check_finite()

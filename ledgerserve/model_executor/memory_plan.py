@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ledgerserve.architectures.layers import RecurrentSpec
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import MOST_TOKENS
@@ -40,8 +39,7 @@ def step_tokens(config: Config, spec: ModelSpec) -> int:
     tokens = config.chunk_tokens(spec.context_length) + config.max_running_requests
     if proposals := config.most_proposals:
         # A recurrent state lags by what up to two steps accepted. Drafts may share pages, so no pool bounds them.
-        recurrent = any(isinstance(layer.mixer, RecurrentSpec) for layer in spec.layers)
-        tokens += proposals * (3 if recurrent else 1) + config.max_running_requests
+        tokens += proposals * (3 if spec.is_recurrent else 1) + config.max_running_requests
     elif config.max_total_tokens:
         tokens = min(tokens, config.max_total_tokens)
     return min(tokens, config.max_running_requests * spec.context_length, MOST_TOKENS)

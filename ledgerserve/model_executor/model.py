@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Generic
 
 from ledgerserve.model_executor.backends.ops import A, M, RunPass
+from ledgerserve.model_executor.layers.mtp import MtpHead
 
 
 @dataclass(frozen=True)
@@ -13,3 +14,4 @@ class Model(Generic[A, M]):
     forward: Callable[[], A] | None  # The pass that it compiles, if the model is all in the back end's operations.
     embedding: M | None  # Of a pipeline's stages, only the first has this,
     head: M | None  # and only the last has this.
+    mtp: MtpHead[M] | None = None  # With the first stage, if the spec has one.

@@ -3,7 +3,7 @@
 from functools import partial
 from itertools import starmap
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -18,6 +18,7 @@ from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.ops import A, M, Ops
 from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.model_executor.layers.decoder import Decoder, HiddenStateHooks
+from ledgerserve.model_executor.layers.mtp import MtpHead
 from ledgerserve.model_executor.model import Model
 from ledgerserve.model_executor.weights.checkpoint import (
     TORCH_DTYPES,
@@ -27,13 +28,19 @@ from ledgerserve.model_executor.weights.checkpoint import (
     WeightSource,
     check_finite,
 )
-from ledgerserve.model_executor.weights.loader import LoadPlanner, WeightLoader
+from ledgerserve.model_executor.weights.loader import Loader, LoadPlanner, WeightLoader
 from ledgerserve.model_executor.weights.quantized_checkpoint import QuantizedCheckpoint
 from ledgerserve.model_executor.weights.random_codes import RandomCodes
 from ledgerserve.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
     from ledgerserve.model_executor.fallback.source import TransformersSource
+
+
+class Folders(NamedTuple):
+    model: Path
+    tokenizer: Path
+    draft: Path | None
 
 
 class ModelSource:
@@ -67,11 +74,11 @@ class ModelSource:
         loader = WeightLoader(self._weights, backend, TORCH_DTYPES[self._spec.dtype], progress, self._own.elements)
         self.warnings += self._own.warnings_on(backend)
         try:
-            decoder = Decoder(self._spec, loader)
+            decoder, mtp = _build(self._spec, loader)
         finally:
             self._weights.unmap()
         forward = partial(decoder.forward, backend, collectives, hooks or {})
-        return Model(partial(backend.compile, forward), forward, decoder.embedding, decoder.head)
+        return Model(partial(backend.compile, forward), forward, decoder.embedding, decoder.head, mtp)
 
     def check_finite(self) -> None:
         for name, shape in self._own.shapes.items():
@@ -79,8 +86,14 @@ class ModelSource:
 
     def _plan(self, shard: Shard) -> LoadPlanner:
         planner = LoadPlanner(self._weights)
-        Decoder(replace(self._spec, shard=shard), planner)
+        _build(replace(self._spec, shard=shard), planner)
         return planner
+
+
+def _build(spec: ModelSpec, load: Loader[M]) -> tuple[Decoder[M], MtpHead[M] | None]:
+    """The head is part of the model's weights, so it is checked, updated and released with them."""
+    decoder = Decoder(spec, load)
+    return decoder, MtpHead(spec, load, decoder) if spec.mtp_layer and spec.own_layers.start == 0 else None
 
 
 def _with_stored_stacking(config: Config, spec: ModelSpec, folder: Path) -> ModelSpec:
@@ -104,7 +117,7 @@ def _open_weights(config: Config, spec: ModelSpec, folder: Path) -> WeightSource
     scheme = FP8_AT_LOAD if spec.rounding(config) == "fp8" else spec.scheme
     if config.load_format == "dummy":
         seed = config.random_seed or 0
-        return RandomCodes(spec.dtype, seed, scheme) if scheme else RandomWeights(spec.dtype, seed)
+        return RandomCodes(spec.dtype, seed, scheme, len(spec.layers)) if scheme else RandomWeights(spec.dtype, seed)
     if is_gguf(folder):
         # Importing the gguf package takes 50 ms.
         from ledgerserve.model_executor.weights.gguf.source import GgufWeights

@@ -11,14 +11,15 @@ from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.ops import Batch, Ints
 from ledgerserve.model_executor.distributed.context import SINGLE_RANK, ParallelContext
-from ledgerserve.model_executor.drafters.base import Drafter, Proposals
+from ledgerserve.model_executor.drafters.base import Drafter, Proposals, known_tokens
 from ledgerserve.model_executor.launched import LaunchedStep
-from ledgerserve.model_executor.loading import Folders, is_out_of_memory, load
+from ledgerserve.model_executor.loading import is_out_of_memory, load
+from ledgerserve.model_executor.model_source import Folders
 from ledgerserve.model_executor.sampling.scoring import Scoring
 from ledgerserve.model_executor.sampling.verifier import Verifier
 from ledgerserve.model_executor.weights.checkpoint import Progress
 from ledgerserve.protocol.sampling import Sampling
-from ledgerserve.protocol.step import NewSequence, PendingStep, StepPlan, Verdict
+from ledgerserve.protocol.step import NewSequence, StepPlan, Verdict, advances
 
 
 class _PromptToken(NamedTuple):
@@ -45,18 +46,20 @@ class Worker:
         loaded = load(config, spec, Folders(model_folder, tokenizer_folder, draft_folder), progress, parallel)
         self.backend, self.backends = loaded.backends[0], loaded.backends
         self.grammars, self.info, self.encodings = loaded.grammars, loaded.info, loaded.encodings
-        self.drafter, self.draft_folder = loaded.drafter, draft_folder
+        self.drafter, self.capture, self.draft_folder = loaded.drafter, loaded.capture, draft_folder
+        self.weight_bytes, self._recurrent = loaded.weight_bytes, spec.is_recurrent
         self.run_model, self._head, self._slice_rows = loaded.run, loaded.model.head, loaded.slice_rows
         self._slots, self._sampler = loaded.slots, loaded.sampler
         self._verifier = Verifier(self.backend, self._head, self._sampler, self._slice_rows)
         self._scored: dict[int, NewSequence] = {}  # By slot: the sequences that want prompt logprobs.
         self._in_flight: deque[LaunchedStep] = deque()
 
-    def launch(self, plan: StepPlan) -> PendingStep:
-        """Waits for this step's own work on the device only if it has drafts."""
+    def launch(self, plan: StepPlan, proposals: Proposals | None = None) -> LaunchedStep:
+        """Waits for this step's own work on the device only if it has drafts. `proposals` are a first stage's."""
         if plan.drafts and self._in_flight:
             self._in_flight[-1].wait()
         step = LaunchedStep(plan, self.backend, self._sampler, self._in_flight)
+        step.proposals = proposals or {}
         self._apply(plan)
         try:
             if plan.slots:
@@ -80,9 +83,15 @@ class Worker:
             if self.drafter:
                 self.drafter.free_slot(slot)
 
-    def append(self, slots: list[int], positions: list[int], tokens: list[int]) -> None:
-        """Tokens that the last stage of a pipeline sampled."""
-        self._slots.tokens[slots, positions] = tokens
+    def end_step(self, step: LaunchedStep, sampled: dict[int, list[int]], captured: torch.Tensor | None) -> None:
+        """On the first stage of a pipeline, with each row's tokens from the last, and the states from all."""
+        plan = step.plan
+        if self.drafter:
+            accepted = {row: len(sampled[row]) - 1 for row in step.proposals}
+            self._let_follow(self.drafter, step, self._slots.batch(plan, step.proposals), accepted, captured)
+        for row, tokens in sampled.items():
+            known = known_tokens(plan, row)
+            self._slots.tokens[plan.slots[row], known : known + len(tokens)] = tokens
 
     def move_states(self, moves: dict[int, int]) -> None:
         """Copies each state to its target. A sequence whose live state it is follows it."""
@@ -91,8 +100,7 @@ class Worker:
         self._slots.move_states(moves)
 
     def draft_kv_pools(self) -> list[tuple[torch.Tensor, range]]:
-        """The drafter's part of the pages, as uint8 views [pages, heads, ...]. Every rank has all of its heads."""
-        return [(pool, range(pool.shape[1])) for pool in self.drafter.draft_kv_pools()] if self.drafter else []
+        return self.drafter.draft_kv_pools() if self.drafter else []
 
     def _apply(self, plan: StepPlan) -> None:
         for new in plan.new_sequences:
@@ -109,7 +117,11 @@ class Worker:
 
     def _compute(self, step: LaunchedStep) -> None:
         plan, drafter = step.plan, self.drafter
-        proposals = self._propose(step, drafter) if drafter and plan.drafts else {}
+        if drafter and plan.drafts:
+            step.proposals = {row: tokens for row, tokens in drafter.propose(plan).items() if tokens}
+            step.drafted = self.backend.mark()
+        proposals, verdicts = step.proposals, step.result.verdicts
+        verdicts |= {one.row: Verdict(len(proposals.get(one.row, ())), [], []) for one in plan.drafts if one.depth}
         batch = self._slots.batch(plan, proposals)
         rows = [row for row, samples in enumerate(plan.samples) if samples]
         slots, positions = batch.slots, batch.starts + (np.array(plan.counts, np.int32) if proposals else batch.counts)
@@ -120,6 +132,8 @@ class Worker:
         if not overlapping:
             self._sampler.start_masks(slots, positions)
         hidden = self._forward(step, batch)
+        if self._head is None:  # A later stage goes on.
+            return
         if overlapping:
             self._in_flight[-1].wait()
             self._sampler.start_masks(slots, positions)
@@ -127,25 +141,24 @@ class Worker:
             self._verifier.verify(plan, proposals, hidden, step.result)
         else:
             self._sample(step, rows, slots, positions, hidden)
-        if drafter:
-            self._let_follow(drafter, step, batch, proposals)
-
-    def _propose(self, step: LaunchedStep, drafter: Drafter) -> Proposals:
-        """Leaves out the rows that got none."""
-        proposals = drafter.propose(step.plan)
-        step.drafted = self.backend.mark()
-        step.result.verdicts = {row: Verdict(len(tokens), [], []) for row, tokens in proposals.items()}
-        return {row: tokens for row, tokens in proposals.items() if tokens}
-
-    def _let_follow(self, drafter: Drafter, step: LaunchedStep, batch: Batch, proposals: Proposals) -> None:
+        if drafter is None:
+            return
         if drafter.follows_tokens and self.backend.asynchronous and not proposals:
             if self._in_flight:  # Only the target's back end knows what its placeholder tokens mean.
                 self._in_flight[-1].wait()
-            batch = self._slots.batch(step.plan, {})
-        ends = batch.starts + batch.counts
-        for row, tokens in proposals.items():
-            ends[row] -= len(tokens) - len(step.result.verdicts[row].tokens)
-        drafter.follow(batch, ends)
+            batch = self._slots.batch(plan, {})
+        accepted = {row: len(verdicts[row].tokens) for row in proposals}
+        self._let_follow(drafter, step, batch, accepted, self.capture.states(len(batch.tokens)))
+
+    def _let_follow(
+        self, drafter: Drafter, step: LaunchedStep, batch: Batch, accepted: dict[int, int], fed: torch.Tensor | None
+    ) -> None:
+        cursors = ends = batch.starts + batch.counts
+        for row, count in accepted.items():
+            ends[row] -= len(step.proposals[row]) - count
+        if self._recurrent:
+            cursors = batch.starts + np.array(advances(step.plan), np.int32)
+        drafter.follow(batch._replace(fed=fed), ends, cursors)
 
     def _forward(self, step: LaunchedStep, batch: Batch) -> torch.Tensor:
         """The half that needs no earlier result on the host. Gives a hidden state for each of `batch.outputs`."""

@@ -74,6 +74,11 @@ class StepPlan(msgspec.Struct, gc=False):
     drafts: list[Draft] = []
 
 
+def advances(plan: StepPlan) -> list[int]:
+    """How far each row moves its cursor, apart from accepted proposals."""
+    return [plan.kept.get(row, count) for row, count in enumerate(plan.counts)] if plan.kept else plan.counts
+
+
 class Verdict(msgspec.Struct, array_like=True, gc=False):
     """What became of a row's proposals. Each accepted one lets the position after it be sampled."""
 
@@ -93,6 +98,10 @@ class StepResult(msgspec.Struct, gc=False):
     failures: dict[int, Failure] = {}  # These rows' pages hold nothing usable. A step that fails whole lists all.
     verdicts: dict[int, Verdict] = {}  # For each row with a depth that did not fail.
     draft_seconds: float = 0.0  # The drafter's part of `seconds`.
+
+    def drawn(self, row: int) -> list[int]:
+        """All of a row's new tokens."""
+        return [self.tokens[row], *(self.verdicts[row].tokens if row in self.verdicts else ())]
 
 
 class PendingStep(Protocol):

@@ -11,6 +11,7 @@ from ledgerserve.model_executor.distributed.context import ParallelContext
 from ledgerserve.model_executor.distributed.group_executor import GroupExecutor
 from ledgerserve.model_executor.distributed.start import LoadedRank, start_rank
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
+from ledgerserve.model_executor.model_source import Folders
 from ledgerserve.model_executor.sampling.grammar_unblocker import GrammarUnblocker
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.messages import BlockReason, Loading, Ready, Unblocker
@@ -72,18 +73,17 @@ def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
 
 
 def _load(launch: Launch, number: int, channel: RankEnd) -> LoadedRank:
-    folder, draft_folder = Path(launch.model_folder), Path(launch.draft_folder) if launch.draft_folder else None
+    draft = Path(launch.draft_folder) if launch.draft_folder else None
+    folders = Folders(Path(launch.model_folder), Path(launch.tokenizer_folder), draft)
 
     def progress(done_bytes: int, total_bytes: int) -> None:
         channel.send(Loading(done_bytes, total_bytes))
 
     def load(config: Config, spec: ModelSpec, parallel: ParallelContext) -> Worker:
-        return Worker(
-            config, spec, folder, Path(launch.tokenizer_folder), progress, parallel=parallel, draft_folder=draft_folder
-        )
+        return Worker(config, spec, folders.model, folders.tokenizer, progress, parallel=parallel, draft_folder=draft)
 
     return start_rank(
-        launch.config, launch.config.topology, launch.spec, folder, number, launch.host, channel.gather, load
+        launch.config, launch.config.topology, launch.spec, folders, number, launch.host, channel.gather, load
     )
 
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ledgerserve.mem_cache.ledger import Ledger
-from ledgerserve.protocol.step import Draft, NewSequence, PageRun, StateCopy, StepPlan
+from ledgerserve.protocol.step import Draft, NewSequence, PageRun, StateCopy, StepPlan, advances
 from ledgerserve.scheduler.request import Run
 from ledgerserve.scheduler.snapshots import add_snapshots
 
@@ -48,11 +48,6 @@ def make_step(number: int, rows: Rows, restores: list[StateCopy], ledger: Ledger
         run.scheduled += count
         run.last_step = number
     return Step(number, plan, runs, len(decodes))
-
-
-def advances(plan: StepPlan) -> list[int]:
-    """How far each row moves its cursor, apart from accepted proposals."""
-    return [plan.kept.get(row, count) for row, count in enumerate(plan.counts)] if plan.kept else plan.counts
 
 
 def _new_sequence(run: Run) -> NewSequence:

@@ -59,6 +59,9 @@ class _Record:
     grade: int  # Its chance that a proposal is accepted, in parts of `_GRADES`.
     tally: _AcceptanceTally
     offered: float = 1.0  # How often the drafter has anything to propose.
+    probe: tuple[float, float] | None = (
+        None  # If its next draft is one: the cost, and what an accepted token gives back.
+    )
 
 
 class _PlainStep(NamedTuple):
@@ -104,7 +107,6 @@ class AdaptiveDepth:
         self._everyone = _AcceptanceTally()
         self._stall_s = 0.0
         self._steps = self._probe_turn = 0
-        self._probe: tuple[Run, float, float] | None = None  # With its cost, and what an accepted token gives back.
         self._probe_credit_s = 0.0
         self._saving_up = False
 
@@ -115,7 +117,7 @@ class AdaptiveDepth:
         step = _PlainStep(rows, rows + prompt_tokens, context, token_s, recurrent)
         if decodes[0].scheduled > decodes[0].computed:  # So steps overlap here, and one with drafts cannot.
             self._stall_s = _LOST_OVERLAP_S
-        self._probe, self._saving_up = None, False
+        self._saving_up = False
         if self._verifying_s(step, 1) >= _FULL_LOAD * step.token_s:
             return {}
         depths, saved_s = self._best(decodes, step)
@@ -149,8 +151,8 @@ class AdaptiveDepth:
             self._everyone.fade(0.95)
         for row, verdict in verdicts.items():
             self._learn(self._record(runs[row]), verdict)
-        for draft in plan.drafts if self._probe else ():
-            self._pay_probe(runs[draft.row], verdicts.get(draft.row))
+        for draft in plan.drafts:
+            self._pay_probe(self._record(runs[draft.row]), verdicts.get(draft.row))
 
     def _best(self, runs: list[Run], step: _PlainStep) -> tuple[dict[Run, int], float]:
         """Also gives the seconds that this saves on each token. Every draft is taken to have caught up."""
@@ -187,6 +189,7 @@ class AdaptiveDepth:
         by_grade: dict[int, _Group] = {}
         for run in runs:
             record = self._record(run)
+            record.probe = None  # Its step was never launched.
             if (group := by_grade.get(record.grade)) is None:
                 group = by_grade[record.grade] = _Group(record.grade / _GRADES, [])
             group.runs.append(run)
@@ -199,14 +202,14 @@ class AdaptiveDepth:
             cost_s = self._catching_up_s(run) + self._drafting_s(step, 1) + self._stall_s
             cost_s += self._verifying_s(step, self._record(run).offered)
             if cost_s <= self._probe_credit_s:
-                depths[run], self._probe = 1, (run, cost_s, step.token_s)
+                depths[run], self._record(run).probe = 1, (cost_s, step.token_s)
                 return
             self._saving_up = True
         self._probe_turn += 1
 
-    def _pay_probe(self, run: Run, verdict: Verdict | None) -> None:
-        if self._probe and self._probe[0] is run:
-            _, cost_s, token_s = self._probe
+    def _pay_probe(self, record: _Record, verdict: Verdict | None) -> None:
+        if record.probe:
+            (cost_s, token_s), record.probe = record.probe, None
             self._probe_credit_s -= cost_s
             if verdict and verdict.tokens:
                 self._probe_credit_s += min(token_s, cost_s)

@@ -27,9 +27,9 @@ from ledgerserve.protocol.messages import (
     Wait,
 )
 from ledgerserve.protocol.sampling import Logprobs
-from ledgerserve.protocol.step import StateCopy, StepPlan, StepResult
+from ledgerserve.protocol.step import StateCopy, StepPlan, StepResult, advances
 from ledgerserve.scheduler.adder import PROMISES, PrefillAdder, share_budget
-from ledgerserve.scheduler.batch import Rows, Step, advances, make_step
+from ledgerserve.scheduler.batch import Rows, Step, make_step
 from ledgerserve.scheduler.blocked import BlockedRequests
 from ledgerserve.scheduler.pacing import Pacer, StepCost
 from ledgerserve.scheduler.request import Request, Run, by_age
@@ -277,7 +277,8 @@ class Scheduler:
         if self.paused:
             self._wait = Wait("pause")
             return False
-        return not self.held_back and all(step.foreseeable for step in self.in_flight)
+        # In a pipeline no sequence decodes while it has a step in flight, so nothing needs to be foreseen.
+        return not self.held_back and (self._stages > 1 or all(step.foreseeable for step in self.in_flight))
 
     def _choose_rows(self, now_s: float) -> Rows:
         decodes, retractions = self._next_decodes(), self._retractions

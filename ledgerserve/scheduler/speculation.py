@@ -12,7 +12,7 @@ class Speculation:
     def __init__(self, config: Config, ledger: Ledger, chunk_tokens: int) -> None:
         self.policy = depth_policy(config, self._lag)
         self.acceptance = Acceptance()
-        # An EAGLE3 head computes its KV in step with the target, and n-grams have none.
+        # A head computes its KV from each pass of the target, so it never lags. N-grams have none.
         self._has_cursor = config.speculative_algorithm == "STANDALONE"
         self._ledger, self._chunk_tokens = ledger, chunk_tokens
 

@@ -82,7 +82,7 @@ def _make_config(rng: random.Random) -> Config:
         settings["speculative_algorithm"] = algorithm = rng.choice(["NGRAM", "STANDALONE", "STANDALONE"])
         settings["speculative_draft_model_path"] = "draft" if algorithm == "STANDALONE" else None
         settings["speculative_num_steps"] = rng.choice([None, 1, 3, 9])
-    elif rng.random() < 0.2:
+    if rng.random() < 0.2:
         settings["pp_size"] = rng.choice([2, 3])
     if rng.random() < 0.1:
         settings["disable_radix_cache"] = True

@@ -7,6 +7,7 @@ from ledgerserve.protocol.errors import ConfigError
 
 HOST, DISK = {"enable_hierarchical_cache": True}, {"hicache_storage_backend": "file"}
 PREFILL, DECODE = {"disaggregation_mode": "prefill"}, {"disaggregation_mode": "decode"}
+MTP = {"model_path": "a/b", "speculative_algorithm": "EAGLE"}
 OFFLOAD, CACHE = "disaggregation_decode_enable_offload_kvcache", "disaggregation_decode_enable_radix_cache"
 
 
@@ -33,11 +34,21 @@ OFFLOAD, CACHE = "disaggregation_decode_enable_offload_kvcache", "disaggregation
         ({"disaggregation_bootstrap_port": 9000}, "-bootstrap-port", "--disaggregation-mode"),
         (DECODE | {"disaggregation_allowed_hosts": "a,10.0.0.0/99"}, "-allowed-hosts", "10.0.0.0/99"),
         (DECODE | {"disaggregation_allowed_hosts": ""}, "-allowed-hosts", "''"),
+        ({"speculative_eagle_topk": 1}, "--speculative-eagle-topk", "--speculative-algorithm"),
+        ({"speculative_num_draft_tokens": 4}, "--speculative-num-draft-tokens", "--speculative-algorithm"),
+        (MTP | {"speculative_eagle_topk": 4}, "--speculative-eagle-topk 4", "chain"),
+        (MTP | {"speculative_num_steps": 3, "speculative_num_draft_tokens": 8}, "-draft-tokens 8", "-num-steps 3"),
+        (MTP | {"speculative_draft_model_path": "a/c"}, "--speculative-algorithm EAGLE", "-draft-model-path a/c"),
     ],
 )
 def test_flags_that_cannot_work_are_refused_by_name(settings, first, second):
     with pytest.raises(ConfigError, match=f"{first}.*{second}"):
         check_config(Config(**settings))
+
+
+def test_the_model_may_be_named_as_its_own_draft_and_the_depth_as_tokens():
+    config = check_config(Config(**MTP, speculative_draft_model_path="a/b/", speculative_num_draft_tokens=4))
+    assert (config.speculative_draft_model_path, config.speculative_num_steps) == (None, 3)
 
 
 def test_hosts_are_allowed_by_name_address_or_network():

@@ -9,13 +9,15 @@ from support.workers import random_tokens
 MODELS = ["llama", "qwen3_5_text", "granitemoehybrid", "mamba2"]
 CASES = [(model, None) for model in MODELS]
 CASES += [(model, algorithm) for model in MODELS[:2] for algorithm in ("NGRAM", "STANDALONE", "EAGLE3")]
+CASES += [("qwen3_5_text", "NEXTN")]
 PROMPT = random_tokens(150)
 
 
 @pytest.fixture(params=CASES, ids=lambda case: f"{case[0]}-{case[1]}")
 def start(request, local, checkpoint, tmp_path):
     model, algorithm = request.param
-    folder = checkpoint(model, num_hidden_layers=4) if model == "llama" else checkpoint(model)
+    mtp = "random" if algorithm == "NEXTN" else None
+    folder = checkpoint(model, num_hidden_layers=4) if model == "llama" else checkpoint(model, mtp=mtp)
     settings = {"max_total_tokens": None, "memory_budget": 2**28} if model == "mamba2" else {"max_total_tokens": 256}
     settings |= {} if model == "llama" else {"max_mamba_cache_size": 6}
     speculation = {"speculative_algorithm": algorithm, "speculative_num_steps": 3} if algorithm else {}

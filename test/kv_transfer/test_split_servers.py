@@ -1,30 +1,37 @@
-"""Tiers and hand-offs of a hybrid on servers with several ranks, whose splits differ."""
+"""Tiers and hand-offs of a hybrid and its MTP head on servers with several ranks, whose splits differ."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from support.local import DECODE, PREFILL
 from support.workers import random_tokens
 
 from ledgerserve.protocol.copies import KvTransfer
 
-MODEL = "qwen3_5_text"
 PROMPT = random_tokens(150)
 SAMPLING = {"temperature": 1.0, "sampling_seed": 0, "max_new_tokens": 12, "ignore_eos": True}
 SMALL = "--cpu-threads", 1, "--chunked-prefill-size", 48, "--max-total-tokens", 256, "--max-mamba-cache-size", 6
+SMALL += "--speculative-algorithm", "NEXTN", "--speculative-num-steps", 2
+MTP = {"speculative_algorithm": "NEXTN", "speculative_num_steps": 2}
 
 
 @pytest.fixture(scope="module")
-def prefill(launch_for_module, checkpoint, tmp_path_factory):
+def model(checkpoint):
+    return checkpoint("qwen3_5_text", mtp="random")
+
+
+@pytest.fixture(scope="module")
+def prefill(launch_for_module, model, tmp_path_factory):
     tiers = "--enable-hierarchical-cache", "--hicache-ratio", 8, "--hicache-storage-backend", "file"
     side = "--disaggregation-mode", "prefill", "--disaggregation-bootstrap-port", 0, "--dp", 2, "--tp", 2
     folder = tmp_path_factory.mktemp("kv")
-    return launch_for_module(*SMALL, *side, *tiers, "--hicache-storage-dir", folder, model=checkpoint(MODEL))
+    return launch_for_module(*SMALL, *side, *tiers, "--hicache-storage-dir", folder, model=model)
 
 
 @pytest.fixture(scope="module")
-def decode(launch_for_module, checkpoint):
-    return launch_for_module(*SMALL, "--disaggregation-mode", "decode", "--tp", 2, "--pp", 2, model=checkpoint(MODEL))
+def decode(launch_for_module, model):
+    return launch_for_module(*SMALL, "--disaggregation-mode", "decode", "--tp", 2, "--pp", 2, model=model)
 
 
 def port_of(prefill):
@@ -48,22 +55,26 @@ def assert_close(got, expected):
     assert got[0] == expected[0] and got[1] == pytest.approx(expected[1], abs=1e-3)
 
 
-def test_two_ranks_hand_over_to_one(prefill, local):
-    decode, port = local(MODEL, **DECODE), port_of(prefill)
+def test_two_ranks_hand_over_to_one(prefill, local, model):
+    decode, alone, port = local(model, **MTP, **DECODE), local(model, **MTP), port_of(prefill)
+    expected = alone.generate(PROMPT)
     for room, fields in [(10, {}), (11, {}), (12, {"disagg_prefill_dp_rank": 1})]:
         kv_transfer = KvTransfer(
             room=room, host="127.0.0.1", port=port, prefill_rank=fields.get("disagg_prefill_dp_rank")
         )
         reply = decode.submit(PROMPT, kv_transfer=kv_transfer)
         assert ask(prefill, port, room, **fields)["meta_info"]["dp_rank"] == (room > 10)
-        assert_close(reply.bits, local(MODEL).generate(PROMPT).bits)
+        assert_close(reply.bits, expected.bits)
+    for (ours, _), (theirs, _) in zip(decode.worker.draft_kv_pools(), alone.worker.draft_kv_pools(), strict=True):
+        pages = [pool[:64].flatten(1).view(torch.float32).nan_to_num() for pool in (ours, theirs)]
+        assert (torch.cdist(*pages, p=torch.inf).min(0).values[pages[1].any(1)] < 1e-3).sum() >= 144 // 16
 
 
-def test_one_rank_hands_over_to_a_pipeline_of_pairs(decode, local):
-    prefill = local(MODEL, **PREFILL)
+def test_one_rank_hands_over_to_a_pipeline_of_pairs(decode, local, model):
+    prefill = local(model, **MTP, **PREFILL)
     prefill.submit(PROMPT, 1, kv_transfer=KvTransfer(room=20))
     reply = ask(decode, prefill.config.disaggregation_bootstrap_port, 20)
-    assert_close(bits(reply), local(MODEL).generate(PROMPT).bits)
+    assert_close(bits(reply), local(model).generate(PROMPT).bits)
 
 
 def test_with_equal_tp_sizes_every_tier_gives_the_same_bits(prefill, decode):

@@ -18,10 +18,10 @@ from support.checkpoints import tiny_checkpoint
 from support.workers import random_tokens
 from transformers import AutoModelForCausalLM
 
+from ledgerserve.architectures.files import renamed
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.model_source import ModelSource
-from ledgerserve.model_executor.weights.checkpoint import renamed
 from ledgerserve.model_executor.weights.quantized_checkpoint import QuantizedCheckpoint
 
 SIZES = {"hidden_size": 256, "intermediate_size": 384, "torch_dtype": "bfloat16", "pad_token_id": 0, "mamba_d_head": 64}

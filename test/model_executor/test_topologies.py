@@ -1,17 +1,14 @@
 """The same ranks hold a model under two topologies at once. They are threads here, with real process groups."""
 
 from concurrent.futures import ThreadPoolExecutor
-from threading import Barrier
 
 import psutil
 import pytest
+from support.threads import start_ranks
 from support.workers import Job, make_worker, random_tokens, run_job
 
-from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
-from ledgerserve.config.topology import LOOPBACK, Topology
-from ledgerserve.model_executor.distributed.start import start_rank
-from ledgerserve.model_executor.worker import Worker
+from ledgerserve.config.topology import Topology
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.protocol.step import NewSequence, PageRun, StepPlan
 
@@ -20,22 +17,7 @@ PROMPT, SAMPLING = random_tokens(12), Sampling(logprobs=True)
 
 
 def start(threads, topology, folder):
-    barrier, offers, spec = Barrier(topology.ranks, timeout=60), {}, read_model_spec(folder, CONFIG)
-
-    def load(config, spec, parallel):
-        return Worker(config, spec, folder, folder, lambda done, total: None, parallel=parallel)
-
-    def start_one(rank):
-        def gather(value, kind):
-            offers[rank] = value
-            barrier.wait()
-            values = [offers[other] for other in range(topology.ranks)]
-            barrier.wait()
-            return values
-
-        return start_rank(CONFIG, topology, spec, folder, rank, LOOPBACK, gather, load).group_worker.shard
-
-    return list(threads.map(start_one, range(topology.ranks)))
+    return [rank.group_worker.shard for rank in start_ranks(threads, CONFIG, topology, folder)]
 
 
 def step(threads, shards):
@@ -53,9 +35,7 @@ def connections():
     return {one for one in psutil.Process().net_connections() if one.status == psutil.CONN_ESTABLISHED}
 
 
-def test_ranks_step_under_each_of_two_topologies_and_one_closes_alone(tiny_model, monkeypatch):
-    for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":  # The ranks set them.
-        monkeypatch.setenv(variable, "")
+def test_ranks_step_under_each_of_two_topologies_and_one_closes_alone(tiny_model):
     whole = run_job(make_worker(tiny_model, CONFIG), Job(PROMPT, 1, SAMPLING))
     token, logprob, before = whole.tokens[0], whole.logprobs[0].logprob, connections()
     with ThreadPoolExecutor(2) as threads:

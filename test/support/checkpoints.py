@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -188,11 +189,14 @@ ARCHITECTURES = {family.model_types[name]: name for name, family in families().i
 ARCHITECTURES |= {kind: wrapper.architecture for kind, wrapper in WRAPPERS.items()}
 
 
-def tiny_checkpoint(folder, architecture="llama", *, seed=0, shards=1, **config_overrides) -> Path:
-    """`architecture` is a model type, such as "qwen3". Weights are float32 unless `torch_dtype` says otherwise."""
+def tiny_checkpoint(folder, architecture="llama", *, seed=0, shards=1, mtp=None, **config_overrides) -> Path:
+    """`architecture` is a model type, such as "qwen3". Weights are float32 unless `torch_dtype` says otherwise.
+
+    With `mtp` it has a head of its own, which is "random", or "trained" to be right most of the time.
+    """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    config = _config(architecture) | config_overrides
+    config = _config(architecture) | (_declaring_mtp_head(architecture) if mtp else {}) | config_overrides
     (folder / "config.json").write_text(json.dumps(_as_published(config)))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": config["eos_token_id"]}))
     (folder / "tokenizer.json").write_text(_tokenizer_json(), encoding="utf-8")
@@ -203,7 +207,10 @@ def tiny_checkpoint(folder, architecture="llama", *, seed=0, shards=1, **config_
         "chat_template": CHAT_TEMPLATE,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
-    _save(folder, _weights(architecture, config, seed), shards)
+    weights = _weights(architecture, config, seed)
+    if mtp:
+        weights = _with_mtp_head(weights, config, seed, trained=mtp == "trained")
+    _save(folder, weights, shards)
     return folder
 
 
@@ -270,6 +277,39 @@ def _weights(model_type, config, seed):
         config["torch_dtype"] or "float32"
     ]
     return {name: weight.to(dtype) for name, weight in weights.items()}
+
+
+def _declaring_mtp_head(model_type):
+    """Transformers builds the head like the model's last layer, which attends in every published model."""
+    types = {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}
+    return {"num_nextn_predict_layers": 1} | (types if model_type.startswith("qwen") else {})
+
+
+def _with_mtp_head(weights, config, seed, *, trained):
+    """Its layer is the last of another model. Where all layers add little, a token nearly decides the next."""
+    kind, layers, hidden = config["model_type"], config["num_hidden_layers"], config["hidden_size"]
+    qwen, generator = kind.startswith("qwen"), torch.Generator().manual_seed(seed)
+    attending = {"layer_types": ["full_attention"] * layers, "mlp_only_layers": []} if qwen else {}
+    other, last = _weights(kind, config | attending, seed + 1), f".layers.{layers - 1}."
+    prefix = "mtp.layers.0." if qwen else f"model.layers.{layers}."
+    weights = weights | {prefix + name.partition(last)[2]: weight for name, weight in other.items() if last in name}
+    [final_norm] = (weight for name, weight in weights.items() if name.endswith("model.norm.weight"))
+    *norms, norm = torch.rand(3, hidden, generator=generator) + 0.5
+    projection = torch.randn(hidden, 2 * hidden, generator=generator) / hidden**0.5
+    if trained:
+        norms[0], norm, projection = (
+            torch.ones(hidden),
+            final_norm + qwen,
+            0.03 * projection + torch.eye(hidden, 2 * hidden),
+        )
+        weights |= {name: w * 0.01 for name, w in weights.items() if re.search(r"\.(o|out|down)_proj", name)}
+    names = ["mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
+    if not qwen:
+        names = [prefix + name for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm")]
+        copies = {"embed_tokens": "model.embed_tokens", "shared_head.head": "lm_head"}
+        weights |= {f"{prefix}{copy}.weight": weights[f"{name}.weight"].clone() for copy, name in copies.items()}
+    tensors = projection, *(one - float(qwen) for one in (*norms, norm))
+    return weights | {f"{name}.weight": one.to(final_norm.dtype) for name, one in zip(names, tensors, strict=True)}
 
 
 def _weights_of_transformers(config, seed):

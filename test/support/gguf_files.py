@@ -59,6 +59,8 @@ _KEYS = {  # From the file's keys to those of config.json, of which the last tha
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
 }
+_OF_MTP_HEAD = {name: f"nextn.{name}.weight" for name in ("eh_proj", "enorm", "hnorm", "embed_tokens")}
+_OF_MTP_HEAD |= {f"shared_head.{name}": f"nextn.shared_head_{name}.weight" for name in ("norm", "head")}
 # Where a block has its float16 factors.
 _FACTORS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
 
@@ -148,6 +150,8 @@ def _model_keys(config):
     if "position_embedding_type" in config:
         keys["rope.scaling.finetuned"] = config["position_embedding_type"] == "rope"
         keys["attention.head_count_kv"] = [2 * (kind == "attention") for kind in config["layer_types"]]
+    if heads := config.get("num_nextn_predict_layers"):
+        keys |= {"nextn_predict_layers": heads, "block_count": keys["block_count"] + heads}
     name = ARCHITECTURES[config["model_type"]]
     return {"general.architecture": name} | {f"{name}.{key}": value for key, value in keys.items()}
 
@@ -167,7 +171,8 @@ def _converted(config, tensors, fused):
     """Only moves numbers. `fused` joins what the converter may join."""
     widest = ARCHITECTURES[config["model_type"]].replace("nemotron_h", "nemotron_h_moe")
     architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == widest)
-    names, result = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"]), {}
+    names, result = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"] + 1), {}
+    tensors = {_as_next_layer(config["num_hidden_layers"], name): tensor for name, tensor in tensors.items()}
     for name, tensor in tensors.items():
         name = name.replace(".dt_bias", ".dt_proj.bias").replace("correction_bias", "correction.bias")
         name = name.replace(".sinks", ".sinks.weight")
@@ -179,6 +184,7 @@ def _converted(config, tensors, fused):
             name = name.replace(expert[0], "experts.")
         layer = re.search(r"layers\.(\d+)\.", name)
         for own, part in _rearranged(config, name, tensor):
+            own = own or _OF_MTP_HEAD.get(name.partition(layer[0])[2].removesuffix(".weight") if layer else "")
             theirs = (
                 f"blk.{layer[1]}.{own}" + ".weight" * ("." not in own)
                 if own
@@ -194,6 +200,12 @@ def _converted(config, tensors, fused):
                 joined = torch.cat([result.pop(piece) for piece in each], int("exps" in whole))
                 result[name.replace(pieces.split()[0], whole)] = joined
     return result
+
+
+def _as_next_layer(index, name):
+    own = {"fc": "eh_proj", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head.norm"}
+    name = re.sub(r"^mtp\.(\w+)(?=\.weight)", lambda match: f"mtp.layers.0.{own[match[1]]}", name)
+    return name.replace("mtp.layers.0.", f"model.layers.{index}.")
 
 
 def _rearranged(config, name, tensor):

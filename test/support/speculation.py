@@ -3,12 +3,14 @@
 import itertools
 import json
 import shutil
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from safetensors.torch import load_file, save_file
 from support.checkpoints import VOCAB_SIZE
+from support.threads import group_of_threads
 from support.workers import make_worker
 
 from ledgerserve.config.settings import Config
@@ -35,8 +37,11 @@ class Reply:
     proposals: dict = field(default_factory=dict, compare=False)
 
 
-class Engine:
-    """`in_flight` is the loop's depth. Each `serve` finds the cache that the last one left."""
+class Engine(ExitStack):
+    """`in_flight` is the loop's depth. Each `serve` finds the cache that the last one left.
+
+    With several ranks, it must be used in a `with` statement, which ends them.
+    """
 
     def __init__(self, folder, algorithm=None, draft=None, *, steps=None, in_flight=1, **settings):
         settings = {"cpu_threads": 1, "max_running_requests": 16, "max_total_tokens": 4096} | settings
@@ -46,9 +51,15 @@ class Engine:
             speculative_num_steps=steps,
             **settings,
         )
-        self.worker, self._in_flight = make_worker(folder, self.config), in_flight
-        info = self.worker.info
-        self.scheduler = Scheduler(self.config, info.kv_pages, 4096, state_slots=info.state_slots)
+        super().__init__()
+        stages = self.config.topology.stages
+        if self.config.topology.ranks == 1:
+            self.worker = self._executor = make_worker(folder, self.config)
+            info = self.worker.info
+        else:
+            (self.worker, _, info, _), self._executor = self.enter_context(group_of_threads(self.config, folder))
+        self._in_flight = max(in_flight, stages)
+        self.scheduler = Scheduler(self.config, info.kv_pages, 4096, state_slots=info.state_slots, stages=stages)
         self.scheduler.promise = partial(promise_prompt, headroom_tokens=1)  # So short answers get retracted too.
         self._ids, self._replies = itertools.count(), {}
         if algorithm:
@@ -58,7 +69,7 @@ class Engine:
         submits = [Submit(next(self._ids), sequence) for sequence in sequences]
         self._replies = {submit.id: Reply() for submit in submits}
         mailbox = ScriptedMailbox([(0.0, submit) for submit in submits], Clock(), self._hear)
-        loop = StepLoop(self.scheduler, self.worker, mailbox, lambda: 0.0, self._in_flight)
+        loop = StepLoop(self.scheduler, self._executor, mailbox, lambda: 0.0, self._in_flight)
         for turn in turns(loop, self.scheduler, mailbox):
             assert turn < 20_000
         assert all(pool.held == pool.committed == 0 for pool in self.scheduler.stats().pools.values())

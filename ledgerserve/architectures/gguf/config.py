@@ -71,6 +71,7 @@ def gguf_config(header: Header) -> dict[str, Any]:
         "model_type": model_type,
         "vocab_size": header.tensor("token_embd.weight").shape[0],
         "num_hidden_layers": layer_count(header),
+        "num_nextn_predict_layers": header.get("{arch}.nextn_predict_layers", int, 0),
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "eos_token_id": end_token_ids(header),
         "dtype": _dtype(header),

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from ledgerserve.architectures.gguf.config import gguf_family
-from ledgerserve.architectures.gguf.facts import GgufFacts
+from ledgerserve.architectures.gguf.facts import GgufFacts, layer_count
 from ledgerserve.architectures.gguf.header import Header
 from ledgerserve.architectures.layers import (
     AttentionSpec,
@@ -18,10 +18,13 @@ from ledgerserve.architectures.layers import (
     MlpSpec,
     NormSpec,
 )
+from ledgerserve.architectures.mtp import FINAL_NORM, HIDDEN_NORM, MTP_LAYER, PROJECTION, TOKEN_NORM
 from ledgerserve.architectures.spec import ModelSpec
 
 Norm = TypeVar("Norm", NormSpec, NormSpec | None)
 Mixer = AttentionSpec | DeltaNetSpec | Mamba2Spec | None
+
+_OF_MTP_HEAD = {TOKEN_NORM: "enorm", HIDDEN_NORM: "hnorm", PROJECTION: "eh_proj", FINAL_NORM: "shared_head_norm"}
 
 
 class Origin(NamedTuple):
@@ -65,18 +68,25 @@ def gguf_spec(header: Header, spec: ModelSpec) -> ModelSpec:
             return replace(one, shared=shared, latent_bias=has_bias("ffn_latent_down"))
         return one and dense(one, "mlp", "")
 
-    layers = (Layer(norm(one.mixer_norm), mixer(one.mixer), norm(one.mlp_norm), mlp(one.mlp)) for one in spec.layers)
-    return replace(spec, layers=tuple(layers), final_norm=norm(spec.final_norm))
+    def layer(one: Layer) -> Layer:
+        return Layer(norm(one.mixer_norm), mixer(one.mixer), norm(one.mlp_norm), mlp(one.mlp))
+
+    layers, mtp_layer = tuple(map(layer, spec.layers)), spec.mtp_layer and layer(spec.mtp_layer)
+    return replace(spec, layers=layers, mtp_layer=mtp_layer, final_norm=norm(spec.final_norm))
 
 
 def tensor_origins(header: Header, spec: ModelSpec) -> dict[str, Origin]:
     """By the names that the layers of a `gguf_spec` may ask for. The file may lack some."""
     _, facts = gguf_family(header)
     ends = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
+    layers = {f"model.layers.{index}": (index, layer) for index, layer in enumerate(spec.layers)}
+    if spec.mtp_layer is not None:
+        layers[MTP_LAYER] = layer_count(header), spec.mtp_layer
+        ends |= {ours: f"blk.{layer_count(header)}.nextn.{theirs}" for ours, theirs in _OF_MTP_HEAD.items()}
     origins = {f"{ours}.weight": Origin(f"{theirs}.weight") for ours, theirs in ends.items()}
-    for index, layer in enumerate(spec.layers):
+    for prefix, (index, layer) in layers.items():
         for ours, origin in _Block(header, facts, f"blk.{index}.", spec.hidden_size).origins(layer):
-            origins[f"model.layers.{index}.{ours}"] = origin._replace(name=f"blk.{index}.{origin.name}")
+            origins[f"{prefix}.{ours}"] = origin._replace(name=f"blk.{index}.{origin.name}")
     return origins
 
 

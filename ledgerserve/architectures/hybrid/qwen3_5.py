@@ -27,6 +27,8 @@ def _from_gguf(header: Header) -> dict[str, Any]:
 class Qwen35(TypedTransformer):
     model_types: ClassVar = {"Qwen3_5ForConditionalGeneration": "qwen3_5", "Qwen3_5ForCausalLM": "qwen3_5_text"}
     gguf: ClassVar = GgufFacts(("qwen35",), _GGUF_KEYS, _from_gguf, tiled_values=True)
+    other_keys: ClassVar = {"mtp_num_hidden_layers": "num_nextn_predict_layers"}
+    mtp_layout: ClassVar = "own prefix"
 
     max_position_embeddings: Size = 32768
     num_key_value_heads: Size | None = 4

@@ -13,11 +13,11 @@ import msgspec
 from ledgerserve.model_executor.distributed.group_worker import GroupWorker
 from ledgerserve.model_executor.distributed.merge import merge_copies, merge_results
 from ledgerserve.model_executor.distributed.messages import (
-    AppendTokens,
     CancelCopy,
     Collect,
     DoJob,
     EmptyPass,
+    EndStep,
     FreeSlots,
     JobDone,
     Order,
@@ -103,11 +103,9 @@ class GroupExecutor:
         piped, stage_size = self._topology.stages > 1, self._topology.attention_tp_size
         answers = self._all_answers(self._order(Collect(), [] if piped else None), Stepped)
         result = merge_results(plan, [answer.result for answer in answers], stage_size)
-        if piped and (rows := [row for row, samples in enumerate(plan.samples) if samples]):
-            slots, positions = [plan.slots[row] for row in rows], [plan.starts[row] + plan.counts[row] for row in rows]
-            self._order(
-                AppendTokens(slots, positions, [result.tokens[row] for row in rows]), self._others[: stage_size - 1]
-            )
+        if piped and plan.slots:
+            sampled = {row: result.drawn(row) for row, samples in enumerate(plan.samples) if samples}
+            self._order(EndStep(sampled), self._others[: stage_size - 1])
         return result
 
     def _all_answers(self, own: object, kind: type[A]) -> list[A]:

@@ -5,11 +5,11 @@ from typing import NoReturn
 
 from ledgerserve.config.topology import RankInfo, Topology
 from ledgerserve.model_executor.distributed.messages import (
-    AppendTokens,
     CancelCopy,
     Collect,
     DoJob,
     EmptyPass,
+    EndStep,
     FreeSlots,
     JobDone,
     Message,
@@ -53,8 +53,8 @@ class GroupWorker:
                 return Stepped(self.rank_info.rank, self.in_flight.popleft().wait())
             case EmptyPass():
                 self.shard.empty_pass()
-            case AppendTokens():
-                self.shard.worker.append(order.slots, order.positions, order.tokens)
+            case EndStep():
+                self.shard.end_step(order.sampled)
             case FreeSlots():
                 self.shard.worker.free_slots(order.slots)
             case StartCopy() if self.copier:

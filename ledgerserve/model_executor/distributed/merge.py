@@ -20,16 +20,13 @@ def merge_results(plan: StepPlan, results: list[StepResult], stage_size: int) ->
     failures = {row: failure for result in reversed(results) for row, failure in result.failures.items()}
     for other in others:
         for row, samples in enumerate(plan.samples):
-            if samples and _drawn(other, row) != _drawn(main, row):
+            if samples and other.drawn(row) != main.drawn(row):
                 failures.setdefault(row, Failure(DISAGREEMENT))
     for row in failures:
         for by_row in (main.logprobs, main.prompt_logprobs, main.verdicts):
             by_row.pop(row, None)
-    return replace(main, failures=failures, seconds=sum(max(one.seconds for one in stage) for stage in stages))
-
-
-def _drawn(result: StepResult, row: int) -> list[int]:
-    return [result.tokens[row], *(result.verdicts[row].tokens if row in result.verdicts else ())]
+    seconds = sum(max(one.seconds for one in stage) for stage in stages)
+    return replace(main, failures=failures, seconds=seconds, draft_seconds=results[0].draft_seconds)
 
 
 def merge_copies(copy: Copy, parts: list[CopyDone]) -> CopyDone:

@@ -19,12 +19,10 @@ class EmptyPass(msgspec.Struct, tag=True):
     """Under DP attention: another group has a step, and needs this one's part of the MLPs."""
 
 
-class AppendTokens(msgspec.Struct, tag=True):
-    """From the end of a pipeline, for its first stage."""
+class EndStep(msgspec.Struct, tag=True):
+    """For the first stage of a pipeline: what the last has sampled in the oldest step with rows, by row."""
 
-    slots: list[int]
-    positions: list[int]
-    tokens: list[int]
+    sampled: dict[int, list[int]]
 
 
 class FreeSlots(msgspec.Struct, tag=True):
@@ -43,7 +41,7 @@ class DoJob(msgspec.Struct, tag=True):
     job: Job
 
 
-Order = RunStep | Collect | EmptyPass | AppendTokens | FreeSlots | StartCopy | CancelCopy | DoJob
+Order = RunStep | Collect | EmptyPass | EndStep | FreeSlots | StartCopy | CancelCopy | DoJob
 
 
 class Stepped(msgspec.Struct, tag=True):

@@ -42,14 +42,16 @@ class Network:
         self._ordered = not on_gpu or config.enable_deterministic_inference
         self._rows: list[int] | None = None
         self._rounds = itertools.count()
-        self._sending: deque[tuple[dist.Work, Tensor]] = deque()
+        self._sending: deque[list[tuple[dist.Work, Tensor]]] = deque()
         self._groups: dict[str, Group] = {}
         replica = range(topology.replica_size)
         stage = replica[rank_info.stage * tp :][:tp]
-        across = stage[rank_info.attention_rank :: size]
+        across, pipeline = stage[rank_info.attention_rank :: size], replica[rank_info.tp_rank :: tp]
         with self._losing_touch():
             self._connect(rank_info, host, gather)
-            self._pipeline = self._group(replica[rank_info.tp_rank :: tp], on_gpu=on_gpu)
+            self._pipeline = self._group(pipeline, on_gpu=on_gpu)
+            # In one group, NCCL would queue what comes back to the first stage behind what that has sent since.
+            self._back = self._group(pipeline, on_gpu=on_gpu, use="back") if config.drafts_with_head else None
             self._stage = self._group(stage, on_gpu=on_gpu)
             self._attention = self._group(stage[self._attention_group * size :][:size], on_gpu=on_gpu)
             self._across = self._group(across, on_gpu=on_gpu)
@@ -88,31 +90,37 @@ class Network:
             self._stage.alltoall_base(parts.flatten(0, 1), torch.cat(wanted), *sizes).wait()
         return _sum_in_order(parts)
 
+    def tell_rows(self, rows: int) -> list[int]:
+        """Gives what each attention group has told, before a pass that they make together."""
+        if self._counting is None:
+            return [rows]
+        counts = torch.zeros((self._topology.attention_groups, 1), dtype=torch.int64)
+        with self._losing_touch():
+            self._counting.allgather([list(counts)], [torch.tensor([rows])]).wait()
+        return counts[:, 0].tolist()
+
     @contextmanager
-    def pass_of(self, rows: int) -> Iterator[None]:
-        """Attention groups first tell each other their rows. Those of the passes made at start are all alike."""
-        if self._counting is not None:
-            counts = torch.zeros((self._topology.attention_groups, 1), dtype=torch.int64)
-            with self._losing_touch():
-                self._counting.allgather([list(counts)], [torch.tensor([rows])]).wait()
-            self._rows = counts[:, 0].tolist()
+    def pass_of(self, rows: list[int]) -> Iterator[None]:
+        """By attention group. In the passes that are made at start, all have the same."""
+        self._rows = rows
         yield
         self._rows = None
 
-    def receive(self, rows: int, width: int) -> Tensor:
-        """From the stage before."""
-        x = torch.empty((rows, width), dtype=torch.float32, device=self._device)
-        with self._losing_touch():
-            self._pipeline.recv([x], self._stage_index - 1, _TAG).wait()
+    def receive(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """From the stage before, which for the first is the last."""
+        x, stage = torch.empty((rows, width), dtype=dtype, device=self._device), self._stage_index
+        if x.numel():
+            with self._losing_touch():
+                self._group_into(stage).recv([x], (stage - 1) % self._topology.stages, _TAG).wait()
         return x
 
-    def pass_on(self, x: Tensor) -> None:
-        """To the next stage, without waiting for it. `x` may be overwritten at once."""
-        x = x.to(self._device, torch.float32, copy=True, memory_format=torch.contiguous_format)
+    def pass_on(self, *tensors: Tensor) -> None:
+        """All of one step's, to the next stage, without waiting for it. They may be overwritten at once."""
+        stage = (self._stage_index + 1) % self._topology.stages
+        copies = [x.to(self._device, copy=True, memory_format=torch.contiguous_format) for x in tensors if x.numel()]
         with self._losing_touch():
-            self._sending.append((self._pipeline.send([x], self._stage_index + 1, _TAG), x))
-            if len(self._sending) > self._topology.stages:  # No more steps are in flight, so the oldest has arrived.
-                self._sending.popleft()[0].wait()
+            self._sending.append([(self._group_into(stage).send([x], stage, _TAG), x) for x in copies])
+            self._end_sends(keep=self._topology.stages)  # No more steps are in flight, so older ones have arrived.
 
     def gather_values(self, value: T, kind: type[T]) -> list[T]:
         """The value of each rank of the replica. It goes through the store, so it needs no device."""
@@ -125,11 +133,10 @@ class Network:
     def close(self) -> None:
         """Once all ranks of the replica have ended their steps."""
         with self._losing_touch():
-            while self._sending:
-                self._sending.popleft()[0].wait()
+            self._end_sends(keep=0)
         while self._groups:
             self._groups.popitem()[1].shutdown()
-        del self._pipeline, self._stage, self._attention, self._across, self._counting, self._store
+        del self._pipeline, self._back, self._stage, self._attention, self._across, self._counting, self._store
 
     def _connect(self, rank_info: RankInfo, host: str, gather: Gather) -> None:
         _choose_interface(host)
@@ -149,14 +156,22 @@ class Network:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
 
-    def _group(self, ranks: range, *, on_gpu: bool) -> Group:
+    def _group(self, ranks: range, *, on_gpu: bool, use: str = "") -> Group:
         """None for one rank. It waits for the others, so all make their groups in the same order."""
-        name = f"{'nccl' if on_gpu else 'gloo'}/{','.join(map(str, ranks))}"
+        name = f"{'nccl' if on_gpu else 'gloo'}{use}/{','.join(map(str, ranks))}"
         if len(ranks) > 1 and name not in self._groups:
             make: Any = dist.ProcessGroupNCCL if on_gpu else dist.ProcessGroupGloo
             store = dist.PrefixStore(name, self._store)  # type: ignore[attr-defined]
             self._groups[name] = make(store, ranks.index(self._rank), len(ranks), self._timeout)
         return self._groups.get(name)
+
+    def _group_into(self, stage: int) -> Group:
+        return self._pipeline if stage else self._back
+
+    def _end_sends(self, *, keep: int) -> None:
+        while len(self._sending) > keep:
+            for work, _ in self._sending.popleft():
+                work.wait()
 
     def _warm_up(self) -> None:
         """NCCL takes its buffers at first use, which must come before memory is measured or a graph is captured."""
@@ -167,8 +182,10 @@ class Network:
             self.reduce_scatter(self.gather(x))
         if stage > 0:
             self.receive(*x.shape)
-        if stage < self._topology.stages - 1:
+        if stage < self._topology.stages - 1 or self._back is not None:
             self.pass_on(x)
+        if stage == 0 and self._back is not None:
+            self.receive(*x.shape)
         torch.cuda.synchronize(self._device)
 
     @contextmanager

@@ -1,5 +1,10 @@
-"""One rank's part in its group's steps."""
+"""One rank's part in its group's steps.
 
+In a pipeline, a stage gets a step's proposals from the one before, then the hidden states, and then those that were
+captured for a head. The last stage hands the captured ones back to the first, which has the drafter.
+"""
+
+from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -12,6 +17,8 @@ from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.ops import Batch, RunPass
 from ledgerserve.model_executor.distributed.context import ParallelContext
 from ledgerserve.model_executor.distributed.network import Network
+from ledgerserve.model_executor.drafters.base import Proposals
+from ledgerserve.model_executor.launched import LaunchedStep
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.errors import UnavailableError
 from ledgerserve.protocol.groups import WINDOW
@@ -28,6 +35,7 @@ class ShardRunner:
     """Whatever happens on this rank alone, it makes the sends and collectives that the others count on, or raises."""
 
     _run: RunPass
+    _run_draft: RunPass
 
     def __init__(
         self, spec: ModelSpec, network: Network, host_bytes: int, load: Callable[[ParallelContext], Worker]
@@ -37,32 +45,38 @@ class ShardRunner:
         self._recurrent = spec.state is not None
         self._fed: Tensor | None = None
         self._result: Tensor | None = None
-        self.worker = load(ParallelContext(host_bytes, network if self._shares_layers else None, self._around))
+        self._in_later_stages: deque[LaunchedStep] = deque()  # On the first.
+        collectives = network if self._shares_layers else None
+        self.worker = load(ParallelContext(host_bytes, collectives, self._around, self._around_draft))
 
     def launch(self, plan: StepPlan) -> PendingStep:
         plan = self._own_part(plan)
         if not plan.slots:
             return self.worker.launch(plan)
-        shape = sum(plan.counts), self._spec.hidden_size
-        self._fed, self._result = None if self._first else self._network.receive(*shape), None
-        step = self.worker.launch(plan)
+        proposals, captured = ({}, []) if self._first else self._receive(plan)
+        self._result = None
+        step = self.worker.launch(plan, proposals)
         if self._result is None and self._shares_layers:
             # The others are inside a collective, and would take our next step's for it.
             raise UnavailableError(
-                f"It ran out of memory in a step of {shape[0]} tokens, which the other ranks cannot finish without it. "
-                "Lower --chunked-prefill-size or --max-total-tokens."
+                f"It ran out of memory in a step of {sum(plan.counts)} tokens, which the other ranks cannot finish "
+                "without it. Lower --chunked-prefill-size or --max-total-tokens."
             )
-        if not self._last:
-            # After a failure, which this step's result reports, the next stage only needs something to take.
-            self._network.pass_on(torch.zeros(shape) if self._result is None else self._result)
+        if not (self._first and self._last):
+            self._pass_on(step, captured)
         return step
+
+    def end_step(self, sampled: dict[int, list[int]]) -> None:
+        step = self._in_later_stages.popleft()
+        captured = self._network.receive(_tokens(step.plan, step.proposals), self.worker.capture.whole_width)
+        self.worker.end_step(step, sampled, captured)
 
     def run(self, batch: Batch) -> None:
         """A pass outside any step, which all ranks of the replica make together."""
         self._fed = None if self._first else self._network.receive(len(batch.tokens), self._spec.hidden_size)
         result = self._pass(batch)
         if not self._last:
-            self._network.pass_on(result)
+            self._network.pass_on(result.float())
 
     def gather(self, value: T, kind: type[T]) -> list[T]:
         return self._network.gather_values(value, kind)
@@ -73,19 +87,72 @@ class ShardRunner:
     def empty_pass(self) -> None:
         self._pass(_NO_ROWS._replace(states=_NONE, kept=_NONE) if self._recurrent else _NO_ROWS)
 
+    def _receive(self, plan: StepPlan) -> tuple[Proposals, list[Tensor]]:
+        table = self._network.receive(len(plan.drafts), _deepest(plan), torch.int32).tolist()
+        proposals = {
+            draft.row: tokens
+            for draft, padded in zip(plan.drafts, table, strict=True)
+            if (tokens := [token for token in padded if token >= 0])
+        }
+        self._fed = self._network.receive(_tokens(plan, proposals), self._spec.hidden_size)
+        return proposals, [self._network.receive(len(self._fed), self.worker.capture.earlier_width)]
+
+    def _pass_on(self, step: LaunchedStep, earlier: list[Tensor]) -> None:
+        plan, tokens = step.plan, _tokens(step.plan, step.proposals)
+        captured = torch.cat([*earlier, self.worker.capture.states(tokens)], dim=1)
+        if self._last:
+            self._network.pass_on(captured)
+            return
+        table = np.full((len(plan.drafts), _deepest(plan)), -1, np.int32)
+        for padded, draft in zip(table, plan.drafts, strict=True):
+            proposed = step.proposals.get(draft.row, [])
+            padded[: len(proposed)] = proposed
+        # After a failure, which this step's result reports, the next stage only needs something to take.
+        hidden = torch.zeros(tokens, self._spec.hidden_size) if self._result is None else self._result.float()
+        self._network.pass_on(torch.from_numpy(table), hidden, captured)
+        if self._first:
+            self._in_later_stages.append(step)
+
     def _around(self, run: RunPass) -> RunPass:
         self._run = run
         return self._pass
 
+    def _around_draft(self, run: RunPass) -> RunPass:
+        self._run_draft = run
+        return self._draft_pass
+
     def _pass(self, batch: Batch) -> Tensor:
-        with self._network.pass_of(len(batch.tokens)):
+        """Attention groups tell a head's rows as negative. While any has such, the others lend it their MLPs."""
+        while min(told := self._network.tell_rows(len(batch.tokens))) < 0:
+            nothing = self.worker.backend.upload(np.zeros((0, self._spec.hidden_size), np.float32))
+            self._draft_with(told, _NO_ROWS._replace(fed=nothing))
+        with self._network.pass_of(told):
             self._result = self._run(batch._replace(fed=self._fed))
         return self._result
+
+    def _draft_pass(self, batch: Batch) -> Tensor:
+        return self._draft_with(self._network.tell_rows(-len(batch.tokens)), batch)
+
+    def _draft_with(self, told: list[int], batch: Batch) -> Tensor:
+        with self._network.pass_of([max(-rows, 0) for rows in told]):
+            return self._run_draft(batch)
 
     def _own_part(self, plan: StepPlan) -> StepPlan:
         if not self._recurrent and (plan.restores or plan.snapshots):
             plan = replace(plan, restores=[], snapshots=[])
         if self._last:
             return plan
-        new_sequences = [replace(new, sampling=Sampling(), score_from=new.prompt_len) for new in plan.new_sequences]
+        draws = self.worker.drafter is not None and self.worker.drafter.backend is not None
+        new_sequences = [
+            replace(new, sampling=new.sampling if draws else Sampling(), score_from=new.prompt_len)
+            for new in plan.new_sequences
+        ]
         return replace(plan, new_sequences=new_sequences, samples=[False] * len(plan.slots))
+
+
+def _tokens(plan: StepPlan, proposals: Proposals) -> int:
+    return sum(plan.counts) + sum(map(len, proposals.values()))
+
+
+def _deepest(plan: StepPlan) -> int:
+    return max((draft.depth for draft in plan.drafts), default=0)

@@ -4,7 +4,6 @@ import dataclasses
 import socket
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -24,9 +23,10 @@ from ledgerserve.model_executor.distributed.messages import Message
 from ledgerserve.model_executor.distributed.network import Network
 from ledgerserve.model_executor.distributed.partition import LayerNeeds, plan_partition
 from ledgerserve.model_executor.distributed.shard import ShardRunner
+from ledgerserve.model_executor.drafters.choice import choose_drafter
 from ledgerserve.model_executor.host_memory import available_bytes, usable_cpus
 from ledgerserve.model_executor.memory_plan import step_bytes
-from ledgerserve.model_executor.model_source import ModelSource
+from ledgerserve.model_executor.model_source import Folders, ModelSource
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.messages import WorkerInfo
 from ledgerserve.transport.mesh import Address, Mesh
@@ -44,7 +44,14 @@ class LoadedRank(NamedTuple):
 
 
 def start_rank(
-    config: Config, topology: Topology, spec: ModelSpec, folder: Path, rank: int, host: str, gather: Gather, load: Load
+    config: Config,
+    topology: Topology,
+    spec: ModelSpec,
+    folders: Folders,
+    rank: int,
+    host: str,
+    gather: Gather,
+    load: Load,
 ) -> LoadedRank:
     """`host` is this node's address, as the other nodes know it."""
     check_base_gpu(config)
@@ -65,7 +72,7 @@ def start_rank(
         host = LOOPBACK
     mlp, mixer = Split(rank_info.tp_rank, topology.tp_size), Split(rank_info.attention_rank, topology.attention_tp_size)
     spec = replace(spec, shard=Shard(mlp=mlp, mixer=mixer))
-    network, counts = _connect(config, topology, spec, folder, rank_info, host, host_bytes, gather)
+    network, counts = _connect(config, topology, spec, folders, rank_info, host, host_bytes, gather)
     first = sum(counts[: rank_info.stage])
     if topology.stages > 1:
         stage = replace(spec, shard=replace(spec.shard, first_layer=first, end_layer=first + counts[rank_info.stage]))
@@ -83,7 +90,7 @@ def _connect(
     config: Config,
     topology: Topology,
     spec: ModelSpec,
-    folder: Path,
+    folders: Folders,
     rank_info: RankInfo,
     host: str,
     host_bytes: int,
@@ -96,7 +103,7 @@ def _connect(
     network = Network(config, topology, rank_info, host, device, gather)
     if topology.stages == 1 or topology.stage_layers:
         return network, list(topology.stage_layers) or [len(spec.layers)]
-    offer = _room(config, spec, backend, host_bytes), _layer_needs(config, spec, folder, backend)
+    offer = _room(config, spec, backend, host_bytes), _layer_needs(config, spec, folders, backend)
     offers = gather(offer, tuple[int, list[LayerNeeds]])
     replica = [other for other in topology.rank_infos if other.replica == rank_info.replica]
     rooms = [min(offers[one.rank][0] for one in replica if one.stage == stage) for stage in range(topology.stages)]
@@ -117,7 +124,7 @@ def _room(config: Config, spec: ModelSpec, backend: Backend[Any, Any], host_byte
     return config.memory_budget or int(_PLANNED_SHARE * (available - step_bytes(config, spec)))
 
 
-def _layer_needs(config: Config, spec: ModelSpec, folder: Path, backend: Backend[Any, Any]) -> list[LayerNeeds]:
+def _layer_needs(config: Config, spec: ModelSpec, folders: Folders, backend: Backend[Any, Any]) -> list[LayerNeeds]:
     kv_bytes = Counter[int]()
     for shape, size in zip(backend.kv_shapes, backend.kv_row_bytes, strict=True):
         kv_bytes[shape.layer] += size
@@ -126,16 +133,20 @@ def _layer_needs(config: Config, spec: ModelSpec, folder: Path, backend: Backend
     starts = spec.stage_starts
     needs = [
         LayerNeeds(size, size + buffers + state_bytes * (index in recurrent), kv_bytes[index], index in starts)
-        for index, size in enumerate(ModelSource(config, spec, folder).layer_bytes(backend))
+        for index, size in enumerate(ModelSource(config, spec, folders.model).layer_bytes(backend))
     ]
     # A step reads all of the head, but only a few rows of the embedding.
     needs[0] = needs[0]._replace(read=needs[0].read - backend.matrix_bytes(spec.vocab_size, spec.hidden_size))
+    if drafter := choose_drafter(config, spec, backend.name, folders, SINGLE_RANK)[0]:  # It goes with the first layer.
+        fixed, per_token = drafter.needs.weight_bytes, drafter.needs.kv_bytes_per_token
+        needs[0] = needs[0]._replace(fixed=needs[0].fixed + fixed, per_token=needs[0].per_token + per_token)
     return needs
 
 
 def _for_stage(config: Config, whole: ModelSpec, own: ModelSpec) -> Config:
     """A stage of a hybrid model may lack one of the pools, and a worker refuses flags for a pool that it lacks."""
-    if whole.kv and not own.kv:
+    has_pages = own.kv or (config.drafts_with_kv and own.own_layers.start == 0)
+    if (whole.kv or config.drafts_with_kv) and not has_pages:
         return dataclasses.replace(config, max_total_tokens=None, mamba_full_memory_ratio=None)
     if whole.state and not own.state:
         return dataclasses.replace(config, max_mamba_cache_size=None, mamba_full_memory_ratio=None)

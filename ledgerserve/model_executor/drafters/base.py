@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.ops import Batch, Ints
-from ledgerserve.model_executor.layers.decoder import HiddenStateHooks
 from ledgerserve.model_executor.memory_plan import Needs
 from ledgerserve.model_executor.model import Model
 from ledgerserve.model_executor.sampling.sampler import Sampler
@@ -24,7 +23,10 @@ def known_tokens(plan: StepPlan, row: int) -> int:
 
 
 class Drafter:
-    """Making one checks its files and allocates nothing large. `load` and `start` follow, in that order."""
+    """Making one checks its files and allocates nothing large. `load` and `start` follow, in that order.
+
+    In a pipeline it runs on the first stage, where its proposals are needed first.
+    """
 
     _slots: Slots
     _sampler: Sampler
@@ -32,7 +34,6 @@ class Drafter:
     def __init__(self) -> None:
         self.backend: Backend[Any, Any] | None = None  # Its own, if it has a model.
         self.needs = Needs(0, 0, 0)
-        self.hooks: HiddenStateHooks = {}  # For the target's pass.
         self.follows_tokens = False  # Whether `follow` reads `Batch.tokens`, which then holds no placeholder tokens.
         self.warnings: list[str] = []
 
@@ -46,8 +47,8 @@ class Drafter:
     def start(self, pages: int, slots: Slots, sampler: Sampler) -> None:
         self._slots, self._sampler = slots, sampler
 
-    def draft_kv_pools(self) -> list[Tensor]:
-        """All that a page id indexes, as uint8 views [pages, heads, ...]."""
+    def draft_kv_pools(self) -> list[tuple[Tensor, range]]:
+        """All that a page id indexes, as uint8 views [pages, heads, ...], and which heads those are."""
         return []
 
     def add(self, new: NewSequence) -> None:
@@ -64,5 +65,9 @@ class Drafter:
         """
         raise NotImplementedError
 
-    def follow(self, batch: Batch, ends: Ints) -> None:
-        """After each of the target's passes. A row's positions from its end on held rejected proposals."""
+    def follow(self, batch: Batch, ends: Ints, cursors: Ints) -> None:
+        """After each of the target's passes, in their order. `batch.fed` has the hidden states that were captured.
+
+        A row's positions from its end on held rejected proposals. Its next row will start at its cursor, which lags
+        behind the end where a recurrent state does.
+        """

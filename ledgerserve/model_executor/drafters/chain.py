@@ -47,8 +47,12 @@ class ChainDrafter(Drafter):
         super().start(pages, slots, sampler)
         self.backend.allocate_kv(pages)
 
-    def draft_kv_pools(self) -> list[Tensor]:
-        return self.backend.kv_pools()
+    def draft_kv_pools(self) -> list[tuple[Tensor, range]]:
+        return [
+            (view, range(shape.first_head, shape.first_head + shape.kv_heads))
+            for row, shape in enumerate(self.backend.kv_shapes)
+            for view in self.backend.kv_views(row)
+        ]
 
     @abstractmethod
     def _logits(self, hidden: Tensor) -> Tensor:

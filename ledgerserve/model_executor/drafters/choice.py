@@ -1,34 +1,41 @@
 """Makes the drafter that the flags ask for."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import DRAFT_FLAG, Config
+from ledgerserve.model_executor.distributed.context import ParallelContext
 from ledgerserve.model_executor.drafters.base import Drafter
 from ledgerserve.model_executor.drafters.eagle3 import Eagle3Drafter
+from ledgerserve.model_executor.drafters.eagle3_head import fused_layers
+from ledgerserve.model_executor.drafters.mtp import MtpDrafter
 from ledgerserve.model_executor.drafters.ngram import NgramDrafter
 from ledgerserve.model_executor.drafters.standalone import StandaloneDrafter
+from ledgerserve.model_executor.model_source import Folders
 from ledgerserve.protocol.errors import ConfigError
 
 
 def choose_drafter(
-    config: Config, spec: ModelSpec, backend_name: Any, folder: Path | None, tokenizer_folder: Path
-) -> Drafter | None:
-    """`spec` and `backend_name` are the target's, and `folder` is the draft model's."""
-    algorithm = config.speculative_algorithm
-    if algorithm is None:
-        return None
-    if algorithm == "NGRAM":
-        return NgramDrafter(config)
-    assert folder is not None
+    config: Config, spec: ModelSpec, backend_name: Any, folders: Folders, parallel: ParallelContext
+) -> tuple[Drafter | None, list[int]]:
+    """Also gives the layers whose inputs it reads, which is all that a later stage of a pipeline gets.
+
+    `spec` and `backend_name` are the target's.
+    """
+    algorithm, first = config.speculative_algorithm, spec.own_layers.start == 0
+    if not config.drafts_with_kv:
+        return NgramDrafter(config) if algorithm and first else None, []
     config = replace(config, kernel_backend=backend_name)  # They share tensors, so neither may fall back alone.
+    if config.uses_mtp_head:
+        return MtpDrafter(config, spec, parallel) if first else None, [len(spec.layers)]
+    assert folders.draft is not None
     config = replace(config, quantization=spec.rounding(config))  # The name of the target's scheme rounds no draft.
     try:
         if algorithm == "EAGLE3":
-            return Eagle3Drafter(config, spec, folder)
-        return StandaloneDrafter(config, spec, folder, tokenizer_folder)
+            layers = fused_layers(folders.draft, len(spec.layers))
+            return Eagle3Drafter(config, spec, folders.draft) if first else None, layers
+        return StandaloneDrafter(config, spec, folders.draft, folders.tokenizer) if first else None, []
     except ConfigError as error:
         raise ConfigError(
             f"{DRAFT_FLAG} {config.speculative_draft_model_path} cannot go with --speculative-algorithm {algorithm}. "

@@ -118,7 +118,6 @@ class Eagle3Source:
             )
         vocab_size = fields.draft_vocab_size or spec.vocab_size
         self.spec = msgspec.structs.replace(spec, vocab_size=vocab_size, context_length=target.context_length)
-        self.hooked_layers = _hooked_layers(fields, len(target.layers))
         dummy = config.load_format == "dummy"
         self._weights: WeightSource = RandomWeights(spec.dtype, config.random_seed or 0) if dummy else _HeadFile(folder)
         self._target, self._plan = target, LoadPlanner(self._weights)
@@ -164,8 +163,9 @@ def _read_fields(folder: Path) -> _Fields:
         raise ConfigError(f"Its config.json cannot be used: {error}. Mend it.") from error
 
 
-def _hooked_layers(fields: _Fields, layers: int) -> list[int]:
-    """The target's layers whose inputs are fused."""
+def fused_layers(folder: Path, layers: int) -> list[int]:
+    """Those of the target's `layers` whose inputs are fused."""
+    fields = _read_fields(folder)
     given = fields.eagle_config and fields.eagle_config.eagle_aux_hidden_state_layer_ids
     captured = sorted({layer + 1 for layer in given} if given else {2, layers // 2, layers - 3})
     if len(captured) != 3 or captured[0] < 0 or captured[-1] >= layers:

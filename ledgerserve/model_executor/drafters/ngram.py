@@ -97,7 +97,7 @@ class NgramDrafter(Drafter):
             for draft in plan.drafts
         }
 
-    def follow(self, batch: Batch, ends: Ints) -> None:
+    def follow(self, batch: Batch, ends: Ints, cursors: Ints) -> None:
         self._ends[batch.slots] = ends
 
     def _continue(self, slot: int, known: int, depth: int) -> list[int]:

@@ -34,6 +34,7 @@ class AttentionMixer(Generic[M]):
             norm.eps if norm else 0.0,
             spec.scale or dim**-0.5,
             spec.window,
+            context.first_position,
             heads=len(heads),
             gated=spec.gated,
             chunk=spec.chunk,

@@ -35,6 +35,7 @@ from ledgerserve.model_executor.weights.checkpoint import EMBEDDING, HEAD
 from ledgerserve.model_executor.weights.loader import Loader, TensorSlice
 
 # By layer: gets what goes into it, for every token, and must copy what it wants. It is a function for `Ops.exchange`.
+# The number after the last layer's stands for the model's head.
 HiddenStateHooks = Mapping[int, Callable[[Tensor], None]]
 
 _KINDS: dict[type, Callable[..., Any]] = {
@@ -66,7 +67,7 @@ class Decoder(Generic[M]):
         in_pool = {i: at for at, i in enumerate(spec.recurrent_layers)}
         in_pool |= {shape.layer: row for row, shape in reversed(list(enumerate(spec.kv)))}
         in_pool |= {i: in_pool[one.kv_source] for i, one in spec.attention_layers.items() if one.kv_source is not None}
-        self._layers = {index: _DecoderLayer(spec, context, index, in_pool.get(index, 0)) for index in own}
+        self._layers = {i: DecoderLayer(spec, context, i, f"model.layers.{i}", in_pool.get(i, 0)) for i in own}
 
     def forward(self, ops: Ops[A, M], collectives: Collectives | None, hooks: HiddenStateHooks) -> A:
         spec = self._spec
@@ -77,24 +78,28 @@ class Decoder(Generic[M]):
             x = ops.embed(self.embedding, spec.embedding_scale / spec.residual_scale)
         looked_up = self._per_layer.look_up(ops, x) if self._per_layer else None
         # The last layer stores KV for every token, but goes on only with the rows that somebody will read.
-        narrowing = len(spec.layers) - 1 if collectives is None else None
+        of_head = hooks.get(len(spec.layers))
+        narrowing = len(spec.layers) - 1 if collectives is None and of_head is None else None
         for index, layer in self._layers.items():
             if index in hooks:
-                x = ops.exchange(x, partial(self._hook, hooks[index]))
+                x = ops.exchange(x, partial(_hook, hooks[index], spec.residual_scale))
             x = layer.forward(ops, x, collectives, looked_up, outputs_only=index == narrowing)
         if self._norm is None:
             return x
+        if of_head is not None:
+            return ops.outputs(ops.exchange(ops.rms_norm(x, *self._norm), partial(_hook, of_head, 1)))
         return ops.rms_norm(ops.outputs(x) if narrowing is None else x, *self._norm)
 
-    def _hook(self, record: Callable[[Tensor], None], x: Tensor) -> Tensor:
-        record(x if self._spec.residual_scale == 1 else x * self._spec.residual_scale)
-        return x
+
+def _hook(record: Callable[[Tensor], None], scale: float, x: Tensor) -> Tensor:
+    record(x if scale == 1 else x * scale)
+    return x
 
 
-class _DecoderLayer(Generic[M]):
-    def __init__(self, model: ModelSpec, context: LayerContext[M], index: int, in_pool: int) -> None:
+class DecoderLayer(Generic[M]):
+    def __init__(self, model: ModelSpec, context: LayerContext[M], index: int, prefix: str, in_pool: int) -> None:
         """`in_pool` is its first row of the shard's KV, or its place among the layers with a state."""
-        prefix, spec, self._shard = f"model.layers.{index}", model.layers[index], model.shard
+        spec, self._shard = model.layers[index], model.shard
         self._mixer: AttentionMixer[M] | LatentMixer[M] | DeltaNetMixer[M] | Mamba2Mixer[M] | None = None
         if spec.mixer is not None:
             assert spec.mixer_norm is not None
@@ -115,6 +120,11 @@ class _DecoderLayer(Generic[M]):
                 self._beside = ExpertsBeside(spec.mlp, spec.mlp_norm, context, prefix)
         self._embedding = PerLayerEmbedding(spec.embedding, context, prefix, index) if spec.embedding else None
         self._scale = context.load.vector(TensorSlice(f"{prefix}.layer_scalar", (1,))) if spec.scaled else None
+
+    def mix(self, ops: Ops[A, M], x: A, collectives: Collectives | None, *, outputs_only: bool) -> A:
+        """As much of `forward` as stores KV."""
+        assert self._mixer is not None
+        return self._mixer.mix(ops, ops.rms_norm(x, *self._mixer_norm), collectives, outputs_only=outputs_only)
 
     def forward(
         self,
@@ -145,7 +155,7 @@ class _DecoderLayer(Generic[M]):
         if self._mixer is None:
             return ops.outputs(x) if outputs_only else x
         mixer, (output_norm, _) = self._shard.mixer, self._output_norms
-        mixed = self._mixer.mix(ops, ops.rms_norm(x, *self._mixer_norm), collectives, outputs_only=outputs_only)
+        mixed = self.mix(ops, x, collectives, outputs_only=outputs_only)
         x = ops.outputs(x) if outputs_only else x
         y = ops.linear(mixed, self._mixer.output, x if mixer.rank == 0 and not output_norm else None)
         if collectives is not None and mixer.size > 1:

@@ -11,7 +11,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ledgerserve.architectures.files import AGAIN, is_pickled, weight_files
+from ledgerserve.architectures.files import AGAIN, is_pickled, renamed, weight_files
+from ledgerserve.architectures.mtp import OTHER_DRAFTER, SAVED_WITHOUT_HEAD
 from ledgerserve.architectures.spec import DType
 from ledgerserve.model_executor.weights.pickled import PickledFile
 from ledgerserve.model_executor.weights.weight import Encoding, Quantized, Weight
@@ -191,12 +192,9 @@ class Checkpoint:
                 "Use the config files that came with these weights."
             )
         if missing := [name for name in shapes if name not in self._stored]:
-            headless = (
-                "It was saved without its head, as a base model or a classifier is. Choose a causal language model."
-            )
             raise ConfigError(
                 f"{self._folder} lacks {len(missing)} of the {len(shapes)} tensors that its config.json calls "
-                f"for, such as {missing[0]}. {headless if missing == [HEAD] else AGAIN}"
+                f"for, such as {missing[0]}. {_why_missing(missing)}"
             )
         for name, shape in shapes.items():
             stored = self.tensor(name)
@@ -213,6 +211,12 @@ class Checkpoint:
                 f"{within[0]}. Use the config.json that came with these weights, or choose another model."
             )
         return [f"{len(unused)} tensors of the checkpoint are not used, such as {unused[0]}."] if unused else []
+
+
+def _why_missing(names: list[str]) -> str:
+    if names == [HEAD]:
+        return "It was saved without its head, as a base model or a classifier is. Choose a causal language model."
+    return f"{SAVED_WITHOUT_HEAD} {OTHER_DRAFTER}" if all(name.startswith("mtp.") for name in names) else AGAIN
 
 
 def check_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
@@ -239,12 +243,6 @@ def is_skipped(name: str) -> bool:
 def layer_of(name: str) -> int | None:
     match = re.match(r"model\.layers\.(\d+)\.", name)
     return int(match[1]) if match else None
-
-
-def renamed(name: str, tensor_names: dict[str, str]) -> str:
-    for stored, asked in tensor_names.items():
-        name = re.sub(stored, asked, name)
-    return name
 
 
 def _open(path: Path, backend: Literal["pread", "mmap"]) -> Any:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ledgerserve.architectures.files import renamed
 from ledgerserve.architectures.layers import Stacking
 from ledgerserve.architectures.scheme import ROUNDED, Scheme, Storage
 from ledgerserve.model_executor.weights.checkpoint import (
@@ -23,7 +24,6 @@ from ledgerserve.model_executor.weights.checkpoint import (
     check_shape,
     is_skipped,
     layer_of,
-    renamed,
 )
 from ledgerserve.model_executor.weights.formats import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4, rounded
 from ledgerserve.model_executor.weights.formats.module import Matrix, Module

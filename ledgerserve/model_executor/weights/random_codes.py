@@ -5,6 +5,7 @@ import re
 
 import torch
 
+from ledgerserve.architectures.mtp import MTP_LAYER
 from ledgerserve.architectures.scheme import ROUTERS, Scheme
 from ledgerserve.architectures.spec import DType
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES, RandomWeights
@@ -13,10 +14,11 @@ from ledgerserve.model_executor.weights.weight import Encoding, Quantized, Weigh
 
 
 class RandomCodes(RandomWeights):
-    def __init__(self, dtype: DType, seed: int, scheme: Scheme) -> None:
+    def __init__(self, dtype: DType, seed: int, scheme: Scheme, layers: int) -> None:
         super().__init__(dtype, seed)
         of_method = {"awq": torch.float16, "gptq": torch.float16, "compressed-tensors": TORCH_DTYPES[dtype]}
         self._scheme, self._scales = scheme, of_method.get(scheme.method, torch.float32)
+        self._next_layer = f"model.layers.{layers}"
 
     def has(self, name: str) -> bool:
         """Quantized experts are asked for one by one."""
@@ -27,7 +29,7 @@ class RandomCodes(RandomWeights):
         if module == name or re.match(ROUTERS, module):
             return None
         in_wrappers = module.replace("model.", "model.language_model.", 1), f"language_model.{module}"
-        storage = self._scheme.storage_of(module, *in_wrappers)
+        storage = self._scheme.storage_of(module, *in_wrappers, module.replace(MTP_LAYER, self._next_layer))
         return encoding_for(storage, self._scales) if storage else None
 
     def read(self, name: str, shape: tuple[int, ...], *, lazily: bool) -> Weight:

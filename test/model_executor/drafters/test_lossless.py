@@ -108,6 +108,27 @@ def test_rejected_proposals_leave_no_trace_in_a_state_or_a_snapshot(hybrid, draf
         assert warm.cached > len(sequence.tokens) + 16 and [warm] == cold.serve(next_turn)
 
 
+@pytest.fixture(scope="module")
+def with_head(tmp_path_factory):
+    """Only its last layer has KV."""
+    return tiny_checkpoint(tmp_path_factory.mktemp("hybrid_with_head"), "qwen3_5_moe_text", mtp="random")
+
+
+@pytest.mark.parametrize("algorithm", [*ALGORITHMS, "NEXTN"])
+def test_a_pipeline_proposes_and_replies_as_one_rank_does(target, with_head, drafts, algorithm):
+    folder, draft = with_head if algorithm in ("NEXTN", "STANDALONE") else target, drafts.get(algorithm)
+    settings = {"steps": 3, "chunked_prefill_size": 23}
+    alone = Engine(folder, algorithm, draft, **settings, **pools(folder)).serve(*LOAD)
+    with Engine(folder, algorithm, draft, pp_size=3, dist_timeout=60, **settings, **pools(folder, 256)) as engine:
+        replies = engine.serve(*LOAD)
+    assert replies == alone == plainly(folder) and engine.scheduler.stats().retractions
+    proposed, accepted = totals(replies)
+    assert 20 < accepted < proposed
+    # N-grams also come from the answers that happen to have ended.
+    for ours, theirs in zip(replies, alone, strict=True) if algorithm != "NGRAM" else ():
+        assert all(chain == theirs.proposals.get(known, chain) for known, chain in ours.proposals.items())
+
+
 def test_the_target_as_its_own_draft_is_always_right(target):
     engine = Engine(target, "STANDALONE", target, steps=4, chunked_prefill_size=23, max_total_tokens=320)
     for _ in range(2):

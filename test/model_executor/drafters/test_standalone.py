@@ -101,7 +101,6 @@ def test_a_draft_that_cannot_work_is_refused(target, tmp_path):
         ({"speculative_algorithm": "STANDALONE"}, "--speculative-draft-model-path"),
         ({"speculative_algorithm": "EAGLE3"}, "--speculative-draft-model-path"),
         ({"speculative_num_steps": 3}, "--speculative-num-steps"),
-        ({"speculative_algorithm": "NGRAM", "pp_size": 2}, "--pp-size"),
     ],
 )
 def test_flags_that_cannot_go_together(settings, other_flag):

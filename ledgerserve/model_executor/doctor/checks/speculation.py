@@ -40,6 +40,7 @@ CASES = (
     Case("n-grams on a hybrid", "NGRAM", HYBRID),
     Case("its own draft", "STANDALONE", DENSE, DENSE),
     Case("an EAGLE3 head", "EAGLE3", DENSE | {"num_hidden_layers": 3}, DENSE | _HEAD),
+    Case("a hybrid's own head", "NEXTN", HYBRID),
 )
 
 
