@@ -210,7 +210,10 @@ _PLAIN_HEAD = {"modelopt nvfp4, plain head": RECIPES["modelopt nvfp4"]._replace(
 
 def quantized_checkpoint(folder, recipe, architecture="llama", **overrides):
     """The float model that it stands for is in `folder / "floats"`."""
-    recipe, floats = (RECIPES | OF_EXPERTS | _PLAIN_HEAD)[recipe], tiny_checkpoint(folder / "floats", architecture, **overrides)
+    recipe, floats = (
+        (RECIPES | OF_EXPERTS | _PLAIN_HEAD)[recipe],
+        tiny_checkpoint(folder / "floats", architecture, **overrides),
+    )
     shutil.copytree(floats, folder, dirs_exist_ok=True)
     stored, meant = {}, load_file(floats / "model.safetensors", backend="pread")
     for key, weight in meant.items():

@@ -19,6 +19,7 @@ def _from_gguf(header: Header) -> dict[str, Any]:
 class Glm4Moe(DeepseekMoe):
     model_types: ClassVar = {"Glm4MoeForCausalLM": "glm4_moe"}
     gguf: ClassVar = GgufFacts(("glm4moe",), derived=_from_gguf)
+    mtp_layout: ClassVar = "next layer"
 
     max_position_embeddings: Size = 131072
     intermediate_size: Size = 10944

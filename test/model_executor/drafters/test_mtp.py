@@ -134,13 +134,14 @@ def test_it_loads_from_a_quantized_checkpoint(tmp_path, recipe):
     assert engine.serve(WORK) == Engine(folder).serve(WORK)
 
 
-def test_it_loads_from_a_gguf_file_that_holds_it(tmp_path):
-    file = tiny_gguf(tmp_path, "qwen3_5_moe_text", "Q8_0", mtp="random", shared_expert_intermediate_size=32)
+@pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "glm4_moe"])
+def test_it_loads_from_a_gguf_file_that_holds_it(tmp_path, kind):
+    file = tiny_gguf(tmp_path, kind, "Q8_0", mtp="random", shared_expert_intermediate_size=32)
     engine = start(file, kernel_backend="reference", dtype="float32")
     Oracle(tmp_path).assert_heard(SHORT, *serve_and_listen(engine, SHORT))
     assert start(file).serve(WORK) == Engine(file).serve(WORK)
     with pytest.raises(ConfigError, match="NEXTN needs the model's own MTP head, and this checkpoint declares no"):
-        start(tiny_gguf(tmp_path / "headless", "qwen3_5_moe_text"))
+        start(tiny_gguf(tmp_path / "headless", kind))
 
 
 def test_dummy_weights_have_one(checkpoint):
