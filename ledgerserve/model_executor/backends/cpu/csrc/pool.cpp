@@ -76,12 +76,10 @@ void Pool::reserve_scratch(size_t bytes_for_each_thread) {
   own_stride_ = stride;
 }
 
-void Pool::run(int tasks, const void* body, Call call) {
-  if (tasks <= 1 || workers_.empty()) {
-    for (int task = 0; task < tasks; ++task) call(body, task, 0);
-    return;
-  }
-  body_ = body;
+void Pool::post(int tasks, const void* job, Call call) {
+  if (tasks == 0) return;
+  if (tasks == 1 || workers_.empty()) return call(job, 0, tasks, 0, true);
+  job_ = job;
   call_ = call;
   unfinished_.store(tasks, std::memory_order_relaxed);
   for (int seat = 0; seat < threads(); ++seat) {
@@ -111,7 +109,7 @@ void Pool::work(int thread) {
     for (;;) {
       const auto [first, end] = claim((thread + i) % threads(), i == 0);
       if (first == end) break;
-      for (int task = first; task < end; ++task) call_(body_, task, thread);
+      call_(job_, first, end, thread, done == 0);
       done += end - first;
     }
   }

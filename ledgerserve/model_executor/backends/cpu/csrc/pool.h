@@ -30,7 +30,18 @@ class Pool {
   // Calls body(task, thread) once for each task, in any order. The body must not throw.
   template <class Body>
   void run(int tasks, const Body& body) {
-    run(tasks, &body, [](const void* b, int task, int thread) { (*static_cast<const Body*>(b))(task, thread); });
+    const auto nothing = [](int) {};
+    run(tasks, nothing, body);
+  }
+
+  // The same, and each thread that gets a task calls begin(thread) before its first.
+  template <class Begin, class Body>
+  void run(int tasks, const Begin& begin, const Body& body) {
+    const auto job = [begin, body](int first, int end, int thread, bool begins) {
+      if (begins) begin(thread);
+      for (int task = first; task < end; ++task) body(task, thread);
+    };
+    post(tasks, &job, [](const void* j, auto... arguments) { (*static_cast<decltype(&job)>(j))(arguments...); });
   }
 
   // Calls body(task, thread, pool), with a pool of that thread alone. The body may throw, and so then does this.
@@ -56,7 +67,7 @@ class Pool {
   char* scratch(int thread) const { return own_.data() + thread * own_stride_; }
 
  private:
-  using Call = void (*)(const void* body, int task, int thread);
+  using Call = void (*)(const void* job, int first, int end, int thread, bool begins);
 
   class Scratch {
    public:
@@ -89,7 +100,7 @@ class Pool {
     std::condition_variable woken_;
   };
 
-  void run(int tasks, const void* body, Call call);
+  void post(int tasks, const void* job, Call call);
   void serve(int thread);
   void work(int thread);
   std::pair<int, int> claim(int seat, bool own);
@@ -103,7 +114,7 @@ class Pool {
 
   alignas(128) std::atomic<uint64_t> posted_{0};  // Counts the jobs.
   std::atomic<bool> stopping_{false};
-  const void* body_ = nullptr;
+  const void* job_ = nullptr;
   Call call_ = nullptr;
   alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) Signal started_, finished_;

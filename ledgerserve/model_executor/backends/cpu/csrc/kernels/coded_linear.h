@@ -24,7 +24,7 @@ LS_NOINLINE void multiply_tile(const Chunk& chunk, const StagedTile& staged, uin
     const Factors* factors = chunk.factors + index * kUnits;
     const auto* x = reinterpret_cast<const StagedUnit<N, kUnit>*>(bit < 32 ? staged.units : staged.remainders);
     x += index * kUnits * kRows;
-    if (bit < 32) ahead.advance();
+    ahead.advance();
     LS_UNROLL
     for (int unit = 0; unit < kUnits; ++unit, x += kRows, ++factors) {
       Tile<N, kRows> tile;
@@ -46,7 +46,7 @@ LS_NOINLINE void multiply_tile(const Chunk& chunk, const StagedTile& staged, uin
         sums[r][0] = fma(tile.total(r, 0) * x[r].scale, factors->scale[0], sums[r][0]);
         sums[r][1] = fma(tile.total(r, 1) * x[r].scale, factors->scale[1], sums[r][1]);
       }
-      if (has_offsets) {
+      if (has_offsets && bit < 32) {
         LS_UNROLL
         for (int r = 0; r < kRows; ++r) {
           sums[r][0] = fma(splat(x[r].sum), factors->offset[0], sums[r][0]);
@@ -107,13 +107,14 @@ struct Cut {
 
   int first(int part) const { return part * size + std::min(part, larger); }
   int count(int part) const { return size + (part < larger); }
-  int part_of(int index) const { return std::max(index / (size + 1), (index - larger) / size); }
 };
 
 class CodedProduct {
   // A band of staged rows stays in the second-level cache while the panels stream past it.
   static constexpr int kBandBytes = 440 << 10, kLeastBandTiles = 8;
   static constexpr int kStreamAhead = 5 << 10;  // As in Product.
+  // Up to this many, each thread stages all inputs for itself. That is quicker than fetching them from other cores.
+  static constexpr int kFewInputs = 32 << 10;
 
   // Each thread's own. The totals of a band's rows follow it.
   struct Scratch {
@@ -141,54 +142,80 @@ class CodedProduct {
     if (next) next_panels_ = panel_count(*next), next_bytes_ = panel_bytes(*next);
     lead_ = codes_offset(matrix_.layout) + kStreamAhead;
     if (tiles_.parts > 1) lead_ += chunks_.size * block_bytes(matrix_.layout) - kStreamAhead / 2;
-    step_ = (panel_bytes_ - reader_.prefetched_bytes()) / (bands_.size * blocks_) + 1;
-    const size_t bytes = size_t(staged_bytes_) * blocks_ * rows;
-    units_ = pool.shared_scratch(2 * bytes + sizeof(uint32_t) * chunks_.parts * rows), remainders_ = units_ + bytes;
-    twice_ = reinterpret_cast<uint32_t*>(remainders_ + bytes);
+    const int passes = matrix_.layout.precise && matrix_.layout.levels != Levels::kFloat8 ? 2 : 1;
+    step_ = (panel_bytes_ - reader_.prefetched_bytes()) / (bands_.size * blocks_ * passes) + 1;
+    units_bytes_ = size_t(staged_bytes_) * blocks_ * rows;
     const size_t totals = sizeof(Floats[2]) * bands_.count(0) * routines_.tile_rows;
-    pool.reserve_scratch(std::max(sizeof(Scratch) + totals, sizeof(float) * (2 * matrix_.layout.width + kLanes)));
+    pool.reserve_scratch(std::max(sizeof(Scratch) + totals, sizeof(float) * 2 * (matrix_.layout.width + kLanes)));
   }
 
   void run() const {
     if (rows_ == 0) return;
-    pool_.run(rows_, [this](int row, int thread) { stage(row, reinterpret_cast<float*>(pool_.scratch(thread))); });
-    pool_.run(bands_.parts * panels_, [this](int task, int thread) { run_task(task, thread); });
+    // The units, their remainders, and for each tile and chunk the blocks that have a remainder.
+    const size_t bytes = 2 * units_bytes_ + sizeof(uint32_t) * tiles_.parts * chunks_.parts;
+    // A thread that came late would find its input overwritten by a result in place.
+    if (int64_t{rows_} * matrix_.inputs <= kFewInputs && op_.input.data != op_.result.data) return run_apart(bytes);
+    char* staged = pool_.shared_scratch(bytes);
+    // A tile's rows share cache lines, so one thread stages them all.
+    pool_.run(tiles_.parts, [=](int tile, int thread) { stage(staged, tile, thread); });
+    pool_.run(bands_.parts * panels_, [=](int task, int thread) { run_task(staged, task, thread); });
   }
 
  private:
-  StagedTile staged(int chunk, int tile) const {
-    const size_t at =
-        (size_t(chunks_.first(chunk)) * rows_ + tiles_.first(tile) * chunks_.count(chunk)) * staged_bytes_;
-    return {units_ + at, remainders_ + at, tiles_.count(tile)};
+  void run_apart(size_t bytes) const {
+    const size_t stride = round_up(bytes, 4096);  // The processor's own prefetching stays within a page.
+    char* staged = pool_.shared_scratch(stride * pool_.threads());
+    const auto stage_all = [=](int thread) {
+      for (int tile = 0; tile < tiles_.parts; ++tile) stage(staged + thread * stride, tile, thread);
+    };
+    const auto multiply = [=](int task, int thread) { run_task(staged + thread * stride, task, thread); };
+    pool_.run(bands_.parts * panels_, stage_all, multiply);
   }
 
-  void stage(int row, float* values) const {
-    const int width = matrix_.layout.width, tile = tiles_.part_of(row);
+  StagedTile tile_in(char* staged, int chunk, int tile) const {
+    staged += (size_t(chunks_.first(chunk)) * rows_ + tiles_.first(tile) * chunks_.count(chunk)) * staged_bytes_;
+    return {staged, staged + units_bytes_, tiles_.count(tile)};
+  }
+
+  uint32_t& twice_in(char* staged, int chunk, int tile) const {
+    return reinterpret_cast<uint32_t*>(staged + 2 * units_bytes_)[tile * chunks_.parts + chunk];
+  }
+
+  void stage(char* staged, int tile, int thread) const {
+    const int width = matrix_.layout.width, unit = matrix_.layout.unit;
+    float *values = reinterpret_cast<float*>(pool_.scratch(thread)), *steps = values + width;
+    prefetch(op_.input[tiles_.first(tile)], matrix_.inputs * sizeof(float));
+    for (int r = 0; r < tiles_.count(tile); ++r) {
+      read_row(tiles_.first(tile) + r, values);
+      const float limit = routines_.choose(values, width / unit, steps), coarse = matrix_.layout.precise ? 0 : limit;
+      for (int i = 0; i < chunks_.parts; ++i) {
+        const int at = chunks_.first(i) * kCodeBlock;
+        const Unstaged x{values + at,      steps + at / unit, coarse,
+                         chunks_.count(i), reader_.bias(),    reader_.has_offsets()};
+        const StagedTile to = tile_in(staged, i, tile);
+        if (r == 0) prefetch_to_write(to.units, size_t(staged_bytes_) * x.blocks * to.rows);
+        uint32_t& twice = twice_in(staged, i, tile);
+        twice = routines_.stage(x, to, r, r == 0 ? 0 : twice);
+      }
+    }
+  }
+
+  // Norms a row, and puts it in the matrix's order. It needs room for two.
+  void read_row(int row, float* values) const {
+    const int width = matrix_.layout.width;
     if (row + 1 < rows_) prefetch(op_.input[row + 1], matrix_.inputs * sizeof(float));
     const NormedRow x(op_.input[row], matrix_.inputs, op_.norm);
-    if (const int32_t* order = order_of(matrix_)) {
-      x.read(0, matrix_.inputs + 1, values + width);
-      for (int i = 0; i < width; ++i) values[i] = values[width + order[i]];
-    } else {
-      x.read(0, width, values);
-    }
-    float* steps = values + width;
-    const float limit = routines_.choose(values, width, steps), coarse = matrix_.layout.precise ? 0 : limit;
-    for (int chunk = 0; chunk < chunks_.parts; ++chunk) {
-      const int first = chunks_.first(chunk) * kCodeBlock;
-      twice_[row * chunks_.parts + chunk] =
-          routines_.stage(values + first, steps + first / matrix_.layout.unit, coarse, chunks_.count(chunk),
-                          reader_.bias(), staged(chunk, tile), row - tiles_.first(tile));
-    }
+    const int32_t* order = order_of(matrix_);
+    if (!order) return x.read(0, width, values);
+    x.read(0, matrix_.inputs + 1, values + width);
+    for (int i = 0; i < width; ++i) values[i] = values[width + order[i]];
   }
 
-  void run_task(int task, int thread) const {
+  void run_task(char* staged, int task, int thread) const {
     const int band = task / panels_, panel = task % panels_, output = panel * panel_outputs(matrix_);
     const int first_tile = bands_.first(band), end_tile = bands_.first(band + 1), top = tiles_.first(first_tile);
     const char* weights = matrix_.data + panel * panel_bytes_;
     Scratch& scratch = *reinterpret_cast<Scratch*>(pool_.scratch(thread));
-    // Other threads staged some of the rows, and the first panel would wait for them one by one.
-    if (tiles_.parts <= 3 && task == pool_.share(panels_, thread)) prefetch(units_, staged_bytes_ * blocks_ * rows_);
     Stream ahead = stream(task, panel, thread);
     for (int i = 0; i < chunks_.parts; ++i) {
       const bool last = i + 1 == chunks_.parts;
@@ -197,12 +224,10 @@ class CodedProduct {
       for (int tile = first_tile; tile < end_tile; ++tile) {
         const int first = tiles_.first(tile), count = tiles_.count(tile);
         auto* totals = reinterpret_cast<Floats(*)[2]>(&scratch + 1) + (first - top);
-        uint32_t twice = 0;
-        for (int r = first; r < first + count; ++r) {
-          twice |= twice_[r * chunks_.parts + i];
-          if (last) prefetch_to_write(op_.result[r] + output, panel_outputs(matrix_) * sizeof(float));
+        for (int r = first; last && r < first + count; ++r) {
+          prefetch_to_write(op_.result[r] + output, panel_outputs(matrix_) * sizeof(float));
         }
-        routines_.multiply(chunk, staged(i, tile), twice, i == 0, totals, ahead);
+        routines_.multiply(chunk, tile_in(staged, i, tile), twice_in(staged, i, tile), i == 0, totals, ahead);
         if (last) write(first, count, totals, output);
       }
     }
@@ -242,6 +267,5 @@ class CodedProduct {
   size_t panel_bytes_, next_bytes_ = 0;
   // Prefetching runs ahead of the codes by more than the parts' size, so it reaches the next panel's parts in time.
   size_t lead_, step_;
-  char *units_, *remainders_;
-  uint32_t* twice_;  // For each row and chunk, the blocks that have a remainder.
+  size_t units_bytes_;
 };

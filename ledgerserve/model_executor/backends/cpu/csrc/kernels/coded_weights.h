@@ -148,6 +148,7 @@ class PanelReader {
   }
 
   int bias() const { return bias_; }
+  bool has_offsets() const { return has_offsets_; }
 
   // How far reading a whole panel advances a stream.
   size_t prefetched_bytes() const {

@@ -102,7 +102,8 @@ void store_token(const Op& op, const Token& token, int head, Rows turns) {
 
 void store_kv(Pool& pool, const Op& op, const std::vector<Token>& tokens, Rows turns) {
   const Attention& layer = op.attention;
-  const int count = static_cast<int>(tokens.size()), parts = ceil_div(count, 2 * kStrip);
+  const int count = static_cast<int>(tokens.size());
+  const int parts = std::max(ceil_div(count, 2 * kStrip), std::min(ceil_div(count, 4), pool.threads()));
   const auto store_one = layer.kv_format == Format::kFloat32  ? store_token<Float32>
                          : layer.kv_format == Format::kInt16  ? store_token<Int16>
                          : layer.kv_format == Format::kFloat8 ? store_token<Float8>

@@ -17,13 +17,14 @@ struct Staged {
     row.read(first, count, values);
     N::mix(values, count);
     scale = N::scale(values, count);
-    round_group<N>(values, count, scale, elements);
-    if constexpr (N::kOffset != 0) {
-      // Rounded once more, as reading the bytes back would wait until they are all in the cache.
-      Floats sum{};
-      for (int i = 0; i < count; i += kLanes) sum += (load(values + i) * (1 / scale) + kRounder) - kRounder;
-      start = -N::kOffset * static_cast<int32_t>(sum_lanes(sum)[0]);
+    const float inverse = 1 / scale;
+    Words sum{};
+    for (int i = 0; i < count; i += kLanes) {
+      const Floats v = load(values + i) * inverse;
+      N::round(v, elements + i);
+      sum += rounded(v);
     }
+    if constexpr (N::kOffset != 0) start = -N::kOffset * sum_lanes(sum)[0];
   }
 };
 

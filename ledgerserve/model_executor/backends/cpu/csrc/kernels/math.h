@@ -1,9 +1,9 @@
 // Functions of vectors and of single rows, and the norm operation.
 
 // These two leave their result in every lane.
-template <int kDistance = kLanes / 2>
-LS_INLINE Floats sum_lanes(Floats v) {
-  v += swap_lanes<kDistance>(v);
+template <int kDistance = kLanes / 2, class V>
+LS_INLINE V sum_lanes(V v) {
+  v += V(swap_lanes<kDistance>(Floats(v)));
   if constexpr (kDistance > 1) v = sum_lanes<kDistance / 2>(v);
   return v;
 }
@@ -18,6 +18,9 @@ LS_INLINE Floats max_lanes(Floats v) {
 // A float of moderate size plus this one is rounded to an integer, which then lies in the low bits.
 constexpr float kRounder = 0x1.8p23f;
 constexpr float kLog2E = 1.44269504f;
+
+// The nearest integers, in two's complement.
+LS_INLINE Words rounded(Floats v) { return Words(v + kRounder) - Words(splat(kRounder)); }
 
 // For x <= 88, within 3e-7; exactly 1 at 0, and NaN for NaN. Below -64 it is 0, because products with anything smaller
 // would be subnormal, and those take a hundred times as long.
@@ -78,7 +81,15 @@ class NormedRow {
   // Writes whole vectors.
   LS_INLINE void read(int first, int count, float* to) const {
     const NormedRow row = *this;  // Or each store would have the members read again.
-    for (int i = 0; i < count; i += kLanes) store(to + i, row.at(first + i));
+    const int whole = std::min(count, width_ - first) / kLanes * kLanes;
+    int i = 0;
+    if (row.weight_) {
+      for (; i < whole; i += kLanes)
+        store(to + i, load(row.x_ + first + i) * row.scale_ * load(row.weight_ + first + i));
+    } else {
+      for (; i < whole; i += kLanes) store(to + i, load(row.x_ + first + i));
+    }
+    for (; i < count; i += kLanes) store(to + i, row.at(first + i));
   }
 
  private:
