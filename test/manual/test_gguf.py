@@ -37,6 +37,10 @@ LLAMA4 = {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "interleave_moe_l
 LLAMA4 |= {"attention_chunk_size": 8192, "floor_scale": 8192, "intermediate_size_mlp": 256}
 NEMOTRON = {"mamba_head_dim": 64, "n_shared_experts": 1, "norm_topk_prob": True}
 BYTE_LEVEL = "qwen3_", "glm4", "minimax", "gpt_oss", "llama4", "nemotron"
+LONGROPE = {"type": "longrope", "short_factor": [1 + at / 9 for at in range(24)], "long_factor": [*range(1, 25)]}
+GEMMA = {"query_pre_attn_scalar": 32, "rope_theta": 10000.0}  # What the files imply.
+GEMMA3 = GEMMA | {"num_hidden_layers": 6, "sliding_window_pattern": 6, "rope_local_base_freq": 10000.0}
+GEMMA4 = {"vocab_size": 262144, "num_kv_shared_layers": 0}
 MODELS = {  # The model type, its config.json, and flags for the converter.
     "llama 3": ("llama", {"rope_scaling": LLAMA3 | SHORT, "tie_word_embeddings": True}),
     "llama, fused": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}, "--fuse-qkv"),
@@ -64,6 +68,20 @@ MODELS = {  # The model type, its config.json, and flags for the converter.
         GRANITE | {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"},
     ),
     "mamba2": ("mamba2", {"head_dim": 64}),
+    "granite 3": ("granite", {}),
+    "granite moe": ("granitemoe", {"intermediate_size": 256, "num_local_experts": 2}),
+    "gemma 2": ("gemma2", GEMMA),
+    "gemma 3": ("gemma3", GEMMA3),
+    "gemma 3, text": ("gemma3_text", GEMMA3 | {"attention_bias": False}),
+    "gemma 4": ("gemma4", GEMMA4 | {"moe_intermediate_size": 256, "top_k_experts": 6}),
+    "gemma 4, small": ("gemma4_text", GEMMA4 | {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": 262144}),
+    "gemma 4, unified": ("gemma4_unified", GEMMA4),
+    "phi-3": ("phi3", {"rope_scaling": LONGROPE, "original_max_position_embeddings": 80}),
+    "ministral 3": ("ministral3", {}),
+    "mistral 3": ("mistral3", {}),
+    "qwen2.5-vl": ("qwen2_5_vl", {"rope_scaling": {"type": "mrope", "mrope_section": [8, 12, 12]}}),
+    "qwen3-vl": ("qwen3_vl", {}),
+    "smolvlm": ("idefics3", {}),
 }
 RECIPES = "Q2_K Q3_K_M Q4_0 Q4_1 Q5_0 Q5_1 Q5_K_M Q6_K Q8_0 IQ4_NL IQ4_XS IQ3_S TQ2_0 MXFP4_MOE F16 BF16"
 PIECES = (
@@ -121,6 +139,8 @@ def convert(sources, folder, kind, config, *flags):
         (folder / "config.json").write_text(json.dumps(keys))
     if "qwen3_5" in kind:
         (folder / "tokenizer.json").write_text(tokenizer_json(sources / "models/ggml-vocab-qwen35.gguf"), "utf-8")
+    elif "gemma4" in kind:
+        (folder / "tokenizer.json").write_text(tokenizer_json(sources / "models/ggml-vocab-gemma-4.gguf"), "utf-8")
     elif kind.startswith(BYTE_LEVEL):
         shutil.copy(real_checkpoint() / "tokenizer.json", folder)
     else:
@@ -184,8 +204,8 @@ def assert_same_ids(path, text_file, text=TEXT):
 
 
 VOCABULARIES = (
-    "aquila baichuan command-r deepseek-coder deepseek-llm falcon gpt-2 gpt-neox llama-bpe llama-spm mpt phi-3 qwen2 "
-    "qwen35 refact starcoder"
+    "aquila baichuan command-r deepseek-coder deepseek-llm falcon gemma-4 gpt-2 gpt-neox llama-bpe llama-spm mpt "
+    "phi-3 qwen2 qwen35 refact starcoder"
 )
 
 

@@ -1,16 +1,30 @@
 """Gemma 2: a norm before and after each part, a window in every other layer, and caps on scores and logits."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
 from ledgerserve.architectures.family import SLIDING, TypedTransformer
 from ledgerserve.architectures.files import Count, Positive, Size
+from ledgerserve.architectures.gguf.facts import GgufFacts, layer_count
+from ledgerserve.architectures.gguf.header import Header
 from ledgerserve.architectures.layers import Activation, AttentionSpec, Layer, MlpSpec, NormSpec
 from ledgerserve.architectures.rope import Rope
 from ledgerserve.architectures.spec import ModelSpec
 
 GELU = Activation("gelu_tanh")
+
+
+def gemma_keys(header: Header, largest: int = 0) -> dict[str, Any]:
+    """No key holds the scale on scores. It is unusual only in the model with the `largest` number of layers."""
+    width, heads = header.get("{arch}.embedding_length", int), header.get("{arch}.attention.head_count", int)
+    is_largest = layer_count(header) == largest
+    return {
+        "query_pre_attn_scalar": width // max(heads, 1) if is_largest else header.find("{arch}.attention.key_length"),
+        "sliding_window": header.find("{arch}.attention.sliding_window"),
+        "attn_logit_softcapping": header.find("{arch}.attn_logit_softcapping") or None,
+        "final_logit_softcapping": header.find("{arch}.final_logit_softcapping") or None,
+    }
 
 
 class Gemma2(TypedTransformer):
@@ -23,6 +37,7 @@ class Gemma2(TypedTransformer):
     other_keys: ClassVar = {"hidden_activation": "hidden_act"}
     hidden_acts: ClassVar = ("gelu_pytorch_tanh", "gelu_new")
     fits_float16: ClassVar = False
+    gguf: ClassVar = GgufFacts(("gemma2",), derived=lambda header: gemma_keys(header, largest=46))
 
     vocab_size: Size = 256000
     hidden_size: Size = 2304

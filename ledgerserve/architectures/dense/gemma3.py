@@ -4,9 +4,11 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from ledgerserve.architectures.dense.gemma2 import Gemma2
+from ledgerserve.architectures.dense.gemma2 import Gemma2, gemma_keys
 from ledgerserve.architectures.family import SLIDING
 from ledgerserve.architectures.files import Positive, Size
+from ledgerserve.architectures.gguf.facts import GgufFacts
+from ledgerserve.architectures.gguf.header import Header
 from ledgerserve.architectures.layers import AttentionSpec
 from ledgerserve.architectures.rope import Rope, of_layer_type, read_rope
 from ledgerserve.protocol.errors import ConfigError
@@ -14,9 +16,17 @@ from ledgerserve.protocol.errors import ConfigError
 FULL = "full_attention"
 
 
+def _from_gguf(header: Header) -> dict[str, Any]:
+    raw = gemma_keys(header, largest=62)
+    pattern = header.get("{arch}.attention.sliding_window_pattern", int, 6) if raw["sliding_window"] else 1
+    theta = header.get("{arch}.rope.freq_base_swa", float, 10000.0)
+    return raw | {"sliding_window_pattern": pattern, "rope_local_base_freq": theta}
+
+
 class Gemma3(Gemma2):
     model_types: ClassVar = {"Gemma3ForConditionalGeneration": "gemma3", "Gemma3ForCausalLM": "gemma3_text"}
     default_theta: ClassVar = 1e6
+    gguf: ClassVar = GgufFacts(("gemma3",), derived=_from_gguf)
 
     vocab_size: Size = 262208
     max_position_embeddings: Size = 131072

@@ -9,10 +9,12 @@ from typing import Any, ClassVar
 import msgspec
 from msgspec.structs import replace
 
-from ledgerserve.architectures.dense.gemma2 import GELU
+from ledgerserve.architectures.dense.gemma2 import GELU, gemma_keys
 from ledgerserve.architectures.dense.gemma3 import FULL, Gemma3
-from ledgerserve.architectures.family import check_sharing
+from ledgerserve.architectures.family import SLIDING, check_sharing
 from ledgerserve.architectures.files import Count, Size
+from ledgerserve.architectures.gguf.facts import GgufFacts, layers_with, stored_floats
+from ledgerserve.architectures.gguf.header import Header
 from ledgerserve.architectures.layers import AttentionSpec, ExpertsSpec, Layer, NormSpec, PerLayerEmbeddingSpec
 from ledgerserve.architectures.rope import Rope, of_layer_type, read_rope, with_default
 from ledgerserve.architectures.spec import ModelSpec
@@ -26,6 +28,39 @@ class _Heads(msgspec.Struct, forbid_unknown_fields=True):
     num_key_value_heads: Size | None = None
 
 
+def _from_gguf(header: Header) -> dict[str, Any]:
+    def by_layer(key: str) -> list[int]:
+        key = f"{{arch}}.{key}"
+        return header.get(key, list[int]) or [0] if isinstance(header.find(key), list) else [header.get(key, int)]
+
+    sliding = header.get("{arch}.attention.sliding_window_pattern", list[bool])
+    widths, kv_heads = by_layer("feed_forward_length"), by_layer("attention.head_count_kv")
+    keys, values = (layers_with(header, f"attn_{part}.weight") for part in "kv")
+    divisors = stored_floats(header, "rope_freqs.weight")  # 1 for the pairs that turn, and huge for the others.
+    share, theta = divisors.count(1) / max(len(divisors), 1), header.find("{arch}.rope.freq_base")
+    table = header.tensors.get("per_layer_token_embd.weight") or header.tensor("token_embd.weight")
+    # The first layer has a window and its own KV, and the last has no window.
+    return gemma_keys(header) | {
+        "layer_types": [SLIDING if slides else FULL for slides in sliding],
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": widths[-1] > widths[0],
+        "num_key_value_heads": kv_heads[0],
+        "num_global_key_value_heads": kv_heads[-1],
+        "head_dim": header.get("{arch}.attention.key_length_swa", int),
+        "global_head_dim": header.get("{arch}.attention.key_length", int),
+        "attention_k_eq_v": keys != values,
+        "rope_parameters": _FULL_ROPE | {"partial_rotary_factor": share, "rope_theta": theta},
+        "rope_local_base_freq": header.get("{arch}.rope.freq_base_swa", float, 10000.0),
+        "num_kv_shared_layers": header.get("{arch}.attention.shared_kv_layers", int, 0),
+        "hidden_size_per_layer_input": header.get("{arch}.embedding_length_per_layer_input", int, 0),
+        "vocab_size_per_layer_input": table.shape[0],
+        "enable_moe_block": any(layers_with(header, "ffn_gate_inp.weight")),
+        "num_experts": header.find("{arch}.expert_count"),
+        "top_k_experts": header.find("{arch}.expert_used_count"),
+        "moe_intermediate_size": header.find("{arch}.expert_feed_forward_length") or None,
+    }
+
+
 class Gemma4(Gemma3):
     model_types: ClassVar = {"Gemma4ForConditionalGeneration": "gemma4", "Gemma4ForCausalLM": "gemma4_text"}
     tensor_names: ClassVar = Gemma3.tensor_names | {
@@ -34,6 +69,7 @@ class Gemma4(Gemma3):
         r"(\.layers\.\d+)(\.moe)?\.experts\.": r"\1.mlp.experts.",
     }
     other_keys: ClassVar = Gemma3.other_keys | {"expert_intermediate_size": "moe_intermediate_size"}
+    gguf: ClassVar = GgufFacts(("gemma4",), derived=_from_gguf)
 
     vocab_size: Size = 262144
     sliding_window: Count | None = 512

@@ -6,6 +6,8 @@ from msgspec.structs import replace
 
 from ledgerserve.architectures.family import Transformer
 from ledgerserve.architectures.files import Count, Positive, Size
+from ledgerserve.architectures.gguf.facts import GgufFacts
+from ledgerserve.architectures.gguf.header import Header
 from ledgerserve.architectures.layers import AttentionSpec, QueryScaling
 from ledgerserve.architectures.rope import Rope, with_default
 
@@ -20,8 +22,18 @@ _ROPE = {
 }
 
 
+def _rope_of_gguf(header: Header) -> dict[str, Any]:
+    return {
+        "mscale": 1.0,
+        "mscale_all_dim": header.find("{arch}.rope.scaling.yarn_log_multiplier"),
+        "llama_4_scaling_beta": header.find("{arch}.attention.temperature_scale"),
+    }
+
+
 class Ministral3(Transformer):
     model_types: ClassVar = {"Ministral3ForCausalLM": "ministral3"}
+    # Mistral 3's files are these too, without the scaling.
+    gguf: ClassVar = GgufFacts(("mistral3",), paired_rope=True, rope=_rope_of_gguf)
 
     max_position_embeddings: Size = 262144
     num_key_value_heads: Size | None = 8

@@ -6,12 +6,22 @@ from msgspec.structs import replace
 
 from ledgerserve.architectures.family import Transformer
 from ledgerserve.architectures.files import Count, Positive, Size
+from ledgerserve.architectures.gguf.facts import GgufFacts
+from ledgerserve.architectures.gguf.header import Header
 from ledgerserve.architectures.layers import AttentionSpec, MlpSpec
 from ledgerserve.architectures.rope import Rope, read_rope
 
 
+def _from_gguf(header: Header) -> dict[str, Any]:
+    return {
+        "sliding_window": header.find("{arch}.attention.sliding_window"),
+        "original_max_position_embeddings": header.get("{arch}.rope.scaling.original_context_length", int, 4096),
+    }
+
+
 class Phi3(Transformer):
     model_types: ClassVar = {"Phi3ForCausalLM": "phi3"}
+    gguf: ClassVar = GgufFacts(("phi3",), derived=_from_gguf)
 
     max_position_embeddings: Size = 4096
     original_max_position_embeddings: Size = 4096

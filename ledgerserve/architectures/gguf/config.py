@@ -1,17 +1,14 @@
 """The config.json and generation_config.json that a GGUF file stands for."""
 
-import struct
 from typing import Any
 
 from ledgerserve.architectures.family import Family, Transformer, families
-from ledgerserve.architectures.gguf.facts import GgufFacts, layer_count
+from ledgerserve.architectures.gguf.facts import ROPE_TENSORS, GgufFacts, layer_count, stored_floats
 from ledgerserve.architectures.gguf.header import Header, architecture_at_start
 from ledgerserve.architectures.gguf.vocabulary import end_token_ids
 from ledgerserve.architectures.scheme import Scheme
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
-
-ROPE_DIVISORS = "rope_freqs.weight"
 
 # From keys of config.json to those of the file.
 _KEYS = {"hidden_size": "embedding_length", "max_position_embeddings": "context_length"}
@@ -121,22 +118,16 @@ def _attention(header: Header, facts: GgufFacts) -> dict[str, Any]:
     heads = header.get("{arch}.attention.head_count", int)
     size = header.get("{arch}.attention.key_length", int, header.get("{arch}.embedding_length", int) // max(heads, 1))
     kv_heads = header.find("{arch}.attention.head_count_kv") or heads
-    rope = dict(facts.usual_rope) | _found(header, "{arch}.rope.", _ROPE_KEYS)
+    rope = facts.rope(header) | _found(header, "{arch}.rope.", _ROPE_KEYS)
     rope["partial_rotary_factor"] = header.get("{arch}.rope.dimension_count", int, size) / max(size, 1)
     if (kind := rope.get("rope_type", "linear" if rope.get("factor") else "none")) == "none":
         rope.pop("factor", None)
     rope["rope_type"] = "default" if kind == "none" else kind
-    if ROPE_DIVISORS in header.tensors:
-        rope["frequency_divisors"] = _floats(header, ROPE_DIVISORS)
+    rope |= {key: stored_floats(header, name) for name, key in ROPE_TENSORS.items() if name in header.tensors}
+    if "long_factor" in rope:
+        rope |= {"rope_type": "longrope", "attention_factor": header.find("{arch}.rope.scaling.attn_factor")}
     return {
         "num_key_value_heads": max(kv_heads) if isinstance(kv_heads, list) else kv_heads,  # A recurrent layer has 0.
         "head_dim": size,
         "rope_parameters": rope,
     }
-
-
-def _floats(header: Header, name: str) -> tuple[float, ...]:
-    if (tensor := header.tensor(name)).type != "F32":
-        raise ConfigError(f"{name} in {header.path} is {tensor.type}, not F32. Convert the model again.")
-    tensor.read_into(memoryview(data := bytearray(tensor.row_bytes)))
-    return struct.unpack(f"<{tensor.shape[-1]}f", data)

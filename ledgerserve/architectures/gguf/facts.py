@@ -1,9 +1,11 @@
 """What a family says about its GGUF files."""
 
+import struct
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ledgerserve.architectures.gguf.header import Header
+from ledgerserve.protocol.errors import ConfigError
 
 
 class GgufFacts(NamedTuple):
@@ -12,12 +14,18 @@ class GgufFacts(NamedTuple):
     architectures: tuple[str, ...]  # Values of `general.architecture`.
     keys: Mapping[str, str] = {}  # From a key of config.json to one that the file must have, after `{arch}.`.
     derived: Callable[[Header], dict[str, Any]] = lambda header: {}  # Further keys of config.json.
+    rope: Callable[[Header], dict[str, Any]] = lambda header: {}  # Rope parameters. The usual keys win over these.
     paired_rope: bool = False  # Rows i and i + D/2 of each q and k head are stored as rows 2i and 2i + 1.
     tiled_values: bool = False  # DeltaNet's value heads are stored as the first of each key head, then the second.
-    usual_rope: Mapping[str, Any] = {}  # Rope parameters that its files may leave out.
     marked_by: str = ""  # A key that sets its files apart from another family's of the same architecture.
 
 
+# From the tensors that hold a rope's parameters to those.
+ROPE_TENSORS = {
+    "rope_freqs.weight": "frequency_divisors",
+    "rope_factors_short.weight": "short_factor",
+    "rope_factors_long.weight": "long_factor",
+}
 EXPERT_KEYS = {
     "num_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
@@ -49,3 +57,10 @@ def layer_count(header: Header) -> int:
 
 def recurrent_head_size(header: Header) -> int:
     return header.get("{arch}.ssm.inner_size", int) // max(header.get("{arch}.ssm.time_step_rank", int), 1)
+
+
+def stored_floats(header: Header, name: str) -> tuple[float, ...]:
+    if (tensor := header.tensor(name)).type != "F32":
+        raise ConfigError(f"{name} in {header.path} is {tensor.type}, not F32. Convert the model again.")
+    tensor.read_into(memoryview(data := bytearray(tensor.row_bytes)))
+    return struct.unpack(f"<{tensor.shape[-1]}f", data)

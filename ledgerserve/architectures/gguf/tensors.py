@@ -25,6 +25,22 @@ Norm = TypeVar("Norm", NormSpec, NormSpec | None)
 Mixer = AttentionSpec | DeltaNetSpec | Mamba2Spec | None
 
 _OF_MTP_HEAD = {TOKEN_NORM: "enorm", HIDDEN_NORM: "hnorm", PROJECTION: "eh_proj", FINAL_NORM: "shared_head_norm"}
+_PER_LAYER_TABLES = {
+    "embed_tokens_per_layer": "per_layer_token_embd",
+    "per_layer_model_projection": "per_layer_model_proj",
+    "per_layer_projection_norm": "per_layer_proj_norm",
+}
+_IN_LAYERS_WITH_OUTPUT_NORMS = {
+    "mixer_output_norm": "post_attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp_output_norm": "post_ffw_norm",
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+    "post_feedforward_layernorm_1": "post_ffw_norm_1",
+    "post_feedforward_layernorm_2": "post_ffw_norm_2",
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
+    "post_per_layer_input_norm": "post_norm",
+}
 
 
 class Origin(NamedTuple):
@@ -34,7 +50,7 @@ class Origin(NamedTuple):
     rows: Sequence[int] | None = None  # Those to take, in their order.
     total_rows: int | None = None  # With `rows`: how many there must be.
     columns: Sequence[range] = ()  # Their order, if it is not the stored one.
-    stored_as: Literal["itself", "-exp"] = "itself"
+    stored_as: Literal["itself", "-exp", "unused"] = "itself"
 
 
 Origins = Iterator[tuple[str, Origin]]
@@ -53,7 +69,7 @@ def gguf_spec(header: Header, spec: ModelSpec) -> ModelSpec:
     def mixer(one: Mixer) -> Mixer:
         if isinstance(one, AttentionSpec):
             biases = {"qkv_bias": has_bias("attn_q", "attn_qkv"), "output_bias": has_bias("attn_output")}
-            return replace(one, head_norm=norm(one.head_norm), **biases)
+            return replace(one, head_norm=norm(one.head_norm), fused=False, **biases)
         if isinstance(one, DeltaNetSpec):
             return replace(one, by_key_head=False)
         return one and replace(one, conv_bias=has_bias("ssm_conv1d"), projection_bias=has_bias("ssm_in"))
@@ -65,11 +81,14 @@ def gguf_spec(header: Header, spec: ModelSpec) -> ModelSpec:
     def mlp(one: MlpSpec | ExpertsSpec | None) -> MlpSpec | ExpertsSpec | None:
         if isinstance(one, ExpertsSpec):
             shared = one.shared and dense(one.shared, "mlp.shared_expert", "_shexp")
-            return replace(one, shared=shared, latent_bias=has_bias("ffn_latent_down"))
+            # The converter folds each expert's factor into the scales of NVFP4.
+            scales = one.scales and header.tensor("blk.0.ffn_down_exps.weight").type != "NVFP4"
+            return replace(one, shared=shared, latent_bias=has_bias("ffn_latent_down"), scales=scales)
         return one and dense(one, "mlp", "")
 
     def layer(one: Layer) -> Layer:
-        return Layer(norm(one.mixer_norm), mixer(one.mixer), norm(one.mlp_norm), mlp(one.mlp))
+        norms = {name: norm(getattr(one, name)) for name in ("mixer_norm", "mlp_norm", "output_norm")}
+        return replace(one, mixer=mixer(one.mixer), mlp=mlp(one.mlp), **norms)
 
     layers, mtp_layer = tuple(map(layer, spec.layers)), spec.mtp_layer and layer(spec.mtp_layer)
     return replace(spec, layers=layers, mtp_layer=mtp_layer, final_norm=norm(spec.final_norm))
@@ -83,6 +102,7 @@ def tensor_origins(header: Header, spec: ModelSpec) -> dict[str, Origin]:
     if spec.mtp_layer is not None:
         layers[MTP_LAYER] = layer_count(header), spec.mtp_layer
         ends |= {ours: f"blk.{layer_count(header)}.nextn.{theirs}" for ours, theirs in _OF_MTP_HEAD.items()}
+    ends |= {f"model.{ours}": theirs for ours, theirs in _PER_LAYER_TABLES.items()}
     origins = {f"{ours}.weight": Origin(f"{theirs}.weight") for ours, theirs in ends.items()}
     for prefix, (index, layer) in layers.items():
         for ours, origin in _Block(header, facts, f"blk.{index}.", spec.hidden_size).origins(layer):
@@ -105,7 +125,13 @@ class _Block(NamedTuple):
             yield from self._attention(layer.mixer)
         elif layer.mixer is not None:
             yield from self._delta_net(layer.mixer) if isinstance(layer.mixer, DeltaNetSpec) else _mamba2()
-        yield from self._experts(layer.mlp) if isinstance(layer.mlp, ExpertsSpec) else _mlp("mlp.", "")
+        if isinstance(layer.mlp, ExpertsSpec):
+            yield from self._experts(layer.mlp)
+        if isinstance(dense := layer.beside or layer.mlp, MlpSpec):
+            yield from self._dense(dense)
+        if layer.output_norm:
+            yield from _modules("", **{ours: Origin(theirs) for ours, theirs in _IN_LAYERS_WITH_OUTPUT_NORMS.items()})
+            yield "layer_scalar", Origin("layer_output_scale.weight")
 
     def _has(self, name: str) -> bool:
         return f"{self.prefix}{name}.weight" in self.header.tensors
@@ -127,6 +153,15 @@ class _Block(NamedTuple):
         yield from _modules("self_attn.", q_proj=q, k_proj=k, v_proj=v, o_proj=Origin("attn_output"))
         yield from _modules("self_attn.", q_norm=Origin("attn_q_norm"), k_norm=Origin("attn_k_norm"))
         yield "self_attn.sinks", Origin("attn_sinks.weight")
+        if spec.kv_source is not None:  # The converter keeps what the checkpoint had.
+            unused = {name: Origin(name, stored_as="unused") for name in ("attn_k", "attn_v", "attn_k_norm")}
+            yield from _modules("self_attn.", **unused)
+
+    def _dense(self, spec: MlpSpec) -> Origins:
+        yield from _mlp("mlp.", "")
+        if spec.gated and not self._has("ffn_gate"):  # Phi-3's up projection holds both.
+            gate, up = self._stacked("ffn_up", gate=spec.size, up=spec.size)
+            yield from _modules("mlp.", gate_proj=gate, up_proj=up)
 
     def _delta_net(self, spec: DeltaNetSpec) -> Origins:
         shape, heads = spec.shape, spec.shape.value_heads
@@ -171,6 +206,8 @@ class _Block(NamedTuple):
                     f"mlp.experts.{expert}.", **{f"{part}_proj": Origin(name, rows, spec.count * stride)}
                 )
         yield from _modules("mlp.", gate=Origin("ffn_gate_inp"), shared_expert_gate=Origin("ffn_gate_inp_shexp"))
+        yield "mlp.gate.scale", Origin("ffn_gate_inp.scale")
+        yield "mlp.gate.per_expert_scale", Origin("ffn_down_exps.scale")
         yield "mlp.gate.e_score_correction_bias", Origin("exp_probs_b.bias")
         yield from _modules("mlp.", fc1_latent_proj=Origin("ffn_latent_down"), fc2_latent_proj=Origin("ffn_latent_up"))
         yield from _mlp("mlp.shared_expert.", "_shexp")

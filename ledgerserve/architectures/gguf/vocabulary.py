@@ -17,6 +17,7 @@ _SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
 _END_TOKENS = {
     *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "</s>"),
     *("<end_of_turn>", "<end_of_utterance>", "<eos>", "<EOT>", "[EOT]", "[EOS]", "<｜end\u2581of\u2581sentence｜>"),
+    *("<turn|>", "<|tool_response>"),
 }
 _HARMONY_ENDS = {"<|return|>", "<|call|>"}  # Where there are both, <|end|> closes only one message of a reply.
 
@@ -33,6 +34,7 @@ class Vocabulary(NamedTuple):
     header: Header
     tokens: list[str]
     types: list[int]
+    ends: set[str]  # The texts that end a reply, if it has them.
 
     @classmethod
     def of(cls, header: Header) -> "Vocabulary":
@@ -40,7 +42,8 @@ class Vocabulary(NamedTuple):
         types = header.get("tokenizer.ggml.token_type", list[int], [_Type.NORMAL.value] * len(tokens))
         if len(types) != len(tokens):
             raise ConfigError(f"{header.path} has {len(tokens)} tokens and {len(types)} types for them. {AGAIN}")
-        return cls(header, tokens, types)
+        is_gemma = "<eos>" in tokens[:4]  # Its </s> is HTML.
+        return cls(header, tokens, types, _END_TOKENS - {"</s>"} if is_gemma else _END_TOKENS)
 
     def texts(self) -> dict[int, str]:
         """By id, without the tokens that only pad the vocabulary."""
@@ -63,7 +66,7 @@ class Vocabulary(NamedTuple):
 
     def check(self) -> None:
         """Refuses a tokenizer that we cannot build."""
-        if (kind := self._kind()) not in ("gpt2", "llama"):
+        if (kind := self._kind()) not in ("gpt2", "llama", "gemma4"):
             raise ConfigError(f"{self.header.path} has a tokenizer of the kind {kind[:80]}, which we lack. {_REMEDY}")
         if not self.tokens:
             raise ConfigError(f"{self.header.path} has no tokens. {_REMEDY}")
@@ -89,7 +92,7 @@ class Vocabulary(NamedTuple):
         return SPLITTINGS[name]
 
     def _around(self, role: str) -> list[int]:
-        usual = role == "bos" and (self._kind() == "llama" or self._splitting().adds_bos)
+        usual = role == "bos" and (self._kind() != "gpt2" or self._splitting().adds_bos)
         at = self.id_of(role)
         return [at] if at is not None and self.header.get(f"tokenizer.ggml.add_{role}_token", bool, usual) else []
 
@@ -108,16 +111,14 @@ class Vocabulary(NamedTuple):
             {"id": at, "content": text, "special": self._is_special(at), **plain}
             | {"rstrip": strips and text not in ("<unk>", "<s>", "<|endoftext|>")}
             for at, text in texts.items()
-            if self.types[at] in _ADDED or text in _END_TOKENS
+            if self.types[at] in _ADDED or text in self.ends
         ]
 
     def _is_special(self, at: int) -> bool:
-        return self.types[at] in _SPECIAL or (self.types[at] in _ADDED and self.tokens[at] in _END_TOKENS)
+        return self.types[at] in _SPECIAL or (self.types[at] in _ADDED and self.tokens[at] in self.ends)
 
     def _byte_level(self, vocab: dict[str, int]) -> Json:
-        splitting, merges = self._splitting(), self.header.get("tokenizer.ggml.merges", list[str])
-        pairs = (merge.partition(" ") for merge in dict.fromkeys(merges))
-        usable = [(a, b) for a, _, b in pairs if a in vocab and b in vocab and a + b in vocab]
+        splitting, merges = self._splitting(), self._listed_merges(vocab)
         as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
         splits = [
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
@@ -125,7 +126,7 @@ class Vocabulary(NamedTuple):
         ]
         return {
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, as_bytes]},
-            "model": {"type": "BPE", "vocab": vocab, "merges": usable, "ignore_merges": splitting.whole_words},
+            "model": {"type": "BPE", "vocab": vocab, "merges": merges, "ignore_merges": splitting.whole_words},
             "decoder": as_bytes,
         }
 
@@ -133,15 +134,21 @@ class Vocabulary(NamedTuple):
         normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
         decoders: list[Json] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
         decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
-        if self.header.get("tokenizer.ggml.add_space_prefix", bool, True):
+        has_scores = self._kind() == "llama"  # Gemma 4's lists its merges instead.
+        if self.header.get("tokenizer.ggml.add_space_prefix", bool, has_scores):
             normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-        model = {"type": "BPE", "vocab": vocab, "merges": self._merges_by_score(vocab), "byte_fallback": True}
+        merges = self._merges_by_score(vocab) if has_scores else self._listed_merges(vocab)
+        model = {"type": "BPE", "vocab": vocab, "merges": merges, "byte_fallback": True}
         return {
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
             "model": model | {"unk_token": self.special_tokens().get("unk_token")},
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
+
+    def _listed_merges(self, vocab: dict[str, int]) -> list[tuple[str, str]]:
+        pairs = (merge.partition(" ") for merge in dict.fromkeys(self.header.get("tokenizer.ggml.merges", list[str])))
+        return [(a, b) for a, _, b in pairs if a in vocab and b in vocab and a + b in vocab]
 
     def _merges_by_score(self, vocab: dict[str, int]) -> list[tuple[str, str]]:
         """SentencePiece joins the neighbours that make the best token, and of equals the first two.
@@ -164,7 +171,7 @@ class Vocabulary(NamedTuple):
 def end_token_ids(header: Header) -> list[int]:
     vocabulary = Vocabulary.of(header)
     added = {text: at for at, text in enumerate(vocabulary.tokens) if vocabulary.types[at] in _ADDED}
-    ends = _END_TOKENS - {"<|end|>"} | _HARMONY_ENDS if added.keys() >= _HARMONY_ENDS else _END_TOKENS
+    ends = vocabulary.ends - {"<|end|>"} | _HARMONY_ENDS if added.keys() >= _HARMONY_ENDS else vocabulary.ends
     named = (at for text, at in added.items() if text in ends)
     return [at for at in (*map(vocabulary.id_of, ("eos", "eot", "eom")), *named) if at is not None]
 

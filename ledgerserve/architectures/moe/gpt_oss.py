@@ -24,7 +24,7 @@ class GptOss(TypedTransformer):
     gguf: ClassVar = GgufFacts(
         ("gpt-oss",),
         LOCAL_EXPERT_KEYS | {"sliding_window": "attention.sliding_window"},
-        usual_rope={"truncate": False},
+        rope=lambda header: {"truncate": False},
     )
 
     max_position_embeddings: Size = 131072

@@ -12,6 +12,7 @@ from ledgerserve.architectures.moe.qwen3_moe import Qwen3Moe
 class Qwen3VlMoe(Qwen3Moe):
     model_types: ClassVar = {"Qwen3VLMoeForConditionalGeneration": "qwen3_vl_moe"}
     default_theta: ClassVar = 5e5
+    gguf: ClassVar = Qwen3Moe.gguf._replace(architectures=("qwen3vlmoe",))
 
     max_position_embeddings: Size = 128000
     intermediate_size: Size = 5632

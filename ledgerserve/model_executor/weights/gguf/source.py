@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ledgerserve.architectures.gguf.config import ROPE_DIVISORS
+from ledgerserve.architectures.gguf.facts import ROPE_TENSORS
 from ledgerserve.architectures.gguf.header import AGAIN, StoredTensor, read_header
 from ledgerserve.architectures.gguf.tensors import Origin, tensor_origins
 from ledgerserve.architectures.spec import ModelSpec
@@ -109,7 +109,8 @@ class GgufWeights:
         dropped = range(len(self._spec.layers), self._header.get("{arch}.block_count", int))
         # As in safetensors, NVFP4's scales for activations are not used.
         scaled = (one.name for one in self._header.tensors.values() if one.type == "NVFP4" and one.name in used)
-        used = used | {_beside(name, kind) for name in scaled for kind in ("scale", "input_scale")} | {ROPE_DIVISORS}
+        used = used | {_beside(name, kind) for name in scaled for kind in ("scale", "input_scale")}
+        used |= {*ROPE_TENSORS, *(origin.name for origin in self._origins.values() if origin.stored_as == "unused")}
         for name in self._header.tensors:
             layer = re.match(r"blk\.(\d{1,9})\.", name)
             if name not in used and not (layer and int(layer[1]) in dropped):
