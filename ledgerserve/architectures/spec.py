@@ -14,9 +14,10 @@ from ledgerserve.architectures.layers import (
     RecurrentSpec,
     Stacking,
 )
-from ledgerserve.architectures.parts import KvShape, Shard, StateShape
+from ledgerserve.architectures.parts import KvShape, Shard, Split, StateShape
 from ledgerserve.architectures.scheme import Scheme
 from ledgerserve.config.settings import Config
+from ledgerserve.config.topology import Topology
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.groups import FULL, WINDOW, Window
 
@@ -162,6 +163,18 @@ def check_model(config: Config, spec: ModelSpec) -> None:
             f"{flag} would begin a stage with a layer that shares an earlier layer's indexer. "
             f"Begin stages only with the layers {', '.join(map(str, starts))}."
         )
+    _check_splits(topology, set(spec.layers))
+
+
+def _check_splits(topology: Topology, layers: set[Layer]) -> None:
+    """As each rank will when it loads."""
+    for layer in layers:
+        if layer.mixer is not None:
+            heads = layer.mixer if isinstance(layer.mixer, AttentionSpec) else layer.mixer.shape
+            heads.own_heads(Split(0, topology.attention_tp_size))
+        for mlp in (layer.beside, layer.mlp.shared if isinstance(layer.mlp, ExpertsSpec) else layer.mlp):
+            if mlp is not None:
+                Split(0, topology.tp_size).part(mlp.size, "intermediate size")
 
 
 def _needs_earlier_layers(layer: Layer) -> bool:

@@ -6,6 +6,7 @@ end seconds and 230 MiB for good. Hiding torch from it is safe only in a process
 
 import json
 import sys
+from pathlib import Path
 
 
 def export(folder: str) -> dict[str, object]:
@@ -18,7 +19,7 @@ def export(folder: str) -> dict[str, object]:
     backend = tokenizer.backend_tokenizer
     if backend.get_vocab_size(with_added_tokens=False) <= len(tokenizer.all_special_ids):
         raise ValueError("it has no vocabulary")
-    templates = tokenizer.chat_template or {}
+    templates = tokenizer.chat_template or _template_of_processor(Path(folder)) or {}
     return {
         "backend": backend.to_str(),
         "split_special_tokens": bool(tokenizer.split_special_tokens),
@@ -28,6 +29,12 @@ def export(folder: str) -> dict[str, object]:
         "longest_token": max(map(len, backend.get_vocab())),
         "response_template": getattr(tokenizer, "response_template", None),
     }
+
+
+def _template_of_processor(folder: Path) -> object:
+    """Some models that also see images have theirs only in this file."""
+    path = folder / "chat_template.json"
+    return json.loads(path.read_bytes()).get("chat_template") if path.exists() else None
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ class DiskTier:
         # Each stands for all that KV depends on, besides salt and tokens. New entries go under the first.
         self.roots: list[bytes] = []
         self.warnings: list[str] = []
-        self.read_only = False
+        self.read_only = self.has_old_entries = False
         self._page_size, self._pages, self._states = config.page_size, pages, states
         cap, least = (
             config.hicache_storage_size or DEFAULT_CAP_BYTES,
@@ -90,7 +90,8 @@ class DiskTier:
         except ConfigError as error:
             self.warnings.append(str(error))
             return guessed
-        if noted is None and not guessed and has_entries(folder):
+        self.has_old_entries = has_entries(folder) if noted is None else bool(noted)
+        if noted is None and not guessed and self.has_old_entries:
             self.warnings.append(
                 f"{folder} holds entries of ledgerserve 0.1.0. They are misses until you run `ledgerserve "
                 f"migrate-cache {shlex.quote(str(folder))} --from OLD`, with OLD its virtual environment. Or delete "

@@ -12,6 +12,7 @@ from ledgerserve.architectures.layers import AttentionSpec, ExpertsSpec, Layer, 
 from ledgerserve.architectures.reader import read_family
 from ledgerserve.architectures.rope import Rope
 from ledgerserve.architectures.spec import ModelSpec
+from ledgerserve.architectures.transformers_config import FORMER_FALLBACKS
 from ledgerserve.config.settings import Config
 from ledgerserve.kv_transfer.migration import Install
 from ledgerserve.kv_transfer.records import KvLayout
@@ -77,6 +78,17 @@ class RootV1:
         )
         parts = [1, identity, _digest([1, numerics, install.torch, *self._sizes]), {"page": page, "state": state}]
         return bytes.fromhex(_digest(parts))
+
+
+def fallback_warnings(config: Config, spec: ModelSpec, folder: Path) -> list[str]:
+    """For a folder with entries of 0.1.0. Their keys do not tell which model they are of."""
+    refused_then = is_gguf(folder) or spec.scheme or spec.rounding(config) or spec.logits_cap
+    if refused_then or spec.implementation != "native" or spec.model_type not in FORMER_FALLBACKS:
+        return []
+    return [
+        f"The disk tier has entries of ledgerserve 0.1.0, which ran {spec.architecture} on transformers' code. "
+        "Any of this model are hits only with --model-impl transformers, which is slower."
+    ]
 
 
 def _old_spec(spec: ModelSpec, family: Family, rope: Rope) -> dict[str, Any]:

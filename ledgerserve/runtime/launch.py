@@ -13,7 +13,7 @@ from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.architectures.spec import ModelSpec, check_model
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import LOOPBACK
-from ledgerserve.runtime.model_files import fetch_description, fetch_draft, fetch_weights
+from ledgerserve.runtime.model_files import fetch_description, fetch_draft, fetch_weights, may_download
 
 
 class Launch(msgspec.Struct, frozen=True):
@@ -34,6 +34,11 @@ async def describe_model(config: Config) -> Launch:
     model_folder, tokenizer_folder = await asyncio.to_thread(fetch_description, config)
     spec = read_model_spec(model_folder, config)
     check_model(config, spec)
+    if spec.implementation == "transformers" and may_download(config, config.model_path, model_folder):
+        # Importing transformers' models takes seconds.
+        from ledgerserve.model_executor.fallback.source import probe_without_weights
+
+        await asyncio.to_thread(probe_without_weights, config, spec, model_folder)
     if is_gguf(tokenizer_folder):
         Vocabulary.of(read_header(tokenizer_folder)).check()
     return Launch(config, spec, str(model_folder), str(tokenizer_folder))

@@ -53,15 +53,20 @@ def fetch_draft(config: Config) -> Path | None:
     return folder
 
 
+def may_download(config: Config, model: str, folder: Path) -> bool:
+    """Whether `fetch_weights` has anything to look for."""
+    if is_gguf(folder) or not _downloads(config, model):
+        return False
+    return not any(_has_all(folder, name) for name in _usual_weights(folder))
+
+
 def fetch_weights(config: Config, model: str, folder: Path) -> None:
     """Completes the folder that holds the model's description, with one copy of the weights."""
-    if is_gguf(folder) or not _downloads(config, model):
+    if not may_download(config, model, folder):
         return
     from huggingface_hub import constants
 
-    usual = [named] if (named := named_weights(folder)) else [SAFETENSORS, SAFETENSORS_INDEX]
-    if any(_has_all(folder, name) for name in usual):
-        return
+    usual = _usual_weights(folder)
     pickles = () if config.load_format == "safetensors" and model != config.speculative_draft_model_path else PICKLES
     unreachable = None
     for name in dict.fromkeys((*usual, SAFETENSORS, SAFETENSORS_INDEX, SHARDS, *pickles, _ANY_SAFETENSORS)):
@@ -77,6 +82,10 @@ def fetch_weights(config: Config, model: str, folder: Path) -> None:
     if unreachable or constants.HF_HUB_OFFLINE:
         cause = unreachable or "HF_HUB_OFFLINE is set"
         raise ConfigError(f"The cache lacks weights of {model}, and the hub cannot be reached: {cause}. {GO_ONLINE}")
+
+
+def _usual_weights(folder: Path) -> list[str]:
+    return [named] if (named := named_weights(folder)) else [SAFETENSORS, SAFETENSORS_INDEX]
 
 
 def _has_all(folder: Path, name: str) -> bool:

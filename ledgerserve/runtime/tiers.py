@@ -18,6 +18,7 @@ from ledgerserve.kv_transfer.disk_tier import DiskTier
 from ledgerserve.kv_transfer.host_tier import Claim, HostTier, host_ratio
 from ledgerserve.kv_transfer.identity import KvIdentity
 from ledgerserve.kv_transfer.records import Identity, KvLayout
+from ledgerserve.kv_transfer.storage_key_v1 import fallback_warnings
 from ledgerserve.model_executor.copies.copier import PoolCopier
 from ledgerserve.model_executor.copies.layout import kv_layout
 from ledgerserve.model_executor.copies.probe import probe
@@ -79,6 +80,7 @@ class RankTiers:
         if config.hicache_storage_backend:
             self._disk = DiskTier(config, backend.name, copier.pages, copier.states)
             self.warnings += self._disk.warnings
+            self.warnings += fallback_warnings(config, spec, folder) if self._disk.has_old_entries else []
             copier.handlers |= {"store": self._disk.store, "fetch": self._disk.fetch}
         self._prefill: PrefillSide | None = None
         self._receiver: Receiver | None = None

@@ -22,6 +22,7 @@ WIDTHS = {"dtype": "bfloat16"}, {"quantization": "int8"}
 ON_CPU = [(model, width) for model in ("llama", "qwen3_moe", "qwen3_5", "granitemoehybrid") for width in WIDTHS]
 ON_CPU += [("llama", {"model_impl": "transformers"})]
 ON_REFERENCE = [(model, {"kernel_backend": "reference", "dtype": "bfloat16"}) for model in ("llama", "qwen3_5")]
+NOW_NATIVE = [("granite", {}), ("gemma3", {})]  # It ran these on transformers' code.
 STORE = """
 import json, sys
 from pathlib import Path
@@ -51,7 +52,7 @@ def old(tmp_path_factory):
 def stored(old, checkpoint, tmp_path_factory):
     """The folder, and the reply of each case when it is a hit."""
     disk = {"hicache_storage_backend": "file", "hicache_storage_dir": str(tmp_path_factory.mktemp("kv"))}
-    cases = [(str(checkpoint(model)), settings) for model, settings in ON_CPU + ON_REFERENCE]
+    cases = [(str(checkpoint(model)), settings) for model, settings in ON_CPU + ON_REFERENCE + NOW_NATIVE]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(old), str(old / "test")])}
     given = json.dumps([cases, disk, PROMPT]).encode()
     replies = subprocess.check_output([sys.executable, "-c", STORE], cwd=old, env=environment, input=given)
@@ -86,7 +87,16 @@ def test_on_the_cpu_back_end_all_hit_after_the_migration_and_none_is_written_aga
 
 
 def test_on_the_reference_back_end_they_hit_without_it(local, disk, folder, stored):
-    assert_hits(local, disk, ON_REFERENCE, stored[1][len(ON_CPU) :])
+    assert_hits(local, disk, ON_REFERENCE, stored[1][len(ON_CPU) : -len(NOW_NATIVE)])
+
+
+def test_a_family_that_is_now_native_hits_on_transformers_code_and_says_so(local, disk, folder, stored, old):
+    migrate(folder, "--from", old)
+    cases = [(model, {"model_impl": "transformers"}) for model, _ in NOW_NATIVE]
+    assert_hits(local, disk, cases, stored[1][-len(NOW_NATIVE) :])
+    native = local("granite", **disk)
+    assert "hits only with --model-impl transformers" in native.tiers.warnings[0]
+    assert native.generate(PROMPT).started.from_storage == 0
 
 
 def test_until_then_each_start_names_the_command(local, disk, folder):
@@ -162,4 +172,4 @@ def test_a_folder_of_this_release_gets_no_warning_even_if_it_was_deleted_meanwhi
     server = local(**disk)
     shutil.rmtree(disk["hicache_storage_dir"])
     server.generate(PROMPT)
-    assert local(**disk).tiers.warnings == []
+    assert local("granite", **disk).tiers.warnings == []

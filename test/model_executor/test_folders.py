@@ -167,6 +167,12 @@ def test_a_tokenizer_without_tokenizer_json(folder):
     assert Tokenizer(Config(), folder).encode(text, add_special_tokens=False) == expected.encode(text).ids
 
 
+def test_a_chat_template_that_only_the_processor_has(folder):
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    (folder / "chat_template.json").write_text('{"chat_template": "{{ messages }}"}', encoding="utf-8-sig")
+    assert Tokenizer(Config(), folder).chat_template() == "{{ messages }}"
+
+
 def test_the_type_wins_over_a_name_of_ours(folder):
     configure(folder, model_type="granite", residual_multiplier=0.3)
     assert read_model_spec(folder, Config()).architecture == "GraniteForCausalLM"

@@ -1,21 +1,29 @@
 """Models that run on transformers' code: right on our attention, or refused."""
 
+import asyncio
+import contextlib
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.accuracy import assert_matches_transformers, assert_real_model_matches
 from support.checkpoints import VOCAB_SIZE, real_checkpoint, tiny_checkpoint
+from support.hub import NAME, local_hub
 from support.workers import Job, load_worker, random_tokens, run_job
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.phi import modeling_phi
 
+from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.sampling import Sampling
+from ledgerserve.runtime.launch import complete_model, describe_model
 
 TINY = {"vocab_size": VOCAB_SIZE, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 TINY |= {"num_attention_heads": 4, "max_position_embeddings": 256, "initializer_range": 0.15}
 TINY |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+WEIGHTS = "model.safetensors"
 GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
 FIT = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
@@ -64,6 +72,25 @@ def test_it_can_be_asked_for_and_says_what_it_is(tiny_model):
 def test_what_would_be_silently_wrong_is_refused(tmp_path, model_type, keys, reason):
     with pytest.raises(ConfigError, match=f"would be wrong on our paged attention.*{reason}"):
         load_worker(saved_by_transformers(tmp_path, model_type, keys), model_impl="transformers")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "keys", "settings", "reason"),
+    [
+        *((kind, keys, {"model_impl": "transformers"}, why) for kind, keys, why in UNFIT if "trial" not in why),
+        ("llama", {}, {"tp_size": 8}, "attention heads .* 8 ranks"),
+        ("gemma4_text", {"layer_types": None}, {"pp_size": 2}, "--pp-size 2 cannot go with .* per-layer embeddings"),
+        ("phi", {}, {}, None),
+    ],
+    ids=str,
+)
+def test_a_refusal_comes_before_the_download(tmp_path, monkeypatch, model_type, keys, settings, reason):
+    config = Config(model_path=NAME, download_dir=str(tmp_path), **settings)
+    with local_hub(monkeypatch) as hub:
+        hub.files = {"config.json": json.dumps(TINY | keys | {"model_type": model_type}).encode(), WEIGHTS: b"1"}
+        with pytest.raises(ConfigError, match=reason) if reason else contextlib.nullcontext():
+            asyncio.run(complete_model(asyncio.run(describe_model(config))))
+    assert (WEIGHTS in hub.downloaded) == (reason is None)
 
 
 def test_a_model_that_mixes_tokens_outside_attention_is_refused(tmp_path, monkeypatch):

@@ -35,6 +35,10 @@ class UnfitError(ConfigError):
         super().__init__(f"{spec.architecture} would be wrong on our paged attention: {reason}. Choose another model.")
 
 
+class FailedTrialError(UnfitError):
+    pass
+
+
 def run(network: PreTrainedModel, tokens: Tensor, positions: Tensor, attend: Attend, **more: Tensor) -> Tensor:
     """What would go into the head, times the factor that follows it: a row for each token."""
     with torch.no_grad():
@@ -54,7 +58,7 @@ def probe(network: PreTrainedModel, spec: ModelSpec) -> tuple[list[Wanted], floa
         network.set_attn_implementation(_PROBED)
         wanted, factor = _try(network, head, spec)
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise UnfitError(spec, f"a trial run ended with {type(error).__name__}: {error}") from error
+        raise FailedTrialError(spec, f"a trial run ended with {type(error).__name__}: {error}") from error
     network.set_attn_implementation(_PAGED)  # No masks are made for this name.
     return wanted, factor
 

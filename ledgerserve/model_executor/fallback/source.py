@@ -1,5 +1,6 @@
 """A model that runs on transformers' own code in PyTorch, with the back end's paged attention, head and sampling."""
 
+import contextlib
 import re
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
 from ledgerserve.architectures.files import is_pickled, read_config, weight_files
@@ -19,7 +20,7 @@ from ledgerserve.architectures.transformers_config import transformers_config
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.ops import A, Attention, Batch, M, Ops, Rotary, RunPass
-from ledgerserve.model_executor.fallback.probe import UnfitError, Wanted, probe, run
+from ledgerserve.model_executor.fallback.probe import FailedTrialError, UnfitError, Wanted, probe, run
 from ledgerserve.model_executor.host_memory import usable_cpus
 from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.model_executor.layers.decoder import HiddenStateHooks
@@ -39,12 +40,7 @@ class TransformersSource:
                 f"The checkpoint in {folder} is quantized ({sign}), and {spec.architecture} runs on transformers' "
                 "code, where only floats are read. Serve the unquantized model."
             )
-        raw = read_config(folder) | (config.json_model_override_args or {})
-        _, self._settings = transformers_config(raw)
-        with torch.device("meta"):
-            self._outline = self._initialized()
-        if not self._outline.is_backend_compatible():  # type: ignore[no-untyped-call]
-            raise UnfitError(spec, "its code in transformers takes no other attention than its own")
+        self._settings, self._outline = _outlined(config, spec, folder)
         self.encodings: dict[str, Encoding] = {}
         self.warnings = [f"{spec.architecture} runs on transformers' code: slowly, and its output may vary with load."]
 
@@ -66,7 +62,8 @@ class TransformersSource:
         progress(0, total)
         torch.set_num_threads(self._config.cpu_threads or usable_cpus())  # Here it does most of the work.
         torch.manual_seed(self._config.random_seed or 0)
-        network = self._initialized() if self._config.load_format == "dummy" else self._pretrained()
+        dummy = self._config.load_format == "dummy"
+        network = _initialized(self._settings, self._dtype) if dummy else self._pretrained()
         network.requires_grad_(False).train(False)
         last = self._head(network)
         wanted, factor = probe(network, self._spec)
@@ -83,15 +80,6 @@ class TransformersSource:
         for name in checkpoint.names():
             if not any(re.search(pattern, name) for pattern in skipped):
                 check_finite(name, checkpoint.read(name, (), lazily=False), self._spec.dtype)
-
-    def _initialized(self) -> PreTrainedModel:
-        try:
-            network: PreTrainedModel = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-                self._settings, dtype=self._dtype, trust_remote_code=False
-            )
-        except (ImportError, LookupError, ValueError) as error:
-            raise ConfigError(f"Transformers cannot build this model: {error}. Check its config.json.") from error
-        return network
 
     def _pretrained(self) -> PreTrainedModel:
         kind: Any = type(self._outline)
@@ -119,6 +107,37 @@ class TransformersSource:
         if type(head) is not nn.Linear or head.out_features != self._spec.vocab_size:
             raise UnfitError(self._spec, "its head is not one matrix with a row for each token")
         return head
+
+
+def probe_without_weights(config: Config, spec: ModelSpec, folder: Path) -> None:
+    """Before the download, on zeros that take no memory. Only real weights show whether tokens meet outside attention."""
+    _, network = _outlined(config, spec, folder)
+    for module in network.modules():
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            zeros = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+            setattr(module, name, nn.Parameter(zeros, False) if isinstance(tensor, nn.Parameter) else zeros)
+    with contextlib.suppress(FailedTrialError):  # Such tensors may be the cause.
+        probe(network.train(False), spec)
+
+
+def _outlined(config: Config, spec: ModelSpec, folder: Path) -> tuple[PreTrainedConfig, PreTrainedModel]:
+    """The model's tensors have only shapes."""
+    _, settings = transformers_config(read_config(folder) | (config.json_model_override_args or {}))
+    with torch.device("meta"):
+        outline = _initialized(settings, TORCH_DTYPES[spec.dtype])
+    if not outline.is_backend_compatible():  # type: ignore[no-untyped-call]
+        raise UnfitError(spec, "its code in transformers takes no other attention than its own")
+    return settings, outline
+
+
+def _initialized(settings: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    try:
+        network: PreTrainedModel = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+            settings, dtype=dtype, trust_remote_code=False
+        )
+    except (ImportError, LookupError, ValueError) as error:
+        raise ConfigError(f"Transformers cannot build this model: {error}. Check its config.json.") from error
+    return network
 
 
 class _Passes:
