@@ -18,5 +18,6 @@ def pytest_addoption(parser):
     parser.addoption("--codex", type=Path, help="the Codex program")
     parser.addoption("--claude", type=Path, help="the Claude Code program")
     parser.addoption("--llama-cpp", type=Path, help="llama.cpp's sources; its programs must be on PATH")
+    parser.addoption("--models", type=Path, help="a folder of folders, each with a published config.json")
     parser.addoption("--fuzz-seed", type=int, default=1, help="of the first example. The others count up from it")
     parser.addoption("--fuzz-examples", type=int, help="for each route or target")

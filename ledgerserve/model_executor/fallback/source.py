@@ -110,7 +110,7 @@ class TransformersSource:
 
 
 def probe_without_weights(config: Config, spec: ModelSpec, folder: Path) -> None:
-    """Before the download, on zeros that take no memory. Only real weights show whether tokens meet outside attention."""
+    """Before the download, on zeros that take no memory. Only real weights show tokens meeting outside attention."""
     _, network = _outlined(config, spec, folder)
     for module in network.modules():
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
