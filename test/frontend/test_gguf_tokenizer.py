@@ -125,6 +125,17 @@ def test_sentencepiece_merges_by_score(tmp_path):
         assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
+def test_gemma_4_lists_its_merges_and_does_not_end_at_an_html_tag(tmp_path):
+    tokens = dict.fromkeys(["<pad>", "<eos>", "<bos>", "<turn|>"], TokenType.CONTROL) | {"</s>": TokenType.USER_DEFINED}
+    tokens |= dict.fromkeys([*"▁abc", "ab", "bc", "▁a"], TokenType.NORMAL)
+    tokens |= {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
+    path = vocabulary_file(tmp_path, tokens, model="gemma4", merges=["b c", "a b", "▁ a"], bos_token_id=2)
+    tokenizer, text = Tokenizer(Config(), path), "abc aé</s>"
+    assert pieces(tokenizer, text) == ["<bos>", "a", "bc", "▁a", "<0xC3>", "<0xA9>", "</s>"]
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+    assert end_token_ids(read_header(path)) == [1, 3]
+
+
 def test_sentencepiece_without_scores_or_a_space(tmp_path):
     """The converter writes one score for all tokens when it has only a tokenizer.json."""
     path = sentencepiece(tmp_path, dict.fromkeys(["bc", "ab", *"abc▁"], 0.0), add_space_prefix=False)

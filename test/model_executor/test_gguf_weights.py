@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
+from model_executor.test_models import LONGROPE
 from support.accuracy import EVERY_TOKEN, small_worker, transformers_logprobs
 from support.checkpoints import tiny_checkpoint
 from support.encodings import ENCODINGS
@@ -28,6 +29,7 @@ from ledgerserve.model_executor.weights.gguf.scratch import Scratch
 from ledgerserve.protocol.errors import ConfigError
 
 PROMPT = random_tokens(40)
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 
 
@@ -84,6 +86,8 @@ def test_every_family_with_gguf_facts_is_tested():
 
 AS_FILES_IMPLY = {  # What no key holds.
     "mixtral": {"sliding_window": None},
+    "gemma2": {"query_pre_attn_scalar": 32},
+    "gemma3_text": {"query_pre_attn_scalar": 32},
     "gpt_oss": {"swiglu_limit": 7.0, "swiglu_alpha": 1.702},
     "llama4_text": {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "use_qk_norm": True}
     | {"attention_chunk_size": 8192, "floor_scale": 8192},
@@ -92,6 +96,8 @@ LAYOUTS = [
     *((kind, {}) for kind in ARCHITECTURES),
     ("llama", {"fused": True, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "parts": 3}),
     ("nemotron_h", {"moe_latent_size": 32}),
+    ("gemma4_text", GEMMA_EXPERTS | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
+    ("phi3", {"rope_scaling": LONGROPE | {"attention_factor": 1.3}, "original_max_position_embeddings": 64}),
     ("qwen3_5_moe_text", {"fused": True, "linear_num_value_heads": 6}),
     ("granitemoehybrid", {"num_local_experts": 0, "position_embedding_type": "rope"}),
 ]
@@ -104,6 +110,18 @@ def test_each_family_matches_transformers_on_the_dequantized_weights(tmp_path, k
     sizes |= {"mlp_only_layers": []} if kind == "qwen3_next" else {}  # The gguf package has no names for those.
     sizes |= {"shared_expert_intermediate_size": 64} if kind in ("qwen3_next", "qwen3_5_moe_text") else {}
     assert_matches(tiny_gguf(tmp_path, kind, "Q8_0 Q4_0 Q5_1 F16 MXFP4 BF16 IQ4_NL", **sizes | options))
+
+
+def test_gemma_4_skips_the_keys_of_layers_that_reuse_kv(tmp_path):
+    unused = {f"blk.4.attn_{name}.weight": (np.ones(2, np.float32), Type.F32) for name in ("k", "v", "k_norm")}
+    assert_matches(rewritten(tiny_gguf(tmp_path, "gemma4_text"), tmp_path / "published.gguf", tensors=unused))
+
+
+def test_granite_with_experts_needs_no_shared_one(tmp_path):
+    path = tiny_gguf(tmp_path, "granitemoehybrid", shared_intermediate_size=64)
+    shared = dict.fromkeys(name for name in read_header(path).tensors if "shexp" in name)
+    key = {"granitehybrid.expert_shared_feed_forward_length": None}
+    assert logprobs(load_worker(rewritten(path, tmp_path / "other.gguf", key, shared))).isfinite().all()
 
 
 def test_k_types_run_on_our_kernels_and_leave_no_file_mapped(tmp_path):

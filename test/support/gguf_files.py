@@ -14,7 +14,9 @@ from support.checkpoints import CHAT_TEMPLATE, EOS, SPECIAL_TOKENS, tiny_checkpo
 from ledgerserve.architectures.gguf.header import read_header
 
 ARCHITECTURES = {
-    **{kind: kind for kind in ("llama", "qwen2", "qwen3", "mamba2")},
+    **{kind: kind for kind in ("llama", "qwen2", "qwen3", "mamba2", "gemma2", "phi3")},
+    "gemma3_text": "gemma3", "gemma4_text": "gemma4", "ministral3": "mistral3",
+    "qwen2_5_vl": "qwen2vl", "qwen3_vl": "qwen3vl", "qwen3_vl_moe": "qwen3vlmoe",
     "qwen3_moe": "qwen3moe",
     "mixtral": "llama",
     "glm4_moe": "glm4moe",
@@ -45,7 +47,7 @@ _KEYS = {  # From the file's keys to those of config.json, of which the last tha
     "expert_group_used_count": "topk_group",
     "expert_weights_norm": "norm_topk_prob",
     "expert_weights_scale": "routed_scaling_factor",
-    "expert_used_count": "num_experts_per_tok",
+    "expert_used_count": "num_experts_per_tok top_k_experts",
     "expert_feed_forward_length": "intermediate_size moe_intermediate_size",
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size shared_intermediate_size "
     "moe_shared_expert_intermediate_size",
@@ -58,6 +60,18 @@ _KEYS = {  # From the file's keys to those of config.json, of which the last tha
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "attention.sliding_window_pattern": "sliding_window_pattern",
+    "attention.shared_kv_layers": "num_kv_shared_layers",
+    "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+    "rope.freq_base_swa": "rope_local_base_freq",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+}
+_OF_GEMMA4 = {
+    "layer_scalar": "layer_output_scale",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
 }
 _OF_MTP_HEAD = {name: f"nextn.{name}.weight" for name in ("eh_proj", "enorm", "hnorm", "embed_tokens")}
 _OF_MTP_HEAD |= {f"shared_head.{name}": f"nextn.shared_head_{name}.weight" for name in ("norm", "head")}
@@ -72,6 +86,7 @@ def tiny_gguf(folder, kind="llama", types="F32", *, parts=1, fused=False, seed=0
     """
     tiny_checkpoint(folder, kind, seed=seed, **{"norm_topk_prob": True} | config)
     config, weights = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    config = config.get("text_config", {}) | config
     values = torch.cat([weight.flatten() for weight in weights.values()])
     spans = torch.arange(len(values)).split([weight.numel() for weight in weights.values()])
     places = {name: span.view(weights[name].shape) for name, span in zip(weights, spans, strict=True)}
@@ -85,9 +100,10 @@ def tiny_gguf(folder, kind="llama", types="F32", *, parts=1, fused=False, seed=0
             values[place] = torch.tensor(gguf.dequantize(data, chosen))
         elif name.endswith("ssm_a"):
             data = -np.exp(data)
-        elif name.endswith("norm.weight") and "linear_key_head_dim" in config and "ssm_norm" not in name:
+        elif (name.endswith("norm.weight") and "linear_key_head_dim" in config and "ssm_norm" not in name) or (name.endswith("norm.weight") and kind in ("gemma2", "gemma3_text")):
             data = data + 1
         tensors[name] = data, chosen
+    tensors |= {f"{name}.weight": (np.float32(one), Type.F32) for name, one in _rope_tensors(config).items()}
     save_file({name: values[place] for name, place in places.items()}, folder / "model.safetensors", {"format": "pt"})
     keys = _model_keys(config) | _tokenizer_keys(folder, config["vocab_size"]) | (keys or {})
     return write_gguf(folder / "model.gguf", keys, tensors, parts)
@@ -153,7 +169,45 @@ def _model_keys(config):
     if heads := config.get("num_nextn_predict_layers"):
         keys |= {"nextn_predict_layers": heads, "block_count": keys["block_count"] + heads}
     name = ARCHITECTURES[config["model_type"]]
+    keys |= {"gemma4": _gemma4_keys, "mistral3": _mistral3_keys, "phi3": _phi3_keys}.get(name, lambda _: {})(config)
     return {"general.architecture": name} | {f"{name}.{key}": value for key, value in keys.items()}
+
+
+def _gemma4_keys(config):
+    sliding, ropes = [kind == "sliding_attention" for kind in config["layer_types"]], config["rope_parameters"]
+    heads = config.get("num_global_key_value_heads", 2), 2
+    wide = [index >= len(sliding) - config["num_kv_shared_layers"] for index in range(len(sliding))]
+    return {
+        "attention.sliding_window_pattern": sliding,
+        "attention.head_count_kv": [heads[slides] for slides in sliding],
+        "attention.key_length": config["global_head_dim"],
+        "attention.key_length_swa": config["head_dim"],
+        "feed_forward_length": [config["intermediate_size"] * (1 + is_wide) for is_wide in wide],
+        "rope.freq_base": ropes["full_attention"]["rope_theta"],
+        "rope.freq_base_swa": ropes["sliding_attention"]["rope_theta"],
+    }
+
+
+def _mistral3_keys(config):
+    rope = config["rope_parameters"]
+    yarn = {"type": "yarn", "factor": rope["factor"], "yarn_log_multiplier": rope["mscale_all_dim"]}
+    yarn["original_context_length"] = rope["original_max_position_embeddings"]
+    others = {"rope.freq_base": rope["rope_theta"], "attention.temperature_scale": rope["llama_4_scaling_beta"]}
+    return {f"rope.scaling.{key}": value for key, value in yarn.items()} | others
+
+
+def _phi3_keys(config):
+    return {
+        "rope.dimension_count": 12,
+        "rope.scaling.attn_factor": config.get("rope_scaling", {}).get("attention_factor"),
+    }
+
+
+def _rope_tensors(config):
+    if size := config.get("global_head_dim"):
+        return {"rope_freqs": [1.0] * (size // 8) + [1e30] * (3 * size // 8)}
+    rope = config.get("rope_scaling") or {}
+    return {f"rope_factors_{kind}": rope[f"{kind}_factor"] for kind in ("long", "short") if "long_factor" in rope}
 
 
 def _tokenizer_keys(folder, size):
@@ -172,6 +226,7 @@ def _converted(config, tensors, fused):
     widest = ARCHITECTURES[config["model_type"]].replace("nemotron_h", "nemotron_h_moe")
     architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == widest)
     names, result = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"] + 1), {}
+    tensors = {name.replace("language_model.", ""): one for name, one in tensors.items() if "visual" not in name}
     tensors = {_as_next_layer(config["num_hidden_layers"], name): tensor for name, tensor in tensors.items()}
     for name, tensor in tensors.items():
         name = name.replace(".dt_bias", ".dt_proj.bias").replace("correction_bias", "correction.bias")
@@ -211,7 +266,9 @@ def _as_next_layer(index, name):
 def _rearranged(config, name, tensor):
     """Gives tensors with their names in a layer of the file, or with None where the gguf package knows the name."""
     kind, groups = config["model_type"], config.get("linear_num_key_heads")
-    if kind in ("llama", "mixtral", "granitemoehybrid") and (part := re.search(r"\.([qk])_proj", name)):
+    if own := _OF_GEMMA4.get(name.split(".", 3)[-1]):
+        return [(own, tensor)]
+    if kind in ("llama", "mixtral", "ministral3", "granitemoehybrid") and (part := re.search(r"\.([qk])_proj", name)):
         heads = config["num_attention_heads" if part[1] == "q" else "num_key_value_heads"]
         return [(None, tensor.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2))]
     if "input_linear" in name or "shared_mlp" in name:
