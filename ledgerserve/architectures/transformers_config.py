@@ -20,8 +20,8 @@ _SIZES = (
 )
 # The types of families that release 0.1.0 could run on transformers' code. Whatever started then must still start.
 FORMER_FALLBACKS = (
-    *("gemma2", "gemma3", "gemma3_text", "gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text", "phi3"),
-    *("granite", "granitemoe", "granitemoeshared", "ministral3", "mixtral", "glm4_moe", "minimax_m2", "llama4_text"),
+    *("gemma2", "gemma3", "gemma3_text", "phi3", "granite", "granitemoe", "granitemoeshared"),
+    *("ministral3", "mixtral", "glm4_moe", "minimax_m2", "llama4_text"),
 )
 
 

@@ -50,7 +50,7 @@ _GRANITE = {
     "residual_multiplier": 0.7,
     "logits_scaling": 0.8,
 }
-_GEMMA = {"head_dim": 32, "sliding_window": 20, "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": True}
+_GEMMA = {"head_dim": 32, "sliding_window": 20, "tie_word_embeddings": True}
 _GEMMA3 = _GEMMA | {"query_pre_attn_scalar": 20, "sliding_window_pattern": 2, "rope_local_base_freq": 300.0}
 _GEMMA4 = _GEMMA | {
     "head_dim": 16,

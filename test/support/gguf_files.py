@@ -15,8 +15,12 @@ from ledgerserve.architectures.gguf.header import read_header
 
 ARCHITECTURES = {
     **{kind: kind for kind in ("llama", "qwen2", "qwen3", "mamba2", "gemma2", "phi3")},
-    "gemma3_text": "gemma3", "gemma4_text": "gemma4", "ministral3": "mistral3",
-    "qwen2_5_vl": "qwen2vl", "qwen3_vl": "qwen3vl", "qwen3_vl_moe": "qwen3vlmoe",
+    "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
+    "ministral3": "mistral3",
+    "qwen2_5_vl": "qwen2vl",
+    "qwen3_vl": "qwen3vl",
+    "qwen3_vl_moe": "qwen3vlmoe",
     "qwen3_moe": "qwen3moe",
     "mixtral": "llama",
     "glm4_moe": "glm4moe",
@@ -90,7 +94,7 @@ def tiny_gguf(folder, kind="llama", types="F32", *, parts=1, fused=False, seed=0
     values = torch.cat([weight.flatten() for weight in weights.values()])
     spans = torch.arange(len(values)).split([weight.numel() for weight in weights.values()])
     places = {name: span.view(weights[name].shape) for name, span in zip(weights, spans, strict=True)}
-    tensors, turn = {}, 0
+    tensors, turn, adds_one = {}, 0, "linear_key_head_dim" in config or kind in ("gemma2", "gemma3_text")
     for name, place in sorted(_converted(config, places, fused).items()):
         data, chosen = values[place].numpy(), Type.F32
         if data.ndim > 1 and min(data.shape[-2:]) > 1 and not re.search("norm|conv1d|gate_inp|bias", name):
@@ -100,7 +104,7 @@ def tiny_gguf(folder, kind="llama", types="F32", *, parts=1, fused=False, seed=0
             values[place] = torch.tensor(gguf.dequantize(data, chosen))
         elif name.endswith("ssm_a"):
             data = -np.exp(data)
-        elif (name.endswith("norm.weight") and "linear_key_head_dim" in config and "ssm_norm" not in name) or (name.endswith("norm.weight") and kind in ("gemma2", "gemma3_text")):
+        elif name.endswith("norm.weight") and adds_one and "ssm_norm" not in name:
             data = data + 1
         tensors[name] = data, chosen
     tensors |= {f"{name}.weight": (np.float32(one), Type.F32) for name, one in _rope_tensors(config).items()}

@@ -1,6 +1,6 @@
 """Gemma 2: a norm before and after each part, a window in every other layer, and caps on scores and logits."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from msgspec.structs import replace
 
@@ -34,7 +34,6 @@ class Gemma2(TypedTransformer):
         r"\.pre_feedforward_layernorm\.": ".post_attention_layernorm.",  # Llama's name for the MLP's norm.
         r"\.post_feedforward_layernorm\.": ".mlp_output_norm.",
     }
-    other_keys: ClassVar = {"hidden_activation": "hidden_act"}
     hidden_acts: ClassVar = ("gelu_pytorch_tanh", "gelu_new")
     fits_float16: ClassVar = False
     gguf: ClassVar = GgufFacts(("gemma2",), derived=lambda header: gemma_keys(header, largest=46))
@@ -46,13 +45,17 @@ class Gemma2(TypedTransformer):
     num_attention_heads: Size = 8
     num_key_value_heads: Size | None = 4
     head_dim: Size | None = 256
-    hidden_act: str = "gelu_pytorch_tanh"
     tie_word_embeddings: bool = True
     attention_bias: bool = False
     query_pre_attn_scalar: Positive = 256
     sliding_window: Count | None = 4096
     attn_logit_softcapping: Positive | None = 50.0
     final_logit_softcapping: Positive | None = 30.0
+
+    @classmethod
+    def read(cls, architecture: str, raw: dict[str, Any]) -> Self:
+        """Its `hidden_act` is left over from Gemma 1, where it was wrong."""
+        return super().read(architecture, raw | {"hidden_act": raw.get("hidden_activation") or cls.hidden_acts[0]})
 
     def norm(self) -> NormSpec:
         return NormSpec(self.rms_norm_eps, offset=1.0)

@@ -68,7 +68,7 @@ class Gemma4(Gemma3):
         r"\.router\.": ".mlp.gate.",
         r"(\.layers\.\d+)(\.moe)?\.experts\.": r"\1.mlp.experts.",
     }
-    other_keys: ClassVar = Gemma3.other_keys | {"expert_intermediate_size": "moe_intermediate_size"}
+    other_keys: ClassVar = {"expert_intermediate_size": "moe_intermediate_size"}
     gguf: ClassVar = GgufFacts(("gemma4",), derived=_from_gguf)
 
     vocab_size: Size = 262144
