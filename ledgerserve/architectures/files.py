@@ -11,6 +11,7 @@ import msgspec
 from ledgerserve.architectures.gguf.header import read_header
 from ledgerserve.architectures.gguf.names import is_gguf, part_paths
 from ledgerserve.architectures.gguf.vocabulary import Vocabulary
+from ledgerserve.architectures.tiktoken_file import TiktokenFolder
 from ledgerserve.protocol.errors import ConfigError
 
 T = TypeVar("T")
@@ -76,9 +77,11 @@ def architecture_names(raw: dict[str, Any]) -> list[str]:
 
 
 def tokenizer_json(folder: Path) -> str:
-    """A folder's tokenizer.json, or the one that a GGUF file stands for."""
+    """A folder's tokenizer.json, or the one that a GGUF or tiktoken file stands for."""
     if is_gguf(folder):
         return msgspec.json.encode(Vocabulary.of(read_header(folder)).tokenizer_json()).decode()
+    if TiktokenFolder.fits(folder):
+        return msgspec.json.encode(TiktokenFolder.read(folder).tokenizer_json(folder)).decode()
     return (folder / "tokenizer.json").read_text(encoding="utf-8-sig")
 
 

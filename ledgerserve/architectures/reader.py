@@ -50,6 +50,7 @@ def read_model_spec(folder: Path, config: Config) -> ModelSpec:
     """Raises ConfigError for a model that we cannot run, or would run wrongly."""
     saved, overrides = map(text_model, _sources(folder, config))
     raw = saved | overrides
+    _refuse_known_lacks(raw)
     scheme = gguf_scheme(read_header(folder), config) if is_gguf(folder) else read_scheme(folder, raw)
     family, rope = read_family(folder, config)
     spec = replace(family.spec(rope), scheme=scheme)
@@ -138,6 +139,15 @@ def _native_family(raw: dict[str, Any], config: Config) -> Family | None:
         f"--model-impl {config.model_impl} does not have the architecture {found}. "
         f"Drop it, or choose a model of {', '.join(families())}."
     )
+
+
+def _refuse_known_lacks(raw: dict[str, Any]) -> None:
+    """First of all, or a lesser reason would be given, such as the checkpoint's quantization."""
+    if raw.get("model_type") == "deepseek_v4":
+        raise ConfigError(
+            "DeepSeek V4 is not supported: we lack its pooled KV, its several residual streams and its routing by "
+            "token id. Choose DeepSeek V3.2 or earlier."
+        )
 
 
 def _refuse_variants(raw: dict[str, Any]) -> None:

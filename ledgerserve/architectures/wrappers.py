@@ -19,6 +19,7 @@ class Wrapper(NamedTuple):
 
 WRAPPERS = {
     "idefics3": Wrapper("Idefics3, SmolVLM", "Idefics3ForConditionalGeneration", "llama"),
+    "kimi_k25": Wrapper("Kimi K2.5", "KimiK25ForConditionalGeneration", "deepseek_v3", ties_head=True),
     "mistral3": Wrapper("Mistral 3", "Mistral3ForConditionalGeneration", "mistral", ties_head=True),
     "smolvlm": Wrapper("SmolVLM2", "SmolVLMForConditionalGeneration", "llama"),
 }
@@ -42,4 +43,5 @@ def wrapper_of(raw: dict[str, Any]) -> Wrapper | None:
 
 def text_type(raw: dict[str, Any]) -> object:
     """The `model_type` that chooses the family, for what `text_model` gave."""
-    return raw.get(_TEXT_TYPE, wrapper.text_type) if (wrapper := wrapper_of(raw)) else raw.get("model_type")
+    kind = raw.get(_TEXT_TYPE, wrapper.text_type) if (wrapper := wrapper_of(raw)) else raw.get("model_type")
+    return "deepseek_v3" if kind == "kimi_k2" else kind

@@ -17,16 +17,13 @@ import tokenizers
 from ledgerserve.architectures.gguf.header import read_header
 from ledgerserve.architectures.gguf.names import is_gguf
 from ledgerserve.architectures.gguf.vocabulary import Vocabulary, chat_templates
+from ledgerserve.architectures.tiktoken_file import CHARACTER_OF, TiktokenFolder
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError, RequestError
 
 _LONGEST_WAIT_S = 2**31 // 1000  # poll() takes milliseconds in 32 bits.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-# Byte-level vocabularies write printable bytes as themselves, and the others as the characters from 256 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
+_BYTE_OF = {character: byte for byte, character in CHARACTER_OF.items()}
 # A template is a program, and these are the ways in which it fails on input that it did not expect.
 _TEMPLATE_FAULTS = (
     jinja2.TemplateError,
@@ -174,6 +171,8 @@ class Tokenizer:
 
 
 def _export(folder: Path, timeout_s: float) -> _Export:
+    if TiktokenFolder.fits(folder):
+        return _from_tiktoken(folder)
     # -P keeps the script's folder, with its tokenizer.py, off the import path.
     command = [sys.executable, "-P", str(Path(__file__).with_name("tokenizer_export.py")), str(folder)]
     try:
@@ -203,6 +202,21 @@ def _from_gguf(path: Path) -> _Export:
         longest_token=max(map(len, vocabulary.tokens)),
         response_template=None,
         chat_opening=vocabulary.opening(),  # As llama.cpp does.
+    )
+
+
+def _from_tiktoken(folder: Path) -> _Export:
+    settings, file = TiktokenFolder.read(folder), folder / "chat_template.jinja"
+    backend, special = settings.tokenizer_json(folder), settings.special_tokens()
+    template, vocab = _read_template(file) if file.exists() else settings.chat_template, backend["model"]["vocab"]
+    return _Export(
+        backend=msgspec.json.encode(backend).decode(),
+        split_special_tokens=False,
+        chat_templates={"default": template} if template else {},
+        special_tokens=special,
+        eos_token_id=vocab.get(special["eos_token"]),
+        longest_token=max(map(len, vocab)),
+        response_template=None,
     )
 
 

@@ -94,6 +94,7 @@ NESTED = {
     ),
     "idefics3": ("llama", _TOWER),
     "smolvlm": ("llama", _TOWER),
+    "kimi_k25": ("kimi_k2", _TOWER),
     "mistral3": ("mistral", _TOWER | {"model_type": "pixtral", "head_dim": 16}),
 }
 _LATENT = {
@@ -149,6 +150,9 @@ TINY = {
     "llama4_text": _LLAMA4 | {"use_qk_norm": False, "interleave_moe_layer_step": 2, "attention_bias": True},
     "deepseek_v3": _DEEPSEEK,
     "deepseek_v32": _DEEPSEEK | _INDEXER,
+    "deepseek_v2": _LATENT | {"q_lora_rank": None, "rope_scaling": _YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+    "kimi_k25": _DEEPSEEK | {"n_group": 1, "topk_group": 1},
+    "mistral4": _LATENT | {"qk_nope_head_dim": 16, "rope_parameters": _YARN | {"llama_4_scaling_beta": 0.5}},
     "glm4_moe_lite": _LATENT,
     "glm_moe_dsa": _LATENT | _INDEXER | {"num_hidden_layers": 3, "index_topk_freq": 2, "index_skip_topk_offset": 1},
     "qwen3_5": _DELTA_NET,
@@ -264,7 +268,7 @@ def _as_published(config):
 def transformers_class(model_type):
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    sees = model_type in NESTED and model_type not in FIRST_FAMILIES
+    sees = model_type in (*NESTED, "mistral4") and model_type not in FIRST_FAMILIES  # It lists Mistral 4 only there.
     return AutoModelForImageTextToText if sees else AutoModelForCausalLM
 
 

@@ -35,6 +35,13 @@ def _cased_words(numbers: str, ending: str = "") -> str:
     return rf"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}|{numbers}|{_SIGNS}[\r\n/]*|{_SPACES}"
 
 
+def _kimis_words() -> str:
+    upper, lower = (rf"[{cases}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cases in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
+    words = (f"{_LEAD}{letters}(?:{_ENDINGS}|'\u017f)?" for letters in (f"{upper}*{lower}+", f"{upper}+{lower}*"))
+    return "|".join([r"\p{Han}+", *words, _UP_TO_3_DIGITS, rf"{_SIGNS}[\r\n]*", _SPACES])
+
+
+KIMI = Splitting((_kimis_words(),), whole_words=True)  # The model's own, for its tiktoken file.
 _BY_NAMES = {
     "default": Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, _DIGITS, _3_DIGITS)),
     "gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4": Splitting((_GPT2,)),

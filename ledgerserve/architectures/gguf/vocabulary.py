@@ -118,17 +118,8 @@ class Vocabulary(NamedTuple):
         return self.types[at] in _SPECIAL or (self.types[at] in _ADDED and self.tokens[at] in self.ends)
 
     def _byte_level(self, vocab: dict[str, int]) -> Json:
-        splitting, merges = self._splitting(), self._listed_merges(vocab)
-        as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-        splits = [
-            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-            for pattern in splitting.patterns
-        ]
-        return {
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, as_bytes]},
-            "model": {"type": "BPE", "vocab": vocab, "merges": merges, "ignore_merges": splitting.whole_words},
-            "decoder": as_bytes,
-        }
+        splitting = self._splitting()
+        return byte_level(vocab, self._listed_merges(vocab), splitting)
 
     def _sentencepiece(self, vocab: dict[str, int]) -> Json:
         normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
@@ -166,6 +157,19 @@ class Vocabulary(NamedTuple):
             if text[:cut] in vocab and text[cut:] in vocab
         )
         return [(left, right) for _, _, left, right in ranked]
+
+
+def byte_level(vocab: dict[str, int], merges: list[tuple[str, str]], splitting: Splitting) -> Json:
+    as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    splits = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in splitting.patterns
+    ]
+    return {
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, as_bytes]},
+        "model": {"type": "BPE", "vocab": vocab, "merges": merges, "ignore_merges": splitting.whole_words},
+        "decoder": as_bytes,
+    }
 
 
 def end_token_ids(header: Header) -> list[int]:

@@ -16,6 +16,8 @@ _LATENT_NORM = NormSpec(1e-6)  # Whatever `rms_norm_eps` says, as in the publish
 
 class DeepseekV3(DeepseekMoe):
     model_types: ClassVar = {"DeepseekV3ForCausalLM": "deepseek_v3"}
+    # Transformers saves the layers of Kimi K2.5 so.
+    tensor_names: ClassVar = DeepseekMoe.tensor_names | {r"^model\.blocks\.": "model.layers."}
 
     max_position_embeddings: Size = 4096
     kv_lora_rank: Size = 512

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ledgerserve.architectures.files import tokenizer_json
 from ledgerserve.architectures.gguf.header import read_header
 from ledgerserve.architectures.gguf.names import is_gguf
 from ledgerserve.architectures.gguf.vocabulary import Vocabulary
@@ -113,7 +114,7 @@ def _vocabulary(folder: Path) -> dict[int, str]:
         return Vocabulary.of(read_header(folder)).texts()
     path = folder / "tokenizer.json"
     try:
-        file = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=_TokenizerFile)
+        file = msgspec.json.decode(tokenizer_json(folder), type=_TokenizerFile)
     except (OSError, ValueError) as error:
         raise ConfigError(f"The tokenizers cannot be compared without {path}: {error}. Add that file.") from error
     vocab = file.model.vocab

@@ -9,6 +9,7 @@ import msgspec
 
 from ledgerserve.architectures.files import weight_files
 from ledgerserve.architectures.gguf.names import is_gguf
+from ledgerserve.architectures.tiktoken_file import RANKS
 from ledgerserve.config.settings import ALWAYS_ON, API, OPERATIONS, flag_of
 from ledgerserve.protocol.version import VERSION
 from ledgerserve.runtime.launch import Launch
@@ -33,7 +34,8 @@ def facts(launch: Launch) -> dict[str, str]:
             found[flag_of(name)] = value
     found |= {f"the model's {name}": value for name, value in launch.spec.facts().items()}
     tokenizer = Path(launch.tokenizer_folder)
-    found["the tokenizer's digest"] = _digest([tokenizer if is_gguf(tokenizer) else tokenizer / "tokenizer.json"])
+    files = [tokenizer] if is_gguf(tokenizer) else [tokenizer / "tokenizer.json", tokenizer / RANKS]
+    found["the tokenizer's digest"] = _digest(files)
     if config.load_format != "dummy":
         found["the weights' digest"] = _digest(weight_files(Path(launch.model_folder)))
         if launch.draft_folder is not None:
