@@ -10,6 +10,7 @@ MODELS = ["llama", "qwen3_5_text", "granitemoehybrid", "mamba2"]
 CASES = [(model, None) for model in MODELS]
 CASES += [(model, algorithm) for model in MODELS[:2] for algorithm in ("NGRAM", "STANDALONE", "EAGLE3")]
 CASES += [("qwen3_5_text", "NEXTN")]
+CASES += [("glm_moe_dsa", "NGRAM")]
 PROMPT = random_tokens(150)
 
 
@@ -19,7 +20,7 @@ def start(request, local, checkpoint, tmp_path):
     mtp = "random" if algorithm == "NEXTN" else None
     folder = checkpoint(model, num_hidden_layers=4) if model == "llama" else checkpoint(model, mtp=mtp)
     settings = {"max_total_tokens": None, "memory_budget": 2**28} if model == "mamba2" else {"max_total_tokens": 256}
-    settings |= {} if model == "llama" else {"max_mamba_cache_size": 6}
+    settings |= {} if model in ("llama", "glm_moe_dsa") else {"max_mamba_cache_size": 6}
     speculation = {"speculative_algorithm": algorithm, "speculative_num_steps": 3} if algorithm else {}
     if algorithm == "STANDALONE":
         speculation["speculative_draft_model_path"] = str(checkpoint("llama"))

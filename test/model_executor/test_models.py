@@ -65,6 +65,16 @@ VARIANTS = {
         {"rope_scaling": {"type": "yarn", **TRAINED_ON_64}, "use_qk_norm": True, "moe_layers": [0]}
         | {"no_rope_layers": [0, 1], "layer_types": ["chunked_attention", "full_attention"]},
     ),
+    "latent attention with biases, on halves": (
+        "deepseek_v3",
+        {"attention_bias": True, "rope_interleave": False, "q_lora_rank": None, "n_shared_experts": 2}
+        | {
+            "kv_lora_rank": 22,
+            "qk_rope_head_dim": 6,
+            "rope_scaling": {"type": "yarn", "mscale_all_dim": 0.5, **TRAINED_ON_64},
+        },
+    ),
+    "mistral 4 that sees": ("mistral3", TINY["mistral4"] | {"text_type": "mistral4", "n_group": 4, "topk_group": 2}),
     "linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 3}}),
     "dynamic": ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}, "max_position_embeddings": 154}),
     "llama3": (
