@@ -41,24 +41,28 @@ def choose_engines(args: argparse.Namespace, cache: PeerCache, bits: int, worklo
 def measure_rows(
     args: argparse.Namespace, cache: PeerCache, machine: Machine, size: str, bits: int, workloads: Sequence[Workload]
 ) -> list[Row]:
-    """Engines take turns within each workload, and the first turn rotates, so that drift falls on all alike."""
-    model, engines = MODELS[size], {workload: choose_engines(args, cache, bits, workload) for workload in workloads}
+    model, engines = MODELS[size], [choose_engines(args, cache, bits, workload) for workload in workloads]
     config = json.loads((model_folder(model) / "config.json").read_text())
     # A file of 4-bit types spends more than that on a weight. Both models' heads are their embeddings.
     spent = 8 * cache.gguf_model(model, "q4").stat().st_size / sum(weight_counts(config)) if bits == 4 else bits
     rows = [Row(size, bits, workload, limit(machine, config, spent, workload)) for workload in workloads]
+    take_turns(cache, model, rows, engines, args.rounds)
+    return rows
+
+
+def take_turns(cache: PeerCache, model: str, rows: list[Row], engines: list[dict[str, Engine]], rounds: int) -> None:
+    """Fills each row with its engines' rates. The first turn rotates, so that drift falls on all alike."""
     with ExitStack() as stack:
-        distinct = dict.fromkeys(engine for chosen in engines.values() for engine in chosen.values())
+        distinct = dict.fromkeys(engine for chosen in engines for engine in chosen.values())
         running = {engine: stack.enter_context(engine.start(cache, model)) for engine in distinct}
-        for seed in range(1, args.rounds + 1):
-            for row in rows:
-                turns = deque(engines[row.workload].items())
+        for seed in range(1, rounds + 1):
+            for row, chosen in zip(rows, engines, strict=True):
+                turns = deque(chosen.items())
                 turns.rotate(1 - seed)
                 for name, engine in turns:
                     measure, row.settings[name] = running[engine]
                     row.rates.setdefault(name, []).append(rate := measure(row.workload, seed))
                     print(f"Round {seed}, {row.label}, {name}: {rate:.1f} tokens/s", flush=True)
-    return rows
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -31,10 +31,12 @@ class Engine(Protocol):
 class Ledgerserve:
     bits: int
     drafts: bool = False
+    file: Path | None = None  # A GGUF file to serve in place of the model, which then gives only the tokenizer.
 
     @contextmanager
     def start(self, cache: PeerCache, model: str) -> Iterator[Running]:
-        file, draft = (cache.gguf_model(one, "q4") if self.bits == 4 else None for one in (model, DRAFT_MODEL))
+        file = self.file or (cache.gguf_model(model, "q4") if self.bits == 4 else None)
+        draft = cache.gguf_model(DRAFT_MODEL, "q4") if self.bits == 4 and self.drafts else None
         flags = ["--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", str(draft or DRAFT_MODEL)]
         with ledgerserve(model, self.bits, flags if self.drafts else (), file) as server:
 
@@ -52,10 +54,12 @@ class LlamaCpp:
     weights: str
     unified_kv: bool = False
     drafts: bool = False
+    file: Path | None = field(default=None, repr=False)  # As ours.
 
     @contextmanager
     def start(self, cache: PeerCache, model: str) -> Iterator[Running]:
-        command: list[str | Path] = [cache.llama_program("llama-server"), "-m", cache.gguf_model(model, self.weights)]
+        file = self.file or cache.gguf_model(model, self.weights)
+        command: list[str | Path] = [cache.llama_program("llama-server"), "-m", file]
         flags = ["-fa", "on", "-kvu" if self.unified_kv else "-no-kvu"]
         if self.drafts:
             command += ["-md", cache.gguf_model(DRAFT_MODEL, self.weights)]

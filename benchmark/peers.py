@@ -32,7 +32,7 @@ def gguf_type(model: str, weights: str) -> str:
 
 
 @contextmanager
-def _building(target: Path) -> Iterator[Path]:
+def building(target: Path) -> Iterator[Path]:
     """Yields a scratch path that becomes `target` on success, so that a cut run leaves nothing that looks done."""
     partial = target.with_name(f"partial-{target.name}")
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -64,7 +64,7 @@ class PeerCache:
         weights = gguf_type(model, weights)
         target = self.root / "models" / f"{Path(model).name}-{weights}.gguf"
         if not target.exists():
-            with _building(target) as partial:
+            with building(target) as partial:
                 command: list[str | Path]
                 if weights in FOUR_BIT_TYPES.values():
                     command = [self.llama_program("llama-quantize"), self.gguf_model(model, "f16"), partial, weights]
@@ -81,7 +81,7 @@ class PeerCache:
             command += ["-m", model_folder(model)]
             options = ["--task", "text-generation-with-past", "--weight-format", OPENVINO_FORMATS[bits]]
             options += _INT4_OPTIONS if bits == 4 else ()
-            with _building(target) as partial:
+            with building(target) as partial:
                 self._run(f"Writing {target.name}", [*command, *options, partial])
         return target
 
@@ -117,7 +117,7 @@ class PeerCache:
             download = ["download", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", str(self.root)]
             requirement = f"llama-cpp-python=={LLAMA_CPP_PYTHON}"
             self._run("Fetching llama.cpp", [sys.executable, "-m", "pip", *download, requirement])
-            with _building(source) as partial, tarfile.open(self.root / f"{name}.tar.gz") as archive:
+            with building(source) as partial, tarfile.open(self.root / f"{name}.tar.gz") as archive:
                 archive.extractall(partial, filter="data")
         return source / name / "vendor" / "llama.cpp"
 

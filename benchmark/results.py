@@ -42,6 +42,10 @@ class Row:
     def ratio(self, peer: str) -> float:
         return median(self.rates[OURS]) / median(self.rates[peer])
 
+    def ratio_and_range(self, peer: str) -> str:
+        by_round = [ours / theirs for ours, theirs in zip(self.rates[OURS], self.rates[peer], strict=True)]
+        return f"{self.ratio(peer):.2f}x ({min(by_round):.2f} to {max(by_round):.2f})"
+
 
 def read_results(folder: Path) -> tuple[Machine, list[Row]]:
     saved = json.loads((folder / "compare.json").read_text())
@@ -76,10 +80,7 @@ def _engines(rows: Sequence[Row]) -> list[str]:
 
 
 def _cells(row: Row, names: Sequence[str]) -> list[str]:
-    ours, ratio = row.rates[OURS], "-"
-    if peer := row.faster_peer:
-        by_round = [mine / theirs for mine, theirs in zip(ours, row.rates[peer], strict=True)]
-        ratio = f"{row.ratio(peer):.2f}x ({min(by_round):.2f} to {max(by_round):.2f})"
+    ours, ratio = row.rates[OURS], row.ratio_and_range(peer) if (peer := row.faster_peer) else "-"
     digits = int(median(ours) < 100)
     rates = [median_and_range(row.rates[name], digits) if name in row.rates else "not run" for name in names]
     share = "-" if row.workload.drafted else f"{row.limit:.0f} ({median(ours) / row.limit:.0%})"

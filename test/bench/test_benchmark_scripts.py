@@ -1,18 +1,25 @@
 """The parts of benchmark/ that could publish a wrong figure. Nothing here is timed."""
 
+import math
 from dataclasses import replace
 
+import gguf
+import numpy as np
 import pytest
 from support.server import MODEL
 
 from benchmark.harness import BenchmarkError, Server, checked_rate, load_tokenizer
 from benchmark.limits import Machine, limit
+from benchmark.random_gguf import SHAPES, random_tensor, write_gguf
 from benchmark.results import Row, read_results, write_results
 from benchmark.scheduling import SteadyState
 from benchmark.simulation import ADMISSIONS, forecast
 from benchmark.soak import faults
 from benchmark.workloads import DRAFTED, WORKLOADS, Workload
+from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.bench.traces import TraceRequest
+from ledgerserve.config.settings import Config
+from ledgerserve.model_executor.model_source import ModelSource
 
 MACHINE = Machine(
     "Test", 2, bytes_per_s=1e3, fp32_ops_per_s=1e6, bf16_ops_per_s=1e6, int16_ops_per_s=2e6, int8_ops_per_s=4e6
@@ -58,6 +65,19 @@ def test_the_harness_drives_a_real_server_and_stops_at_a_failure(tiny_server):
     assert server.rate(workload, seed=1) > 0
     with pytest.raises(BenchmarkError, match=r"3 of 3 requests failed.*HTTP 400"):
         server.rate(workload, seed=1, temperature=-1)
+
+
+@pytest.mark.parametrize(("name", "inputs"), [("output", 256), ("blk.0.attn_q", 256), ("blk.0.attn_k_b", 64)])
+def test_random_blocks_keep_activations_near_1(name, inputs):
+    values = gguf.dequantize(*random_tensor(np.random.default_rng(0), name, (1024, inputs))) * math.sqrt(inputs)
+    assert abs(values.mean()) < 0.02 and values.std() == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize(("name", "layers"), [("experts", 1), ("latent", 2), ("hybrid", 4)])
+def test_a_random_model_has_about_1b_parameters_and_we_read_its_file(tmp_path, tiny_model, name, layers):
+    assert sum(map(math.prod, SHAPES[name].tensors(49152).values())) == pytest.approx(1e9, rel=0.05)
+    write_gguf(path := tmp_path / "model.gguf", SHAPES[name]._replace(layers=layers), tiny_model)
+    assert not ModelSource(Config(), read_model_spec(path, Config()), path).warnings
 
 
 def test_the_limit_is_the_slower_of_reading_and_computing():
