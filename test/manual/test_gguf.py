@@ -35,7 +35,8 @@ UNTRUNCATED_YARN = {"rope_type": "yarn", "factor": 4.0, "truncate": False} | SHO
 GLM = {"norm_topk_prob": True, "partial_rotary_factor": 0.5}
 LLAMA4 = {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "interleave_moe_layer_step": 2}
 LLAMA4 |= {"attention_chunk_size": 8192, "floor_scale": 8192, "intermediate_size_mlp": 256}
-NEMOTRON = {"mamba_head_dim": 64, "n_shared_experts": 1, "norm_topk_prob": True}
+EVERY_EXPERT = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}  # So no near-ties.
+NEMOTRON = EVERY_EXPERT | {"mamba_head_dim": 64, "n_shared_experts": 1, "norm_topk_prob": True}
 BYTE_LEVEL = "qwen3_", "glm4", "minimax", "gpt_oss", "llama4", "nemotron"
 LONGROPE = {"type": "longrope", "short_factor": [1 + at / 9 for at in range(24)], "long_factor": [*range(1, 25)]}
 GEMMA = {"query_pre_attn_scalar": 32, "rope_theta": 10000.0}  # What the files imply.
@@ -133,16 +134,15 @@ def convert(sources, folder, kind, config, *flags):
     """The converter takes a byte-level tokenizer only if it knows it, and for Qwen's later families no other kind."""
     size = 151936 if "qwen3_5" in kind else 49152 if kind.startswith(BYTE_LEVEL) else 512
     tiny_checkpoint(folder, kind, **SIZES | {"vocab_size": size, "tie_word_embeddings": size > 512} | config)
-    if "-" in config.get("hybrid_override_pattern", ""):  # The converter takes this key for a sign of experts.
-        keys = json.loads((folder / "config.json").read_text())
-        del keys["num_experts_per_tok"]
-        (folder / "config.json").write_text(json.dumps(keys))
     if "qwen3_5" in kind:
         (folder / "tokenizer.json").write_text(tokenizer_json(sources / "models/ggml-vocab-qwen35.gguf"), "utf-8")
     elif "gemma4" in kind:
         (folder / "tokenizer.json").write_text(tokenizer_json(sources / "models/ggml-vocab-gemma-4.gguf"), "utf-8")
     elif kind.startswith(BYTE_LEVEL):
-        shutil.copy(real_checkpoint() / "tokenizer.json", folder)
+        text = (real_checkpoint() / "tokenizer.json").read_text("utf-8")
+        for old, new in {"<repo_name>": "[gMASK]", "<reponame>": "<|user|>", "<file_sep>": "<|observation|>"}.items():
+            text = text.replace(old, new)  # GLM's converter looks for these.
+        (folder / "tokenizer.json").write_text(text, "utf-8")
     else:
         (folder / "tokenizer.json").unlink()
         options = {"model_type": "bpe", "vocab_size": 512, "byte_fallback": True, "minloglevel": 2}

@@ -124,6 +124,21 @@ def test_granite_with_experts_needs_no_shared_one(tmp_path):
     assert logprobs(load_worker(rewritten(path, tmp_path / "other.gguf", key, shared))).isfinite().all()
 
 
+def test_llama_4s_rope_divisors_leave_its_layers_without_rope_alone(tmp_path):
+    scaling = {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}
+    path = tiny_gguf(tmp_path, "llama4_text", **AS_FILES_IMPLY["llama4_text"] | scaling)
+    divisors = {"rope_freqs.weight": (np.full(8, 2, np.float32), Type.F32)}
+    assert_matches(rewritten(path, tmp_path / "scaled.gguf", tensors=divisors))
+
+
+def test_a_reply_of_gpt_oss_goes_on_after_its_first_message(tmp_path):
+    path = tiny_gguf(tmp_path, "gpt_oss")
+    tokens = read_header(path).find("tokenizer.ggml.tokens")[3:]
+    for first, ends in (["<|end|>", "<|call|>", "<|return|>"], (2, 1)), (["<|end|>", "<|call|>", "<|x|>"], (2, 0)):
+        other = rewritten(path, tmp_path / f"{ends[1]}.gguf", {"tokenizer.ggml.tokens": first + tokens})
+        assert read_model_spec(other, Config()).eos_token_ids == ends
+
+
 def test_k_types_run_on_our_kernels_and_leave_no_file_mapped(tmp_path):
     """Value heads of 64 are put back in order across blocks of 256."""
     types = "Q4_K Q6_K Q2_K Q5_K IQ4_XS Q3_K Q4_1 Q5_0"

@@ -166,7 +166,7 @@ def _model_keys(config):
         yarn = {"type": "yarn", "factor": 32.0, "original_context_length": 4096}
         keys |= {f"rope.scaling.{key}": value for key, value in yarn.items()}
     if pattern := config.get("hybrid_override_pattern"):
-        keys["feed_forward_length"] = [config["intermediate_size"] * (letter in "-E") for letter in pattern]
+        keys["feed_forward_length"] = [0] * len(pattern)
     if "position_embedding_type" in config:
         keys["rope.scaling.finetuned"] = config["position_embedding_type"] == "rope"
         keys["attention.head_count_kv"] = [2 * (kind == "attention") for kind in config["layer_types"]]

@@ -24,10 +24,11 @@ def _from_gguf(header: Header) -> dict[str, Any]:
     marks = zip(
         *(layers_with(header, name) for name in ("ssm_a", "attn_output.weight", "ffn_gate_inp.weight")), strict=True
     )
-    sizes = header.get("{arch}.feed_forward_length", list[int])
+    # For a dense model, the converter may write a `feed_forward_length` of 0.
+    sizes = [tensor.shape[0] for name, tensor in header.tensors.items() if name.endswith(".ffn_up.weight")]
     return experts_from_gguf(header) | {
         "hybrid_override_pattern": "".join("M*E"[has.index(True)] if any(has) else "-" for has in marks),
-        "intermediate_size": max([1, *sizes]),
+        "intermediate_size": max(sizes, default=1),
         "mamba_head_dim": recurrent_head_size(header),
         "moe_shared_expert_intermediate_size": header.get("{arch}.expert_shared_feed_forward_length", int, 0),
         "moe_latent_size": header.find("{arch}.moe_latent_size"),

@@ -76,7 +76,8 @@ class Llama4(Transformer):
         plain = replace(super().attention(index, rope), qkv_bias=bias, output_bias=bias, chunk=chunk or 0)
         if not turns:
             scaling = QueryScaling(self.attn_scale, self.floor_scale, 1) if self.attn_temperature_tuning else None
-            return replace(plain, rope=replace(rope, partial_rotary_factor=0), query_scaling=scaling)
+            still = Rope(original_max_position_embeddings=self.max_position_embeddings, partial_rotary_factor=0)
+            return replace(plain, rope=still, query_scaling=scaling)
         if not self.use_qk_norm:
             return replace(plain, rope=replace(rope, paired=True))
         # The norm follows the rotation and ours precedes it. That is the same, but for undoing YaRN's factor.

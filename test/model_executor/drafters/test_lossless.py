@@ -83,6 +83,17 @@ def test_replies_are_those_without_speculation(target, drafts, algorithm, settin
     assert (engine.scheduler.stats().retractions > 0) == ("max_total_tokens" in settings)
 
 
+@pytest.mark.parametrize("kind", ["glm4_moe", "minimax_m2", "gpt_oss", "llama4", "nemotron_h"])
+def test_every_routing_gives_the_same_bits_in_a_crowd_with_drafts_and_from_the_cache(tmp_path, kind):
+    folder, load = tiny_checkpoint(tmp_path, kind), LOAD[1:4]
+    settings = {"quantization": "int8"} | ({"max_mamba_cache_size": 24} if kind == "nemotron_h" else {})
+    plain = Engine(folder, disable_radix_cache=True, **settings)
+    busy = Engine(folder, "NGRAM", steps=3, chunked_prefill_size=23, **settings)
+    cold, warm = busy.serve(*load), busy.serve(*load)
+    assert cold == [plain.serve(sequence)[0] for sequence in load] == warm
+    assert warm[1].cached and totals(warm)[1]
+
+
 def test_the_load_ends_in_every_way(target):
     replies = plainly(target)
     assert [reply.ending[0] for reply in replies] == ["length"] * 5 + ["stop"] * 2 + ["length"] * 2
