@@ -2,6 +2,7 @@
 
 import json
 import math
+import struct
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,9 +50,14 @@ def _qwen3_moe(index: int, width: int) -> Tensors:
 
 def _deepseek_v3(index: int, width: int) -> Tensors:
     attention: Tensors = {
-        "attn_q_a": (768, width), "attn_q_a_norm": (768,), "attn_q_b": (16 * 192, 768),
-        "attn_kv_a_mqa": (576, width), "attn_kv_a_norm": (512,),
-        "attn_k_b": (16, 512, 128), "attn_v_b": (16, 128, 512), "attn_output": (width, 16 * 128),
+        "attn_q_a": (768, width),
+        "attn_q_a_norm": (768,),
+        "attn_q_b": (16 * 192, 768),
+        "attn_kv_a_mqa": (576, width),
+        "attn_kv_a_norm": (512,),
+        "attn_k_b": (16, 512, 128),
+        "attn_v_b": (16, 128, 512),
+        "attn_output": (width, 16 * 128),
     }
     if index == 0:
         return attention | _mlp(width, 4096) | {"ffn_norm": (width,)}
@@ -60,9 +66,15 @@ def _deepseek_v3(index: int, width: int) -> Tensors:
 
 def _qwen3_5(index: int, width: int) -> Tensors:
     delta_net: Tensors = {
-        "attn_qkv": (6144, width), "attn_gate": (2048, width), "ssm_out": (width, 2048),
-        "ssm_alpha": (16, width), "ssm_beta": (16, width), "ssm_conv1d": (6144, 4),
-        "ssm_a": (16,), "ssm_dt.bias": (16,), "ssm_norm": (128,),
+        "attn_qkv": (6144, width),
+        "attn_gate": (2048, width),
+        "ssm_out": (width, 2048),
+        "ssm_alpha": (16, width),
+        "ssm_beta": (16, width),
+        "ssm_conv1d": (6144, 4),
+        "ssm_a": (16,),
+        "ssm_dt.bias": (16,),
+        "ssm_norm": (128,),
     }
     mixer = _attention(width, 8, 2, 256, gated=True) if index % 4 == 3 else delta_net
     return mixer | _mlp(width, 4608) | {"post_attention_norm": (width,)}
@@ -75,15 +87,26 @@ def _heads(heads: int, kv_heads: int, key: int, value: int, turning: int) -> dic
 
 _EXPERT_KEYS = {"feed_forward_length": 4096, "expert_count": 32, "expert_feed_forward_length": 512}
 _LATENT_KEYS = {
-    "attention.q_lora_rank": 768, "attention.kv_lora_rank": 512,
-    "attention.key_length_mla": 192, "attention.value_length_mla": 128,
-    "leading_dense_block_count": 1, "expert_used_count": 4, "expert_shared_count": 1,
-    "expert_gating_func": 2, "expert_weights_norm": True, "expert_weights_scale": 2.5,
+    "attention.q_lora_rank": 768,
+    "attention.kv_lora_rank": 512,
+    "attention.key_length_mla": 192,
+    "attention.value_length_mla": 128,
+    "leading_dense_block_count": 1,
+    "expert_used_count": 4,
+    "expert_shared_count": 1,
+    "expert_gating_func": 2,
+    "expert_weights_norm": True,
+    "expert_weights_scale": 2.5,
 }
 _HYBRID_KEYS = {
-    "feed_forward_length": 4608, "full_attention_interval": 4, "rope.dimension_sections": [11, 11, 10, 0],
-    "ssm.conv_kernel": 4, "ssm.state_size": 128, "ssm.group_count": 16,
-    "ssm.time_step_rank": 16, "ssm.inner_size": 2048,
+    "feed_forward_length": 4608,
+    "full_attention_interval": 4,
+    "rope.dimension_sections": [11, 11, 10, 0],
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": 128,
+    "ssm.group_count": 16,
+    "ssm.time_step_rank": 16,
+    "ssm.inner_size": 2048,
 }
 SHAPES = {
     "experts": Shape(
@@ -143,16 +166,16 @@ def _is_odd_layer(name: str) -> bool:
 def _blocks(rng: np.random.Generator, kind: Type, count: int, deviation: float) -> NDArray[np.uint8]:
     """Random codes, under scales that give the weights a mean of 0 and this deviation."""
 
-    def halves(*factors: float) -> NDArray[np.uint8]:
+    def halves(*factors: float) -> bytes:
         step = deviation * math.sqrt(12) / 2 ** int(kind.name[1])
-        return (step * np.array(factors)).astype(np.float16).view(np.uint8)
+        return struct.pack(f"<{len(factors)}e", *(step * factor for factor in factors))
 
     weights, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks: NDArray[np.uint8] = rng.integers(0, 256, (count // weights, size), np.uint8)
+    blocks = rng.integers(0, 256, (count // weights, size), np.uint8)
     if kind == Type.Q4_K:
         blocks[:, :16] = [*halves(1, 7.5), *[0x01] * 8, *[0x11] * 4]  # Each run's scale and minimum are 1.
     elif kind == Type.Q6_K:
         blocks[:, 192:] = [*[0x01, 0xFF] * 8, *halves(1)]  # The runs' scales are 1 and -1 in turn.
     else:
-        blocks[:, :2] = halves(1)
+        blocks[:, :2] = [*halves(1)]
     return blocks

@@ -83,9 +83,10 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def stage_starts(self) -> list[int]:
-        """The layers that a pipeline's stage may begin with: none that needs the choice of an earlier indexer."""
+        """The layers that a pipeline's stage may begin with, so that each has a cache and needs no earlier indexer."""
         mixers = enumerate(layer.mixer for layer in self.layers)
-        return [i for i, one in mixers if not (isinstance(one, LatentSpec) and one.budget and not one.indexer)]
+        free = [i for i, one in mixers if one and not (isinstance(one, LatentSpec) and one.budget and not one.indexer)]
+        return [0, *free[1:]]
 
     @property
     def groups(self) -> range:
@@ -160,7 +161,7 @@ def check_model(config: Config, spec: ModelSpec) -> None:
     if topology.stages > len(starts) or not {*accumulate(partition[:-1])} <= {*starts}:
         flag = "--pp-layer-partition" if partition else f"--pp-size {topology.stages}"
         raise ConfigError(
-            f"{flag} would begin a stage with a layer that shares an earlier layer's indexer. "
+            f"{flag} would begin a stage with a layer that is only an MLP, or that shares an earlier layer's indexer. "
             f"Begin stages only with the layers {', '.join(map(str, starts))}."
         )
     _check_splits(topology, set(spec.layers))
