@@ -165,6 +165,7 @@ def check_model(config: Config, spec: ModelSpec) -> None:
             f"Begin stages only with the layers {', '.join(map(str, starts))}."
         )
     _check_splits(topology, set(spec.layers))
+    _check_experts(topology, {layer.mlp for layer in spec.layers if isinstance(layer.mlp, ExpertsSpec)})
 
 
 def _check_splits(topology: Topology, layers: set[Layer]) -> None:
@@ -176,6 +177,21 @@ def _check_splits(topology: Topology, layers: set[Layer]) -> None:
         for mlp in (layer.beside, layer.mlp.shared if isinstance(layer.mlp, ExpertsSpec) else layer.mlp):
             if mlp is not None:
                 Split(0, topology.tp_size).part(mlp.size, "intermediate size")
+
+
+def _check_experts(topology: Topology, mixtures: set[ExpertsSpec]) -> None:
+    tp, ep = topology.tp_size, topology.expert_groups
+    if ep > 1 and not mixtures:
+        raise ConfigError(f"--ep-size {ep} shares out experts, and this model has none. Drop it, and keep --tp-size.")
+    divisors = [size for size in range(1, tp + 1) if tp % size == 0]
+    for one in mixtures:
+        fitting = [size for size in divisors if one.count % size == one.size % (tp // size) == 0]
+        if ep not in fitting:
+            remedy = f"--ep-size {' or '.join(map(str, fitting))}" if fitting else "another --tp-size"
+            raise ConfigError(
+                f"--tp-size {tp} with --ep-size {ep} cannot split the model's {one.count} experts of the intermediate "
+                f"size {one.size} evenly. Give {remedy}."
+            )
 
 
 def _needs_earlier_layers(layer: Layer) -> bool:

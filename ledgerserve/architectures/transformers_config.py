@@ -109,6 +109,7 @@ def _refuse_settings(config: Config, architecture: str) -> None:
         f"--quantization {config.quantization}": config.quantization in ROUNDINGS,
         "--enable-deterministic-inference": config.enable_deterministic_inference,
         f"--speculative-algorithm {config.speculative_algorithm}": config.drafts_with_head,
+        f"--ep-size {config.topology.expert_groups}": config.topology.expert_groups > 1,
         f"--tp-size {config.topology.tp_size}": config.topology.tp_size > 1,
         f"--pp-size {config.topology.stages}": config.topology.stages > 1,
     }.items():

@@ -55,8 +55,8 @@ def _model_row(model: ServedModel) -> str:
 
 
 def _ranks_row(topology: Topology, layers: list[int]) -> str:
-    names = "DP", "TP", "attention DP", "PP"
-    sizes = topology.replicas, topology.tp_size, topology.attention_groups, topology.stages
+    names = "DP", "TP", "EP", "attention DP", "PP"
+    sizes = topology.replicas, topology.tp_size, topology.expert_groups, topology.attention_groups, topology.stages
     shape = ", ".join(f"{name} {size}" for name, size in zip(names, sizes, strict=True) if size > 1)
     split = f" ({' + '.join(map(str, layers))} layers)" if layers else ""
     nodes = f" on {topology.nodes} nodes" if topology.nodes > 1 else ""

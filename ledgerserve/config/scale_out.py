@@ -52,6 +52,11 @@ def _check_groups(config: Config, topology: Topology) -> None:
         raise ConfigError("--enable-dp-attention needs --dp-size 2 or more, the number of attention groups.")
     if config.tp_size % groups:
         raise ConfigError(f"{flag} cannot split --tp-size {config.tp_size}. Make --tp-size a multiple of {groups}.")
+    if config.tp_size % config.ep_size:
+        raise ConfigError(
+            f"--ep-size {config.ep_size} cannot split --tp-size {config.tp_size}, whose ranks it shares the experts "
+            f"among. Make --tp-size a multiple of {config.ep_size}."
+        )
     if groups > 1 and config.pp_size > 1:
         raise ConfigError(f"{flag} cannot go with --pp-size {config.pp_size}. Drop one.")
     if topology.ranks > MAX_RANKS:

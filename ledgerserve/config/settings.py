@@ -158,6 +158,9 @@ class Config:
     tp_size: Ranks = setting(
         PARALLELISM, 1, "ranks that share each layer", alias="--tp --tensor-parallel-size", unit="N"
     )
+    ep_size: Ranks = setting(
+        PARALLELISM, 1, "shares of the experts; it divides --tp-size", alias="--ep --expert-parallel-size", unit="N"
+    )
     pp_size: Ranks = setting(PARALLELISM, 1, "pipeline stages", alias="--pp --pipeline-parallel-size", unit="N")
     pp_layer_partition: str | None = setting(PARALLELISM, None, "layers in each stage (default: planned)", unit="N,N")
     enable_dp_attention: bool = setting(PARALLELISM, False, "--dp-size counts attention groups inside the TP group")
@@ -265,6 +268,7 @@ class Config:
             stages=self.pp_size,
             tp_size=self.tp_size,
             attention_groups=groups,
+            expert_groups=self.ep_size,
             nodes=self.nnodes,
             stage_layers=tuple(map(int, self.pp_layer_partition.split(","))) if self.pp_layer_partition else (),
         )

@@ -40,6 +40,7 @@ class Topology:
     stages: int = 1
     tp_size: int = 1
     attention_groups: int = 1  # In each replica.
+    expert_groups: int = 1  # In each stage. One holds a share of the experts, and its ranks a part of each of those.
     nodes: int = 1
     stage_layers: tuple[int, ...] = ()  # If they are given, and not to be planned.
 

@@ -43,6 +43,8 @@ class KvIdentity:
         self._settings = self._first = kv_settings(config, spec, info, folder, draft_folder)
         self._v1 = RootV1(config, spec, info, folder, draft_folder)
         self._numerics = {"tp_size": str(spec.shard.mlp.size), "attention_tp_size": str(spec.shard.mixer.size)}
+        if spec.shard.expert_groups > 1:
+            self._numerics["ep_size"] = str(spec.shard.expert_groups)
         self._forget_probe(private=False)
 
     def weights_changed(self, folder: Path | None, *, cache_kept: bool) -> None:

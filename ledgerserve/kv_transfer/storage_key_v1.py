@@ -44,7 +44,7 @@ class RootV1:
     ) -> None:
         self._info, self._sizes = info, [spec.shard.mlp.size, spec.shard.mixer.size]
         self._model: list[Any] = []
-        if is_gguf(folder) or (draft_folder and is_gguf(draft_folder)):
+        if spec.shard.expert_groups > 1 or is_gguf(folder) or (draft_folder and is_gguf(draft_folder)):
             return
         if spec.implementation == "transformers" or spec.model_type in _NATIVE:
             self._model = [_old_spec(spec, *read_family(folder, config))]
@@ -53,7 +53,7 @@ class RootV1:
         self._draft_config = draft_folder and file_digest(draft_folder / "config.json")[:16]
 
     def root(self, settings: Settings, layout: KvLayout, install: Install) -> bytes | None:
-        """None for GGUF files, and for a family that only later releases run natively."""
+        """None for GGUF files, for expert parallelism, and for a family that only later releases run natively."""
         if not self._model:
             return None
         info, model = self._info, self._model + [install.transformers] * (settings["model_impl"] == "transformers")

@@ -138,7 +138,7 @@ class RankTiers:
             self._disk.read_only = True
             logger.warning(
                 "Offloading has stopped: a prefill server computes KV with other bits. Give both sides the same TP "
-                "size and kind of processor, let weight updates flush the cache, and restart this server."
+                "and EP sizes and kind of processor, let weight updates flush the cache, and restart this server."
             )
 
     def _open_host_tier(self, group: list[Claim], everyone: list[Claim], kv_pages: int, state_slots: int) -> None:

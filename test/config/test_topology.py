@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from support.checkpoints import tiny_checkpoint
 
 import ledgerserve
 from ledgerserve.architectures.reader import read_model_spec
@@ -52,6 +53,9 @@ def test_a_stage_stays_on_one_node_where_it_can():
         ({"enable_dp_attention": True, "dp_size": 2, "tp_size": 3}, "--dp-size 2 cannot split --tp-size 3"),
         ({"attn_dp_size": 2, "dp_size": 2, "tp_size": 2}, "--attn-dp-size 2 cannot go with --dp-size 2"),
         ({"attn_dp_size": 2, "tp_size": 2, "pp_size": 2}, "--attn-dp-size 2 cannot go with --pp-size 2"),
+        ({"ep_size": 2}, "--ep-size 2 cannot split --tp-size 1"),
+        ({"ep_size": 4, "tp_size": 6}, "--ep-size 4 cannot split --tp-size 6"),
+        ({"ep_size": 2, "tp_size": 2}, "--ep-size 2 shares out experts, and this model has none"),
         ({"dp_size": 1024, "tp_size": 2}, "2048 ranks"),
         ({"load_balance_method": "follow_bootstrap_room"}, "needs --disaggregation-mode"),
         ({"load_balance_method": "cache_aware", "disable_radix_cache": True}, "--disable-radix-cache"),
@@ -70,6 +74,16 @@ def test_what_cannot_work_is_refused(tiny_model, settings, named):
     with pytest.raises(ConfigError, match=named):
         config = check_config(Config(**settings))
         check_model(config, read_model_spec(tiny_model, config))
+
+
+@pytest.mark.parametrize(
+    ("ep", "size", "remedy"), [(4, 32, "--ep-size 1 or 2"), (1, 30, "--ep-size 2"), (2, 31, "another --tp-size")]
+)
+def test_experts_that_cannot_be_split_are_refused_from_the_config_alone(tmp_path, ep, size, remedy):
+    folder, config = tiny_checkpoint(tmp_path, "qwen3_moe", moe_intermediate_size=size), Config(tp_size=4, ep_size=ep)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(ConfigError, match=f"--tp-size 4 with --ep-size {ep} .* 6 experts .* {size} .* Give {remedy}.$"):
+        check_model(config, read_model_spec(folder, config))
 
 
 def test_a_model_on_the_code_of_transformers_cannot_be_split(tiny_model):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.gguf_files import tiny_gguf
 from support.local import DECODE, PREFILL, hand_over
 from support.speculation import tiny_head
 from support.workers import random_tokens
@@ -76,3 +77,12 @@ def test_through_a_prefill_and_a_decode_server(start):
     decode.assert_balanced()
     assert decode.pages_moved("receive") == prefill.pages_moved("send") == 9 + 0 + 0 + 1 + 6 + 9
     assert_speculated(decode, pairs[-1][1], draft_kv(alone))
+
+
+def test_a_gguf_file_through_a_prefill_and_a_decode_server(local, tmp_path):
+    path, other = (tiny_gguf(tmp_path / str(seed), "qwen3_5_text", "Q8_0 Q4_0", seed=seed) for seed in (0, 1))
+    prefill, decode = local(path, **PREFILL), local(path, **DECODE)
+    assert hand_over(prefill, decode, PROMPT, 20)[1].bits == local(path).generate(PROMPT, 20).bits
+    decode.assert_balanced()
+    assert decode.pages_moved("receive") == 9
+    assert "the weights' digest" in hand_over(prefill, local(other, **DECODE), PROMPT)[1].error

@@ -72,7 +72,7 @@ ROOTS = {
 }
 
 
-def old_roots(folder, settings, shard=None, **info):
+def identity_of(folder, settings, shard=None, **info):
     config = Config(load_format="dummy", cpu_threads=1, memory_budget=2**26, **settings)
     spec, worker = read_model_spec(folder, config), make_worker(folder, config)
     backend = worker.backend
@@ -86,7 +86,11 @@ def old_roots(folder, settings, shard=None, **info):
     info = replace(worker.info, **{"processor": "avx2"} | info)
     identity = KvIdentity(config, spec, info, share, folder, worker.draft_folder)
     identity.take_probe(dict)
-    return identity.roots([INSTALL])[1:]
+    return identity
+
+
+def old_roots(*arguments, **info):
+    return identity_of(*arguments, **info).roots([INSTALL])[1:]
 
 
 def old_root(*arguments, **info):
@@ -104,6 +108,14 @@ def test_models(tmp_path, name):
 def test_shards(checkpoint, name):
     architecture, shard = SHARDS[name]
     assert old_root(checkpoint(architecture), {}, shard) == ROOTS[name]
+
+
+def test_another_ep_size_is_other_bits_and_has_no_old_root(checkpoint):
+    shards = (Shard(mlp=Split(0, 2), mixer=Split(0, 2), expert_groups=groups) for groups in (1, 2))
+    plain, split = (identity_of(checkpoint("qwen3_moe"), {}, shard) for shard in shards)
+    (root,) = split.roots([INSTALL])
+    assert root not in plain.roots([INSTALL]) and split.numerics != plain.numerics
+    assert split.for_peer == plain.for_peer
 
 
 def test_drafts(checkpoint, tmp_path):

@@ -1,17 +1,18 @@
 """Ranks that each hold some of the experts are the same model. test/runtime has it on real processes."""
 
+import psutil
 import pytest
 import torch
-from model_executor.test_shards import PROMPTS, in_parallel, prefill_and_decode
-from support.checkpoints import tiny_checkpoint
+from model_executor.test_shards import PROMPTS, assert_same_bits_under_any_load, in_parallel, prefill_and_decode
+from support.checkpoints import TINY, tiny_checkpoint
 from support.gguf_files import tiny_gguf
 from support.passes import Pass
 from support.quantized import quantized_checkpoint
+from support.workers import BACKENDS
 
 from ledgerserve.architectures.parts import Shard, Split
 from ledgerserve.protocol.errors import ConfigError
 
-BACKENDS = ["reference"]
 SHARED = {"shared_intermediate_size": 64}  # It is split among all ranks, in whole groups of codes.
 SOURCES = {
     "one by one": lambda folder: tiny_checkpoint(folder, "qwen3_moe"),
@@ -43,9 +44,28 @@ def test_each_experts_bias_is_added_once(tmp_path, size):
     torch.testing.assert_close(results[0], prefill_and_decode(Pass(folder, "cpu"), PROMPTS), atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("kind", [kind for kind, keys in TINY.items() if any("experts" in key for key in keys)])
+def test_every_family_with_experts(tmp_path, kind):
+    folder = tiny_checkpoint(tmp_path, kind)
+    expected = prefill_and_decode(Pass(folder, "cpu"), PROMPTS)
+    torch.testing.assert_close(in_parallel(folder, "cpu", 2, [PROMPTS], 2)[0][0], expected, atol=1e-3, rtol=0)
+
+
+def test_the_same_bits_under_any_load(folder):
+    assert_same_bits_under_any_load(folder, 4, expert_groups=2)
+
+
 def test_a_rank_reads_no_more_than_under_tensor_parallelism(folder):
     halves = (Shard(mlp=Split(1, 2), mixer=Split(1, 2), expert_groups=groups) for groups in (1, 2))
     assert len({Pass(folder, "reference", shard).bytes_read for shard in halves}) == 1
+
+
+def test_a_stack_of_quantized_experts_is_not_read_whole(tmp_path):
+    folder = quantized_checkpoint(tmp_path, "fp8 by channel", "granitemoe", num_local_experts=32, intermediate_size=256)
+    for _ in range(2):  # The first may import something.
+        before = psutil.Process().io_counters().read_chars
+        Pass(folder, "reference", Shard(mlp=Split(1, 4), mixer=Split(1, 4), expert_groups=4))
+    assert psutil.Process().io_counters().read_chars - before < (folder / "model.safetensors").stat().st_size / 2
 
 
 def test_quantized_experts_that_cannot_be_cut_run_whole(tmp_path):

@@ -11,6 +11,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 from model_executor.test_models import LONGROPE
+from model_executor.test_shards import assert_same_bits_under_any_load
 from support.accuracy import EVERY_TOKEN, small_worker, transformers_logprobs
 from support.checkpoints import tiny_checkpoint
 from support.encodings import ENCODINGS
@@ -147,6 +148,14 @@ def test_k_types_run_on_our_kernels_and_leave_no_file_mapped(tmp_path):
     assert worker.info.dtype == "float16"
     assert str(path) not in Path("/proc/self/maps").read_text()
     assert_matches(path)
+
+
+@pytest.mark.parametrize(("kind", "sizes"), [("llama", {}), ("qwen3_5_text", {"linear_value_head_dim": 64})])
+def test_tensor_parallelism_gives_the_same_bits_under_any_load(tmp_path, kind, sizes):
+    """A rank's share of the inputs is half of a block."""
+    assert_same_bits_under_any_load(
+        tiny_gguf(tmp_path, kind, "Q4_K Q6_K Q8_0 Q3_K IQ4_XS Q5_0", head_dim=64, **WIDE | sizes), 2
+    )
 
 
 def test_another_type_is_widened_with_its_cost(tmp_path):

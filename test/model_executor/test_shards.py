@@ -82,6 +82,18 @@ def in_parallel(folder, backend, size, rows_by_group, expert_groups=1, **setting
         return list(threads.map(prefill_and_decode, ranks, rows)), ranks
 
 
+def assert_same_bits_under_any_load(folder, size, **settings):
+    """A prompt beside another and then a token, against the same alone and in other chunks."""
+    together, ranks = in_parallel(folder, "cpu", size, [PROMPTS], **settings)
+
+    def alone(run):
+        return torch.cat([run([PROMPTS[1][start:end]], start) for start, end in ((0, 1), (1, 8), (8, 21))])
+
+    with ThreadPoolExecutor(size) as threads:
+        for result in threads.map(alone, ranks):
+            assert torch.equal(result, together[0][[*range(20, 40), 41]])
+
+
 @pytest.mark.parametrize(("size", "load_format"), [(2, "auto"), (4, "auto"), (2, "dummy")])
 def test_tensor_parallel(folder, backend, size, load_format):
     whole = Pass(folder, backend, load_format=load_format)

@@ -1,9 +1,12 @@
-"""A hybrid model with experts on four ranks, as two attention groups, with a draft model. The last test ends it."""
+"""A hybrid model on four ranks, in two attention and two expert groups, with a draft. The last test ends it."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import ranks
 from support.checkpoints import tiny_checkpoint
 from support.ranks import assert_mirrored, assert_near_transformers, mirrors_of, on_rank
+from support.same_bits import assert_same
 from support.workers import random_tokens
 
 
@@ -14,7 +17,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def groups(launch_for_module, folder, tiny_model, tmp_path_factory):
-    flags = "--tp", 4, "--dp", 2, "--enable-dp-attention", "--cpu-threads", 1, "--chunked-prefill-size", 40
+    flags = "--tp", 4, "--ep", 2, "--dp", 2, "--enable-dp-attention", "--cpu-threads", 1, "--chunked-prefill-size", 40
     pools = "--max-total-tokens", 256, "--max-mamba-cache-size", 8
     draft = (
         "--speculative-algorithm",
@@ -46,6 +49,20 @@ def test_unequal_groups_match_transformers_and_each_publishes_its_own_events(gro
             assert_mirrored(groups, mirrors)
         assert any(reply["meta_info"]["cached_tokens"] for reply in replies)
         assert all(mirror.blocks for mirror in mirrors) and mirrors[0].blocks != mirrors[1].blocks
+
+
+def test_a_reply_has_the_same_bits_on_either_group_and_beside_any_load(groups):
+    prompt = random_tokens(60, seed=8)
+    alone = on_rank(groups, 0, prompt, 8, cache_salt="alone")
+    with ThreadPoolExecutor() as pool:
+        requests = (0, random_tokens(90)), (1, prompt), (1, [5]), (0, prompt)
+        replies = list(pool.map(lambda asked: on_rank(groups, *asked, 8), requests))
+    assert_same(replies[1::2], [alone] * 2)
+
+
+def test_the_server_tells_of_its_expert_groups(groups):
+    assert groups.http.get("/server_info").json()["ep_size"] == 2
+    assert "Ranks     4: TP 4, EP 2, attention DP 2" in groups.log
 
 
 def test_the_groups_share_the_disk_and_find_their_entries_again_after_other_weights(groups, folder, tmp_path):

@@ -1,4 +1,4 @@
-"""A hybrid model on TP 2 x PP 2, where one rank is late or short of memory. The last test ends the server."""
+"""A hybrid model on TP 2 (EP 2) x PP 2, where one rank is late or short of memory. The last test ends the server."""
 
 import pytest
 from support import ranks
@@ -16,7 +16,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def grid(launch_for_module, folder, tmp_path_factory):
-    flags = "--tp", 2, "--pp", 2, "--pp-layer-partition", "2,1", "--cpu-threads", 1, "--chunked-prefill-size", 64
+    flags = "--tp", 2, "--expert-parallel-size", 2, "--pp", 2, "--pp-layer-partition", "2,1"
+    flags += "--cpu-threads", 1, "--chunked-prefill-size", 64
     pools = "--max-total-tokens", 512, "--max-mamba-cache-size", 8, "--enable-hicache", "--hicache-ratio", 16
     faults = ranks.with_faults_on(3, tmp_path_factory.mktemp("faults"))
     return launch_for_module(*flags, *pools, *ranks.event_flags(1, buffer_steps=5), model=folder, env=faults)

@@ -71,7 +71,7 @@ def start_rank(
     if len({other.node for other in topology.rank_infos if other.replica == rank_info.replica}) == 1:
         host = LOOPBACK
     mlp, mixer = Split(rank_info.tp_rank, topology.tp_size), Split(rank_info.attention_rank, topology.attention_tp_size)
-    spec = replace(spec, shard=Shard(mlp=mlp, mixer=mixer))
+    spec = replace(spec, shard=Shard(mlp=mlp, mixer=mixer, expert_groups=topology.expert_groups))
     network, counts = _connect(config, topology, spec, folders, rank_info, host, host_bytes, gather)
     first = sum(counts[: rank_info.stage])
     if topology.stages > 1:

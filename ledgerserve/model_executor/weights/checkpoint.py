@@ -65,6 +65,7 @@ class StoredTensor(NamedTuple):
     dtype: str  # As safetensors spells it.
     shape: tuple[int, ...]
     read: Callable[[], torch.Tensor]
+    map: Callable[[], torch.Tensor]  # Only what is then copied from it is read. The mapping ends with the tensor.
 
 
 class RandomWeights:
@@ -129,9 +130,9 @@ class Checkpoint:
     def tensor(self, name: str) -> StoredTensor:
         path, key = self._stored[name]
         header = self._files[path].get_slice(key)
-        return StoredTensor(
-            key, header.get_dtype(), tuple(header.get_shape()), partial(self._get, self._files[path], key)
-        )
+        read = partial(self._get, self._files[path], key)
+        mapped = read if is_pickled(path) else lambda: self._get(_open(path, "mmap"), key)
+        return StoredTensor(key, header.get_dtype(), tuple(header.get_shape()), read, mapped)
 
     def tensors(self) -> list[StoredTensor]:
         return list(map(self.tensor, self._stored))

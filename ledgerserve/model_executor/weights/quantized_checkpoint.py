@@ -159,11 +159,11 @@ class QuantizedCheckpoint:
         return place.tensors | own
 
     def _read_expert(self, place: _Place, tensor: StoredTensor) -> Tensor:
-        """Safetensors reads all of a tensor to give a slice, so it is kept for the next expert."""
+        """Safetensors reads all of a tensor to give a slice, and a rank may want only some experts."""
         if tensor.key not in self._stacks:
             if not self._stacks.keys() <= {own.key for own in place.tensors.values()}:
                 self._stacks.clear()
-            self._stacks[tensor.key] = tensor.read()
+            self._stacks[tensor.key] = tensor.map()
         return self._stacks[tensor.key][place.expert].clone()
 
     def _half(self, both: Matrix, half: int) -> Matrix:
