@@ -15,7 +15,7 @@ MTP_LAYER = "mtp.layers.0"
 TOKEN_NORM, HIDDEN_NORM = "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"
 PROJECTION, FINAL_NORM = "mtp.fc", "mtp.norm"
 SAVED_WITHOUT_HEAD = "It was saved without its MTP head, as transformers and many quantizers do."
-OTHER_DRAFTER = "Use the publisher's checkpoint, or another --speculative-algorithm."
+OTHER_DRAFTER = "Choose a checkpoint that has one, or another --speculative-algorithm."
 
 
 def next_layer_names(layers: int) -> dict[str, str]:

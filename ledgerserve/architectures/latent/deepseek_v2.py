@@ -13,6 +13,7 @@ class DeepseekV2(DeepseekV3):
     other_keys: ClassVar = {"num_experts": "n_routed_experts"}
     null_is_default: ClassVar = ("num_experts_per_tok",)
     router: ClassVar = "softmax", "greedy"  # V2 itself chooses groups by their best expert alone, which we lack.
+    mtp_layout: ClassVar = None
 
     max_position_embeddings: Size = 2048
     n_routed_experts: Size = 64

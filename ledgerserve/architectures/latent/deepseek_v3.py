@@ -18,6 +18,7 @@ class DeepseekV3(DeepseekMoe):
     model_types: ClassVar = {"DeepseekV3ForCausalLM": "deepseek_v3"}
     # Transformers saves the layers of Kimi K2.5 so.
     tensor_names: ClassVar = DeepseekMoe.tensor_names | {r"^model\.blocks\.": "model.layers."}
+    mtp_layout: ClassVar = "next layer"
 
     max_position_embeddings: Size = 4096
     kv_lora_rank: Size = 512

@@ -23,6 +23,7 @@ _ROPE = {
 class Mistral4(DeepseekV3):
     model_types: ClassVar = {"Mistral4ForCausalLM": "mistral4"}
     router: ClassVar = "softmax", "noaux_tc"
+    mtp_layout: ClassVar = None
 
     max_position_embeddings: Size = 1048576
     kv_lora_rank: Size = 256
