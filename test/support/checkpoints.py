@@ -306,7 +306,7 @@ def _with_mtp_head(weights, config, seed, *, trained):
             final_norm + qwen,
             0.03 * projection + torch.eye(hidden, 2 * hidden),
         )
-        weights |= {name: w * 0.01 for name, w in weights.items() if re.search(r"\.(o|out|down)_proj", name)}
+        weights |= {name: w * 0.002 for name, w in weights.items() if re.search(r"\.(o|out|down)_proj", name)}
     names = ["mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
     if not qwen:
         names = [prefix + name for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm")]
