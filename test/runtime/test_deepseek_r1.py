@@ -1,4 +1,4 @@
-"""A shrunk DeepSeek-R1, started as the real one is: quantized, with DP attention, a host tier and its own draft head."""
+"""A shrunk DeepSeek-R1, started as the real one is: quantized, with DP attention, a host tier and its own head."""
 
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ledgerserve.architectures.files import Size
 from ledgerserve.architectures.layers import LatentSpec, NormSpec
 from ledgerserve.architectures.moe.deepseek_moe import DeepseekMoe
+from ledgerserve.architectures.mtp import MtpLayout
 from ledgerserve.architectures.rope import Rope
 from ledgerserve.protocol.errors import ConfigError
 
@@ -18,7 +19,7 @@ class DeepseekV3(DeepseekMoe):
     model_types: ClassVar = {"DeepseekV3ForCausalLM": "deepseek_v3"}
     # Transformers saves the layers of Kimi K2.5 so.
     tensor_names: ClassVar = DeepseekMoe.tensor_names | {r"^model\.blocks\.": "model.layers."}
-    mtp_layout: ClassVar = "next layer"
+    mtp_layout: ClassVar[MtpLayout | None] = "next layer"
 
     max_position_embeddings: Size = 4096
     kv_lora_rank: Size = 512
