@@ -12,6 +12,8 @@ from ledgerserve.architectures.spec import check_model
 from ledgerserve.config.rules import check_config
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.runtime.launch import Launch
+from ledgerserve.runtime.nodes.agreement import differences, facts
 
 NODES = {"nnodes": 2, "dist_init_addr": "[::1]:5000"}
 
@@ -91,3 +93,9 @@ def test_a_model_on_the_code_of_transformers_cannot_be_split(tiny_model):
     for axis in ("tp", "pp"):
         with pytest.raises(ConfigError, match=f"--{axis}-size 2 cannot go with --model-impl transformers"):
             read_model_spec(tiny_model, Config(model_impl="transformers", **{f"{axis}_size": 2}))
+
+
+def test_nodes_must_agree_on_the_ep_size(tiny_model):
+    spec, folder = read_model_spec(tiny_model, Config()), str(tiny_model)
+    ours, theirs = (facts(Launch(Config(tp_size=2, ep_size=size), spec, folder, folder)) for size in (1, 2))
+    assert "--ep-size is 1 on node 0 and 2 on node 1" in differences(ours, theirs, 1)

@@ -82,9 +82,10 @@ def test_a_good_head_is_accepted_and_changes_no_bit_even_after_retractions(check
     assert not [warning for warning in plain.worker.info.warnings if "not used" in warning]
 
 
-def test_ranks_share_it_within_a_stage(checkpoint):
+@pytest.mark.parametrize("ep_size", [1, 2])
+def test_ranks_share_it_within_a_stage(checkpoint, ep_size):
     folder = checkpoint("qwen3_next")
-    with start(folder, tp_size=2, pp_size=2, dist_timeout=60) as engine:
+    with start(folder, tp_size=2, ep_size=ep_size, pp_size=2, dist_timeout=60) as engine:
         Oracle(folder).assert_heard(SHORT, *serve_and_listen(engine, SHORT))
 
 
