@@ -17,6 +17,7 @@ REAL_WEIGHTS = {"llama": "SmolLM2"}
 # By model type: the `general.architecture` of its files, where they are read as another family's.
 GGUF_AS_OTHERS = {
     **dict.fromkeys(("mistral", "idefics3", "smolvlm"), "llama"),
+    **dict.fromkeys(("deepseek_v2", "glm4_moe_lite", "kimi_k25"), "deepseek2"),
     **{kind: kind for kind in ("granite", "granitemoe", "mistral3")},
 }
 

@@ -10,9 +10,10 @@ import gguf
 import pytest
 import regex
 import sentencepiece
+import tokenizers
 import torch
 from support.accuracy import small_worker, transformers_logprobs
-from support.checkpoints import real_checkpoint, tiny_checkpoint
+from support.checkpoints import TINY, real_checkpoint, tiny_checkpoint
 from support.gguf_files import rewritten
 from support.workers import Job, random_tokens, run_job
 
@@ -37,11 +38,17 @@ LLAMA4 = {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "interleave_moe_l
 LLAMA4 |= {"attention_chunk_size": 8192, "floor_scale": 8192, "intermediate_size_mlp": 256}
 EVERY_EXPERT = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}  # So no near-ties.
 NEMOTRON = EVERY_EXPERT | {"mamba_head_dim": 64, "n_shared_experts": 1, "norm_topk_prob": True}
-BYTE_LEVEL = "qwen3_", "glm4", "minimax", "gpt_oss", "llama4", "nemotron"
+BYTE_LEVEL = "qwen3_", "glm4", "minimax", "gpt_oss", "llama4", "nemotron", "deepseek", "glm_moe", "mistral4"
 LONGROPE = {"type": "longrope", "short_factor": [1 + at / 9 for at in range(24)], "long_factor": [*range(1, 25)]}
 GEMMA = {"query_pre_attn_scalar": 32, "rope_theta": 10000.0}  # What the files imply.
 GEMMA3 = GEMMA | {"num_hidden_layers": 6, "sliding_window_pattern": 6, "rope_local_base_freq": 10000.0}
 GEMMA4 = {"vocab_size": 262144, "num_kv_shared_layers": 0}
+LATENT = {"moe_intermediate_size": 256, "n_shared_experts": 1, "norm_topk_prob": True, "routed_scaling_factor": 1.5}
+LATENT |= {"kv_lora_rank": 256, "num_experts_per_tok": 8, "n_group": 1, "topk_group": 1}
+YARN = {"rope_type": "yarn", "factor": 128.0, "mscale": 1.0, "mscale_all_dim": 1.0, "rope_theta": 5000.0} | SHORT
+MISTRAL4 = (
+    TINY["mistral4"] | LATENT | {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}, "text_type": "mistral4"}
+)
 MODELS = {  # The model type, its config.json, and flags for the converter.
     "llama 3": ("llama", {"rope_scaling": LLAMA3 | SHORT, "tie_word_embeddings": True}),
     "llama, fused": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}, "--fuse-qkv"),
@@ -56,6 +63,15 @@ MODELS = {  # The model type, its config.json, and flags for the converter.
     "llama4": ("llama4", LLAMA4 | {"rope_scaling": LLAMA3 | SHORT}),
     "nemotron_h": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-*M-"}),
     "nemotron_h, experts": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "ME*ME", "moe_latent_size": 128}),
+    "deepseek_v2": ("deepseek_v2", LATENT | {"norm_topk_prob": False, "q_lora_rank": 96}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        LATENT | {"n_group": 4, "topk_group": 3, "num_experts_per_tok": 3, "scoring_func": "sigmoid"},
+    ),
+    "deepseek_v32": ("deepseek_v32", LATENT),
+    "glm4_moe_lite": ("glm4_moe_lite", LATENT),
+    "glm_moe_dsa": ("glm_moe_dsa", LATENT | {"indexer_types": ["full", "shared", "full"]}),
+    "mistral4": ("mistral3", MISTRAL4),
     "qwen3_next": ("qwen3_next", EXPERTS | DELTA_NET | {"mlp_only_layers": []}, "--no-mtp"),
     "qwen3_5": ("qwen3_5", DELTA_NET | {"mtp_num_hidden_layers": 1}),
     "qwen3_5_moe": ("qwen3_5_moe", EXPERTS | DELTA_NET, "--no-mtp", "--fuse-gate-up-exps"),
@@ -132,17 +148,25 @@ def run(*command):
 
 def convert(sources, folder, kind, config, *flags):
     """The converter takes a byte-level tokenizer only if it knows it, and for Qwen's later families no other kind."""
-    size = 151936 if "qwen3_5" in kind else 49152 if kind.startswith(BYTE_LEVEL) else 512
+    byte_level = config.get("text_type", kind).startswith(BYTE_LEVEL)
+    size = 151936 if "qwen3_5" in kind else 49152 if byte_level else 512
     tiny_checkpoint(folder, kind, **SIZES | {"vocab_size": size, "tie_word_embeddings": size > 512} | config)
     if "qwen3_5" in kind:
         (folder / "tokenizer.json").write_text(tokenizer_json(sources / "models/ggml-vocab-qwen35.gguf"), "utf-8")
     elif "gemma4" in kind:
         (folder / "tokenizer.json").write_text(tokenizer_json(sources / "models/ggml-vocab-gemma-4.gguf"), "utf-8")
-    elif kind.startswith(BYTE_LEVEL):
+    elif byte_level:
         text = (real_checkpoint() / "tokenizer.json").read_text("utf-8")
         for old, new in {"<repo_name>": "[gMASK]", "<reponame>": "<|user|>", "<file_sep>": "<|observation|>"}.items():
             text = text.replace(old, new)  # GLM's converter looks for these.
-        (folder / "tokenizer.json").write_text(text, "utf-8")
+        tokenizer = tokenizers.Tokenizer.from_str(text)
+        if kind == "deepseek_v32":  # Its converter insists on a BOS token.
+            bos, settings = "<|im_start|>", folder / "tokenizer_config.json"
+            tokenizer.post_processor = tokenizers.processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, 1)])
+            settings.write_text(
+                json.dumps(json.loads(settings.read_text()) | {"bos_token": bos, "add_bos_token": True})
+            )
+        tokenizer.save(str(folder / "tokenizer.json"))
     else:
         (folder / "tokenizer.json").unlink()
         options = {"model_type": "bpe", "vocab_size": 512, "byte_fallback": True, "minloglevel": 2}
@@ -166,8 +190,9 @@ def assert_quantized_matches(whole, recipe):
     def widened(tensor):
         return gguf.dequantize(tensor.data, tensor.tensor_type), gguf.GGMLQuantizationType.F32
 
-    expected = logprobs(rewritten(quantized, whole.with_name("widened.gguf"), tensor=widened))
-    torch.testing.assert_close(logprobs(quantized), expected, atol=0.25, rtol=0)
+    dense = {"json_model_override_args": {"index_topk": len(PROMPT)}}  # Or rounding would change an indexer's choice.
+    expected = logprobs(rewritten(quantized, whole.with_name("widened.gguf"), tensor=widened), **dense)
+    torch.testing.assert_close(logprobs(quantized, **dense), expected, atol=0.25, rtol=0)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -12,6 +12,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from model_executor.test_models import LONGROPE
 from model_executor.test_shards import assert_same_bits_under_any_load
+from safetensors.torch import load_file
 from support.accuracy import EVERY_TOKEN, small_worker, transformers_logprobs
 from support.checkpoints import tiny_checkpoint
 from support.encodings import ENCODINGS
@@ -85,10 +86,14 @@ def test_every_family_with_gguf_facts_is_tested():
     assert named == set(ARCHITECTURES.values())
 
 
+MISTRAL4_ROPE = {"rope_type": "yarn", "factor": 512.0, "original_max_position_embeddings": 8, "rope_theta": 5000.0}
+MISTRAL4_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 AS_FILES_IMPLY = {  # What no key holds.
     "mixtral": {"sliding_window": None},
     "gemma2": {"query_pre_attn_scalar": 32},
     "gemma3_text": {"query_pre_attn_scalar": 32},
+    "deepseek_v2": {"norm_topk_prob": False},
+    "mistral4": {"qk_nope_head_dim": 32, "rope_parameters": MISTRAL4_ROPE},
     "gpt_oss": {"swiglu_limit": 7.0, "swiglu_alpha": 1.702},
     "llama4_text": {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "use_qk_norm": True}
     | {"attention_chunk_size": 8192, "floor_scale": 8192},
@@ -116,6 +121,20 @@ def test_each_family_matches_transformers_on_the_dequantized_weights(tmp_path, k
 def test_gemma_4_skips_the_keys_of_layers_that_reuse_kv(tmp_path):
     unused = {f"blk.4.attn_{name}.weight": (np.ones(2, np.float32), Type.F32) for name in ("k", "v", "k_norm")}
     assert_matches(rewritten(tiny_gguf(tmp_path, "gemma4_text"), tmp_path / "published.gguf", tensors=unused))
+
+
+def test_older_files_of_latent_attention_hold_kv_b_whole(tmp_path):
+    path = tiny_gguf(tmp_path, "deepseek_v3", attention_bias=True)
+    weights, keys = load_file(tmp_path / "model.safetensors"), {}
+    tensors = dict.fromkeys(name for name in read_header(path).tensors if re.search("attn_[kv]_b", name))
+    for at in range(2):
+        tensors[f"blk.{at}.attn_kv_b.weight"] = (
+            weights[f"model.layers.{at}.self_attn.kv_b_proj.weight"].numpy(),
+            Type.F32,
+        )
+    for part in ("key", "value"):
+        keys |= {f"deepseek2.attention.{part}_length_mla": None, f"deepseek2.attention.{part}_length": 48}
+    assert_matches(rewritten(path, tmp_path / "older.gguf", keys, tensors))
 
 
 def test_granite_with_experts_needs_no_shared_one(tmp_path):

@@ -28,6 +28,10 @@ ARCHITECTURES = {
     "gpt_oss": "gpt-oss",
     "llama4_text": "llama4",
     "nemotron_h": "nemotron_h",
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3"), "deepseek2"),
+    "deepseek_v32": "deepseek32",
+    "glm_moe_dsa": "glm-dsa",
+    "mistral4": "mistral4",
     "qwen3_next": "qwen3next",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
@@ -172,9 +176,27 @@ def _model_keys(config):
         keys["attention.head_count_kv"] = [2 * (kind == "attention") for kind in config["layer_types"]]
     if heads := config.get("num_nextn_predict_layers"):
         keys |= {"nextn_predict_layers": heads, "block_count": keys["block_count"] + heads}
+    if "kv_lora_rank" in config:
+        keys |= _latent_keys(config)
     name = ARCHITECTURES[config["model_type"]]
     keys |= {"gemma4": _gemma4_keys, "mistral3": _mistral3_keys, "phi3": _phi3_keys}.get(name, lambda _: {})(config)
     return {"general.architecture": name} | {f"{name}.{key}": value for key, value in keys.items()}
+
+
+def _latent_keys(config):
+    rank, turning, kind = config["kv_lora_rank"], config["qk_rope_head_dim"], config["model_type"]
+    attention = {"head_count_kv": 1, "kv_lora_rank": rank, "q_lora_rank": config["q_lora_rank"]}
+    attention |= {"key_length": rank + turning, "key_length_mla": config["qk_nope_head_dim"] + turning}
+    attention |= {"value_length": rank, "value_length_mla": config["v_head_dim"]}
+    for key, name in {"top_k": "topk", "key_length": "head_dim", "head_count": "n_heads"}.items():
+        attention[f"indexer.{key}"] = config.get(f"index_{name}")
+    keys = {f"attention.{key}": value for key, value in attention.items()} | {"rope.dimension_count": turning}
+    if rope := config.get("rope_scaling") or config.get("rope_parameters"):
+        yarn = {"type": "yarn", "factor": rope["factor"], "yarn_log_multiplier": rope["mscale_all_dim"] / 10}
+        yarn["original_context_length"] = rope["original_max_position_embeddings"]
+        keys |= {f"rope.scaling.{key}": value for key, value in yarn.items()}
+    scale = {"deepseek_v2": 1.0, "mistral4": 1.0}.get(kind, 2.5)
+    return keys | {"expert_shared_count": 1 + (kind == "deepseek_v2"), "expert_weights_scale": scale}
 
 
 def _gemma4_keys(config):
@@ -227,7 +249,9 @@ def _tokenizer_keys(folder, size):
 
 def _converted(config, tensors, fused):
     """Only moves numbers. `fused` joins what the converter may join."""
-    widest = ARCHITECTURES[config["model_type"]].replace("nemotron_h", "nemotron_h_moe")
+    widest = (
+        ARCHITECTURES[config["model_type"]].replace("nemotron_h", "nemotron_h_moe").replace("deepseek32", "glm-dsa")
+    )
     architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == widest)
     names, result = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"] + 1), {}
     tensors = {name.replace("language_model.", ""): one for name, one in tensors.items() if "visual" not in name}
@@ -287,6 +311,9 @@ def _rearranged(config, name, tensor):
     if kind == "nemotron_h" and (part := re.search(r"(fc[12])_latent|(up|down)_proj\.w", name)):
         ending = "_shexp" if "shared" in name else "_exps" * (tensor.ndim == 3)
         return [({"fc1": "ffn_latent_down", "fc2": "ffn_latent_up"}.get(part[1], f"ffn_{part[2]}{ending}"), tensor)]
+    if "kv_b_proj" in name:
+        k, v = tensor.unflatten(0, (config["num_attention_heads"], -1)).tensor_split([config["qk_nope_head_dim"]], 1)
+        return [("attn_k_b", k.mT), ("attn_v_b", v)]
     if "in_proj_qkvz" in name:
         key = config["linear_key_head_dim"]
         sizes = key, key, *[(len(tensor) // groups - 2 * key) // 2] * 2

@@ -119,7 +119,7 @@ def _attention(header: Header, facts: GgufFacts) -> dict[str, Any]:
     size = header.get("{arch}.attention.key_length", int, header.get("{arch}.embedding_length", int) // max(heads, 1))
     kv_heads = header.find("{arch}.attention.head_count_kv") or heads
     rope = facts.rope(header) | _found(header, "{arch}.rope.", _ROPE_KEYS)
-    rope["partial_rotary_factor"] = header.get("{arch}.rope.dimension_count", int, size) / max(size, 1)
+    rope.setdefault("partial_rotary_factor", header.get("{arch}.rope.dimension_count", int, size) / max(size, 1))
     if (kind := rope.get("rope_type", "linear" if rope.get("factor") else "none")) == "none":
         rope.pop("factor", None)
     rope["rope_type"] = "default" if kind == "none" else kind

@@ -13,6 +13,7 @@ from ledgerserve.architectures.layers import (
     AttentionSpec,
     DeltaNetSpec,
     ExpertsSpec,
+    LatentSpec,
     Layer,
     Mamba2Spec,
     MlpSpec,
@@ -68,7 +69,10 @@ def gguf_spec(header: Header, spec: ModelSpec) -> ModelSpec:
 
     def mixer(one: Mixer) -> Mixer:
         if isinstance(one, AttentionSpec):
-            biases = {"qkv_bias": has_bias("attn_q", "attn_qkv"), "output_bias": has_bias("attn_output")}
+            biases = {
+                "qkv_bias": has_bias("attn_q", "attn_qkv", "attn_kv_a_mqa"),
+                "output_bias": has_bias("attn_output"),
+            }
             return replace(one, head_norm=norm(one.head_norm), fused=False, **biases)
         if isinstance(one, DeltaNetSpec):
             return replace(one, by_key_head=False)
@@ -121,7 +125,9 @@ class _Block(NamedTuple):
     def origins(self, layer: Layer) -> Origins:
         mlp_norm = "post_attention_norm" if self._has("post_attention_norm") else "ffn_norm"
         yield from _modules("", input_layernorm=Origin("attn_norm"), post_attention_layernorm=Origin(mlp_norm))
-        if isinstance(layer.mixer, AttentionSpec):
+        if isinstance(layer.mixer, LatentSpec):
+            yield from self._latent(layer.mixer)
+        elif isinstance(layer.mixer, AttentionSpec):
             yield from self._attention(layer.mixer)
         elif layer.mixer is not None:
             yield from self._delta_net(layer.mixer) if isinstance(layer.mixer, DeltaNetSpec) else _mamba2()
@@ -156,6 +162,16 @@ class _Block(NamedTuple):
         if spec.kv_source is not None:  # The converter keeps what the checkpoint had.
             unused = {name: Origin(name, stored_as="unused") for name in ("attn_k", "attn_v", "attn_k_norm")}
             yield from _modules("self_attn.", **unused)
+
+    def _latent(self, spec: LatentSpec) -> Origins:
+        """Older files hold `kv_b_proj` whole. Some hold tensors of an indexer for layers that share a choice."""
+        halves = ("k_b", "v_b") if self._has("attn_k_b") else ("kv_b",)
+        yield from _modules("self_attn.", **{f"{x}_proj": Origin(f"attn_{x}") for x in ("q", "q_a", "q_b", *halves)})
+        yield from _modules("self_attn.", **{f"{x}_a_layernorm": Origin(f"attn_{x}_a_norm") for x in ("q", "kv")})
+        yield from _modules("self_attn.", kv_a_proj_with_mqa=Origin("attn_kv_a_mqa"), o_proj=Origin("attn_output"))
+        for ours, theirs in {"wq_b": "attn_q_b", "wk": "attn_k", "k_norm": "k_norm", "weights_proj": "proj"}.items():
+            origin = Origin(f"indexer.{theirs}", stored_as="itself" if spec.indexer else "unused")
+            yield from _modules("self_attn.indexer.", **{ours: origin})
 
     def _dense(self, spec: MlpSpec) -> Origins:
         yield from _mlp("mlp.", "")

@@ -1,18 +1,58 @@
 """DeepSeek V3 and R1, Kimi K2: latent attention, and DeepSeek's experts."""
 
 import math
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec.structs import replace
 
 from ledgerserve.architectures.files import Size
+from ledgerserve.architectures.gguf.facts import GgufFacts, layer_count, layers_with
+from ledgerserve.architectures.gguf.header import Header
 from ledgerserve.architectures.layers import LatentSpec, NormSpec
-from ledgerserve.architectures.moe.deepseek_moe import DeepseekMoe
+from ledgerserve.architectures.moe.deepseek_moe import DeepseekMoe, experts_from_gguf
 from ledgerserve.architectures.mtp import MtpLayout
 from ledgerserve.architectures.rope import Rope
 from ledgerserve.protocol.errors import ConfigError
 
 _LATENT_NORM = NormSpec(1e-6)  # Whatever `rms_norm_eps` says, as in the publisher's code and in transformers.
+_GGUF_KEYS = {"kv_lora_rank": "attention.kv_lora_rank", "qk_rope_head_dim": "rope.dimension_count"}
+_GGUF_SIGMOID = 2
+
+
+def latent_from_gguf(header: Header) -> dict[str, Any]:
+    """Files that have no `_mla` keys give those sizes under the plain ones."""
+    key, value = (
+        header.get(f"{{arch}}.attention.{part}_length_mla", int, 0)
+        or header.get(f"{{arch}}.attention.{part}_length", int)
+        for part in ("key", "value")
+    )
+    return experts_from_gguf(header) | {
+        "q_lora_rank": header.find("{arch}.attention.q_lora_rank") or None,
+        "qk_nope_head_dim": key - header.get("{arch}.rope.dimension_count", int),
+        "v_head_dim": value,
+        "mlp_layer_types": ["sparse" if routes else "dense" for routes in layers_with(header, "ffn_gate_inp.weight")],
+    }
+
+
+def _family_of_gguf(header: Header) -> dict[str, Any]:
+    """Several families are written as `deepseek2`, and differ in their routers."""
+    keys = latent_from_gguf(header)
+    biased = f"blk.{layer_count(header) - 1}.exp_probs_b.bias" in header.tensors
+    if biased or header.find("{arch}.expert_gating_func") == _GGUF_SIGMOID:
+        return keys
+    if keys["norm_topk_prob"] or header.find("{arch}.attention.temperature_scale"):
+        return keys | {"model_type": "mistral4"}
+    return keys | {
+        "model_type": "deepseek_v2",
+        "topk_method": "greedy" if keys["n_group"] == 1 else "group_limited_greedy",
+    }
+
+
+def rope_of_gguf(header: Header) -> dict[str, Any]:
+    """The converter writes a tenth of `mscale_all_dim`, and no `mscale`. Published models have the two alike."""
+    mscale = round(10 * header.get("{arch}.rope.scaling.yarn_log_multiplier", float, 0.0), 6)
+    scaling = header.find("{arch}.attention.temperature_scale")
+    return {"partial_rotary_factor": None, "mscale": mscale, "mscale_all_dim": mscale, "llama_4_scaling_beta": scaling}
 
 
 class DeepseekV3(DeepseekMoe):
@@ -20,6 +60,7 @@ class DeepseekV3(DeepseekMoe):
     # Transformers saves the layers of Kimi K2.5 so.
     tensor_names: ClassVar = DeepseekMoe.tensor_names | {r"^model\.blocks\.": "model.layers."}
     mtp_layout: ClassVar[MtpLayout | None] = "next layer"
+    gguf: ClassVar = GgufFacts(("deepseek2",), _GGUF_KEYS, _family_of_gguf, rope_of_gguf)
 
     max_position_embeddings: Size = 4096
     kv_lora_rank: Size = 512

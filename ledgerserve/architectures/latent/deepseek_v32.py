@@ -5,15 +5,23 @@ from typing import ClassVar
 from msgspec.structs import replace
 
 from ledgerserve.architectures.files import Size
-from ledgerserve.architectures.latent.deepseek_v3 import DeepseekV3
+from ledgerserve.architectures.latent.deepseek_v3 import DeepseekV3, latent_from_gguf
 from ledgerserve.architectures.layers import IndexerSpec, LatentSpec
 from ledgerserve.architectures.rope import Rope
 from ledgerserve.protocol.errors import ConfigError
+
+_GGUF_KEYS = {
+    **DeepseekV3.gguf.keys,
+    "index_topk": "attention.indexer.top_k",
+    "index_head_dim": "attention.indexer.key_length",
+    "index_n_heads": "attention.indexer.head_count",
+}
 
 
 class DeepseekV32(DeepseekV3):
     model_types: ClassVar = {"DeepseekV32ForCausalLM": "deepseek_v32"}
     other_keys: ClassVar = DeepseekV3.other_keys | {"num_experts": "n_routed_experts"}
+    gguf: ClassVar = DeepseekV3.gguf._replace(architectures=("deepseek32",), keys=_GGUF_KEYS, derived=latent_from_gguf)
 
     max_position_embeddings: Size = 163840
     q_lora_rank: Size = 1536

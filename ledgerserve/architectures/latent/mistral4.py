@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from ledgerserve.architectures.files import Count, Positive, Size
-from ledgerserve.architectures.latent.deepseek_v3 import DeepseekV3
+from ledgerserve.architectures.gguf.header import Header
+from ledgerserve.architectures.latent.deepseek_v3 import DeepseekV3, latent_from_gguf, rope_of_gguf
 from ledgerserve.architectures.layers import LatentSpec, QueryScaling
 from ledgerserve.architectures.rope import Rope, read_rope, with_default
 from ledgerserve.protocol.errors import ConfigError
@@ -20,10 +21,17 @@ _ROPE = {
 }
 
 
+def _rope_of_gguf(header: Header) -> dict[str, Any]:
+    """The converter leaves out the queries' scaling, which the published models have."""
+    rope = rope_of_gguf(header)
+    return rope | {"llama_4_scaling_beta": rope["llama_4_scaling_beta"] or _ROPE["llama_4_scaling_beta"]}
+
+
 class Mistral4(DeepseekV3):
     model_types: ClassVar = {"Mistral4ForCausalLM": "mistral4"}
     router: ClassVar = "softmax", "noaux_tc"
     mtp_layout: ClassVar = None
+    gguf: ClassVar = DeepseekV3.gguf._replace(architectures=("mistral4",), derived=latent_from_gguf, rope=_rope_of_gguf)
 
     max_position_embeddings: Size = 1048576
     kv_lora_rank: Size = 256
