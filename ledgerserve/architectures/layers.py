@@ -18,18 +18,21 @@ class Activation(msgspec.Struct, frozen=True):
     """A function f of each output. A gated matrix gives f(gate) * up.
 
     silu          x * sigmoid(x)
+    gelu          x * P(X < x), for a standard normal X
     gelu_tanh     GELU in its approximation by tanh
+    quick_gelu    x * sigmoid(1.702 * x)
     relu2         max(x, 0) ** 2
     capped        limit * tanh(x / limit)
     clamped_silu  gated only: with g = min(gate, limit), g * sigmoid(slope * g) * (clamp(up, -limit, limit) + 1)
     """
 
-    kind: Literal["silu", "gelu_tanh", "relu2", "capped", "clamped_silu"] = "silu"
+    kind: Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu2", "capped", "clamped_silu"] = "silu"
     limit: float = 0.0
     slope: float = 1.0
 
 
 SILU = Activation()
+TANH = Activation("capped", 1.0)
 
 
 class QueryScaling(msgspec.Struct, frozen=True):

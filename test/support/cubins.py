@@ -83,6 +83,8 @@ QUANTIZED = {"_linear": ["q5_k", "w4 act-order"], "_product": ["nvfp4"], "_embed
 OPTIONS = {
     "attention with sinks, in chunks": ["_attend", "_rotate_and_store"],
     "experts in groups, with biases": ["_route", "_product", "_activate"],
+    "looked-up embeddings and layer norm": ["_rms_norm"],
+    "attention in both directions, in spans and turned": [],
 }
 
 
@@ -119,7 +121,7 @@ def run_options(doctor, device, seen):
     setup = CUDA.but(dtype="bfloat16", disable_cuda_graph=True)
     spec = doctor.spec(setup, DENSE | {"num_attention_heads": 16, "head_dim": 512})
     trial = Trial(CudaBackend(setup.config, spec, device), spec)
-    trial.run = lambda forward, *sizes: trial.ops.rehearse(forward, None, 0)
+    trial.run = trial.run_whole = lambda forward, *sizes, **given: trial.ops.rehearse(forward, None, 0)
     for name, kernels in OPTIONS.items():
         seen -= {key for key in seen if key[0] in kernels}
         OPERATIONS[name](trial)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ledgerserve.architectures.layers import SILU, Activation, QueryScaling, Routing
 from ledgerserve.model_executor.weights.weight import Encoding, Weight
+from ledgerserve.protocol.groups import WINDOW
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -40,6 +41,17 @@ class Batch(NamedTuple):
     states: Ints | None = None  # Each row's state slot; no two alike. Given if the shard has recurrent layers, as is
     kept: Ints | None = None  # how many of a row's tokens, from 0 to all, advance the state that is stored.
     fed: torch.Tensor | None = None  # For `Ops.fed`: float32 [len(tokens), width], on the back end's device.
+    indices: Ints | None = None  # For `Ops.look_up`: [any number, len(tokens)], such as positions and token types.
+    # For `Ops.bidirectional_attention`, if a layer asks for them:
+    angles: Floats | None = None  # [len(tokens), that layer's `rotary_pairs`]
+    spans: Ints | None = None  # Token counts, each at least 1, that cut the rows further. None crosses a row's end.
+
+
+def whole_rows(tokens: Ints, counts: Ints, outputs: Ints | None = None) -> Batch:
+    """For a pass that stores nothing, and so has no slots or pages. By default, every token is an output."""
+    zeros, table = np.zeros_like(counts), np.zeros((WINDOW + 1, 1, counts.max(initial=1)), np.int32)
+    outputs = np.arange(len(tokens), dtype=np.int32) if outputs is None else outputs
+    return Batch(tokens, zeros, zeros, counts, outputs, table)
 
 
 RunPass = Callable[[Batch], torch.Tensor]  # A compiled forward pass.
@@ -77,6 +89,18 @@ class Attention:
     sinks: torch.Tensor | None = None  # [heads], from `Ops.vector`: a score with no value, not scaled or capped.
     value_norm: bool = False  # RMS norm of each value, with no weight.
     stores: bool = True  # Otherwise the input has no keys or values, and it reads those that an earlier layer stored.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Bidirectional:
+    """Attention in which a token sees its whole row."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int  # Even.
+    scale: float
+    rotary_pairs: int = 0  # So many pairs of each query and key turn as in `Rotary`, but by `Batch.angles`.
+    in_spans: bool = False  # A token sees only its own part of `Batch.spans`.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -247,12 +271,20 @@ class Ops(ABC, Generic[A, M]):
         """The table's row for each token of the batch, times `scale`."""
 
     @abstractmethod
+    def look_up(self, table: M, which: int) -> A:
+        """The table's row for each of `Batch.indices[which]`."""
+
+    @abstractmethod
     def fed(self, width: int) -> A:
         """`Batch.fed`, which must stay as it is. At most once in a pass."""
 
     @abstractmethod
     def rms_norm(self, x: A, weight: torch.Tensor, eps: float) -> A:
         """x / sqrt(mean(x * x) + eps) * weight."""
+
+    @abstractmethod
+    def layer_norm(self, x: A, weight: torch.Tensor, bias: torch.Tensor, eps: float) -> A:
+        """rms_norm(x - mean(x)) + bias."""
 
     @abstractmethod
     def linear(self, x: A, matrix: M, residual: A | None = None) -> A:
@@ -286,6 +318,10 @@ class Ops(ABC, Generic[A, M]):
         reads KV head h // (heads / kv_heads). With `outputs_only`, KV is stored for every token, but the result has
         only the rows of `Batch.outputs`.
         """
+
+    @abstractmethod
+    def bidirectional_attention(self, qkv: A, layer: Bidirectional) -> A:
+        """Stores nothing, so each row is a whole sequence. `qkv` is as for `attention`, and is used up."""
 
     @abstractmethod
     def latent_attention(

@@ -4,6 +4,7 @@ Weights stay in their own type, and all arithmetic is float32.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from ledgerserve.model_executor.backends.host_kv import HostKv, Lines
 from ledgerserve.model_executor.backends.ops import (
     Attention,
     Batch,
+    Bidirectional,
     DeltaNet,
     Experts,
     Indexer,
@@ -101,6 +103,10 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
     def embed(self, table: PlainMatrix, scale: float = 1.0) -> Tensor:
         return table.weight[self._step.tokens].float() * scale
 
+    def look_up(self, table: PlainMatrix, which: int) -> Tensor:
+        assert self._step.batch.indices is not None
+        return table.weight[torch.from_numpy(self._step.batch.indices[which])].float()
+
     def fed(self, width: int) -> Tensor:
         fed = self._step.batch.fed
         assert fed is not None and fed.shape == (len(self._step.tokens), width)
@@ -108,6 +114,9 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return functional.layer_norm(x, weight.shape, weight, bias, eps)
 
     def linear(self, x: Tensor, matrix: PlainMatrix, residual: Tensor | None = None) -> Tensor:
         blocks = torch.split(matrix.weight, max(_WIDENED_AT_ONCE // x.shape[1], 1))
@@ -159,6 +168,17 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
         y = torch.cat([_attend(row, kv, cells, layer) for row, cells in zip(queries, sequences, strict=True)])
         y = (y * gate.sigmoid() if layer.gated else y).flatten(1)
         return self.outputs(y) if outputs_only else y
+
+    def bidirectional_attention(self, qkv: Tensor, layer: Bidirectional) -> Tensor:
+        batch, heads = self._step.batch, torch.unflatten(qkv, 1, (-1, layer.head_dim))
+        q, k, v = torch.split(heads, [layer.heads, layer.kv_heads, layer.kv_heads], dim=1)
+        if layer.rotary_pairs:
+            q, k = (_turn(x, torch.from_numpy(batch.angles)) for x in (q, k))
+        counts = batch.spans if layer.in_spans else batch.counts
+        assert counts is not None
+        spans = zip(*(torch.split(x.transpose(0, 1)[None], counts.tolist(), dim=2) for x in (q, k, v)), strict=True)
+        attend = partial(functional.scaled_dot_product_attention, scale=layer.scale, enable_gqa=True)
+        return torch.cat([attend(*span) for span in spans], dim=2)[0].transpose(0, 1).flatten(1)
 
     def latent_attention(
         self,
@@ -286,6 +306,10 @@ def _activated(x: Tensor, activation: Activation) -> Tensor:
     match activation.kind:
         case "silu":
             return functional.silu(x)
+        case "gelu":
+            return functional.gelu(x)
+        case "quick_gelu":
+            return x * torch.sigmoid(1.702 * x)
         case "gelu_tanh":
             return functional.gelu(x, approximate="tanh")
         case "relu2":
@@ -326,9 +350,11 @@ def _of_expert(matrix: PlainMatrix, place: int) -> PlainMatrix:
 
 
 def _rotate(x: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
-    angles = positions.float()[:, None, None] * rotary.inverse_frequencies
-    cos, sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
-    pairs = len(rotary.inverse_frequencies)
+    return _turn(x, positions.float()[:, None] * rotary.inverse_frequencies, rotary.scale)
+
+
+def _turn(x: Tensor, angles: Tensor, scale: float = 1.0) -> Tensor:
+    cos, sin, pairs = angles[:, None].cos() * scale, angles[:, None].sin() * scale, angles.shape[1]
     a, b, rest = x.tensor_split([pairs, 2 * pairs], dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 

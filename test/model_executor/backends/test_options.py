@@ -16,7 +16,8 @@ from ledgerserve.model_executor.doctor.context import DENSE
 from ledgerserve.model_executor.weights.weight import widen
 
 each_isa = pytest.mark.parametrize("isa", ISAS)
-ACTIVATIONS = [Activation(kind, 1.5, 1.702) for kind in ("silu", "gelu_tanh", "relu2", "capped", "clamped_silu")]
+KINDS = "silu", "gelu", "gelu_tanh", "quick_gelu", "relu2", "capped", "clamped_silu"
+ACTIVATIONS = [Activation(kind, 1.5, 1.702) for kind in KINDS]
 # Each routing, and whether it has a choice bias.
 ROUTINGS = {
     "softmax with a bias": (Routing(), True),

@@ -23,6 +23,7 @@ from ledgerserve.model_executor.backends.host import HostBackend
 from ledgerserve.model_executor.backends.ops import (
     Attention,
     Batch,
+    Bidirectional,
     DeltaNet,
     Experts,
     Indexer,
@@ -111,11 +112,20 @@ class CpuBackend(HostBackend[Activations, Matrix]):
     def embed(self, table: Matrix, scale: float = 1.0) -> Activations:
         return self._trace.add(Op(OpKind.EMBED, scale=scale, matrix=table), Value(table.inputs, RowKind.TOKENS))
 
+    def look_up(self, table: Matrix, which: int) -> Activations:
+        op = Op(OpKind.LOOK_UP, scale=1.0, matrix=table, which=which)
+        return self._trace.add(op, Value(table.inputs, RowKind.TOKENS))
+
     def fed(self, width: int) -> Activations:
         return self._trace.add(Op(OpKind.FED), Value(width, RowKind.TOKENS))
 
     def rms_norm(self, x: Activations, weight: Tensor, eps: float) -> Activations:
         return Normed(self._trace.settle(x), native.Norm(self._keep(weight), eps))
+
+    def layer_norm(self, x: Activations, weight: Tensor, bias: Tensor, eps: float) -> Activations:
+        x = self._trace.settle(x)
+        op = Op(OpKind.LAYER_NORM, norm=native.Norm(self._keep(weight), eps), norm_bias=self._keep(bias))
+        return self._trace.add(op, Value(x.width, x.rows), input=x)
 
     def linear(self, x: Activations, matrix: Matrix, residual: Activations | None = None) -> Activations:
         value, norm = _with_norm(x)
@@ -179,6 +189,19 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         )
         result = Value(layer.heads * shape.head_dim, RowKind.OUTPUTS if outputs_only else RowKind.TOKENS)
         return self._trace.add(Op(OpKind.ATTENTION, attention=attention), result, input=qkv)
+
+    def bidirectional_attention(self, qkv: Activations, layer: Bidirectional) -> Activations:
+        assert layer.head_dim <= native.MAX_HEAD_DIM and layer.head_dim % 2 == 0
+        attention = native.Attention(
+            scale=layer.scale,
+            rotary_pairs=layer.rotary_pairs,
+            heads=layer.heads,
+            kv_heads=layer.kv_heads,
+            head_dim=layer.head_dim,
+            kv_format=self._unquantized,
+        )
+        op = Op(OpKind.BIDIRECTIONAL, attention=attention, which=layer.in_spans)
+        return self._trace.add(op, Value(layer.heads * layer.head_dim, RowKind.TOKENS), input=qkv)
 
     def latent_attention(
         self,

@@ -39,11 +39,11 @@ class Status(enum.IntEnum):
 
 class OpKind(enum.IntEnum):
     EMBED, FED, NORM, LINEAR, ATTENTION, RECURRENT, EXPERTS, COPY, SELECT, RESULT = range(10)
-    ADD, MULTIPLY, COLUMNS, JOIN, LATENT, CHOOSE = range(10, 16)
+    ADD, MULTIPLY, COLUMNS, JOIN, LATENT, CHOOSE, LOOK_UP, LAYER_NORM, BIDIRECTIONAL = range(10, 19)
 
 
 class ActivationKind(enum.IntEnum):
-    NONE, SILU, GELU_TANH, RELU2, CAPPED, CLAMPED_SILU = range(6)
+    NONE, SILU, GELU_TANH, RELU2, CAPPED, CLAMPED_SILU, GELU, QUICK_GELU = range(8)
 
 
 class RowKind(enum.IntEnum):

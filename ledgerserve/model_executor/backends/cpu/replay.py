@@ -20,14 +20,15 @@ class Replay:
         self._engine, self._buffers, self._page_size = engine, buffers, page_size
         self._calls, self._ids = trace.calls, trace.assign_buffers()
         self._exchanges = [call for call in self._calls if call.exchange]
+        self._whole_rows = any(call.op.kind == OpKind.BIDIRECTIONAL for call in self._calls)
         self._narrows, self._results = result.rows == RowKind.OUTPUTS, Results(result.width, contiguous=True)
         self._bind()
 
     def run(self, batch: Batch) -> torch.Tensor:
         engine, tokens, outputs = self._engine, len(batch.tokens), len(batch.outputs)
-        whole = tokens > SLICE_TOKENS and self._must_run_whole(batch)
-        if whole and tokens > self._buffers.rows:
-            self._buffers.grow(2 * tokens, keep=0)
+        slice_tokens = self._slice_tokens(batch) if tokens > SLICE_TOKENS else SLICE_TOKENS
+        if slice_tokens > self._buffers.rows:
+            self._buffers.grow(2 * slice_tokens, keep=0)
         if self._bound_rows != self._buffers.rows:
             self._bind()
         result, result_rows = self._results.first(outputs if self._narrows else tokens)
@@ -40,7 +41,9 @@ class Replay:
             outputs,
             *batch.page_table.shape[1:],
             self._page_size,
-            tokens if whole else SLICE_TOKENS,
+            slice_tokens,
+            self._whole_rows,
+            *map(native.address, (batch.indices, batch.spans, batch.angles)),
         )
         native.check(engine.library.ls_forward(engine.handle, self._programs[0], pointers))
         rows = tokens
@@ -49,9 +52,11 @@ class Replay:
             native.check(engine.library.ls_resume(engine.handle, self._programs[stretch], rows))
         return result
 
-    def _must_run_whole(self, batch: Batch) -> bool:
+    def _slice_tokens(self, batch: Batch) -> int:
         """An exchange takes all rows at once, and a state that is not kept would not last from slice to slice."""
-        return bool(self._exchanges or (batch.kept is not None and (batch.kept < batch.counts).any()))
+        if self._exchanges or (batch.kept is not None and (batch.kept < batch.counts).any()):
+            return len(batch.tokens)
+        return max(SLICE_TOKENS, int(batch.counts.max())) if self._whole_rows else SLICE_TOKENS
 
     def _exchange(self, call: Call, rows: int, tokens: int) -> int:
         """Gives the number of rows that came back."""

@@ -18,6 +18,7 @@ from ledgerserve.model_executor.backends.base import MOST_TOKENS, Backend, Draws
 from ledgerserve.model_executor.backends.cuda.attention_choice import choose_flashinfer, flashinfer_lacks
 from ledgerserve.model_executor.backends.cuda.device import Device
 from ledgerserve.model_executor.backends.cuda.kernels import (
+    bidirectional,
     experts,
     indexer,
     kv,
@@ -33,7 +34,17 @@ from ledgerserve.model_executor.backends.cuda.passes import Pass, PassTraits, St
 from ledgerserve.model_executor.backends.cuda.pools import KvPool, StatePool
 from ledgerserve.model_executor.backends.cuda.regions import Region
 from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch, Paging
-from ledgerserve.model_executor.backends.ops import Attention, DeltaNet, Experts, Indexer, Ints, Latent, Mamba2, RunPass
+from ledgerserve.model_executor.backends.ops import (
+    Attention,
+    Bidirectional,
+    DeltaNet,
+    Experts,
+    Indexer,
+    Ints,
+    Latent,
+    Mamba2,
+    RunPass,
+)
 from ledgerserve.model_executor.memory_plan import step_tokens
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
 from ledgerserve.model_executor.weights.weight import Encoding, Weight
@@ -218,6 +229,14 @@ class CudaBackend(Backend[Tensor, Matrix]):
     def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
         return rows.embed(table.weight, self._step.tables.tokens, self._recent, scale, self._dtype)
 
+    def look_up(self, table: Matrix, which: int) -> Tensor:
+        if self._traits:
+            self._traits.encodes = True
+            return self.embed(table)
+        assert self._step.indices is not None
+        # A copy is aligned, as the kernel was compiled to expect.
+        return rows.embed(table.weight, self._step.indices[which].clone(), self._recent, 1.0, self._dtype)
+
     def fed(self, width: int) -> Tensor:
         x = self._recent.new_empty(len(self._step.host.tokens), width, dtype=self._dtype)
         if self._traits:
@@ -228,6 +247,9 @@ class CudaBackend(Backend[Tensor, Matrix]):
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rows.rms_norm(x, weight, eps)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return rows.rms_norm(x, weight, eps, bias)
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         if self._traits:
@@ -266,6 +288,16 @@ class CudaBackend(Backend[Tensor, Matrix]):
         if layer.gated:
             mixed = rows.gate(mixed, qkv[:, -mixed.shape[1] :])
         return self.outputs(mixed) if outputs_only else mixed
+
+    def bidirectional_attention(self, qkv: Tensor, layer: Bidirectional) -> Tensor:
+        step = self._step
+        if self._traits:
+            self._traits.encodes = True
+            zeros = qkv.new_zeros(len(qkv), layer.rotary_pairs, dtype=torch.float32)
+            step = step._replace(angles=zeros, span_firsts=step.tables.firsts)
+        firsts, longest = step.span_firsts if layer.in_spans else step.tables.firsts, np.diff(step.host.firsts).max()
+        assert firsts is not None and (step.angles is not None or not layer.rotary_pairs)
+        return bidirectional.attend(qkv, firsts, int(longest), step.angles if layer.rotary_pairs else None, layer)
 
     def latent_attention(
         self,

@@ -14,6 +14,7 @@ from ledgerserve.model_executor.backends.cuda.tables import (
     DeviceBatch,
     Paging,
     Tables,
+    firsts_of,
     look_up,
     pack,
     scratch_batch,
@@ -32,6 +33,7 @@ class PassTraits:
     narrows: bool = False  # To the rows of the outputs.
     multiplies: bool = False  # A pass without any matrix product is too short to gain from a graph.
     changes_rows: bool = False  # In an exchange, which no graph can hold.
+    encodes: bool = False  # It reads indices or attends both ways, so it has no decode batches.
 
 
 def graph_sizes(most_rows: int) -> list[int]:
@@ -62,7 +64,9 @@ class Stager:
             packed, offsets = pack(host)
             tables = unpack(self.device.upload(packed), offsets, host)
             steps.append(DeviceBatch(host, tables, decodes, batch.fed, fixed=False, group=paging.group))
-        return steps[0]._replace(others=tuple(steps[1:]))
+        given = batch.indices, batch.angles, None if batch.spans is None else firsts_of(batch.spans)
+        indices, angles, span_firsts = (None if one is None else self.device.upload(one) for one in given)
+        return steps[0]._replace(others=tuple(steps[1:]), indices=indices, angles=angles, span_firsts=span_firsts)
 
     def fixed(self, batch: Batch, rows: int, fed: Tensor | None) -> DeviceBatch:
         """Pads a decode batch to `rows`. Its tables then lie where those of every other such batch do."""
@@ -88,7 +92,7 @@ class Pass:
         plan_replay: Callable[[DeviceBatch], None],
     ) -> None:
         self._run, self._narrows, self._stager, self._plan_replay = run, traits.narrows, stager, plan_replay
-        self._sizes = stager.sizes if traits.multiplies and not traits.changes_rows else []
+        self._sizes = stager.sizes if traits.multiplies and not (traits.changes_rows or traits.encodes) else []
         self._fed = None
         if traits.fed_width and self._sizes:
             self._fed = torch.zeros(self._sizes[-1], traits.fed_width, device=stager.device.torch)

@@ -39,6 +39,10 @@ class DeviceBatch(NamedTuple):
     fixed: bool  # Whether a graph may hold its addresses.
     group: int = FULL  # Whose pages the tables name.
     others: tuple["DeviceBatch", ...] = ()  # The first group's has the same batch for each later group.
+    # These are `Batch`'s, and never in a graph.
+    indices: Tensor | None = None
+    angles: Tensor | None = None
+    span_firsts: Tensor | None = None  # As `firsts` is for rows.
 
     def of_group(self, group: int) -> "DeviceBatch":
         return self.others[group - 1] if group else self
@@ -69,7 +73,7 @@ def look_up(batch: Batch, paging: Paging, padding: int = 0) -> Tables[Ints]:
         page_places += skipped[page_rows]
     pages = padded(batch.page_table[group][batch.slots[page_rows], page_places] + 1, 0)
     starts, counts = padded(batch.starts, 0), padded(batch.counts, 1)
-    firsts, page_firsts = _firsts(counts), _firsts(padded(page_counts, 1))
+    firsts, page_firsts = firsts_of(counts), firsts_of(padded(page_counts, 1))
     page_origins = page_firsts[:-1] - padded(skipped, 0)
     token_rows, token_places = _spread(counts)
     positions = starts[token_rows] + token_places
@@ -117,7 +121,7 @@ def scratch_batch(counts: list[int], page_size: int, groups: int) -> Batch:
     return Batch(np.zeros(tokens, np.int32), zeros, zeros, sizes, np.arange(tokens, dtype=np.int32), table)
 
 
-def _firsts(counts: Ints) -> Ints:
+def firsts_of(counts: Ints) -> Ints:
     firsts = np.zeros(len(counts) + 1, np.int32)
     np.cumsum(counts, out=firsts[1:])
     return firsts
@@ -126,4 +130,4 @@ def _firsts(counts: Ints) -> Ints:
 def _spread(counts: Ints) -> tuple[Ints, Ints]:
     """For each of the items that the rows hold between them: its row, and its place in that row."""
     rows = np.arange(len(counts), dtype=np.int32).repeat(counts)
-    return rows, np.arange(len(rows), dtype=np.int32) - _firsts(counts)[:-1].repeat(counts)
+    return rows, np.arange(len(rows), dtype=np.int32) - firsts_of(counts)[:-1].repeat(counts)

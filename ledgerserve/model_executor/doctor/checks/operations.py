@@ -13,7 +13,16 @@ from torch import Tensor
 from ledgerserve.architectures.layers import Activation, QueryScaling, Routing
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.base import Backend, Draws
-from ledgerserve.model_executor.backends.ops import Attention, Batch, DeltaNet, Experts, Mamba2, Rotary
+from ledgerserve.model_executor.backends.ops import (
+    Attention,
+    Batch,
+    Bidirectional,
+    DeltaNet,
+    Experts,
+    Mamba2,
+    Rotary,
+    whole_rows,
+)
 from ledgerserve.model_executor.doctor.context import HYBRID, DoctorContext, Finding, Setup
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
 from ledgerserve.model_executor.weights.weight import Encoding, Part, Quantized
@@ -72,6 +81,12 @@ class Trial:
             starts = starts + counts
         return torch.cat(results)
 
+    def run_whole(self, forward: Callable[[], Any], width: int, counts: list[int], **given: Any) -> Tensor:
+        """The same for one batch of whole rows. `given` are further fields of it."""
+        fed = self.ops.upload(self.randn(sum(counts), width).float().numpy())
+        batch = whole_rows(np.arange(len(fed), dtype=np.int32), np.array(counts, np.int32))._replace(fed=fed, **given)
+        return self.ops.compile(forward)(batch).float().cpu().clone()
+
 
 def dense(trial: Trial) -> Tensor:
     ops, width, inner = trial.ops, 96, 200
@@ -93,7 +108,7 @@ def activations(trial: Trial) -> Tensor:
     ops, width, inner = trial.ops, 48, 20
     halves = trial.weight(inner, width), trial.weight(inner, width)
     gated, plain = ops.gated_matrix(*halves, None, None), ops.router_matrix(halves[0], trial.randn(inner))
-    kinds = Activation("silu"), Activation("gelu_tanh"), Activation("relu2"), Activation("capped", 1.5)
+    kinds = [Activation(kind, 1.5) for kind in ("silu", "gelu", "gelu_tanh", "quick_gelu", "relu2", "capped")]
     cases = [*product((gated, plain), kinds), (gated, Activation("clamped_silu", 0.8, 1.702))]
 
     def forward() -> Any:
@@ -153,6 +168,31 @@ def attention_options(trial: Trial, *, chunks: bool) -> Tensor:
         return ops.join(y, ops.attention(ops.columns(x, 0, 2 * queries), second))
 
     return trial.run(forward, width, ((70, 1, 3), (3, 1, 1), (1, 1, 1)))
+
+
+def layer_norm(trial: Trial) -> Tensor:
+    ops, width = trial.ops, 100
+    tables = [ops.matrix(trial.randn(count, width) + 1, None) for count in (50, 2)]
+    weight, bias = trial.vector(width), trial.vector(width)
+
+    def forward() -> Any:
+        x = ops.add(ops.add(ops.fed(width), ops.look_up(tables[0], 0)), ops.look_up(tables[1], 1))
+        return ops.layer_norm(x, weight, bias, 0.1)
+
+    return trial.run_whole(forward, width, [4, 1], indices=np.array([[7, 8, 49, 0, 7], [0, 0, 1, 1, 0]], np.int32))
+
+
+def bidirectional(trial: Trial, *, variant: bool = False) -> Tensor:
+    """The variant has shared KV heads, a partial rotation and spans."""
+    ops, kv_heads, dim, counts = trial.ops, 2 - variant, 72 if variant else 32, [70, 1, 15]
+    layer = Bidirectional(
+        heads=2, kv_heads=kv_heads, head_dim=dim, scale=dim**-0.5, rotary_pairs=30 * variant, in_spans=variant
+    )
+    width, spans = (2 + 2 * kv_heads) * dim, np.array([33, 37, 1, 2, 13], np.int32)
+    angles = trial.randn(sum(counts), 30, scale=9).float().numpy()
+    return trial.run_whole(
+        lambda: ops.bidirectional_attention(ops.fed(width), layer), width, counts, spans=spans, angles=angles
+    )
 
 
 def recurrent(trial: Trial, *, delta: bool) -> Tensor:
@@ -219,6 +259,9 @@ OPERATIONS: dict[str, Callable[[Trial], Tensor]] = {
     "attention from position 1": partial(attention, first_position=1),
     "attention with a cap and shared KV": partial(attention_options, chunks=False),
     "attention with sinks, in chunks": partial(attention_options, chunks=True),
+    "looked-up embeddings and layer norm": layer_norm,
+    "attention in both directions": bidirectional,
+    "attention in both directions, in spans and turned": partial(bidirectional, variant=True),
     "Gated DeltaNet": partial(recurrent, delta=True),
     "Mamba2": partial(recurrent, delta=False),
     "experts": partial(experts, routing=Routing(normalize=False)),

@@ -6,7 +6,7 @@
 namespace ledgerserve {
 
 // Raised with every change to this file or to the functions of api.cpp: a clone may hold a library that is out of date.
-constexpr int kAbiVersion = 6;
+constexpr int kAbiVersion = 7;
 
 // Checkpoints come in the first three or kCodes. Matrices are stored in kFloat32, kInt16, kInt8 or kCodes, KV in
 // kFloat32, kInt16 or kFloat8, and a Part in any but kInt16 and kCodes.
@@ -85,7 +85,7 @@ struct Norm {
 };
 
 // architectures/layers.py defines these.
-enum class ActivationKind : int32_t { kNone, kSilu, kGeluTanh, kRelu2, kCapped, kClampedSilu };
+enum class ActivationKind : int32_t { kNone, kSilu, kGeluTanh, kRelu2, kCapped, kClampedSilu, kGelu, kQuickGelu };
 
 struct Activation {
   ActivationKind kind;
@@ -160,6 +160,9 @@ enum class OpKind : int32_t {
   kJoin,  // Of `input` and `shared`.
   kLatent,
   kChoose,  // Its result holds int32.
+  kLookUp,
+  kLayerNorm,
+  kBidirectional,  // Of `attention`, it uses the sizes, `scale` and `kv_format`.
 };
 
 // What an operation has a row for: each token, each of Batch::outputs, or each row that an exchange gave.
@@ -173,7 +176,9 @@ struct Op {
   const float* factor;  // On the result of kAdd, or null.
   int32_t column;       // The first that kColumns takes, or where the second part of kJoin begins.
   Rows result, input, residual, scores, shared, keys, chosen;
-  Norm norm;  // Applied to the input of kNorm, kLinear and kExperts.
+  Norm norm;               // Applied to the input of kNorm, kLayerNorm, kLinear and kExperts.
+  const float* norm_bias;  // Of kLayerNorm.
+  int32_t which;           // The row of Batch::indices for kLookUp. For kBidirectional, 1 to keep within Batch::spans.
   Matrix matrix;
   Activation activation;  // Of kLinear, and of the first products of kExperts.
   Attention attention;
@@ -194,6 +199,9 @@ struct Batch {
   Rows fed, result;
   int32_t row_count, output_count, slot_count, pages_per_slot, page_size;
   int32_t slice_tokens;  // A larger batch is run in slices.
+  int32_t whole_rows;    // Whether a slice must end where a row does. None is then longer than a slice.
+  const int32_t *indices, *spans;
+  const float* angles;
 };
 
 struct Draws {

@@ -25,6 +25,11 @@ struct Run {
   bool fresh;  // It begins at position 0.
 };
 
+// Tokens that all see each other.
+struct Span {
+  int first, count;
+};
+
 struct Kernels {
   size_t (*matrix_bytes)(const Matrix&);
   void (*pack)(Pool&, const Source&, const Matrix&);
@@ -43,6 +48,8 @@ struct Kernels {
   void (*experts)(Pool&, const Op&, int rows);
   void (*sample)(Pool&, Rows logits, int rows, int vocab, const Draws&, int32_t* tokens);
   void (*logprobs)(Pool&, Rows logits, int rows, int vocab, const Scores&);
+  void (*layer_norm)(Pool&, const Op&, int rows);
+  void (*attend_spans)(Pool&, const Op&, const std::vector<Span>&, Rows turns);
 };
 
 // For a format that a kernel lacks. Nothing catches it on the pool's threads, so a kernel looks before it starts a job.

@@ -21,16 +21,17 @@ void copy_rows(Rows from, Rows to, int rows, int width) {
 // A large batch is run in slices, which bounds the buffers. Like any other cut, this one changes no bit.
 void Replay::run(const Program& program, const Batch& batch) {
   batch_ = batch;
-  const int total = std::accumulate(batch.counts, batch.counts + batch.row_count, 0);
+  const int total = batch_tokens_ = std::accumulate(batch.counts, batch.counts + batch.row_count, 0);
   const int slices = std::max(1, ceil_div(total, batch.slice_tokens));
   first_output_ = 0;
   outputs_.clear();
-  for (int slice = 0, row = 0, offset = 0; slice < slices; ++slice) {
-    first_token_ = cut(total, slices, slice);
+  for (int slice = 0, row = 0, offset = 0, end = 0; slice == 0 || end < total; ++slice) {
+    first_token_ = end;
+    end = batch.whole_rows ? end + whole_rows_from(row) : cut(total, slices, slice + 1);
     first_output_ += static_cast<int>(outputs_.size());
-    tokens_.clear(), outputs_.clear(), runs_.clear();
+    tokens_.clear(), outputs_.clear(), runs_.clear(), given_turns_.clear();
     plan_count_ = 0, turned_ = nullptr;
-    for (int left = cut(total, slices, slice + 1) - first_token_; left > 0;) {
+    for (int left = end - first_token_; left > 0;) {
       const int count = std::min(left, batch.counts[row] - offset);
       add_to_slice(row, offset, count);
       left -= count, offset += count;
@@ -38,6 +39,13 @@ void Replay::run(const Program& program, const Batch& batch) {
     }
     resume(program, 0);
   }
+}
+
+// The tokens of as many rows as fit in a slice.
+int Replay::whole_rows_from(int row) const {
+  int count = 0;
+  while (row < batch_.row_count && count + batch_.counts[row] <= batch_.slice_tokens) count += batch_.counts[row++];
+  return count;
 }
 
 void Replay::add_to_slice(int row, int offset, int count) {
@@ -66,6 +74,13 @@ void Replay::run_op(const Op& op, int rows, const Matrix* next) {
   switch (op.kind) {
     case OpKind::kEmbed:
       return kernels_.embed(pool_, op, batch_.tokens + first_token_, rows);
+    case OpKind::kLookUp:
+      return kernels_.embed(pool_, op, batch_.indices + int64_t{op.which} * batch_tokens_ + first_token_, rows);
+    case OpKind::kLayerNorm:
+      return kernels_.layer_norm(pool_, op, rows);
+    case OpKind::kBidirectional:
+      return kernels_.attend_spans(pool_, op, spans(op.which ? batch_.spans : batch_.counts),
+                                   given_turns(op.attention.rotary_pairs));
     case OpKind::kFed:
       return copy_rows({batch_.fed[first_token_], batch_.fed.stride}, op.result, rows, op.width);
     case OpKind::kNorm:
@@ -143,6 +158,28 @@ Rows Replay::turns(const Attention& layer) {
   });
   turned_ = &layer;
   return table;
+}
+
+Rows Replay::given_turns(int pairs) {
+  if (!pairs) return {};
+  const bool made = !given_turns_.empty();
+  given_turns_.resize(tokens_.size() * 2 * pairs);
+  const Rows table{given_turns_.data(), 2 * pairs};
+  if (made) return table;
+  pool_.run(static_cast<int>(tokens_.size()), [&](int row, int) {
+    const float* angles = batch_.angles + int64_t{first_token_ + row} * pairs;
+    for (int i = 0; i < pairs; ++i) table[row][i] = std::cos(angles[i]), table[row][pairs + i] = std::sin(angles[i]);
+  });
+  return table;
+}
+
+// Those of the batch's that lie in the slice. Valid until the next call.
+const std::vector<Span>& Replay::spans(const int32_t* counts) {
+  spans_.clear();
+  for (int first = -first_token_; first < static_cast<int>(tokens_.size()); first += *counts++) {
+    if (first >= 0) spans_.push_back({first, *counts});
+  }
+  return spans_;
 }
 
 }  // namespace ledgerserve

@@ -20,15 +20,19 @@ class Replay {
     AttentionPlan plan;
   };
 
+  int whole_rows_from(int row) const;
   void add_to_slice(int row, int offset, int count);
   void run_op(const Op& op, int rows, const Matrix* next);
   const std::vector<Token>& in_group(const std::vector<Token>& tokens, int group);
   const AttentionPlan& plan(const Op& op);
   Rows turns(const Attention& layer);
+  Rows given_turns(int pairs);
+  const std::vector<Span>& spans(const int32_t* counts);
 
   const Kernels& kernels_;
   Pool& pool_;
   Batch batch_{};
+  int batch_tokens_ = 0;
 
   // Of the slice being run. They are members so that a step allocates little.
   int first_token_ = 0, first_output_ = 0;
@@ -39,6 +43,8 @@ class Replay {
   size_t plan_count_ = 0;
   std::vector<float> turns_;
   const Attention* turned_ = nullptr;  // The layer that turns_ was made for.
+  std::vector<Span> spans_;
+  std::vector<float> given_turns_;  // Empty until a layer asks for them.
 };
 
 }  // namespace ledgerserve

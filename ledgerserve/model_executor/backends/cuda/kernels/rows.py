@@ -66,25 +66,31 @@ def _embed(
     tl.store(out + rows * LAYOUT.inputs + columns, values.to(tl.float32) * scale, real & (columns < LAYOUT.inputs))
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None) -> Tensor:
+    """With a bias, it is a layer norm."""
     count, width = x.shape
     out, (rows, columns) = torch.empty_like(x), tile(width)
     warps = 8 if columns >= 4096 else 4
-    _rms_norm[(triton.cdiv(count, rows),)](out, x, weight, count, eps, width, rows, columns, num_warps=warps)
+    _rms_norm[(triton.cdiv(count, rows),)](out, x, weight, bias, count, eps, width, rows, columns, num_warps=warps)
     return out
 
 
 @triton.jit(do_not_specialize=["count"])
 def _rms_norm(
-    out: tl.tensor, x: tl.tensor, weight: tl.tensor, count: tl.tensor, eps: tl.tensor,
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, count: tl.tensor, eps: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, real = own_rows(count, ROWS)
     columns = tl.arange(0, COLUMNS)[None, :]
     inside = real & (columns < WIDTH)
     values = tl.load(x + rows * WIDTH + columns, inside, 0.0).to(tl.float32)
+    if bias is not None:
+        values = tl.where(inside, values - tl.sum(values, 1)[:, None] / WIDTH, 0.0)
     scale = tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + eps)
-    tl.store(out + rows * WIDTH + columns, values * scale * tl.load(weight + columns, columns < WIDTH, 0.0), inside)
+    values = values * scale * tl.load(weight + columns, columns < WIDTH, 0.0)
+    if bias is not None:
+        values += tl.load(bias + columns, columns < WIDTH, 0.0)
+    tl.store(out + rows * WIDTH + columns, values, inside)
 
 
 def gate(x: Tensor, gates: Tensor) -> Tensor:
@@ -134,6 +140,10 @@ def _activate(
         y *= sigmoid(y)
     elif KIND == "gelu_tanh":
         y *= sigmoid(1.59576912 * y * (1 + 0.044715 * y * y))  # (1 + tanh(z)) / 2 is sigmoid(2 * z).
+    elif KIND == "gelu":
+        y *= 0.5 + 0.5 * tl.erf(y * 0.70710678)
+    elif KIND == "quick_gelu":
+        y *= sigmoid(1.702 * y)
     elif KIND == "relu2":
         y = tl.where(y < 0, 0.0, y * y)
     elif KIND == "capped":

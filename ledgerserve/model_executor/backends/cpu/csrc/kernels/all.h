@@ -13,6 +13,7 @@
 #include "matrices.h"
 #include "kv.h"
 #include "attention.h"
+#include "bidirectional.h"
 #include "key_rows.h"
 #include "latent.h"
 #include "indexer.h"
@@ -21,6 +22,6 @@
 #include "experts.h"
 #include "sampling.h"
 
-constexpr Kernels kKernels{matrix_bytes, pack,     embed,  norm,          elementwise,
-                           linear,       store_kv, attend, attend_latent, choose_positions,
-                           recur,        experts,  sample, logprobs};
+constexpr Kernels kKernels{
+    matrix_bytes,     pack,  embed,   norm,   elementwise, linear,     store_kv,    attend, attend_latent,
+    choose_positions, recur, experts, sample, logprobs,    layer_norm, attend_spans};

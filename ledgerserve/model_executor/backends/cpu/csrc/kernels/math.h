@@ -1,4 +1,4 @@
-// Functions of vectors and of single rows, and the norm operation.
+// Functions of vectors and of single rows, and the norm operations.
 
 // These two leave their result in every lane.
 template <int kDistance = kLanes / 2, class V>
@@ -111,4 +111,24 @@ void for_each_row(Pool& pool, int rows, const Body& body) {
 void norm(Pool& pool, const Op& op, int rows) {
   for_each_row(pool, rows,
                [&](int row) { NormedRow(op.input[row], op.width, op.norm).read(0, op.width, op.result[row]); });
+}
+
+void layer_norm(Pool& pool, const Op& op, int rows) {
+  for_each_row(pool, rows, [&](int row) {
+    const int width = op.width;
+    const float *x = op.input[row], *weight = op.norm.weight, *bias = op.norm_bias;
+    float* to = op.result[row];
+    Floats sum{}, squares{};
+    for (int i = 0; i < width; i += kLanes) sum += load_first(x + i, width - i);
+    const Floats mean = sum_lanes(sum) / static_cast<float>(width);
+    for (int i = 0; i < width; i += kLanes) {
+      const Floats centred = load_first(x + i, width - i, mean) - mean;
+      squares = fma(centred, centred, squares);
+    }
+    const float scale = 1 / std::sqrt(sum_lanes(squares)[0] / width + op.norm.eps);
+    for (int i = 0; i < width; i += kLanes) {
+      const Floats normed = (load_first(x + i, width - i, mean) - mean) * scale;
+      store(to + i, fma(normed, load_first(weight + i, width - i), load_first(bias + i, width - i)));
+    }
+  });
 }
