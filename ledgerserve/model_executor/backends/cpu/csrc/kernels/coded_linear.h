@@ -4,26 +4,23 @@
 // order, and then its remainders. A few rows take the codes apart in registers, and more share a chunk that is unpacked
 // once. Both multiply the same integers, so a row's bits are the same.
 
-// Goes on from `totals`, or from zeros if the chunk is the `first`. `twice` has a bit for each block with a remainder.
+// Multiplies some of a chunk's blocks. It goes on from `totals`, or from zeros if it `begins` them.
 template <class C, int kUnit, int kRows>
-LS_NOINLINE void multiply_tile(const Chunk& chunk, const StagedTile& staged, uint32_t twice, bool first,
-                               Floats (*totals)[2], Stream& shared) {
+LS_NOINLINE void multiply_tile(const Chunk& chunk, const char* units, int first, int blocks, bool has_offsets,
+                               bool begins, Floats (*totals)[2], Stream& shared) {
   using N = typename C::N;
   constexpr int kSteps = kUnit / N::kPerWord, kUnits = kCodeBlock / kUnit;
   constexpr int kUnrolled = kUnit / 4;  // All steps of integers, since each is taken apart in its own way.
   // Copies can live in registers.
   Stream ahead = shared;
   const Ints table = chunk.table;
-  const bool has_offsets = chunk.has_offsets;
   Floats sums[kRows][2];
   LS_UNROLL
-  for (int i = 0; i < 2 * kRows; ++i) sums[i / 2][i % 2] = first ? Floats{} : totals[i / 2][i % 2];
-  for (uint64_t left = ((1u << chunk.blocks) - 1) | uint64_t{twice} << 32; left; left &= left - 1) {
-    const size_t bit = __builtin_ctzll(left), index = bit % 32;
-    const char* block = chunk.codes + index * C::kBytes;
-    const Factors* factors = chunk.factors + index * kUnits;
-    const auto* x = reinterpret_cast<const StagedUnit<N, kUnit>*>(bit < 32 ? staged.units : staged.remainders);
-    x += index * kUnits * kRows;
+  for (int i = 0; i < 2 * kRows; ++i) sums[i / 2][i % 2] = begins ? Floats{} : totals[i / 2][i % 2];
+  const Factors* factors = chunk.factors + first * kUnits;
+  const auto* x = reinterpret_cast<const StagedUnit<N, kUnit>*>(units) + first * kUnits * kRows;
+  for (const char *block = chunk.codes + first * C::kBytes, *end = block + blocks * C::kBytes; block != end;
+       block += C::kBytes) {
     ahead.advance();
     LS_UNROLL
     for (int unit = 0; unit < kUnits; ++unit, x += kRows, ++factors) {
@@ -46,7 +43,7 @@ LS_NOINLINE void multiply_tile(const Chunk& chunk, const StagedTile& staged, uin
         sums[r][0] = fma(tile.total(r, 0) * x[r].scale, factors->scale[0], sums[r][0]);
         sums[r][1] = fma(tile.total(r, 1) * x[r].scale, factors->scale[1], sums[r][1]);
       }
-      if (has_offsets && bit < 32) {
+      if (has_offsets) {
         LS_UNROLL
         for (int r = 0; r < kRows; ++r) {
           sums[r][0] = fma(splat(x[r].sum), factors->offset[0], sums[r][0]);
@@ -63,8 +60,13 @@ LS_NOINLINE void multiply_tile(const Chunk& chunk, const StagedTile& staged, uin
 template <class C, int kUnit, int kMostRows>
 void multiply_rows(const Chunk& chunk, const StagedTile& staged, uint32_t twice, bool first, Floats (*totals)[2],
                    Stream& ahead) {
-  with_rows<kMostRows>(staged.rows,
-                       [&](auto rows) { multiply_tile<C, kUnit, rows()>(chunk, staged, twice, first, totals, ahead); });
+  const auto multiply = with_rows<kMostRows>(staged.rows, [](auto rows) { return &multiply_tile<C, kUnit, rows()>; });
+  multiply(chunk, staged.units, 0, chunk.blocks, chunk.has_offsets, first, totals, ahead);
+  // `twice` has a bit for each block with a remainder. Each round takes the lowest run of them.
+  for (; twice; twice &= twice + (twice & -twice)) {
+    const int from = __builtin_ctz(twice);
+    multiply(chunk, staged.remainders, from, __builtin_ctz(~(twice >> from)), false, false, totals, ahead);
+  }
 }
 
 // The functions that a number of rows take for one layout.

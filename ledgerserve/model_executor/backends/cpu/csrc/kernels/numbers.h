@@ -162,11 +162,11 @@ struct Tile {
 
 // Calls body(rows), with a count from 1 to kMost as a compile-time constant.
 template <int kMost, class Body>
-LS_INLINE void with_rows(int rows, const Body& body) {
+LS_INLINE auto with_rows(int rows, const Body& body) {
   if constexpr (kMost > 1) {
     if (rows < kMost) return with_rows<kMost - 1>(rows, body);
   }
-  body(std::integral_constant<int, kMost>{});
+  return body(std::integral_constant<int, kMost>{});
 }
 
 // Calls body(N{}) for the kind of number that a matrix is stored in.
