@@ -12,10 +12,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.checkpoints import tiny_checkpoint
+from support.encodings import ENCODINGS
+from support.operations import cpu
 from support.workers import random_tokens
 
 import ledgerserve
 from ledgerserve.model_executor.backends.cpu.native import supported_isas
+from ledgerserve.model_executor.weights.weight import Quantized
 from ledgerserve.protocol.maintenance import PARTS, LoadWeights, Release, Restore
 
 PROMPT = random_tokens(100)
@@ -72,6 +75,59 @@ def test_released_number_formats_keep_their_bits_and_their_roots(local, disk, tm
         weights[name] = torch.tensor(values, dtype=torch.float32).view_as(weight)
     save_file(weights, file)
     assert root(local(file.parent, cpu_isa="avx2", **settings, **disk))[:16] == expected
+
+
+PACKED_BITS = {  # With AVX2, and with AVX-512.
+    "q4_0": ("f3f8c3657054", "f3f8c3657054"),
+    "q5_0": ("6a64ae6aa93f", "6a64ae6aa93f"),
+    "q8_0": ("3d208270d1f7", "3d208270d1f7"),
+    "q4_1": ("b8b8e19d417f", "d5de11278ed8"),
+    "q5_1": ("54f769f063f0", "e5a2ba505f25"),
+    "q2_k": ("09567d9ec0f8", "09567d9ec0f8"),
+    "q3_k": ("9deb132e7581", "9deb132e7581"),
+    "q4_k": ("1cde943dc493", "8857ceb67f86"),
+    "q5_k": ("17f30f3b09f0", "c567ffdc2cf5"),
+    "q6_k": ("6c1852fe1eda", "6c1852fe1eda"),
+    "iq4_nl": ("8031c0c2322a", "8031c0c2322a"),
+    "iq4_xs": ("1aec3e34e11f", "1aec3e34e11f"),
+    "mxfp4": ("8bdb2529db75", "8bdb2529db75"),
+    "nvfp4": ("6530fb442548", "6530fb442548"),
+    "w4 symmetric": ("9f227e284352", "9f227e284352"),
+    "w4 zero points": ("3c0ea46129dd", "a3500347fbcc"),
+    "w4 by row": ("ef26b76348ae", "edb1c7c8937c"),
+    "w4 act-order": ("4fb1584d4d24", "461236a59042"),
+    "w8 zero points": ("d6eb02b5f88b", "99281fc3a18b"),
+    "w8 by row": ("cdd75c773f3e", "cdd75c773f3e"),
+    "fp8 by row": ("96c4ccd08407", "96c4ccd08407"),
+    "fp8 blocks": ("195080ad849d", "195080ad849d"),
+}
+
+
+def whole_numbers(seed, rows, columns, end):
+    numbers = random.Random(seed)
+    return torch.tensor([int(numbers.random() * end) for _ in range(rows * columns)]).view(rows, columns)
+
+
+def product_bits(isa, name):
+    """Of two chunks of inputs, with an outlier, and with 8-bit and 16-bit activations."""
+    encoding, outputs, inputs, parts = ENCODINGS[name], 8, 1024, []
+    codes = whole_numbers("codes", outputs, inputs, 2**encoding.bits)
+    codes[encoding.table()[codes].isnan()] = 0
+    for part in encoding.parts:
+        numbers = whole_numbers(part.role, outputs, inputs // (part.group or inputs), 15) + 1
+        parts.append((numbers.double() / 37 if part.dtype.is_floating_point else numbers).to(part.dtype))
+    groups = (torch.arange(inputs) * 7 % inputs // encoding.parts[0].group).int() if encoding.scattered else None
+    weight, ops = Quantized(encoding, codes.byte(), tuple(parts), groups), cpu(isa, dtype="bfloat16")
+    x = (whole_numbers("x", 2, inputs, 60000).double() / 30000 - 1).float()
+    x[0, 100] = 50
+    matrices = ops.matrix(weight, None), ops.qkv_matrix([weight], None)
+    return digest([ops.logits(x, matrix).view(torch.int32).tolist() for matrix in matrices])[:12]
+
+
+@pytest.mark.parametrize("isa", [isa for isa in supported_isas() if isa != "portable"])  # Whose bits differ on Arm.
+def test_packed_encodings_keep_their_bits(isa):
+    pinned = {name: bits[isa == "avx512"] for name, bits in PACKED_BITS.items()}
+    assert {name: product_bits(isa, name) for name in ENCODINGS} == pinned
 
 
 @pytest.mark.parametrize("model", ["llama", "qwen3_5_text"])
