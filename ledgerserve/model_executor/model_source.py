@@ -71,6 +71,7 @@ class ModelSource:
         collectives: Collectives | None = None,
         hooks: HiddenStateHooks | None = None,
     ) -> Model[A, M]:
+        backend.expect_weights(self.weight_bytes(backend))
         loader = WeightLoader(self._weights, backend, TORCH_DTYPES[self._spec.dtype], progress, self._own.elements)
         self.warnings += self._own.warnings_on(backend)
         try:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import errno
 import gc
+import importlib
 import socket
 from collections.abc import AsyncIterator
 from typing import NamedTuple
@@ -13,7 +14,6 @@ from starlette.types import ASGIApp
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.runtime.stack import ServedModel, running_models
-from ledgerserve.server.app import create_app
 from ledgerserve.server.keep_alive import error_event
 from ledgerserve.server.wire import error_response
 from ledgerserve.transport.http.connection import ErrorFormat
@@ -34,12 +34,19 @@ async def listening(*configs: Config) -> AsyncIterator[Listening]:
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(bind(configs[0].host, configs[0].port))
         bound = [dataclasses.replace(config, port=listener.getsockname()[1]) for config in configs]
-        models = await stack.enter_async_context(running_models(bound))
+        models = await stack.enter_async_context(running_models(bound, meanwhile=_import_app))
+        from ledgerserve.server.app import create_app
+
         app = create_app([(frontend, controller.client.metrics) for frontend, controller in models])
         server = await stack.enter_async_context(serving(app, listener, *bound))
         for _, controller in models:
             stack.callback(controller.client.close)  # First, so that open requests get an error, not a cut connection.
         yield Listening(models, server, url_of(bound[0]))
+
+
+def _import_app() -> None:
+    """It takes longer than all other imports, so it waits until the ranks have begun theirs."""
+    importlib.import_module("ledgerserve.server.app")
 
 
 @contextlib.asynccontextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import queue
 import signal
@@ -26,10 +27,13 @@ def main(address: str, rank: int) -> None:
     threading.excepthook = _die_of
     channel = RankEnd(address)
     channel.send(Loading(0, 0))
+    gc.disable()  # Collections would slow the imports, and find next to nothing.
     # Imported before the launch is read, so that torch loads while the parent fetches the model.
     from ledgerserve.runtime.launch import Launch
     from ledgerserve.runtime.rank import run_rank
 
+    gc.freeze()
+    gc.enable()
     launch = msgspec.json.decode(launches.get(), type=Launch)
     try:
         run_rank(launch, rank, channel)

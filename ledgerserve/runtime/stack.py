@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from pathlib import Path
 from typing import NamedTuple
@@ -34,15 +34,20 @@ class ServedModel(NamedTuple):
 
 
 @asynccontextmanager
-async def running_models(configs: Sequence[Config], *, bounded: bool = True) -> AsyncIterator[list[ServedModel]]:
-    """Raises ConfigError for what the user can mend, and UnavailableError if a rank dies while loading."""
+async def running_models(
+    configs: Sequence[Config], *, bounded: bool = True, meanwhile: Callable[[], None] = lambda: None
+) -> AsyncIterator[list[ServedModel]]:
+    """Raises ConfigError for what the user can mend, and UnavailableError if a rank dies while loading.
+
+    `meanwhile` is called while each model's ranks import torch.
+    """
     several, loaded = len(configs) > 1, list[tuple[Launch, Tokenizer, ModelMemory]]()
     for config in configs if several else ():
         await describe_model(config)  # A mistake in the last name should not wait for the others to load.
     async with AsyncExitStack() as stack:
         for config in configs:
             try:
-                loaded.append(await _load(config, stack, len(configs), len(loaded)))
+                loaded.append(await _load(config, stack, len(configs), len(loaded), meanwhile))
             except ConfigError as error:
                 raise ConfigError(f"{config.model_path} cannot start. " * several + str(error)) from error
             if several:  # Each loads while the others sleep, so the budget holds from the start.
@@ -59,7 +64,7 @@ async def running_models(configs: Sequence[Config], *, bounded: bool = True) -> 
 
 
 async def _load(
-    config: Config, stack: AsyncExitStack, models: int, earlier_models: int
+    config: Config, stack: AsyncExitStack, models: int, earlier_models: int, meanwhile: Callable[[], None]
 ) -> tuple[Launch, Tokenizer, ModelMemory]:
     dp_ranks = config.topology.dp_ranks
     if config.node_rank:
@@ -67,6 +72,7 @@ async def _load(
     if config.kv_events:
         check_endpoints(config.kv_events, dp_ranks)
     supervisor = stack.enter_context(RankSupervisor(config))
+    meanwhile()
     if config.disaggregation_mode == "prefill":
         # Its imports would slow every other start.
         from ledgerserve.kv_transfer.disaggregation.bootstrap_server import bootstrap_server

@@ -13,6 +13,7 @@ from support.checkpoints import real_checkpoint, tiny_checkpoint
 from support.workers import BACKENDS, load_worker
 
 from ledgerserve.config.settings import Config
+from ledgerserve.model_executor.backends.host_store import Arena
 from ledgerserve.model_executor.host_memory import cgroup_room
 from ledgerserve.model_executor.loading import constant_bytes
 from ledgerserve.model_executor.memory_plan import Needs, plan_pools
@@ -184,6 +185,20 @@ def measured(request, tmp_path_factory):
 def test_one_copy_of_the_weights_and_none_of_the_unused_pool_is_resident(measured):
     """The weights are 257 MiB, and the pool is about 900 MiB."""
     assert measured["beyond_weights"] < 100 * MIB
+
+
+@linux_only
+def test_memory_that_is_touched_ahead_keeps_what_is_written_and_is_given_back_if_unused():
+    full, short = Arena(), Arena()
+    full.expect(130 * MIB)
+    last = full.take(130 * MIB)[-MIB:]
+    last[:] = 1
+    full.trim()
+    assert last.all() and full.resident_bytes() >= 65 * MIB
+    short.expect(130 * MIB)
+    short.take(MIB)[:] = 1
+    short.trim()
+    assert short.resident_bytes() == MIB
 
 
 @linux_only

@@ -41,3 +41,8 @@ def test_the_summary_names_the_back_end_and_its_curl_line_works(server):
     _, url, _, _, _, body = shlex.split(next(line for line in server.log.splitlines() if line.startswith("curl ")))
     reply = server.http.post(url, json=json.loads(body) | {"max_tokens": 8, "temperature": 0})
     assert reply.json()["choices"][0]["message"]["content"].startswith("Hello")
+
+
+def test_ranks_can_start_before_the_routes_are_imported():
+    probe = "import sys, ledgerserve.commands.serve; print('fastapi' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "False\n"

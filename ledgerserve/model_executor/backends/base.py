@@ -153,6 +153,9 @@ class Backend(Ops[A, M]):
     def store(self, values: torch.Tensor) -> torch.Tensor:
         """A contiguous copy, in the memory that holds the results of `vector` and `matrix` too."""
 
+    def expect_weights(self, size: int) -> None:
+        """A hint, before the first weight is loaded, of the bytes that all will take."""
+
     @abstractmethod
     def release_weights(self) -> None:
         """Gives that memory back. The same loading calls then fill the same addresses, so passes stay valid."""

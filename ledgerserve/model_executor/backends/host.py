@@ -42,6 +42,9 @@ class HostBackend(Backend[A, M]):
     def vector(self, values: Tensor) -> Tensor:
         return self.store(values.float())
 
+    def expect_weights(self, size: int) -> None:
+        self._arena.expect(size)
+
     def release_weights(self) -> None:
         self._arena.release()
 

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import resource
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -65,10 +66,26 @@ class Arena:
     def __init__(self) -> None:
         self._chunks: list[_Mapping] = []
         self._ends: list[int] = []  # Of what is taken from each chunk that is in use.
+        self._toucher: threading.Thread | None = None
+        self._touched_from = 0
 
     @property
     def size(self) -> int:
         return sum(map(_page_above, self._ends))
+
+    def expect(self, size: int) -> None:
+        """Has a thread touch the second half of what will be taken: new pages can cost more than the rest of loading.
+
+        With more than half, the loader's own buffers would add to the peak.
+        """
+        if self._chunks or size <= _CHUNK:
+            return
+        self._chunks.append(_Mapping(size + _CHUNK, huge=True))
+        self._touched_from = size // 2
+        pages = self._chunks[0].bytes[self._touched_from : size : mmap.PAGESIZE]
+        # One call, without the GIL, which other threads hold for long.
+        self._toucher = threading.Thread(target=np.copyto, args=(pages, 0), name="toucher", daemon=True)
+        self._toucher.start()
 
     def take(self, size: int) -> Bytes:
         """Zeros. After `release`, the same calls give the same addresses."""
@@ -79,21 +96,29 @@ class Arena:
             self._ends.append(0)
         start = self._ends[-1]
         self._ends[-1] += padded
+        if self._ends[-1] > self._touched_from:
+            self._await_toucher()
         return self._chunks[len(self._ends) - 1].bytes[start : start + size]
 
     def trim(self) -> None:
         """Gives back the unused part of each chunk's last huge page, for good."""
+        self._await_toucher()
         for chunk, end in zip(self._chunks, self._ends, strict=False):
             chunk.use_huge_pages(_page_above(end), False)
             chunk.give_back(end, len(chunk.bytes))
 
     def release(self) -> None:
+        self._await_toucher()
         for chunk in self._chunks:
             chunk.give_back(0, len(chunk.bytes))
         self._ends.clear()
 
     def resident_bytes(self) -> int | None:
         return total([chunk.resident_bytes([(0, len(chunk.bytes))]) for chunk in self._chunks])
+
+    def _await_toucher(self) -> None:
+        if self._toucher:
+            self._toucher.join()
 
 
 class HostPool:
