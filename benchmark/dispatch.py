@@ -28,6 +28,7 @@ from ledgerserve.commands.simulate import DEFAULT_COST
 from ledgerserve.config.parse import make_config
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.dispatch import Dispatcher
+from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.messages import Finished, Report, Started, Submit, Token
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.scheduler import Scheduler
@@ -74,7 +75,7 @@ class Cluster:
         for rank in range(config.dp_size):
             clock = Clock()
             mailbox = ScriptedMailbox((), clock, partial(self._hear, clock))
-            scheduler = Scheduler(config, pool_tokens // config.page_size, pool_tokens, dp_rank=rank)
+            scheduler = Scheduler(config, PoolSizes(pool_tokens // config.page_size), pool_tokens, dp_rank=rank)
             loop = StepLoop(scheduler, TimedExecutor(clock, DEFAULT_COST), mailbox, partial(_read, clock))
             self._ranks.append((clock, mailbox, loop))
 

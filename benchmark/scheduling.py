@@ -11,6 +11,7 @@ import numpy as np
 from benchmark.harness import BenchmarkError, positive, run_script
 from ledgerserve.commands.simulate import DEFAULT_COST
 from ledgerserve.config.settings import Config
+from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.messages import SequenceRequest, Submit
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.scheduler import Scheduler
@@ -36,7 +37,7 @@ class SteadyState:
         # Overdue requests skip the policy, which would make the longer queue the cheaper one.
         config = Config(max_running_requests=RUNNING, schedule_policy=policy, schedule_aging_timeout=1e9)
         pool_tokens = cached_tokens + RUNNING * (OWN_TOKENS + OUTPUT_TOKENS[1] // 2)
-        self.scheduler = Scheduler(config, pool_tokens // config.page_size, pool_tokens, DEFAULT_COST)
+        self.scheduler = Scheduler(config, PoolSizes(pool_tokens // config.page_size), pool_tokens, DEFAULT_COST)
         self.costs_ms: list[float] = []
         self.running: list[int] = []
         self._waiting, self._ids, self._rng = waiting, itertools.count(), np.random.default_rng(0)

@@ -9,6 +9,7 @@ from benchmark.harness import BenchmarkError, positive, run_script, table
 from ledgerserve.bench.traces import TraceRequest, read_trace
 from ledgerserve.commands.simulate import DEFAULT_COST
 from ledgerserve.config.settings import Config
+from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.scheduler.scheduler import Scheduler
 from ledgerserve.simulator.audit import Auditor
 from ledgerserve.simulator.fuzz import run_seed
@@ -21,7 +22,7 @@ HEADER = ("Admission", "Retractions", "Tokens computed", "Hit rate", "Output tok
 
 def forecast(trace: Sequence[TraceRequest], admission: str, pool_tokens: int) -> Forecast:
     config = Config(admission="strict" if admission == "strict" else "ledger")
-    scheduler = Scheduler(config, pool_tokens // config.page_size, pool_tokens, DEFAULT_COST)
+    scheduler = Scheduler(config, PoolSizes(pool_tokens // config.page_size), pool_tokens, DEFAULT_COST)
     if admission == "first chunk":
         # Later chunks take what is available then, and retract the youngest request when nothing is.
         scheduler.promise = lambda request, cached: min(len(request.tokens) - cached, config.chunked_prefill_size)

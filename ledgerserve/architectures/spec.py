@@ -118,6 +118,17 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         shard = msgspec.structs.replace(self.shard, first_layer=0, end_layer=None)
         return msgspec.structs.replace(self, layers=(self.mtp_layer,), mtp_layer=None, shard=shard, window=None)
 
+    def in_groups(self, config: Config) -> "ModelSpec":
+        """With its windowed layers as a cache group of their own, unless that is turned off or could free nothing."""
+        mixers = [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
+        chunks = sorted({mixer.chunk for mixer in mixers if mixer.chunk and not mixer.window})
+        window = Window(max((mixer.window for mixer in mixers), default=0), tuple(chunks))
+        if not window.longest or self.implementation != "native" or config.disable_hybrid_swa_memory:
+            return self
+        # The two sides of a KV transfer must decide alike, whatever their context lengths.
+        wanted = config.swa_full_tokens_ratio or config.disaggregation_mode != "null"
+        return msgspec.structs.replace(self, window=window) if wanted or window.longest < self.context_length else self
+
     def rounding(self, config: Config) -> Rounding | None:
         """What the weights are rounded to as they load. Otherwise --quantization only names what the files hold."""
         return None if self.scheme else ROUNDINGS.get(config.quantization)
@@ -145,6 +156,9 @@ def _flat(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 def check_model(config: Config, spec: ModelSpec) -> None:
     """Before any weights are fetched."""
     _check_quantization(config.quantization, spec.scheme)
+    if config.swa_full_tokens_ratio and not spec.in_groups(config).window:
+        lacks = "this model has none" if spec.implementation == "native" else "transformers' code keeps every token"
+        raise ConfigError(f"--swa-full-tokens-ratio sizes the pool of the windowed layers, and {lacks}. Drop it.")
     layers, topology = len(spec.layers), config.topology
     if topology.stages > layers:
         raise ConfigError(f"--pp-size {topology.stages} is more than the model's {layers} layers. Lower it.")

@@ -11,6 +11,7 @@ from ledgerserve.bench.traces import read_trace
 from ledgerserve.commands.flags import Parser, add_settings
 from ledgerserve.config.parse import make_config, number_flag
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.scheduler.pacing import StepCost
 from ledgerserve.scheduler.scheduler import Scheduler
 from ledgerserve.simulator.audit import Auditor
@@ -53,7 +54,7 @@ def main(argv: list[str], prog: str) -> int:
         )
     cost = StepCost(**{name: given[name] * unit for name, (_, unit, _) in _COSTS.items()})
     trace = [dataclasses.replace(r, arrival_s=r.arrival_s / given["speedup"]) for r in read_trace(given["trace"])]
-    scheduler = Scheduler(config, pages, config.context_length or config.max_total_tokens, cost)
+    scheduler = Scheduler(config, PoolSizes(pages), config.context_length or config.max_total_tokens, cost)
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Replaying", total=len(trace))

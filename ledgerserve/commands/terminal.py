@@ -26,6 +26,7 @@ def configure_logging(level: str) -> None:
 def summary(models: Sequence[ServedModel], url: str) -> str:
     (frontend, controller), several = models[0], len(models) > 1
     config, worker, tokens = frontend.config, controller.client.worker, controller.client.capacity_tokens
+    kv_bytes = worker.kv_bytes(controller.client.reports[0].stats)
     promise = "same bits under any load" if worker.deterministic else "output may depend on load"
     rows = [("Back end", f"{worker.kernel_backend} ({worker.kernel_detail}); {promise}")]
     if several:
@@ -35,7 +36,7 @@ def summary(models: Sequence[ServedModel], url: str) -> str:
         served = config.model_name
         rows += [
             ("Weights", f"{format_size(worker.weight_bytes)}, {frontend.spec.weight_format(config)}"),
-            ("KV pool", f"{tokens:,} tokens, {format_size(tokens * worker.kv_bytes_per_token)} when full"),
+            ("KV pool", f"{tokens:,} tokens, {format_size(kv_bytes)} when full"),
             ("Context", f"{frontend.preparer.max_tokens:,} tokens"),
         ]
     rows += [("Ranks", _ranks_row(config.topology, worker.stage_layers)), ("URL", url)]

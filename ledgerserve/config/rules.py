@@ -24,6 +24,8 @@ def check_config(config: Config) -> Config:
             f"--max-total-tokens {config.max_total_tokens} is less than one page of --page-size {config.page_size}. "
             "Raise the first or lower the second."
         )
+    if config.disable_hybrid_swa_memory and config.swa_full_tokens_ratio is not None:
+        raise ConfigError("--swa-full-tokens-ratio sizes a pool that --disable-hybrid-swa-memory removes. Drop one.")
     if config.disable_radix_cache and config.schedule_policy == "lpm":
         raise ConfigError("--schedule-policy lpm needs the cache that --disable-radix-cache turns off. Drop one.")
     if config.cluster_secret is not None and not config.has_peers:

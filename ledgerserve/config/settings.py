@@ -104,6 +104,10 @@ class Config:
     mamba_full_memory_ratio: Annotated[float, Meta(gt=0, le=1000)] | None = setting(
         MEMORY, None, "the states' memory over the KV pool's (default: 0.9)", unit="RATIO"
     )
+    swa_full_tokens_ratio: Annotated[float, Meta(gt=0, le=1)] | None = setting(
+        MEMORY, None, "the windowed layers' tokens over the KV pool's (default: follows the load)", unit="RATIO"
+    )
+    disable_hybrid_swa_memory: bool = setting(MEMORY, False, "windowed layers keep every token, in the KV pool")
     kv_cache_dtype: Literal["auto", "bfloat16", "bf16", "float16", "int16", "float32", "fp8_e4m3"] = setting(
         MEMORY, "auto", "how KV is stored; auto is as wide as the weights"
     )
@@ -317,6 +321,12 @@ class Config:
         if self.speculative_num_steps:
             return self.speculative_num_steps * self.max_running_requests
         return min(MAX_DRAFT_DEPTH * self.max_running_requests, _MOST_ADAPTIVE_PROPOSALS)
+
+    @property
+    def decode_lead(self) -> int:
+        """How far a decode can be ahead of its confirmed tokens: steps in flight, and proposals that a state lacks."""
+        depth = (self.speculative_num_steps or MAX_DRAFT_DEPTH) if self.speculative_algorithm else 0
+        return 4 + 2 * depth
 
     @property
     def keeps_snapshots(self) -> bool:

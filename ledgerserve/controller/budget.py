@@ -2,78 +2,77 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from ledgerserve.protocol.groups import FULL, STATE, WINDOW, PoolSizes
 from ledgerserve.protocol.maintenance import Footprint
 from ledgerserve.protocol.messages import Floor
 
-
-class PoolSizes(NamedTuple):
-    pages: int
-    states: int
-
-    def at_least(self, other: "PoolSizes") -> "PoolSizes":
-        return PoolSizes(max(self.pages, other.pages), max(self.states, other.states))
+_NO_LIMIT = 2**62
 
 
 def joint_floor(floors: Iterable[Floor]) -> Floor:
     """All DP ranks have pools of one size."""
-    columns = zip(*((f.promised_pages, f.largest_request_pages, f.state_slots) for f in floors), strict=True)
-    return Floor(*map(max, columns))
-
-
-def least_sizes(floor: Floor) -> PoolSizes:
-    return PoolSizes(max(floor.promised_pages, floor.largest_request_pages, 1), floor.state_slots)
+    sizes, promised, largest = zip(*((f.sizes, f.promised_pages, f.largest_request_pages) for f in floors), strict=True)
+    return Floor(PoolSizes(*map(max, zip(*sizes, strict=True))), max(promised), max(largest))
 
 
 @dataclass(frozen=True)
 class MemoryCost:
     ranks: frozenset[Footprint]
     first: PoolSizes  # The pools at start, whose proportion is kept.
+    window_pages: int = 0  # What a long sequence needs of the window pool.
 
     @property
     def weight_bytes(self) -> int:
         return max(rank.weight_bytes for rank in self.ranks)
 
     def of(self, sizes: PoolSizes) -> int:
-        return max(_total_bytes(rank, sizes) for rank in self.ranks)
+        """With the window pool that so many pages need."""
+        return max(rank.total_bytes(self._with_window(sizes)) for rank in self.ranks)
 
     def fit(self, budget_bytes: int, least: PoolSizes) -> PoolSizes:
         """The largest pools within the budget. `least` must be within it."""
         assert self.of(least) <= budget_bytes
-        rooms = [(rank, budget_bytes - _total_bytes(rank, PoolSizes(0, 0))) for rank in self.ranks]
-        states = 0
-        if self.first.states:
-            share = min(room * self.first.states // _pool_bytes(rank, self.first) for rank, room in rooms)
-            most = ((room - least.pages * r.page_bytes) // r.state_bytes for r, room in rooms if r.state_bytes)
-            states = max(min(share, *most), least.states)
-        pages = [(room - states * rank.state_bytes) // rank.page_bytes for rank, room in rooms if rank.page_bytes]
-        # Without KV, pages cost nothing, and there are enough for each state to have a whole context.
-        return PoolSizes(
-            min(pages) if pages else max(states * self.first.pages // self.first.states, least.pages), states
-        )
+        rooms = [(rank.unit_bytes, budget_bytes - rank.total_bytes(PoolSizes(0))) for rank in self.ranks]
+        sizes = list(self._with_window(least))
+
+        def most(*groups: int) -> int:
+            """How many more of each of these fit beside `sizes`."""
+            steps = [(room - PoolSizes(*sizes).times(unit), sum(unit[at] for at in groups)) for unit, room in rooms]
+            return min((left // step for left, step in steps if step), default=_NO_LIMIT)
+
+        def share(group: int) -> int:
+            return min(room * self.first[group] // self.first.times(unit) for unit, room in rooms if any(unit))
+
+        sizes[STATE] += min(max(share(STATE) - sizes[STATE], 0), most(STATE))
+        if (short := self.window_pages - sizes[WINDOW]) > 0:  # Until a window fits, more pages alone are of no use.
+            sizes[FULL] += (more := min(short, most(FULL, WINDOW)))
+            sizes[WINDOW] += more
+            if more < short:
+                return PoolSizes(*sizes)
+        sizes[WINDOW] += min(max(share(WINDOW) - sizes[WINDOW], 0), most(WINDOW))
+        # Pages that cost nothing keep their proportion.
+        sizes[FULL] += most(FULL) if most(FULL) < _NO_LIMIT else max(share(FULL) - sizes[FULL], 0)
+        return PoolSizes(*sizes)
 
     def explain(self, budget_bytes: int, floor: Floor) -> str:
         """Why this budget is too low."""
-        least = least_sizes(floor)
-        rank = max(self.ranks, key=lambda rank: _total_bytes(rank, least))
-        terms = [f"{rank.weight_bytes} for the weights", f"{rank.fixed_bytes} for fixed buffers"]
-        if rank.page_bytes:
+        least = floor.sizes
+        rank = max(self.ranks, key=lambda rank: rank.total_bytes(least))
+        terms, unit = [f"{rank.weight_bytes} for the weights", f"{rank.fixed_bytes} for fixed buffers"], rank.unit_bytes
+        if unit.pages:
             terms.append(
-                f"{least.pages} KV pages x {rank.page_bytes} (running requests hold or have committed "
+                f"{least.pages} KV pages x {unit.pages} (running requests hold or have committed "
                 f"{floor.promised_pages}, and the largest accepted one needs {floor.largest_request_pages})"
             )
-        if rank.state_bytes:
-            terms.append(f"{least.states} recurrent states x {rank.state_bytes}")
+        if unit.window_pages:
+            terms.append(f"{least.window_pages} window pages x {unit.window_pages}")
+        if unit.states:
+            terms.append(f"{least.states} recurrent states x {unit.states}")
         return (
             f"A budget of {budget_bytes} bytes is below the floor of {self.of(least)} = {' + '.join(terms)}. "
             "Ask for more, or wait until requests have ended."
         )
 
-
-def _pool_bytes(rank: Footprint, sizes: PoolSizes) -> int:
-    return sizes.pages * rank.page_bytes + sizes.states * rank.state_bytes
-
-
-def _total_bytes(rank: Footprint, sizes: PoolSizes) -> int:
-    return rank.weight_bytes + rank.fixed_bytes + _pool_bytes(rank, sizes)
+    def _with_window(self, sizes: PoolSizes) -> PoolSizes:
+        return sizes.at_least(PoolSizes(0, min(sizes.pages, self.window_pages)))

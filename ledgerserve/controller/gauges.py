@@ -1,10 +1,11 @@
 """The metrics that are read off a rank's latest report, at each scrape."""
 
 from collections.abc import Iterator
+from typing import get_args
 
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.ledger_view import real_pools
-from ledgerserve.protocol.messages import Acceptance, Report, WorkerInfo
+from ledgerserve.protocol.messages import Acceptance, PoolName, Report, WorkerInfo
 
 GaugeValue = tuple[str, str, float]  # Name, meaning and value. A name that ends in _total is a counter.
 
@@ -12,7 +13,7 @@ GaugeValue = tuple[str, str, float]  # Name, meaning and value. A name that ends
 def usage(report: Report, worker: WorkerInfo) -> float:
     """The held share of the device's fullest pool."""
     pools = real_pools(report.stats, worker)
-    return max(pools[name].held / pools[name].capacity for name in ("kv", "state") if name in pools)
+    return max(pools[name].held / pools[name].capacity for name in get_args(PoolName) if name in pools)
 
 
 def accept_length(acceptance: Acceptance) -> float | None:
@@ -35,6 +36,8 @@ def readings(report: Report, config: Config, worker: WorkerInfo) -> Iterator[Gau
     yield "ledgerserve:paused", "1 while generation is paused.", report.paused
     yield "ledgerserve:steps_total", "Finished steps.", report.steps
     yield "ledgerserve:computed_tokens_total", "Tokens computed.", report.computed_tokens
+    if window := pools.get("window"):
+        yield "sglang:swa_token_usage", "Held share of the window pool.", window.held / window.capacity
     if state := pools.get("state"):
         yield "sglang:mamba_usage", "Held share of the state slots.", state.held / state.capacity
     if host := pools.get("host"):

@@ -11,7 +11,8 @@ _SENTENCES: dict[WaitReason, str] = {
     "prefix": "prefix: a running request is computing the next request's prefix",
     "kv": "kv: the next request needs {0} tokens, {1} are available",
     "kv_release": "kv: running requests need the pages that are coming free",
-    "state": "state: the next request needs a slot, and all {0} are held",
+    "window": "window: the next request needs {0} tokens, {1} are available",
+    "state": "state: the next request needs a slot, and all {2} are held",
     "compute": "compute: {0} prompt tokens are ahead of the next request",
     "maintenance": "maintenance: the pools or the weights are about to change",
     "pause": "pause: generation is paused",
@@ -26,7 +27,7 @@ def describe_wait(stats: LedgerStats) -> str | None:
 
 def real_pools(stats: LedgerStats, worker: WorkerInfo) -> dict[str, PoolStats]:
     """A model without attention has pages only as the tree's unit of length."""
-    return {name: pool for name, pool in stats.pools.items() if worker.kv_bytes_per_token or name.endswith("state")}
+    return {name: pool for name, pool in stats.pools.items() if worker.has_kv or name.endswith("state")}
 
 
 def ledger_row(stats: LedgerStats, worker: WorkerInfo) -> dict[str, Any]:

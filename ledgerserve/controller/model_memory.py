@@ -6,14 +6,16 @@ Sizes are read from the schedulers' reports, and measurements from the workers' 
 import math
 import time
 from collections.abc import Callable
+from functools import reduce
 from typing import Literal
 
 from ledgerserve.config.settings import Config
-from ledgerserve.controller.budget import MemoryCost, PoolSizes, joint_floor, least_sizes
+from ledgerserve.controller.budget import MemoryCost, joint_floor
 from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.controller.jobs import JobRunner
 from ledgerserve.controller.pending import PendingQueue
 from ledgerserve.protocol.errors import RequestError
+from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.maintenance import Measure, Outcome, Part, Release, Restore
 from ledgerserve.protocol.messages import Answer, Floor, Resize
 
@@ -43,7 +45,9 @@ class ModelMemory:
         self._shrinking_to = _MOST_UNITS
 
     async def start(self) -> None:
-        self.cost = MemoryCost((await self.jobs.run(Measure(), loads=True)).footprints, self.sizes)
+        config, window = self.config, self.client.worker.window
+        window_pages = window.most_pages(config.decode_lead, config.page_size) if window else 0
+        self.cost = MemoryCost((await self.jobs.run(Measure(), loads=True)).footprints, self.sizes, window_pages)
 
     @property
     def state(self) -> ModelState:
@@ -55,9 +59,7 @@ class ModelMemory:
 
     @property
     def sizes(self) -> PoolSizes:
-        ranks = [report.stats.pools for report in self.client.reports]
-        states = min(pools["state"].capacity if "state" in pools else 0 for pools in ranks)
-        return PoolSizes(self.client.capacity_tokens // self.config.page_size, states)
+        return reduce(PoolSizes.at_most, (report.sizes for report in self.client.reports))
 
     @property
     def floor(self) -> Floor:
@@ -90,7 +92,7 @@ class ModelMemory:
 
         async def job() -> Outcome:
             async with self.jobs.paused_if_several():  # Or a floor might rise after other ranks have shrunk.
-                return await self._fit_pools(budget_bytes, wanted or PoolSizes(0, 0))
+                return await self._fit_pools(budget_bytes, wanted or PoolSizes(0))
 
         return await self.jobs.exclusive(job)
 
@@ -136,7 +138,7 @@ class ModelMemory:
 
     async def _fit_pools(self, budget_bytes: int, wanted: PoolSizes) -> Outcome:
         before, cost = self.sizes, self.cost
-        while cost.of(least := least_sizes(self.floor).at_least(wanted)) <= budget_bytes:
+        while cost.of(least := self.floor.sizes.at_least(wanted)) <= budget_bytes:
             keeping = least.at_least(before)
             answers = await self._resize(cost.fit(budget_bytes, keeping if cost.of(keeping) <= budget_bytes else least))
             outcome = self.jobs.outcome_of(answers)
@@ -152,7 +154,9 @@ class ModelMemory:
     async def _resize(self, sizes: PoolSizes) -> list[Answer]:
         self._shrinking_to = sizes.pages
         try:
-            return await self.jobs.ask(lambda ticket: Resize(ticket, *(min(size, _MOST_UNITS) for size in sizes)))
+            return await self.jobs.ask(
+                lambda ticket: Resize(ticket, PoolSizes(*(min(size, _MOST_UNITS) for size in sizes)))
+            )
         finally:
             self._shrinking_to = _MOST_UNITS
             self.pending.notify()

@@ -3,15 +3,17 @@
 import asyncio
 import logging
 import math
+import operator
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
 
-from ledgerserve.controller.budget import PoolSizes, least_sizes
 from ledgerserve.controller.memory_policy import TenantView
 from ledgerserve.controller.model_memory import ModelMemory
 from ledgerserve.protocol.errors import RequestError, UnavailableError
+from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.maintenance import PARTS
+from ledgerserve.protocol.messages import PoolName
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +31,8 @@ class Tenant:
     def __init__(self, memory: ModelMemory, *, shares: bool) -> None:
         self.memory, self.name, self._config, self._shares = memory, memory.config.model_name, memory.config, shares
         self.fixed_bytes = max(rank.fixed_bytes for rank in memory.cost.ranks)
-        self._smallest = PoolSizes(1, min(memory.cost.first.states, 1))
-        self.smallest_bytes, self._weight_bytes = self._bytes_for(self._smallest), self._bytes_for(PoolSizes(0, 0))
+        self._smallest = memory.cost.first.at_most(PoolSizes(1, 1, 1))
+        self.smallest_bytes, self._weight_bytes = self._bytes_for(self._smallest), self._bytes_for(PoolSizes(0))
         self._timeout_s = REPORT_TIMEOUT_S if shares else None
         self._step_bytes, self._refused_s = 0, -math.inf
         self._moving_bytes = 0  # What it counts as holding until a move has been seen to end.
@@ -52,13 +54,13 @@ class Tenant:
         capacity = 0 if memory.absent else memory.client.capacity_tokens
         outside = [one for one in memory.pending.waiters if one.longest > capacity and not memory.released_by_admin]
         waits = (report.stats.wait for report in memory.client.reports)
-        queueing = any(wait and wait.reason in ("kv", "kv_release", "state") for wait in waits)
+        queueing = any(wait and wait.reason in ("kv_release", *get_args(PoolName)) for wait in waits)
         may_grow = self._shares and time.monotonic() > self._refused_s + self._config.tenant_dwell
         return TenantView(
             weight_bytes=self._weight_bytes,
             step_bytes=self._step_bytes,
             held_bytes=self.held_bytes,
-            floor_bytes=self._bytes_for(least_sizes(memory.floor)),
+            floor_bytes=self._bytes_for(memory.floor.sizes),
             busy=memory.open_requests > 0,
             needed_bytes=self._bytes_for(self._needed()) if outside else 0,
             waiting_s=outside[0].since_s if outside else 0.0,
@@ -155,16 +157,17 @@ class Tenant:
 
     def _needed(self) -> PoolSizes:
         longest = max((waiter.longest for waiter in self.memory.pending.waiters), default=1)
-        return least_sizes(self.memory.floor).at_least(PoolSizes(self._pages(longest), 0))
+        return self.memory.floor.sizes.at_least(PoolSizes(self._pages(longest)))
 
     def _wanted_bytes(self, queueing: bool) -> int:
-        memory, tokens, states = self.memory, 0, 0
+        memory, more = self.memory, PoolSizes(0)
         spare = _SPARE_CHUNKS * min(self._config.chunk_tokens(memory.context_length), memory.pool_tokens)
         for report in memory.client.reports:
-            kv, slots = report.stats.pools["kv"], report.stats.pools.get("state")
-            tokens = max(tokens, kv.committed + spare + queueing * report.waiting_tokens - kv.free)
-            states = max(states, _SPARE_STATES + queueing * report.stats.waiting - slots.free if slots else 0)
-        return self._bytes_for(PoolSizes(memory.sizes.pages + self._pages(tokens), memory.sizes.states + states))
+            tokens, states = spare + queueing * report.waiting_tokens, _SPARE_STATES + queueing * report.stats.waiting
+            kv, window, slots = map(report.stats.pools.get, get_args(PoolName))
+            pages, windows = (self._pages(pool.committed + tokens - pool.free) if pool else 0 for pool in (kv, window))
+            more = more.at_least(PoolSizes(pages, windows, states - slots.free if slots else 0))
+        return self._bytes_for(PoolSizes(*map(operator.add, memory.sizes, more)))
 
     def _is_within_its_share(self) -> bool:
         resident = self.memory.jobs.resident_bytes

@@ -1,4 +1,7 @@
-"""The disk tier: an entry for each page and each state, under the key of the prefix that it ends."""
+"""The disk tier: an entry for each page and each state, under the key of the prefix that it ends.
+
+A page is stored whole. If the windowed layers have let go of theirs, the rest of it is stored under another key.
+"""
 
 import asyncio
 import hashlib
@@ -6,7 +9,7 @@ import itertools
 import logging
 import shlex
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
@@ -14,9 +17,11 @@ from typing import TypeVar
 from ledgerserve.config.settings import Config
 from ledgerserve.kv_transfer.disk_store import DiskStore, Entry, has_entries, stored_bytes
 from ledgerserve.kv_transfer.migration import Install, read_note, this_install
-from ledgerserve.kv_transfer.records import CopyError, Pool, Records, deadline, prefix_keys, slices
+from ledgerserve.kv_transfer.records import CopyError, KvLayout, Pool, Records, deadline, prefix_keys, slices
+from ledgerserve.kv_transfer.whole_pages import WholePages
 from ledgerserve.protocol.copies import TIER_TIMEOUT_S, Copy, CopyDone
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.groups import FULL, STATE, WINDOW, Window
 
 logger = logging.getLogger(__name__)
 
@@ -28,19 +33,41 @@ DRAFTED = 1  # The flag of a page that holds the draft's KV.
 _TOO_SLOW = f"The storage tier did not finish a copy in {TIMEOUT_S:g} s."
 
 
+class _Entries:
+    """Those of one copy's prefix, by depth."""
+
+    def __init__(self, roots: list[bytes], copy: Copy, page_size: int) -> None:
+        chains = (prefix_keys(root, copy.salt, copy.tokens, page_size) for root in roots)
+        self._keys, self._now_ns, self._drafted = list(zip(*chains, strict=True)), time.time_ns(), copy.drafted
+
+    def page(self, depth: int) -> Entry:
+        return self._entry(self._keys[depth], depth, DRAFTED * (depth <= self._drafted))
+
+    def windowless(self, depth: int) -> Entry:
+        return self.page(depth)._replace(key=hashlib.sha256(self._keys[depth][0] + b"full").digest(), old_keys=())
+
+    def state(self, depth: int) -> Entry:
+        return self._entry([hashlib.sha256(key + b"state").digest() for key in self._keys[depth]], depth, 0)
+
+    def _entry(self, keys: Sequence[bytes], depth: int, flags: int) -> Entry:
+        # A page is useless without those before it, so the deeper is evicted first.
+        return Entry(keys[0], self._now_ns - 1000 * depth, flags, keys[1:])
+
+
 class DiskTier:
     """Its threads touch only buffers, so a disk that hangs cannot keep a copy from ending."""
 
-    def __init__(self, config: Config, backend: str, pages: Pool, states: Pool) -> None:
+    def __init__(
+        self, config: Config, backend: str, pools: Sequence[Pool], layout: KvLayout, window: Window | None
+    ) -> None:
         # Each stands for all that KV depends on, besides salt and tokens. New entries go under the first.
         self.roots: list[bytes] = []
         self.warnings: list[str] = []
         self.read_only = self.has_old_entries = False
-        self._page_size, self._pages, self._states = config.page_size, pages, states
-        cap, least = (
-            config.hicache_storage_size or DEFAULT_CAP_BYTES,
-            sum(stored_bytes(p.width) for p in (pages, states)),
-        )
+        self._page_size, self._pools, self._window = config.page_size, pools, window
+        self._whole = WholePages(pools, layout)
+        cap = config.hicache_storage_size or DEFAULT_CAP_BYTES
+        least = stored_bytes(self._whole.width) + stored_bytes(pools[STATE].width)
         if cap < least:
             raise ConfigError(
                 f"--hicache-storage-size is {cap} bytes, but the shortest prefix takes {least}. Raise it."
@@ -53,12 +80,9 @@ class DiskTier:
     async def store(self, copy: Copy) -> CopyDone:
         if self.read_only:
             return CopyDone(id=copy.id, kind=copy.kind)
-        pages, states = self._entries(copy)
         try:
             async with deadline(TIMEOUT_S, _TOO_SLOW):
-                moved = await self._store_new(self._pages, copy.pages, pages) if self._pages.width else 0
-                # A stage without recurrent layers stores empty states, so that its fetches end where the others' do.
-                moved += await self._store_new(self._states, [*copy.states.values()], [*map(states, copy.states)])
+                moved = await self._store_all(copy, _Entries(self.roots, copy, self._page_size))
         except CopyError as error:
             if not self._failing:
                 logger.warning("%s Requests go on without it.", error)
@@ -68,19 +92,19 @@ class DiskTier:
         return CopyDone(id=copy.id, kind=copy.kind, pages=len(copy.pages), moved_bytes=moved)
 
     async def fetch(self, copy: Copy) -> CopyDone:
-        pages, states = self._entries(copy)
+        entries, first = _Entries(self.roots, copy, self._page_size), copy.first_page
         async with deadline(TIMEOUT_S, _TOO_SLOW):
-            count = await _on(self._reader, lambda: self._count_present(pages))
-            ends = [states(copy.first_page + index + 1) for index in range(count if copy.states else 0)]
-            if copy.states:
-                count = await _on(self._reader, lambda: self._count_resumable(ends))
-            flags = await self._fetch_pages(copy.pages[:count], pages[:count])
-            count = len(flags)
-            for slot in copy.states.values():
-                count = await self._fetch_state(slot, ends[:count])
-        drafted = sum(1 for _ in itertools.takewhile(lambda flag: flag & DRAFTED, flags[:count]))
-        moved = count * self._pages.width + bool(count) * len(copy.states) * self._states.width
-        return CopyDone(id=copy.id, kind=copy.kind, pages=count, drafted=copy.first_page + drafted, moved_bytes=moved)
+            end = await _on(self._reader, self._present_end, copy, entries)
+            flags = await self._fetch_pages(copy, entries, await _on(self._reader, self._resumable, copy, entries, end))
+            end = first + len(flags)
+            while copy.units and (end := await _on(self._reader, self._resumable, copy, entries, end)) > first:
+                if await self._fetch_units(copy, entries, end):
+                    break
+                end -= 1
+        drafted = sum(1 for _ in itertools.takewhile(lambda flag: flag & DRAFTED, flags[: end - first]))
+        moved = (end - first) * self._pools[FULL].width
+        moved += sum(len(self._needs(group, first, end)) * self._pools[group].width for group in copy.units)
+        return CopyDone(id=copy.id, kind=copy.kind, pages=end - first, drafted=first + drafted, moved_bytes=moved)
 
     def _old_installs(self, backend: str) -> list[Install]:
         """Those of release 0.1.0 whose entries may be here. Only the cpu back end cannot guess one."""
@@ -99,72 +123,113 @@ class DiskTier:
             )
         return (noted or []) + guessed
 
-    def _entries(self, copy: Copy) -> tuple[list[Entry], Callable[[int], Entry]]:
-        """Those of the copy's pages, and that of the state at any depth."""
-        chains = (prefix_keys(root, copy.salt, copy.tokens, self._page_size) for root in self.roots)
-        keys, now_ns = list(zip(*chains, strict=True)), time.time_ns()
-
-        def entry(keys: Sequence[bytes], depth: int, flags: int = 0) -> Entry:
-            # A page is useless without those before it, so the deeper is evicted first.
-            return Entry(keys[0], now_ns - 1000 * depth, flags, keys[1:])
-
-        depths = range(copy.first_page + 1, len(keys))
-        pages = [entry(keys[depth], depth, DRAFTED * (depth <= copy.drafted)) for depth in depths]
-        return pages, lambda depth: entry([hashlib.sha256(key + b"state").digest() for key in keys[depth]], depth)
-
     def _find(self, entry: Entry) -> Entry | None:
         """The entry under the first of its keys that is there."""
         return next((entry._replace(key=key) for key in (entry.key, *entry.old_keys) if self._store.expect(key)), None)
 
-    async def _store_new(self, pool: Pool, ids: list[int], entries: list[Entry]) -> int:
-        """Gives the bytes written."""
-        if not ids:
-            return 0
-        new = await _on(self._writer, lambda: [at for at, entry in enumerate(entries) if not self._renew(entry, pool)])
-        for part in slices(len(new), pool.at_once):
-            records = await pool.read([ids[at] for at in new[part]])
-            await _on(self._writer, self._store.write, [entries[at] for at in new[part]], records)
-        return len(new) * pool.width
+    async def _store_all(self, copy: Copy, entries: _Entries) -> int:
+        """Gives the bytes written. A stage that lacks a group stores empty units, so that all fetches end alike."""
+        pools, whole, pages = self._pools, self._whole, dict(enumerate(copy.pages, copy.first_page + 1))
+        windows, states = copy.units.get(WINDOW, pages), copy.units.get(STATE, {})
+        moved = await self._store_new(
+            {depth: entries.page(depth) for depth in sorted(windows) if whole.width or self._window},
+            whole,
+            lambda depths: whole.read([pages[depth] for depth in depths], [windows[depth] for depth in depths]),
+        )
+        rest = [depth for depth in pages if depth not in windows and pools[FULL].width]
+        rest = await _on(self._writer, lambda: [at for at in rest if not self._renew(entries.page(at), whole.width)])
+        moved += await self._store_new(
+            {depth: entries.windowless(depth) for depth in rest},
+            pools[FULL],
+            lambda depths: pools[FULL].read([pages[depth] for depth in depths]),
+        )
+        return moved + await self._store_new(
+            {depth: entries.state(depth) for depth in states},
+            pools[STATE],
+            lambda depths: pools[STATE].read([states[depth] for depth in depths]),
+        )
 
-    def _renew(self, entry: Entry, pool: Pool) -> bool:
+    async def _store_new(
+        self, entries: dict[int, Entry], source: Pool | WholePages, read: Callable[[list[int]], Awaitable[Records]]
+    ) -> int:
+        new = await _on(self._writer, lambda: [at for at in entries if not self._renew(entries[at], source.width)])
+        for part in slices(len(new), source.at_once):
+            await _on(self._writer, self._store.write, [entries[at] for at in new[part]], await read(new[part]))
+        return len(new) * source.width
+
+    def _renew(self, entry: Entry, width: int) -> bool:
         for key in (entry.key, *entry.old_keys):
-            if (flags := self._store.flags(key, pool.width)) is not None and flags >= entry.flags:
+            if (flags := self._store.flags(key, width)) is not None and flags >= entry.flags:
                 self._store.touch(entry._replace(key=key))
                 return True
         return False
 
-    def _count_present(self, pages: list[Entry]) -> int:
-        missing = (at for at, entry in enumerate(pages) if not self._find(entry))
-        return next(missing, len(pages)) if self._pages.width else len(pages)
+    def _needs(self, group: int, first: int, end: int) -> range:
+        """The depths of a group's units that it takes to get from one depth to another."""
+        start = self._window.needs(end, self._page_size).start if self._window and group == WINDOW else end
+        return range(max(start, first + 1), end + 1)
 
-    def _count_resumable(self, ends: list[Entry]) -> int:
-        """How many pages lead up to the deepest of these states that is there."""
-        counts = range(len(ends), 0, -1)
-        return next((n for n in counts if self._find(ends[n - 1])), 0)
+    def _present_end(self, copy: Copy, entries: _Entries) -> int:
+        """The depth up to which the full group's pages are there."""
+        end = copy.first_page + len(copy.pages)
+        for depth in range(copy.first_page + 1, end + 1) if self._pools[FULL].width else ():
+            if not (self._is_windowless(entries, depth) or self._find(entries.page(depth))):
+                return depth - 1
+        return end
 
-    async def _fetch_pages(self, ids: list[int], entries: list[Entry]) -> list[int]:
+    def _is_windowless(self, entries: _Entries, depth: int) -> bool:
+        return bool(self._window and self._find(entries.windowless(depth)))
+
+    def _resumable(self, copy: Copy, entries: _Entries, end: int) -> int:
+        """The deepest point up to `end` for which the other groups' units are there."""
+
+        def missing(group: int) -> int:
+            entry = entries.page if group == WINDOW else entries.state
+            return next(
+                (at for at in reversed(self._needs(group, copy.first_page, end)) if not self._find(entry(at))), 0
+            )
+
+        while gap := max(map(missing, copy.units), default=0):
+            end = gap - 1
+        return end
+
+    async def _fetch_pages(self, copy: Copy, entries: _Entries, end: int) -> list[int]:
         """Gives the flags of those before the first that is gone or damaged."""
-        if not self._pages.width:
-            return [0] * len(ids)
-        flags: list[int] = []
-        for part in slices(len(ids), self._pages.at_once):
-            records = self._pages.buffer(len(ids[part]))
+        pool, depths, flags = self._pools[FULL], range(copy.first_page + 1, end + 1), list[int]()
+        if not pool.width:
+            return [0] * len(depths)
+        kinds = await _on(self._reader, lambda: [self._is_windowless(entries, depth) for depth in depths])
+        for windowless, run in itertools.groupby(kinds):
+            part = slice(len(flags), len(flags) + len(list(run)))
+            wanted = list(map(entries.windowless if windowless else entries.page, depths[part]))
+            flags += await self._fetch_into(FULL, copy.pages[part], wanted, whole=not windowless)
+            if len(flags) < part.stop:
+                break
+        return flags
+
+    async def _fetch_units(self, copy: Copy, entries: _Entries, end: int) -> bool:
+        """False if one is gone or damaged. The state comes last, so that a miss leaves it alone."""
+        short = copy.first_page + len(copy.pages) - end
+        for group, targets in sorted(copy.units.items()):
+            depths = self._needs(group, copy.first_page, end)
+            wanted = list(map(entries.page if group == WINDOW else entries.state, depths))
+            ids = [targets[depth + short] for depth in depths]
+            if len(await self._fetch_into(group, ids, wanted, whole=group == WINDOW)) < len(ids):
+                return False
+        return True
+
+    async def _fetch_into(self, group: int, ids: list[int], entries: list[Entry], *, whole: bool) -> list[int]:
+        """Gives the flags of those that it could read. With `whole`, the entries are whole pages."""
+        pool, flags = self._pools[group], list[int]()
+        source = self._whole if whole else pool
+        for part in slices(len(ids), source.at_once):
+            records = source.buffer(len(ids[part]))
             found = await _on(self._reader, self._read, entries[part], records)
-            await self._pages.write(ids[part][: len(found)], records)
+            await pool.write(ids[part][: len(found)], self._whole.part(records, group) if whole else records)
             flags += found
             if len(found) < len(records):
                 break
         return flags
-
-    async def _fetch_state(self, slot: int, ends: list[Entry]) -> int:
-        """Takes the deepest that is sound, and gives the number of pages before it."""
-        records = self._states.buffer(1)
-        while count := await _on(self._reader, self._count_resumable, ends):
-            if await _on(self._reader, self._read, ends[count - 1 : count], records):
-                await self._states.write([slot], records)
-                break
-            ends = ends[: count - 1]
-        return count
 
     def _read(self, entries: Sequence[Entry], records: Records) -> list[int]:
         found = []

@@ -9,6 +9,7 @@ from ledgerserve.config.settings import Config
 from ledgerserve.kv_transfer.records import Pool
 from ledgerserve.protocol.copies import Copy, CopyDone
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.groups import PoolSizes
 
 DEFAULT_RATIO = 2
 GIB = 2**30
@@ -55,28 +56,26 @@ def _asked_bytes(config: Config, claim: Claim) -> int:
 
 
 class HostTier:
-    def __init__(self, pages: Pool, states: Pool, host_pages: int, host_states: int) -> None:
-        self._pages, self._states = pages, states
+    def __init__(self, pools: Sequence[Pool], sizes: PoolSizes) -> None:
+        self._pools = pools
         try:
-            self._host_pages, self._host_states = pages.reserve(host_pages), states.reserve(host_states)
+            self._records = [pool.reserve(count) for pool, count in zip(pools, sizes, strict=True)]
         except MemoryError as error:
-            size = (host_pages * pages.width + host_states * states.width) / GIB
+            size = sum(count * pool.width for pool, count in zip(pools, sizes, strict=True)) / GIB
             raise ConfigError(
                 f"The system refused {size:.1f} GiB for the host tier. Give a lower --hicache-size, or check `ulimit`."
             ) from error
 
     async def backup(self, copy: Copy) -> CopyDone:
-        await self._pages.gather(copy.pages, self._host_pages, copy.host_pages)
-        for depth, slot in copy.states.items():
-            await self._states.gather([slot], self._host_states, [copy.host_states[depth]])
+        for group, rows in copy.ids(on_host=True).items():
+            await self._pools[group].gather(copy.ids()[group], self._records[group], rows)
         return self._done(copy)
 
     async def load(self, copy: Copy) -> CopyDone:
-        await self._pages.scatter(copy.pages, self._host_pages, copy.host_pages)
-        for depth, slot in copy.states.items():
-            await self._states.scatter([slot], self._host_states, [copy.host_states[depth]])
+        for group, rows in copy.ids(on_host=True).items():
+            await self._pools[group].scatter(copy.ids()[group], self._records[group], rows)
         return self._done(copy)
 
     def _done(self, copy: Copy) -> CopyDone:
-        moved = len(copy.pages) * self._pages.width + len(copy.states) * self._states.width
+        moved = sum(len(ids) * self._pools[group].width for group, ids in copy.ids().items())
         return CopyDone(id=copy.id, kind=copy.kind, pages=len(copy.pages), moved_bytes=moved)

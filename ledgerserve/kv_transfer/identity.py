@@ -40,6 +40,7 @@ class KvIdentity:
         draft_folder: Path | None,
     ) -> None:
         self._config, self._layout, self._deterministic = config, layout, info.deterministic
+        self._windows = "freed" if spec.window else "kept"
         self._settings = self._first = kv_settings(config, spec, info, folder, draft_folder)
         self._v1 = RootV1(config, spec, info, folder, draft_folder)
         self._numerics = {"tp_size": str(spec.shard.mlp.size), "attention_tp_size": str(spec.shard.mixer.size)}
@@ -63,7 +64,8 @@ class KvIdentity:
         """The two sides of a KV transfer must be one release, but what is stored outlives it."""
         labelled = {label: self._settings.get(name, "none") for name, label in _LABELS.items()}
         transport = {"the transport (--disaggregation-transfer-backend)": self._config.disaggregation_transfer_backend}
-        return {"ledgerserve's version": VERSION} | labelled | transport
+        windows = {"KV that has left a window (--disable-hybrid-swa-memory)": self._windows}
+        return {"ledgerserve's version": VERSION} | labelled | transport | windows
 
     @property
     def numerics(self) -> str:

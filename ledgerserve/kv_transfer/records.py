@@ -1,4 +1,4 @@
-"""What copies carry. A record is one page, or one recurrent state, of one rank: its blocks, one after the other."""
+"""What copies carry. A record is one rank's page of a cache group, or its state: blocks, one after the other."""
 
 import asyncio
 import hashlib
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ledgerserve.protocol.errors import LedgerserveError
+from ledgerserve.protocol.groups import STATE, WINDOW
 
 Records = NDArray[np.uint8]  # [count, width]
 Identity = dict[str, str]  # By setting: all that must be equal for one server's KV to mean the same to another.
@@ -39,8 +40,14 @@ class Block(msgspec.Struct, frozen=True, array_like=True):
 class KvLayout(msgspec.Struct, frozen=True):
     """What one rank's records hold."""
 
-    page: tuple[Block, ...] = ()
+    page: tuple[Block, ...] = ()  # Of both groups that have pages.
     state: tuple[Block, ...] = ()
+    windowed: frozenset[str] = frozenset()  # The names of the window group's blocks.
+
+    def of(self, group: int) -> tuple[Block, ...]:
+        if group == STATE:
+            return self.state
+        return tuple(block for block in self.page if (block.name in self.windowed) == (group == WINDOW))
 
 
 class Span(NamedTuple):
@@ -52,7 +59,7 @@ class Span(NamedTuple):
 
 
 class Pool(Protocol):
-    """A rank's pages, or its states."""
+    """A rank's records of one cache group."""
 
     width: int
     at_once: int  # How many records should be moved at a time.

@@ -1,1 +1,1 @@
-"""The KV pages: who holds them, what they cache, and what has been promised."""
+"""The pages and states: who holds them, what they cache, and what has been promised."""

@@ -3,17 +3,19 @@
     capacity  = free + cached + held
     available = free + cached - committed      and is never negative
 
-KV is counted in pages. State slots are taken at admission, so none is ever merely committed.
+It keeps these accounts for the full pages, and each other cache group keeps them for its own pool.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from ledgerserve.mem_cache.events import EventLog
-from ledgerserve.mem_cache.node import Node, Tokens
+from ledgerserve.mem_cache.group import Group, Hold
+from ledgerserve.mem_cache.node import Match, Node, Tokens
 from ledgerserve.mem_cache.page_pool import PagePool
-from ledgerserve.mem_cache.radix_tree import Match, RadixTree
-from ledgerserve.protocol.messages import PoolStats
+from ledgerserve.mem_cache.radix_tree import RadixTree
+from ledgerserve.protocol.groups import FULL, GROUPS, Moves, PoolSizes
+from ledgerserve.protocol.messages import PoolStats, Wait
 
 
 @dataclass(slots=True, eq=False)
@@ -25,19 +27,19 @@ class Lease:
     pages: list[int]  # Its page table. The first `node.depth` belong to the tree, and the rest to it alone.
     node: Node  # The end of the path that it has locked.
     committed: int
-    state: int | None = None  # The slot of its live recurrent state.
-    snapshots: dict[int, int] = field(default_factory=dict)  # Slots by depth, that the tree does not have yet.
-    pins: list[Node] = field(default_factory=list)  # Nodes on its path whose snapshots a copy is reading.
+    holds: dict[int, Hold] = field(default_factory=dict)  # Its part of each other group.
     released: bool = False
 
 
 class Ledger:
-    def __init__(self, capacity: int, page_size: int, state_slots: int = 0, log: EventLog | None = None) -> None:
-        self.page_size = page_size
-        self.pool, self.states = PagePool(capacity), PagePool(state_slots)
-        self.tree = RadixTree(page_size, self.pool, self.states, log)
+    def __init__(
+        self, capacity: int, page_size: int, groups: dict[int, Group] | None = None, log: EventLog | None = None
+    ) -> None:
+        self.page_size, self.pool, self.groups = page_size, PagePool(capacity), groups or {}
+        self.tree = RadixTree(page_size, self.pool, self.groups.values(), log)
+        self.rewinds = all(group.rewinds for group in self.groups.values())
         self.committed = 0
-        self._private = self._private_states = 0  # Held outside the tree.
+        self._private = 0  # Held outside the tree.
 
     @property
     def cached(self) -> int:
@@ -54,12 +56,21 @@ class Ledger:
         return available
 
     @property
-    def recurrent(self) -> bool:
-        return self.states.capacity > 0
+    def sizes(self) -> PoolSizes:
+        return self._by_group(self.pool.capacity, lambda group: group.pool.capacity)
 
     @property
-    def available_states(self) -> int:
-        return self.states.free + self.tree.evictable_states
+    def needs_step(self) -> bool:
+        return any(group.needs_step for group in self.groups.values()) if self.groups else False
+
+    def floor(self, largest_pages: int) -> PoolSizes:
+        """What is promised, and room for a sequence of this many pages."""
+        pages = max(self.held + self.committed, largest_pages)
+        return self._by_group(pages, lambda group: max(group.held + group.committed, group.least(pages)))
+
+    def can_have(self, sizes: PoolSizes) -> bool:
+        """Whether pools of these sizes can run every sequence that fits the first of them."""
+        return all(sizes[number] >= group.least(sizes.pages) for number, group in self.groups.items())
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -69,9 +80,8 @@ class Ledger:
         pages = self.pool.capacity, self.pool.free, self.cached, self.held, self.committed
         return PoolStats(*(count * self.page_size for count in pages))
 
-    def state_stats(self) -> PoolStats:
-        held = self._private_states + self.tree.pinned_states
-        return PoolStats(self.states.capacity, self.states.free, self.tree.evictable_states, held, committed=0)
+    def all_stats(self, name: str, prefix: str) -> dict[str, PoolStats]:
+        return {name: self.stats()} | {prefix + group.name: group.stats() for group in self.groups.values()}
 
     def match(self, tokens: Tokens, salt: str, max_tokens: int) -> Match:
         return self.tree.match(self.tree.root, tokens, salt, max_tokens // self.page_size)
@@ -80,17 +90,44 @@ class Ledger:
         """What `admit` takes from `available`. Pinning is paid for too: evictable pages may be backing a promise."""
         return prefix.unlocked + commit
 
-    def admit(self, owner: int, salt: str, prefix: Match, commit: int, *, live_state: bool = False) -> Lease:
-        """Pins `prefix`, promises `commit` more pages, and takes a state slot if asked."""
+    def shortage(self, prefix: Match, commit: int) -> Wait | None:
+        """The first pool that cannot pay for `admit`, if any."""
+        if (price := self.price(prefix, commit)) > self.available:
+            return Wait("kv", tuple(count * self.page_size for count in (price, self.available, self.pool.capacity)))
+        for group in self.groups.values():
+            if (price := group.price(prefix, commit)) > group.available:
+                counts = price, group.available, group.pool.capacity
+                return Wait(group.name, tuple(count * group.unit_size for count in counts))
+        return None
+
+    def admit(self, owner: int, salt: str, prefix: Match, commit: int, marks: list[int] | None = None) -> Lease:
+        """Pins `prefix`, and promises `commit` more pages.
+
+        With `marks`, the depths where later hits are likely, it is for a sequence, and every group gives what that
+        needs. Without them it is for the far end of a copy.
+        """
         assert self.price(prefix, commit) <= self.available, f"sequence {owner} was admitted without room"
         node, pages = self.tree.lock(self.tree.root, prefix)
-        self.tree.touch_state(node)
         self.committed += commit
-        return Lease(owner, salt, pages, node, commit, self._take_state() if live_state else None)
+        lease = Lease(owner, salt, pages, node, commit)
+        for number, group in self.groups.items():
+            lease.holds[number] = Hold(group) if marks is None else group.start(node, commit, marks)
+        return lease
 
     def grow(self, lease: Lease, tokens: int) -> bool:
-        """Makes the lease's pages cover `tokens`, from its commitment first. False, and no change, if it can't."""
-        count = self.pages_for(tokens) - len(lease.pages)
+        """Lets the lease compute up to `tokens`, from its commitments first. False, and no change, if it can't."""
+        depth, holds = self.pages_for(tokens), lease.holds.values()
+        if holds and any(hold.shortfall(depth) > hold.group.available for hold in holds):
+            return False
+        if not self.grow_pages(lease, depth):
+            return False
+        for hold in holds:
+            hold.grow(depth)
+        return True
+
+    def grow_pages(self, lease: Lease, depth: int) -> bool:
+        """The same for its full pages alone."""
+        count = depth - len(lease.pages)
         if count <= 0:
             return True
         promised = min(count, lease.committed)
@@ -104,21 +141,10 @@ class Ledger:
         self._private += count
         return True
 
-    def reserve_snapshot(self, lease: Lease, depth: int) -> int | None:
-        """A slot for the state at `depth`, if one is available."""
-        if not self.available_states:
-            return None
-        lease.snapshots[depth] = self._take_state()
-        return lease.snapshots[depth]
-
-    def drop_snapshot(self, lease: Lease, depth: int) -> None:
-        self.states.give_back([lease.snapshots.pop(depth)])
-        self._private_states -= 1
-
-    def pin_snapshot(self, lease: Lease, node: Node) -> None:
-        """Keeps a snapshot on the lease's path until the release. It turns a cached slot into a held one."""
-        self.tree.pin_state(node)
-        lease.pins.append(node)
+    def advance(self, lease: Lease, computed: int) -> None:
+        """Takes back what no step from this position on will need. Publish first, or it is lost to the cache."""
+        for hold in lease.holds.values():
+            hold.advance(computed)
 
     def drafted_pages(self, lease: Lease, start: int = 0) -> int:
         """The depth of the first page from `start` on that lacks the draft's KV."""
@@ -127,7 +153,7 @@ class Ledger:
         return start
 
     def publish(self, lease: Lease, tokens: Tokens, computed: int, *, in_use: bool) -> bool:
-        """Moves the full pages and snapshots among `computed` tokens into the tree. True if the page table changed.
+        """Moves the whole pages among `computed` tokens, and their units, into the tree. True if its pages changed.
 
         Where the tree already has the same tokens, the lease trades its own pages for the tree's: with both held, a
         sequence as large as the pool could not finish. It cannot trade pages that a step or a copy has `in_use`, so
@@ -136,7 +162,8 @@ class Ledger:
         start, end = lease.node.depth, computed // self.page_size
         twin = self.tree.match(lease.node, tokens, lease.salt, end)
         if twin.depth > start and in_use:
-            self._publish_snapshots(lease, tokens, twin.depth)
+            if lease.holds:
+                self._publish_to_twin(lease, self.match(tokens, lease.salt, computed), computed)
             return False
         if twin.depth > start:
             # The pages given back pay for those pinned.
@@ -145,7 +172,8 @@ class Ledger:
         if twin.depth < end:
             lease.node = self.tree.attach(lease.node, tokens, lease.salt, lease.pages[twin.depth : end])
             self._private -= end - twin.depth
-        self._publish_snapshots(lease, tokens, end)
+        for hold in lease.holds.values():
+            hold.publish(lease.node, computed, stays_locked=True)
         return twin.depth > start
 
     def release(self, lease: Lease) -> None:
@@ -153,11 +181,8 @@ class Ledger:
         assert not lease.released, f"sequence {lease.owner} was released twice"
         lease.released = True
         self._give_back(lease.pages[lease.node.depth :])
-        states = [*lease.snapshots.values(), *([] if lease.state is None else [lease.state])]
-        self.states.give_back(states)
-        self._private_states -= len(states)
-        for node in lease.pins:
-            self.tree.unpin_state(node)
+        for hold in lease.holds.values():
+            hold.release()
         self.tree.unlock(lease.node)
         self.committed -= lease.committed
 
@@ -165,31 +190,31 @@ class Ledger:
         """Frees all that is cached."""
         self.tree.evict(self.cached)
 
-    def resize(self, pages: int, state_slots: int, leases: Iterable[Lease]) -> tuple[dict[int, int], dict[int, int]]:
-        """Pays for a smaller pool from `available`. Gives the pages and the states that must move out of the tails."""
-        assert self.pool.capacity - pages <= self.available, "the pool was shrunk below its promises"
-        self.tree.evict(max(self.pool.capacity - pages - self.pool.free, 0))
-        self.tree.evict_states(max(self.states.capacity - state_slots - self.states.free, 0))
-        page_moves, state_moves = self.pool.resize(pages), self.states.resize(state_slots)
-        holders: list[Node | Lease] = [*self.tree.root.descendants(), *leases] if page_moves or state_moves else []
-        for holder in holders:
-            holder.pages = [page_moves.get(page, page) for page in holder.pages]
-            if holder.state is not None:
-                holder.state = state_moves.get(holder.state, holder.state)
-            if isinstance(holder, Lease):
-                holder.snapshots = {depth: state_moves.get(slot, slot) for depth, slot in holder.snapshots.items()}
-        return page_moves, state_moves
+    def resize(self, sizes: PoolSizes, leases: Collection[Lease]) -> Moves:
+        """Pays for a smaller pool from `available`. Gives what must move out of the pools' tails."""
+        assert self.pool.capacity - sizes.pages <= self.available, "the pool was shrunk below its promises"
+        self.tree.evict(max(self.pool.capacity - sizes.pages - self.pool.free, 0))
+        for number, group in self.groups.items():
+            group.make_free(group.pool.capacity - sizes[number])
+        moves = {FULL: (pages := self.pool.resize(sizes.pages))}
+        if pages:
+            holders: list[Node | Lease] = [*self.tree.root.descendants(), *leases]
+            for holder in holders:
+                holder.pages = [pages.get(page, page) for page in holder.pages]
+        for number, group in self.groups.items():
+            moves[number] = group.resize(sizes[number])
+            for lease in leases:
+                lease.holds[number].follow(moves[number])
+        return moves
 
-    def _publish_snapshots(self, lease: Lease, tokens: Tokens, max_depth: int) -> None:
-        for depth in sorted(depth for depth in lease.snapshots if depth <= max_depth):
-            self.tree.attach_state(self.match(tokens, lease.salt, depth * self.page_size), lease.snapshots.pop(depth))
-            self._private_states -= 1
+    def _by_group(self, pages: int, count: Callable[[Group], int]) -> PoolSizes:
+        return PoolSizes(pages, *(count(self.groups[at]) if at in self.groups else 0 for at in GROUPS[1:]))
 
-    def _take_state(self) -> int:
-        if not self.states.free:
-            self.tree.evict_states(1)
-        self._private_states += 1
-        return self.states.take(1)[0]
+    def _publish_to_twin(self, lease: Lease, twin: Match, computed: int) -> None:
+        node, _ = self.tree.lock(self.tree.root, twin)  # It cuts the node, and keeps the path in the order of eviction.
+        for hold in lease.holds.values():
+            hold.publish(node, computed, stays_locked=False)
+        self.tree.unlock(node)
 
     def _give_back(self, pages: list[int]) -> None:
         self.pool.give_back(pages)

@@ -6,7 +6,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 Tokens: TypeAlias = "array[int]"
 Key = tuple[str, bytes]  # The salt, and a node's first page of tokens.
@@ -21,8 +21,6 @@ class Node:
     depth: int  # Pages from the root to this node's end.
     locks: int = 0  # A lock covers the whole path, so a parent has at least as many as its children together.
     children: dict[Key, Node] = field(default_factory=dict)
-    state: int | None = None  # The slot with the recurrent state at its end. Without one it is a tombstone.
-    state_pins: int = 0  # Copies that are reading that slot. Each also has a lock.
     digests: list[bytes] = field(default_factory=list)  # Of its pages, where events are published.
 
     def path(self, above: Node | None = None) -> Iterator[Node]:
@@ -32,12 +30,27 @@ class Node:
             yield node
             node = node.parent
 
+    def at(self, depth: int) -> Node:
+        """The node on its path that holds the page which ends at `depth`. At 0 that is the root."""
+        node = self
+        while node.parent is not None and node.parent.depth >= depth:
+            node = node.parent
+        return node
+
     def descendants(self) -> list[Node]:
         """Parents first."""
         nodes = list(self.children.values())
         for node in nodes:
             nodes += node.children.values()
         return nodes
+
+
+class Match(NamedTuple):
+    """A cached prefix, which may end inside `node`. Valid until the tree changes."""
+
+    node: Node
+    depth: int
+    unlocked: int  # How many of its pages locking it would take out of the evictable ones.
 
 
 def shared_pages(ours: Tokens, theirs: Tokens, offset: int, most: int, page_size: int) -> int:

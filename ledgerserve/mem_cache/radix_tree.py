@@ -1,39 +1,29 @@
 """The prefix cache: a page-aligned radix tree, keyed by tokens and salt, that evicts the least recently used.
 
-For a model with recurrent layers, a node may also hold a snapshot of the state at its end. Pages and snapshots are
-evicted separately. Pages that lead to no snapshot can never be a hit, so an unlocked leaf without one is freed at once.
+A node may also hold units of the other cache groups, which are evicted separately. Pages that lead to none can never be
+a hit, so an unlocked leaf is cut back at once to where it has a unit of every group.
 """
 
 from array import array
 from collections import OrderedDict
-from typing import NamedTuple
+from collections.abc import Collection
 
 from ledgerserve.mem_cache.events import EventLog
-from ledgerserve.mem_cache.node import Key, Node, Tokens, shared_pages
+from ledgerserve.mem_cache.group import Group
+from ledgerserve.mem_cache.node import Key, Match, Node, Tokens, shared_pages
 from ledgerserve.mem_cache.page_pool import PagePool
 
 
-class Match(NamedTuple):
-    """A cached prefix, which may end inside `node`. Valid until the tree changes."""
-
-    node: Node
-    depth: int
-    unlocked: int  # How many of its pages locking it would take out of the evictable ones.
-
-
 class RadixTree:
-    def __init__(self, page_size: int, pool: PagePool, states: PagePool, log: EventLog | None) -> None:
+    def __init__(self, page_size: int, pool: PagePool, groups: Collection[Group], log: EventLog | None) -> None:
         """What it evicts goes back to the pools."""
-        self.page_size, self.pool, self.states, self.log = page_size, pool, states, log
+        self.page_size, self.pool, self.groups, self.log = page_size, pool, list(groups), log
         self.root = Node(None, ("", b""), array("i"), [], depth=0)
-        self.evictable = self.locked = self.pinned_states = 0
+        self.evictable = self.locked = 0
         # Unlocked nodes, coldest first. A path is unlocked from its leaf up, so the first is always a leaf.
         self._unlocked: OrderedDict[Node, None] = OrderedDict()
-        self._snapshots: OrderedDict[Node, None] = OrderedDict()  # Those that are not pinned, coldest first.
-
-    @property
-    def evictable_states(self) -> int:
-        return len(self._snapshots)
+        for group in groups:
+            group.reclaim = self.reclaim
 
     def match(self, below: Node, tokens: Tokens, salt: str, max_depth: int) -> Match:
         """The longest cached prefix of `tokens`, which are known to lead to `below`. Changes nothing."""
@@ -46,13 +36,15 @@ class RadixTree:
         return Match(node, depth, unlocked)
 
     def resumable(self, match: Match) -> Match:
-        """The part of a match from the root that a sequence can go on from: up to its deepest snapshot, if need be."""
-        if not self.states.capacity:
+        """The part of a match from the root that a sequence can go on from: where every group has what it needs."""
+        if not self.groups:
             return match
-        for node in match.node.path():
-            if node.state is not None and node.depth <= match.depth:
+        present = [(group, group.on_path(match.node)) for group in self.groups]
+        fewest = min((units for _, units in present), key=len)
+        for depth in sorted(fewest, reverse=True):
+            if depth <= match.depth and all(at in units for group, units in present for at in group.needs(depth)):
                 # The unlocked pages of a path are its last ones.
-                return Match(node, node.depth, max(match.unlocked - (match.depth - node.depth), 0))
+                return Match(match.node.at(depth), depth, max(match.unlocked - (match.depth - depth), 0))
         return Match(self.root, 0, 0)
 
     def lock(self, below: Node, match: Match) -> tuple[Node, list[int]]:
@@ -76,7 +68,8 @@ class RadixTree:
                 self._unlocked[node] = None
                 self.evictable += len(node.pages)
                 self.locked -= len(node.pages)
-        self._reclaim(end)
+        if self.groups:
+            self.reclaim(end)
 
     def attach(self, parent: Node, tokens: Tokens, salt: str, pages: list[int]) -> Node:
         """Takes over `pages`, which hold the tokens that follow `parent`, and extends a lock on it to them."""
@@ -89,60 +82,27 @@ class RadixTree:
             self.log.stored(node)
         return node
 
-    def attach_state(self, at: Match, slot: int) -> None:
-        """Takes over a snapshot of the state at the end of a match from the root."""
-        node, _ = self.lock(self.root, at)  # It cuts the node, and keeps the path in the order of eviction.
-        if node.state is None:
-            node.state, self._snapshots[node] = slot, None
-        else:
-            self.states.give_back([slot])
-            self.touch_state(node)
-        self.unlock(node)
-
-    def touch_state(self, node: Node) -> None:
-        if node in self._snapshots:
-            self._snapshots.move_to_end(node)
-
-    def pin_state(self, node: Node) -> None:
-        if not node.state_pins:
-            del self._snapshots[node]
-            self.pinned_states += 1
-        node.state_pins += 1
-
-    def unpin_state(self, node: Node) -> None:
-        node.state_pins -= 1
-        if not node.state_pins:
-            self._snapshots[node] = None
-            self.pinned_states -= 1
-
     def evict(self, count: int) -> None:
-        """Frees `count` pages from the tails of the coldest leaves, and any that then lead to no snapshot."""
+        """Frees `count` pages from the tails of the coldest leaves, and any that then lead to no hit."""
         assert count <= self.evictable, f"{count} pages were asked of {self.evictable} evictable ones"
         remaining = self.evictable - count
         while self.evictable > remaining:
             leaf = next(iter(self._unlocked))
-            if leaf.state is None:
-                self._cut(leaf, max(len(leaf.pages) - (self.evictable - remaining), 0))
-            else:
-                self._drop_state(leaf)
+            self._cut(leaf, max(len(leaf.pages) - (self.evictable - remaining), 0))
+            if self.groups:
+                self.reclaim(leaf.at(leaf.depth))  # Its parent, if it is gone.
 
-    def evict_states(self, count: int) -> None:
-        assert count <= self.evictable_states, f"{count} states were asked of {self.evictable_states} evictable ones"
-        for _ in range(count):
-            self._drop_state(next(iter(self._snapshots)))
-
-    def _drop_state(self, node: Node) -> None:
-        assert node.state is not None
-        self.states.give_back([node.state])
-        node.state = None
-        del self._snapshots[node]
-        self._reclaim(node)
-
-    def _reclaim(self, node: Node) -> None:
-        for above in node.path() if self.states.capacity else ():
-            if above.locks or above.children or above.state is not None:
+    def reclaim(self, end: Node) -> None:
+        for node in end.path():
+            if node.locks or node.children:
                 return
-            self._cut(above, 0)
+            depths = [group.units.get(node, {}) for group in self.groups]
+            if all(node.depth in units for units in depths):
+                return
+            top = node.depth - len(node.pages)
+            self._cut(node, max(set(depths[0]).intersection(*depths[1:]), default=top) - top)
+            if node.pages:
+                return
 
     def _cut(self, leaf: Node, kept: int) -> None:
         """The one place where pages leave the tree."""
@@ -153,6 +113,9 @@ class RadixTree:
         self.evictable -= len(leaf.pages) - kept
         leaf.depth -= len(leaf.pages) - kept
         del leaf.pages[kept:], leaf.digests[kept:], leaf.tokens[kept * self.page_size :]
+        for group in self.groups:
+            for unit in [unit for depth, unit in group.units.get(leaf, {}).items() if depth > leaf.depth]:
+                group.drop(unit)
         if not kept:
             del self._unlocked[leaf], leaf.parent.children[leaf.key]
 
@@ -170,6 +133,8 @@ class RadixTree:
         del lower.tokens[:cut], lower.pages[:pages], lower.digests[:pages]
         lower.parent, lower.key = upper, self._key(lower.tokens, upper.key[0], 0)
         upper.children[lower.key] = lower
+        for group in self.groups:
+            group.split(lower, upper)
         if not upper.locks:
             self._unlocked[upper] = None
         return upper

@@ -17,7 +17,7 @@ from ledgerserve.model_executor.drafters.base import Drafter
 from ledgerserve.model_executor.drafters.capture import Capture
 from ledgerserve.model_executor.drafters.choice import choose_drafter
 from ledgerserve.model_executor.host_memory import return_freed_memory
-from ledgerserve.model_executor.memory_plan import Needs, PlannedPools, logits_slice_rows, plan_pools, step_bytes
+from ledgerserve.model_executor.memory_plan import Needs, logits_slice_rows, plan_pools, step_bytes
 from ledgerserve.model_executor.model import Model
 from ledgerserve.model_executor.model_source import Folders, open_model
 from ledgerserve.model_executor.sampling.grammars import Grammars
@@ -26,6 +26,7 @@ from ledgerserve.model_executor.slots import Slots
 from ledgerserve.model_executor.weights.checkpoint import Progress
 from ledgerserve.model_executor.weights.weight import Encoding
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.groups import FULL, WINDOW, PoolSizes
 from ledgerserve.protocol.messages import WorkerInfo
 
 
@@ -66,14 +67,13 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
             needs = replace(needs, step_bytes=measured + drafting)
         needs = replace(needs, fixed_bytes=max(constant_bytes(backends) - needs.weight_bytes, 0))
         pools = plan_pools(config, needs, available, spec.context_length)
-        backend.allocate_kv(pools.pages)
-        if pools.state_slots:
-            backend.allocate_states(pools.state_slots)
+        for group in spec.groups:
+            backend.allocate_kv(pools[group], group)
+        if pools.states:
+            backend.allocate_states(pools.states)
         run = parallel.around(model.compile())
         longest = min(spec.context_length, backend.most_pages() * config.page_size)  # The pool may grow.
-        slots = Slots(
-            config.max_running_requests, longest, config.page_size, len(spec.groups), states=pools.state_slots > 0
-        )
+        slots = Slots(config.max_running_requests, longest, config.page_size, len(spec.groups), states=pools.states > 0)
         sampler = Sampler(backend, grammars, slots.tokens, spec.vocab_size)
         if drafter:
             drafter.start(pools.pages, slots, sampler)
@@ -116,15 +116,17 @@ def _needs(
     return Needs(
         weight_bytes + draft.weight_bytes,
         0 if measured_later else step_bytes(config, spec) + draft.step_bytes,
-        backend.kv_bytes_per_token + draft.kv_bytes_per_token,
+        backend.group_bytes(FULL) + draft.kv_bytes_per_token,
         4 * spec.state.slot_floats if spec.state else 0,
         backend.dedicated_memory,
         quantized=bool(spec.scheme or spec.rounding(config)),
+        window=spec.window,
+        window_bytes_per_token=backend.group_bytes(WINDOW),
     )
 
 
 def _info(
-    config: Config, spec: ModelSpec, backend: Backend[Any, Any], needs: Needs, pools: PlannedPools, warnings: list[str]
+    config: Config, spec: ModelSpec, backend: Backend[Any, Any], needs: Needs, pools: PoolSizes, warnings: list[str]
 ) -> WorkerInfo:
     native = spec.implementation == "native"  # Transformers' code varies with the batch, and reads no placeholders.
     return WorkerInfo(
@@ -139,8 +141,11 @@ def _info(
         weight_bytes=needs.weight_bytes,
         kv_bytes_per_token=needs.kv_bytes_per_token,
         kv_pages=pools.pages,
+        window=spec.window,
+        window_bytes_per_token=needs.window_bytes_per_token,
+        window_pages=pools.window_pages,
         state_bytes=needs.state_bytes,
-        state_slots=pools.state_slots,
+        state_slots=pools.states,
         steps_in_flight=2 if backend.asynchronous and native and not config.disable_overlap_schedule else 1,
         warnings=warnings,
     )

@@ -15,16 +15,16 @@ from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.host_store import total
 from ledgerserve.model_executor.host_memory import return_freed_memory
 from ledgerserve.model_executor.loading import constant_bytes, is_out_of_memory
-from ledgerserve.model_executor.memory_plan import PlannedPools
 from ledgerserve.model_executor.model_source import open_model
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol import maintenance
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.groups import FULL, STATE, WINDOW, Moves, PoolSizes
 from ledgerserve.protocol.maintenance import Footprint, Job, Outcome, Part, Reshape
 
 
 class Listener(Protocol):
-    def resizing(self, page_moves: dict[int, int], state_moves: dict[int, int]) -> AbstractContextManager[None]:
+    def resizing(self, moves: Moves) -> AbstractContextManager[None]:
         """Around each change of the pools that copies may be using."""
 
     def weights_changed(self, folder: Path | None, *, cache_kept: bool) -> None:
@@ -50,8 +50,7 @@ class WorkerMaintainer:
         spec: ModelSpec,
         folder: Path,
         worker: Worker,
-        kv_pages: int,
-        state_slots: int,
+        pools: PoolSizes,
         listener: Listener | None = None,
     ) -> None:
         """The sizes are those that the group agreed on, which may be below this worker's."""
@@ -61,12 +60,12 @@ class WorkerMaintainer:
         self._neighbours = 1 if worker.backend.dedicated_memory else topology.ranks // topology.nodes
         self._origin = self._previous = _Origin(folder, None if config.load_format == "dummy" else _files(folder), spec)
         self._released: set[Part] = set()
-        self._pools = PlannedPools(kv_pages, state_slots)
+        self._pools = pools
         self._allocate(self._pools)
         # What the plan counts as weights includes a drafter's buffers, and not the back ends' rounding.
         weights = min(info.weight_bytes, self._resident_bytes() or info.weight_bytes)
         fixed = max(constant_bytes(self._backends), info.weight_bytes) - weights
-        self._footprint = Footprint(weights, fixed, info.kv_bytes_per_token * config.page_size, info.state_bytes)
+        self._footprint = Footprint(weights, fixed, info.unit_bytes(config.page_size))
 
     def maintain(self, job: Job) -> Outcome:
         before, refusal = self._resident_bytes(), None
@@ -89,7 +88,7 @@ class WorkerMaintainer:
     def _do(self, job: Job) -> None:
         match job:
             case Reshape():
-                with self._listener.resizing(job.page_moves, job.state_moves) if self._listener else nullcontext():
+                with self._listener.resizing(job.moves) if self._listener else nullcontext():
                     self._reshape(job)
             case maintenance.Release():
                 self._release(job.parts)
@@ -107,44 +106,49 @@ class WorkerMaintainer:
     def _resident_bytes(self) -> int | None:
         return total([backend.resident_bytes() for backend in self._backends])
 
-    def _allocate(self, pools: PlannedPools) -> None:
+    def _allocate(self, pools: PoolSizes) -> None:
         for backend in self._backends:
             backend.allocate_kv(pools.pages)
+        if self._spec.window:
+            self._backend.allocate_kv(pools.window_pages, WINDOW)
         if self._spec.state is not None:
-            self._backend.allocate_states(pools.state_slots)
+            self._backend.allocate_states(pools.states)
 
     def _reshape(self, job: Reshape) -> None:
-        wanted = PlannedPools(job.kv_pages, job.state_slots)
-        self._pools = PlannedPools(*map(min, wanted, self._pools))
+        wanted, before = job.sizes, self._footprint.total_bytes(self._pools)
+        self._pools = wanted.at_most(self._pools)
         if "kv_cache" not in self._released:
             self._move(job)
             self._allocate(self._pools)
-        if wanted.pages > self._backend.most_pages():
-            most = self._backend.most_pages() * self._config.page_size
+        for group in (group for group in self._spec.groups if wanted[group] > self._backend.most_pages(group)):
+            most = self._backend.most_pages(group) * self._config.page_size
             raise ConfigError(f"There are addresses for a pool of {most} tokens. Ask for less, or check `ulimit -v`.")
         if wanted != self._pools:
-            self._check_room(wanted, weights=True)
+            if self._footprint.total_bytes(wanted) > before:
+                self._check_room(wanted, weights=True)
             if "kv_cache" not in self._released:
                 self._grow(self._pools, wanted)
         self._pools = wanted
 
     def _move(self, job: Reshape) -> None:
-        for backend in self._backends if job.page_moves else ():
-            backend.move_pages(job.page_moves)
-        if self._spec.state is not None:
-            self._worker.move_states(job.state_moves)
+        for group, moves in job.moves.items():
+            if moves and group == STATE and self._spec.state is not None:
+                self._worker.move_states(moves)
+            elif moves and group != STATE:
+                for backend in self._backends if group == FULL else [self._backend]:
+                    backend.move_pages(moves, group)
 
-    def _grow(self, current: PlannedPools, wanted: PlannedPools) -> None:
+    def _grow(self, current: PoolSizes, wanted: PoolSizes) -> None:
         try:
             self._allocate(wanted)
         except MemoryError:
             self._allocate(current)
             raise
 
-    def _check_room(self, pools: PlannedPools, *, weights: bool) -> None:
+    def _check_room(self, pools: PoolSizes, *, weights: bool) -> None:
         """A CPU would hand out the addresses, and kill us when they are used."""
         size = self._footprint
-        wanted = weights * size.weight_bytes + pools.pages * size.page_bytes + pools.state_slots * size.state_bytes
+        wanted = weights * size.weight_bytes + pools.times(size.unit_bytes)
         more, available = wanted - (self._resident_bytes() or 0), self._backend.available_bytes() // self._neighbours
         if more > available:
             raise ConfigError(
@@ -155,7 +159,7 @@ class WorkerMaintainer:
     def _release(self, parts: frozenset[Part]) -> None:
         self._released |= parts
         if "kv_cache" in parts:
-            self._allocate(PlannedPools(0, 0))
+            self._allocate(PoolSizes(0))
         for backend in self._backends if "weights" in parts else ():
             backend.release_weights()
         torch.cuda.empty_cache()  # What past steps took. The graphs keep theirs.
@@ -164,7 +168,7 @@ class WorkerMaintainer:
     def _restore(self, parts: frozenset[Part]) -> None:
         """All of them or none."""
         absent = self._released - parts
-        self._check_room(PlannedPools(0, 0) if "kv_cache" in absent else self._pools, weights="weights" not in absent)
+        self._check_room(PoolSizes(0) if "kv_cache" in absent else self._pools, weights="weights" not in absent)
         try:
             if "weights" in parts:
                 self._load(self._origin)

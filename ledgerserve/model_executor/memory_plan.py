@@ -1,5 +1,7 @@
 """Sizes the pools before anything is loaded, and refuses what cannot fit."""
 
+import math
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,8 +9,11 @@ from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import MOST_TOKENS
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.groups import PoolSizes, Window
 
 _STATES_OVER_KV = 0.9
+# The window pool starts with room for the windows of long requests, those that they have cached, and chunks in flight.
+_LONG_REQUEST_TOKENS, _WINDOWS_EACH, _LEAST_WINDOW_RATIO = 32768, 2.5, 0.05
 _DEDICATED_SHARE = 0.9  # Of the room on a device. The rest is for fragmentation, and for libraries that load late.
 
 
@@ -21,11 +26,11 @@ class Needs:
     dedicated: bool = False  # Whether the memory is a device's own, which is there to be filled.
     fixed_bytes: int = 0  # What the back ends take beyond weights, pages and slots. It is part of the budget.
     quantized: bool = False  # Whether the weights are.
+    window: Window | None = None
+    window_bytes_per_token: int = 0  # Beside `kv_bytes_per_token`.
 
-
-class PlannedPools(NamedTuple):
-    pages: int
-    state_slots: int
+    def unit_bytes(self, page_size: int) -> PoolSizes:
+        return PoolSizes(page_size * self.kv_bytes_per_token, page_size * self.window_bytes_per_token, self.state_bytes)
 
 
 def logits_slice_rows(vocab_size: int, *, dedicated: bool = False) -> int:
@@ -52,29 +57,57 @@ def step_bytes(config: Config, spec: ModelSpec) -> int:
     return 4 * (tokens * width + 5 * min(tokens, logits_slice_rows(spec.vocab_size)) * spec.vocab_size)
 
 
-def plan_pools(config: Config, needs: Needs, available: int, context_length: int) -> PlannedPools:
+def window_ratio(config: Config, window: Window, context_length: int) -> float:
+    """The window pool's tokens over the KV pool's, at start. A size in tokens holds for every layer."""
+    if config.swa_full_tokens_ratio or config.max_total_tokens:
+        return config.swa_full_tokens_ratio or 1.0
+    ratio = _WINDOWS_EACH * window.longest / min(context_length, _LONG_REQUEST_TOKENS)
+    return min(max(ratio, _LEAST_WINDOW_RATIO), 1.0)
+
+
+def plan_pools(config: Config, needs: Needs, available: int, context_length: int) -> PoolSizes:
     _refuse_idle_flags(config, needs)
-    page_bytes = config.page_size * needs.kv_bytes_per_token
-    least = page_bytes + needs.state_bytes
-    limit, default = _limits(config, needs, available, least)
-    slots = _state_slots(config, needs, limit, default)
-    if not page_bytes:  # Pages then cost nothing, and there are enough never to be the limit.
+    kv = _PagedPools(config, needs, context_length)
+    limit, default = _limits(config, needs, available, kv.bytes(1) + needs.state_bytes)
+    slots = _state_slots(config, needs, kv, limit, default)
+    left = limit.size - slots * needs.state_bytes
+    if not kv.bytes(1):  # Pages then cost nothing, and there are enough never to be the limit.
         pages = slots * -(-context_length // config.page_size)
     elif config.max_total_tokens is None:
         # States that were asked for may take more than the default for both pools.
-        kv_bytes = max(default - slots * needs.state_bytes, int(default / (1 + _ratio(config))), page_bytes)
-        pages = min(kv_bytes, limit.size - slots * needs.state_bytes) // page_bytes
-    else:
-        pages = config.max_total_tokens // config.page_size
-        if pages * page_bytes > (left := limit.size - slots * needs.state_bytes):
-            asked, token_bytes = config.max_total_tokens, needs.kv_bytes_per_token
-            states = f", the states {_size(slots * needs.state_bytes)}" if slots else ""
-            raise ConfigError(
-                f"--max-total-tokens {asked} needs {_size(asked * token_bytes)} at {_size(token_bytes)} a token, but "
-                f"{limit.reason}{states}, which leaves {_size(left)}. "
-                f"Lower it to {left // page_bytes * config.page_size} or less, or {limit.remedy}."
-            )
-    return PlannedPools(min(pages, MOST_TOKENS // config.page_size), slots)
+        kv_bytes = max(default - slots * needs.state_bytes, int(default / (1 + _ratio(config))), kv.bytes(1))
+        pages = kv.pages_within(min(kv_bytes, left))
+    elif (size := kv.bytes(pages := config.max_total_tokens // config.page_size)) > left:
+        asked, token_bytes = config.max_total_tokens, size // (pages * config.page_size)
+        states = f", the states {_size(slots * needs.state_bytes)}" if slots else ""
+        raise ConfigError(
+            f"--max-total-tokens {asked} needs {_size(asked * token_bytes)} at {_size(token_bytes)} a token, but "
+            f"{limit.reason}{states}, which leaves {_size(left)}. "
+            f"Lower it to {kv.pages_within(left) * config.page_size} or less, or {limit.remedy}."
+        )
+    return kv.sizes(min(pages, MOST_TOKENS // config.page_size))._replace(states=slots)
+
+
+class _PagedPools:
+    """The KV pool, and the window pool that goes with each size of it."""
+
+    def __init__(self, config: Config, needs: Needs, context_length: int) -> None:
+        self._unit_bytes, self._most = needs.unit_bytes(config.page_size), MOST_TOKENS // config.page_size
+        self._ratio, self._least = 0.0, 0
+        if window := needs.window:
+            self._ratio = window_ratio(config, window, context_length)
+            self._least = window.most_pages(config.decode_lead, config.page_size)
+            if not (needs.kv_bytes_per_token or config.swa_full_tokens_ratio or config.max_total_tokens):
+                self._ratio = min(window.longest / context_length, self._ratio)  # A whole context for each window.
+
+    def sizes(self, pages: int) -> PoolSizes:
+        return PoolSizes(pages, max(math.ceil(pages * self._ratio), min(pages, self._least)))
+
+    def bytes(self, pages: int) -> int:
+        return self.sizes(pages).times(self._unit_bytes)
+
+    def pages_within(self, size: int) -> int:
+        return bisect_right(range(1, self._most + 1), size, key=self.bytes)
 
 
 class _Limit(NamedTuple):
@@ -90,7 +123,7 @@ def _refuse_idle_flags(config: Config, needs: Needs) -> None:
     if not needs.state_bytes and (size or ratio):
         flag = "--max-mamba-cache-size" if size else "--mamba-full-memory-ratio"
         raise ConfigError(f"{flag} sizes the recurrent states, and this model has none. Drop it.")
-    if not needs.kv_bytes_per_token and (config.max_total_tokens or ratio):
+    if not (needs.kv_bytes_per_token or needs.window_bytes_per_token) and (config.max_total_tokens or ratio):
         flag = "--max-total-tokens" if config.max_total_tokens else "--mamba-full-memory-ratio"
         raise ConfigError(f"{flag} is about the KV pool, and this model has none. Use --max-mamba-cache-size.")
     if size and ratio:
@@ -136,10 +169,10 @@ def _limits(config: Config, needs: Needs, available: int, least: int) -> tuple[_
     return limit, limit.size
 
 
-def _state_slots(config: Config, needs: Needs, limit: _Limit, default: int) -> int:
+def _state_slots(config: Config, needs: Needs, kv: _PagedPools, limit: _Limit, default: int) -> int:
     if not needs.state_bytes:
         return 0
-    page_bytes, ratio = config.page_size * needs.kv_bytes_per_token, _ratio(config)
+    page_bytes, ratio = kv.bytes(1), _ratio(config)
     fits = (limit.size - page_bytes) // needs.state_bytes
     if (asked := config.max_mamba_cache_size) is not None:
         if asked > fits:
@@ -154,7 +187,7 @@ def _state_slots(config: Config, needs: Needs, limit: _Limit, default: int) -> i
     elif config.max_total_tokens is None:
         share = default * ratio / (1 + ratio)
     else:
-        kv_bytes = config.max_total_tokens // config.page_size * page_bytes
+        kv_bytes = kv.bytes(config.max_total_tokens // config.page_size)
         share = min(kv_bytes * ratio, limit.size - kv_bytes)
     return min(max(int(share // needs.state_bytes), 1), fits)
 

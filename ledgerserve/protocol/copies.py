@@ -8,8 +8,11 @@ from typing import Literal, Protocol
 
 import msgspec
 
+from ledgerserve.protocol.groups import FULL, Moves
+
 # Out and back in: the host tier, the disk, and the other side of a prefill/decode pair.
 CopyKind = Literal["backup", "load", "store", "fetch", "send", "receive"]
+Units = dict[int, dict[int, int]]  # By group, then by depth: window pages, or state slots.
 TIER_TIMEOUT_S = 60.0  # For the first four. The others have --disaggregation-timeout.
 
 
@@ -26,23 +29,36 @@ class KvTransfer(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Copy(msgspec.Struct, kw_only=True):
-    """A depth counts pages from the start of the sequence. A recurrent state has the depth where it was taken."""
+    """A depth counts pages from the start of the sequence. A window page or a state has the depth at which it ends."""
 
     id: int
     kind: CopyKind
     sequence: int
     first_page: int  # The depth at which `pages` begin.
     pages: list[int]  # May be empty.
-    # Slots by depth. A copy inwards has one, at its end; a fetch fills it from the depth that it reaches.
-    states: dict[int, int] = {}
+    # Inwards, what it takes to go on from the copy's end. A fetch that stops n pages short fills each with what belongs
+    # n pages earlier, where that is needed.
+    units: Units = {}
     drafted: int = 0  # Outwards: the depth up to which a standalone draft's KV is there.
-    host_pages: list[int] = []  # For backup and load: the other ends of `pages` and `states`.
-    host_states: dict[int, int] = {}
+    host_pages: list[int] = []  # For backup and load: the other ends of `pages` and `units`.
+    host_units: Units = {}
     tokens: Sequence[int] = ()  # For store, fetch and receive: from the start of the sequence to the copy's end.
     salt: str = ""
     kv_transfer: KvTransfer | None = None
     last: bool = False  # The send that completes a KV transfer.
     cached_tokens: int = 0  # What the sender found in its own cache.
+
+    def ids(self, *, on_host: bool = False) -> dict[int, list[int]]:
+        """One end of all that it moves, by group and in the order of depth."""
+        pages, units = (self.host_pages, self.host_units) if on_host else (self.pages, self.units)
+        return {FULL: pages} | {group: [ids[depth] for depth in sorted(ids)] for group, ids in units.items()}
+
+    def follow(self, moves: Moves) -> "Copy":
+        """The same copy after a resize."""
+        units = {
+            group: {depth: moves[group].get(id, id) for depth, id in ids.items()} for group, ids in self.units.items()
+        }
+        return msgspec.structs.replace(self, pages=[moves[FULL].get(page, page) for page in self.pages], units=units)
 
 
 class CopyDone(msgspec.Struct, tag=True, kw_only=True):

@@ -1,8 +1,30 @@
-"""Cache groups. The layers of one group share a pool of pages and a page table."""
+"""Cache groups: the layers that keep the same part of a sequence, and so share a pool."""
+
+from typing import NamedTuple
 
 import msgspec
 
-FULL, WINDOW = 0, 1  # The layers that keep every position, and those that give back what has left their window.
+# The layers that keep every position, those that give back what has left their window, and the recurrent ones.
+FULL, WINDOW, STATE = GROUPS = range(3)
+
+Moves = dict[int, dict[int, int]]  # By group: the new id of each page or state that had to move, if any.
+
+
+class PoolSizes(NamedTuple):
+    """A number for each group."""
+
+    pages: int
+    window_pages: int = 0
+    states: int = 0
+
+    def at_least(self, other: "PoolSizes") -> "PoolSizes":
+        return PoolSizes(*map(max, self, other))
+
+    def at_most(self, other: "PoolSizes") -> "PoolSizes":
+        return PoolSizes(*map(min, self, other))
+
+    def times(self, unit_bytes: "PoolSizes") -> int:
+        return sum(count * size for count, size in zip(self, unit_bytes, strict=True))
 
 
 class Window(msgspec.Struct, frozen=True):
@@ -18,3 +40,14 @@ class Window(msgspec.Struct, frozen=True):
     def oldest(self, position: int) -> int:
         """The first position that this one sees, or any later one."""
         return max(position - max((self.size - 1, *(position % chunk for chunk in self.chunks))), 0)
+
+    def needs(self, depth: int, page_size: int) -> range:
+        """The pages, counted from 1, that it takes to go on after `depth` of them. The last is always among them."""
+        return range(max(min(self.oldest(depth * page_size) // page_size + 1, depth), 1), depth + 1)
+
+    def most_pages(self, lead_tokens: int, page_size: int) -> int:
+        """What a sequence holds that is so far ahead of its confirmed position.
+
+        Both ends may lie inside a page, and one page is kept for a next turn that lacks the last tokens.
+        """
+        return -(-(self.longest + lead_tokens) // page_size) + 3

@@ -5,7 +5,9 @@ from typing import Literal, Protocol
 
 import msgspec
 
-Part = Literal["weights", "kv_cache"]  # The second is every pool: KV, the draft's KV and recurrent states.
+from ledgerserve.protocol.groups import Moves, PoolSizes
+
+Part = Literal["weights", "kv_cache"]  # The second is every pool: KV, windows, the draft's KV and states.
 PARTS: frozenset[Part] = frozenset(("weights", "kv_cache"))
 
 
@@ -19,10 +21,8 @@ class Reshape(msgspec.Struct, tag=True):
     Copies in flight, and a slot whose live state moves, must follow. Page tables are sent again.
     """
 
-    kv_pages: int
-    state_slots: int
-    page_moves: dict[int, int]
-    state_moves: dict[int, int]
+    sizes: PoolSizes
+    moves: Moves = {}
 
 
 class Release(msgspec.Struct, tag=True):
@@ -63,8 +63,10 @@ class Footprint(msgspec.Struct, frozen=True):
 
     weight_bytes: int
     fixed_bytes: int
-    page_bytes: int
-    state_bytes: int
+    unit_bytes: PoolSizes
+
+    def total_bytes(self, sizes: PoolSizes) -> int:
+        return self.weight_bytes + self.fixed_bytes + sizes.times(self.unit_bytes)
 
 
 class Outcome(msgspec.Struct):

@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 import msgspec
 
 from ledgerserve.protocol.copies import CopyDone, CopyKind, KvTransfer
+from ledgerserve.protocol.groups import PoolSizes, Window
 from ledgerserve.protocol.kv_events import KvEvent
 from ledgerserve.protocol.maintenance import Job, Outcome
 from ledgerserve.protocol.packing import Packed
@@ -14,7 +15,8 @@ from ledgerserve.protocol.sampling import Logprobs, Sampling
 PauseMode = Literal["abort", "retract", "in_place"]
 FinishReason = Literal["stop", "length", "abort", "error"]
 BlockReason = Literal["grammar", "peer"]  # Its grammar is being compiled; decode has not asked for its prompt.
-WaitReason = BlockReason | Literal["slots", "prefix", "kv", "kv_release", "state", "compute", "maintenance", "pause"]
+PoolName = Literal["kv", "window", "state"]  # By group.
+WaitReason = BlockReason | PoolName | Literal["slots", "prefix", "kv_release", "compute", "maintenance", "pause"]
 
 
 class SequenceRequest(msgspec.Struct, kw_only=True, gc=False):
@@ -77,8 +79,7 @@ class Resize(msgspec.Struct, tag=True):
     """Gives the pools these sizes. Refused, with nothing changed, below the floor."""
 
     ticket: int
-    kv_pages: int
-    state_slots: int
+    sizes: PoolSizes
 
 
 class Maintain(msgspec.Struct, tag=True):
@@ -152,11 +153,11 @@ class Unblocker(Protocol):
 
 
 class Floor(msgspec.Struct, gc=False):
-    """The pools cannot shrink below any of these."""
+    """The pools cannot shrink below `sizes`. The other two say why the KV pool cannot."""
 
+    sizes: PoolSizes
     promised_pages: int  # Held or committed.
     largest_request_pages: int
-    state_slots: int
 
 
 class Answer(msgspec.Struct, gc=False):
@@ -179,11 +180,11 @@ class PoolStats(msgspec.Struct, gc=False):
 
 class Wait(msgspec.Struct, frozen=True, array_like=True, gc=False):
     reason: WaitReason
-    numbers: tuple[int, ...] = ()  # For "kv", tokens needed and available; for "state", slots; for "compute", tokens.
+    numbers: tuple[int, ...] = ()  # For a pool: needed, available and its capacity. For "compute": tokens.
 
 
 class LedgerStats(msgspec.Struct, gc=False):
-    """`waiting` includes the blocked. `kv` and `host` are counted in tokens, `state` and `host_state` in slots."""
+    """`waiting` includes the blocked. `state` and `host_state` are counted in slots, and other pools in tokens."""
 
     dp_rank: int
     running: int
@@ -212,6 +213,7 @@ class Report(msgspec.Struct, tag=True, gc=False):
     failed_bootstraps: int = 0  # Since the last report: sequences that failed while they were blocked on their peer.
     # Only while no step can run: the sequences that are blocked or under a copy, each within its own deadline.
     excused: list[int] = []
+    sizes: PoolSizes = PoolSizes(0)  # What the pools were given, at start or by the last `Resize`.
 
 
 class WorkerInfo(msgspec.Struct, kw_only=True):
@@ -225,14 +227,33 @@ class WorkerInfo(msgspec.Struct, kw_only=True):
     dtype: str
     kv_cache_dtype: str
     weight_bytes: int
-    kv_bytes_per_token: int
+    kv_bytes_per_token: int  # In the KV pool, which the window group is no part of.
     kv_pages: int
+    window: Window | None = None
+    window_bytes_per_token: int = 0
+    window_pages: int = 0
     state_bytes: int = 0  # Of one slot.
     state_slots: int = 0
     attention_backend: str | None = None
     steps_in_flight: int = 1  # 2 if `launch` returns while the step runs.
     stage_layers: list[int] = []  # A pipeline's split.
     warnings: list[str] = []
+
+    @property
+    def pools(self) -> PoolSizes:
+        return PoolSizes(self.kv_pages, self.window_pages, self.state_slots)
+
+    def unit_bytes(self, page_size: int) -> PoolSizes:
+        return PoolSizes(page_size * self.kv_bytes_per_token, page_size * self.window_bytes_per_token, self.state_bytes)
+
+    @property
+    def has_kv(self) -> bool:
+        return bool(self.kv_bytes_per_token or self.window_bytes_per_token)
+
+    def kv_bytes(self, stats: LedgerStats) -> int:
+        """What the KV pool and the window pool take when they are full."""
+        window = stats.pools["window"].capacity if self.window else 0
+        return stats.pools["kv"].capacity * self.kv_bytes_per_token + window * self.window_bytes_per_token
 
 
 class Loading(msgspec.Struct, tag=True):

@@ -14,6 +14,7 @@ from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.model_executor.model_source import Folders
 from ledgerserve.model_executor.sampling.grammar_unblocker import GrammarUnblocker
 from ledgerserve.model_executor.worker import Worker
+from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.messages import BlockReason, Loading, Ready, Unblocker
 from ledgerserve.protocol.step import Executor
 from ledgerserve.runtime.launch import Launch
@@ -30,7 +31,7 @@ def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
     # Before the model loads, so that a busy port costs no wait, and subscribers have time to connect.
     publisher = Publisher(config.kv_events, rank_info.dp_rank) if config.kv_events and rank_info.leads else None
     rank = _load(launch, number, channel)
-    folder, pools = Path(launch.model_folder), (rank.info.kv_pages, rank.info.state_slots)
+    folder = Path(launch.model_folder)
     mailbox, group_worker, tiers = ChannelMailbox(channel, publisher), rank.group_worker, None
     unblockers: dict[BlockReason, Unblocker] = {"grammar": GrammarUnblocker(rank.worker.grammars, mailbox.post)}
     if config.uses_copies:
@@ -40,7 +41,7 @@ def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
         tiers = RankTiers(config, rank, folder, rank_info, launch.host, channel.gather, mailbox.post, *models)
         unblockers |= tiers.unblockers
         rank.info.warnings += tiers.warnings
-    maintainer = WorkerMaintainer(config, rank.spec, folder, rank.worker, *pools, tiers)
+    maintainer = WorkerMaintainer(config, rank.spec, folder, rank.worker, rank.info.pools, tiers)
     gc.freeze()  # A full collection would otherwise walk all of torch's objects in the middle of a step.
     if group_worker:
         group_worker.copier, group_worker.maintainer = tiers, maintainer
@@ -49,8 +50,7 @@ def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
 
     group = GroupExecutor(group_worker, config.dist_timeout, mailbox.post, channel.wake) if group_worker else None
     executor = group or rank.worker
-    host_pools = (tiers.host_pages, tiers.host_states) if tiers else (0, 0)
-    scheduler = _scheduler(config, rank, executor, rank_info.dp_rank, *host_pools)
+    scheduler = _scheduler(config, rank, executor, rank_info.dp_rank, tiers.host if tiers else None)
     depth, copier = rank.info.steps_in_flight, group or tiers
     loop = StepLoop(
         scheduler,
@@ -87,9 +87,7 @@ def _load(launch: Launch, number: int, channel: RankEnd) -> LoadedRank:
     )
 
 
-def _scheduler(
-    config: Config, rank: LoadedRank, executor: Executor, dp_rank: int, host_pages: int, host_states: int
-) -> Scheduler:
+def _scheduler(config: Config, rank: LoadedRank, executor: Executor, dp_rank: int, host: PoolSizes | None) -> Scheduler:
     info, context, cost = rank.info, rank.spec.context_length, None
     if config.target_itl_ms is not None:
         max_tokens = min(context, info.kv_pages * config.page_size)
@@ -98,12 +96,11 @@ def _scheduler(
         )
     return Scheduler(
         config,
-        info.kv_pages,
+        info.pools,
         context,
         cost,
-        state_slots=info.state_slots,
-        host_pages=host_pages,
-        host_states=host_states,
+        host=host,
+        window=info.window,
         dp_rank=dp_rank,
         stages=len(info.stage_layers) or 1,
     )

@@ -24,6 +24,7 @@ from ledgerserve.model_executor.copies.layout import kv_layout
 from ledgerserve.model_executor.copies.probe import probe
 from ledgerserve.model_executor.distributed.start import LoadedRank
 from ledgerserve.model_executor.host_memory import available_bytes
+from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.messages import BlockReason, Command, Unblocker
 
 logger = logging.getLogger(__name__)
@@ -58,40 +59,39 @@ class RankTiers:
         models: int = 1,
         earlier_models: int = 0,
     ) -> None:
-        self.host_pages = self.host_states = 0
+        self.host: PoolSizes | None = None
         self.warnings: list[str] = []
         self.unblockers: dict[BlockReason, Unblocker] = {}
         spec, worker, backend, group_worker = rank.spec, rank.worker, rank.worker.backend, rank.group_worker
-        kv_pages, state_slots = rank.info.kv_pages, rank.info.state_slots
         report = group_worker.end_copy if group_worker else post
         self._shard = group_worker.shard if group_worker else None
         self._config, self._spec, self._worker = config, spec, worker
         self._layout = kv_layout(spec, backend, worker.draft_kv_pools())
         self._copier = copier = PoolCopier(backend, lambda: [pool for pool, _ in worker.draft_kv_pools()], report)
         self.start, self.cancel, self.resizing, self.close = copier.start, copier.cancel, copier.resizing, copier.close
-        pool_bytes = kv_pages * copier.pages.width + state_slots * copier.states.width
+        pool_bytes = rank.info.pools.times(PoolSizes(*(pool.width for pool in copier.pools)))
         machine, dedicated = socket.gethostname(), backend.dedicated_memory
         claim = Claim(machine, available_bytes(), pool_bytes, dedicated, models, earlier_models)
         everyone = gather(_Member(rank_info.dp_rank, claim, self._layout, secrets.randbits(62)), _Member)
         group = [member for member in everyone if member.dp_rank == rank_info.dp_rank]
         if config.enable_hierarchical_cache:
-            self._open_host_tier([m.claim for m in group], [m.claim for m in everyone], kv_pages, state_slots)
+            self._open_host_tier([m.claim for m in group], [m.claim for m in everyone], rank.info.pools)
         self._disk = None
         if config.hicache_storage_backend:
-            self._disk = DiskTier(config, backend.name, copier.pages, copier.states)
+            self._disk = DiskTier(config, backend.name, copier.pools, self._layout, spec.window)
             self.warnings += self._disk.warnings
             self.warnings += fallback_warnings(config, spec, folder) if self._disk.has_old_entries else []
             copier.handlers |= {"store": self._disk.store, "fetch": self._disk.fetch}
         self._prefill: PrefillSide | None = None
         self._receiver: Receiver | None = None
         if config.disaggregation_mode == "prefill":
-            self._prefill = side = PrefillSide(config, copier.pages, copier.states, copier.loop, rank_info, host, post)
+            self._prefill = side = PrefillSide(config, copier.pools, copier.loop, rank_info, host, post)
             copier.handlers["send"] = side.sender.send
             self.unblockers = {"peer": side.rooms} if side.rooms else {}
         elif config.disaggregation_mode == "decode":
             own = sum(member.dp_rank == rank_info.dp_rank for member in everyone[: rank_info.rank])
             team = Team(tuple(member.layout for member in group), own, group[0].first_ticket)
-            self._receiver = Receiver(config, copier.pages, copier.states, team, self._stop_offloading)
+            self._receiver = Receiver(config, copier.pools, team, self._stop_offloading)
             copier.handlers["receive"] = self._receiver.receive
         self._identity = None
         if self._disk or config.disaggregation_mode != "null":
@@ -141,16 +141,16 @@ class RankTiers:
                 "and EP sizes and kind of processor, let weight updates flush the cache, and restart this server."
             )
 
-    def _open_host_tier(self, group: list[Claim], everyone: list[Claim], kv_pages: int, state_slots: int) -> None:
+    def _open_host_tier(self, group: list[Claim], everyone: list[Claim], device: PoolSizes) -> None:
         ratio, copier = host_ratio(self._config, group, everyone), self._copier
-        pages, states = (min(math.floor(ratio * count), MAX_HOST_RECORDS) for count in (kv_pages, state_slots))
-        if not pages or (state_slots and not states):
+        sizes = PoolSizes(*(min(math.floor(ratio * count), MAX_HOST_RECORDS) for count in device))
+        if any(count and not size for count, size in zip(device, sizes, strict=True)):
             share = int(ratio * group[0].pool_bytes)
             self.warnings.append(
                 f"Running without the host tier: a rank's share of memory, {share} bytes, holds no prefix. "
                 "Free some memory, or give a larger --hicache-size."
             )
             return
-        tier = HostTier(copier.pages, copier.states, pages, states)
+        tier = HostTier(copier.pools, sizes)
         copier.handlers |= {"backup": tier.backup, "load": tier.load}
-        self.host_pages, self.host_states = pages, states
+        self.host = sizes

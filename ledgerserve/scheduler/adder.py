@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from ledgerserve.mem_cache.ledger import Ledger
-from ledgerserve.mem_cache.radix_tree import Match
+from ledgerserve.mem_cache.node import Match
 from ledgerserve.protocol.messages import Wait, WaitReason
-from ledgerserve.protocol.step import StateCopy
+from ledgerserve.scheduler.marks import marks
 from ledgerserve.scheduler.request import Request, Run
-from ledgerserve.scheduler.snapshots import snapshot_positions
 from ledgerserve.scheduler.waiting import WaitingQueue
 
 DECODE_HEADROOM_TOKENS = 64  # It covers the deepest lookahead of a draft too.
@@ -47,7 +46,6 @@ class PrefillAdder:
         self._ledger, self._promise, self._chunk_tokens, self._use_cache = ledger, promise, chunk_tokens, use_cache
         self._prefilling = [run for run in prefilling if run not in awaiting_peer]
         self._pages_awaiting_peer = sum(len(run.lease.pages) + run.lease.committed for run in awaiting_peer)
-        self.restores: list[StateCopy] = []  # From the snapshot of each hit to the sequence's own slot.
         self.wait: Wait | None = None  # Why the first request that it left was left.
 
     def admit(self, queue: WaitingQueue, free_slots: list[int], now_s: float) -> Iterator[Run]:
@@ -79,15 +77,11 @@ class PrefillAdder:
                 break
 
     def _start(self, request: Request, slot: int, prefix: Match, commit: int, matched_pages: int) -> Run:
-        ledger, snapshot = self._ledger, prefix.node.state
-        cached = prefix.depth * ledger.page_size
-        lease = ledger.admit(request.id, request.salt, prefix, commit, live_state=ledger.recurrent)
+        ledger, cached = self._ledger, prefix.depth * self._ledger.page_size
+        marked = ledger.groups and self._use_cache
+        depths = marks(request, matched_pages, self._prefilling, ledger.page_size) if marked else []
+        lease = ledger.admit(request.id, request.salt, prefix, commit, depths)
         run = Run(request, slot, lease, len(request.tokens), computed=cached, scheduled=cached, cached=cached)
-        if lease.state is not None and self._use_cache:
-            # The snapshot needs no pin: whoever gets its slot next writes it after this copy. It may be this very run.
-            if snapshot is not None and snapshot != lease.state:
-                self.restores.append(StateCopy(snapshot, lease.state))
-            run.stops = snapshot_positions(request, matched_pages, self._prefilling, ledger.page_size)
         if request.receives:
             self._pages_awaiting_peer += prefix.depth + commit
         else:
@@ -105,8 +99,8 @@ class PrefillAdder:
         if request.receives:
             return False  # Its own prefill server has that prefix to give.
         end = cached + self._ledger.page_size
-        if self._ledger.recurrent:
-            end = next((stop for stop in run.stops if stop > max(cached, run.computed)), 0)
+        for hold in run.lease.holds.values():
+            end = hold.next_hit(end, run.computed)
         return (
             run.computed < end <= min(run.prefill_end, self._reusable(request))
             and run.request.tokens[cached:end] == request.tokens[cached:end]
@@ -116,15 +110,9 @@ class PrefillAdder:
 
     def _has_room(self, prefix: Match, commit: int) -> bool:
         """In every pool, before anything is taken from one."""
-        price, available = self._ledger.price(prefix, commit), self._ledger.available
-        if price > available:
-            size = self._ledger.page_size
-            self._note("kv", price * size, available * size)
-            return False
-        if self._ledger.recurrent and not self._ledger.available_states:
-            self._note("state", self._ledger.states.capacity)
-            return False
-        return True
+        shortage = self._ledger.shortage(prefix, commit)
+        self.wait = self.wait or shortage
+        return shortage is None
 
     def _has_turn(self, uncached: int) -> bool:
         """Whether it would be computed at once. If not, it waits in the queue, where it ties up no memory.

@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 from ledgerserve.mem_cache.ledger import Ledger
-from ledgerserve.protocol.step import Draft, NewSequence, PageRun, StateCopy, StepPlan, advances
+from ledgerserve.protocol.step import Draft, NewSequence, PageRun, StepPlan, advances
 from ledgerserve.scheduler.request import Run
-from ledgerserve.scheduler.snapshots import add_snapshots
 
 
 class Rows(NamedTuple):
@@ -28,10 +27,10 @@ class Step(NamedTuple):
         return not (self.plan.drafts or self.plan.kept)
 
 
-def make_step(number: int, rows: Rows, restores: list[StateCopy], ledger: Ledger, *, snapshots: bool) -> Step:
+def make_step(number: int, rows: Rows, ledger: Ledger) -> Step:
     decodes, chunks, size = rows.decodes, rows.chunks, ledger.page_size
     runs = [*decodes, *chunks]
-    counts = [run.decode_end - run.scheduled for run in decodes] if ledger.recurrent else [1] * len(decodes)
+    counts = [1] * len(decodes) if ledger.rewinds else [run.decode_end - run.scheduled for run in decodes]
     plan = StepPlan(
         new_sequences=[_new_sequence(run) for run in chunks if run.last_step < 0],
         page_runs=[_map_pages(run, size) for run in runs if run.mapped < len(run.lease.pages) * size],
@@ -39,11 +38,12 @@ def make_step(number: int, rows: Rows, restores: list[StateCopy], ledger: Ledger
         starts=[run.scheduled for run in runs],
         counts=counts + list(chunks.values()),
         samples=[True] * len(decodes) + [_samples(run, count) for run, count in chunks.items()],
-        restores=restores,
         drafts=rows.drafts,
     )
-    if ledger.recurrent and snapshots:
-        add_snapshots(plan, runs, len(decodes), ledger)
+    for key, group in ledger.groups.items():
+        group.begin_step(plan)
+        for row, run in enumerate(runs):
+            run.lease.holds[key].add_row(plan, row, run.computed, decoding=row < len(decodes))
     for run, count in zip(runs, advances(plan), strict=True):
         run.scheduled += count
         run.last_step = number
@@ -53,9 +53,10 @@ def make_step(number: int, rows: Rows, restores: list[StateCopy], ledger: Ledger
 def _new_sequence(run: Run) -> NewSequence:
     request, lease = run.request, run.lease
     tokens = request.tokens[:] if len(request.tokens) > request.prompt_len else request.tokens  # A prompt never grows.
-    return NewSequence(
-        run.slot, tokens, request.prompt_len, request.sampling, request.score_from, lease.state, lease.salt
-    )
+    new = NewSequence(run.slot, tokens, request.prompt_len, request.sampling, request.score_from, salt=lease.salt)
+    for hold in lease.holds.values():
+        hold.introduce(new)
+    return new
 
 
 def _map_pages(run: Run, page_size: int) -> PageRun:

@@ -126,16 +126,14 @@ class Control:
         """Shrinks the ledger before the memory, and grows it afterwards, so it never promises what is not there."""
         assert self._maintainer is not None
         scheduler = self._scheduler
-        ledger, floor, runs = scheduler.ledger, scheduler.floor, scheduler.running | scheduler.draining
-        pages, states = command.kv_pages, command.state_slots if ledger.recurrent else 0
-        if pages < max(floor.promised_pages, floor.largest_request_pages) or states < floor.state_slots:
+        ledger, sizes, runs = scheduler.ledger, command.sizes, scheduler.running | scheduler.draining
+        if sizes != sizes.at_least(scheduler.floor.sizes) or not ledger.can_have(sizes):
             return Answer(command.ticket, "The pools cannot shrink below what accepted requests need.")
-        shrunk = min(pages, ledger.pool.capacity), min(states, ledger.states.capacity)
-        page_moves, state_moves = ledger.resize(*shrunk, [run.lease for run in runs])
-        scheduler.transfers.follow(page_moves, state_moves)
-        outcome = self._maintainer.maintain(Reshape(pages, states, page_moves, state_moves))
+        moves = ledger.resize(sizes.at_most(ledger.sizes), [run.lease for run in runs])
+        scheduler.transfers.follow(moves)
+        outcome = self._maintainer.maintain(Reshape(sizes, moves))
         if outcome.refusal is None:
-            ledger.resize(pages, states, [])
+            ledger.resize(sizes, [])
         for run in runs:
             run.mapped = 0
         return Answer(command.ticket, outcome.refusal, outcome)

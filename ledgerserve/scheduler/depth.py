@@ -96,6 +96,10 @@ class _Option(NamedTuple):
     verified: float = 0.0
 
 
+def _lags(run: Run) -> bool:
+    return not all(hold.group.rewinds for hold in run.lease.holds.values())
+
+
 class AdaptiveDepth:
     """Adds proposals, the likeliest first, for as long as they raise the step's expected tokens per second."""
 
@@ -113,7 +117,7 @@ class AdaptiveDepth:
     def choose(self, decodes: list[Run], prompt_tokens: int) -> dict[Run, int]:
         """Leaves out those at depth zero. The step also has `prompt_tokens` of prefill, and may never be launched."""
         rows, context = len(decodes), sum([run.scheduled for run in decodes])
-        token_s, recurrent = self._target.seconds(rows, context) / rows, decodes[0].lease.state is not None
+        token_s, recurrent = self._target.seconds(rows, context) / rows, _lags(decodes[0])
         step = _PlainStep(rows, rows + prompt_tokens, context, token_s, recurrent)
         if decodes[0].scheduled > decodes[0].computed:  # So steps overlap here, and one with drafts cannot.
             self._stall_s = _LOST_OVERLAP_S

@@ -69,8 +69,6 @@ class Run:
     scheduled: int  # Handed to a step, finished or not.
     cached: int  # How much of the prompt it did not have to compute.
     draft_computed: int = 0  # A standalone draft model's own cursor.
-    stops: list[int] = field(default_factory=list)  # Where a chunk must end, for a snapshot of the state. Ascending.
-    rolling: list[int] = field(default_factory=list)  # The depths of the snapshots that decoding moves along.
     sources: list[CopyKind] = field(default_factory=list)  # Where it has yet to look for more of its prefix.
     from_host: int = 0
     from_storage: int = 0
@@ -99,8 +97,9 @@ class Run:
     def longest_chunk(self, page_size: int) -> int:
         if self.loading:
             return 0
-        end = next((stop for stop in self.stops if stop > self.scheduled), self.prefill_end)
-        barrier = self.request.barrier(page_size)
+        end, barrier = self.prefill_end, self.request.barrier(page_size)
+        for hold in self.lease.holds.values():
+            end = min(end, hold.chunk_end(self.scheduled))
         return max((end if barrier is None else min(end, barrier)) - self.scheduled, 0)
 
 

@@ -6,8 +6,10 @@ from collections import deque
 
 from ledgerserve.config.settings import Config
 from ledgerserve.mem_cache.events import EventLog
+from ledgerserve.mem_cache.kinds import make_groups
 from ledgerserve.mem_cache.ledger import Ledger
 from ledgerserve.protocol.copies import CopyDone
+from ledgerserve.protocol.groups import PoolSizes, Window
 from ledgerserve.protocol.kv_events import AllBlocksCleared, KvEvent, Medium
 from ledgerserve.protocol.messages import (
     Acceptance,
@@ -27,7 +29,7 @@ from ledgerserve.protocol.messages import (
     Wait,
 )
 from ledgerserve.protocol.sampling import Logprobs
-from ledgerserve.protocol.step import StateCopy, StepPlan, StepResult, advances
+from ledgerserve.protocol.step import StepPlan, StepResult, advances
 from ledgerserve.scheduler.adder import PROMISES, PrefillAdder, share_budget
 from ledgerserve.scheduler.batch import Rows, Step, make_step
 from ledgerserve.scheduler.blocked import BlockedRequests
@@ -52,13 +54,12 @@ class Scheduler:
     def __init__(
         self,
         config: Config,
-        kv_pages: int,
+        pools: PoolSizes,
         context_length: int,
         cost: StepCost | None = None,
         *,
-        state_slots: int = 0,
-        host_pages: int = 0,
-        host_states: int = 0,
+        host: PoolSizes | None = None,
+        window: Window | None = None,
         dp_rank: int = 0,
         stages: int = 1,
     ) -> None:
@@ -67,8 +68,8 @@ class Scheduler:
         self._config, self._context_length, self._dp_rank = config, context_length, dp_rank
         self._chunk_tokens = config.chunk_tokens(context_length)
         self._kv_events: list[KvEvent] = []
-        self.ledger = Ledger(kv_pages, config.page_size, state_slots, self._log("GPU"))
-        self.host = Ledger(host_pages, config.page_size, host_states, self._log("CPU_PINNED")) if host_pages else None
+        self.ledger = self._open_ledger(pools, window, "GPU")
+        self.host = self._open_ledger(host, window, "CPU_PINNED") if host else None
         self.transfers = Transfers(config, self.ledger, self.host)
         self.speculation = (
             Speculation(config, self.ledger, self._chunk_tokens) if config.speculative_algorithm else None
@@ -94,7 +95,6 @@ class Scheduler:
         self._limits: list[int] = []  # Of the unfinished requests, ascending.
         self._wait: Wait | None = None
         self._events: list[Event] = []
-        self._restores: list[StateCopy] = []  # For the next plan.
         self._freed_slots: list[int] = []
         self.flush()
 
@@ -104,7 +104,7 @@ class Scheduler:
 
     @property
     def is_between_steps(self) -> bool:
-        return not (self.in_flight or self._restores)
+        return not (self.in_flight or self.ledger.needs_step)
 
     @property
     def has_news(self) -> bool:
@@ -112,9 +112,8 @@ class Scheduler:
 
     @property
     def floor(self) -> Floor:
-        ledger, largest = self.ledger, self._limits[-1] if self._limits else 1
-        states = max(ledger.state_stats().held, 1) if ledger.recurrent else 0
-        return Floor(ledger.held + ledger.committed, ledger.pages_for(largest), states)
+        ledger, largest = self.ledger, self.ledger.pages_for(self._limits[-1] if self._limits else 1)
+        return Floor(ledger.floor(largest), ledger.held + ledger.committed, largest)
 
     def arrive(self, submit: Submit, now_s: float, blocked_on: set[BlockReason]) -> None:
         request = Request(submit, next(self._arrivals), now_s, blocked_on)
@@ -139,10 +138,9 @@ class Scheduler:
         while (deadline := self.blocked.first_deadline()) and deadline[0] <= now_s:
             self.finish(deadline[1], "error", *deadline[2])
         rows = self._choose_rows(now_s) if self._may_step() else Rows([], {}, [])
-        if not (rows.decodes or rows.chunks or self._restores):
+        if not (rows.decodes or rows.chunks or self.ledger.needs_step):
             return None
-        number, restores, self._restores = self._steps + len(self.in_flight), self._restores, []
-        self.in_flight.append(make_step(number, rows, restores, self.ledger, snapshots=self._config.keeps_snapshots))
+        self.in_flight.append(make_step(self._steps + len(self.in_flight), rows, self.ledger))
         return self.in_flight[-1].plan
 
     def commit(self, result: StepResult) -> None:
@@ -183,7 +181,7 @@ class Scheduler:
             request.avoids_tiers = True
             self._stop(run)  # Its state may be half written, so it starts again.
         elif run.loading and not run.stopped:
-            self._restores += self.transfers.take_in(flight, done)
+            self.transfers.take_in(flight, done)
             self._publish(run)
             self._gather_prefix(run)
         if run in self.draining:
@@ -249,18 +247,14 @@ class Scheduler:
             self.blocked.counts(),
             self._failed_bootstraps,
             excused or [],
+            self.ledger.sizes,
         )
         self._events, self.transfers.ended, self._kv_events[:], self._failed_bootstraps = [], [], [], 0
         return report
 
     def stats(self) -> LedgerStats:
         running, waiting = len(self.running) + len(self.draining), len(self.waiting) + self.blocked.count
-        pools = {}
-        for ledger, pages, states in (self.ledger, "kv", "state"), (self.host, "host", "host_state"):
-            if ledger:
-                pools[pages] = ledger.stats()
-            if ledger and ledger.recurrent:
-                pools[states] = ledger.state_stats()
+        pools = self.ledger.all_stats("kv", "") | (self.host.all_stats("host", "host_") if self.host else {})
         wait = (self._wait if self.waiting else None) or next(map(Wait, self.blocked.counts()), None)
         return LedgerStats(self._dp_rank, running, waiting, self._retractions, pools, wait)
 
@@ -269,9 +263,11 @@ class Scheduler:
         slots, self._freed_slots = self._freed_slots, []
         return slots
 
-    def _log(self, medium: Medium) -> EventLog | None:
-        events = self._config.kv_events
-        return EventLog(self._kv_events, medium, events.format == "dynamo") if events else None
+    def _open_ledger(self, sizes: PoolSizes, window: Window | None, medium: Medium) -> Ledger:
+        config = self._config
+        log = EventLog(self._kv_events, medium, config.kv_events.format == "dynamo") if config.kv_events else None
+        groups = make_groups(config, sizes, window, max(self._stages, 2) * self._chunk_tokens)
+        return Ledger(sizes.pages, config.page_size, groups, log)
 
     def _may_step(self) -> bool:
         if self.paused:
@@ -325,7 +321,6 @@ class Scheduler:
             self._gather_prefix(run)
         for request in admitted:
             self.waiting.remove(request)
-        self._restores += adder.restores
         self._wait = adder.wait
 
     def _gather_prefix(self, run: Run) -> None:
@@ -349,6 +344,7 @@ class Scheduler:
     def _grow(self, run: Run, tokens: int) -> bool:
         """Gets `run` pages for `tokens`, by retracting the youngest if need be. False if it must sit this step out."""
         while not run.stopped:
+            self.ledger.advance(run.lease, run.computed)
             if self.ledger.grow(run.lease, tokens):
                 return True
             if self.draining:
@@ -373,7 +369,7 @@ class Scheduler:
             if verdict := verdicts.get(row):
                 for token, scores in itertools.zip_longest(verdict.tokens, verdict.logprobs):
                     self._append(run.request, token, scores)
-                if not self.ledger.recurrent:  # A state has not seen them, so the next row has them again.
+                if self.ledger.rewinds:  # Otherwise a state has not seen them, and the next row has them again.
                     run.scheduled = run.computed = run.computed + len(verdict.tokens)
 
     def _append(self, request: Request, token: int, logprobs: Logprobs | None) -> None:
@@ -390,6 +386,7 @@ class Scheduler:
         request = run.request
         if not run.stopped:
             self._publish(run)
+            self.ledger.advance(run.lease, run.computed)
             self.transfers.send(run)
             if run.computed >= run.prefill_end:
                 del self.prefilling[run]

@@ -13,11 +13,11 @@ import msgspec
 
 from ledgerserve.config.settings import Config
 from ledgerserve.mem_cache.ledger import Lease, Ledger
-from ledgerserve.protocol.copies import TIER_TIMEOUT_S, Copy, CopyDone, CopyKind
-from ledgerserve.protocol.step import StateCopy
+from ledgerserve.protocol.copies import TIER_TIMEOUT_S, Copy, CopyDone, CopyKind, Units
+from ledgerserve.protocol.groups import Moves
 from ledgerserve.scheduler.request import Run
 
-# A slow disk may hold up this much of the pages, the states and the slots before stores are skipped.
+# A slow disk may hold up this much of each pool and of the slots before stores are skipped.
 STORE_SHARE = 0.5
 LEARNING_RATE = 0.2
 
@@ -39,7 +39,7 @@ class Transfers:
         self.ended: list[CopyDone] = []
         self._ledger, self._host, self._slots = ledger, host, config.max_running_requests
         self._fetches, self._stores = config.fetches_from_storage, config.stores_to_storage
-        self._keeps_snapshots, self._transfer_timeout_s = config.keeps_snapshots, config.disaggregation_timeout
+        self._transfer_timeout_s = config.disaggregation_timeout
         self._ids = itertools.count()
         self._seconds_per_token: dict[str, float] = {}  # Measured: of "prefill", and of each kind of load.
 
@@ -64,11 +64,9 @@ class Transfers:
         overdue = {flight.copy.sequence for flight in self.in_flight.values() if flight.deadline_s < now_s}
         return {flight.copy.sequence for flight in self.in_flight.values()} - overdue
 
-    def follow(self, page_moves: dict[int, int], state_moves: dict[int, int]) -> None:
+    def follow(self, moves: Moves) -> None:
         """After a resize. The workers see to the copies that they have been given."""
-        for copy in self.unstarted:
-            copy.pages = [page_moves.get(page, page) for page in copy.pages]
-            copy.states = {depth: state_moves.get(slot, slot) for depth, slot in copy.states.items()}
+        self.unstarted = [copy.follow(moves) for copy in self.unstarted]
 
     def sources(self, run: Run) -> list[CopyKind]:
         """Where a run that was just admitted may find more of its prefix, nearest first."""
@@ -92,10 +90,9 @@ class Transfers:
                 request.kv_transfer = None
                 return True
             if first < end and self._beats_computing(kind):
-                if kind == "fetch":
-                    self._start_inward(kind, run, end, tokens=request.tokens[: end * size])
+                if kind == "fetch" and self._start_inward(kind, run, end, tokens=request.tokens[: end * size]):
                     return True
-                if self._load_from_host(run, first, end):
+                if kind == "load" and self._load_from_host(run, first, end):
                     return True
         return False
 
@@ -107,10 +104,11 @@ class Transfers:
         end = run.computed // self._ledger.page_size
         if (last := end == kv_transfer.end_page) or end > kv_transfer.first_page:
             first = min(kv_transfer.first_page, end)
-            # The state goes with the last page. A send with no page at all means that decode has both.
-            states = self._live_state(run, end) if last and first < end else {}
+            # The other groups go with the last page. A send with no page at all means that decode has everything.
+            holds = run.lease.holds if last and first < end else {}
+            units = {group: hold.current(end) for group, hold in holds.items()}
             self._start(
-                "send", run, first, end, states=states, kv_transfer=kv_transfer, last=last, cached_tokens=run.cached
+                "send", run, first, end, units=units, kv_transfer=kv_transfer, last=last, cached_tokens=run.cached
             )
             request.kv_transfer = msgspec.structs.replace(kv_transfer, first_page=end)
 
@@ -119,16 +117,16 @@ class Transfers:
         stores = self._stores and self._has_room_to_store()
         if not (self._host or stores):
             return
-        depth, states = run.confirmed // self._ledger.page_size, {}
-        if self._ledger.recurrent:
-            states = self._pin_snapshots(run, depth)
-            depth = max(states, default=0)
+        size, lease = self._ledger.page_size, run.lease
+        depth, units = run.confirmed // size, {}
+        for group, hold in lease.holds.items():  # From its hit on, as earlier turns saved their own.
+            units[group] = hold.offer(lease.node, hold.group.needs(run.cached // size).start, depth)
+            depth = max(units[group], default=0)
+        units = {group: {at: id for at, id in ids.items() if at <= depth} for group, ids in units.items()}
         if depth and self._host:
-            self._back_up(run, self._host, depth, states)
+            self._back_up(run, self._host, depth, units)
         if depth and stores:
-            self._start(
-                "store", run, 0, depth, states=states, tokens=run.request.tokens[: depth * self._ledger.page_size]
-            )
+            self._start("store", run, 0, depth, units=units, tokens=run.request.tokens[: depth * size])
 
     def cancel(self, run: Run) -> None:
         """Of a stopped run. Sends go on after a retraction, because decode is counting on them."""
@@ -160,8 +158,8 @@ class Transfers:
             self.observe(copy.kind, done.pages * self._ledger.page_size, done.seconds)
         return flight
 
-    def take_in(self, flight: Flight, done: CopyDone) -> list[StateCopy]:
-        """Moves a run past what a copy brought. Gives the copy that keeps its state for others too."""
+    def take_in(self, flight: Flight, done: CopyDone) -> None:
+        """Moves a run past what a copy brought."""
         copy, run, lease = flight.copy, flight.run, flight.run.lease
         depth, tokens = copy.first_page + done.pages, done.pages * self._ledger.page_size
         run.scheduled = run.computed = run.computed + tokens
@@ -170,10 +168,8 @@ class Transfers:
         run.from_storage += tokens * (copy.kind == "fetch")
         drafted = copy.drafted if copy.kind == "load" else done.drafted
         self._ledger.pool.drafted.update(lease.pages[copy.first_page : min(drafted, depth)])
-        if not (tokens and self._keeps_snapshots) or lease.state is None:
-            return []
-        slot = self._ledger.reserve_snapshot(lease, depth)
-        return [] if slot is None else [StateCopy(lease.state, slot)]
+        for group in copy.units:
+            lease.holds[group].arrive(copy.first_page, depth, copy.first_page + len(copy.pages))
 
     def observe(self, what: str, tokens: int, seconds: float) -> None:
         earlier = self._seconds_per_token.get(what, seconds / tokens)
@@ -192,62 +188,55 @@ class Transfers:
         prefix = host.tree.resumable(host.match(request.tokens, request.salt, most * host.page_size))
         if prefix.depth <= first or host.price(prefix, 0) > host.available:
             return False
-        lease, states = host.admit(request.id, request.salt, prefix, 0), {}
-        if lease.node.state is not None:
-            host.pin_snapshot(lease, lease.node)
-            states = {prefix.depth: lease.node.state}
+        lease, host_units = host.admit(request.id, request.salt, prefix, 0), {}
+        for group, hold in lease.holds.items():  # Nothing is committed there, so any cached unit can be pinned.
+            hold.pin_hit(lease.node, first)
+            host_units[group] = hold.ids()
         drafted = host.drafted_pages(lease, first)
-        self._start_inward(
-            "load", run, prefix.depth, lease, host_pages=lease.pages[first:], host_states=states, drafted=drafted
+        return self._start_inward(
+            "load", run, prefix.depth, lease, host_pages=lease.pages[first:], host_units=host_units, drafted=drafted
         )
-        return True
 
-    def _back_up(self, run: Run, host: Ledger, depth: int, states: dict[int, int]) -> None:
+    def _back_up(self, run: Run, host: Ledger, depth: int, units: Units) -> None:
         request = run.request
         prefix = host.match(request.tokens, request.salt, depth * host.page_size)
-        if host.price(prefix, depth - prefix.depth) > host.available or (states and not host.available_states):
+        commit = depth - prefix.depth
+        if host.price(prefix, commit) > host.available or not all(group.available for group in host.groups.values()):
             return
-        lease = host.admit(request.id, request.salt, prefix, depth - prefix.depth)
-        there = {node.depth for node in lease.node.path() if node.state is not None}
-        slots = {at: host.reserve_snapshot(lease, at) for at in sorted(states.keys() - there, reverse=True)}
-        host_states = {at: slot for at, slot in slots.items() if slot is not None}
-        if prefix.depth == depth and not host_states:
+        lease, host_units = host.admit(request.id, request.salt, prefix, commit), {}
+        for group, hold in lease.holds.items():
+            keeps = run.lease.holds[group].keeps
+            lacking = sorted(units[group].keys() - hold.group.on_path(lease.node), key=lambda at: (keeps(at), at))
+            slots = {at: hold.reserve(at, kept=keeps(at)) for at in reversed(lacking)}
+            host_units[group] = {at: slot for at, slot in slots.items() if slot is not None}
+        if not commit and not any(host_units.values()):
             host.release(lease)  # It is all there, and now counts as recently used.
             return
-        host.grow(lease, depth * host.page_size)
-        states, pages = {at: states[at] for at in host_states}, lease.pages[prefix.depth :]
-        self._start("backup", run, prefix.depth, depth, lease, states=states, host_pages=pages, host_states=host_states)
-
-    def _pin_snapshots(self, run: Run, max_depth: int) -> dict[int, int]:
-        """From its hit on, as earlier turns saved their own. No slot is committed, so any cached one can be pinned."""
-        lease = run.lease
-        states = {depth: slot for depth, slot in lease.snapshots.items() if depth <= max_depth}
-        for node in lease.node.path():
-            if node.state is not None and node.depth * self._ledger.page_size >= run.cached:
-                self._ledger.pin_snapshot(lease, node)
-                states[node.depth] = node.state
-        return states
+        host.grow_pages(lease, depth)
+        units = {group: {at: units[group][at] for at in slots} for group, slots in host_units.items()}
+        pages = lease.pages[prefix.depth :]
+        self._start("backup", run, prefix.depth, depth, lease, units=units, host_pages=pages, host_units=host_units)
 
     def _has_room_to_store(self) -> bool:
         stores = [flight.copy for flight in self.in_flight.values() if flight.copy.kind == "store"]
-        pages = sum(len(copy.pages) for copy in stores)
-        states = sum(len(copy.states) + 1 for copy in stores if copy.states)  # With each run's live one.
-        return (
-            len(stores) <= STORE_SHARE * self._slots
-            and pages <= STORE_SHARE * self._ledger.pool.capacity
-            and states <= STORE_SHARE * self._ledger.states.capacity
-        )
+        held = [(len(stores), self._slots), (sum(len(copy.pages) for copy in stores), self._ledger.pool.capacity)]
+        for key, group in self._ledger.groups.items():  # Each run holds about one more than it saves.
+            held.append((sum(len(copy.units[key]) + 1 for copy in stores), group.pool.capacity))
+        return all(count <= STORE_SHARE * capacity for count, capacity in held)
 
-    def _live_state(self, run: Run, depth: int) -> dict[int, int]:
-        return {} if run.lease.state is None else {depth: run.lease.state}
-
-    def _start_inward(self, kind: CopyKind, run: Run, end: int, host_lease: Lease | None = None, **fields: Any) -> None:
-        size = self._ledger.page_size
-        first, covered = run.computed // size, self._ledger.grow(run.lease, end * size)
+    def _start_inward(self, kind: CopyKind, run: Run, end: int, host_lease: Lease | None = None, **fields: Any) -> bool:
+        """Only a fetch may be left undone, for lack of room."""
+        first, units = run.computed // self._ledger.page_size, Units()
+        for group, hold in run.lease.holds.items() if first < end else ():
+            if (targets := hold.targets(first, end, may_stop_short=kind == "fetch")) is None:
+                for earlier in units:
+                    run.lease.holds[earlier].arrive(first, first, end)
+                return False
+            units[group] = targets
+        covered = self._ledger.grow_pages(run.lease, end)
         assert covered, "admission commits the whole prompt"
-        self._start(
-            kind, run, first, end, host_lease, states=self._live_state(run, end) if first < end else {}, **fields
-        )
+        self._start(kind, run, first, end, host_lease, units=units, **fields)
+        return True
 
     def _start(
         self, kind: CopyKind, run: Run, first: int, end: int, host_lease: Lease | None = None, **fields: Any

@@ -4,19 +4,19 @@ import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from ledgerserve.protocol.copies import Copy, CopyDone
+from ledgerserve.protocol.copies import Copy, CopyDone, Units
+from ledgerserve.protocol.groups import Moves
 from ledgerserve.protocol.messages import SequenceRequest
 from ledgerserve.simulator.executor import Clock
-from ledgerserve.simulator.model import Cell, Memory, extend_kv, right_output
+from ledgerserve.simulator.groups.base import Cell
+from ledgerserve.simulator.model import Memory, extend_kv, right_output
 from ledgerserve.simulator.violation import require
 
 
 class _Contents(NamedTuple):
     kv: list[list[Cell]]
     draft_kv: list[list[Cell]]
-    states: dict[int, Cell]  # By depth.
+    units: dict[tuple[int, int], list[Cell]]  # By group and depth.
 
 
 class CheckingCopier:
@@ -34,7 +34,7 @@ class CheckingCopier:
         self._cancelled: set[int] = set()
         # Keyed by the last KV of a page, which stands for its prefix. A page's entry says whether it holds draft KV.
         self._stored_pages: dict[Cell, bool] = {}
-        self._stored_states: set[Cell] = set()
+        self._stored_units: set[tuple[int, Cell]] = set()
 
     @property
     def next_due_s(self) -> float | None:
@@ -47,9 +47,9 @@ class CheckingCopier:
             self._due_s[copy.id] += 200.0
         garbage: list[list[Cell]] = [[None] * self._device.page_size for _ in copy.pages]
         if copy.kind == "backup":
-            _put(self._host, copy.host_pages, copy.host_states, _Contents(garbage, garbage, {}))
+            _put(self._host, copy.host_pages, copy.host_units, _Contents(garbage, garbage, {}))
         elif copy.kind in ("load", "fetch", "receive"):
-            _put(self._device, copy.pages, {} if copy.kind == "fetch" else copy.states, _Contents(garbage, garbage, {}))
+            _put(self._device, copy.pages, {} if copy.kind == "fetch" else copy.units, _Contents(garbage, garbage, {}))
         elif copy.kind == "send":
             self._check_order(copy)
 
@@ -58,10 +58,8 @@ class CheckingCopier:
             self._cancelled.add(id)
             self._due_s[id] = min(self._due_s[id], self._clock.now_s + self._rng.random())
 
-    def follow(self, page_moves: dict[int, int], state_moves: dict[int, int]) -> None:
-        for id, copy in self.in_flight.items():
-            states = {depth: state_moves.get(slot, slot) for depth, slot in copy.states.items()}
-            self.in_flight[id] = replace(copy, pages=[page_moves.get(page, page) for page in copy.pages], states=states)
+    def follow(self, moves: Moves) -> None:
+        self.in_flight = {id: copy.follow(moves) for id, copy in self.in_flight.items()}
 
     def take_due(self) -> list[CopyDone]:
         due = [id for id, due_s in self._due_s.items() if due_s <= self._clock.now_s]
@@ -72,25 +70,23 @@ class CheckingCopier:
         done = CopyDone(id=copy.id, kind=copy.kind, pages=len(copy.pages), seconds=self._rng.random())
         if copy.id in self._cancelled or self._rng.random() < self.failure_rate:
             if copy.kind == "fetch":
-                _put(self._device, [], copy.states, _Contents([], [], {}))
+                _put(self._device, [], copy.units, _Contents([], [], {}))
             return CopyDone(id=copy.id, kind=copy.kind, error="injected")
         if copy.kind in ("fetch", "receive"):
             self._bring(copy, done)
             return done
         inward = copy.kind == "load"
         contents = (
-            _get(self._host, copy.host_pages, copy.host_states)
-            if inward
-            else _get(self._device, copy.pages, copy.states)
+            _get(self._host, copy.host_pages, copy.host_units) if inward else _get(self._device, copy.pages, copy.units)
         )
         self._check(copy, contents)
         if inward:
-            _put(self._device, copy.pages, copy.states, contents)
+            _put(self._device, copy.pages, copy.units, contents)
         elif copy.kind == "backup":
-            _put(self._host, copy.host_pages, copy.host_states, contents)
+            _put(self._host, copy.host_pages, copy.host_units, contents)
         elif copy.kind == "store":
             self._stored_pages |= {page[-1]: depth < copy.drafted for depth, page in enumerate(contents.kv)}
-            self._stored_states.update(contents.states.values())
+            self._stored_units.update((group, cells[-1]) for (group, _), cells in contents.units.items())
         return done
 
     def _bring(self, copy: Copy, done: CopyDone) -> None:
@@ -102,15 +98,28 @@ class CheckingCopier:
         filled = self._rng.randint(0, len(pages))
         if copy.kind == "fetch":
             found = next((i for i, page in enumerate(pages) if page[-1] not in self._stored_pages), len(pages))
-            while found and copy.states and pages[found - 1][-1] not in self._stored_states:
+            while found and not self._has_units(copy, kv, copy.first_page + found):
                 found -= 1
             del pages[found:]
             filled = next((i for i, page in enumerate(pages) if not self._stored_pages[page[-1]]), len(pages))
         done.pages, done.drafted = len(pages), copy.first_page + filled
         if pages:
             draft_kv: list[list[Cell]] = [page if i < filled else [None] * size for i, page in enumerate(pages)]
-            contents = _Contents(pages, draft_kv, dict.fromkeys(copy.states, pages[-1][-1]))
-            _put(self._device, copy.pages[: len(pages)], copy.states, contents)
+            short, groups = len(copy.pages) - len(pages), self._device.groups
+            units = {
+                (key, depth + short): groups[key].right(kv, depth)
+                for key, depth in self._needed(copy, copy.first_page + len(pages))
+            }
+            _put(self._device, copy.pages[: len(pages)], copy.units, _Contents(pages, draft_kv, units))
+
+    def _needed(self, copy: Copy, end: int) -> list[tuple[int, int]]:
+        """The groups and depths of what the model reads when it goes on from `end`, and a tier must bring."""
+        groups = self._device.groups.items()
+        return [(key, at) for key, group in groups for at in {*group.needs(end), end} if at > copy.first_page]
+
+    def _has_units(self, copy: Copy, kv: list[Cell], end: int) -> bool:
+        size = self._device.page_size
+        return all((key, kv[depth * size - 1]) in self._stored_units for key, depth in self._needed(copy, end))
 
     def _check(self, copy: Copy, contents: _Contents) -> None:
         sequence, size = self._sequences[copy.sequence], self._device.page_size
@@ -121,8 +130,12 @@ class CheckingCopier:
         )
         draft_kv = [cell for page in contents.draft_kv[: max(copy.drafted - copy.first_page, 0)] for cell in page]
         require(draft_kv == right[start : start + len(draft_kv)], "a copy read a stale or foreign draft KV")
-        for depth, state in contents.states.items():
-            require(state == right[depth * size - 1], "a copy read a stale or foreign state")
+        for (key, depth), cells in contents.units.items():
+            group = self._device.groups[key]
+            require(cells == group.right(right, depth), f"a copy read a stale or foreign {group.name}")
+        if copy.kind in ("backup", "load"):
+            ends = [{key: set(ids) for key, ids in units.items()} for units in (copy.units, copy.host_units)]
+            require(ends[0] == ends[1], "the two ends of a copy do not match")
 
     def _check_order(self, copy: Copy) -> None:
         asked, end = self._sequences[copy.sequence].kv_transfer, copy.first_page + len(copy.pages)
@@ -131,17 +144,20 @@ class CheckingCopier:
             copy.first_page == self.sent.get(copy.sequence, min(asked.first_page, asked.end_page)), "a send left a gap"
         )
         require(copy.last == (end == asked.end_page), "a KV transfer did not end where it was asked to")
-        require(not (self._device.states and copy.last and copy.pages) or copy.states, "a KV transfer lacks its state")
+        for key, group in self._device.groups.items() if copy.last and copy.pages else ():
+            require(set(group.needs(end)) <= set(copy.units.get(key, ())), f"a KV transfer lacks its {group.name}")
         self.sent[copy.sequence] = end
 
 
-def _get(memory: Memory, pages: list[int], states: dict[int, int]) -> _Contents:
+def _get(memory: Memory, pages: list[int], units: Units) -> _Contents:
     kv, draft_kv = ([pool[page] for page in pages] for pool in (memory.kv, memory.draft_kv))
-    return _Contents(kv, draft_kv, {depth: memory.states[slot] for depth, slot in states.items()})
+    cells = {(key, depth): memory.groups[key].units[id] for key, ids in units.items() for depth, id in ids.items()}
+    return _Contents(kv, draft_kv, cells)
 
 
-def _put(memory: Memory, pages: list[int], states: dict[int, int], contents: _Contents) -> None:
+def _put(memory: Memory, pages: list[int], units: Units, contents: _Contents) -> None:
     for page, kv, draft_kv_page in zip(pages, contents.kv, contents.draft_kv, strict=True):
         memory.kv[page], memory.draft_kv[page] = kv[:], draft_kv_page[:]
-    for depth, slot in states.items():
-        memory.states[slot] = contents.states.get(depth)
+    for key, ids in units.items():
+        for depth, id in ids.items():
+            memory.groups[key].units[id] = contents.units.get((key, depth), memory.groups[key].garbage())[:]

@@ -22,7 +22,7 @@ from ledgerserve.scheduler.request import Request
 from ledgerserve.scheduler.scheduler import SEND_CANCELLED, Scheduler
 from ledgerserve.simulator.model import right_output
 from ledgerserve.simulator.scenario import Scenario, make_scenario
-from ledgerserve.simulator.testbed import Pools, Testbed
+from ledgerserve.simulator.testbed import Testbed
 from ledgerserve.simulator.violation import require
 from ledgerserve.simulator.world import turns
 
@@ -41,8 +41,7 @@ def run_seed(seed: int) -> Counter[str]:
 
 
 def _run(scenario: Scenario, rng: random.Random) -> Counter[str]:
-    config, clients = scenario.config, _Clients(scenario)
-    pools = Pools(scenario.pages, scenario.states, scenario.host_pages, scenario.host_states)
+    config, pools, clients = scenario.config, scenario.pools, _Clients(scenario)
     bench = Testbed(config, pools, scenario.sequences, scenario.script, clients.hear, rng, depth=scenario.depth)
     scheduler, clock, mailbox = bench.scheduler, bench.clock, bench.mailbox
     if config.admission == "ledger":
@@ -80,7 +79,7 @@ class _Clients:
         self._abortable = set(self._outputs if aborts_all else ())
         self._loads_weights = any(isinstance(command, Maintain) and command.discard for command in commands)
         self._completed: list[int] = []
-        self._capacity = self._earlier_capacity = scenario.pages * scenario.config.page_size
+        self._capacity = self._earlier_capacity = scenario.pools.device.pages * scenario.config.page_size
 
     def abort_one(self, scheduler: Scheduler, rng: random.Random) -> Abort:
         """Picks a state first, so that the brief ones are hit as often as the long ones."""
@@ -107,7 +106,10 @@ class _Clients:
                     require(event.id not in self._scores, f"sequence {event.id} started twice")
                     self._scores[event.id] = []
                     self.seen["cache hits"] += event.cached_tokens > 0
-                    self.seen["state hits"] += event.cached_tokens > 0 and self._scenario.states > 0
+                    self.seen["state hits"] += event.cached_tokens > 0 and self._scenario.pools.device.states > 0
+                    if (window := self._scenario.pools.window) and event.cached_tokens > window.longest:
+                        self.seen["hits past a window"] += 1
+                        self.seen["tier hits past a window"] += event.from_host + event.from_storage > 0
                     self.seen["host hits"] += event.from_host > 0
                     self.seen["storage hits"] += event.from_storage > 0
                 case PromptScores():

@@ -5,12 +5,12 @@ Its KV for a position is a hash of all that leads there. Its recurrent state, an
 
 from collections.abc import Sequence
 
+from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.messages import SequenceRequest
 from ledgerserve.protocol.sampling import Sampling
+from ledgerserve.simulator.groups.base import Cell, FakeGroup
 
 VOCAB_SIZE = 6  # Small, so that sequences often agree by chance.
-
-Cell = int | None  # None is garbage.
 
 
 def extend_kv(kv: list[int], tokens: Sequence[int], salt: str) -> list[int]:
@@ -35,23 +35,24 @@ def right_output(sequence: SequenceRequest) -> list[int]:
 
 
 class Memory:
-    def __init__(self, page_size: int, pages: int, states: int) -> None:
-        self.page_size = page_size
+    def __init__(self, page_size: int, sizes: PoolSizes, groups: dict[int, FakeGroup]) -> None:
+        self.page_size, self.groups = page_size, groups
         self.kv: list[list[Cell]] = []
         self.draft_kv: list[list[Cell]] = []
-        self.states: list[Cell] = []
-        self.resize(pages, states)
+        self.resize(sizes)
 
-    def resize(self, pages: int, states: int) -> None:
+    def resize(self, sizes: PoolSizes) -> None:
+        self.sizes = sizes
         for pool in self.kv, self.draft_kv:
-            pool[pages:] = []
-            pool += [[None] * self.page_size for _ in range(pages - len(pool))]
-        self.states = (self.states + [None] * states)[:states]
+            pool[sizes.pages :] = []
+            pool += [[None] * self.page_size for _ in range(sizes.pages - len(pool))]
+        for key, group in self.groups.items():
+            group.resize(sizes[key])
 
     def wipe(self) -> None:
-        sizes = len(self.kv), len(self.states)
-        self.resize(0, 0)
-        self.resize(*sizes)
+        sizes = self.sizes
+        self.resize(PoolSizes(0))
+        self.resize(sizes)
 
     def write(self, pool: list[list[Cell]], pages: list[int], start: int, cells: Sequence[Cell]) -> None:
         for position, cell in enumerate(cells, start):

@@ -1,6 +1,7 @@
 """What a seed stands for: a configuration, a load, and the faults that strike it."""
 
 import itertools
+import math
 import random
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from ledgerserve.config.settings import Config, KvEventsConfig
 from ledgerserve.protocol.copies import KvTransfer
+from ledgerserve.protocol.groups import PoolSizes, Window
 from ledgerserve.protocol.maintenance import LoadWeights, Measure
 from ledgerserve.protocol.messages import (
     Command,
@@ -24,6 +26,7 @@ from ledgerserve.protocol.messages import (
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.scheduler.adder import DECODE_HEADROOM_TOKENS
 from ledgerserve.simulator.model import VOCAB_SIZE, right_output
+from ledgerserve.simulator.testbed import Pools
 
 _PAUSE_MODES: list[PauseMode] = ["abort", "retract", "retract", "retract", "in_place", "in_place", "in_place"]
 
@@ -31,10 +34,7 @@ _PAUSE_MODES: list[PauseMode] = ["abort", "retract", "retract", "retract", "in_p
 @dataclass(frozen=True)
 class Scenario:
     config: Config
-    pages: int
-    states: int
-    host_pages: int
-    host_states: int
+    pools: Pools
     depth: int
     headroom_tokens: int  # Mostly less than the server's, so that short answers already cause retractions.
     abort_rate: float  # These two are chances in each turn.
@@ -48,6 +48,9 @@ def make_scenario(rng: random.Random) -> Scenario:
     config = _make_config(rng)
     pages = max(rng.choice([20, 48, 64, 100, 240]) // config.page_size, 1)
     states = rng.choice([1, 2, 4, 4, 8, 40]) if rng.random() < 0.4 else 0
+    window = _make_window(rng) if rng.random() < 0.4 else None
+    least = min(window.most_pages(config.decode_lead, config.page_size), pages) if window else 0
+    device = PoolSizes(pages, least and rng.choice([least, least + 1, 2 * least, 3 * least, pages]), states)
     tiered = config.uses_radix_cache and rng.random() < 0.3
     sequences: list[SequenceRequest] = []
     for _ in range(rng.randint(4, 20)):
@@ -58,14 +61,12 @@ def make_scenario(rng: random.Random) -> Scenario:
     arrivals = sorted(rng.uniform(0, span_s) for _ in sequences)
     calm_from_s = span_s + rng.choice([10, 100, 300])
     script: list[tuple[float, Command]] = [(at, _submit(id, sequences[id])) for id, at in enumerate(arrivals)]
-    script += _make_faults(rng, calm_from_s, pages, states)
+    script += _make_faults(rng, calm_from_s, device)
     script.sort(key=lambda entry: entry[0])
+    host = PoolSizes(*(math.ceil(count * rng.choice([0.5, 2, 4])) for count in device))
     return Scenario(
         config=config,
-        pages=pages,
-        states=states,
-        host_pages=max(round(pages * rng.choice([0.5, 2, 4])), 1) * tiered,
-        host_states=states * rng.choice([1, 4]) * tiered,
+        pools=Pools(device, host if tiered else None, window),
         depth=max(rng.choice([1, 2, 2, 4]), config.topology.stages),
         headroom_tokens=rng.choice([0, 0, 1, 4, DECODE_HEADROOM_TOKENS]),
         abort_rate=rng.choice([0, 0.03, 0.15]),
@@ -74,6 +75,11 @@ def make_scenario(rng: random.Random) -> Scenario:
         sequences=sequences,
         script=script,
     )
+
+
+def _make_window(rng: random.Random) -> Window:
+    size, chunk = rng.choice([1, 2, 5, 8, 17, 40]), rng.choice([4, 6, 16])
+    return rng.choice([Window(size), Window(size), Window(size), Window(0, (chunk,)), Window(size, (chunk,))])
 
 
 def _make_config(rng: random.Random) -> Config:
@@ -150,7 +156,7 @@ def _submit(id: int, sequence: SequenceRequest) -> Submit:
     return Submit(id, replace(sequence, kv_transfer=KvTransfer(room=0)) if asked else sequence)
 
 
-def _make_faults(rng: random.Random, calm_from_s: float, pages: int, states: int) -> list[tuple[float, Command]]:
+def _make_faults(rng: random.Random, calm_from_s: float, device: PoolSizes) -> list[tuple[float, Command]]:
     faults: list[tuple[float, Command]] = []
     tickets = itertools.count()
     for _ in range(rng.choice([0, 1, 4])):
@@ -161,8 +167,8 @@ def _make_faults(rng: random.Random, calm_from_s: float, pages: int, states: int
         faults.append((at, Pause(next(tickets), rng.choice(_PAUSE_MODES))))
         faults += [(rng.uniform(at, until), Flush(next(tickets))), (until, Resume(next(tickets)))]
     for _ in range(rng.choice([0, 0, 0, 2, 12])):
-        sizes = rng.randint(pages // 3, 2 * pages), rng.randint(states // 3, 2 * states)
-        faults.append((rng.uniform(0, calm_from_s), Resize(next(tickets), *sizes)))
+        sizes = PoolSizes(*(rng.randint(count // 3, 2 * count) for count in device))
+        faults.append((rng.uniform(0, calm_from_s), Resize(next(tickets), sizes)))
     if rng.random() < 0.2:
         faults.append((rng.uniform(0, calm_from_s), Maintain(next(tickets), Measure())))
     if rng.random() < 0.15:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, get_args
 
 from ledgerserve.config.settings import Config
+from ledgerserve.protocol.groups import STATE, WINDOW, PoolSizes, Window
 from ledgerserve.protocol.maintenance import Job, JobBesideCopies, Outcome, Reshape
 from ledgerserve.protocol.messages import BlockReason, Report, Resize, SequenceRequest
 from ledgerserve.scheduler.loop import StepLoop
@@ -13,6 +14,9 @@ from ledgerserve.scheduler.scheduler import Scheduler
 from ledgerserve.simulator.audit import Auditor
 from ledgerserve.simulator.copier import CheckingCopier
 from ledgerserve.simulator.executor import Clock
+from ledgerserve.simulator.groups.base import FakeGroup
+from ledgerserve.simulator.groups.state import FakeStates
+from ledgerserve.simulator.groups.window import FakeWindow
 from ledgerserve.simulator.model import Memory
 from ledgerserve.simulator.subscriber import Subscriber
 from ledgerserve.simulator.unblocker import CheckingUnblocker
@@ -25,10 +29,17 @@ CONTEXT_LENGTH = 2**20
 
 
 class Pools(NamedTuple):
-    pages: int
-    states: int = 0
-    host_pages: int = 0
-    host_states: int = 0
+    device: PoolSizes
+    host: PoolSizes | None = None
+    window: Window | None = None
+
+    def memory(self, config: Config, sizes: PoolSizes) -> Memory:
+        groups: dict[int, FakeGroup] = {}
+        if self.window:
+            groups[WINDOW] = FakeWindow(config, self.window, config.chunk_tokens(CONTEXT_LENGTH))
+        if self.device.states:
+            groups[STATE] = FakeStates(config.page_size)
+        return Memory(config.page_size, sizes, groups)
 
 
 class Testbed:
@@ -51,15 +62,14 @@ class Testbed:
         self._answered: set[int] = set()  # and the answers of this turn.
         self.scheduler = scheduler = Scheduler(
             config,
-            pools.pages,
+            pools.device,
             CONTEXT_LENGTH,
             cost,
-            state_slots=pools.states,
-            host_pages=pools.host_pages,
-            host_states=pools.host_states,
+            host=pools.host,
+            window=pools.window,
             stages=config.topology.stages,
         )
-        device, host = Memory(config.page_size, *pools[:2]), Memory(config.page_size, *pools[2:])
+        device, host = pools.memory(config, pools.device), pools.memory(config, pools.host or PoolSizes(0))
         self.executor = executor = CheckingExecutor(self.clock, cost, device, rng, stages=config.topology.stages)
         self.copier = CheckingCopier(self.clock, device, host, sequences, rng)
         self.unblockers = {
@@ -68,14 +78,14 @@ class Testbed:
         self.mailbox = ScriptedMailbox(script, self.clock, self._pass_on, self.copier, *self.unblockers.values())
         fakes: dict[str, Any] = {"copier": self.copier, "maintainer": self, "unblockers": self.unblockers}
         self.loop = StepLoop(scheduler, executor, self.mailbox, lambda: self.clock.now_s, depth, **fakes)
-        self._auditor = Auditor(scheduler, config.max_running_requests)
+        self._auditor = Auditor(scheduler, config.max_running_requests, device.groups)
         events = config.kv_events
         self._subscriber = Subscriber(scheduler, namespaced=events.format == "dynamo") if events else None
 
     def maintain(self, job: Job) -> Outcome:
         require(isinstance(job, JobBesideCopies) or not self.copier.in_flight, "the pools were emptied under a copy")
         if isinstance(job, Reshape):
-            self.copier.follow(job.page_moves, job.state_moves)
+            self.copier.follow(job.moves)
         return self.executor.maintain(job)
 
     def check(self) -> None:

@@ -5,12 +5,15 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ledgerserve.protocol.copies import Units
 from ledgerserve.protocol.errors import Failure
+from ledgerserve.protocol.groups import FULL
 from ledgerserve.protocol.maintenance import CheckWeights, Job, Measure, Outcome, Reshape
 from ledgerserve.protocol.sampling import Logprobs
-from ledgerserve.protocol.step import Draft, NewSequence, StateCopy, StepPlan, StepResult, Verdict
+from ledgerserve.protocol.step import Draft, NewSequence, StepPlan, StepResult, Verdict
 from ledgerserve.scheduler.pacing import StepCost
 from ledgerserve.simulator.executor import Clock, TimedExecutor
+from ledgerserve.simulator.groups.base import Row
 from ledgerserve.simulator.model import VOCAB_SIZE, Memory, extend_kv, sample
 from ledgerserve.simulator.violation import require
 
@@ -20,13 +23,13 @@ class Use(NamedTuple):
 
     slot: int
     pages: list[int]
+    units: Units
 
 
 @dataclass
 class _Slot:
     new: NewSequence
     tokens: list[int]
-    state: int | None
     kv: list[int] = field(default_factory=list)  # What its pages ought to hold.
     pages: list[int] = field(default_factory=list)
     failed: bool = False
@@ -46,12 +49,14 @@ class CheckingExecutor(TimedExecutor):
         if rows and self._rng.random() < self.failure_rate:
             failed = rows if self._rng.random() < 0.5 else [self._rng.choice(rows)]
             result.failures = dict.fromkeys(failed, Failure("injected"))
-        self._copy_states(plan.restores)
+        for group in self._memory.groups.values():
+            group.begin(plan)
         proposals = {draft.row: self._propose(draft, plan) for draft in plan.drafts}
         # All rows write before any reads, as on a device: a page that two rows share by mistake then shows.
-        ends = [self._write(plan, row, proposals.get(row, []), result) for row in rows]
-        self._in_flight.append([self._read(plan.slots[row], ends[row]) for row in rows])
-        self._copy_states(plan.snapshots)
+        written = [self._write(plan, row, proposals.get(row, []), result) for row in rows]
+        self._in_flight.append(list(map(self._read, written)))
+        for group in self._memory.groups.values():
+            group.end(plan)
         for draft in plan.drafts:
             if draft.depth and draft.row not in result.failures:
                 result.verdicts[draft.row] = self._verify(self.slots[plan.slots[draft.row]], proposals[draft.row])
@@ -76,15 +81,14 @@ class CheckingExecutor(TimedExecutor):
             if not fails:
                 memory.wipe()  # What the old weights computed is worthless.
             return Outcome("injected" if fails else None)
-        for source, target in job.page_moves.items():
+        for source, target in job.moves[FULL].items():
             memory.kv[target], memory.draft_kv[target] = memory.kv[source], memory.draft_kv[source]
-        self._copy_states([StateCopy(*move) for move in job.state_moves.items()])
-        for slot in self.slots.values():
-            slot.state = slot.state if slot.state is None else job.state_moves.get(slot.state, slot.state)
-        memory.resize(min(job.kv_pages, len(memory.kv)), min(job.state_slots, len(memory.states)))
-        if fails and (job.kv_pages, job.state_slots) != (len(memory.kv), len(memory.states)):
+        for key, group in memory.groups.items():
+            group.move(job.moves[key])
+        memory.resize(job.sizes.at_most(memory.sizes))
+        if fails and job.sizes != memory.sizes:
             return Outcome("injected")
-        memory.resize(job.kv_pages, job.state_slots)
+        memory.resize(job.sizes)
         return Outcome()
 
     def in_use(self) -> list[Use]:
@@ -93,8 +97,8 @@ class CheckingExecutor(TimedExecutor):
     def _prepare(self, plan: StepPlan) -> None:
         for new in plan.new_sequences:
             require(new.slot not in self.slots, f"slot {new.slot} was filled before it was freed")
-            self.slots[new.slot] = _Slot(new, list(new.tokens), new.state)
-        for run in plan.page_runs:
+            self.slots[new.slot] = _Slot(new, list(new.tokens))
+        for run in (run for run in plan.page_runs if run.group == FULL):
             pages = self.slots[run.slot].pages
             require(run.index <= len(pages), f"slot {run.slot} has a gap in its page table")
             pages[run.index : run.index + len(run.pages)] = run.pages
@@ -105,10 +109,6 @@ class CheckingExecutor(TimedExecutor):
         for slot, start in zip(plan.slots, plan.starts, strict=True):
             fed_back = slot in busy and start >= len(self.slots[slot].new.tokens)
             require(not (fed_back and self._stages > 1), "a pipeline was fed a token that is still in it")
-
-    def _copy_states(self, copies: list[StateCopy]) -> None:
-        for copy in copies:
-            self._memory.states[copy.target] = self._memory.states[copy.source]
 
     def _propose(self, draft: Draft, plan: StepPlan) -> list[int]:
         """Mostly right. A draft with a cursor computes its known tokens, and all of its proposals but the last."""
@@ -127,8 +127,7 @@ class CheckingExecutor(TimedExecutor):
             )
         return tokens[known:]
 
-    def _write(self, plan: StepPlan, row: int, proposals: list[int], result: StepResult) -> int:
-        """Gives the end of its known tokens."""
+    def _write(self, plan: StepPlan, row: int, proposals: list[int], result: StepResult) -> Row:
         slot, start, memory = self.slots[plan.slots[row]], plan.starts[row], self._memory
         end, new = start + plan.counts[row], slot.new
         require(
@@ -138,11 +137,11 @@ class CheckingExecutor(TimedExecutor):
         slot.failed |= row in result.failures
         kv = extend_kv(slot.kv, slot.tokens, new.salt)
         cells = extend_kv(kv[:], slot.tokens + proposals, new.salt)[start:] if proposals else kv[start:end]
-        memory.write(memory.kv, slot.pages, start, [None] * len(cells) if slot.failed else cells)
-        if slot.state is not None:
-            sound = slot.failed or not start or memory.states[slot.state] == kv[start - 1]
-            require(sound, f"slot {new.slot} went on from a stale or foreign state")
-            memory.states[slot.state] = None if slot.failed else kv[start + plan.kept.get(row, end - start) - 1]
+        kept_end = start + plan.kept.get(row, end - start)
+        written = Row(new.slot, start, end, kept_end, [None] * len(cells) if slot.failed else cells, kv, slot.failed)
+        memory.write(memory.kv, slot.pages, start, written.cells)
+        for group in memory.groups.values():
+            group.write(written)
         scored = range(max(start + 1, new.score_from), min(end + 1, new.prompt_len))
         if scored and not slot.failed:
             result.prompt_logprobs[row] = [Logprobs(-position) for position in scored]
@@ -150,13 +149,14 @@ class CheckingExecutor(TimedExecutor):
             require(end == len(slot.tokens), "a row sampled before its sequence's end")
             result.tokens[row] = sample(kv[-1], new.sampling)
             slot.tokens.append(result.tokens[row])
-        return end
+        return written
 
-    def _read(self, number: int, end: int) -> Use:
-        slot, memory = self.slots[number], self._memory
-        sound = slot.failed or memory.read(memory.kv, slot.pages, end) == slot.kv[:end]
-        require(sound, f"slot {number} read a stale or foreign page")
-        return Use(number, slot.pages[: -(-end // memory.page_size)])
+    def _read(self, row: Row) -> Use:
+        slot, memory = self.slots[row.slot], self._memory
+        sound = row.failed or memory.read(memory.kv, slot.pages, row.end) == slot.kv[: row.end]
+        require(sound, f"slot {row.slot} read a stale or foreign page")
+        units = {key: group.read(row) for key, group in memory.groups.items()}
+        return Use(row.slot, slot.pages[: -(-row.end // memory.page_size)], units)
 
     def _verify(self, slot: _Slot, proposals: list[int]) -> Verdict:
         known = len(slot.tokens)

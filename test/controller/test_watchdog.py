@@ -6,6 +6,7 @@ import pytest
 
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.watchdog import Watchdog
+from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.messages import Floor, LedgerStats, Report
 
 CONFIG = Config(watchdog_timeout=10, pause_timeout=30)
@@ -18,7 +19,7 @@ EXCUSES = {
 
 
 def report(*, steps=0, paused=False, **fields):
-    return Report([], [], LedgerStats(0, 0, 0, 0, {}, None), Floor(0, 1, 0), steps, 0, 0, paused, **fields)
+    return Report([], [], LedgerStats(0, 0, 0, 0, {}, None), Floor(PoolSizes(1), 0, 1), steps, 0, 0, paused, **fields)
 
 
 def live(**fields):

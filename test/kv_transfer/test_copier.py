@@ -22,6 +22,7 @@ from ledgerserve.model_executor.copies.ports import CudaPort
 from ledgerserve.model_executor.doctor.checks import copies
 from ledgerserve.model_executor.doctor.context import HYBRID, DoctorContext, Setup
 from ledgerserve.protocol.copies import Copy
+from ledgerserve.protocol.groups import PoolSizes
 
 
 def test_the_doctor_checks_every_back_end(tmp_path):
@@ -95,7 +96,7 @@ def test_a_copy_waits_for_the_steps_before_it_and_a_cancelled_one_for_its_last_w
     backend, reports, step_done = load_worker(checkpoint()).backend, queue.SimpleQueue(), threading.Event()
     monkeypatch.setattr(Mark, "wait", lambda mark: step_done.wait())
     copier, pool = PoolCopier(backend, list, reports.put), backend.kv_pools()[0]
-    tier = HostTier(copier.pages, copier.states, 4, 0)
+    tier = HostTier(copier.pools, PoolSizes(4))
     copier.handlers |= {"backup": tier.backup, "load": tier.load}
     with contextlib.closing(copier):
         for id, (kind, page) in enumerate([("backup", 0), ("load", 1), ("load", 2)]):

@@ -16,6 +16,7 @@ from ledgerserve.kv_transfer.disaggregation.bootstrap import decline, look_up
 from ledgerserve.kv_transfer.disaggregation.link import Ask, End, connect
 from ledgerserve.kv_transfer.records import CopyError, Span
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.messages import Abort
 
 PROMPT = random_tokens(150)
@@ -53,15 +54,15 @@ def test_a_wait_for_the_other_side_is_excused_by_name(pair):
 @pytest.mark.parametrize("model", ["llama", "qwen3_5_text"])
 def test_a_late_hand_off_follows_its_pages_and_state_through_resizes(local, model):
     prefill, decode, alone = local(model, **PREFILL), local(model, **DECODE), local(model)
-    pools, kv_transfer = (decode.worker.info.kv_pages, decode.worker.info.state_slots), new_kv_transfer(prefill)
+    pools, kv_transfer = decode.worker.info.pools, new_kv_transfer(prefill)
     fillers = [decode.submit(random_tokens(150, seed), kv_transfer=new_kv_transfer(prefill)) for seed in (1, 2)]
     late = decode.submit(PROMPT, kv_transfer=kv_transfer)
     for left, filler in zip((2, 1), fillers, strict=True):
         decode.post(Abort(filler.id))
         filler.wait()
         wait_until(lambda left=left: decode.report.copying == {"receive": left})
-        decode.resize(11 * left, left)
-    decode.resize(*pools)
+        decode.resize(PoolSizes(11 * left, states=left))
+    decode.resize(pools)
     assert hand_over(prefill, decode, other := random_tokens(150, 3))[1].bits == alone.generate(other).bits
     prefill.submit(PROMPT, 1, kv_transfer=kv_transfer)
     assert late.bits == alone.generate(PROMPT).bits
@@ -271,7 +272,7 @@ def test_an_outdated_or_unsound_ask_gets_nothing(pair):
     async def ask(**change):
         (rank,) = await look_up(new_kv_transfer(prefill), ANYWHERE)
         fields = {"room": 1, "ticket": 1, "generation": rank.generation, "first_page": 0, "end_page": 1, "prefix": b""}
-        fields |= {"receiver": 0, "receivers": 1, "pages_at_once": 1, "page_spans": [], "state_spans": []}
+        fields |= {"receiver": 0, "receivers": 1, "at_once": [1] * 3, "spans": [[]] * 3}
         link = await connect(rank.rank_ip, rank.rank_port)
         try:
             await link.say(Ask(**fields | change))
@@ -281,7 +282,7 @@ def test_an_outdated_or_unsound_ask_gets_nothing(pair):
 
     with pytest.raises(CopyError, match="has restarted or has new weights"):
         prefill.run(ask(generation=1))
-    for change in ({"page_spans": [Span(-4, 0, 8)]}, {"state_spans": [Span(0, 0, 1)]}, {"first_page": 2}):
+    for change in ({"spans": [[Span(-4, 0, 8)], [], []]}, {"spans": [[], [], [Span(0, 0, 1)]]}, {"first_page": 2}):
         with pytest.raises(CopyError, match="does not follow the protocol"):
             prefill.run(ask(**change))
     (rank,) = prefill.run(look_up(new_kv_transfer(prefill), ANYWHERE))

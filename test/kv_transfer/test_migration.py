@@ -19,8 +19,13 @@ from ledgerserve.protocol.errors import ConfigError
 RELEASE, ROOT = "8acb6ee", Path(__file__).parents[2]
 PROMPT = random_tokens(150)
 WIDTHS = {"dtype": "bfloat16"}, {"quantization": "int8"}
+WINDOWS = {  # Their pages held every layer.
+    "mistral": {"sliding_window": 40},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1},
+}
 ON_CPU = [(model, width) for model in ("llama", "qwen3_moe", "qwen3_5", "granitemoehybrid") for width in WIDTHS]
 ON_CPU += [("llama", {"model_impl": "transformers"})]
+ON_CPU += [(model, {"dtype": "bfloat16", "json_model_override_args": WINDOWS[model]}) for model in WINDOWS]
 ON_REFERENCE = [(model, {"kernel_backend": "reference", "dtype": "bfloat16"}) for model in ("llama", "qwen3_5")]
 NOW_NATIVE = [("granite", {}), ("gemma3", {})]  # It ran these on transformers' code.
 STORE = """

@@ -15,6 +15,7 @@ from ledgerserve.model_executor.distributed.merge import (
 from ledgerserve.model_executor.distributed.partition import LayerNeeds, plan_partition
 from ledgerserve.protocol.copies import Copy, CopyDone
 from ledgerserve.protocol.errors import ConfigError, Failure
+from ledgerserve.protocol.groups import STATE
 from ledgerserve.protocol.step import StepPlan, StepResult, Verdict
 
 MIB = 2**20
@@ -81,5 +82,5 @@ def test_a_fetch_reaches_as_far_as_on_every_rank_and_a_state_must_be_of_one_dept
     parts = [CopyDone(id=1, kind="fetch", pages=pages, moved_bytes=10 * pages) for pages in (3, 2)]
     copy = Copy(id=1, kind="fetch", sequence=0, first_page=0, pages=[4, 5, 6])
     assert merge_copies(copy, parts) == CopyDone(id=1, kind="fetch", pages=2, moved_bytes=50)
-    copy.states = {3: 0}
+    copy.units = {STATE: {3: 0}}
     assert "different prefixes" in merge_copies(copy, parts).error

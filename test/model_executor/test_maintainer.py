@@ -16,6 +16,7 @@ from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.groups import FULL, PoolSizes
 from ledgerserve.protocol.maintenance import (
     PARTS,
     CheckWeights,
@@ -39,8 +40,7 @@ JOB = Job(random_tokens(40), 5, SCORED)
 def maintained(folder, worker=None, config=None, **settings):
     config = config or Config(**{"max_total_tokens": 1024, "cpu_threads": 1} | settings)
     worker = worker or make_worker(folder, config)
-    sizes = worker.info.kv_pages, worker.info.state_slots
-    maintainer = WorkerMaintainer(config, read_model_spec(folder, config), folder, worker, *sizes)
+    maintainer = WorkerMaintainer(config, read_model_spec(folder, config), folder, worker, worker.info.pools)
 
     def do(job, refused=False):
         outcome = maintainer.maintain(job)
@@ -73,7 +73,7 @@ def test_pages_of_any_size_and_type_move_whole(tiny_model, backend, kv, page_siz
         StepPlan([NewSequence(0, prompt, 97, SCORED, 97)], [PageRun(0, 0, far)], [0], [0], [96], [False])
     ).wait()
     expected = finish(far)
-    assert do(Reshape(count, 0, dict(zip(far, low, strict=True)), {})).released_bytes > 0
+    assert do(Reshape(PoolSizes(count), {FULL: dict(zip(far, low, strict=True))})).released_bytes > 0
     assert finish(low) == expected
 
 
@@ -92,7 +92,7 @@ def test_weights_that_are_loaded_in_place_equal_those_of_a_new_worker(tmp_path, 
     worker, do = maintained(old, **settings)
     before, fresh = run_job(worker, JOB), run_job(maintained(new, **settings)[0], JOB)
     (size,), awake = do(Measure()).footprints, do(Measure()).resident_bytes
-    pools = worker.info.kv_pages * size.page_bytes + worker.info.state_slots * size.state_bytes
+    pools = worker.info.pools.times(size.unit_bytes)
     assert size.weight_bytes <= awake <= size.weight_bytes + size.fixed_bytes + pools
     asleep = do(Release(PARTS))
     assert (asleep.resident_bytes, asleep.released_bytes) == (0, awake)
@@ -142,7 +142,7 @@ def test_a_worker_starts_within_its_budget_or_not_at_all(tmp_path, family, setti
             assert "aise --memory-budget" in str(error)
             return False
         (size,), info = do(Measure()).footprints, worker.info
-        pools = info.kv_pages * size.page_bytes + info.state_slots * size.state_bytes
+        pools = info.pools.times(size.unit_bytes)
         assert size.weight_bytes + size.fixed_bytes + pools <= budget
         return True
 
@@ -200,8 +200,8 @@ def test_a_drafts_kv_moves_with_the_pages_and_its_weights_sleep_too(tmp_path, al
     engine.serve(SequenceRequest(tokens=random_tokens(300, seed=1), max_new_tokens=1))
     (cold,) = engine.serve(sequence)
 
-    moves, _ = ledger.resize(6, 0, [])
-    assert moves and do(Reshape(6, 0, moves, {})).released_bytes > 0
+    moves = ledger.resize(PoolSizes(6), [])
+    assert moves[FULL] and do(Reshape(PoolSizes(6), moves)).released_bytes > 0
     (moved,) = engine.serve(sequence)
     assert moved.cached == 64 and (moved, moved.proposals) == (cold, cold.proposals)
 

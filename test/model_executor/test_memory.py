@@ -18,6 +18,7 @@ from ledgerserve.model_executor.host_memory import cgroup_room
 from ledgerserve.model_executor.loading import constant_bytes
 from ledgerserve.model_executor.memory_plan import Needs, plan_pools
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.groups import PoolSizes
 
 MIB = 2**20
 NEEDS = Needs(weight_bytes=300 * MIB, step_bytes=100 * MIB, kv_bytes_per_token=MIB // 16)  # A page is 1 MiB.
@@ -42,7 +43,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
     ids=str,
 )
 def test_pool_size(settings, available_mib, pages):
-    assert plan_pools(Config(**settings), NEEDS, available_mib * MIB, 4096) == (pages, 0)
+    assert plan_pools(Config(**settings), NEEDS, available_mib * MIB, 4096) == PoolSizes(pages)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +83,7 @@ def test_what_cannot_fit_is_refused_with_numbers_and_a_remedy(settings, availabl
     ],
 )
 def test_devices_and_states(needs, settings, pools):
-    assert plan_pools(Config(**settings), needs, 4000 * MIB, 4096) == pools
+    assert plan_pools(Config(**settings), needs, 4000 * MIB, 4096) == PoolSizes(pools[0], states=pools[1])
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.sampling.masks import apply_masks
 from ledgerserve.protocol.errors import RequestError
+from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.messages import Finished, SequenceRequest, Submit, Token
 from ledgerserve.protocol.sampling import Sampling, pack_biases
 from ledgerserve.scheduler.loop import StepLoop
@@ -159,7 +160,7 @@ def test_rules_survive_retraction_and_steps_planned_ahead(worker, depth):
     inbox = Inbox(
         [Submit(i, SequenceRequest(tokens=PROMPT, max_new_tokens=150, sampling=s)) for i, s in enumerate(samplings)]
     )
-    loop = StepLoop(Scheduler(Config(), 20, 4096), worker, inbox, lambda: 0.0, depth)
+    loop = StepLoop(Scheduler(Config(), PoolSizes(20), 4096), worker, inbox, lambda: 0.0, depth)
     loop.turn()
     while not loop.idle:
         loop.turn()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pytest
 
 from ledgerserve.config.settings import Config
+from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.messages import SequenceRequest, Submit
 from ledgerserve.protocol.step import Verdict
 from ledgerserve.scheduler.loop import StepLoop
@@ -68,7 +69,7 @@ def serve(machine, chance, algorithm=None, steps=None, *, at_once=1, requests=6,
         max_running_requests=at_once,
         disable_radix_cache=True,
     )
-    clock, scheduler = Clock(), Scheduler(config, 2**14, 2**16)
+    clock, scheduler = Clock(), Scheduler(config, PoolSizes(2**14), 2**16)
     script = [(0.0, Submit(i, SequenceRequest(tokens=[i] * prompt, max_new_tokens=output))) for i in range(requests)]
     device, mailbox = Device(clock, machine, chance), ScriptedMailbox(script, clock, lambda report: None)
     for _ in turns(StepLoop(scheduler, device, mailbox, lambda: clock.now_s, machine.in_flight), scheduler, mailbox):

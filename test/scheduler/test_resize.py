@@ -1,5 +1,6 @@
 from support.rig import Rig, prompt
 
+from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.messages import Floor, Resize
 
 
@@ -7,7 +8,7 @@ def resize(rig, pages, states=0):
     """Tries again where the fake workers fail."""
     while True:
         rig.answers.clear()
-        rig.send(Resize(0, pages, states))
+        rig.send(Resize(0, PoolSizes(pages, states=states)))
         rig.until(lambda: 0 in rig.answers)
         if rig.answers[0] != "injected":
             return rig.answers[0]
@@ -30,7 +31,7 @@ def test_the_floor_covers_promises_and_the_largest_request_and_a_refusal_changes
     rig.turn(3)
     before = rig.scheduler.stats().pools["kv"].capacity
     assert "cannot shrink" in resize(rig, 24, 8) and "cannot shrink" in resize(rig, 25, 0)
-    assert rig.floor == Floor(promised_pages=11, largest_request_pages=25, state_slots=1)
+    assert rig.floor == Floor(PoolSizes(25, states=1), promised_pages=11, largest_request_pages=25)
     assert rig.scheduler.stats().pools["kv"].capacity == before
     assert resize(rig, 25, 1) is None
     rig.finish()

@@ -4,6 +4,7 @@ import pytest
 from support.rig import Rig, prompt
 
 from ledgerserve.controller.ledger_view import describe_wait
+from ledgerserve.protocol.groups import STATE
 from ledgerserve.protocol.messages import Abort, PoolStats
 
 PAGE = 16
@@ -97,9 +98,9 @@ def test_four_slots_serve_forty_clients():
 def test_a_tombstone_serves_its_descendants_and_goes_with_the_last_of_them():
     rig = Rig(4096, states=3)
     turn = prompt(1, 40) + rig.tokens[rig.run(prompt(1, 40), 30)]  # Snapshots at 32 and 64.
-    tree = rig.scheduler.ledger.tree
-    tree.evict_states(1)
+    states = rig.scheduler.ledger.groups[STATE]
+    states.make_free(states.pool.free + 1)
     assert rig.scheduler.stats().pools["kv"].cached == 64
     assert rig.cached[rig.run(turn, 1)] == 64
-    tree.evict_states(1)
+    states.make_free(states.pool.free + 1)
     assert rig.scheduler.stats().pools == {"kv": PoolStats(4096, 4096, 0, 0, 0), "state": PoolStats(3, 3, 0, 0, 0)}

@@ -4,6 +4,7 @@ import pytest
 from support.rig import Rig, prompt
 
 from ledgerserve.protocol.copies import KvTransfer
+from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.maintenance import CheckWeights, LoadWeights
 from ledgerserve.protocol.messages import Maintain, Poll, Resize
 
@@ -32,7 +33,9 @@ def assert_served_meanwhile(rig, tokens):
 
 
 @pytest.mark.parametrize("kind", SIDES)
-@pytest.mark.parametrize("command", [Resize(0, 256, 0), Resize(0, 100, 0), Maintain(0, CheckWeights(""))], ids=str)
+@pytest.mark.parametrize(
+    "command", [Resize(0, PoolSizes(256)), Resize(0, PoolSizes(100)), Maintain(0, CheckWeights(""))], ids=str
+)
 def test_a_resize_or_a_check_of_weights_does_not_wait_for_it(kind, command):
     rig = stuck_in(kind)
     rig.send(command)

@@ -3,23 +3,31 @@
 The code's own assertions are compiled out, so only the simulator's independent checks count.
 """
 
-import ast
+import functools
 import inspect
 
 import pytest
 
-from ledgerserve.mem_cache import ledger, page_pool, radix_tree
-from ledgerserve.scheduler import adder, control, scheduler, snapshots, speculation, transfers, waiting
+from ledgerserve.mem_cache import group, ledger, page_pool, radix_tree, state, window
+from ledgerserve.scheduler import adder, control, scheduler, speculation, transfers, waiting
 from ledgerserve.simulator.fuzz import run_seed
 from ledgerserve.simulator.violation import Violation
 
-MODULES = adder, control, ledger, page_pool, radix_tree, scheduler, snapshots, speculation, transfers, waiting
+MODULES = (
+    adder,
+    control,
+    scheduler,
+    speculation,
+    transfers,
+    waiting,
+    group,
+    ledger,
+    page_pool,
+    radix_tree,
+    state,
+    window,
+)
 OVERPROMISED = "more pages are promised|strict admission retracted|went to sleep with requests open"
-UNRECLAIMED = """
-            node, _ = self._snapshots.popitem(last=False)
-            self.states.give_back([node.state])
-            node.state = None
-"""
 
 # Each is what the simulator must say, then edits of (module, old text, new text).
 BUGS = {
@@ -29,13 +37,13 @@ BUGS = {
     ),
     "the adder forgets commitments between passes": (
         OVERPROMISED,
-        (adder, "        skipped = 0\n", "        skipped = 0\n        self._forgotten = ledger.committed\n"),
-        (adder, "commit), self._ledger.available", "commit), self._ledger.available + self._forgotten"),
+        (adder, "        skipped = 0\n", "        skipped = 0\n        ledger.forgotten = ledger.committed\n"),
+        (ledger, "commit)) > self.available:", "commit)) > self.available + self.forgotten:"),
     ),
     "availability is read once per pass": (
         OVERPROMISED,
-        (adder, "        skipped = 0\n", "        skipped = 0\n        self._available = ledger.available\n"),
-        (adder, "commit), self._ledger.available", "commit), self._available"),
+        (adder, "        skipped = 0\n", "        skipped = 0\n        ledger.once = ledger.available\n"),
+        (ledger, "commit)) > self.available:", "commit)) > self.once:"),
     ),
     "evictable size reads as zero": ("but the ledger says", (ledger, "return self.tree.evictable", "return 0")),
     "an exit path frees pages but keeps the tree lock": (
@@ -44,7 +52,7 @@ BUGS = {
             scheduler,
             "        self.ledger.release(run.lease)\n",
             "        self.ledger.release(run.lease)\n"
-            "        if run.computed < run.prefill_end and not self.ledger.recurrent:\n"
+            "        if run.computed < run.prefill_end and not self.ledger.groups:\n"
             "            node = run.lease.node\n"
             "            self.ledger.tree.lock(self.ledger.tree.root, self.ledger.tree.match(node, [], '', 0))\n",
         ),
@@ -63,15 +71,59 @@ BUGS = {
     ),
     "a tombstone leaf is not reclaimed": (
         "tombstone leaf",
-        (radix_tree, "            self._drop_state(next(iter(self._snapshots)))", UNRECLAIMED),
+        (group, "self.reclaim(unit.node)", "pass"),
     ),
     "a snapshot is stored at the wrong position": (
-        "stale or foreign state",
-        (snapshots, "slot = ledger.reserve_snapshot(run.lease, depth)", "slot = ledger.reserve_snapshot(run.lease, 1)"),
+        "stale or foreign state|a state is lost",
+        (state, "slot = self.reserve(depth)\n", "slot = self.reserve(1)\n"),
     ),
     "rejected proposals stay in the state": (
         "stale or foreign state",
-        (scheduler, "if not self.ledger.recurrent:", "if True:"),
+        (scheduler, "if self.ledger.rewinds:", "if True:"),
+    ),
+    "a window slides only while it prefills": (
+        "not bounded",
+        (
+            scheduler,
+            "self.ledger.advance(run.lease, run.computed)\n            if self.ledger.grow",
+            "if self.ledger.grow",
+        ),
+    ),
+    "a window is left alone while drafts grow it": (
+        "not bounded",
+        (speculation, "self._ledger.advance(run.lease, run.computed)", "pass"),
+    ),
+    "a window lets go under a step in flight": (
+        "a step in flight uses a page that was let go",
+        (
+            scheduler,
+            "run.computed)\n            if self.ledger.grow",
+            "run.scheduled)\n            if self.ledger.grow",
+        ),
+    ),
+    "a hit lacks the start of its window": (
+        "window page|a page that was let go",
+        (
+            window,
+            "return self.window.needs(depth, self.page_size)",
+            "return self.window.needs(depth, self.page_size)[-2:]",
+        ),
+    ),
+    "a chunk outruns its window's quota": (
+        "not wholly covered",
+        (window, "return (self.first + self.quota) * self.group.page_size", "return NEVER"),
+    ),
+    "a page that leaves the window pays for no other": (
+        "not wholly covered",
+        (window, "self.quota - self.unshared), 0)", "self.quota - self.end), 0)"),
+    ),
+    "a fetch that stops short leaves its window where it asked for it": (
+        "window",
+        (window, "depth - (end - reached): self", "depth: self"),
+    ),
+    "a shrink does not tell the worker of a window's moved pages": (
+        "window",
+        (window, "super().follow(moves)\n        self._mapped = 0", "super().follow(moves)"),
     ),
     "draft and target share one cursor": (
         "stale or foreign draft KV",
@@ -87,7 +139,7 @@ BUGS = {
     ),
     "a shrink does not move the pages of a copy that has yet to start": (
         "a copy in flight uses a page that was let go|stale or foreign",
-        (control, "scheduler.transfers.follow(page_moves, state_moves)", "pass"),
+        (control, "scheduler.transfers.follow(moves)", "pass"),
     ),
     "a resize waits for copies": (
         "a resize waits for a copy",
@@ -131,10 +183,13 @@ BUGS = {
 }
 
 
-def define(module, function):
-    defined = {}
-    exec(compile(ast.Module([function], []), module.__file__, "exec", optimize=1), vars(module), defined)
-    return defined[function.name]
+def functions(code):
+    """Those of a module or a class, with any that its classes have."""
+    for inner in filter(inspect.iscode, code.co_consts):
+        if not inner.co_flags & inspect.CO_NEWLOCALS:
+            yield from functions(inner)
+        elif "<" not in inner.co_qualname:
+            yield inner
 
 
 def plant(monkeypatch, edits):
@@ -144,12 +199,9 @@ def plant(monkeypatch, edits):
         for _, old, new in (edit for edit in edits if edit[0] is module):
             assert source.count(old) == 1, f"{module.__name__} no longer has exactly one {old!r}"
             source = source.replace(old, new)
-        for node in ast.parse(source).body:
-            if isinstance(node, ast.FunctionDef):
-                monkeypatch.setattr(vars(module)[node.name], "__code__", define(module, node).__code__)
-            for method in node.body if isinstance(node, ast.ClassDef) else ():
-                if isinstance(method, ast.FunctionDef):
-                    monkeypatch.setattr(vars(module)[node.name], method.name, define(module, method))
+        for code in functions(compile(source, module.__file__, "exec", optimize=1)):
+            function = functools.reduce(getattr, code.co_qualname.split("."), module)
+            monkeypatch.setattr(getattr(function, "fget", function), "__code__", code)
 
 
 @pytest.mark.parametrize("bug", BUGS)

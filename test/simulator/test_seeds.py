@@ -11,6 +11,8 @@ def test_300_seeds_break_no_rule_and_reach_the_hard_cases():
     for case in (
         "cache hits",
         "state hits",
+        "hits past a window",
+        "tier hits past a window",
         "host hits",
         "storage hits",
         "retractions",

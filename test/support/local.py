@@ -84,15 +84,15 @@ class Local:
             raise
 
     def _load(self, folder, config):
-        self.worker, spec = make_worker(folder, config), read_model_spec(folder, config)
+        spec = read_model_spec(folder, config).in_groups(config)
+        self.worker = make_worker(folder, config, spec=spec)
         info, rank_info = self.worker.info, config.topology.rank_info(0)
-        pages, states, rank = info.kv_pages, info.state_slots, LoadedRank(self.worker, spec, info, None)
+        rank = LoadedRank(self.worker, spec, info, None)
         self.tiers = tiers = RankTiers(config, rank, folder, rank_info, "127.0.0.1", lambda own, kind: [own], self.post)
         unblockers = {"grammar": GrammarUnblocker(self.worker.grammars, self.post)} | tiers.unblockers
-        pools = {"state_slots": states, "host_pages": tiers.host_pages, "host_states": tiers.host_states}
-        scheduler = Scheduler(config, pages, spec.context_length, **pools)
+        scheduler = Scheduler(config, info.pools, spec.context_length, host=tiers.host, window=info.window)
         self.report = scheduler.report()
-        maintainer = WorkerMaintainer(config, spec, folder, self.worker, pages, states, tiers)
+        maintainer = WorkerMaintainer(config, spec, folder, self.worker, info.pools, tiers)
         loop = StepLoop(
             scheduler, self.worker, self, time.monotonic, copier=tiers, maintainer=maintainer, unblockers=unblockers
         )
@@ -174,8 +174,8 @@ class Local:
     def maintain(self, job, *, discard=True):
         assert self._ask(lambda ticket: Maintain(ticket, job, discard)).refusal is None
 
-    def resize(self, pages, states):
-        assert self._ask(lambda ticket: Resize(ticket, pages, states)).refusal is None
+    def resize(self, sizes):
+        assert self._ask(lambda ticket: Resize(ticket, sizes)).refusal is None
 
     def _ask(self, make):
         self.post(make(ticket := next(self._ids)))

@@ -4,6 +4,7 @@ import random
 from collections import defaultdict
 
 from ledgerserve.config.settings import Config
+from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.messages import Finished, SequenceRequest, Started, Submit, Token
 from ledgerserve.simulator.model import right_output
 from ledgerserve.simulator.testbed import COST, Pools, Testbed
@@ -14,10 +15,13 @@ def prompt(mark, length):
 
 
 class Rig:
-    def __init__(self, pool_tokens, *, depth=1, cost=COST, states=0, host_tokens=0, **settings):
+    def __init__(
+        self, pool_tokens, *, depth=1, cost=COST, states=0, window=None, window_tokens=0, host_tokens=0, **settings
+    ):
         config, self.sequences = Config(**settings), []
-        host_pages = host_tokens // config.page_size
-        pools = Pools(pool_tokens // config.page_size, states, host_pages, 4 * states * (host_pages > 0))
+        device = PoolSizes(pool_tokens // config.page_size, window_tokens // config.page_size, states)
+        host = PoolSizes(host_tokens // config.page_size, 4 * device.window_pages, 4 * states)
+        pools = Pools(device, host if host_tokens else None, window)
         self._bed = Testbed(config, pools, self.sequences, [], self._hear, random.Random(0), depth=depth, cost=cost)
         self.clock, self.scheduler, self.executor = self._bed.clock, self._bed.scheduler, self._bed.executor
         self.copier, self.floor = self._bed.copier, None

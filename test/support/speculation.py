@@ -59,7 +59,7 @@ class Engine(ExitStack):
         else:
             (self.worker, _, info, _), self._executor = self.enter_context(group_of_threads(self.config, folder))
         self._in_flight = max(in_flight, stages)
-        self.scheduler = Scheduler(self.config, info.kv_pages, 4096, state_slots=info.state_slots, stages=stages)
+        self.scheduler = Scheduler(self.config, info.pools, 4096, window=info.window, stages=stages)
         self.scheduler.promise = partial(promise_prompt, headroom_tokens=1)  # So short answers get retracted too.
         self._ids, self._replies = itertools.count(), {}
         if algorithm:

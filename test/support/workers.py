@@ -19,9 +19,9 @@ def load_worker(folder, backend="auto", progress=lambda done, total: None, **set
     return make_worker(folder, config, progress)
 
 
-def make_worker(folder, config, progress=lambda done, total: None):
+def make_worker(folder, config, progress=lambda done, total: None, spec=None):
     draft = config.speculative_draft_model_path and Path(config.speculative_draft_model_path)
-    return Worker(config, read_model_spec(folder, config), folder, folder, progress, draft_folder=draft)
+    return Worker(config, spec or read_model_spec(folder, config), folder, folder, progress, draft_folder=draft)
 
 
 def random_tokens(count, seed=0, below=300):

@@ -14,10 +14,12 @@ import msgspec
 
 from ledgerserve.kv_transfer.disaggregation.signing import CALLER, LISTENER
 from ledgerserve.kv_transfer.records import CopyError, Records, Span
+from ledgerserve.protocol.groups import GROUPS
 from ledgerserve.transport.handshake import SecretError, demand_proof, prove
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
+_BY_GROUP = msgspec.Meta(min_length=len(GROUPS), max_length=len(GROUPS))
 
 MAX_MESSAGE_BYTES = 4 << 20
 MAX_UNHEARD = 4
@@ -27,7 +29,7 @@ _LENGTH = struct.Struct("<I")
 
 
 class Ask(msgspec.Struct, tag=True, kw_only=True):
-    """Decode has committed its memory, and wants these pages and the state at their end."""
+    """Decode has committed its memory, and wants these pages and what the other groups need at their end."""
 
     room: int
     ticket: int  # Unlike a room, which a client picks, it is never used twice.
@@ -37,9 +39,8 @@ class Ask(msgspec.Struct, tag=True, kw_only=True):
     prefix: bytes  # The key of the salt and the tokens up to `end_page`.
     receiver: Natural
     receivers: Positive  # How many decode ranks ask this prefill rank.
-    pages_at_once: Positive
-    page_spans: list[Span]
-    state_spans: list[Span]
+    at_once: Annotated[list[Positive], _BY_GROUP]
+    spans: Annotated[list[list[Span]], _BY_GROUP]
 
 
 class Decline(msgspec.Struct, tag=True):
@@ -54,13 +55,9 @@ class Failure(msgspec.Struct, tag=True):
 
 
 class Pages(msgspec.Struct, tag=True):
-    """The bytes of the next pages follow."""
+    """The bytes of the next records follow: the full pages, and then each other group's."""
 
     count: Positive
-
-
-class State(msgspec.Struct, tag=True):
-    """The bytes of the state follow."""
 
 
 class End(msgspec.Struct, tag=True):
@@ -81,7 +78,7 @@ class Got(msgspec.Struct, tag=True):
     pass
 
 
-Message = Ask | Decline | Failure | Pages | State | End | Want | Offer | Got
+Message = Ask | Decline | Failure | Pages | End | Want | Offer | Got
 M = TypeVar("M", bound=Message)
 _DECODER = msgspec.msgpack.Decoder(Message)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import RankInfo
@@ -20,8 +20,7 @@ class PrefillSide:
     def __init__(
         self,
         config: Config,
-        pages: Pool,
-        states: Pool,
+        pools: Sequence[Pool],
         loop: asyncio.AbstractEventLoop,
         rank_info: RankInfo,
         host: str,
@@ -31,7 +30,7 @@ class PrefillSide:
         self._host = host if config.node_rank else ""
         listener = listen(self._host or config.host, 0)
         self._port = listener.getsockname()[1]
-        self.sender = Sender(pages, states, self._backend, config.disaggregation_timeout)
+        self.sender = Sender(pools, self._backend, config.disaggregation_timeout)
         self.rooms = Rooms(config, loop, post, self.sender.fail) if rank_info.leads else None
         if self.rooms:
             self.sender.tell = self.rooms.hear

@@ -11,7 +11,7 @@ import numpy as np
 from ledgerserve.config.hosts import AllowedHosts
 from ledgerserve.config.settings import Config
 from ledgerserve.kv_transfer.disaggregation.bootstrap import look_up
-from ledgerserve.kv_transfer.disaggregation.link import Ask, End, Link, Pages, State, connect
+from ledgerserve.kv_transfer.disaggregation.link import Ask, End, Link, Pages, connect
 from ledgerserve.kv_transfer.disaggregation.nixl_backend import open_backend
 from ledgerserve.kv_transfer.records import (
     BootstrapError,
@@ -27,6 +27,7 @@ from ledgerserve.kv_transfer.records import (
     resplit,
 )
 from ledgerserve.protocol.copies import Copy, CopyDone
+from ledgerserve.protocol.groups import GROUPS
 
 
 class Team(NamedTuple):
@@ -37,11 +38,7 @@ class Team(NamedTuple):
     first_ticket: int  # Drawn at start. Each copy adds its id.
 
 
-class _Part(NamedTuple):
-    """What one decode rank takes from one prefill rank."""
-
-    page_spans: list[Span]
-    state_spans: list[Span]
+_Part = list[list[Span]]  # By group: what one decode rank takes from one prefill rank.
 
 
 class _Source(NamedTuple):
@@ -53,12 +50,10 @@ class _Source(NamedTuple):
 class Receiver:
     """`on_other_bits` is called before a copy ends that took KV from a prefill server with other numerics."""
 
-    def __init__(
-        self, config: Config, pages: Pool, states: Pool, team: Team, on_other_bits: Callable[[], None]
-    ) -> None:
+    def __init__(self, config: Config, pools: Sequence[Pool], team: Team, on_other_bits: Callable[[], None]) -> None:
         self.identity: Identity = {}
         self.numerics, self._on_other_bits = "", on_other_bits
-        self._config, self._pages, self._states, self._team = config, pages, states, team
+        self._config, self._pools, self._team = config, pools, team
         self._backend = open_backend(config)
         self._allowed = AllowedHosts(config.disaggregation_allowed_hosts)
         self._too_slow = (
@@ -97,9 +92,8 @@ class Receiver:
                     prefix=prefix,
                     receiver=team.rank,
                     receivers=len(parts),
-                    pages_at_once=self._pages.at_once,
-                    page_spans=part.page_spans,
-                    state_spans=part.state_spans,
+                    at_once=[pool.at_once for pool in self._pools],
+                    spans=part,
                 )
                 await link.say(ask)
                 sources.append(_Source(link, rank.card, part))
@@ -107,29 +101,25 @@ class Receiver:
 
     async def _take(self, copy: Copy, sources: list[_Source], done: CopyDone) -> None:
         """The prefill ranks are given the same sends, so they all cut the pages alike."""
-        while done.pages < len(copy.pages):
-            counts = {(await source.link.hear(Pages)).count for source in sources}
-            if (count := counts.pop()) > len(copy.pages) - done.pages or counts:
-                raise sources[0].link.broken()
-            parts = [source.part.page_spans for source in sources]
-            await self._fill(self._pages, copy.pages[done.pages : done.pages + count], sources, parts, done)
-            done.pages += count
-        for slot in copy.states.values():
-            for source in sources:
-                await source.link.hear(State)
-            await self._fill(self._states, [slot], sources, [source.part.state_spans for source in sources], done)
+        for group, left in copy.ids().items():
+            while left:
+                counts = {(await source.link.hear(Pages)).count for source in sources}
+                if (count := counts.pop()) > len(left) or counts:
+                    raise sources[0].link.broken()
+                await self._fill(group, left[:count], sources, done)
+                left = left[count:]
+        done.pages = len(copy.pages)
         ends = [await source.link.hear(End) for source in sources]
         if copy.pages and any(end.numerics != self.numerics for end in ends):
             self._on_other_bits()
         done.drafted, done.cached_tokens = ends[0].drafted, min(ends[0].cached_tokens, len(copy.tokens))
 
-    async def _fill(
-        self, pool: Pool, ids: list[int], sources: list[_Source], parts: list[list[Span]], done: CopyDone
-    ) -> None:
-        began_s, records = time.perf_counter(), pool.buffer(len(ids))
+    async def _fill(self, group: int, ids: list[int], sources: list[_Source], done: CopyDone) -> None:
+        began_s, pool = time.perf_counter(), self._pools[group]
+        records = pool.buffer(len(ids))
         try:
-            for source, spans in zip(sources, parts, strict=True):
-                await self._read_spans(source, spans, records)
+            for source in sources:
+                await self._read_spans(source, source.part[group], records)
             await pool.write(ids, records)
         finally:
             done.seconds += time.perf_counter() - began_s  # Without the waits for prefill to compute.
@@ -150,9 +140,8 @@ def _plan(senders: Sequence[KvLayout], receivers: Sequence[KvLayout]) -> list[di
     """For each prefill rank, the decode ranks that ask it. The first asks all, as each must learn who else does."""
     plan: list[dict[int, _Part]] = [{} for _ in senders]
     for receiver, layout in enumerate(receivers):
-        pages = resplit([sender.page for sender in senders], layout.page)
-        states = resplit([sender.state for sender in senders], layout.state)
-        for parts, page_spans, state_spans in zip(plan, pages, states, strict=True):
-            if page_spans or state_spans or receiver == 0:
-                parts[receiver] = _Part(page_spans, state_spans)
+        by_group = [resplit([sender.of(group) for sender in senders], layout.of(group)) for group in GROUPS]
+        for parts, *spans in zip(plan, *by_group, strict=True):
+            if any(spans) or receiver == 0:
+                parts[receiver] = spans
     return plan

@@ -3,14 +3,15 @@
 import asyncio
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
-from ledgerserve.kv_transfer.disaggregation.link import Ask, Decline, End, Link, Pages, State, TransferBackend
+from ledgerserve.kv_transfer.disaggregation.link import Ask, Decline, End, Link, Pages, TransferBackend
 from ledgerserve.kv_transfer.records import CopyError, Pool, Records, Span, deadline, slices
 from ledgerserve.protocol.copies import Copy, CopyDone
 from ledgerserve.transport.strangers import Strangers
@@ -43,10 +44,10 @@ class _Outgoing:
 class Sender:
     """A send's `KvTransfer.room` holds the ticket of its ask."""
 
-    def __init__(self, pages: Pool, states: Pool, backend: TransferBackend, timeout_s: float) -> None:
+    def __init__(self, pools: Sequence[Pool], backend: TransferBackend, timeout_s: float) -> None:
         self.generation, self.numerics = 0, ""
         self.tell: Callable[[News], None] = lambda news: None  # Only the rank that has the scheduler listens.
-        self._pages, self._states, self._backend, self._timeout_s = pages, states, backend, timeout_s
+        self._pools, self._backend, self._timeout_s = pools, backend, timeout_s
         self._open: dict[int, _Outgoing] = {}
         self._strangers = Strangers(MAX_STRANGERS)
         self._too_slow = f"The KV transfer outlasted the prefill server's --disaggregation-timeout ({timeout_s:g} s)."
@@ -97,14 +98,16 @@ class Sender:
         links, began_s, moved = [outgoing.links[at] for at in sorted(outgoing.links)], time.perf_counter(), 0
         if any(ask.generation != self.generation for _, ask in links):
             raise CopyError(OUTDATED)
-        for part in slices(len(copy.pages), links[0][1].pages_at_once):
-            records = await self._pages.read(copy.pages[part])
-            for link, ask in links:
-                moved += await self._carry(link, Pages(len(records)), records, ask.page_spans)
-        for slot in copy.states.values():
-            records = await self._states.read([slot])
-            for link, ask in links:
-                moved += await self._carry(link, State(), records, ask.state_spans)
+        first = links[0][1]
+        lacking = {  # Decode has what lies before its first page.
+            group: {depth: id for depth, id in ids.items() if depth > first.first_page}
+            for group, ids in copy.units.items()
+        }
+        for group, ids in replace(copy, units=lacking).ids().items():
+            for part in slices(len(ids), first.at_once[group]):
+                records = await self._pools[group].read(ids[part])
+                for link, ask in links:
+                    moved += await self._carry(link, records, ask.spans[group])
         if outgoing.drafted in (None, copy.first_page):
             outgoing.drafted = copy.drafted
         if copy.last:
@@ -118,11 +121,11 @@ class Sender:
             await link.say(end)
         self._open.pop(links[0][1].ticket, None)
 
-    async def _carry(self, link: Link, message: Pages | State, records: Records, spans: list[Span]) -> int:
+    async def _carry(self, link: Link, records: Records, spans: list[Span]) -> int:
         if [span.size for span in spans] != [records.shape[1]]:
             parts = [records[:, span.source : span.source + span.size] for span in spans]
             records = np.concatenate([records[:, :0], *parts], axis=1)
-        await link.say(message)
+        await link.say(Pages(len(records)))
         await self._backend.send(link, records)
         return records.size
 
@@ -142,7 +145,7 @@ class Sender:
         if ask.generation != self.generation:
             return OUTDATED
         twice = ask.ticket in self._open and ask.receiver in self._open[ask.ticket].links
-        sound = _within(ask.page_spans, self._pages.width) and _within(ask.state_spans, self._states.width)
+        sound = all(_within(spans, pool.width) for spans, pool in zip(ask.spans, self._pools, strict=True))
         return None if sound and not twice and ask.first_page <= ask.end_page else str(link.broken())
 
     async def _attend(self, link: Link, ask: Ask) -> None:

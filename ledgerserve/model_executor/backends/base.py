@@ -137,6 +137,10 @@ class Backend(Ops[A, M]):
 
     # Memory.
 
+    def group_bytes(self, group: int) -> int:
+        """What a token takes in one group's pool."""
+        return sum(size for shape, size in zip(self.kv_shapes, self.kv_row_bytes, strict=True) if shape.group == group)
+
     @property
     def kv_bytes_per_token(self) -> int:
         """Over all layers. 0 for a model without attention."""

@@ -11,6 +11,7 @@ from ledgerserve.kv_transfer.records import CopyError
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.copies.copier import DevicePool, PoolCopier
 from ledgerserve.protocol.copies import Copy, CopyDone, CopyKind
+from ledgerserve.protocol.groups import FULL, STATE, PoolSizes
 
 MOST_PAGES = 64
 TIMEOUT_S = 60.0
@@ -29,7 +30,7 @@ def check_copies(backend: Backend[Any, Any], pages: int, state_slots: int) -> st
     def move(kind: CopyKind, third: int) -> CopyDone:
         copy = Copy(id=third, kind=kind, sequence=0, first_page=0, pages=_third(count, third))
         copy.host_pages = list(reversed(range(count)))
-        copy.states, copy.host_states = ({count: third}, {count: 0}) if states else ({}, {})
+        copy.units, copy.host_units = ({STATE: {count: third}}, {STATE: {count: 0}}) if states else ({}, {})
         copier.start(copy)
         try:
             done = reports.get(timeout=TIMEOUT_S)
@@ -40,13 +41,13 @@ def check_copies(backend: Backend[Any, Any], pages: int, state_slots: int) -> st
         return done
 
     try:
-        tier = HostTier(copier.pages, copier.states, count, states)
+        tier = HostTier(copier.pools, PoolSizes(count, states=states))
         copier.handlers |= {"backup": tier.backup, "load": tier.load}
         for pool, rows in pools:
             pool[0 : 3 * rows : 3].random_(0, 256)  # On a GPU, this is still under way when the copy starts.
         out, back = move("backup", 0), move("load", 1)
         _compare(pools, 1, "the host tier")
-        for device_pool, rows in (copier.pages, count), (copier.states, states):
+        for device_pool, rows in (copier.pools[FULL], count), (copier.pools[STATE], states):
             copier.run(_through_buffer(device_pool, rows))
         _compare(pools, 2, "a transfer's buffer")
     finally:

@@ -10,12 +10,14 @@ from contextlib import contextmanager
 from contextvars import Context, ContextVar
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from ledgerserve.kv_transfer.records import BootstrapError, CopyError, Records, slices
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.copies.ports import Numbers, Port, open_port, row_bytes
 from ledgerserve.protocol.copies import Copy, CopyDone, CopyKind
+from ledgerserve.protocol.groups import WINDOW, Moves
 
 logger = logging.getLogger(__name__)
 
@@ -82,11 +84,15 @@ class PoolCopier:
     ) -> None:
         self.handlers: dict[CopyKind, Handler] = {}
         self._backend, self._report = backend, report
-        port = open_port([*backend.kv_pools(), *backend.state_pools()][0].device)
+        tensors: list[Callable[[], list[Tensor]]] = [
+            lambda: backend.kv_pools() + draft_kv(),
+            lambda: backend.kv_pools(WINDOW),
+            backend.state_pools,
+        ]
+        port = open_port(next((pool.device for pools in tensors for pool in pools()), torch.device("cpu")))
         self._mover = ThreadPoolExecutor(1, thread_name_prefix="copy-mover", initializer=port.adopt_thread)
         self._lock = threading.Lock()
-        self.pages = DevicePool(lambda: backend.kv_pools() + draft_kv(), port, self._mover, self._lock)
-        self.states = DevicePool(backend.state_pools, port, self._mover, self._lock)
+        self.pools = [DevicePool(pools, port, self._mover, self._lock) for pools in tensors]  # By group.
         self._copies: dict[int, Copy] = {}  # From `start` until they are reported.
         self._tasks: dict[int, asyncio.Task[CopyDone]] = {}
         self.loop = asyncio.SelectorEventLoop()
@@ -102,12 +108,12 @@ class PoolCopier:
         self.loop.call_soon_threadsafe(lambda: id in self._tasks and self._tasks[id].cancel())
 
     @contextmanager
-    def resizing(self, page_moves: dict[int, int], state_moves: dict[int, int]) -> Iterator[None]:
+    def resizing(self, moves: Moves) -> Iterator[None]:
         """Keeps copies out of the pools meanwhile. They go on wherever these moves put their pages and states."""
         with self._lock:
             for copy in self._copies.values():
-                self.pages.follow(copy.id, copy.pages, page_moves)
-                self.states.follow(copy.id, copy.states.values(), state_moves)
+                for group, ids in copy.ids().items():
+                    self.pools[group].follow(copy.id, ids, moves.get(group, {}))
             try:
                 yield
             finally:
@@ -147,7 +153,7 @@ class PoolCopier:
     def _let_go(self, done: CopyDone) -> None:
         with self._lock:
             del self._copies[done.id]
-            for pool in (self.pages, self.states):
+            for pool in self.pools:
                 pool.moved.pop(done.id, None)
         self._report(done)
 

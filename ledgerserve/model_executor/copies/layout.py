@@ -9,20 +9,23 @@ from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.kv_transfer.records import Block, KvLayout, width_of
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.copies.ports import row_bytes
+from ledgerserve.protocol.groups import WINDOW
 
 
 def kv_layout(spec: ModelSpec, backend: Backend[Any, Any], draft_kv: list[tuple[Tensor, range]]) -> KvLayout:
     """The blocks' names are part of the storage key."""
-    page, parts = [], Counter[int]()
+    page, parts, windowed = [], Counter[int](), set()
     for row, shape in enumerate(spec.kv):
         for view in backend.kv_views(row):
             heads = range(shape.first_head, shape.first_head + shape.kv_heads)
             page.append(_block(f"kv.{shape.layer}.{parts[shape.layer]}", heads, row_bytes(view)))
             parts[shape.layer] += 1
+            if shape.group == WINDOW:
+                windowed.add(page[-1].name)
     page += [_block(f"draft.{at}", heads, row_bytes(pool)) for at, (pool, heads) in enumerate(draft_kv)]
     state, states = _state_blocks(spec), backend.state_pools()
     assert width_of(state) == sum(map(row_bytes, states)), "the back end lays out states in a way of its own"
-    return KvLayout(tuple(page), tuple(state))
+    return KvLayout(tuple(page), tuple(state), frozenset(windowed))
 
 
 def _state_blocks(spec: ModelSpec) -> list[Block]:

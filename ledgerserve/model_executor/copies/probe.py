@@ -29,7 +29,7 @@ def probe(
 ) -> dict[str, str]:
     """By block and head, so that the digests of a group's ranks add up to the same however the layers are split."""
     pages, digests = -(-PROBE_TOKENS // config.page_size), {}
-    with _scratch(backend, pages) as (kv, states):
+    with _scratch(backend, spec, pages) as (kv, states):
         for batch in _batches(spec, pages, min(config.chunk_tokens(spec.context_length), spec.context_length)):
             run(batch)
         backend.mark().wait()
@@ -50,7 +50,7 @@ def probe(
 
 def _batches(spec: ModelSpec, pages: int, chunk: int) -> Iterator[Batch]:
     tokens = ((7919 * np.arange(PROBE_TOKENS) + 1) % spec.vocab_size).astype(np.int32)
-    table = np.arange(pages, dtype=np.int32)[None, None]
+    table = np.tile(np.arange(pages, dtype=np.int32), (len(spec.groups), 1, 1))
     for start in range(0, PROBE_TOKENS, chunk):
         part = tokens[start : start + chunk]
         zero, starts, counts = np.array([[0], [start], [len(part)]], np.int32)
@@ -59,14 +59,16 @@ def _batches(spec: ModelSpec, pages: int, chunk: int) -> Iterator[Batch]:
 
 
 @contextmanager
-def _scratch(backend: Backend[Any, Any], pages: int) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+def _scratch(backend: Backend[Any, Any], spec: ModelSpec, pages: int) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
     """The first pages, zeroed, and the first state. They get their content back, and a smaller pool its size."""
-    size = min((len(pool) for pool in backend.kv_pools()), default=pages)
-    if pages > backend.most_pages() and size < pages:
+    sizes = {group: min(map(len, backend.kv_pools(group)), default=pages) for group in spec.groups}
+    small = {group: size for group, size in sizes.items() if size < pages}
+    if any(pages > backend.most_pages(group) for group in small):
         raise ConfigError(f"Under this `ulimit -v`, stored KV needs --max-total-tokens {PROBE_TOKENS} or more.")
-    if size < pages:
-        backend.allocate_kv(pages)
-    kv, states = [pool[:pages] for pool in backend.kv_pools()], [pool[:1] for pool in backend.state_pools()]
+    for group in small:
+        backend.allocate_kv(pages, group)
+    kv = [view[:pages] for row in range(len(spec.kv)) for view in backend.kv_views(row)]
+    states = [pool[:1] for pool in backend.state_pools()]
     saved = [(part, part.to("cpu", copy=True)) for part in kv + states]
     try:
         for part in kv:
@@ -76,5 +78,5 @@ def _scratch(backend: Backend[Any, Any], pages: int) -> Iterator[tuple[list[Tens
         for part, content in saved:
             part.copy_(content)
         backend.mark().wait()
-        if size < pages:
-            backend.allocate_kv(size)
+        for group, size in small.items():
+            backend.allocate_kv(size, group)

@@ -33,8 +33,8 @@ def merge_copies(copy: Copy, parts: list[CopyDone]) -> CopyDone:
     """In the order in which they ended. A page is of use only if every rank has moved its part of it."""
     if failed := [part for part in parts if part.error]:
         return failed[0]  # The later ones were cancelled because of it.
-    if copy.states and len({part.pages for part in parts}) > 1:
-        return CopyDone(id=copy.id, kind=copy.kind, error="The ranks found states of different prefixes.")
+    if copy.units and len({part.pages for part in parts}) > 1:
+        return CopyDone(id=copy.id, kind=copy.kind, error="The ranks found different prefixes to go on from.")
     return replace(
         parts[0],
         pages=min(part.pages for part in parts),
@@ -46,13 +46,15 @@ def merge_copies(copy: Copy, parts: list[CopyDone]) -> CopyDone:
 
 def merge_infos(parts: list[WorkerInfo]) -> WorkerInfo:
     """Capacity is the least among the ranks that have the pool, and sizes are those of all ranks together."""
-    with_kv = [part for part in parts if part.kv_bytes_per_token] or parts
+    with_kv = [part for part in parts if part.has_kv] or parts
     return replace(
         with_kv[0],
         deterministic=all(part.deterministic for part in parts),
         weight_bytes=sum(part.weight_bytes for part in parts),
         kv_bytes_per_token=sum(part.kv_bytes_per_token for part in parts),
         kv_pages=min(part.kv_pages for part in with_kv),
+        window_bytes_per_token=sum(part.window_bytes_per_token for part in parts),
+        window_pages=min(part.window_pages for part in with_kv),
         state_bytes=sum(part.state_bytes for part in parts),
         state_slots=min((part.state_slots for part in parts if part.state_slots), default=0),
         warnings=list(dict.fromkeys(warning for part in parts for warning in part.warnings)),

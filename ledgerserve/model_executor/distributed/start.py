@@ -1,6 +1,7 @@
 """Finds one rank's share of the machine and of the model, and loads it. All ranks do this in step."""
 
 import dataclasses
+import math
 import socket
 from collections import Counter
 from collections.abc import Callable
@@ -25,9 +26,10 @@ from ledgerserve.model_executor.distributed.partition import LayerNeeds, plan_pa
 from ledgerserve.model_executor.distributed.shard import ShardRunner
 from ledgerserve.model_executor.drafters.choice import choose_drafter
 from ledgerserve.model_executor.host_memory import available_bytes, usable_cpus
-from ledgerserve.model_executor.memory_plan import step_bytes
+from ledgerserve.model_executor.memory_plan import step_bytes, window_ratio
 from ledgerserve.model_executor.model_source import Folders, ModelSource
 from ledgerserve.model_executor.worker import Worker
+from ledgerserve.protocol.groups import WINDOW
 from ledgerserve.protocol.messages import WorkerInfo
 from ledgerserve.transport.mesh import Address, Mesh
 
@@ -55,6 +57,7 @@ def start_rank(
 ) -> LoadedRank:
     """`host` is this node's address, as the other nodes know it."""
     check_base_gpu(config)
+    spec = spec.in_groups(config)
     if topology.ranks == 1:
         worker = load(config, spec, SINGLE_RANK)
         return LoadedRank(worker, spec, worker.info, None)
@@ -125,9 +128,9 @@ def _room(config: Config, spec: ModelSpec, backend: Backend[Any, Any], host_byte
 
 
 def _layer_needs(config: Config, spec: ModelSpec, folders: Folders, backend: Backend[Any, Any]) -> list[LayerNeeds]:
-    kv_bytes = Counter[int]()
+    kv_bytes, ratio = Counter[int](), window_ratio(config, spec.window, spec.context_length) if spec.window else 1
     for shape, size in zip(backend.kv_shapes, backend.kv_row_bytes, strict=True):
-        kv_bytes[shape.layer] += size
+        kv_bytes[shape.layer] += math.ceil(size * ratio) if shape.group == WINDOW else size
     state_bytes = 4 * spec.state.slot_floats // spec.state.layers if spec.state else 0
     recurrent, buffers = spec.recurrent_layers, backend.constant_bytes() // len(spec.layers)
     starts = spec.stage_starts

@@ -174,7 +174,7 @@ def _memory(status: ModelStatus, report: Report) -> Json:
     worker, tokens = status.workers[report.stats.dp_rank], report.stats.pools["kv"].capacity
     return {
         "weight_gb": worker.weight_bytes / _GIB,
-        "kv_cache_gb": worker.kv_bytes_per_token * tokens / _GIB,
+        "kv_cache_gb": worker.kv_bytes(report.stats) / _GIB,
         "token_capacity": tokens,
     }
 

@@ -17,6 +17,7 @@ from ledgerserve.model_executor.backends.cuda.passes import graph_sizes
 from ledgerserve.model_executor.doctor import driver
 from ledgerserve.model_executor.doctor.checks.generation import check_determinism
 from ledgerserve.model_executor.doctor.context import DENSE, HYBRID
+from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.messages import Abort, Finished, SequenceRequest, Submit, Token
 from ledgerserve.protocol.sampling import Sampling, pack_biases
 from ledgerserve.protocol.step import StateCopy
@@ -115,7 +116,9 @@ def test_overlap_changes_no_bit_of_grammars_penalties_and_stops(tmp_path, doctor
             for i, one in enumerate(samplings)
         ]
         inbox = AbortingInbox([Submit(i, sequence) for i, sequence in enumerate(sequences)])
-        loop = StepLoop(Scheduler(Config(max_running_requests=4), 8, 4096), worker, inbox, lambda: 0.0, depth)
+        loop = StepLoop(
+            Scheduler(Config(max_running_requests=4), PoolSizes(8), 4096), worker, inbox, lambda: 0.0, depth
+        )
         loop.turn()
         while not loop.idle:
             loop.turn()

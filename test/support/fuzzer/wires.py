@@ -27,8 +27,8 @@ from ledgerserve.transport.http.server import HttpServer
 
 _ASK = {"room": 1, "ticket": 2, "generation": 0, "first_page": 0, "end_page": 2, "prefix": bytes(32), "receiver": 0}
 KV_MESSAGES = [
-    link.Ask(**_ASK, receivers=1, pages_at_once=4, page_spans=[Span(0, 0, 8)], state_spans=[]),
-    *(link.Decline(1, "No."), link.Pages(2), link.State(), link.End(0, 16, "cpu"), link.Offer(4096)),
+    link.Ask(**_ASK, receivers=1, at_once=[4, 4, 1], spans=[[Span(0, 0, 8)], [], []]),
+    *(link.Decline(1, "No."), link.Pages(2), link.End(0, 16, "cpu"), link.Offer(4096)),
 ]
 NODE_MESSAGES = [node_link.Hello(1, {"tp_size": "2"}), node_link.Welcome({"a": [1, {"b": 0.5}]}), node_link.Bye("No.")]
 BLOCKS = Block("k", 0, 2, 8), Block("v", 0, 2, 8)
@@ -107,7 +107,7 @@ def kv_routes(rng):
         return False
     assert [at for span in spans for at in range(span.target, span.target + span.size)] == [*range(width_of(BLOCKS))]
     assert all(0 <= span.source <= width_of(rank.layout.page) - span.size for span in spans), rank.layout
-    link._frame(msgspec.structs.replace(KV_MESSAGES[0], generation=rank.generation, page_spans=spans))
+    link._frame(msgspec.structs.replace(KV_MESSAGES[0], generation=rank.generation, spans=[spans, [], []]))
     return True
 
 

@@ -9,6 +9,7 @@ from ledgerserve.model_executor.doctor.context import DoctorContext, Finding, Se
 from ledgerserve.model_executor.doctor.driver import PAGE_SIZE, mixed_jobs, plans
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.model_executor.worker import Worker
+from ledgerserve.protocol.groups import FULL, STATE, PoolSizes
 from ledgerserve.protocol.maintenance import PARTS, Job, Outcome, Release, Reshape, Restore
 from ledgerserve.protocol.step import StepPlan
 
@@ -24,7 +25,9 @@ def check(doctor: DoctorContext) -> Iterator[Finding]:
 def check_model(doctor: DoctorContext, setup: Setup, model: dict[str, Any]) -> Iterator[Finding]:
     worker = doctor.worker(setup, model)
     info, backend, states = worker.info, worker.backend, _LOW_STATES * bool(worker.info.state_slots)
-    maintainer = WorkerMaintainer(setup.config, doctor.spec(setup, model), doctor.folder(model), worker, 1, 1)
+    maintainer = WorkerMaintainer(
+        setup.config, doctor.spec(setup, model), doctor.folder(model), worker, PoolSizes(1, states=1)
+    )
     steps = list(plans(mixed_jobs(), PAGE_SIZE, states=bool(states)))
     far = _GROWTH_BYTES // (PAGE_SIZE * info.kv_bytes_per_token)
 
@@ -37,13 +40,13 @@ def check_model(doctor: DoctorContext, setup: Setup, model: dict[str, Any]) -> I
         for pool in (*backend.kv_pools(), *backend.state_pools()):
             pool.fill_(0xFF)
 
-    do(Reshape(far + _LOW_PAGES, 2 * states, {}, {}))
+    do(Reshape(PoolSizes(far + _LOW_PAGES, states=2 * states)))
     expected = _run(worker, steps)
     spoil()
     begun = _run(worker, [_in_the_tails(steps[0], far, states), *steps[1:_MOVED_BEFORE_STEP]], ends=False)
     free_bytes = backend.available_bytes()
-    moves = {far + page: page for page in range(_LOW_PAGES)}, {states + slot: slot for slot in range(states)}
-    released = do(Reshape(_LOW_PAGES, states, *moves)).released_bytes
+    pages, slots = {far + page: page for page in range(_LOW_PAGES)}, {states + slot: slot for slot in range(states)}
+    released = do(Reshape(PoolSizes(_LOW_PAGES, states=states), {FULL: pages, STATE: slots})).released_bytes
     freed = backend.available_bytes() - free_bytes
     rest = [replace(steps[_MOVED_BEFORE_STEP], page_runs=steps[0].page_runs), *steps[_MOVED_BEFORE_STEP + 1 :]]
     yield same_bits("shrunk during generation", begun + _run(worker, rest) == expected)

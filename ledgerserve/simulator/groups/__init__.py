@@ -1,0 +1,1 @@
+"""The fake model's side of each kind of cache beside the full pages."""
