@@ -63,8 +63,12 @@ void AttentionPlan::add_visit(int first, int end, int position) {
   const Token& last = tokens[end - 1];
   const int length = std::min(kBlock, last.position + 1 - position);
   visits.push_back({first, end - first, position, length, static_cast<int>(strips.size())});
+  int seen_from = length - 1;
+  for (int t = first; t < end; ++t) seen_from = std::min(seen_from, std::max(oldest(tokens[t]) - position, 0));
   for (int i = 0; i < length; i += kStrip) {
-    strips.push_back(find_strip(last, position + i, std::min(kStrip, length - i)));
+    // The pages of strips that no token sees may be gone, and reading one would make it resident again.
+    const int at = std::max(i, seen_from / kStrip * kStrip);
+    strips.push_back(find_strip(last, position + at, std::min(kStrip, length - at)));
   }
 }
 
