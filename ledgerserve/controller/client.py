@@ -137,7 +137,7 @@ class SchedulerClient:
     @property
     def capacity_tokens(self) -> int:
         """What fits any rank's pool."""
-        return min(report.stats.pools["kv"].capacity for report in self.reports)
+        return min(report.sizes.pages for report in self.reports) * self._config.page_size
 
     @property
     def open_sequences(self) -> int:

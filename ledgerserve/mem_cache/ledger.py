@@ -90,6 +90,9 @@ class Ledger:
         """What `admit` takes from `available`. Pinning is paid for too: evictable pages may be backing a promise."""
         return prefix.unlocked + commit
 
+    def prices(self, prefix: Match, commit: int) -> PoolSizes:
+        return self._by_group(self.price(prefix, commit), lambda group: group.price(prefix, commit))
+
     def shortage(self, prefix: Match, commit: int) -> Wait | None:
         """The first pool that cannot pay for `admit`, if any."""
         if (price := self.price(prefix, commit)) > self.available:

@@ -18,11 +18,11 @@ class WindowGroup(Group):
         super().__init__(capacity, page_size, unit_size=page_size)
         self.window = window
         self._least = window.most_pages(decode_lead, page_size)
-        self._wanted = window.most_pages(max(decode_lead, prefill_lead), page_size)
+        self.full_quota = window.most_pages(max(decode_lead, prefill_lead), page_size)
 
     @property
     def quota(self) -> int:
-        return min(self._wanted, self.pool.capacity)
+        return min(self.full_quota, self.pool.capacity)
 
     def needs(self, depth: int) -> range:
         return self.window.needs(depth, self.page_size)

@@ -26,7 +26,7 @@ from ledgerserve.model_executor.slots import Slots
 from ledgerserve.model_executor.weights.checkpoint import Progress
 from ledgerserve.model_executor.weights.weight import Encoding
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.groups import FULL, WINDOW, PoolSizes
+from ledgerserve.protocol.groups import FULL, WINDOW, Exchange, PoolSizes
 from ledgerserve.protocol.messages import WorkerInfo
 
 
@@ -81,7 +81,7 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
     if refusal := grammars.refusal():
         warnings.append(refusal)
     return_freed_memory()
-    info = _info(config, spec, backend, needs, pools, [*warnings, *spec.warnings, *source.warnings])
+    info = _info(config, spec, backends, needs, pools, [*warnings, *spec.warnings, *source.warnings])
     return Loaded(
         backends,
         model,
@@ -126,8 +126,14 @@ def _needs(
 
 
 def _info(
-    config: Config, spec: ModelSpec, backend: Backend[Any, Any], needs: Needs, pools: PoolSizes, warnings: list[str]
+    config: Config,
+    spec: ModelSpec,
+    backends: list[Backend[Any, Any]],
+    needs: Needs,
+    pools: PoolSizes,
+    warnings: list[str],
 ) -> WorkerInfo:
+    backend = backends[0]
     native = spec.implementation == "native"  # Transformers' code varies with the batch, and reads no placeholders.
     return WorkerInfo(
         device=backend.device,
@@ -144,11 +150,19 @@ def _info(
         window=spec.window,
         window_bytes_per_token=needs.window_bytes_per_token,
         window_pages=pools.window_pages,
+        exchange=_exchange(config, backends, needs),
         state_bytes=needs.state_bytes,
         state_slots=pools.states,
         steps_in_flight=2 if backend.asynchronous and native and not config.disable_overlap_schedule else 1,
         warnings=warnings,
     )
+
+
+def _exchange(config: Config, backends: list[Backend[Any, Any]], needs: Needs) -> Exchange | None:
+    if not needs.window or config.swa_full_tokens_ratio or config.max_total_tokens:
+        return None
+    most = PoolSizes(min(backend.most_pages() for backend in backends), backends[0].most_pages(WINDOW))
+    return Exchange(frozenset([needs.unit_bytes(config.page_size)._replace(states=0)]), most)
 
 
 @contextmanager

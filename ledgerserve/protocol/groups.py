@@ -27,6 +27,17 @@ class PoolSizes(NamedTuple):
         return sum(count * size for count, size in zip(self, unit_bytes, strict=True))
 
 
+class Exchange(msgspec.Struct, frozen=True):
+    """The terms on which memory can move between the KV pool and the window pool."""
+
+    unit_bytes: frozenset[PoolSizes]  # Of each rank that has either.
+    most: PoolSizes  # What there are addresses for.
+
+    @property
+    def is_possible(self) -> bool:
+        return all(any(unit[group] for unit in self.unit_bytes) for group in (FULL, WINDOW))
+
+
 class Window(msgspec.Struct, frozen=True):
     """What the layers of the window group see between them."""
 

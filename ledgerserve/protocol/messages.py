@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 import msgspec
 
 from ledgerserve.protocol.copies import CopyDone, CopyKind, KvTransfer
-from ledgerserve.protocol.groups import PoolSizes, Window
+from ledgerserve.protocol.groups import Exchange, PoolSizes, Window
 from ledgerserve.protocol.kv_events import KvEvent
 from ledgerserve.protocol.maintenance import Job, Outcome
 from ledgerserve.protocol.packing import Packed
@@ -213,7 +213,8 @@ class Report(msgspec.Struct, tag=True, gc=False):
     failed_bootstraps: int = 0  # Since the last report: sequences that failed while they were blocked on their peer.
     # Only while no step can run: the sequences that are blocked or under a copy, each within its own deadline.
     excused: list[int] = []
-    sizes: PoolSizes = PoolSizes(0)  # What the pools were given, at start or by the last `Resize`.
+    # What the pools were given, at start or by the last `Resize`. Memory may have moved between them since.
+    sizes: PoolSizes = PoolSizes(0)
 
 
 class WorkerInfo(msgspec.Struct, kw_only=True):
@@ -232,6 +233,7 @@ class WorkerInfo(msgspec.Struct, kw_only=True):
     window: Window | None = None
     window_bytes_per_token: int = 0
     window_pages: int = 0
+    exchange: Exchange | None = None  # Unless flags fix the sizes of those two pools.
     state_bytes: int = 0  # Of one slot.
     state_slots: int = 0
     attention_backend: str | None = None

@@ -22,6 +22,7 @@ from ledgerserve.runtime.mailbox import ChannelMailbox
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.pacing import measure_step_cost
 from ledgerserve.scheduler.scheduler import Scheduler
+from ledgerserve.scheduler.split import Split
 from ledgerserve.transport.channel import RankEnd
 from ledgerserve.transport.event_publisher import Publisher
 
@@ -61,6 +62,7 @@ def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
         copier=copier,
         maintainer=group or maintainer,
         unblockers=unblockers,
+        split=Split.of(config, scheduler, rank.info.exchange),
     )
     report = scheduler.report()
     if publisher:

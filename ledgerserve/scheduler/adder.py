@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from ledgerserve.mem_cache.ledger import Ledger
 from ledgerserve.mem_cache.node import Match
+from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.messages import Wait, WaitReason
 from ledgerserve.scheduler.marks import marks
 from ledgerserve.scheduler.request import Request, Run
@@ -47,6 +48,7 @@ class PrefillAdder:
         self._prefilling = [run for run in prefilling if run not in awaiting_peer]
         self._pages_awaiting_peer = sum(len(run.lease.pages) + run.lease.committed for run in awaiting_peer)
         self.wait: Wait | None = None  # Why the first request that it left was left.
+        self.refused_price: PoolSizes | None = None  # Of the first that there was no room for.
 
     def admit(self, queue: WaitingQueue, free_slots: list[int], now_s: float) -> Iterator[Run]:
         """Admits in the queue's order, until one does not fit. Takes their slots out of `free_slots`."""
@@ -70,7 +72,7 @@ class PrefillAdder:
                     break
                 yield self._start(request, free_slots.pop(), prefix, commit, match.depth)
                 continue
-            elif prefix.depth + commit + self._pages_awaiting_peer <= ledger.pool.capacity:
+            elif not (peers := self._pages_awaiting_peer) or prefix.depth + commit + peers <= ledger.pool.capacity:
                 break  # Steps will make room. If only a peer can, smaller requests need not wait for that too.
             skipped += 1
             if skipped == MAX_SKIPPED or overdue:
@@ -111,7 +113,8 @@ class PrefillAdder:
     def _has_room(self, prefix: Match, commit: int) -> bool:
         """In every pool, before anything is taken from one."""
         shortage = self._ledger.shortage(prefix, commit)
-        self.wait = self.wait or shortage
+        if shortage and not self.refused_price:
+            self.wait, self.refused_price = self.wait or shortage, self._ledger.prices(prefix, commit)
         return shortage is None
 
     def _has_turn(self, uncached: int) -> bool:

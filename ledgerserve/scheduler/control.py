@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Mapping
 
 from ledgerserve.protocol.copies import CopyDone
-from ledgerserve.protocol.maintenance import JobBesideCopies, Maintainer, Reshape
+from ledgerserve.protocol.groups import PoolSizes
+from ledgerserve.protocol.maintenance import JobBesideCopies, Maintainer, Outcome, Reshape
 from ledgerserve.protocol.messages import (
     Abort,
     Answer,
@@ -20,12 +21,16 @@ from ledgerserve.protocol.messages import (
     Unblocker,
 )
 from ledgerserve.scheduler.scheduler import Scheduler
+from ledgerserve.scheduler.split import Split
 
 Unblockers = Mapping[BlockReason, Unblocker]
 
 
 class Control:
-    def __init__(self, scheduler: Scheduler, maintainer: Maintainer | None, unblockers: Unblockers) -> None:
+    def __init__(
+        self, scheduler: Scheduler, maintainer: Maintainer | None, unblockers: Unblockers, split: Split | None
+    ) -> None:
+        self._split = split
         self._scheduler, self._maintainer, self._unblockers = scheduler, maintainer, unblockers
         self._unanswered: list[Flush | Pause | Resume] = []
         self._after_steps: deque[Resize | Maintain] = deque()
@@ -35,6 +40,11 @@ class Control:
     @property
     def has_news(self) -> bool:
         return bool(self._answers)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether `run_jobs` would do something with no command."""
+        return bool(self._split and self._split.wanted())
 
     @property
     def deadline_s(self) -> float | None:
@@ -81,8 +91,11 @@ class Control:
             self._answers.append(self._resize(job) if isinstance(job, Resize) else self._maintain(job))
         while self._after_copies and scheduler.is_between_steps and not flights:
             self._answers.append(self._maintain(self._after_copies.popleft()[1]))
+        if (sizes := self._split and self._split.wanted()) and scheduler.is_between_steps:
+            self._reshape(sizes)
+            sizes = None
         scheduler.settling = bool(self._after_copies)
-        scheduler.held_back = bool(self._after_steps) or (scheduler.settling and not flights)
+        scheduler.held_back = bool(self._after_steps or sizes) or (scheduler.settling and not flights)
 
     def take_answers(self) -> list[Answer]:
         answers, self._answers = self._answers, []
@@ -123,12 +136,21 @@ class Control:
         return Answer(command.ticket, outcome.refusal, outcome)
 
     def _resize(self, command: Resize) -> Answer:
+        scheduler, sizes = self._scheduler, command.sizes
+        if sizes != sizes.at_least(scheduler.floor.sizes) or not scheduler.ledger.can_have(sizes):
+            return Answer(command.ticket, "The pools cannot shrink below what accepted requests need.")
+        has_moved, outcome = scheduler.ledger.sizes != scheduler.sizes, self._reshape(sizes)
+        if outcome.refusal and has_moved:  # Accepted requests may be counting on the memory's moving back.
+            scheduler.sizes = scheduler.sizes._replace(states=scheduler.ledger.sizes.states)
+        else:
+            scheduler.sizes = scheduler.ledger.sizes
+        return Answer(command.ticket, outcome.refusal, outcome)
+
+    def _reshape(self, sizes: PoolSizes) -> Outcome:
         """Shrinks the ledger before the memory, and grows it afterwards, so it never promises what is not there."""
         assert self._maintainer is not None
         scheduler = self._scheduler
-        ledger, sizes, runs = scheduler.ledger, command.sizes, scheduler.running | scheduler.draining
-        if sizes != sizes.at_least(scheduler.floor.sizes) or not ledger.can_have(sizes):
-            return Answer(command.ticket, "The pools cannot shrink below what accepted requests need.")
+        ledger, runs = scheduler.ledger, scheduler.running | scheduler.draining
         moves = ledger.resize(sizes.at_most(ledger.sizes), [run.lease for run in runs])
         scheduler.transfers.follow(moves)
         outcome = self._maintainer.maintain(Reshape(sizes, moves))
@@ -136,4 +158,4 @@ class Control:
             ledger.resize(sizes, [])
         for run in runs:
             run.mapped = 0
-        return Answer(command.ticket, outcome.refusal, outcome)
+        return outcome

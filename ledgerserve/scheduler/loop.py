@@ -10,6 +10,7 @@ from ledgerserve.protocol.messages import Command, Report
 from ledgerserve.protocol.step import Executor, PendingStep
 from ledgerserve.scheduler.control import Control, Unblockers
 from ledgerserve.scheduler.scheduler import Scheduler
+from ledgerserve.scheduler.split import Split
 
 
 class Mailbox(Protocol):
@@ -33,10 +34,11 @@ class StepLoop:
         copier: Copier | None = None,
         maintainer: Maintainer | None = None,
         unblockers: Unblockers | None = None,
+        split: Split | None = None,
     ) -> None:
         self._scheduler, self._executor, self._mailbox, self._clock = scheduler, executor, mailbox, clock
         self._depth, self._copier, self._unblockers = depth, copier, unblockers or {}
-        self._control = Control(scheduler, maintainer, self._unblockers)
+        self._control = Control(scheduler, maintainer, self._unblockers, split)
         self._in_flight: deque[PendingStep] = deque()
         self.idle = True
 
@@ -58,7 +60,7 @@ class StepLoop:
         if plan is not None:
             self._in_flight.append(self._executor.launch(plan))
             self._start_copies()
-        self.idle = not self._in_flight
+        self.idle = not (self._in_flight or self._control.has_work)
         if self._in_flight and (plan is None or len(self._in_flight) == self._depth):
             scheduler.commit(self._in_flight.popleft().wait())
             self._report([])

@@ -41,6 +41,7 @@ from ledgerserve.scheduler.waiting import WaitingQueue
 
 COPY_PATIENCE_S = 5.0  # How long a job waits for copies before it cancels them. A peer or a disk may take minutes.
 SEND_CANCELLED = "The KV transfer was still under way when the server's weights or memory had to change. Try again."
+_NO_PRICE = PoolSizes(0)
 
 
 class Scheduler:
@@ -68,6 +69,8 @@ class Scheduler:
         self._config, self._context_length, self._dp_rank = config, context_length, dp_rank
         self._chunk_tokens = config.chunk_tokens(context_length)
         self._kv_events: list[KvEvent] = []
+        self.sizes = pools  # As they were given. Memory may move between them.
+        self.refused_price = _NO_PRICE  # Of the last request that found no room.
         self.ledger = self._open_ledger(pools, window, "GPU")
         self.host = self._open_ledger(host, window, "CPU_PINNED") if host else None
         self.transfers = Transfers(config, self.ledger, self.host)
@@ -100,7 +103,7 @@ class Scheduler:
 
     @property
     def max_tokens(self) -> int:
-        return min(self._context_length, self.ledger.pool.capacity * self.ledger.page_size)
+        return min(self._context_length, self.sizes.pages * self.ledger.page_size)
 
     @property
     def is_between_steps(self) -> bool:
@@ -247,7 +250,7 @@ class Scheduler:
             self.blocked.counts(),
             self._failed_bootstraps,
             excused or [],
-            self.ledger.sizes,
+            self.sizes,
         )
         self._events, self.transfers.ended, self._kv_events[:], self._failed_bootstraps = [], [], [], 0
         return report
@@ -321,7 +324,7 @@ class Scheduler:
             self._gather_prefix(run)
         for request in admitted:
             self.waiting.remove(request)
-        self._wait = adder.wait
+        self._wait, self.refused_price = adder.wait, adder.refused_price or _NO_PRICE
 
     def _gather_prefix(self, run: Run) -> None:
         """Goes on to its next source, or else lets it start."""
@@ -349,7 +352,8 @@ class Scheduler:
                 return True
             if self.draining:
                 return False  # Pages are on their way back; retracting more now would be for nothing.
-            assert len(self.running) > 1, f"sequence {run.request.id} does not fit the pool alone"
+            may_get_more = self.ledger.sizes != self.sizes
+            assert len(self.running) > 1 or may_get_more, f"sequence {run.request.id} does not fit the pool alone"
             # Breaking off a KV transfer would fail the request on the prefill side, and so at the router.
             youngest = max(self.running.keys() - self.transfers.receivers(), key=by_age)
             if youngest is min(self.running, key=by_age):

@@ -79,7 +79,8 @@ class _Clients:
         self._abortable = set(self._outputs if aborts_all else ())
         self._loads_weights = any(isinstance(command, Maintain) and command.discard for command in commands)
         self._completed: list[int] = []
-        self._capacity = self._earlier_capacity = scenario.pools.device.pages * scenario.config.page_size
+        self._page_size = scenario.config.page_size
+        self._capacity = self._earlier_capacity = scenario.pools.device.pages * self._page_size
 
     def abort_one(self, scheduler: Scheduler, rng: random.Random) -> Abort:
         """Picks a state first, so that the brief ones are hit as often as the long ones."""
@@ -92,7 +93,8 @@ class _Clients:
         return Abort(id)
 
     def hear(self, report: Report) -> None:
-        self._earlier_capacity, self._capacity = self._capacity, report.stats.pools["kv"].capacity
+        self._earlier_capacity, self._capacity = self._capacity, report.sizes.pages * self._page_size
+        self.seen["moved memory"] += report.stats.pools["kv"].capacity != self._capacity
         self.seen["shrinks"] += self._capacity < self._earlier_capacity and report.stats.running > 0
         self.seen["shrinks under a copy"] += self._capacity < self._earlier_capacity and bool(report.copying)
         self.seen.update(f"{done.kind} {'failed' if done.error else 'done'}" for done in report.copied)

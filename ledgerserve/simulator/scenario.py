@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ledgerserve.config.settings import Config, KvEventsConfig
 from ledgerserve.protocol.copies import KvTransfer
-from ledgerserve.protocol.groups import PoolSizes, Window
+from ledgerserve.protocol.groups import Exchange, PoolSizes, Window
 from ledgerserve.protocol.maintenance import LoadWeights, Measure
 from ledgerserve.protocol.messages import (
     Command,
@@ -50,7 +50,7 @@ def make_scenario(rng: random.Random) -> Scenario:
     states = rng.choice([1, 2, 4, 4, 8, 40]) if rng.random() < 0.4 else 0
     window = _make_window(rng) if rng.random() < 0.4 else None
     least = min(window.most_pages(config.decode_lead, config.page_size), pages) if window else 0
-    device = PoolSizes(pages, least and rng.choice([least, least + 1, 2 * least, 3 * least, pages]), states)
+    device = PoolSizes(pages, least and rng.choice([least, least + 1, 2 * least, 4 * least, pages]), states)
     tiered = config.uses_radix_cache and rng.random() < 0.3
     sequences: list[SequenceRequest] = []
     for _ in range(rng.randint(4, 20)):
@@ -66,7 +66,7 @@ def make_scenario(rng: random.Random) -> Scenario:
     host = PoolSizes(*(math.ceil(count * rng.choice([0.5, 2, 4])) for count in device))
     return Scenario(
         config=config,
-        pools=Pools(device, host if tiered else None, window),
+        pools=Pools(device, host if tiered else None, window, _make_exchange(rng, device) if window else None),
         depth=max(rng.choice([1, 2, 2, 4]), config.topology.stages),
         headroom_tokens=rng.choice([0, 0, 1, 4, DECODE_HEADROOM_TOKENS]),
         abort_rate=rng.choice([0, 0.03, 0.15]),
@@ -80,6 +80,12 @@ def make_scenario(rng: random.Random) -> Scenario:
 def _make_window(rng: random.Random) -> Window:
     size, chunk = rng.choice([1, 2, 5, 8, 17, 40]), rng.choice([4, 6, 16])
     return rng.choice([Window(size), Window(size), Window(size), Window(0, (chunk,)), Window(size, (chunk,))])
+
+
+def _make_exchange(rng: random.Random, device: PoolSizes) -> Exchange | None:
+    stages = rng.choice([[], [(1, 5)], [(1, 1)], [(3, 1)], [(1, 3), (2, 2)], [(1, 0), (1, 4)]])
+    most = PoolSizes(*(count * rng.choice([2, 100]) for count in device))
+    return Exchange(frozenset(PoolSizes(*stage) for stage in stages), most) if stages else None
 
 
 def _make_config(rng: random.Random) -> Config:

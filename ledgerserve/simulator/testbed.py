@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, get_args
 
 from ledgerserve.config.settings import Config
-from ledgerserve.protocol.groups import STATE, WINDOW, PoolSizes, Window
+from ledgerserve.protocol.groups import STATE, WINDOW, Exchange, PoolSizes, Window
 from ledgerserve.protocol.maintenance import Job, JobBesideCopies, Outcome, Reshape
 from ledgerserve.protocol.messages import BlockReason, Report, Resize, SequenceRequest
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.pacing import StepCost
 from ledgerserve.scheduler.scheduler import Scheduler
+from ledgerserve.scheduler.split import Split
 from ledgerserve.simulator.audit import Auditor
 from ledgerserve.simulator.copier import CheckingCopier
 from ledgerserve.simulator.executor import Clock
@@ -32,6 +33,7 @@ class Pools(NamedTuple):
     device: PoolSizes
     host: PoolSizes | None = None
     window: Window | None = None
+    exchange: Exchange | None = None
 
     def memory(self, config: Config, sizes: PoolSizes) -> Memory:
         groups: dict[int, FakeGroup] = {}
@@ -77,6 +79,7 @@ class Testbed:
         }
         self.mailbox = ScriptedMailbox(script, self.clock, self._pass_on, self.copier, *self.unblockers.values())
         fakes: dict[str, Any] = {"copier": self.copier, "maintainer": self, "unblockers": self.unblockers}
+        fakes["split"], self._exchange = Split.of(config, scheduler, pools.exchange), pools.exchange
         self.loop = StepLoop(scheduler, executor, self.mailbox, lambda: self.clock.now_s, depth, **fakes)
         self._auditor = Auditor(scheduler, config.max_running_requests, device.groups)
         events = config.kv_events
@@ -91,6 +94,9 @@ class Testbed:
     def check(self) -> None:
         """After each turn."""
         self._auditor.check(self.executor.in_use(), self.copier.in_flight.values())
+        given, sizes = self.scheduler.sizes, self.scheduler.ledger.sizes
+        for unit_bytes in self._exchange.unit_bytes if self._exchange else ():
+            require(sizes.times(unit_bytes) <= given.times(unit_bytes), "the pools take more than they were given")
         queued = [*self.scheduler.waiting, *(run.request for run in self.scheduler.running)]
         for unblocker in self.unblockers.values():
             require(unblocker.open == self.scheduler.requests.keys(), "an unblocker has missed a sequence or its end")

@@ -4,7 +4,7 @@ import pytest
 from support.rig import Rig, prompt
 
 from ledgerserve.controller.ledger_view import describe_wait
-from ledgerserve.protocol.groups import Window
+from ledgerserve.protocol.groups import Exchange, PoolSizes, Window
 from ledgerserve.protocol.messages import Flush, Started
 
 PAGE = 16
@@ -87,6 +87,18 @@ def test_a_hit_pays_for_the_pages_that_a_prefill_was_going_to_use_again(window_t
     rig.turn()
     assert rig.scheduler.stats().running == running
     rig.finish()
+
+
+def test_memory_moves_to_the_window_for_short_requests_and_back_for_a_long_one():
+    """One full layer to five windowed ones. Without groups, the memory would hold 1,216 tokens."""
+    exchange = Exchange(frozenset([PoolSizes(1, 5)]), most=PoolSizes(9999, 9999))
+    rig = Rig(4896, window=Window(64), window_tokens=480, exchange=exchange, chunked_prefill_size=64)
+    for mark in range(16):
+        rig.submit(prompt(mark, 8), 40)
+    rig.until(lambda: rig.ended)
+    assert len(rig.tokens) == 16 and rig.scheduler.stats().pools["kv"].capacity < 3500
+    assert rig.ended[rig.run(prompt(99, 4800), 96)].reason == "length"
+    assert rig.scheduler.stats().retractions == 0
 
 
 def test_a_tier_brings_back_the_full_pages_and_one_window():

@@ -16,6 +16,7 @@ def test_300_seeds_break_no_rule_and_reach_the_hard_cases():
         "host hits",
         "storage hits",
         "retractions",
+        "moved memory",
         "shrinks",
         "shrinks under a copy",
         "blocked past the deadline",

@@ -34,6 +34,7 @@ from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.runtime.tiers import RankTiers
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.scheduler import Scheduler
+from ledgerserve.scheduler.split import Split
 
 PREFILL = {"disaggregation_mode": "prefill", "disaggregation_bootstrap_port": 0}
 DECODE = {"disaggregation_mode": "decode"}
@@ -94,7 +95,14 @@ class Local:
         self.report = scheduler.report()
         maintainer = WorkerMaintainer(config, spec, folder, self.worker, info.pools, tiers)
         loop = StepLoop(
-            scheduler, self.worker, self, time.monotonic, copier=tiers, maintainer=maintainer, unblockers=unblockers
+            scheduler,
+            self.worker,
+            self,
+            time.monotonic,
+            copier=tiers,
+            maintainer=maintainer,
+            unblockers=unblockers,
+            split=Split.of(config, scheduler, info.exchange),
         )
 
         def turn_until_closed():

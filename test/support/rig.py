@@ -16,12 +16,22 @@ def prompt(mark, length):
 
 class Rig:
     def __init__(
-        self, pool_tokens, *, depth=1, cost=COST, states=0, window=None, window_tokens=0, host_tokens=0, **settings
+        self,
+        pool_tokens,
+        *,
+        depth=1,
+        cost=COST,
+        states=0,
+        window=None,
+        window_tokens=0,
+        exchange=None,
+        host_tokens=0,
+        **settings,
     ):
         config, self.sequences = Config(**settings), []
         device = PoolSizes(pool_tokens // config.page_size, window_tokens // config.page_size, states)
         host = PoolSizes(host_tokens // config.page_size, 4 * device.window_pages, 4 * states)
-        pools = Pools(device, host if host_tokens else None, window)
+        pools = Pools(device, host if host_tokens else None, window, exchange)
         self._bed = Testbed(config, pools, self.sequences, [], self._hear, random.Random(0), depth=depth, cost=cost)
         self.clock, self.scheduler, self.executor = self._bed.clock, self._bed.scheduler, self._bed.executor
         self.copier, self.floor = self._bed.copier, None

@@ -1,5 +1,6 @@
 """Makes one answer of those of a group's ranks, and refuses ranks whose answers could not agree."""
 
+from functools import reduce
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -7,6 +8,7 @@ from msgspec.structs import replace
 from ledgerserve.model_executor.backends.cpu.native import ISAS
 from ledgerserve.protocol.copies import Copy, CopyDone
 from ledgerserve.protocol.errors import ConfigError, Failure
+from ledgerserve.protocol.groups import Exchange, PoolSizes
 from ledgerserve.protocol.messages import WorkerInfo
 from ledgerserve.protocol.step import StepPlan, StepResult
 
@@ -55,10 +57,18 @@ def merge_infos(parts: list[WorkerInfo]) -> WorkerInfo:
         kv_pages=min(part.kv_pages for part in with_kv),
         window_bytes_per_token=sum(part.window_bytes_per_token for part in parts),
         window_pages=min(part.window_pages for part in with_kv),
+        exchange=_merge_exchanges([part.exchange for part in with_kv if part.exchange]),
         state_bytes=sum(part.state_bytes for part in parts),
         state_slots=min((part.state_slots for part in parts if part.state_slots), default=0),
         warnings=list(dict.fromkeys(warning for part in parts for warning in part.warnings)),
     )
+
+
+def _merge_exchanges(parts: list[Exchange]) -> Exchange | None:
+    if not parts:
+        return None
+    unit_bytes = frozenset(unit for part in parts for unit in part.unit_bytes)
+    return Exchange(unit_bytes, reduce(PoolSizes.at_most, (part.most for part in parts)))
 
 
 class Hardware(NamedTuple):

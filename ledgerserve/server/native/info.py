@@ -120,7 +120,7 @@ def _settings(frontend: Frontend, status: ModelStatus) -> Json:
         "served_model_name": config.model_name,
         "context_length": frontend.spec.context_length,
         "model_impl": frontend.spec.implementation,
-        "max_total_tokens": min(report.stats.pools["kv"].capacity for report in status.reports),
+        "max_total_tokens": min(report.sizes.pages for report in status.reports) * config.page_size,
         "max_prefill_tokens": config.chunk_tokens(frontend.spec.context_length),
         "device": worker.device,
         "dtype": worker.dtype,

@@ -155,7 +155,7 @@ def test_it_sleeps_and_is_updated_with_the_model(checkpoint, tmp_path):
     first, second = checkpoint("qwen3_next"), checkpoint("qwen3_next", seed=5)
     engine, parts = start(first, disable_radix_cache=True), frozenset(["weights", "kv_cache"])
     info, spec = engine.worker.info, read_model_spec(first, engine.config)
-    maintainer = WorkerMaintainer(engine.config, spec, first, engine.worker, info.kv_pages, info.state_slots)
+    maintainer = WorkerMaintainer(engine.config, spec, first, engine.worker, info.pools)
     before = heard_from(engine)
     assert not any(maintainer.maintain(job).refusal for job in (Release(parts), Restore(parts)))
     assert heard_from(engine) == before
