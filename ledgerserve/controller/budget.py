@@ -49,6 +49,7 @@ class MemoryCost:
             sizes[FULL] += (more := min(short, most(FULL, WINDOW)))
             sizes[WINDOW] += more
             if more < short:
+                sizes[FULL] += min(sizes[WINDOW] - sizes[FULL], most(FULL))
                 return PoolSizes(*sizes)
         sizes[WINDOW] += min(max(share(WINDOW) - sizes[WINDOW], 0), most(WINDOW))
         # Pages that cost nothing keep their proportion.

@@ -71,9 +71,30 @@ def test_servers_with_and_without_the_window_pool_share_a_folder(local, disk):
 def test_a_damaged_window_page_means_an_earlier_hit(local, disk):
     expected = local("gemma3_text", **disk).generate(PROMPT[:200], 1).bits
     deepest_last = sorted(Path(disk["hicache_storage_dir"]).glob("*/*.kv"), key=lambda path: -path.stat().st_mtime_ns)
-    deepest_last[-2].write_bytes(deepest_last[-2].read_bytes()[:-1] + b"?")
+    deepest_last[-2].write_bytes(deepest_last[-2].read_bytes()[:-1] + b"\xff")
     reply = local("gemma3_text", **disk).generate(PROMPT[:200], 1)
     assert (reply.started.from_storage, reply.bits) == (160, expected)
+
+
+def test_stages_that_each_lack_a_group_resize_sleep_and_agree_on_the_disk(launch, local, checkpoint, disk):
+    flags = "--pp", 2, "--cpu-threads", 1, "--chunked-prefill-size", 48, "--memory-budget", "1MiB"
+    tiers = "--hicache-storage-backend", "file", "--hicache-storage-dir", disk["hicache_storage_dir"]
+    server, expected = launch(*flags, *tiers, model=checkpoint("gemma3_text")), local("gemma3_text", **WHOLE)
+    expected = expected.generate(PROMPT).bits
+
+    def cached_tokens():
+        reply = server.generate(PROMPT, temperature=1.0, sampling_seed=0, max_new_tokens=12, ignore_eos=True)
+        assert (reply["output_ids"], [one[0] for one in reply["meta_info"]["output_token_logprobs"]]) == expected
+        server.assert_balanced()
+        return reply["meta_info"]["cached_tokens"]
+
+    assert list(before := server.stats()["pools"]) == ["kv", "window"] and cached_tokens() == 0
+    assert server.http.post("/memory_budget", json={"budget_bytes": 700_000}).status_code == 200
+    assert all(pool["capacity"] < before[name]["capacity"] for name, pool in server.stats()["pools"].items())
+    assert cached_tokens() == 288
+    for route in "/release_memory_occupation", "/resume_memory_occupation":
+        assert server.http.post(route, json={}).status_code == 200
+    assert server.stats()["pools"]["window"]["cached"] == 0 and cached_tokens() == 288
 
 
 def test_memory_that_moves_between_the_pools_changes_no_bit(local):
