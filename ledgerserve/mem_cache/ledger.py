@@ -211,7 +211,10 @@ class Ledger:
         return moves
 
     def _by_group(self, pages: int, count: Callable[[Group], int]) -> PoolSizes:
-        return PoolSizes(pages, *(count(self.groups[at]) if at in self.groups else 0 for at in GROUPS[1:]))
+        counts = [pages] + [0] * (len(GROUPS) - 1)
+        for number, group in self.groups.items():
+            counts[number] = count(group)
+        return PoolSizes._make(counts)
 
     def _publish_to_twin(self, lease: Lease, twin: Match, computed: int) -> None:
         node, _ = self.tree.lock(self.tree.root, twin)  # It cuts the node, and keeps the path in the order of eviction.

@@ -113,8 +113,9 @@ class PrefillAdder:
     def _has_room(self, prefix: Match, commit: int) -> bool:
         """In every pool, before anything is taken from one."""
         shortage = self._ledger.shortage(prefix, commit)
-        if shortage and not self.refused_price:
-            self.wait, self.refused_price = self.wait or shortage, self._ledger.prices(prefix, commit)
+        self.wait = self.wait or shortage
+        if shortage and self._ledger.groups and not self.refused_price:
+            self.refused_price = self._ledger.prices(prefix, commit)
         return shortage is None
 
     def _has_turn(self, uncached: int) -> bool:

@@ -14,6 +14,7 @@ from ledgerserve.protocol.messages import (
     PromptScores,
     Question,
     Report,
+    Resize,
     Started,
     Token,
 )
@@ -21,7 +22,7 @@ from ledgerserve.scheduler.adder import promise_prompt
 from ledgerserve.scheduler.request import Request
 from ledgerserve.scheduler.scheduler import SEND_CANCELLED, Scheduler
 from ledgerserve.simulator.model import right_output
-from ledgerserve.simulator.scenario import Scenario, make_scenario
+from ledgerserve.simulator.scenario import Scenario, make_scenario, other_sizes
 from ledgerserve.simulator.testbed import Testbed
 from ledgerserve.simulator.violation import require
 from ledgerserve.simulator.world import turns
@@ -59,6 +60,8 @@ def _run(scenario: Scenario, rng: random.Random) -> Counter[str]:
             clients.never_unblocked |= unblocker.silent
         if stormy and rng.random() < min(scenario.abort_rate * (10 if scheduler.draining else 1), 0.5):
             mailbox.injected.append(clients.abort_one(scheduler, rng))
+        if stormy and scheduler.transfers.unstarted and rng.random() < 0.1:  # A moment that the script seldom hits.
+            mailbox.injected.append(clients.resize(turn, rng))
     clients.check_all_ended(bench.copier.sent)
     bench.check_all_returned()
     return clients.seen + Counter(steps=scheduler.report().steps)
@@ -91,6 +94,10 @@ class _Clients:
         self.seen[f"abort when {state}"] += 1
         self._abortable.add(id := rng.choice(by_state[state]))
         return Abort(id)
+
+    def resize(self, turn: int, rng: random.Random) -> Resize:
+        self._tickets.add(ticket := ~turn)
+        return Resize(ticket, other_sizes(rng, self._scenario.pools.device))
 
     def hear(self, report: Report) -> None:
         self._earlier_capacity, self._capacity = self._capacity, report.sizes.pages * self._page_size

@@ -77,6 +77,10 @@ def make_scenario(rng: random.Random) -> Scenario:
     )
 
 
+def other_sizes(rng: random.Random, device: PoolSizes) -> PoolSizes:
+    return PoolSizes(*(rng.randint(count // 3, 2 * count) for count in device))
+
+
 def _make_window(rng: random.Random) -> Window:
     size, chunk = rng.choice([1, 2, 5, 8, 17, 40]), rng.choice([4, 6, 16])
     return rng.choice([Window(size), Window(size), Window(size), Window(0, (chunk,)), Window(size, (chunk,))])
@@ -173,7 +177,7 @@ def _make_faults(rng: random.Random, calm_from_s: float, device: PoolSizes) -> l
         faults.append((at, Pause(next(tickets), rng.choice(_PAUSE_MODES))))
         faults += [(rng.uniform(at, until), Flush(next(tickets))), (until, Resume(next(tickets)))]
     for _ in range(rng.choice([0, 0, 0, 2, 12])):
-        sizes = PoolSizes(*(rng.randint(count // 3, 2 * count) for count in device))
+        sizes = other_sizes(rng, device)
         faults.append((rng.uniform(0, calm_from_s), Resize(next(tickets), sizes)))
     if rng.random() < 0.2:
         faults.append((rng.uniform(0, calm_from_s), Maintain(next(tickets), Measure())))

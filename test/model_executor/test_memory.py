@@ -132,7 +132,7 @@ def test_fixed_buffers_are_part_of_the_budget(settings, pools):
         with pytest.raises(ConfigError, match=pools):
             plan()
     else:
-        assert plan() == pools
+        assert plan() == PoolSizes(pools[0], states=pools[1])
 
 
 def v2_group(path, limit, usage=0, cache=0):

@@ -5,12 +5,14 @@ The code's own assertions are compiled out, so only the simulator's independent 
 
 import functools
 import inspect
+import random
 
 import pytest
 
 from ledgerserve.mem_cache import group, ledger, page_pool, radix_tree, state, window
 from ledgerserve.scheduler import adder, control, scheduler, speculation, transfers, waiting
 from ledgerserve.simulator.fuzz import run_seed
+from ledgerserve.simulator.scenario import make_scenario
 from ledgerserve.simulator.violation import Violation
 
 MODULES = (
@@ -28,6 +30,13 @@ MODULES = (
     window,
 )
 OVERPROMISED = "more pages are promised|strict admission retracted|went to sleep with requests open"
+# A bug with such a word in its name can show only in these scenarios, so no time is spent on the others.
+NEEDS = {
+    "window": lambda scenario: scenario.pools.window,
+    "draft": lambda scenario: scenario.config.speculative_algorithm,
+    "fetch": lambda scenario: scenario.config.fetches_from_storage,
+    "copy": lambda scenario: scenario.pools.host or scenario.config.uses_copies,
+}
 
 # Each is what the simulator must say, then edits of (module, old text, new text).
 BUGS = {
@@ -210,7 +219,8 @@ def test_the_simulator_finds(monkeypatch, bug):
     plant(monkeypatch, edits)
     with pytest.raises(Violation, match=finding) as caught:
         for seed in range(300):
-            run_seed(seed)
+            if all(has(make_scenario(random.Random(seed))) for word, has in NEEDS.items() if word in bug):
+                run_seed(seed)
     assert f"python -m ledgerserve.simulator.fuzz {seed}" in caught.value.__notes__[0]
 
 

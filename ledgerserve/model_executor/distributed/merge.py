@@ -49,14 +49,17 @@ def merge_copies(copy: Copy, parts: list[CopyDone]) -> CopyDone:
 def merge_infos(parts: list[WorkerInfo]) -> WorkerInfo:
     """Capacity is the least among the ranks that have the pool, and sizes are those of all ranks together."""
     with_kv = [part for part in parts if part.has_kv] or parts
+    # A stage without windowed layers has a say in their pool only where flags tie it to the KV pool.
+    with_windows = [part for part in with_kv if part.window_bytes_per_token or not part.exchange]
+    kv_pages = min(part.kv_pages for part in with_kv)
     return replace(
         with_kv[0],
         deterministic=all(part.deterministic for part in parts),
         weight_bytes=sum(part.weight_bytes for part in parts),
         kv_bytes_per_token=sum(part.kv_bytes_per_token for part in parts),
-        kv_pages=min(part.kv_pages for part in with_kv),
+        kv_pages=kv_pages,
         window_bytes_per_token=sum(part.window_bytes_per_token for part in parts),
-        window_pages=min(part.window_pages for part in with_kv),
+        window_pages=min(kv_pages, *(part.window_pages for part in with_windows)),
         exchange=_merge_exchanges([part.exchange for part in with_kv if part.exchange]),
         state_bytes=sum(part.state_bytes for part in parts),
         state_slots=min((part.state_slots for part in parts if part.state_slots), default=0),
