@@ -27,6 +27,7 @@ class CheckingCopier:
     ) -> None:
         self.failure_rate = 0.0
         self.hang_rate = 0.0  # Of copies that take minutes, like one whose peer never comes.
+        self.loss_rate = 0.0  # Of fetches that find a part of what was stored evicted.
         self.in_flight: dict[int, Copy] = {}
         self.sent: dict[int, int] = {}  # By sequence: the depth up to which sends have begun.
         self._clock, self._device, self._host, self._sequences, self._rng = clock, device, host, sequences, rng
@@ -98,6 +99,8 @@ class CheckingCopier:
         filled = self._rng.randint(0, len(pages))
         if copy.kind == "fetch":
             found = next((i for i, page in enumerate(pages) if page[-1] not in self._stored_pages), len(pages))
+            if self._rng.random() < self.loss_rate:
+                found = self._rng.randint(0, found)
             while found and not self._has_units(copy, kv, copy.first_page + found):
                 found -= 1
             del pages[found:]

@@ -47,6 +47,7 @@ def _run(scenario: Scenario, rng: random.Random) -> Counter[str]:
     scheduler, clock, mailbox = bench.scheduler, bench.clock, bench.mailbox
     if config.admission == "ledger":
         scheduler.promise = partial(promise_prompt, headroom_tokens=scenario.headroom_tokens)
+    bench.copier.loss_rate = 0.3
     fairness = _Fairness(scheduler, scenario, clients.seen)
     for turn in turns(bench.loop, scheduler, mailbox):
         bench.check()

@@ -111,7 +111,7 @@ BUGS = {
         ),
     ),
     "a hit lacks the start of its window": (
-        "window page|a page that was let go",
+        "window page|foreign window|a page that was let go",
         (
             window,
             "return self.window.needs(depth, self.page_size)",
@@ -126,9 +126,9 @@ BUGS = {
         "not wholly covered",
         (window, "self.quota - self.unshared), 0)", "self.quota - self.end), 0)"),
     ),
-    "a fetch that stops short leaves its window where it asked for it": (
-        "window",
-        (window, "depth - (end - reached): self", "depth: self"),
+    "a fetch that stops short keeps the window pages that it did not fill": (
+        "a window is lost",
+        (window, "self.group.pool.give_back(unused)", "pass"),
     ),
     "a shrink does not tell the worker of a window's moved pages": (
         "window",
