@@ -40,9 +40,9 @@ EVERY_EXPERT = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "
 NEMOTRON = EVERY_EXPERT | {"mamba_head_dim": 64, "n_shared_experts": 1, "norm_topk_prob": True}
 BYTE_LEVEL = "qwen3_", "glm4", "minimax", "gpt_oss", "llama4", "nemotron", "deepseek", "glm_moe", "mistral4"
 LONGROPE = {"type": "longrope", "short_factor": [1 + at / 9 for at in range(24)], "long_factor": [*range(1, 25)]}
-GEMMA = {"query_pre_attn_scalar": 32, "rope_theta": 10000.0}  # What the files imply.
+GEMMA = {"query_pre_attn_scalar": 32, "rope_theta": 10000.0, "tie_word_embeddings": True}  # What the files imply.
 GEMMA3 = GEMMA | {"num_hidden_layers": 6, "sliding_window_pattern": 6, "rope_local_base_freq": 10000.0}
-GEMMA4 = {"vocab_size": 262144, "num_kv_shared_layers": 0}
+GEMMA4 = {"vocab_size": 32000, "num_kv_shared_layers": 0}
 LATENT = {"moe_intermediate_size": 256, "n_shared_experts": 1, "norm_topk_prob": True, "routed_scaling_factor": 1.5}
 LATENT |= {"kv_lora_rank": 256, "num_experts_per_tok": 8, "n_group": 1, "topk_group": 1}
 YARN = {"rope_type": "yarn", "factor": 128.0, "mscale": 1.0, "mscale_all_dim": 1.0, "rope_theta": 5000.0} | SHORT
@@ -90,8 +90,8 @@ MODELS = {  # The model type, its config.json, and flags for the converter.
     "gemma 2": ("gemma2", GEMMA),
     "gemma 3": ("gemma3", GEMMA3),
     "gemma 3, text": ("gemma3_text", GEMMA3 | {"attention_bias": False}),
-    "gemma 4": ("gemma4", GEMMA4 | {"moe_intermediate_size": 256, "top_k_experts": 6}),
-    "gemma 4, small": ("gemma4_text", GEMMA4 | {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": 262144}),
+    "gemma 4": ("gemma4", GEMMA4 | {"moe_intermediate_size": 256, "top_k_experts": 6, "num_experts_per_tok": 6}),
+    "gemma 4, small": ("gemma4_text", GEMMA4 | {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": 32000}),
     "gemma 4, unified": ("gemma4_unified", GEMMA4),
     "phi-3": ("phi3", {"rope_scaling": LONGROPE, "original_max_position_embeddings": 80}),
     "ministral 3": ("ministral3", {}),
@@ -153,8 +153,8 @@ def convert(sources, folder, kind, config, *flags):
     tiny_checkpoint(folder, kind, **SIZES | {"vocab_size": size, "tie_word_embeddings": size > 512} | config)
     if "qwen3_5" in kind:
         (folder / "tokenizer.json").write_text(tokenizer_json(sources / "models/ggml-vocab-qwen35.gguf"), "utf-8")
-    elif "gemma4" in kind:
-        (folder / "tokenizer.json").write_text(tokenizer_json(sources / "models/ggml-vocab-gemma-4.gguf"), "utf-8")
+    elif "gemma4" in kind:  # Its own is of the same form, and eight times as long.
+        (folder / "tokenizer.json").write_text(tokenizer_json(sources / "models/ggml-vocab-llama-spm.gguf"), "utf-8")
     elif byte_level:
         text = (real_checkpoint() / "tokenizer.json").read_text("utf-8")
         for old, new in {"<repo_name>": "[gMASK]", "<reponame>": "<|user|>", "<file_sep>": "<|observation|>"}.items():
