@@ -23,7 +23,7 @@ _OF_NUMBERS = {
 class Storage(msgspec.Struct, frozen=True):
     """Of one matrix."""
 
-    number: Literal["int4", "int8", "fp8", "nvfp4", "mxfp4"]
+    number: Literal["int3", "int4", "int8", "fp8", "nvfp4", "mxfp4"]
     group: int = WHOLE  # How many inputs share a scale.
     rows: int = 1  # How many outputs do, with a `group`. Without one, a scale is a row's or the whole matrix's.
     symmetric: bool = True

@@ -93,10 +93,10 @@ def _require(keys: Json, key: str, *known: object) -> None:
         raise _UnknownError(f"`{key}` {value}" if isinstance(value, str | int) else f"a `{key}`")
 
 
-def _integers(bits: int, *known: int) -> Literal["int4", "int8"]:
+def _integers(bits: int, *known: int) -> Literal["int3", "int4", "int8"]:
     if bits not in known:
         raise _UnknownError(f"{bits}-bit integers")
-    return "int4" if bits == 4 else "int8"
+    return "int3" if bits == 3 else "int4" if bits == 4 else "int8"
 
 
 def _named(names: Iterable[str], storage: Storage | None) -> list[Rule]:
@@ -133,7 +133,7 @@ class _Gptq(msgspec.Struct):
 
     def storage(self) -> Storage:
         group, scatters = max(self.group_size, WHOLE), self.desc_act and not self.static_groups
-        return Storage(_integers(self.bits, 4, 8), group, symmetric=self.sym, act_order=scatters and group != WHOLE)
+        return Storage(_integers(self.bits, 3, 4, 8), group, symmetric=self.sym, act_order=scatters and group != WHOLE)
 
 
 def _gptq(keys: Json) -> Scheme:

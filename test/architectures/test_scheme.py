@@ -38,7 +38,7 @@ def compressed(**weights):
         (AWQ | {"version": "GEMV"}, {}, "awq and `version` GEMV"),
         (AWQ | {"bits": 8}, {}, "awq and 8-bit"),
         (AWQ | {"backend": "llm-awq"}, {}, "llm-awq"),
-        (GPTQ | {"bits": 3}, {}, "gptq and 3-bit"),
+        (GPTQ | {"bits": 2}, {}, "gptq and 2-bit"),
         (GPTQ | {"dynamic": {"+:.*": {"bits": 2}}}, {}, "gptq and 2-bit"),
         (GPTQ | {"dynamic": {"-:(": {}}}, {}, "gptq settings .* cannot be used"),
         (GPTQ | {"checkpoint_format": "marlin"}, {}, "marlin"),

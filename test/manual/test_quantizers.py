@@ -114,6 +114,7 @@ def test_llm_compressor(tmp_path, architecture, presets):
         {},
         {"sym": False},
         {"sym": False, "format": "gptq_v2"},
+        {"bits": 3, "sym": False},
         {"bits": 8, "desc_act": True, "act_group_aware": False},
         {"group_size": -1, "act_group_aware": False},
         {"dynamic": {r"+:.*\.0\..*v_proj": {"bits": 8, "group_size": 32}, r"-:.*\.1\..*down_proj": {}}},

@@ -15,6 +15,8 @@ E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -
 
 def pack(codes, bits, dtype=torch.int32):
     """Along the last axis, first field lowest."""
+    if bits == 3:  # As one stream of bits.
+        return pack((codes.long()[..., None] >> torch.arange(3) & 1).flatten(-2), 1, dtype)
     count = 8 * dtype.itemsize // bits
     padded = torch.nn.functional.pad(codes.long(), (0, -codes.shape[-1] % count))
     return (padded.unflatten(-1, (-1, count)) << bits * torch.arange(count)).sum(-1).to(dtype)
@@ -53,7 +55,10 @@ def awq(weight, group=32):
 
 def gptq(weight, bits=4, group=32, symmetric=True, scattered=False, offset=1):
     codes, zeros, scales, groups, values = integers(weight, bits, group, symmetric, torch.float16, scattered)
-    qzeros = pack(zeros.T, bits) - pack(torch.full((32 // bits,), offset), bits)
+    if bits == 3:
+        qzeros = pack(zeros.T - offset, bits)
+    else:
+        qzeros = pack(zeros.T, bits) - pack(torch.full((32 // bits,), offset), bits)
     return {"qweight": pack(codes, bits).T, "qzeros": qzeros, "scales": scales.T, "g_idx": groups}, values
 
 
@@ -155,6 +160,8 @@ RECIPES = {
     "gptq 8 bits by row": Recipe(
         _gptq(bits=8, group_size=-1, sym=False, desc_act=True), partial(gptq, bits=8, group=0, symmetric=False)
     ),
+    "gptq 3 bits by row": Recipe(_gptq(bits=3, group_size=-1, desc_act=True), partial(gptq, bits=3, group=0)),
+    "gptq 3 bits": Recipe(_gptq(bits=3, sym=False), partial(gptq, bits=3, symmetric=False)),
     "gptq dynamic": Recipe(
         _gptq(lm_head=True, dynamic={r"+:.*\.0\..*v_proj": {"bits": 8, "group_size": 16}, r"-:.*down_proj": {}}),
         gptq,

@@ -36,8 +36,12 @@ def groups_in(size: int, group: int) -> int:
 
 
 def fields(packed: Tensor, bits: int) -> Tensor:
-    """The 4 or 8-bit fields of each element, lowest first, along the last axis."""
+    """The 3, 4 or 8-bit fields of each element, lowest first, along the last axis. Those of 3 go on into the next."""
     codes = packed.flatten().contiguous().view(torch.uint8)
+    if bits == 3:
+        low, middle, high = codes.view(-1, 3).int().unbind(1)
+        eight = low | middle << 8 | high << 16
+        codes = torch.stack([(eight >> shift & 7).byte() for shift in range(0, 24, 3)], dim=1)
     if bits == 4:
         pairs = codes.short()
         codes = pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)

@@ -17,10 +17,14 @@ def matrix(module: Module, storage: Storage) -> Matrix:
     inputs, outputs, middle = codes.shape[0] * 32 // bits, codes.shape[1], 2 ** (bits - 1)
     groups = groups_in(inputs, storage.group)
     scales = module.take("scales", FLOATS, (groups, outputs))
-    zeros = module.take("qzeros", ["I32"], (groups, groups_in(outputs, 32 // bits)))
+    zeros = module.take("qzeros", ["I32"], (groups, groups_in(outputs * bits, 32)))
+    if bits == 3 and (codes.shape[0] % 3 or outputs % 32):
+        raise module.misfit("qweight", "has 3-bit codes, and sizes that are not multiples of 32")
 
     def zero_points(offset: int) -> Tensor:
         """The offset was taken from whole words, so a zero point of 0 borrowed from its neighbour."""
+        if bits == 3:  # Whose fields cross words, so each is by itself.
+            return (fields(zeros.read(), bits) + offset).T & 7
         return fields(zeros.read() + offset * _ONE_IN_EACH_FIELD[bits], bits)[:, :outputs].T
 
     # Some symmetric files have the zero points of the other version than they declare.
