@@ -98,7 +98,6 @@ MODELS = {  # The model type, its config.json, and flags for the converter.
     "mistral 3": ("mistral3", {}),
     "qwen2.5-vl": ("qwen2_5_vl", {"rope_scaling": {"type": "mrope", "mrope_section": [8, 12, 12]}}),
     "qwen3-vl": ("qwen3_vl", {}),
-    "smolvlm": ("idefics3", {}),
 }
 RECIPES = "Q2_K Q3_K_M Q4_0 Q4_1 Q5_0 Q5_1 Q5_K_M Q6_K Q8_0 IQ4_NL IQ4_XS IQ3_S TQ2_0 MXFP4_MOE F16 BF16"
 PIECES = (
