@@ -73,7 +73,7 @@ def test_random_blocks_keep_activations_near_1(name, inputs):
     assert abs(values.mean()) < 0.02 and values.std() == pytest.approx(1, abs=0.02)
 
 
-@pytest.mark.parametrize(("name", "layers"), [("experts", 1), ("hybrid", 4)])
+@pytest.mark.parametrize(("name", "layers"), [("experts", 1), ("latent", 2), ("hybrid", 4)])
 def test_a_random_model_has_about_1b_parameters_and_we_read_its_file(tmp_path, tiny_model, name, layers):
     assert sum(map(math.prod, SHAPES[name].tensors(49152).values())) == pytest.approx(1e9, rel=0.05)
     write_gguf(path := tmp_path / "model.gguf", SHAPES[name]._replace(layers=layers), tiny_model)

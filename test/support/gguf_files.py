@@ -171,6 +171,7 @@ def _model_keys(config):
         keys |= {f"rope.scaling.{key}": value for key, value in yarn.items()}
     if pattern := config.get("hybrid_override_pattern"):
         keys["feed_forward_length"] = [0] * len(pattern)
+        keys["attention.layer_norm_epsilon"] = keys.pop("attention.layer_norm_rms_epsilon")
     if "position_embedding_type" in config:
         keys["rope.scaling.finetuned"] = config["position_embedding_type"] == "rope"
         keys["attention.head_count_kv"] = [2 * (kind == "attention") for kind in config["layer_types"]]

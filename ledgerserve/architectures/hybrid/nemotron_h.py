@@ -21,9 +21,8 @@ _LETTERS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "atten
 
 
 def _from_gguf(header: Header) -> dict[str, Any]:
-    marks = zip(
-        *(layers_with(header, name) for name in ("ssm_a", "attn_output.weight", "ffn_gate_inp.weight")), strict=True
-    )
+    signs = "ssm_a", "attn_output.weight", "ffn_gate_inp.weight"  # Of the letters M, * and E.
+    marks = zip(*(layers_with(header, name) for name in signs), strict=True)
     # For a dense model, the converter may write a `feed_forward_length` of 0.
     sizes = [tensor.shape[0] for name, tensor in header.tensors.items() if name.endswith(".ffn_up.weight")]
     return experts_from_gguf(header) | {
@@ -57,6 +56,7 @@ class NemotronH(DeepseekMoe, kw_only=True):
     gguf: ClassVar = GgufFacts(
         ("nemotron_h", "nemotron_h_moe"),
         {
+            "rms_norm_eps": "attention.layer_norm_epsilon",
             "n_groups": "ssm.group_count",
             "mamba_num_heads": "ssm.time_step_rank",
             "ssm_state_size": "ssm.state_size",
@@ -94,13 +94,11 @@ class NemotronH(DeepseekMoe, kw_only=True):
     @classmethod
     def read(cls, architecture: str, raw: dict[str, Any]) -> Self:
         """Transformers saves a list in place of the pattern, and no number of layers."""
-        types = convert(
-            raw.get("layer_types") or raw.get("layers_block_type") or [], list[_Type], "`layers_block_type`"
-        )
+        listed = raw.get("layer_types") or raw.get("layers_block_type") or []
+        types = convert(listed, list[_Type], "`layers_block_type`")
         pattern = "".join(_LETTERS[one] for one in types) or str(raw.get("hybrid_override_pattern") or "ME*-")
-        return super().read(
-            architecture, {"num_hidden_layers": len(pattern)} | raw | {"hybrid_override_pattern": pattern}
-        )
+        keys = {"num_hidden_layers": len(pattern)} | raw | {"hybrid_override_pattern": pattern}
+        return super().read(architecture, keys)
 
     def check(self) -> None:
         super().check()
