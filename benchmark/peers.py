@@ -4,6 +4,7 @@ import argparse
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ PEERS = ("llama.cpp", "openvino")
 LLAMA_CPP_PYTHON = "0.3.38"
 OPENVINO_GENAI = "2026.4.1.0"
 CONVERTER_PACKAGES = ("torch==2.13.0", "optimum-intel==2.2.0", "nncf==3.4.0", "sentencepiece")
+EMBEDDING_PACKAGES = ("sentence-transformers==6.3.0", "onnxruntime==1.32.0", "onnx")
 GGUF_TYPES = {16: ("f16", "bf16") if has_bf16() else ("f16",), 8: ("q8_0",), 4: ("q4",)}
 # What `q4` stands for. The small model's width is no multiple of 256, which the K types need.
 FOUR_BIT_TYPES = {MODELS["135M"]: "q4_0", MODELS["1.7B"]: "q4_k_m"}
@@ -96,6 +98,17 @@ class PeerCache:
             self._run("Turning OpenVINO's telemetry off", [venv / "bin" / "opt_in_out", "--opt_out"])
             # No text model needs it, and a build for another torch breaks the import of transformers.
             self._run("Removing torchvision", [python, "-m", "pip", "uninstall", "--yes", "torchvision"])
+            done.touch()
+        return python
+
+    def embedding_python(self) -> Path:
+        """The interpreter of sentence-transformers and ONNX Runtime. It sees our torch and transformers."""
+        venv = self.root / "embeddings-venv"
+        python, done = venv / "bin" / "python", venv / "installed"
+        if not done.exists():
+            self._run("Creating the embedders' environment", [sys.executable, "-m", "venv", venv])
+            next(venv.glob("lib/*/site-packages")).joinpath("ours.pth").write_text(sysconfig.get_path("purelib"))
+            self._run("Installing the embedders", [python, "-m", "pip", "install", "--no-compile", *EMBEDDING_PACKAGES])
             done.touch()
         return python
 

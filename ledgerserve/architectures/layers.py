@@ -79,6 +79,7 @@ class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
     whole_norm: NormSpec | None = None  # On all of a token's queries at once, and on all of its keys.
     value_norm: bool = False  # On each value, with the epsilon of `head_norm` and no weight.
     gated: bool = False  # Each head's query is stored with a gate for its result after it.
+    bidirectional: bool = False  # A token sees its whole sequence, and no KV is stored. Only biases go with it.
 
     @property
     def reach(self) -> int:
@@ -92,7 +93,8 @@ class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
     def stored(self, split: Split) -> tuple[KvShape, ...]:
         """The rows that a rank keeps of each token."""
         kv_heads = self.own_heads(split)[1]
-        return (KvShape(len(kv_heads), self.head_dim, first_head=kv_heads.start),) if self.kv_source is None else ()
+        stores = self.kv_source is None and not self.bidirectional
+        return (KvShape(len(kv_heads), self.head_dim, first_head=kv_heads.start),) if stores else ()
 
 
 class IndexerSpec(msgspec.Struct, frozen=True):

@@ -20,6 +20,7 @@ from ledgerserve.architectures.gguf.header import read_header
 from ledgerserve.architectures.gguf.names import is_gguf
 from ledgerserve.architectures.gguf.tensors import gguf_spec
 from ledgerserve.architectures.mtp import OTHER_DRAFTER, check_index
+from ledgerserve.architectures.pooling.reader import GENERATES, OWN_HEADS, encoder_family, pools, with_pooling
 from ledgerserve.architectures.rope import Rope
 from ledgerserve.architectures.scheme_reader import read_scheme
 from ledgerserve.architectures.spec import DType, ModelSpec
@@ -39,7 +40,6 @@ _DTYPES: dict[str, DType] = {
 }
 _CAUSAL_IN_TEXT = None, False, "vision"  # Values of `use_bidirectional_attention`.
 # Parts of the names in `architectures`.
-_GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration")
 _OTHER_TASK = re.compile(
     "Classif|Reward|Regression|Scor(e|ing)|Critic|Rank|Rerank|Retriev|Embedding|Encoder|Bi(directional|Model)"
     "|QuestionAnswering|MaskedLM|MultipleChoice|NextSentence|ForDecision"
@@ -54,7 +54,9 @@ def read_model_spec(folder: Path, config: Config) -> ModelSpec:
     scheme = gguf_scheme(read_header(folder), config) if is_gguf(folder) else read_scheme(folder, raw)
     family, rope = read_family(folder, config)
     spec = replace(family.spec(rope), scheme=scheme)
-    if config.uses_mtp_head:
+    if pools(raw, config):
+        spec = with_pooling(spec, family, folder, raw)
+    elif config.uses_mtp_head:
         _check_mtp_head(family, config)
         spec = replace(spec, mtp_layer=family.mtp_layer(rope))
         check_index(folder, spec.tensor_names)
@@ -67,7 +69,10 @@ def read_model_spec(folder: Path, config: Config) -> ModelSpec:
         )
     if wrapper := wrapper_of(raw):
         spec = replace(spec, architecture=wrapper.architecture, model_type=raw["model_type"])
-    context, of_context = _context_length(family.max_position_embeddings, rope, config.context_length)
+    context, of_context = _context_length(spec.context_length, rope, config.context_length)
+    if spec.pooling:
+        context = config.context_length or min(context, spec.pooling.longest_input or context)
+        spec = replace(spec, architecture=next(iter(architecture_names(raw)), spec.architecture))
     dtype, of_dtype = _fitting_dtype(_dtype(config, spec, overrides, saved), family, config)
     return replace(
         spec,
@@ -81,12 +86,15 @@ def read_model_spec(folder: Path, config: Config) -> ModelSpec:
 def read_family(folder: Path, config: Config) -> tuple[Family, Rope]:
     given = _sources(folder, config)
     saved, overrides = map(text_model, given)
-    _refuse_variants(raw := saved | overrides)
+    raw = saved | overrides
+    _refuse_variants(raw, pooled=pools(raw, config))
 
     def checked(family: Family) -> tuple[Family, Rope]:
         family.check()
         return family, family.rope([saved, overrides]).for_context(config.context_length)
 
+    if pools(raw, config):
+        return checked(_pooling_family(raw, config))
     try:
         if family := _native_family(raw, config):
             return checked(family)
@@ -111,6 +119,17 @@ def _sources(folder: Path, config: Config) -> tuple[dict[str, Any], dict[str, An
             f"{folder} holds an adapter, not a model. Merge it with PEFT's merge_and_unload, and save that."
         )
     return read_config(folder), config.json_model_override_args or {}
+
+
+def _pooling_family(raw: dict[str, Any], config: Config) -> Family:
+    if config.model_impl == "transformers":
+        raise ConfigError("--model-impl transformers cannot go with a model that embeds or classifies. Drop it.")
+    if family := encoder_family(raw) or _native_family(raw, config):
+        return family
+    raise ConfigError(
+        f"The architecture {', '.join(architecture_names(raw)) or raw.get('model_type')} is not supported for "
+        "embedding or classifying. Choose BERT, RoBERTa, XLM-RoBERTa, or a decoder of a family that we run natively."
+    )
 
 
 def _native_family(raw: dict[str, Any], config: Config) -> Family | None:
@@ -150,17 +169,22 @@ def _refuse_known_lacks(raw: dict[str, Any]) -> None:
         )
 
 
-def _refuse_variants(raw: dict[str, Any]) -> None:
+def _refuse_variants(raw: dict[str, Any], *, pooled: bool) -> None:
     # Transformers would put a head on these that was never trained to write, and say nothing if it is tied.
     if (names := architecture_names(raw)) and all(
-        _OTHER_TASK.search(name) and not _GENERATES.search(name) for name in names
+        _OTHER_TASK.search(OWN_HEADS.sub("", name) if pooled else name) and not GENERATES.search(name) for name in names
     ):
         raise ConfigError(
             f"The architecture {', '.join(names)} is not supported: it scores, classifies or embeds text, and does "
-            "not generate it. Choose a causal language model."
+            "not generate it. Choose a causal language model, a base model that embeds, or a sequence classifier."
         )
-    if raw.get("is_causal") is False or raw.get("use_bidirectional_attention") not in _CAUSAL_IN_TEXT:
-        raise ConfigError("This model attends in both directions, so it cannot generate text. Choose a causal model.")
+    if raw.get("use_bidirectional_attention") not in _CAUSAL_IN_TEXT:
+        raise ConfigError("This family is not supported where it attends in both directions. Choose a causal model.")
+    if raw.get("is_causal") is False and not pooled:
+        raise ConfigError(
+            "This model attends in both directions, so it cannot generate text. Give --is-embedding, or choose a "
+            "causal model."
+        )
     if raw.get("rope_interleaved"):
         raise ConfigError("`rope_interleaved` is not supported. Choose a checkpoint in transformers' own layout.")
 
@@ -232,4 +256,6 @@ def _dtype(config: Config, spec: ModelSpec, *sources: dict[str, Any]) -> DType:
     if name not in _DTYPES:
         raise ConfigError(f"The checkpoint's type {name} is not supported. Give --dtype bfloat16, float16 or float32.")
     # Rounded weights go with 16-bit KV, so with --quantization a float32 checkpoint is no reason to refuse.
-    return "float16" if config.dtype == "auto" and spec.rounding(config) and name == "float32" else _DTYPES[name]
+    # Encoders are all saved in float32, and hardly differ in 16 bits, at twice the speed.
+    narrows = config.dtype == "auto" and name == "float32" and (spec.rounding(config) or spec.encoder)
+    return "float16" if narrows else _DTYPES[name]

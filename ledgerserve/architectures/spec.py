@@ -15,6 +15,7 @@ from ledgerserve.architectures.layers import (
     Stacking,
 )
 from ledgerserve.architectures.parts import KvShape, Shard, Split, StateShape
+from ledgerserve.architectures.pooling.spec import EncoderSpec, Pooling
 from ledgerserve.architectures.scheme import Scheme
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Topology
@@ -22,6 +23,7 @@ from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.groups import FULL, WINDOW, Window
 
 DType = Literal["bfloat16", "float16", "float32"]
+Task = Literal["generate", "embed", "classify"]
 Rounding = Literal["int8", "fp8"]
 ROUNDINGS: dict[str | None, Rounding] = {"int8": "int8", "fp8": "fp8"}
 
@@ -47,7 +49,18 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     scheme: Scheme | None = None  # Of a checkpoint that is already quantized.
     shard: Shard = Shard()  # The sizes above are the whole model's. `kv` and `state` are the shard's.
     window: Window | None = None  # Given if the windowed layers are a cache group of their own.
+    encoder: EncoderSpec | None = None  # If it has BERT's skeleton.
+    pooling: Pooling | None = None  # If it gives a vector for each input, and generates nothing.
     warnings: tuple[str, ...] = ()
+
+    @property
+    def task(self) -> Task:
+        return "generate" if self.pooling is None else "classify" if self.pooling.labels else "embed"
+
+    @property
+    def is_bidirectional(self) -> bool:
+        """Then it keeps no KV, and takes each input whole."""
+        return isinstance(mixer := self.layers[0].mixer, AttentionSpec) and mixer.bidirectional
 
     @property
     def own_layers(self) -> range:

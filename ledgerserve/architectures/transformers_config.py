@@ -64,7 +64,7 @@ def transformers_config(raw: dict[str, Any]) -> tuple[str, "PreTrainedConfig"]:
         )
     # Transformers also has a causal class for BERT, and for the decoder of BART or Whisper alone.
     if names and architecture not in names and _has_encoder(CONFIG_MAPPING[model_type], raw):
-        raise ConfigError(f"{refused}: it is an encoder, or needs one. Choose a decoder-only model.")
+        raise ConfigError(f"{refused}: it is an encoder, or needs one. Choose a decoder-only model, BERT or RoBERTa.")
     try:
         return architecture, CONFIG_MAPPING[model_type].from_dict(raw | {"architectures": names or None})
     except (StrictDataclassError, ArithmeticError, LookupError, TypeError, ValueError) as error:

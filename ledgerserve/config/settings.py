@@ -60,7 +60,7 @@ class Config:
     revision: str | None = setting(MODEL, None, "a branch, tag or commit on the hub", unit="REV")
     download_dir: str | None = setting(MODEL, None, "the download cache (default: Hugging Face's)", unit="DIR")
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = setting(
-        MODEL, "auto", "the weights' type; auto is the checkpoint's"
+        MODEL, "auto", "the weights' type; auto is the checkpoint's, but float16 for a float32 encoder"
     )
     quantization: Quantization | None = setting(
         MODEL, None, "int8 and fp8 round unquantized weights as they load; other values only name the checkpoint's"
@@ -72,6 +72,7 @@ class Config:
     model_impl: Literal["auto", "native", "sglang", "transformers"] = setting(
         MODEL, "auto", "whose model code runs; auto takes transformers' for an architecture that we lack"
     )
+    is_embedding: bool = setting(MODEL, False, "a decoder embeds text, and generates none; encoders need no flag")
     json_model_override_args: dict[str, Any] | None = setting(MODEL, None, "laid over config.json", unit="JSON")
 
     device: Literal["auto", "cpu", "cuda"] = setting(COMPUTE, "auto", "where the model runs; auto prefers a GPU")

@@ -42,7 +42,8 @@ class MemoryCost:
             return min((left // step for left, step in steps if step), default=_NO_LIMIT)
 
         def share(group: int) -> int:
-            return min(room * self.first[group] // self.first.times(unit) for unit, room in rooms if any(unit))
+            shares = (room * self.first[group] // self.first.times(unit) for unit, room in rooms if any(unit))
+            return min(shares, default=self.first[group])  # An encoder has no pool that costs anything.
 
         sizes[STATE] += min(max(share(STATE) - sizes[STATE], 0), most(STATE))
         if (short := self.window_pages - sizes[WINDOW]) > 0:  # Until a window fits, more pages alone are of no use.

@@ -235,7 +235,9 @@ class SchedulerClient:
                     return f"The model has finished no step for {PROBE_TIMEOUT_S} s."
                 # Anyone's step is proof. An earlier probe counts as open work too, so a rank never has more than one.
                 idle = [rank.number for rank in ranks if rank.open <= set(rank.report.excused)]
-                probes = [SequenceRequest(tokens=[0], max_new_tokens=1, dp_rank=at) for at in idle]
+                probes = [
+                    SequenceRequest(tokens=[0], max_new_tokens=int(self.worker.generates), dp_rank=at) for at in idle
+                ]
                 for id in self.submit(probes, lambda index, event: None, streaming=False, queued=False):
                     sent.callback(self.abort, id, complete=True)
                 await asyncio.sleep(_PROBE_POLL_S)

@@ -67,7 +67,7 @@ class Dispatcher:
 
     def place(self, id: int, sequence: SequenceRequest, cache_tokens: Sequence[int]) -> int:
         """`cache_tokens` is how much each rank can cache."""
-        keys = self._keys(sequence) if self._method == "cache_aware" else []
+        keys = self._keys(sequence) if self._method == "cache_aware" and not sequence.is_whole else []
         cached = [prefixes.match(keys) for prefixes in self._prefixes]
         if (rank := self.pinned_to(sequence)) is None:
             rank = self._choose(sequence, cached)

@@ -17,6 +17,8 @@ from ledgerserve.frontend.backlog import Backlog
 from ledgerserve.frontend.generation import Generation
 from ledgerserve.frontend.limits import MAX_SEQUENCES, MAX_TOKENIZE_CHARS
 from ledgerserve.frontend.long_text import LongText, TooManyTokensError
+from ledgerserve.frontend.pooling.pooling import PoolingFrontend
+from ledgerserve.frontend.pooling.request import PoolRequest, PoolResult
 from ledgerserve.frontend.prepare import Prepared, Preparer, Shared, check_size, read_sampling_defaults
 from ledgerserve.frontend.quota import current_account
 from ledgerserve.frontend.stop_patterns import BYTES_PER_PART
@@ -57,6 +59,7 @@ class Frontend:
         self._number, self._keys = controller.attach(self._hear), itertools.count()
         self._streams: dict[int, Stream] = {}
         self._searches = Backlog()
+        self._pooling = PoolingFrontend(self) if spec.pooling else None
         # No two front ends draw the same seeds, and --random-seed is below 2**63.
         self._seeds = random.Random(None if config.random_seed is None else config.random_seed + (self._number << 63))
         self._disaggregation = None
@@ -75,6 +78,8 @@ class Frontend:
 
     async def generate(self, requests: Sequence[Generation], *, streaming: bool) -> Stream:
         """Validates and submits all the prompts or none. Raises RequestError or UnavailableError."""
+        if self._pooling is not None:
+            raise RequestError(f"{self.config.model_name} can {self.spec.task} text, and not generate it.", "model")
         if self.bounded:
             _check_counts(requests)
         if self._disaggregation is None:
@@ -87,6 +92,15 @@ class Frontend:
                 (kv_transfer for request in requests for kv_transfer in request.kv_transfers), str(error)
             )
             raise
+
+    async def pool(self, request: PoolRequest) -> list[PoolResult]:
+        """A result for each input, or RequestError, UnavailableError or GenerationError. Cancelling it aborts them."""
+        if self._pooling is None:
+            raise RequestError(
+                f"{self.config.model_name} generates text. To embed with it, start it with --is-embedding.", "model"
+            )
+        _check_rank(request, self.config.topology.dp_ranks)
+        return await self._pooling.pool(request)
 
     async def _submit(self, requests: Sequence[Generation], *, streaming: bool) -> Stream:
         prompts = await self._prepare(requests)
@@ -189,7 +203,7 @@ def _check_counts(requests: Sequence[Generation]) -> None:
         raise RequestError(f"Prompts times `{param}` is {sequences}, and the limit is {MAX_SEQUENCES}.", param)
 
 
-def _check_rank(request: Generation, ranks: int) -> None:
+def _check_rank(request: Generation | PoolRequest, ranks: int) -> None:
     if request.dp_rank is not None and request.dp_rank >= ranks:
         param, have = request.name("dp_rank"), f"ranks 0 to {ranks - 1}" if ranks > 1 else "only rank 0"
         raise RequestError(f"`{param}` is {request.dp_rank}, but this server has {have}.", param)

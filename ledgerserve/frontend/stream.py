@@ -213,7 +213,7 @@ class Stream:
         elif isinstance(event, PromptScores):
             if self._failure is None:
                 choice.add_prompt_scores(event.logprobs)
-        else:
+        elif isinstance(event, Finished):
             self.running.remove(index)
             if event.reason == "error" and choice.matched is None:
                 self._fail(GenerationError(event.message, event.status))

@@ -49,6 +49,7 @@ class _Export(msgspec.Struct):
     longest_token: int
     response_template: dict[str, Any] | None
     chat_opening: str = ""  # Put before a chat that its template does not begin with it.
+    gives_types: bool = False
 
 
 class Tokenizer:
@@ -64,6 +65,7 @@ class Tokenizer:
         self.backend.encode_special_tokens = export.split_special_tokens
         self.eos_token_id = export.eos_token_id
         self.longest_token = export.longest_token  # No token stands for more characters.
+        self.gives_types = export.gives_types  # Whether transformers hands token types to the model.
         self.is_bpe = isinstance(self.backend.model, tokenizers.models.BPE)
         # Runs that are cut into words by what stands at their far ends: digits by threes, blanks by their last line
         # feed, and in some vocabularies letters by their case.

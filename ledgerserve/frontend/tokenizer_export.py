@@ -27,6 +27,7 @@ def export(folder: str) -> dict[str, object]:
         "special_tokens": tokenizer.special_tokens_map,
         "eos_token_id": tokenizer.eos_token_id,
         "longest_token": max(map(len, backend.get_vocab())),
+        "gives_types": "token_type_ids" in tokenizer.model_input_names,
         "response_template": getattr(tokenizer, "response_template", None),
     }
 

@@ -20,6 +20,7 @@ from ledgerserve.model_executor.host_memory import return_freed_memory
 from ledgerserve.model_executor.memory_plan import Needs, logits_slice_rows, plan_pools, step_bytes
 from ledgerserve.model_executor.model import Model
 from ledgerserve.model_executor.model_source import Folders, open_model
+from ledgerserve.model_executor.pooling.pooler import Pooler
 from ledgerserve.model_executor.sampling.grammars import Grammars
 from ledgerserve.model_executor.sampling.sampler import Sampler
 from ledgerserve.model_executor.slots import Slots
@@ -44,6 +45,7 @@ class Loaded:
     info: WorkerInfo
     encodings: dict[str, Encoding]  # Of the target's quantized matrices, by name.
     weight_bytes: int  # Of the target's checkpoint.
+    pooler: Pooler | None  # With the last layer of a model that pools.
 
 
 def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, parallel: ParallelContext) -> Loaded:
@@ -75,10 +77,13 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
         longest = min(spec.context_length, backend.most_pages() * config.page_size)  # The pool may grow.
         slots = Slots(config.max_running_requests, longest, config.page_size, len(spec.groups), states=pools.states > 0)
         sampler = Sampler(backend, grammars, slots.tokens, spec.vocab_size)
+        pooler = None
+        if spec.pooling and spec.own_layers.stop == len(spec.layers):
+            pooler = Pooler(spec, backend, run, backend.compile(model.stages) if model.stages else None)
         if drafter:
             drafter.start(pools.pages, slots, sampler)
             warnings += drafter.warnings
-    if refusal := grammars.refusal():
+    if not spec.pooling and (refusal := grammars.refusal()):
         warnings.append(refusal)
     return_freed_memory()
     info = _info(config, spec, backends, needs, pools, [*warnings, *spec.warnings, *source.warnings])
@@ -95,6 +100,7 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
         info,
         source.encodings,
         weight_bytes,
+        pooler,
     )
 
 
@@ -142,6 +148,7 @@ def _info(
         processor=backend.processor,
         attention_backend=backend.attention_backend,
         deterministic=backend.deterministic and native,
+        generates=spec.pooling is None,
         dtype=spec.dtype,
         kv_cache_dtype=backend.kv_dtype,
         weight_bytes=needs.weight_bytes,

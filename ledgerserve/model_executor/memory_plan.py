@@ -42,7 +42,9 @@ def logits_slice_rows(vocab_size: int, *, dedicated: bool = False) -> int:
 def step_tokens(config: Config, spec: ModelSpec) -> int:
     """The most that one batch can hold, the target's or a draft's."""
     tokens = config.chunk_tokens(spec.context_length) + config.max_running_requests
-    if proposals := config.most_proposals:
+    if spec.is_bidirectional:  # The last input may begin just within the budget.
+        tokens = config.chunk_tokens(spec.context_length) + spec.context_length
+    elif proposals := config.most_proposals:
         # A recurrent state lags by what up to two steps accepted. Drafts may share pages, so no pool bounds them.
         tokens += proposals * (3 if spec.is_recurrent else 1) + config.max_running_requests
     elif config.max_total_tokens:
@@ -54,7 +56,8 @@ def step_bytes(config: Config, spec: ModelSpec) -> int:
     """An upper estimate: one layer's float32 activations for the largest batch, and a slice of logits with copies."""
     tokens = step_tokens(config, spec)
     width = 4 * spec.hidden_size + 3 * max(layer.widest_row(spec.hidden_size) for layer in spec.layers)
-    return 4 * (tokens * width + 5 * min(tokens, logits_slice_rows(spec.vocab_size)) * spec.vocab_size)
+    logit_rows = 0 if spec.pooling else min(tokens, logits_slice_rows(spec.vocab_size))
+    return 4 * (tokens * width + 5 * logit_rows * spec.vocab_size)
 
 
 def window_ratio(config: Config, window: Window, context_length: int) -> float:
@@ -72,7 +75,7 @@ def plan_pools(config: Config, needs: Needs, available: int, context_length: int
     slots = _state_slots(config, needs, kv, limit, default)
     left = limit.size - slots * needs.state_bytes
     if not kv.bytes(1):  # Pages then cost nothing, and there are enough never to be the limit.
-        pages = slots * -(-context_length // config.page_size)
+        pages = (slots or config.max_running_requests) * -(-context_length // config.page_size)
     elif config.max_total_tokens is None:
         # States that were asked for may take more than the default for both pools.
         kv_bytes = max(default - slots * needs.state_bytes, int(default / (1 + _ratio(config))), kv.bytes(1))
@@ -139,7 +142,8 @@ def _limits(config: Config, needs: Needs, available: int, least: int) -> tuple[_
         f"{_size(available)} of memory is available, the weights take {held} and a step up to {_size(needs.step_bytes)}"
     )
     if room < least:
-        step_remedy = "lower --chunked-prefill-size, " if needs.step_bytes > needs.weight_bytes / 4 else ""
+        step_flag = "--chunked-prefill-size" if least else "--context-length"  # An encoder's step holds a whole input.
+        step_remedy = f"lower {step_flag}, " if needs.step_bytes > needs.weight_bytes / 4 else ""
         raise ConfigError(
             f"The model does not fit: {machine}, which leaves no room for a sequence. "
             f"Free some memory, {step_remedy}or {_shrink_weights(config, needs)}."

@@ -15,3 +15,4 @@ class Model(Generic[A, M]):
     embedding: M | None  # Of a pipeline's stages, only the first has this,
     head: M | None  # and only the last has this.
     mtp: MtpHead[M] | None = None  # With the first stage, if the spec has one.
+    stages: Callable[[], A] | None = None  # The pass from pooled vectors to results, if the spec has any.

@@ -18,8 +18,10 @@ from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.ops import A, M, Ops
 from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.model_executor.layers.decoder import Decoder, HiddenStateHooks
+from ledgerserve.model_executor.layers.encoder import Encoder
 from ledgerserve.model_executor.layers.mtp import MtpHead
 from ledgerserve.model_executor.model import Model
+from ledgerserve.model_executor.pooling.stages import Stages, WithStageFiles
 from ledgerserve.model_executor.weights.checkpoint import (
     TORCH_DTYPES,
     Checkpoint,
@@ -49,6 +51,8 @@ class ModelSource:
     def __init__(self, config: Config, spec: ModelSpec, folder: Path) -> None:
         spec = _with_stored_stacking(config, spec, folder)
         self._weights = _open_weights(config, spec, folder)
+        if spec.pooling and spec.pooling.folders and config.load_format != "dummy":
+            self._weights = WithStageFiles(self._weights, folder, spec.pooling.folders)
         self._spec = replace(spec, tied_head=spec.tied_head and not self._weights.has_own_head())
         self._own = self._plan(spec.shard)
         self.shapes = (self._own if spec.shard == Shard() else self._plan(Shard())).shapes
@@ -75,11 +79,15 @@ class ModelSource:
         loader = WeightLoader(self._weights, backend, TORCH_DTYPES[self._spec.dtype], progress, self._own.elements)
         self.warnings += self._own.warnings_on(backend)
         try:
-            decoder, mtp = _build(self._spec, loader)
+            body, mtp, stages = _build(self._spec, loader)
         finally:
             self._weights.unmap()
-        forward = partial(decoder.forward, backend, collectives, hooks or {})
-        return Model(partial(backend.compile, forward), forward, decoder.embedding, decoder.head, mtp)
+        if isinstance(body, Encoder):
+            forward, head = partial(body.forward, backend), None
+        else:
+            forward, head = partial(body.forward, backend, collectives, hooks or {}), body.head
+        of_stages = partial(stages.forward, backend) if stages else None
+        return Model(partial(backend.compile, forward), forward, body.embedding, head, mtp, of_stages)
 
     def check_finite(self) -> None:
         for name, shape in self._own.shapes.items():
@@ -91,10 +99,13 @@ class ModelSource:
         return planner
 
 
-def _build(spec: ModelSpec, load: Loader[M]) -> tuple[Decoder[M], MtpHead[M] | None]:
-    """The head is part of the model's weights, so it is checked, updated and released with them."""
-    decoder = Decoder(spec, load)
-    return decoder, MtpHead(spec, load, decoder) if spec.mtp_layer and spec.own_layers.start == 0 else None
+def _build(spec: ModelSpec, load: Loader[M]) -> tuple[Decoder[M] | Encoder[M], MtpHead[M] | None, Stages[M] | None]:
+    """Heads are part of the model's weights, so they are checked, updated and released with them."""
+    body = Encoder(spec, load) if spec.encoder else Decoder(spec, load)
+    drafts = spec.mtp_layer and spec.own_layers.start == 0
+    mtp = MtpHead(spec, load, body) if drafts and isinstance(body, Decoder) else None
+    stages = spec.pooling.stages if spec.pooling and spec.own_layers.stop == len(spec.layers) else ()
+    return body, mtp, Stages(stages, load) if stages else None
 
 
 def _with_stored_stacking(config: Config, spec: ModelSpec, folder: Path) -> ModelSpec:

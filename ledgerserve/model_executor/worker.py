@@ -49,7 +49,7 @@ class Worker:
         self.drafter, self.capture, self.draft_folder = loaded.drafter, loaded.capture, draft_folder
         self.weight_bytes, self._recurrent = loaded.weight_bytes, spec.is_recurrent
         self.run_model, self._head, self._slice_rows = loaded.run, loaded.model.head, loaded.slice_rows
-        self._slots, self._sampler = loaded.slots, loaded.sampler
+        self._slots, self._sampler, self._pooler = loaded.slots, loaded.sampler, loaded.pooler
         self._verifier = Verifier(self.backend, self._head, self._sampler, self._slice_rows)
         self._scored: dict[int, NewSequence] = {}  # By slot: the sequences that want prompt logprobs.
         self._in_flight: deque[LaunchedStep] = deque()
@@ -62,7 +62,9 @@ class Worker:
         step.proposals = proposals or {}
         self._apply(plan)
         try:
-            if plan.slots:
+            if plan.slots and self._pooler:
+                self._pooler.compute(self._slots.batch(plan, {}), step.result)
+            elif plan.slots:
                 self._compute(step)
             for copy in plan.snapshots:
                 self.backend.copy_state(copy.source, copy.target)
@@ -80,6 +82,8 @@ class Worker:
         for slot in slots:
             self._sampler.free_slot(slot)
             self._scored.pop(slot, None)
+            if self._pooler:
+                self._pooler.free_slot(slot)
             if self.drafter:
                 self.drafter.free_slot(slot)
 
@@ -106,6 +110,8 @@ class Worker:
         for new in plan.new_sequences:
             self._slots.fill(new)
             self._sampler.add(new)
+            if self._pooler:
+                self._pooler.add(new)
             if new.score_from < new.prompt_len:
                 self._scored[new.slot] = new
             if self.drafter:

@@ -10,7 +10,7 @@ from ledgerserve.protocol.groups import Exchange, PoolSizes, Window
 from ledgerserve.protocol.kv_events import KvEvent
 from ledgerserve.protocol.maintenance import Job, Outcome
 from ledgerserve.protocol.packing import Packed
-from ledgerserve.protocol.sampling import Logprobs, Sampling
+from ledgerserve.protocol.sampling import Logprobs, Pool, Sampling
 
 PauseMode = Literal["abort", "retract", "in_place"]
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -20,17 +20,22 @@ WaitReason = BlockReason | PoolName | Literal["slots", "prefix", "kv_release", "
 
 
 class SequenceRequest(msgspec.Struct, kw_only=True, gc=False):
-    """One sequence to generate."""
+    """One sequence to sample, score or pool."""
 
     tokens: Sequence[int]
     max_new_tokens: int  # 0 computes the prompt and samples nothing.
     sampling: Sampling = Sampling()
     score_from: int | None = None  # Prompt tokens from this position (at least 1) on get logprobs.
+    pool: Pool | None = None  # Takes the place of the three above, on a model that pools. `max_new_tokens` is 0.
     cache_salt: str = ""
     priority: int = 0
     kv_transfer: KvTransfer | None = None
     dp_rank: int | None = None  # Pins it to a rank.
     packed: Packed | None = None  # Only on its way to another process.
+
+    @property
+    def is_whole(self) -> bool:
+        return self.pool is not None and self.pool.whole
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -139,7 +144,14 @@ class Finished(msgspec.Struct, tag=3, array_like=True, gc=False):
     status: int = 500  # Of an error.
 
 
-Event = Started | PromptScores | Token | Finished
+class Pooled(msgspec.Struct, tag=4, array_like=True, gc=False):
+    """What a `Pool` asked for, just before the sequence ends with "length"."""
+
+    id: int
+    values: bytes  # As float32.
+
+
+Event = Started | PromptScores | Token | Pooled | Finished
 
 
 class Unblocker(Protocol):
@@ -225,6 +237,7 @@ class WorkerInfo(msgspec.Struct, kw_only=True):
     kernel_detail: str  # For people, such as "avx2, 8 threads".
     processor: str = ""  # The instruction set or the GPU's name.
     deterministic: bool
+    generates: bool = True
     dtype: str
     kv_cache_dtype: str
     weight_bytes: int

@@ -1,4 +1,4 @@
-"""How one sequence is sampled, and what is reported about each token."""
+"""How one sequence is sampled or pooled, and what is reported about each token."""
 
 from array import array
 from collections.abc import Mapping
@@ -26,6 +26,15 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     logprobs: bool = False  # For output tokens.
     top_logprobs: int = 0  # Alternatives at each scored position, of the prompt too.
     token_ids_logprob: tuple[int, ...] = ()  # Ids to score at each scored position, of the prompt too.
+
+
+class Pool(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Asks for one vector, made of the hidden states of a prompt. The model says how."""
+
+    first: int = 0  # The first position whose hidden state is needed, and so the most that the cache may give.
+    whole: bool = False  # For an encoder: the prompt is one row of one step, and no cache has a part in it.
+    types: bytes = b""  # The type of each token, unless all are 0.
+    dimensions: int | None = None  # The result is cut to these.
 
 
 def pack_biases(biases: Mapping[int, float]) -> bytes:

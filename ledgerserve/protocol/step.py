@@ -12,7 +12,7 @@ import msgspec
 from ledgerserve.protocol.errors import Failure
 from ledgerserve.protocol.groups import FULL
 from ledgerserve.protocol.packing import Packed
-from ledgerserve.protocol.sampling import Logprobs, Sampling
+from ledgerserve.protocol.sampling import Logprobs, Pool, Sampling
 
 
 class NewSequence(msgspec.Struct, gc=False):
@@ -25,6 +25,7 @@ class NewSequence(msgspec.Struct, gc=False):
     score_from: int  # Prompt tokens from this position (at least 1) on get logprobs; `prompt_len` or more for none.
     state: int | None = None  # Where its recurrent state lives. A row that starts at position 0 starts from zeros.
     salt: str = ""
+    pool: Pool | None = None
     packed: Packed | None = None  # Only on its way to another process.
 
 
@@ -98,6 +99,7 @@ class StepResult(msgspec.Struct, gc=False):
     failures: dict[int, Failure] = {}  # These rows' pages hold nothing usable. A step that fails whole lists all.
     verdicts: dict[int, Verdict] = {}  # For each row with a depth that did not fail.
     draft_seconds: float = 0.0  # The drafter's part of `seconds`.
+    pooled: dict[int, bytes] = {}  # For each row that ends a prompt with a `Pool`, and did not fail.
 
     def drawn(self, row: int) -> list[int]:
         """All of a row's new tokens."""

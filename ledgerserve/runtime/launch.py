@@ -9,11 +9,12 @@ from msgspec.structs import replace
 from ledgerserve.architectures.gguf.header import read_header
 from ledgerserve.architectures.gguf.names import is_gguf
 from ledgerserve.architectures.gguf.vocabulary import Vocabulary
+from ledgerserve.architectures.pooling.rules import check_pooling
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.architectures.spec import ModelSpec, check_model
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import LOOPBACK
-from ledgerserve.runtime.model_files import fetch_description, fetch_draft, fetch_weights, may_download
+from ledgerserve.runtime.model_files import fetch_description, fetch_draft, fetch_stages, fetch_weights, may_download
 
 
 class Launch(msgspec.Struct, frozen=True):
@@ -33,6 +34,7 @@ async def describe_model(config: Config) -> Launch:
     """Refuses a model that cannot run, before any weights are fetched."""
     model_folder, tokenizer_folder = await asyncio.to_thread(fetch_description, config)
     spec = read_model_spec(model_folder, config)
+    check_pooling(config, spec)
     check_model(config, spec)
     if spec.implementation == "transformers" and may_download(config, config.model_path, model_folder):
         # Importing transformers' models takes seconds.
@@ -48,4 +50,5 @@ async def complete_model(launch: Launch) -> Launch:
     config = launch.config
     draft_folder = await asyncio.to_thread(fetch_draft, config)
     await asyncio.to_thread(fetch_weights, config, config.model_path, Path(launch.model_folder))
+    await asyncio.to_thread(fetch_stages, config, launch.spec, Path(launch.model_folder))
     return replace(launch, draft_folder=None if draft_folder is None else str(draft_folder))

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from ledgerserve.architectures.files import (
@@ -15,6 +16,7 @@ from ledgerserve.architectures.files import (
 )
 from ledgerserve.architectures.gguf.names import hub_name, is_gguf, local_gguf, split_tag
 from ledgerserve.architectures.scheme_reader import read_scheme
+from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.runtime.gguf_files import OTHER_WEIGHTS, fetch_gguf, has_only_gguf
@@ -82,6 +84,15 @@ def fetch_weights(config: Config, model: str, folder: Path) -> None:
     if unreachable or constants.HF_HUB_OFFLINE:
         cause = unreachable or "HF_HUB_OFFLINE is set"
         raise ConfigError(f"The cache lacks weights of {model}, and the hub cannot be reached: {cause}. {GO_ONLINE}")
+
+
+def fetch_stages(config: Config, spec: ModelSpec, folder: Path) -> None:
+    """The weights that sentence-transformers keeps in folders of their own."""
+    for stage in spec.pooling.folders if spec.pooling and _downloads(config, config.model_path) else ():
+        for name in (SAFETENSORS, PICKLES[0]):
+            if not any((folder / stage / one).exists() for one in (SAFETENSORS, PICKLES[0])):
+                with suppress(UnreachableError):  # The cache may have the other file. Loading names what is missing.
+                    download(config, config.model_path, folder.name, [f"{stage}/{name}"], [], quiet=True)
 
 
 def _usual_weights(folder: Path) -> list[str]:

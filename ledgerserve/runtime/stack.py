@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.controller.controller import ModelController
@@ -20,7 +21,7 @@ from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.maintenance import PARTS
 from ledgerserve.runtime.launch import Launch, complete_model, describe_model
-from ledgerserve.runtime.model_files import fetch_description, fetch_weights
+from ledgerserve.runtime.model_files import fetch_description, fetch_stages, fetch_weights
 from ledgerserve.runtime.progress import loading_bar
 from ledgerserve.runtime.supervisor import RankSupervisor
 from ledgerserve.transport.event_publisher import check_endpoints
@@ -110,4 +111,5 @@ def _keep_running(manager: MemoryManager, client: SchedulerClient) -> "asyncio.T
 def _fetch(config: Config) -> Path:
     folder, _ = fetch_description(config)
     fetch_weights(config, config.model_path, folder)
+    fetch_stages(config, read_model_spec(folder, config), folder)
     return folder

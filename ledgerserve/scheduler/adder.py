@@ -138,6 +138,8 @@ def share_budget(wanted: dict[Run, int], budget: int) -> dict[Run, int]:
 
     So a short prompt does not wait out a long one, a long one is never starved, and equal ones run one by one.
     """
+    if any(run.request.whole for run in wanted):
+        return _whole_prompts(wanted, budget)
     chunks: dict[Run, int] = {}
 
     def spend(order: Iterable[Run], tokens: int) -> int:
@@ -149,4 +151,14 @@ def share_budget(wanted: dict[Run, int], budget: int) -> dict[Run, int]:
 
     unspent = spend(wanted, budget - budget // 2)
     spend(sorted(wanted, key=lambda run: run.unscheduled_prompt), budget // 2 + unspent)
+    return chunks
+
+
+def _whole_prompts(wanted: dict[Run, int], budget: int) -> dict[Run, int]:
+    """An encoder's, in the order of admission. The last may go beyond the budget."""
+    chunks: dict[Run, int] = {}
+    for run, count in wanted.items():
+        if budget > 0:
+            chunks[run] = count
+            budget -= count
     return chunks

@@ -54,6 +54,7 @@ def _new_sequence(run: Run) -> NewSequence:
     request, lease = run.request, run.lease
     tokens = request.tokens[:] if len(request.tokens) > request.prompt_len else request.tokens  # A prompt never grows.
     new = NewSequence(run.slot, tokens, request.prompt_len, request.sampling, request.score_from, salt=lease.salt)
+    new.pool = request.pool
     for hold in lease.holds.values():
         hold.introduce(new)
     return new

@@ -26,6 +26,7 @@ class Request:
         self.span = max(self.limit - 1, prompt_len)  # The most that it computes: the last output is never fed back.
         # The next prompt position that is owed a logprob; `prompt_len` if none is.
         self.score_from = prompt_len if sequence.score_from is None else min(sequence.score_from, prompt_len)
+        self.pool, self.whole = sequence.pool, sequence.is_whole
         # Until it is done with. On the prefill side, `first_page` is the next page to send.
         self.kv_transfer = sequence.kv_transfer
         self.retractions, self.acceptance = 0, Acceptance()
@@ -41,6 +42,8 @@ class Request:
     @property
     def reusable_tokens(self) -> int:
         """How much may come from the cache, which holds no logits: those are needed to score, and to sample."""
+        if self.pool is not None:
+            return 0 if self.whole else self.pool.first
         return (self.score_from if self.score_from < self.prompt_len else len(self.tokens)) - 1
 
     @property

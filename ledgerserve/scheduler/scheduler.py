@@ -20,6 +20,7 @@ from ledgerserve.protocol.messages import (
     FinishReason,
     Floor,
     LedgerStats,
+    Pooled,
     PromptScores,
     Report,
     Started,
@@ -160,6 +161,9 @@ class Scheduler:
             if not (request := runs[row].request).finished:
                 request.score_from += len(scores)
                 self._events.append(PromptScores(request.id, scores))
+        for row, values in result.pooled.items():
+            if not (request := runs[row].request).finished:
+                self._events.append(Pooled(request.id, values))
         if self.speculation:
             self.speculation.commit(plan, runs, result)
         self._advance(plan, runs, result)
@@ -399,9 +403,8 @@ class Scheduler:
 
     def _publish(self, run: Run) -> None:
         in_use = run.last_step >= self._steps or run.copies > 0
-        if self._config.uses_radix_cache and self.ledger.publish(
-            run.lease, run.request.tokens, run.confirmed, in_use=in_use
-        ):
+        cached = self._config.uses_radix_cache and not run.request.whole
+        if cached and self.ledger.publish(run.lease, run.request.tokens, run.confirmed, in_use=in_use):
             run.mapped = 0
 
     def _retract(self, run: Run) -> None:

@@ -11,6 +11,7 @@ from ledgerserve.protocol.messages import (
     Finished,
     Maintain,
     Pause,
+    Pooled,
     PromptScores,
     Question,
     Report,
@@ -21,7 +22,7 @@ from ledgerserve.protocol.messages import (
 from ledgerserve.scheduler.adder import promise_prompt
 from ledgerserve.scheduler.request import Request
 from ledgerserve.scheduler.scheduler import SEND_CANCELLED, Scheduler
-from ledgerserve.simulator.model import right_output
+from ledgerserve.simulator.model import right_output, right_vectors
 from ledgerserve.simulator.scenario import Scenario, make_scenario, other_sizes
 from ledgerserve.simulator.testbed import Testbed
 from ledgerserve.simulator.violation import require
@@ -78,6 +79,7 @@ class _Clients:
         commands = [command for _, command in scenario.script]
         self._outputs: dict[int, list[int]] = {id: [] for id in range(len(scenario.sequences))}  # Of the open ones.
         self._scores: dict[int, list[float]] = {}  # Of the started ones.
+        self._vectors: dict[int, list[bytes]] = {id: [] for id in self._outputs}
         self._tickets = {command.ticket for command in commands if isinstance(command, Question)}
         aborts_all = any(isinstance(command, Pause) and command.mode == "abort" for command in commands)
         self._abortable = set(self._outputs if aborts_all else ())
@@ -126,6 +128,8 @@ class _Clients:
                     self._scores[event.id] += [logprobs.logprob for logprobs in event.logprobs]
                 case Token():
                     self._outputs[event.id].append(event.token)
+                case Pooled():
+                    self._vectors[event.id].append(event.values)
                 case Finished():
                     self._check_end(event)
 
@@ -159,6 +163,8 @@ class _Clients:
             require(output == right and stopped == (event.reason == "stop"), f"sequence {event.id} ended wrongly")
             owed = [-position for position in range(sequence.score_from or len(sequence.tokens), len(sequence.tokens))]
             require(self._scores[event.id] == owed, f"sequence {event.id} did not get each prompt logprob once")
+            require(self._vectors[event.id] == right_vectors(sequence), f"sequence {event.id} was pooled wrongly")
+            self.seen["pooled whole" if sequence.is_whole else "pooled in chunks"] += sequence.pool is not None
 
 
 class _Fairness:

@@ -34,6 +34,15 @@ def right_output(sequence: SequenceRequest) -> list[int]:
     return tokens[len(sequence.tokens) :]
 
 
+def pooled(states: list[int]) -> bytes:
+    return str(hash(tuple(states))).encode()
+
+
+def right_vectors(sequence: SequenceRequest) -> list[bytes]:
+    """One if it is pooled, and otherwise none."""
+    return [pooled(extend_kv([], sequence.tokens, sequence.cache_salt)[sequence.pool.first :])] if sequence.pool else []
+
+
 class Memory:
     def __init__(self, page_size: int, sizes: PoolSizes, groups: dict[int, FakeGroup]) -> None:
         self.page_size, self.groups = page_size, groups

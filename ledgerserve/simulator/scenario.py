@@ -23,7 +23,7 @@ from ledgerserve.protocol.messages import (
     SequenceRequest,
     Submit,
 )
-from ledgerserve.protocol.sampling import Sampling
+from ledgerserve.protocol.sampling import Pool, Sampling
 from ledgerserve.scheduler.adder import DECODE_HEADROOM_TOKENS
 from ledgerserve.simulator.model import VOCAB_SIZE, right_output
 from ledgerserve.simulator.testbed import Pools
@@ -57,6 +57,8 @@ def make_scenario(rng: random.Random) -> Scenario:
         sequences.append(_make_sequence(rng, sequences, pages * config.page_size))
     for sequence in sequences if config.disaggregation_mode != "null" else ():
         _with_kv_transfer(rng, sequence, config)
+    if config.disaggregation_mode == "null" and not config.speculative_algorithm:
+        _perhaps_pooled(sequences, may_be_whole=not (states or window or tiered or config.uses_copies))
     span_s = rng.choice([1, 10, 50, 200])
     arrivals = sorted(rng.uniform(0, span_s) for _ in sequences)
     calm_from_s = span_s + rng.choice([10, 100, 300])
@@ -146,6 +148,16 @@ def _make_sequence(rng: random.Random, earlier: list[SequenceRequest], capacity:
         cache_salt=rng.choice(["", "", "", "1"]),
         priority=rng.choice([0, 0, 0, 1, -1]),
     )
+
+
+def _perhaps_pooled(sequences: list[SequenceRequest], *, may_be_whole: bool) -> None:
+    """It draws by itself, so the other seeds keep their scenarios."""
+    rng = random.Random(bytes(sequences[-1].tokens) + bytes([len(sequences)]))
+    whole = may_be_whole and rng.random() < 0.7
+    for sequence in sequences if rng.random() < 0.15 else ():
+        last = len(sequence.tokens) - 1
+        sequence.pool = Pool(rng.choice([0, last, last, rng.randint(0, last)]), whole)
+        sequence.max_new_tokens, sequence.score_from = 0, None
 
 
 def _with_kv_transfer(rng: random.Random, sequence: SequenceRequest, config: Config) -> None:

@@ -14,7 +14,7 @@ from ledgerserve.protocol.step import Draft, NewSequence, StepPlan, StepResult, 
 from ledgerserve.scheduler.pacing import StepCost
 from ledgerserve.simulator.executor import Clock, TimedExecutor
 from ledgerserve.simulator.groups.base import Row
-from ledgerserve.simulator.model import VOCAB_SIZE, Memory, extend_kv, sample
+from ledgerserve.simulator.model import VOCAB_SIZE, Memory, extend_kv, pooled, sample
 from ledgerserve.simulator.violation import require
 
 
@@ -32,6 +32,7 @@ class _Slot:
     tokens: list[int]
     kv: list[int] = field(default_factory=list)  # What its pages ought to hold.
     pages: list[int] = field(default_factory=list)
+    states: list[int] = field(default_factory=list)  # Those that have been pooled.
     failed: bool = False
 
 
@@ -104,6 +105,8 @@ class CheckingExecutor(TimedExecutor):
             pages[run.index : run.index + len(run.pages)] = run.pages
         require(len(set(plan.slots)) == len(plan.slots), "a slot has two rows in one step")
         require(set(plan.slots) <= self.slots.keys(), "an empty slot was given a row")
+        beyond = (page >= len(self._memory.kv) for slot in plan.slots for page in self.slots[slot].pages)
+        require(not any(beyond), "a row has a page beyond the pool")
         busy = {use.slot for use in self.in_use()}
         require(not any(plan.slots[draft.row] in busy for draft in plan.drafts), "a draft was planned ahead")
         for slot, start in zip(plan.slots, plan.starts, strict=True):
@@ -133,7 +136,6 @@ class CheckingExecutor(TimedExecutor):
         require(
             start < end <= min(len(slot.tokens), len(slot.pages) * memory.page_size), "a row has no tokens or no pages"
         )
-        require(max(slot.pages) < len(memory.kv), "a row has a page beyond the pool")
         slot.failed |= row in result.failures
         kv = extend_kv(slot.kv, slot.tokens, new.salt)
         cells = extend_kv(kv[:], slot.tokens + proposals, new.salt)[start:] if proposals else kv[start:end]
@@ -145,6 +147,11 @@ class CheckingExecutor(TimedExecutor):
         scored = range(max(start + 1, new.score_from), min(end + 1, new.prompt_len))
         if scored and not slot.failed:
             result.prompt_logprobs[row] = [Logprobs(-position) for position in scored]
+        if new.pool:
+            require(not new.pool.whole or (start, end) == (0, new.prompt_len), "an encoder's input was cut")
+            slot.states += kv[max(start, new.pool.first) : end]
+            if end == new.prompt_len and not slot.failed:
+                result.pooled[row] = pooled(slot.states)
         if plan.samples[row]:
             require(end == len(slot.tokens), "a row sampled before its sequence's end")
             result.tokens[row] = sample(kv[-1], new.sampling)

@@ -88,7 +88,7 @@ def test_the_implementation_is_ours_where_we_have_one(read):
     ("keys", "message"),
     [
         ({"architectures": ["NovelForCausalLM"], "model_type": "novel"}, "NovelForCausalLM is not supported"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification is not supported"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "TokenClassification is not supported"),
         ({"model_type": "t5"}, "t5 is not supported"),
         ({"model_type": "gemma", "hidden_size": "wide"}, "cannot use.*hidden_size"),
         ({"model_type": "lfm2", "layer_types": ["conv"] * 4}, "type conv"),

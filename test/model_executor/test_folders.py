@@ -192,12 +192,11 @@ def test_the_storage_key_follows_the_files_that_are_read(folder):
 @pytest.mark.parametrize(
     ("name", "model_type", "said"),
     [
-        ("LlamaForSequenceClassification", "llama", "classifies"),
         ("FSDPLlamaForTokenClassification", "llama", "classifies"),
         ("Qwen2ForProcessRewardModel", "qwen2", "scores"),
         ("LlamaBiModel", "llama", "embeds"),
-        ("GemmaForSequenceClassification", "gemma", "classifies"),
-        ("BertModel", "bert", "is an encoder"),
+        ("GemmaForSequenceClassification", "gemma", "for embedding or classifying"),
+        ("ElectraModel", "electra", "is an encoder"),
         ("BartForConditionalGeneration", "bart", "needs one"),
         ("NovelForCausalLM", "novel", "`model_type` novel"),
     ],

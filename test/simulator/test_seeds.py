@@ -16,6 +16,8 @@ def test_300_seeds_break_no_rule_and_reach_the_hard_cases():
         "host hits",
         "storage hits",
         "retractions",
+        "pooled whole",
+        "pooled in chunks",
         "moved memory",
         "shrinks",
         "shrinks under a copy",

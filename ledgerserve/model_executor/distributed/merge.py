@@ -25,7 +25,7 @@ def merge_results(plan: StepPlan, results: list[StepResult], stage_size: int) ->
             if samples and other.drawn(row) != main.drawn(row):
                 failures.setdefault(row, Failure(DISAGREEMENT))
     for row in failures:
-        for by_row in (main.logprobs, main.prompt_logprobs, main.verdicts):
+        for by_row in (main.logprobs, main.prompt_logprobs, main.verdicts, main.pooled):
             by_row.pop(row, None)
     seconds = sum(max(one.seconds for one in stage) for stage in stages)
     return replace(main, failures=failures, seconds=seconds, draft_seconds=results[0].draft_seconds)

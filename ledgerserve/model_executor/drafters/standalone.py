@@ -36,6 +36,8 @@ class StandaloneDrafter(ChainDrafter):
     def __init__(self, config: Config, target: ModelSpec, folder: Path, tokenizer_folder: Path) -> None:
         config = replace(config, json_model_override_args=None, context_length=None, model_impl="native")
         spec = read_model_spec(folder, config)
+        if spec.pooling is not None:
+            raise ConfigError("It embeds or classifies text, and does not generate it. Choose a causal language model.")
         if spec.state is not None:
             raise ConfigError("It has recurrent layers, and a draft's state cannot be kept. Choose one without them.")
         _check_tokenizers(tokenizer_folder, folder)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ledgerserve.architectures.layers import AttentionSpec
-from ledgerserve.model_executor.backends.ops import A, Attention, M, Ops
+from ledgerserve.model_executor.backends.ops import A, Attention, Bidirectional, M, Ops
 from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.model_executor.layers.context import LayerContext
 from ledgerserve.model_executor.layers.rope import turning_order
@@ -26,6 +26,13 @@ class AttentionMixer(Generic[M]):
         stores = spec.kv_source is None
         q_norm = context.norm(norm, f"{prefix}.q_norm", dim, order=order) if norm else None
         k_norm = context.norm(norm, f"{prefix}.k_norm", dim, order=order) if norm and stores else None
+        self._layer: Attention | Bidirectional
+        if spec.bidirectional:
+            pairs = int(dim * spec.rope.partial_rotary_factor) // 2
+            self._layer = Bidirectional(
+                heads=len(heads), kv_heads=len(kv_heads), head_dim=dim, scale=dim**-0.5, rotary_pairs=pairs
+            )
+            return
         self._layer = Attention(
             in_pool,
             context.rotary(spec),
@@ -49,6 +56,9 @@ class AttentionMixer(Generic[M]):
         qkv = ops.linear(x, self._input)
         if self._whole_norm:
             qkv = self._whole_norm.apply(ops, qkv, collectives)
+        if isinstance(self._layer, Bidirectional):
+            mixed = ops.bidirectional_attention(qkv, self._layer)
+            return ops.outputs(mixed) if outputs_only else mixed
         return ops.attention(qkv, self._layer, outputs_only=outputs_only)
 
 

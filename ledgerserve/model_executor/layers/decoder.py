@@ -62,7 +62,8 @@ class Decoder(Generic[M]):
         self._norm: tuple[Tensor, float] | None = None
         if own.stop == len(spec.layers):
             shared, head = spec.tied_head and own.start == 0, TensorSlice(EMBEDDING if spec.tied_head else HEAD, table)
-            self.head = self.embedding if shared else load.matrix(head)
+            if spec.pooling is None:
+                self.head = self.embedding if shared else load.matrix(head)
             self._norm = _norm(spec, context, spec.final_norm, "model.norm", spec.logits_scale)
         in_pool = {i: at for at, i in enumerate(spec.recurrent_layers)}
         in_pool |= {shape.layer: row for row, shape in reversed(list(enumerate(spec.kv)))}

@@ -75,6 +75,8 @@ def refusal_of(matcher: LLMatcher) -> str:
 
 
 def _build_tokenizer(folder: Path, spec: ModelSpec) -> LLTokenizer:
+    if spec.pooling:
+        raise RequestError("the model generates nothing")
     source = tokenizer_json(folder)
     document = msgspec.json.decode(source, type=dict[str, Any])
     # Where the model names no end token, llguidance looks for one by name.

@@ -216,7 +216,9 @@ class Checkpoint:
 
 def _why_missing(names: list[str]) -> str:
     if names == [HEAD]:
-        return "It was saved without its head, as a base model or a classifier is. Choose a causal language model."
+        return (
+            "It was saved without its head, as a base model is. Give --is-embedding, or choose a causal language model."
+        )
     return f"{SAVED_WITHOUT_HEAD} {OTHER_DRAFTER}" if all(name.startswith("mtp.") for name in names) else AGAIN
 
 

@@ -97,7 +97,7 @@ def _model_info(frontend: Frontend) -> Json:
         "model_path": status.model_path,
         "served_model_name": config.model_name,
         "tokenizer_path": config.tokenizer_path or config.model_path,
-        "is_generation": True,
+        "is_generation": spec.pooling is None,
         "preferred_sampling_params": msgspec.to_builtins(frontend.sampling_defaults) or None,
         "weight_version": status.weight_version,
         "load_format": config.load_format,
@@ -137,7 +137,7 @@ def _settings(frontend: Frontend, status: ModelStatus) -> Json:
         "attn_dp_size": topology.attention_groups,
         "pp_layer_partition": ",".join(map(str, worker.stage_layers)) or None,
         "load_balance_method": balance_method(config),
-        "is_embedding": False,
+        "is_embedding": frontend.spec.pooling is not None,
         "weight_version": status.weight_version,
     }
 

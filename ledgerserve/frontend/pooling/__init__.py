@@ -1,0 +1,1 @@
+"""Requests for vectors: embeddings, and the outputs of classifiers."""

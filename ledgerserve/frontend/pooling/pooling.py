@@ -1,0 +1,126 @@
+"""Takes a request's inputs to the controller, and gathers their vectors."""
+
+import asyncio
+import itertools
+import logging
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ledgerserve.frontend.generation import GenerationError
+from ledgerserve.frontend.limits import MAX_SEQUENCES
+from ledgerserve.frontend.pooling.inputs import LANGCHAIN, InputReader, Tokenized
+from ledgerserve.frontend.pooling.request import PoolRequest, PoolResult, TokenIds
+from ledgerserve.frontend.prepare import check_size
+from ledgerserve.frontend.quota import current_account
+from ledgerserve.protocol.control import AbortSequences, SubmitRequest
+from ledgerserve.protocol.errors import RequestError
+from ledgerserve.protocol.messages import Event, Finished, Pooled, SequenceRequest, Started
+
+if TYPE_CHECKING:
+    from ledgerserve.frontend.frontend import Frontend
+
+logger = logging.getLogger(__name__)
+
+_CHARS_AT_ONCE, _CHARS_PER_INPUT = 2**15, 64  # The second is what an input costs beside its text.
+_BYTES_PER_INPUT, _BYTES_PER_TOKEN = 1024, 8  # Here, and in the scheduler.
+
+
+@dataclass(slots=True)
+class _Open:
+    results: list[PoolResult]
+    running: set[int]
+    ended: "asyncio.Future[Finished | None]"  # With the first that did not succeed.
+
+
+class PoolingFrontend:
+    def __init__(self, frontend: "Frontend") -> None:
+        self._frontend, self._controller = frontend, frontend.controller
+        self._number, self._keys = frontend.controller.attach(self._hear), itertools.count()
+        self._open: dict[int, _Open] = {}
+        self._has_warned = False
+
+    async def pool(self, request: PoolRequest) -> list[PoolResult]:
+        tokenized = await self._tokenize(request)
+        sequences = [
+            SequenceRequest(
+                tokens=ids,
+                max_new_tokens=0,
+                pool=pool,
+                cache_salt=request.cache_salt or "",
+                priority=request.priority or 0,
+                dp_rank=request.dp_rank,
+            )
+            for ids, pool in tokenized
+        ]
+        rids, key = list(request.rids or [uuid.uuid4().hex] * len(sequences)), next(self._keys)
+        results = [PoolResult(rid, len(one.ids)) for rid, one in zip(rids, tokenized, strict=True)]
+        own = self._open[key] = _Open(results, set(range(len(results))), asyncio.get_running_loop().create_future())
+        try:
+            if await self._controller.submit(SubmitRequest(self._number, key, sequences, rids, False)) is None:
+                return await self.pool(request)  # The pool has shrunk meanwhile.
+            failed = await own.ended
+        finally:
+            del self._open[key]
+            if own.running:
+                self._controller.abort(AbortSequences(self._number, key, list(own.running)))
+        if failed is None:
+            return results
+        if failed.reason == "abort":
+            raise GenerationError("The request was aborted. Send it again if it is still wanted.", 400)
+        raise GenerationError(failed.message, failed.status)
+
+    async def _tokenize(self, request: PoolRequest) -> list[Tokenized]:
+        frontend, account, param = self._frontend, current_account(), request.name("inputs")
+        count, spec, truncates = len(request.inputs), frontend.spec, frontend.config.allow_auto_truncate
+        assert spec.pooling is not None
+        if not count or (frontend.bounded and count > MAX_SEQUENCES):
+            raise RequestError(f"`{param}` holds {count} inputs. Give 1 to {MAX_SEQUENCES}.", param)
+        reader = InputReader(request, spec, spec.pooling, frontend.tokenizer, frontend.preparer.max_tokens, truncates)
+        account.output.reserve(4 * count * (reader.dimensions or spec.pooling.width))
+        tokenized, total = list[Tokenized](), 0
+        for indices, chars in _groups(reader):
+            group = await frontend.run_sized(chars, partial(reader.read, indices))
+            tokenized, tokens = tokenized + group, sum(len(one.ids) for one in group)
+            account.input.reserve(_BYTES_PER_INPUT * len(group) + _BYTES_PER_TOKEN * tokens)
+            total += tokens
+            if frontend.bounded:
+                check_size(total, 0, param)
+        if spec.encoder and not self._has_warned:
+            self._warn_of_foreign_ids(request)
+        return tokenized
+
+    def _warn_of_foreign_ids(self, request: PoolRequest) -> None:
+        given = [one.ids for one in request.inputs if isinstance(one, TokenIds)]
+        ends = self._frontend.tokenizer.encode("") if given else []
+        if ends and any((ids[0], ids[-1]) != (ends[0], ends[-1]) for ids in given):
+            self._has_warned = True
+            logger.warning(
+                "%s got token ids without its special tokens, so their vectors may mean nothing. %s.",
+                self._frontend.config.model_name,
+                LANGCHAIN,
+            )
+
+    def _hear(self, key: int, index: int, event: Event) -> None:
+        if (own := self._open.get(key)) is None:
+            return
+        if isinstance(event, Started):
+            own.results[index].cached_tokens = event.cached_tokens
+        elif isinstance(event, Pooled):
+            own.results[index].packed = event.values
+        elif isinstance(event, Finished):
+            own.running.remove(index)
+            if not own.ended.done() and (event.reason != "length" or not own.running):
+                own.ended.set_result(None if event.reason == "length" else event)
+
+
+def _groups(reader: InputReader) -> Iterator[tuple[range, int]]:
+    """Runs of inputs that are tokenized in one call, each with its cost."""
+    inputs, first, chars = reader.request.inputs, 0, 0
+    for end, one in enumerate(inputs, 1):
+        chars += reader.size(one) + _CHARS_PER_INPUT
+        if chars >= _CHARS_AT_ONCE or end == len(inputs):
+            yield range(first, end), chars
+            first, chars = end, 0

@@ -1,0 +1,1 @@
+"""From hidden states to one vector for each sequence, for the models that generate nothing."""
