@@ -15,6 +15,8 @@ import torch
 from support.accuracy import small_worker, transformers_logprobs
 from support.checkpoints import TINY, real_checkpoint, tiny_checkpoint
 from support.gguf_files import rewritten
+from support.mtp import WORK, Oracle, serve_and_listen
+from support.speculation import Engine
 from support.workers import Job, random_tokens, run_job
 
 from ledgerserve.architectures.files import tokenizer_json
@@ -199,6 +201,13 @@ def test_each_family_matches_transformers(sources, tmp_path, name):
     path = convert(sources, tmp_path, *MODELS[name])
     torch.testing.assert_close(logprobs(path), transformers_logprobs(tmp_path, PROMPT)[:, SCORED], atol=2e-3, rtol=0)
     assert_quantized_matches(path, "Q4_K_M")
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_next", "glm4_moe"])
+def test_each_mtp_head_matches_transformers(sources, tmp_path, name):
+    kind, config, *_ = MODELS[name]
+    engine = Engine(convert(sources, tmp_path, kind, config | {"mtp": "random"}), "NEXTN", steps=2)
+    Oracle(tmp_path).assert_heard(WORK, *serve_and_listen(engine, WORK))
 
 
 @pytest.fixture(scope="module")

@@ -25,6 +25,7 @@ class Machine:
     knee: int
     draft: float = 0.08
     in_flight: int = 1
+    stages: int = 1
 
     def seconds(self, tokens):
         return self.flat_s * max(1 + 0.1 * tokens / self.knee, 1.1 * tokens / self.knee)
@@ -69,7 +70,7 @@ def serve(machine, chance, algorithm=None, steps=None, *, at_once=1, requests=6,
         max_running_requests=at_once,
         disable_radix_cache=True,
     )
-    clock, scheduler = Clock(), Scheduler(config, PoolSizes(2**14), 2**16)
+    clock, scheduler = Clock(), Scheduler(config, PoolSizes(2**14), 2**16, stages=machine.stages)
     script = [(0.0, Submit(i, SequenceRequest(tokens=[i] * prompt, max_new_tokens=output))) for i in range(requests)]
     device, mailbox = Device(clock, machine, chance), ScriptedMailbox(script, clock, lambda report: None)
     for _ in turns(StepLoop(scheduler, device, mailbox, lambda: clock.now_s, machine.in_flight), scheduler, mailbox):
@@ -96,6 +97,11 @@ def test_it_is_near_the_best_fixed_depth_and_never_much_slower_than_none(machine
 def test_under_load_the_depth_is_zero(machine, at_once):
     _, device = serve(machine, always(0.6), "STANDALONE", at_once=at_once, requests=at_once, prompt=16, output=100)
     assert sum(device.proposed.values()) < 0.05 * at_once * 100
+
+
+def test_a_pipeline_pays_for_its_probes_while_later_steps_are_planned():
+    pipeline, load = Machine(0.08, 7, draft=0.5, in_flight=3, stages=3), {"at_once": 3, "output": 600}
+    assert serve(pipeline, always(0), **load)[0] / serve(pipeline, always(0), "STANDALONE", **load)[0] > 0.95
 
 
 def test_each_request_has_its_own_depth():

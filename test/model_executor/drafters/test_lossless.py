@@ -11,6 +11,7 @@ from support.speculation import Engine, totals
 from support.workers import random_tokens
 
 from ledgerserve.model_executor import loading
+from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.messages import SequenceRequest
 from ledgerserve.protocol.sampling import Sampling, pack_biases
 
@@ -138,6 +139,22 @@ def test_a_pipeline_proposes_and_replies_as_one_rank_does(target, with_head, dra
     # N-grams also come from the answers that happen to have ended.
     for ours, theirs in zip(replies, alone, strict=True) if algorithm != "NGRAM" else ():
         assert all(chain == theirs.proposals.get(known, chain) for known, chain in ours.proposals.items())
+
+
+@pytest.mark.parametrize("stage", ["first", "last"])
+def test_a_stage_that_runs_out_of_memory_among_proposals_fails_only_that_step(with_head, monkeypatch, stage):
+    expected, forward, starved = plainly(with_head)[:2], Worker._forward, []
+
+    def starving(worker, step, batch):
+        if step.proposals and not starved and (worker.drafter is not None) == (stage == "first"):
+            starved.append(step)
+            raise MemoryError
+        return forward(worker, step, batch)
+
+    monkeypatch.setattr(Worker, "_forward", starving)
+    with Engine(with_head, "NEXTN", steps=3, pp_size=2, dist_timeout=60, **pools(with_head)) as engine:
+        replies, again = engine.serve(*LOAD[:2]), engine.serve(*LOAD[:2])
+    assert sorted(reply.ending[0] for reply in replies) == ["error", "length"] and again == expected
 
 
 def test_the_target_as_its_own_draft_is_always_right(target):

@@ -108,7 +108,7 @@ def test_attention_groups_draft_in_lock_step_whatever_their_depths(checkpoint):
     config = start(folder).config
     alone = make_worker(folder, config)
     with ThreadPoolExecutor(2) as threads:
-        ranks = start_ranks(threads, config, Topology(tp_size=2, attention_groups=2), folder)
+        ranks = start_ranks(threads, config, Topology(tp_size=2, attention_groups=2, expert_groups=2), folder)
         shards = [rank.group_worker.shard for rank in ranks]
         for depths in ([3, 1], [2]), ([], [3]), ([2, 0, 3], [0]):
             results = threads.map(propose, shards, [rank.worker for rank in ranks], depths)
