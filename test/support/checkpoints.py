@@ -311,6 +311,7 @@ def _with_mtp_head(weights, config, seed, *, trained):
     if not qwen:
         names = [prefix + name for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm")]
         copies = {"embed_tokens": "model.embed_tokens", "shared_head.head": "lm_head"}
+        copies = {copy: name for copy, name in copies.items() if f"{name}.weight" in weights}
         weights |= {f"{prefix}{copy}.weight": weights[f"{name}.weight"].clone() for copy, name in copies.items()}
     tensors = projection, *(one - float(qwen) for one in (*norms, norm))
     return weights | {f"{name}.weight": one.to(final_norm.dtype) for name, one in zip(names, tensors, strict=True)}
