@@ -23,13 +23,13 @@ GGUF_AS_OTHERS = {
 
 
 def render() -> str:
-    rows = [("Family", "`architectures` in config.json", "GGUF", "Real weights ever run"), ("---",) * 4]
+    rows = [("Family", "`architectures` in config.json", "GGUF", "MTP head", "Real weights ever run"), ("---",) * 5]
     rows += sorted(_rows(), key=lambda row: row[0].lower())
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
     return _TABLE.sub(lambda _: table, PAGE.read_text(encoding="utf-8"))
 
 
-def _rows() -> Iterator[tuple[str, str, str, str]]:
+def _rows() -> Iterator[tuple[str, ...]]:
     """A file's docstring names its models, before any colon."""
     by_file: dict[str, list[type[Family]]] = defaultdict(list)
     for family in dict.fromkeys(families().values()):
@@ -37,15 +37,16 @@ def _rows() -> Iterator[tuple[str, str, str, str]]:
     for module, own in by_file.items():
         name = str(sys.modules[module].__doc__).splitlines()[0].partition(":")[0].rstrip(".")
         types = {architecture: kind for family in own for architecture, kind in family.model_types.items()}
-        yield _row(name, types, [one for family in own if "gguf" in vars(family) for one in family.gguf.architectures])
+        gguf = [one for family in own if "gguf" in vars(family) for one in family.gguf.architectures]
+        yield _row(name, types, gguf, mtp=any(family.mtp_layout for family in own))
     for kind, wrapper in WRAPPERS.items():
-        yield _row(wrapper.name, {wrapper.architecture: kind}, [])
+        yield _row(wrapper.name, {wrapper.architecture: kind}, [], mtp=False)
 
 
-def _row(name: str, types: dict[str, str], gguf: list[str]) -> tuple[str, str, str, str]:
+def _row(name: str, types: dict[str, str], gguf: list[str], *, mtp: bool) -> tuple[str, ...]:
     gguf += [GGUF_AS_OTHERS[kind] for kind in types.values() if kind in GGUF_AS_OTHERS]
     real = ", ".join(REAL_WEIGHTS[kind] for kind in types.values() if kind in REAL_WEIGHTS)
-    return name, _quoted(types), _quoted(gguf) or "No", f"**Yes:** {real}" if real else "No"
+    return name, _quoted(types), _quoted(gguf) or "No", "Yes" if mtp else "No", f"**Yes:** {real}" if real else "No"
 
 
 def _quoted(words: Iterable[str]) -> str:

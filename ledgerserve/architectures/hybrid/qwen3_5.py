@@ -8,9 +8,10 @@ from ledgerserve.architectures.family import RECURRENT, ConvWidth, TypedTransfor
 from ledgerserve.architectures.files import Count, Size
 from ledgerserve.architectures.gguf.facts import EXPERT_KEYS, GgufFacts, layer_types, recurrent_head_size, sparse_layers
 from ledgerserve.architectures.gguf.header import Header
-from ledgerserve.architectures.layers import AttentionSpec, DeltaNetSpec, ExpertsSpec, MlpSpec, NormSpec
+from ledgerserve.architectures.layers import AttentionSpec, DeltaNetSpec, ExpertsSpec, Layer, MlpSpec, NormSpec
 from ledgerserve.architectures.parts import StateShape
 from ledgerserve.architectures.rope import Rope
+from ledgerserve.protocol.errors import ConfigError
 
 _GGUF_KEYS = {
     "linear_num_key_heads": "ssm.group_count",
@@ -40,6 +41,7 @@ class Qwen35(TypedTransformer):
     linear_key_head_dim: Size = 128
     linear_value_head_dim: Size = 128
     linear_conv_kernel_dim: ConvWidth = 4
+    mtp_use_dedicated_embeddings: bool | None = False
 
     def turning(self) -> tuple[int, float]:
         return self.head_size, 0.25
@@ -59,6 +61,13 @@ class Qwen35(TypedTransformer):
     def is_recurrent(self, index: int) -> bool:
         interval = self.full_attention_interval
         return self.has_type(index, *RECURRENT, untyped=not interval or (index + 1) % interval > 0)
+
+    def mtp_layer(self, rope: Rope) -> Layer:
+        if self.mtp_use_dedicated_embeddings:
+            raise ConfigError(
+                "An MTP head with `mtp_use_dedicated_embeddings` is not supported. Give another --speculative-algorithm."
+            )
+        return super().mtp_layer(rope)
 
 
 class Qwen35Moe(Qwen35):

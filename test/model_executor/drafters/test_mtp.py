@@ -171,6 +171,8 @@ def test_it_sleeps_and_is_updated_with_the_model(checkpoint, tmp_path):
     [
         ("llama", {}, {}, "EAGLE needs the model's own MTP head, and none is supported for LlamaForCausalLM"),
         ("qwen3_5", {"mtp_num_hidden_layers": 0}, {}, "declares no layer"),
+        ("qwen3_5", {"mtp_use_dedicated_embeddings": True}, {}, "`mtp_use_dedicated_embeddings` is not supported"),
+        ("mistral4", {}, {}, "none is supported for Mistral4ForCausalLM"),
         ("qwen3_next", {"shards": 2}, {}, "index.json lists no tensor .* saved without its MTP head"),
         ("qwen3", {}, {"model_impl": "transformers"}, "EAGLE cannot go with --model-impl transformers"),
     ],
