@@ -203,7 +203,7 @@ def test_each_family_matches_transformers(sources, tmp_path, name):
     assert_quantized_matches(path, "Q4_K_M")
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_next", "glm4_moe"])
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_next", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"])
 def test_each_mtp_head_matches_transformers(sources, tmp_path, name):
     kind, config, *_ = MODELS[name]
     engine = Engine(convert(sources, tmp_path, kind, config | {"mtp": "random"}), "NEXTN", steps=2)

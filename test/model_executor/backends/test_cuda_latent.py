@@ -8,7 +8,7 @@ from support.cuda import CUDA, assert_passed
 from support.operations import batch_of, ints, randn
 
 from ledgerserve.model_executor.backends.cuda.kernels import indexer
-from ledgerserve.model_executor.backends.ops import Indexer, Rotary
+from ledgerserve.model_executor.backends.ops import Batch, Indexer, Rotary
 from ledgerserve.model_executor.doctor.checks import latent
 from ledgerserve.model_executor.doctor.checks.operations import compare
 from ledgerserve.model_executor.doctor.driver import GenerationJob, generate, judged_by
@@ -63,6 +63,12 @@ def test_choices_over_several_blocks_and_launches(doctor, monkeypatch):
         batch = batch_of(ops.upload(x.numpy()))._replace(page_table=ints([[[3, 0, 4, 1, 2]]]))
         results.append(ops.compile(forward)(batch)[budget:].sort().values.tolist())
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("model", [latent.LATENT, ODD], ids=["dense", "sparse"])
+def test_an_idle_attention_group_has_no_rows(doctor, model):
+    none = ints([])
+    assert len(doctor.worker(EAGER, model).run_model(Batch(none, none, none, none, none, ints([[[0]]])))) == 0
 
 
 def test_a_model_whose_second_layer_shares_a_choice_runs_in_graphs(doctor):

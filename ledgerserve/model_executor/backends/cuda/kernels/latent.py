@@ -95,7 +95,7 @@ def latent_attention(
     lanes = min(block, columns_of(tile_tokens * heads))
     parts = triton.cdiv(tile_tokens * heads, lanes)
     # Rounded up, so that padding a batch does not change how it is split.
-    splits = max(min(programs // (triton.next_power_of_2(tiles) * parts), MOST_SPLITS), 1)
+    splits = max(min(programs // (triton.next_power_of_2(tiles or 1) * parts), MOST_SPLITS), 1)
     out = mixed = torch.empty_like(absorbed)
     weights, scaling = None, layer.query_scaling
     if splits > 1:
