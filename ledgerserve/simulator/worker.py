@@ -66,7 +66,8 @@ class CheckingExecutor(TimedExecutor):
 
     def finish(self, done_s: float) -> None:
         super().finish(done_s)
-        self._in_flight.popleft()
+        for use in self._in_flight.popleft():  # In a pipeline, a draft head writes its KV only now.
+            require(self.slots[use.slot].pages[: len(use.pages)] == use.pages, "pages were remapped under a step")
 
     def free_slots(self, slots: list[int]) -> None:
         require(not set(slots) & {use.slot for use in self.in_use()}, "a slot was freed under a step in flight")

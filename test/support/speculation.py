@@ -61,7 +61,7 @@ class Engine(ExitStack):
         self._in_flight = max(in_flight, stages)
         self.scheduler = Scheduler(self.config, info.pools, 4096, window=info.window, stages=stages)
         self.scheduler.promise = partial(promise_prompt, headroom_tokens=1)  # So short answers get retracted too.
-        self._ids, self._replies = itertools.count(), {}
+        self._ids, self._replies, self.most_drafting_steps = itertools.count(), {}, 0
         if algorithm:
             self._propose, self.worker.drafter.propose = self.worker.drafter.propose, self._listen_in
 
@@ -76,7 +76,8 @@ class Engine(ExitStack):
         return list(self._replies.values())
 
     def _listen_in(self, plan):
-        proposals = self._propose(plan)
+        proposals, drafting = self._propose(plan), sum(bool(step.plan.drafts) for step in self.scheduler.in_flight)
+        self.most_drafting_steps = max(self.most_drafting_steps, drafting)
         for row, tokens in proposals.items():
             request = self.scheduler.in_flight[-1].runs[row].request
             self._replies[request.id].proposals[known_tokens(plan, row)] = tokens

@@ -135,7 +135,7 @@ def test_a_pipeline_proposes_and_replies_as_one_rank_does(target, with_head, dra
         replies = engine.serve(*LOAD)
     assert replies == alone == plainly(folder) and engine.scheduler.stats().retractions
     proposed, accepted = totals(replies)
-    assert 20 < accepted < proposed
+    assert 20 < accepted < proposed and engine.most_drafting_steps == 3
     # N-grams also come from the answers that happen to have ended.
     for ours, theirs in zip(replies, alone, strict=True) if algorithm != "NGRAM" else ():
         assert all(chain == theirs.proposals.get(known, chain) for known, chain in ours.proposals.items())
