@@ -51,7 +51,6 @@ class Sampler:
         slots = len(histories)
         self._temperature, self._top_p, self._min_p = np.zeros((3, slots), np.float32)
         self._top_k, self._streams = np.zeros(slots, np.int32), np.zeros(slots, np.uint64)
-        self._no_keys = np.zeros(slots, np.uint32)
         self._random: set[int] = set()
         self._reading: set[int] = set()
         self._rules: dict[int, LogitRules] = {}
@@ -204,7 +203,7 @@ class Sampler:
             masking.result()
 
     def _draws(self, slots: Ints, positions: Ints) -> Draws:
-        keys = noise_keys(self._streams.take(slots), positions) if self._random else self._no_keys[: len(slots)]
+        keys = noise_keys(self._streams.take(slots), positions) if self._random else np.zeros(len(slots), np.uint32)
         return Draws(
             self._temperature.take(slots),
             self._top_k.take(slots),

@@ -9,6 +9,7 @@ from support.mtp import Oracle, serve_and_listen
 from support.speculation import Engine
 
 from ledgerserve.model_executor.doctor.checks.speculation import CASES, check_case
+from ledgerserve.protocol.sampling import Sampling
 
 ON_CUDA = {"kernel_backend": "cuda", "attention_backend": "triton", "device": CUDA.config.device}
 
@@ -24,7 +25,8 @@ def test_a_models_own_head_after_overlapped_steps_in_graphs(tmp_path):
     folder = tiny_checkpoint(tmp_path, "qwen3_5_moe_text", mtp="random", **layers)
     engine = Engine(folder, "NEXTN", steps=2, in_flight=2, max_running_requests=1, **ON_CUDA)
     engine.scheduler.speculation.policy.choose = lambda decodes, _: {run: 2 for run in decodes if run.scheduled > 15}
-    sequence = replace(WORK, tokens=WORK.tokens[:15], max_new_tokens=6)
+    # Greedy, with more rows of logits to verify than there are slots.
+    sequence = replace(WORK, tokens=WORK.tokens[:15], max_new_tokens=6, sampling=Sampling())
     Oracle(folder).assert_heard(sequence, *serve_and_listen(engine, sequence))
 
 
