@@ -64,9 +64,7 @@ class Qwen35(TypedTransformer):
 
     def mtp_layer(self, rope: Rope) -> Layer:
         if self.mtp_use_dedicated_embeddings:
-            raise ConfigError(
-                "An MTP head with `mtp_use_dedicated_embeddings` is not supported. Give another --speculative-algorithm."
-            )
+            raise ConfigError("`mtp_use_dedicated_embeddings` is not supported. Give another --speculative-algorithm.")
         return super().mtp_layer(rope)
 
 
