@@ -63,9 +63,8 @@ class Ledger:
     def needs_step(self) -> bool:
         return any(group.needs_step for group in self.groups.values()) if self.groups else False
 
-    def floor(self, largest_pages: int) -> PoolSizes:
-        """What is promised, and room for a sequence of this many pages."""
-        pages = max(self.held + self.committed, largest_pages)
+    def floor(self, pages: int) -> PoolSizes:
+        """The smallest sizes with so many full pages: what the other groups have promised, and room for a sequence."""
         return self._by_group(pages, lambda group: max(group.held + group.committed, group.least(pages)))
 
     def can_have(self, sizes: PoolSizes) -> bool:
@@ -117,10 +116,14 @@ class Ledger:
             lease.holds[number] = Hold(group) if marks is None else group.start(node, commit, marks)
         return lease
 
-    def grow(self, lease: Lease, tokens: int) -> bool:
-        """Lets the lease compute up to `tokens`, from its commitments first. False, and no change, if it can't."""
-        depth, holds = self.pages_for(tokens), lease.holds.values()
-        if holds and any(hold.shortfall(depth) > hold.group.available for hold in holds):
+    def grow(self, lease: Lease, tokens: int, computed: int = 0) -> bool:
+        """Lets the lease go from `computed` up to `tokens`, from its commitments first. False if it can't."""
+        depth = -(-tokens // self.page_size)
+        if not lease.holds:
+            return self.grow_pages(lease, depth)
+        self.advance(lease, computed)
+        holds = lease.holds.values()
+        if any(hold.shortfall(depth) > hold.group.available for hold in holds):
             return False
         if not self.grow_pages(lease, depth):
             return False

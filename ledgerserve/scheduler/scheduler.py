@@ -117,7 +117,8 @@ class Scheduler:
     @property
     def floor(self) -> Floor:
         ledger, largest = self.ledger, self.ledger.pages_for(self._limits[-1] if self._limits else 1)
-        return Floor(ledger.floor(largest), ledger.held + ledger.committed, largest)
+        promised = ledger.held + ledger.committed
+        return Floor(ledger.floor(max(promised, largest)), promised, largest)
 
     def arrive(self, submit: Submit, now_s: float, blocked_on: set[BlockReason]) -> None:
         request = Request(submit, next(self._arrivals), now_s, blocked_on)
@@ -351,11 +352,12 @@ class Scheduler:
     def _grow(self, run: Run, tokens: int) -> bool:
         """Gets `run` pages for `tokens`, by retracting the youngest if need be. False if it must sit this step out."""
         while not run.stopped:
-            self.ledger.advance(run.lease, run.computed)
-            if self.ledger.grow(run.lease, tokens):
+            if self.ledger.grow(run.lease, tokens, run.computed):
                 return True
-            if self.draining:
-                return False  # Pages are on their way back; retracting more now would be for nothing.
+            if self.draining or (run.lease.holds and run.computed < run.prefill_end <= run.scheduled):
+                return (
+                    False  # Pages are on their way back, from others or from its last chunks: retract no one for them.
+                )
             may_get_more = self.ledger.sizes != self.sizes
             assert len(self.running) > 1 or may_get_more, f"sequence {run.request.id} does not fit the pool alone"
             # Breaking off a KV transfer would fail the request on the prefill side, and so at the router.
@@ -374,7 +376,7 @@ class Scheduler:
             run.computed += count
             if sampled:
                 self._append(run.request, token, logprobs.get(row))
-            if verdict := verdicts.get(row):
+            if verdicts and (verdict := verdicts.get(row)):
                 for token, scores in itertools.zip_longest(verdict.tokens, verdict.logprobs):
                     self._append(run.request, token, scores)
                 if self.ledger.rewinds:  # Otherwise a state has not seen them, and the next row has them again.

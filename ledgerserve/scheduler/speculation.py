@@ -28,9 +28,8 @@ class Speculation:
                 start = self._skip_cached(run)
                 count = min(known - start, budget + 2)  # One that keeps up is two tokens behind at most.
                 budget -= max(count - 2, 0)
-            self._ledger.advance(run.lease, run.computed)
             # Lookahead is optional work: no one is retracted for it.
-            if (count and start + count < known) or not self._ledger.grow(run.lease, known + depth):
+            if (count and start + count < known) or not self._ledger.grow(run.lease, known + depth, run.computed):
                 depth = 0
             if count or depth:
                 drafts.append(Draft(row, start, count, depth))

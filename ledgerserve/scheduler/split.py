@@ -32,17 +32,16 @@ class Split:
         if scheduler.paused or scheduler.sizes.window_pages < self._reserve:
             return None
         margin, sizes = len(scheduler.running) + self._step_pages, ledger.sizes
-        promised, windows = ledger.held + ledger.committed, window.held + window.committed + margin
-        pages = max(min(promised + margin, scheduler.sizes.pages), promised, 1)
         price = scheduler.refused_price if scheduler.waiting else PoolSizes(0)
-        running, with_next, with_caches = (
-            sizes._replace(pages=pages + more_pages, window_pages=max(windows + more_windows, self._reserve))
-            for more_pages, more_windows in (
-                (0, 0),
-                (price.pages, price.window_pages),
-                (price.pages + ledger.cached, price.window_pages + len(window.kept)),
-            )
-        )
+
+        def room_for(more_pages: int, more_windows: int) -> PoolSizes:
+            pages = ledger.held + ledger.committed + more_pages
+            pages = max(pages, min(pages + margin, scheduler.sizes.pages))  # No sequence needs more than was given.
+            windows = window.held + window.committed + more_windows + margin
+            return sizes._replace(pages=pages, window_pages=max(windows, self._reserve))
+
+        running, with_next = room_for(0, 0), room_for(price.pages, price.window_pages)
+        with_caches = room_for(price.pages + ledger.cached, price.window_pages + len(window.kept))
         urgent = len(scheduler.running) <= 1
         for need in with_caches, with_next, running:
             if need.at_most(sizes) == need:

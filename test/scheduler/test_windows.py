@@ -89,10 +89,19 @@ def test_a_hit_pays_for_the_pages_that_a_prefill_was_going_to_use_again(window_t
     rig.finish()
 
 
-def test_memory_moves_to_the_window_for_short_requests_and_back_for_a_long_one():
+@pytest.mark.parametrize("admission", ["ledger", "strict"])
+def test_a_first_decode_waits_for_the_pages_of_a_last_chunk_that_fills_the_pool(admission):
+    rig = tight(128, depth=2, admission=admission, chunked_prefill_size=128)
+    assert rig.ended[rig.run(prompt(1, 128), 40)].retractions == 0
+
+
+@pytest.mark.parametrize(("stages", "admission"), [([(1, 5)], "ledger"), ([(1, 5), (1, 0)], "strict")])
+def test_memory_moves_to_the_window_for_short_requests_and_back_for_one_that_fills_the_pool(stages, admission):
     """One full layer to five windowed ones. Without groups, the memory would hold 1,216 tokens."""
-    exchange = Exchange(frozenset([PoolSizes(1, 5)]), most=PoolSizes(9999, 9999))
-    rig = Rig(4896, window=Window(64), window_tokens=480, exchange=exchange, chunked_prefill_size=64)
+    exchange = Exchange(frozenset(PoolSizes(*stage) for stage in stages), most=PoolSizes(9999, 9999))
+    rig = Rig(
+        4896, window=Window(64), window_tokens=480, exchange=exchange, chunked_prefill_size=64, admission=admission
+    )
     for mark in range(16):
         rig.submit(prompt(mark, 8), 40)
     rig.until(lambda: rig.ended)

@@ -92,23 +92,15 @@ BUGS = {
     ),
     "a window slides only while it prefills": (
         "not bounded",
-        (
-            scheduler,
-            "self.ledger.advance(run.lease, run.computed)\n            if self.ledger.grow",
-            "if self.ledger.grow",
-        ),
+        (scheduler, "grow(run.lease, tokens, run.computed)", "grow(run.lease, tokens)"),
     ),
     "a window is left alone while drafts grow it": (
         "not bounded",
-        (speculation, "self._ledger.advance(run.lease, run.computed)", "pass"),
+        (speculation, "known + depth, run.computed)", "known + depth)"),
     ),
     "a window lets go under a step in flight": (
         "a step in flight uses a page that was let go",
-        (
-            scheduler,
-            "run.computed)\n            if self.ledger.grow",
-            "run.scheduled)\n            if self.ledger.grow",
-        ),
+        (scheduler, "grow(run.lease, tokens, run.computed)", "grow(run.lease, tokens, run.scheduled)"),
     ),
     "a hit lacks the start of its window": (
         "window page|foreign window|a page that was let go",
