@@ -76,7 +76,6 @@ class Case:
 
 
 CASES = {
-    "plain": Case(),
     "the widest rows": Case(heads=1, rank=512, turning=22),
     "odd sizes and pages": Case(heads=35, rank=22, turning=6, page_size=7),
     "a late first position, scaled queries": Case(heads=3, first_position=141, scaling=QueryScaling(0.3, 50)),

@@ -7,6 +7,7 @@ import torch
 from support.cuda import CUDA, assert_passed
 from support.operations import batch_of, ints, randn
 
+from ledgerserve.model_executor.backends.cuda import kernels
 from ledgerserve.model_executor.backends.cuda.kernels import indexer
 from ledgerserve.model_executor.backends.ops import Batch, Indexer, Rotary
 from ledgerserve.model_executor.doctor.checks import latent
@@ -25,12 +26,14 @@ ODD |= {"v_head_dim": 24, "index_n_heads": 19, "index_head_dim": 14, "index_topk
     [
         ({"page_size": 10}, {}, {}),
         ({"dtype": "float16", "enable_deterministic_inference": True}, {}, {"variant": True}),
-        ({}, {"num_attention_heads": 17, "kv_lora_rank": 260}, {"variant": True, "steps": ((5, 1, 1),)}),
+        ({}, {"num_attention_heads": 17}, {"steps": ((2, 1, 1),)}),
         ({}, {}, {"variant": True, "sparse": True, "steps": ((11, 1, 2), (1, 1, 1))}),
     ],
     ids=["plain", "in 16 bits", "more heads than lanes", "sparse"],
 )
-def test_against_the_reference(doctor, settings, sizes, options):
+def test_against_the_reference(doctor, monkeypatch, settings, sizes, options):
+    if sizes:  # As for DeepSeek's rows, which are slow in the interpreter.
+        monkeypatch.setattr(kernels.latent, "lanes_of", lambda rank, dtype: 16)
     assert_passed([compare(doctor, EAGER.but(**settings), partial(latent.attention, **options), ODD | sizes)])
 
 

@@ -43,6 +43,15 @@ struct KeyBlock {
 
   static size_t widened_bytes(int dim) { return size_t{kBlock} * round_up(dim, 32) * sizeof(int16_t); }
 
+  // Asks for a later block's scales, and for a line of every few keys, which has their pages looked up meanwhile.
+  template <class Stored>
+  static void fetch(KeyRows<Stored> rows, const Seen& seen, int first) {
+    for (int i = first; i < std::min(first + kBlock, seen.count); i += 4) {
+      const int64_t place = seen.place(i);
+      prefetch(rows.scale(place)), prefetch(rows.key(place));
+    }
+  }
+
   template <class Stored>
   void find(KeyRows<Stored> rows, const Seen& seen, int first, char* widened) {
     count = std::min(kBlock, seen.count - first);

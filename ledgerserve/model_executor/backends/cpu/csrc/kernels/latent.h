@@ -183,21 +183,29 @@ class LatentAttention {
     const QueryPanel<N> absorbed(scratch, rank_), turned(scratch + QueryPanel<N>::bytes(rank_), turning);
     char* widened = scratch + QueryPanel<N>::bytes(rank_) + QueryPanel<N>::bytes(turning);
     if (panel.count % kLanes) absorbed.clear(), turned.clear();  // Whatever lay there could be slow to multiply.
+    const KeyRows<Stored> stored_vectors{latent_.vectors, rank_}, stored_keys{layer_.kv, turning};
+    const Seen seen = seen_by(panel.first + panel.count - 1);
+    const auto fetch = [&](int block) {
+      if (block == end_block) return;
+      KeyBlock::fetch(stored_vectors, seen, block * kBlock), KeyBlock::fetch(stored_keys, seen, block * kBlock);
+    };
+    fetch(first_block);
     int32_t counts[kPair] = {};
     for (int lane = 0; lane < panel.count; ++lane) {
+      if (lane + 1 < panel.count) prefetch(slot(panel.first + lane + 1), rank_ * sizeof(float));
       counts[lane] = seen_by(panel.first + lane).count;
       stage(panel.first + lane, lane, absorbed, turned);
     }
-    const Seen seen = seen_by(panel.first + panel.count - 1);
     KeyBlock vectors, keys;
     Weights weights;
     for (int block = first_block; block < end_block; ++block) {
       Sums* sums = sums_for(block);
       if (seen.count == 0) continue;
-      vectors.find(KeyRows<Stored>{latent_.vectors, rank_}, seen, block * kBlock, widened);
-      keys.find(KeyRows<Stored>{layer_.kv, turning}, seen, block * kBlock, widened + KeyBlock::widened_bytes(rank_));
+      vectors.find(stored_vectors, seen, block * kBlock, widened);
+      keys.find(stored_keys, seen, block * kBlock, widened + KeyBlock::widened_bytes(rank_));
       absorbed.multiply(vectors, panel.count, weights.words, false);
       turned.multiply(keys, panel.count, weights.words, true);
+      fetch(block + 1);
       for (int lane = 0; lane < panel.count; lane += kLanes) {
         soften(vectors, load<Ints>(counts + lane) - block * kBlock, lane, weights, *sums);
       }
