@@ -6,14 +6,19 @@ end seconds and 230 MiB for good. Hiding torch from it is safe only in a process
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 
 def export(folder: str) -> dict[str, object]:
     sys.modules["torch"] = None  # type: ignore[assignment]
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
-    tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    load = partial(AutoTokenizer.from_pretrained, folder, local_files_only=True, trust_remote_code=False)
+    try:
+        tokenizer = load()
+    except AttributeError:  # It trips over the rope scaling of a model that it lacks, such as Kimi K2.
+        tokenizer = load(config=PreTrainedConfig())
     if not isinstance(tokenizer, PreTrainedTokenizerFast):
         raise TypeError(f"{type(tokenizer).__name__} does not run on the tokenizers library")
     backend = tokenizer.backend_tokenizer

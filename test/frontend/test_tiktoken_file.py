@@ -1,4 +1,4 @@
-"""Kimi's tokenizer, which has no tokenizer.json."""
+"""Kimi's tokenizer, which is published without a tokenizer.json."""
 
 import base64
 import json
@@ -50,6 +50,13 @@ def test_ids_text_and_grammars(folder):
     assert ids == [*(TOKENS.index(word.encode()) for word in words), MARKER, EOS]
     assert (tokenizer.decode(ids), tokenizer.eos_token_id) == ("".join(words) + "<|call|>", EOS)
     assert Grammars(folder, read_model_spec(folder, Config())).refusal() is None
+
+
+def test_a_copy_that_has_a_tokenizer_json_loads_though_transformers_lacks_the_model(tmp_path):
+    yarn = {"type": "yarn", "factor": 32.0, "original_max_position_embeddings": 128}
+    config = tiny_checkpoint(tmp_path, rope_scaling=yarn) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "kimi_k2"}))
+    assert Tokenizer(Config(), tmp_path).encode("<|im_end|>") == [2]
 
 
 @pytest.mark.parametrize(
