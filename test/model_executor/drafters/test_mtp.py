@@ -22,7 +22,7 @@ from ledgerserve.config.topology import Topology
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.maintenance import CheckWeights, LoadWeights, Release, Restore
-from ledgerserve.protocol.sampling import Sampling
+from ledgerserve.protocol.sampling import Sampling, pack_biases
 from ledgerserve.protocol.step import Draft, NewSequence, PageRun, StepPlan
 
 SHORT = replace(WORK, max_new_tokens=8)
@@ -56,13 +56,15 @@ def test_its_logits_are_those_of_transformers(checkpoint, kind):
 
 
 def test_its_logits_hold_after_a_prefix_hit_in_chunks_and_at_depth_zero(checkpoint):
-    folder = checkpoint("qwen3_next", "trained", tie_word_embeddings=True)
+    folder = checkpoint("qwen3_next", tie_word_embeddings=True)
+    # With two tokens to choose from, a random head is often right, and the recurrent state then lags behind it.
+    work = replace(WORK, sampling=replace(WORK.sampling, logit_bias=pack_biases({40: 50.0, 41: 50.0})))
     engine, oracle = start(folder, chunked_prefill_size=5, in_flight=2), Oracle(folder)
     engine.scheduler.speculation.policy.choose = lambda decodes, _: {
         run: 3 for run in decodes if run.scheduled % 10 < 8
     }
     # The second pairs a cached hidden state with another token than the one that came next before.
-    for sequence, cached in (WORK, 0), (replace(WORK, tokens=[*WORK.tokens[:32], 7]), 32):
+    for sequence, cached in (work, 0), (replace(work, tokens=[*WORK.tokens[:32], 7]), 32):
         reply, heard = serve_and_listen(engine, sequence)
         assert reply.cached == cached and totals([reply])[1]
         oracle.assert_heard(sequence, reply, heard, tolerance=0.001)
