@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from model_executor.test_quantized import rewrite
-from model_executor.test_shards import PROMPTS, in_parallel, prefill_and_decode
+from model_executor.test_shards import PROMPTS, assert_same_bits_under_any_load, in_parallel, prefill_and_decode
 from safetensors.torch import load_file
 from support.accuracy import transformers_logprobs
 from support.checkpoints import tiny_checkpoint
@@ -46,6 +46,10 @@ def test_every_rank_holds_the_same_rows_and_one_hands_them_over(glm, backend, ro
     assert all(map(torch.equal, *(rank.backend.kv_pools() for rank in ranks[2:])))
     wanted, *senders = (kv_layout(one.spec, one.backend, []).page for one in (whole, *ranks[2:]))
     assert resplit(senders, wanted) == [[Span(0, 0, width_of(wanted))], []]
+
+
+def test_same_bits_under_any_load(glm):
+    assert_same_bits_under_any_load(glm, 2)
 
 
 def test_stages_begin_with_an_indexer(glm):
