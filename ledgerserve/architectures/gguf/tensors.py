@@ -175,7 +175,8 @@ class _Block(NamedTuple):
 
     def _dense(self, spec: MlpSpec) -> Origins:
         yield from _mlp("mlp.", "")
-        if spec.gated and not self._has("ffn_gate"):  # Phi-3's up projection holds both.
+        stored = self.header.tensors.get(f"{self.prefix}ffn_up.weight")
+        if spec.gated and stored and stored.rows == 2 * spec.size and not self._has("ffn_gate"):  # As in Phi-3.
             gate, up = self._stacked("ffn_up", gate=spec.size, up=spec.size)
             yield from _modules("mlp.", gate_proj=gate, up_proj=up)
 
