@@ -13,7 +13,7 @@ PAGE = Path(__file__).parent / "guide/models.md"
 _TABLE = re.compile(r"(?<=`make docs`\. -->\n\n)(\|.*\n)*")
 
 # By model type: the published checkpoints that were held against transformers.
-REAL_WEIGHTS = {"llama": "SmolLM2"}
+REAL_WEIGHTS = {"llama": "SmolLM2", "idefics3": "SmolVLM-256M-Instruct", "granitemoe": "granite-3.1-1b-a400m-instruct"}
 # By model type: the `general.architecture` of its files, where they are read as another family's.
 GGUF_AS_OTHERS = {
     **dict.fromkeys(("mistral", "idefics3", "smolvlm"), "llama"),
