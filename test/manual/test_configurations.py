@@ -17,7 +17,7 @@ AT_MOST = {  # Widths stay multiples of 128, for quantized groups.
     256: "intermediate_size intermediate_size_mlp shared_intermediate_size",
     128: "moe_intermediate_size shared_expert_intermediate_size moe_shared_expert_intermediate_size",
     16: "num_experts num_local_experts n_routed_experts",
-    8: "mamba_num_heads mamba_n_heads",
+    8: "mamba_num_heads",
     4: "linear_num_value_heads index_n_heads",
     2: "linear_num_key_heads n_groups mamba_n_groups",
     1: "num_global_key_value_heads",
@@ -31,12 +31,11 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("published", folders, ids=lambda folder: folder.name)
 
 
-def shrunk(config, vocab_size):
-    """Ids beyond `vocab_size` are left out."""
+def shrunk(config):
     small = {key: value for key, value in config.items() if not key.endswith("_token_id")}
     small |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     if "text_config" in config:
-        return small | {"text_config": shrunk(config["text_config"], vocab_size)}
+        return small | {"text_config": shrunk(config["text_config"])}
     layers, heads = config["num_hidden_layers"], config.get("num_attention_heads")
     for key, value in config.items():
         is_by_layer = isinstance(value, list) and ("layer" in key or key.endswith(("_types", "_ratios")))
@@ -44,12 +43,14 @@ def shrunk(config, vocab_size):
             small[key] = value[:LAYERS]
     for most, keys in AT_MOST.items():
         small |= {key: min(config[key], most) for key in keys.split() if config.get(key)}
-    small |= {"num_hidden_layers": LAYERS, "hidden_size": 256, "vocab_size": vocab_size}
+    small |= {"num_hidden_layers": LAYERS, "hidden_size": 256, "vocab_size": VOCAB_SIZE}
     if heads:
         small |= {"num_attention_heads": HEADS}
         small |= {"num_key_value_heads": HEADS if config.get("num_key_value_heads", heads) == heads else 2}
         if not config.keys() & {"head_dim", "kv_lora_rank"}:
             small["hidden_size"] = HEADS * config["hidden_size"] // heads
+    if "mamba_expand" in config:
+        small["mamba_n_heads"] = config["mamba_expand"] * small["hidden_size"] // config["mamba_d_head"]
     return small
 
 
@@ -64,7 +65,7 @@ def test_it_answers(published, tmp_path, launch):
     for name in ("chat_template.jinja", "hf_quant_config.json"):
         if (published / name).exists():
             shutil.copy(published / name, folder)
-    (folder / "config.json").write_text(json.dumps(shrunk(read_json_object(published / "config.json"), VOCAB_SIZE)))
+    (folder / "config.json").write_text(json.dumps(shrunk(read_json_object(published / "config.json"))))
     server = launch("--load-format", "dummy", "--max-total-tokens", 4096, "--cpu-threads", 1, model=folder)
     body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "ignore_eos": True}
     reply = server.http.post("/v1/chat/completions", json=body)
