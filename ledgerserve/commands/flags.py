@@ -1,21 +1,15 @@
 """The settings as flags of a command."""
 
 import argparse
-import dataclasses
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ledgerserve.config.parse import FIELDS, choices_of, make_config, overridden, read_config_file, suggest
-from ledgerserve.config.secrets import SECRETS
+from ledgerserve.config.file import ConfigFile, read_config_file
+from ledgerserve.config.models import make_configs
+from ledgerserve.config.parse import FIELDS, choices_of, suggest
 from ledgerserve.config.settings import Config, flag_of
 from ledgerserve.protocol.errors import ConfigError
-
-_FOR_ONE_MODEL = (
-    *("served_model_name", "tokenizer_path", "revision", "json_model_override_args", "speculative_draft_model_path"),
-    *("max_total_tokens", "max_mamba_cache_size", "pp_layer_partition"),
-    *("nnodes", "kv_events_config", "disaggregation_mode"),
-)
 
 
 class Parser(argparse.ArgumentParser):
@@ -63,33 +57,23 @@ def add_model(parser: Parser, *, several: bool = False) -> None:
     parser.add_argument("--config", metavar="FILE", help="YAML, keyed by flag names; the command line wins")
 
 
-def config_from_flags(given: Mapping[str, Any]) -> Config:
-    """From what a parser with `add_model` and `add_settings` parsed."""
+def configs_from_flags(given: Mapping[str, Any]) -> list[Config]:
+    """One for each model, from what a parser with `add_model` and `add_settings` parsed."""
     settings = {name: value for name, value in given.items() if name in FIELDS}
     if given["model"] is not None and settings.setdefault("model_path", given["model"]) != given["model"]:
         raise ConfigError(f"Two models were named: {given['model']} and {settings['model_path']}. Drop --model-path.")
     if given["config"] == "":  # As an unset variable leaves it. The file may have held the keys.
         raise ConfigError("--config cannot be empty. Name a file, or leave it out.")
-    in_file = read_config_file(Path(given["config"])) if given["config"] else {}
-    config = make_config(overridden(in_file, by=settings), SECRETS)
-    if not config.model_path:
-        raise ConfigError("Name a model, such as: ledgerserve serve HuggingFaceTB/SmolLM2-135M-Instruct")
-    return config
+    file = read_config_file(Path(given["config"])) if given["config"] else ConfigFile({}, [])
+    configs = make_configs(settings, given.get("others", ()), file)
+    if "others" in given and len(configs) == 1 and configs[0].tenant_dwell != Config.tenant_dwell:
+        raise ConfigError("--tenant-dwell is for several models, and only one is named. Drop it.")
+    return configs
 
 
-def configs_from_flags(given: Mapping[str, Any]) -> list[Config]:
-    """One for each model. They differ in nothing else."""
-    first, usual = config_from_flags(given), Config()
-    models = [first.model_path, *given["others"]]
-    if len(models) == 1:
-        if first.tenant_dwell != usual.tenant_dwell:
-            raise ConfigError("--tenant-dwell is for several models, and only one is named. Drop it.")
-        return [first]
-    if first.memory_budget is None:
-        raise ConfigError(f"{len(models)} models were named, and need a budget to share. Give --memory-budget.")
-    for model in (model for model in models if models.count(model) > 1):
-        raise ConfigError(f"{model} is named twice. For replicas of one model, use --dp-size.")
-    settings, defaults = vars(first), vars(usual)
-    for name in (name for name in _FOR_ONE_MODEL if settings[name] != defaults[name]):
-        raise ConfigError(f"{flag_of(name)} is for one model, and cannot go with {len(models)}. Drop it, or serve one.")
-    return [dataclasses.replace(first, model_path=model) for model in models]
+def config_from_flags(given: Mapping[str, Any]) -> Config:
+    """For a command that runs one model."""
+    first, *others = configs_from_flags(given)
+    if others:
+        raise ConfigError("--config lists several models. Start them with `ledgerserve serve`, and give its --url.")
+    return first

@@ -1,9 +1,8 @@
-"""Settings as text, as keyword arguments or in a `--config` file, turned into a checked `Config`."""
+"""Settings as text or as keyword arguments, turned into a checked `Config`."""
 
 import dataclasses
 import difflib
 import json
-import logging
 import math
 import re
 from argparse import ArgumentTypeError
@@ -12,20 +11,14 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import msgspec
-import yaml
 
 from ledgerserve.config.rules import check_config
 from ledgerserve.config.secrets import SECRETS, read_secret
 from ledgerserve.config.settings import Config, flag_of
 from ledgerserve.protocol.errors import ConfigError
 
-logger = logging.getLogger(__name__)
-
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
-_ALIASES = {alias[2:].replace("-", "_"): name for name, f in FIELDS.items() for alias in f.metadata["aliases"]}
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
-# Their default is no protection, so a value that went missing must not stand for it.
-_PROTECTIVE = {*SECRETS, *(f"{name}_file" for name in SECRETS), "disaggregation_allowed_hosts"}
 
 
 def make_config(settings: Mapping[str, Any], from_environment: Collection[str] = ()) -> Config:
@@ -47,44 +40,6 @@ def overridden(settings: Mapping[str, Any], by: Mapping[str, Any]) -> dict[str, 
     """A secret and its file are one setting."""
     replaced = {name.removesuffix("_file") for name in by}
     return {name: value for name, value in settings.items() if name.removesuffix("_file") not in replaced} | dict(by)
-
-
-def read_config_file(path: Path) -> dict[str, Any]:
-    try:
-        # Given bytes, the parser finds the encoding. Scalars stay text, so that a key such as 007 is not a number.
-        document = yaml.compose(path.expanduser().read_bytes(), yaml.SafeLoader)
-        if document is None:
-            return {}
-        if not isinstance(document, yaml.MappingNode):
-            raise ConfigError(f"--config {path} must hold lines of `flag-name: value`, such as `port: 30000`.")
-        settings: dict[str, Any] = {}
-        for key, value in document.value:
-            name = str(key.value).lstrip("-").replace("-", "_")
-            name, where = _ALIASES.get(name, name), f"--config {path}, line {key.start_mark.line + 1}"
-            if name not in FIELDS:
-                hint = suggest(str(key.value), [flag_of(field)[2:] for field in FIELDS])
-                raise ConfigError(f"{where}: there is no setting {key.value}{hint}. See `ledgerserve serve --help`.")
-            if name in settings:
-                raise ConfigError(f"{where}: {key.value} is set twice. Keep one.")
-            typed = yaml.constructor.SafeConstructor().construct_document(value)
-            if typed is None and name in _PROTECTIVE:
-                typed = ""
-            elif typed is None and not value.value:
-                logger.warning("%s: %s has no value, so its default holds.", where, key.value)
-            settings[name] = value.value if type(typed) in (int, float) else typed
-    except OSError as error:
-        raise ConfigError(f"--config {path} cannot be read: {error.strerror}.") from error
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ConfigError(f"--config {path} is not valid YAML: {_yaml_problem(error)}.") from None
-    return settings
-
-
-def _yaml_problem(error: Exception) -> str:
-    """Without the text of the line, which may hold a key."""
-    if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
-        problem = re.sub(r"(alias|tag|handle) '.*", r"\1", error.problem or "")
-        return f"{problem}, in line {mark.line + 1}, column {mark.column + 1}"
-    return "a date or a number in it is malformed" if isinstance(error, ValueError) else " ".join(str(error).split())
 
 
 def _convert(name: str, value: Any) -> Any:

@@ -1,8 +1,9 @@
 import dataclasses
+import os
 
 import pytest
 
-from ledgerserve.commands.flags import Parser, add_model, add_settings, config_from_flags
+from ledgerserve.commands.flags import Parser, add_model, add_settings, config_from_flags, configs_from_flags
 from ledgerserve.commands.main import dispatch
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
@@ -96,3 +97,58 @@ def test_help_lists_every_setting_in_groups(capsys):
 def test_flags_that_do_not_suit_the_number_of_models_are_refused(argv, said):
     with pytest.raises(ConfigError, match=said):
         dispatch(["serve", *argv.split()], "ledgerserve")
+
+
+def parse_models(tmp_path, text, *argv):
+    (path := tmp_path / "c.yaml").write_text(text)
+    parser = Parser("serve", "")
+    add_model(parser, several=True)
+    add_settings(parser)
+    return configs_from_flags(parser.parse([*argv, "--config", str(path)]))
+
+
+def test_a_listed_model_has_its_own_settings_over_the_files_and_under_the_command_lines(tmp_path):
+    text = """
+    memory-budget: 1GiB
+    context-length: 1k
+    models:
+      - {model: a, served-model-name: 007, context-length: 2k, page-size: 4}
+      - {model-path: a, revision: r}
+    """
+    reader, writer = os.pipe()
+    os.write(writer, b"key")
+    os.close(writer)
+    configs = parse_models(tmp_path, text, "--page-size", "8", "--api-key-file", f"/dev/fd/{reader}")
+    os.close(reader)
+    common = {"model_path": "a", "memory_budget": 2**30, "page_size": 8, "api_key": "key"}
+    assert [dataclasses.replace(config, api_key_file=None) for config in configs] == [
+        Config(**common, served_model_name="007", context_length=2000),
+        Config(**common, revision="r", context_length=1000),
+    ]
+    with pytest.raises(ConfigError, match="lists several models"):
+        parse("--config", tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize(
+    ("models", "argv", "said"),
+    [
+        ("[{model: a, port: 1}]", "", "line 2: port is for the whole server"),
+        ("[{model: a, api-key: }]", "", "api-key is for the whole server"),
+        ("[{model: a, memory_budget: 1GiB}]", "", "memory_budget is for the whole server"),
+        ("[{model: a, models: [{model: b}]}]", "", "models is for the whole server"),
+        ("[{model: a, name: b}]", "", "did you mean served-model-name"),
+        ("[{model: a}, {model: b, dtype: int3}]", "", "For b: --dtype cannot be"),
+        ("[{model: a}, {model: b, max-total-tokens: 4k}]", "", "--max-total-tokens is for one model"),
+        ("[{model: a}, {model: b, served-model-name: a}]", "", "a is named twice"),
+        ("[{model: a, revision: r}, {model: b, revision: r}]", "--revision s", "--revision is for one model"),
+        ("[{model: a, revision: r}, {model: b}]\nrevision: s", "", "--revision is for one model"),
+        ("[{model: a}]", "b", "b is named beside the `models`"),
+        ("[a]", "", "names no model"),
+        ("[{dtype: half}]", "", "names no model"),
+        ("[]", "", "must be a list"),
+        ("{a: {}}", "", "must be a list"),
+    ],
+)
+def test_a_bad_list_of_models_is_refused_with_the_cause(tmp_path, models, argv, said):
+    with pytest.raises(ConfigError, match=said):
+        parse_models(tmp_path, f"memory-budget: 1GiB\nmodels: {models}", *argv.split())
