@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from ledgerserve.config.topology import Topology
 from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.controller.ledger_view import describe_wait
+from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.runtime.progress import format_size
 from ledgerserve.runtime.stack import ServedModel
+from ledgerserve.server.abilities import abilities_of
 
 logger = logging.getLogger(__name__)
 
@@ -36,23 +38,47 @@ def summary(models: Sequence[ServedModel], url: str) -> str:
         served = config.model_name
         rows += [
             ("Weights", f"{format_size(worker.weight_bytes)}, {frontend.spec.weight_format(config)}"),
-            ("KV pool", f"{tokens:,} tokens, {format_size(kv_bytes)} when full"),
+            ("KV pool", f"{tokens:,} tokens, {format_size(kv_bytes)} when full" * (not frontend.spec.is_bidirectional)),
+            ("Gives", _result(frontend)),
             ("Context", f"{frontend.preparer.max_tokens:,} tokens"),
         ]
     rows += [("Ranks", _ranks_row(config.topology, worker.stage_layers)), ("URL", url)]
-    chats = frontend.tokenizer.chat_template() is not None
-    body: dict[str, object] = {"messages": [{"role": "user", "content": "Hello!"}]} if chats else {"prompt": "Hello"}
-    data = shlex.quote(json.dumps({"model": config.model_name} | body if several else body))
-    key = ' -H "Authorization: Bearer $LEDGERSERVE_API_KEY"' if config.api_key else ""
     table = "".join(f"  {name:10}{text}\n" for name, text in rows if text)
-    curl = f"curl {url}/v1/{'chat/' * chats}completions -H 'Content-Type: application/json'{key} -d {data}"
-    return f"\nledgerserve is serving {served}\n{table}\n{curl}\n"
+    curls: dict[str, str] = {}
+    for model in models:
+        curls.setdefault(abilities_of(model.frontend)[-1], _curl(model.frontend, url, named=several))
+    return f"\nledgerserve is serving {served}\n{table}\n{''.join(curls.values())}"
+
+
+def _curl(frontend: Frontend, url: str, *, named: bool) -> str:
+    examples: dict[str, tuple[str, dict[str, object]]] = {
+        "generate": ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),
+        "embed": ("embeddings", {"input": "Hello!"}),
+        "classify": ("classify", {"input": "Hello!"}),
+        "rerank": ("rerank", {"query": "What do bees make?", "documents": ["Cows give milk.", "Bees make honey."]}),
+    }
+    if frontend.tokenizer.chat_template() is None:
+        examples["generate"] = "completions", {"prompt": "Hello"}
+    route, body = examples[abilities_of(frontend)[-1]]
+    data = shlex.quote(json.dumps({"model": frontend.config.model_name} | body if named else body))
+    key = ' -H "Authorization: Bearer $LEDGERSERVE_API_KEY"' if frontend.config.api_key else ""
+    return f"curl {url}/v1/{route} -H 'Content-Type: application/json'{key} -d {data}\n"
 
 
 def _model_row(model: ServedModel) -> str:
-    weights, asleep = format_size(model.controller.client.worker.weight_bytes), bool(model.controller.memory.absent)
-    context = f"context {model.frontend.preparer.max_tokens:,} tokens"
-    return f"{model.frontend.config.model_name}: weights {weights}, {context}{', asleep' * asleep}"
+    frontend, weights = model.frontend, format_size(model.controller.client.worker.weight_bytes)
+    facts = f"weights {weights}", f"context {frontend.preparer.max_tokens:,} tokens", _result(frontend)
+    asleep = "asleep" * bool(model.controller.memory.absent)
+    return f"{frontend.config.model_name}: {', '.join(filter(None, (*facts, asleep)))}"
+
+
+def _result(frontend: Frontend) -> str:
+    """Empty for a model that generates."""
+    if (pooling := frontend.spec.pooling) is None:
+        return ""
+    if not pooling.labels:
+        return f"embeddings of {pooling.default_dimensions or pooling.width} dimensions"
+    return "a score" if pooling.width == 1 else f"scores for {pooling.width} labels"
 
 
 def _ranks_row(topology: Topology, layers: list[int]) -> str:

@@ -236,7 +236,9 @@ class Config:
     )
     tool_call_parser: ToolCallParser = setting(API, "auto", "the format of the model's tool calls")
     reasoning_parser: ReasoningParser = setting(API, "auto", "the format of the model's reasoning")
-    allow_auto_truncate: bool = setting(API, False, "lower an output limit that does not fit, instead of refusing")
+    allow_auto_truncate: bool = setting(
+        API, False, "lower an output limit, or cut an input to embed, that does not fit"
+    )
     incremental_streaming_output: bool = setting(API, False, "/generate streams deltas, not the text so far")
     stream_keep_alive: Seconds = setting(API, 10.0, "the longest silence in a streamed reply", unit="SECONDS")
     random_seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = setting(

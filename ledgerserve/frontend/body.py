@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from ledgerserve.frontend.json_shape import measure
-from ledgerserve.frontend.limits import MAX_JSON_DEPTH, MAX_JSON_VALUES, SMALL_BODY_BYTES, Unsupported
+from ledgerserve.frontend.limits import MAX_JSON_DEPTH, MAX_JSON_VALUES, MAX_PROMPTS, SMALL_BODY_BYTES, Unsupported
 from ledgerserve.frontend.unread_ids import unread_ids
 from ledgerserve.protocol.errors import RequestError
 
@@ -58,8 +58,9 @@ class Body(Generic[T]):
             found = msgspec.json.decode(self._text, type=_undecoded(self._kind))
         fields = {name: raw for name, raw in msgspec.structs.asdict(found).items() if len(raw)}
         values, id_fields = {}, getattr(self._kind, "id_fields", ())
+        most_prompts = getattr(self._kind, "most_prompts", MAX_PROMPTS)
         for name, raw in fields.items():
-            if name in id_fields and (ids := unread_ids(memoryview(raw), name)) is not None:
+            if name in id_fields and (ids := unread_ids(memoryview(raw), name, most_prompts)) is not None:
                 self._ids[name], fields[name] = ids, msgspec.Raw(b"[]")
             values[name] = measure(memoryview(fields[name])).values
         if (total := sum(values.values())) > MAX_JSON_VALUES:

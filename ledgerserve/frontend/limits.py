@@ -14,7 +14,7 @@ MAX_JSON_CONTAINERS = 2**18
 MAX_JSON_VALUES = 2**21  # In the fields that we read, but for prompts of token ids.
 MAX_N = 128
 MAX_PROMPTS = 1024
-MAX_SEQUENCES = 2048  # Prompts times n.
+MAX_SEQUENCES = 2048  # Prompts times n, or inputs to embed or score.
 MAX_REQUEST_VALUES = 2**24  # Prompt tokens, bias entries and grammar bytes, summed over the sequences.
 MAX_LOGPROBS = 2**22  # Alternatives included: of a request's prompts, and of an output that is not streamed.
 MAX_STOPS = 64
@@ -64,6 +64,6 @@ StopRegexes = Stop | Annotated[list[Stop], Meta(max_length=MAX_STOP_REGEXES)]
 Unsupported = Annotated[Any, Meta(description="Not supported: refused unless it is null, false or empty.")]
 
 
-def check_prompt_count(count: int, param: str) -> None:
-    if count > MAX_PROMPTS:
-        raise RequestError(f"`{param}` holds {count} prompts, and the limit is {MAX_PROMPTS}. Split it.", param)
+def check_prompt_count(count: int, param: str, most: int = MAX_PROMPTS) -> None:
+    if count > most:
+        raise RequestError(f"`{param}` holds {count} prompts, and the limit is {most}. Split it.", param)

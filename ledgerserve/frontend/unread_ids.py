@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from ledgerserve.frontend.json_shape import blocks
-from ledgerserve.frontend.limits import TokenId, check_prompt_count
+from ledgerserve.frontend.limits import MAX_PROMPTS, TokenId, check_prompt_count
 from ledgerserve.protocol.errors import RequestError
 
 _BRACKET = re.compile(rb"[\[\]]")
@@ -44,7 +44,7 @@ class UnreadIds(Sequence[int]):
                 raise RequestError(f"`{self._param}` is invalid: {cause}.", self._param) from error
 
 
-def unread_ids(text: memoryview, param: str) -> UnreadIds | list[UnreadIds] | None:
+def unread_ids(text: memoryview, param: str, most_lists: int = MAX_PROMPTS) -> UnreadIds | list[UnreadIds] | None:
     """None unless the valid JSON `text` is an array of scalars other than strings, or an array of such arrays."""
     brackets: list[int] = []
     start = 0
@@ -59,7 +59,7 @@ def unread_ids(text: memoryview, param: str) -> UnreadIds | list[UnreadIds] | No
         return None
     if not opens:
         return UnreadIds(text[1:-1], param)
-    check_prompt_count(len(opens), param)
+    check_prompt_count(len(opens), param, most_lists)
     gaps = zip([0, *closes], [*opens, len(text)], strict=True)
     if sum(_commas(text[begin:end]) for begin, end in gaps) >= len(opens):  # Scalars stand between the arrays.
         return None

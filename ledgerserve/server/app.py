@@ -15,6 +15,7 @@ from ledgerserve.frontend.chat.chat import Chat
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.errors import LedgerserveError, RequestError
 from ledgerserve.protocol.version import VERSION
+from ledgerserve.server.abilities import Abilities
 from ledgerserve.server.admin.control import admin_router
 from ledgerserve.server.admin.memory import memory_admin_router, memory_router
 from ledgerserve.server.admin.monitoring import monitoring_router
@@ -27,6 +28,9 @@ from ledgerserve.server.native.routes import native_router
 from ledgerserve.server.openai.chat import chat_router
 from ledgerserve.server.openai.completions import completions_router
 from ledgerserve.server.openai.responses import responses_router
+from ledgerserve.server.retrieval.rerank import rerank_router
+from ledgerserve.server.retrieval.score import score_router
+from ledgerserve.server.retrieval.vectors import vectors_router
 from ledgerserve.server.wire import SCHEMAS_KEY, error_response
 
 _ERROR_SCHEMA = {
@@ -52,9 +56,13 @@ _FAILURE = {
 
 
 class _App(FastAPI):
+    unserved: Sequence[str] = ()  # The paths that none of the server's models can answer.
+
     def openapi(self) -> dict[str, Any]:
         if self.openapi_schema is None:
             spec = get_openapi(title=self.title, version=self.version, routes=self.routes)
+            for path in self.unserved:
+                del spec["paths"][path]
             schemas = spec.setdefault("components", {}).setdefault("schemas", {})
             schemas["Error"] = _ERROR_SCHEMA
             for operations in spec["paths"].values():
@@ -65,16 +73,18 @@ class _App(FastAPI):
 
 
 def create_app(models: Sequence[tuple[Frontend, Metrics]]) -> ASGIApp:
-    (first, metrics), apps = models[0], {}
+    (first, metrics), served, apps = models[0], [frontend for frontend, _ in models], {}
+    abilities = Abilities(served)
     for model in models:
-        routes, admin_routes = _model_app(*model, models)
-        apps[model[0].config.model_name] = KeepAlive(routes, first.config.stream_keep_alive)
-    app = ModelRouter(apps) if len(apps) > 1 else apps[first.config.model_name]
-    return RequestMiddleware(app, first.config, metrics, first.controller.status().pool_tokens, admin_routes)
+        (routes, admin_routes), name = _model_app(*model, models, abilities), model[0].config.model_name
+        apps[name] = abilities.guarding(name, KeepAlive(routes, first.config.stream_keep_alive))
+    app = ModelRouter(apps, abilities.models_by_path) if len(apps) > 1 else apps[first.config.model_name]
+    pool_tokens = max(one.controller.status().pool_tokens for one in served)
+    return RequestMiddleware(app, first.config, metrics, pool_tokens, admin_routes)
 
 
 def _model_app(
-    frontend: Frontend, metrics: Metrics, models: Sequence[tuple[Frontend, Metrics]]
+    frontend: Frontend, metrics: Metrics, models: Sequence[tuple[Frontend, Metrics]], abilities: Abilities
 ) -> tuple[FastAPI, AdminRoutes]:
     app = _App(
         title="ledgerserve",
@@ -86,14 +96,18 @@ def _model_app(
         responses={"4XX": _FAILURE, "5XX": _FAILURE},
         exception_handlers=dict.fromkeys((LedgerserveError, HTTPException, RequestValidationError, Exception), _answer),
     )
+    app.unserved = [path for path, able in abilities.models_by_path.items() if not able]
     controller, chat = frontend.controller, Chat(frontend)
     admin = admin_router(controller), memory_admin_router(controller)
     for router in (
+        vectors_router(frontend),  # Routes are tried in turn, and these requests are the shortest.
         chat_router(frontend, chat),
         completions_router(frontend),
         responses_router(frontend, chat),
         messages_router(frontend, chat),
         native_router(frontend, chat),
+        rerank_router(frontend),
+        score_router(frontend, abilities),
         info_router(frontend, chat.template, metrics, [one for one, _ in models]),
         monitoring_router(controller, models),
         memory_router(controller),

@@ -1,7 +1,7 @@
 """Several models on one port: each has an app of its own, and a request's `model` chooses one."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 from starlette.datastructures import QueryParams
@@ -25,8 +25,9 @@ class _Named(msgspec.Struct):
 class ModelRouter:
     """It stands behind the middleware, which has read the body and gives it whole at each `receive`."""
 
-    def __init__(self, apps: Mapping[str, ASGIApp]) -> None:
-        self._apps, self._first = apps, next(iter(apps.values()))
+    def __init__(self, apps: Mapping[str, ASGIApp], models_by_path: Mapping[str, Sequence[str]]) -> None:
+        """`models_by_path` names those that can serve a route, unless all can."""
+        self._apps, self._first, self._models_by_path = apps, next(iter(apps.values())), models_by_path
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -38,8 +39,11 @@ class ModelRouter:
         elif scope["path"] in _FOR_EACH:
             await self._ask_each(scope, receive, send)
         elif scope["method"] in ("POST", "PUT") and scope["path"] not in _FOR_ALL:
-            served = ", ".join(map(repr, self._apps))
-            raise RequestError(f"This server has several models. Name one in `model`: {served}.", "model")
+            able = self._models_by_path.get(scope["path"], list(self._apps))
+            if len(able) > 1:
+                served = ", ".join(map(repr, able))
+                raise RequestError(f"This server has several models. Name one in `model`: {served}.", "model")
+            await (self._apps[able[0]] if able else self._first)(scope, receive, send)  # The first says that none can.
         else:
             await self._first(scope, receive, send)
 

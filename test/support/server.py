@@ -30,7 +30,7 @@ class Server:
 
     def __init__(self, log_path: Path, model, *flags, env=None, wait=True, command=COMMAND):
         flags = [str(flag) for flag in flags]
-        command = [*command, "--model-path", str(model), "--port", "0", *flags]
+        command = [*command, *(("--model-path", str(model)) if model else ()), "--port", "0", *flags]
         self.model, self._log_path, self.http = str(model), log_path, None
         self._key = flags[flags.index("--api-key") + 1] if "--api-key" in flags else None
         self._key = self._key or (env or {}).get("LEDGERSERVE_API_KEY")

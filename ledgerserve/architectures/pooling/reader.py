@@ -29,6 +29,7 @@ class _Keys(msgspec.Struct):
 
     id2label: dict[Count, str] | None = None
     num_labels: Size | None = None
+    problem_type: str | None = None
     pad_token_id: int | None = None
     sbert_ce_default_activation_function: str | None = None
     sentence_transformers: dict[str, Any] = {}
@@ -92,7 +93,9 @@ def _classifier(family: Family, keys: _Keys, saved_activation: str | None) -> Po
     named = named or keys.sbert_ce_default_activation_function
     if (activation := _SCORE_ACTIVATIONS.get(str(named).rpartition(".")[2])) is None and named:
         raise ConfigError(f"The activation {named} on the model's scores is not supported. Choose another model.")
-    pooling = Pooling(modes=("cls",), width=len(labels), labels=labels, score_activation=activation)
+    pooling = Pooling(
+        modes=("cls",), width=len(labels), labels=labels, score_activation=activation, problem_type=keys.problem_type
+    )
     if isinstance(family, Bert):
         return replace(pooling, stages=family.classifier(len(labels)))
     head = Dense("score", family.hidden_size, len(labels), bias=False)

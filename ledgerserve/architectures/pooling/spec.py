@@ -47,6 +47,7 @@ class Pooling(msgspec.Struct, frozen=True, kw_only=True):
     # A classifier's.
     labels: tuple[str, ...] = ()
     score_activation: Literal["identity", "sigmoid"] | None = None  # What the files name. It is left to the caller.
+    problem_type: str | None = None  # As in config.json. It says how the numbers become probabilities.
     padding_id: int | None = None  # A decoder is read at its last token that is not this one.
 
     # On the way in.

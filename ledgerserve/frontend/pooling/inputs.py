@@ -1,9 +1,11 @@
 """Tokenizes inputs as sentence-transformers does, and checks them against the model."""
 
 from array import array
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from tokenizers import Encoding
@@ -126,10 +128,18 @@ class InputReader:
             param = self.request.name("types")
             raise RequestError(f"`{param}` needs a type from 0 to {known - 1} for each token of input {index}.", param)
         if len(ids) > self.limit:
+            if not self._truncates:
+                raise self._too_long(index, f"{len(ids)} tokens")
+            ids, types = self._ends(ids), self._ends(types)
             ends = {at for at in (0, len(ids) - 1) if ids[at] in self.tokenizer.special_ids}
             kept = self._kept(index, [None if at in ends else 0 for at in range(len(ids))])
             ids, types = [ids[at] for at in kept], [types[at] for at in kept if types]
-        return self._checked(index, ids, types, 0, f" {LANGCHAIN}.")
+        return self._checked(index, list(ids), types, 0, f" {LANGCHAIN}.")
+
+    def _ends(self, values: Sequence[int]) -> list[int]:
+        """Without the middle, which no truncation keeps. They may be millions, and still JSON text."""
+        rest = iter(values)
+        return [*islice(rest, self.limit), *deque(rest, maxlen=self.limit)]
 
     def _kept(self, index: int, parts: Sequence[int | None]) -> list[int]:
         """The places that stay. `parts` says which text each token is of, and the special ones all stay."""
@@ -168,8 +178,8 @@ class InputReader:
         param, code = self.request.name("inputs"), "context_length_exceeded"
         return RequestError(
             f"Input {index} of `{param}` is too long: {length}. This model's maximum context length is "
-            f"{self.model_limit} tokens ({code}). Shorten it, send `{self.request.name('truncate')}`: -1 to have it "
-            "cut, or start the server with --allow-auto-truncate.",
+            f"{self.model_limit} tokens ({code}). Shorten it, send `{self.request.name('truncate')}`: -1 to have its "
+            'end cut (or with `truncation_side`: "left" its start), or start the server with --allow-auto-truncate.',
             param,
             code=code,
         )

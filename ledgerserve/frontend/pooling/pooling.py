@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 import logging
+import math
+import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _CHARS_AT_ONCE, _CHARS_PER_INPUT = 2**15, 64  # The second is what an input costs beside its text.
 _BYTES_PER_INPUT, _BYTES_PER_TOKEN = 1024, 8  # Here, and in the scheduler.
+_WARNING_INTERVAL_S = 600
 
 
 @dataclass(slots=True)
@@ -40,7 +43,7 @@ class PoolingFrontend:
         self._frontend, self._controller = frontend, frontend.controller
         self._number, self._keys = frontend.controller.attach(self._hear), itertools.count()
         self._open: dict[int, _Open] = {}
-        self._has_warned = False
+        self._warned_s = -math.inf
 
     async def pool(self, request: PoolRequest) -> list[PoolResult]:
         tokenized = await self._tokenize(request)
@@ -88,15 +91,15 @@ class PoolingFrontend:
             total += tokens
             if frontend.bounded:
                 check_size(total, 0, param)
-        if spec.encoder and not self._has_warned:
-            self._warn_of_foreign_ids(request)
+        if spec.encoder and time.monotonic() > self._warned_s + _WARNING_INTERVAL_S:
+            self._warn_of_foreign_ids(request, tokenized)
         return tokenized
 
-    def _warn_of_foreign_ids(self, request: PoolRequest) -> None:
-        given = [one.ids for one in request.inputs if isinstance(one, TokenIds)]
+    def _warn_of_foreign_ids(self, request: PoolRequest, tokenized: list[Tokenized]) -> None:
+        given = [read.ids for one, read in zip(request.inputs, tokenized, strict=True) if isinstance(one, TokenIds)]
         ends = self._frontend.tokenizer.encode("") if given else []
         if ends and any((ids[0], ids[-1]) != (ends[0], ends[-1]) for ids in given):
-            self._has_warned = True
+            self._warned_s = time.monotonic()
             logger.warning(
                 "%s got token ids without its special tokens, so their vectors may mean nothing. %s.",
                 self._frontend.config.model_name,

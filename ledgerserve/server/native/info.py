@@ -20,6 +20,7 @@ from ledgerserve.protocol.control import ModelStatus
 from ledgerserve.protocol.errors import RequestError, unknown_model
 from ledgerserve.protocol.messages import Report
 from ledgerserve.protocol.version import VERSION
+from ledgerserve.server.abilities import abilities_of
 from ledgerserve.server.wire import json_response
 from ledgerserve.transport.event_publisher import discovery
 
@@ -33,6 +34,7 @@ def info_router(frontend: Frontend, template: ChatTemplate, metrics: Metrics, se
     router, by_name = APIRouter(tags=["information"]), {one.config.model_name: one for one in served}
     reasoning_parser = None if template.reasoning_parser == "none" else template.reasoning_parser
     parsers = {"tool_call_parser": template.call_format.name, "reasoning_parser": reasoning_parser}
+    parsers = dict.fromkeys(parsers) if frontend.spec.pooling else parsers
 
     @router.get("/v1/models")
     async def models() -> Response:
@@ -88,6 +90,7 @@ def _model_card(frontend: Frontend) -> Json:
         "root": frontend.config.model_name,
         "parent": None,
         "max_model_len": frontend.preparer.max_tokens,
+        "abilities": abilities_of(frontend),
     }
 
 
@@ -98,6 +101,8 @@ def _model_info(frontend: Frontend) -> Json:
         "served_model_name": config.model_name,
         "tokenizer_path": config.tokenizer_path or config.model_path,
         "is_generation": spec.pooling is None,
+        "abilities": abilities_of(frontend),
+        "id2label": dict(enumerate(spec.pooling.labels)) if spec.pooling and spec.pooling.labels else None,
         "preferred_sampling_params": msgspec.to_builtins(frontend.sampling_defaults) or None,
         "weight_version": status.weight_version,
         "load_format": config.load_format,
@@ -149,7 +154,7 @@ def _server_info(frontend: Frontend, metrics: Metrics, parsers: Json) -> Json:
         "status": "ready",
         "version": VERSION,
         "max_total_num_tokens": settings["max_total_tokens"],
-        "max_req_input_len": frontend.preparer.max_tokens - 1,
+        "max_req_input_len": frontend.preparer.max_tokens - (frontend.spec.pooling is None),
         "kv_events": discovery(config, len(status.workers), status.hosts),
         "internal_states": [settings | _rank_state(config, status, metrics, report) for report in status.reports],
     }

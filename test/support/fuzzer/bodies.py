@@ -87,6 +87,8 @@ VALID = [
     ("/v1/messages/count_tokens", MESSAGES),
     ("/generate", SCORES | {"text": "Hi", "sampling_params": SAMPLING | NATIVE, "return_text_in_logprobs": True}),
     ("/generate", {"input_ids": [[5], [6]], "rid": ["a", "b"], "sampling_params": [NATIVE | {"regex": "a+"}, NATIVE]}),
+    ("/v1/score", {"query": "Hi", "items": ["a", "é"], "label_token_ids": [1, 2], "apply_softmax": True}),
+    ("/v1/score", {"query": [5], "items": [[6]], "label_token_ids": [[1]], "return_token_logprobs": True}),
     ("/tokenize", CHAT),
     ("/v1/tokenize", {"prompt": ["Hi", ""], "add_special_tokens": False}),
     ("/detokenize", {"tokens": [[5, 200], []], "skip_special_tokens": False}),
@@ -99,13 +101,13 @@ VALID = [
 ]
 
 
-def bodies_of(server):
+def bodies_of(server, valid_bodies=VALID):
     """The target for this server. It undoes what an admin route has done, so the server may be a shared one."""
     spec = server.http.get("/openapi.json").json()["components"]["schemas"]
     fields = [field for schema in spec.values() for field in schema.get("properties", {}).items()]
     # A KV transfer is the one thing in a body that could make a server call out.
     listed = [(name, one) for name, schema in fields if "bootstrap" not in name for one in _values(schema)]
-    donors, budget = mutations.members([body for _, body in VALID]), server.http.get("/memory_budget").json()
+    donors, budget = mutations.members([body for _, body in valid_bodies]), server.http.get("/memory_budget").json()
     words = [*SCHEMA_WORDS, *(one for _, one in listed + donors if isinstance(one, str))]
     undoing = {
         "/pause_generation": ("/continue_generation", {}),
@@ -114,7 +116,7 @@ def bodies_of(server):
     }
 
     def bodies(rng):
-        route, valid = rng.choice(VALID)
+        route, valid = rng.choice(valid_bodies)
         body = mutations.value(rng, valid | {"stream": rng.random() < 0.4}, rng.choice([donors, listed]), words)
         data = mutations.json_bytes(rng, body)
         try:
