@@ -11,9 +11,9 @@ GaugeValue = tuple[str, str, float]  # Name, meaning and value. A name that ends
 
 
 def usage(report: Report, worker: WorkerInfo) -> float:
-    """The held share of the device's fullest pool."""
+    """The held share of the device's fullest pool. An encoder has none."""
     pools = real_pools(report.stats, worker)
-    return max(pools[name].held / pools[name].capacity for name in get_args(PoolName) if name in pools)
+    return max((pools[name].held / pools[name].capacity for name in get_args(PoolName) if name in pools), default=0.0)
 
 
 def accept_length(acceptance: Acceptance) -> float | None:

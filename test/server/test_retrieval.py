@@ -280,7 +280,8 @@ def test_the_server_describes_each_model(stack):
     info = stack.http.get("/model_info?model=rerank").json()
     assert (info["is_generation"], info["id2label"], info["tool_call_parser"]) == (False, {"0": "LABEL_0"}, None)
     assert stack.http.get("/server_info").json()["max_req_input_len"] == 256
-    assert stack.http.get("/health_generate").status_code == 200
+    for route in "/health_generate", "/v1/loads", "/get_load", "/memory_budget", "/tenants", "/flush_cache":
+        assert stack.http.get(route).status_code == 200
     curls = [shlex.split(line) for line in stack.log.splitlines() if line.startswith("curl ")]
     assert [words[1].rpartition("/")[2] for words in curls] == ["embeddings", "rerank"]
     for words in curls:
