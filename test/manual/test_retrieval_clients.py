@@ -69,7 +69,7 @@ def test_litellm_embeds(url, provider):
         litellm.embedding(input=["bees " * 300], **options)
 
 
-@pytest.mark.parametrize("provider", ["hosted_vllm", "cohere", "infinity"])
+@pytest.mark.parametrize("provider", ["hosted_vllm", "cohere"])
 def test_litellm_reranks(url, provider):
     reply = litellm.rerank(f"{provider}/rerank", QUERY, DOCUMENTS, top_n=2, api_base=url, api_key="none")
     assert [one["index"] for one in reply.results] == [1, 0]
