@@ -7,10 +7,12 @@ from typing import Protocol
 from ledgerserve.protocol.copies import Copier
 from ledgerserve.protocol.maintenance import Maintainer
 from ledgerserve.protocol.messages import Command, Report
-from ledgerserve.protocol.step import Executor, PendingStep
+from ledgerserve.protocol.step import Executor, PendingStep, StepPlan
 from ledgerserve.scheduler.control import Control, Unblockers
 from ledgerserve.scheduler.scheduler import Scheduler
 from ledgerserve.scheduler.split import Split
+
+_BRIEF_STEP_TOKENS = 64
 
 
 class Mailbox(Protocol):
@@ -51,7 +53,8 @@ class StepLoop:
         self._control.run_jobs(now_s)
         plan = scheduler.plan(now_s)
         excused = scheduler.excused(now_s) if plan is None and not self._in_flight else []
-        if commands or excused or scheduler.has_news or self._control.has_news:
+        has_news = commands or excused or scheduler.has_news
+        if self._control.has_news or (has_news and not (plan and _is_brief(plan))):
             self._report(excused)  # Admissions and answers need not wait for a long step.
         if slots := scheduler.take_freed_slots():
             self._executor.free_slots(slots)
@@ -85,3 +88,9 @@ class StepLoop:
                 self._copier.start(transfers.take_unstarted(self._clock()))
             else:
                 self._copier.cancel(transfers.cancelled.pop())
+
+
+def _is_brief(plan: StepPlan) -> bool:
+    """An encoder's step for a query or two. A report before it would take a core from it, and tell nothing sooner."""
+    new = plan.new_sequences
+    return bool(new and new[0].pool and new[0].pool.whole) and sum(plan.counts) <= _BRIEF_STEP_TOKENS

@@ -160,6 +160,15 @@ def test_a_decoder_that_classifies(tmp_path):
     assert_close(Pooling(tmp_path, max_total_tokens=1024).run(PROMPTS), expected)
 
 
+def test_a_brief_step_is_reported_only_after_it(tmp_path):
+    tiny_encoder(tmp_path)
+    for prompt, told in (PROMPTS[1], []), (PROMPTS[2], [Started(0, 0)]):
+        rig = Pooling(tmp_path)
+        rig.submit([prompt])
+        rig.loop.turn()
+        assert rig.inbox.events == told and len(rig.finish()) == 1
+
+
 def test_a_result_that_is_not_finite_fails_only_its_own_sequence(tmp_path):
     model = tiny_encoder(tmp_path)
     model.embeddings.word_embeddings.weight.data[2] = torch.nan

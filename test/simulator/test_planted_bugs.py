@@ -10,7 +10,7 @@ import random
 import pytest
 
 from ledgerserve.mem_cache import group, ledger, page_pool, radix_tree, state, window
-from ledgerserve.scheduler import adder, control, scheduler, speculation, transfers, waiting
+from ledgerserve.scheduler import adder, control, request, scheduler, speculation, transfers, waiting
 from ledgerserve.simulator.fuzz import run_seed
 from ledgerserve.simulator.scenario import make_scenario
 from ledgerserve.simulator.violation import Violation
@@ -18,6 +18,7 @@ from ledgerserve.simulator.violation import Violation
 MODULES = (
     adder,
     control,
+    request,
     scheduler,
     speculation,
     transfers,
@@ -35,11 +36,20 @@ NEEDS = {
     "window": lambda scenario: scenario.pools.window,
     "draft": lambda scenario: scenario.config.speculative_algorithm,
     "fetch": lambda scenario: scenario.config.fetches_from_storage,
+    "pooled": lambda scenario: scenario.sequences[0].pool,
     "copy": lambda scenario: scenario.pools.host or scenario.config.uses_copies,
 }
 
 # Each is what the simulator must say, then edits of (module, old text, new text).
 BUGS = {
+    "pooled positions come from the cache": (
+        "pooled wrongly",
+        (request, "else self.pool.first", "else self.prompt_len - 1"),
+    ),
+    "an encoder's pooled input is cut into chunks": (
+        "input was cut",
+        (adder, "if any(run.request.whole for run in wanted):", "if False:"),
+    ),
     "admission charges only the first chunk": (
         "not wholly covered",
         (adder, "self._promise(request, cached))", "min(self._promise(request, cached), self._chunk_tokens))"),
