@@ -29,7 +29,8 @@ def onnx_runtime(folder: str, threads: int, graph: str, bits: int) -> Embed:
         import_module("onnxruntime.transformers.optimizer").optimize_model(graph, "bert").save_model_to_file(path)
         if bits == 8:
             floats = {"DefaultTensorType": import_module("onnx").TensorProto.FLOAT}
-            import_module("onnxruntime.quantization").quantize_dynamic(path, f"{path}.8", extra_options=floats)
+            quantize = import_module("onnxruntime.quantization").quantize_dynamic
+            quantize(path, f"{path}.8", per_channel=True, extra_options=floats)
         session = runtime.InferenceSession(f"{path}.8" if bits == 8 else path, options)
     tokenizer = import_module("tokenizers").Tokenizer.from_file(f"{folder}/tokenizer.json")
     tokenizer.no_truncation()

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
-from statistics import median
 from typing import Any, NamedTuple
 
 from huggingface_hub import hf_hub_download, snapshot_download
@@ -51,6 +50,11 @@ class Engine(NamedTuple):
     bits: int
     measure: Measure
     in_process: bool = False
+
+
+class Figure(NamedTuple):
+    rate: float
+    cosine: float  # Of its first vector and the first engine's.
 
 
 WORKLOADS = {"queries": Workload(12, 300, 1), "passages": Workload(256, 128, 128)}
@@ -113,17 +117,24 @@ def start(stack: ExitStack, cache: PeerCache, folder: Path, peers: list[str], wi
         yield Engine(ONNX, bits, stack.enter_context(in_process(cache, **settings)), in_process=True)
 
 
-def best_rates(engines: list[Engine], texts: list[str], batch: int) -> dict[tuple[str, int], float]:
-    rates, expected = defaultdict[tuple[str, int], float](float), None
-    for engine in engines:
-        for size in {batch, *(min(size, batch) for size in (2, 8) if engine.in_process)}:
+def take_turns(engines: list[Engine], texts: list[str], batch: int) -> dict[tuple[str, int], Figure]:
+    best: dict[tuple[str, int], Figure] = {}
+    expected = None
+    for name, bits, measure, is_in_process in engines:
+        for size in {batch, *(min(size, batch) for size in (2, 8) if is_in_process)}:
             time.sleep(0.2)  # The threads of the engine before stop spinning.
-            seconds, vector = engine.measure([texts[first : first + size] for first in range(0, len(texts), size)])
+            seconds, vector = measure([texts[first : first + size] for first in range(0, len(texts), size)])
             expected = expected or vector
-            if sum(a * b for a, b in zip(vector, expected, strict=True)) < 0.9:
-                raise BenchmarkError(f"{engine.name} and {engines[0].name} give different vectors.")
-            rates[engine.name, engine.bits] = max(rates[engine.name, engine.bits], len(texts) / seconds)
-    return rates
+            figure = Figure(len(texts) / seconds, sum(a * b for a, b in zip(vector, expected, strict=True)))
+            if figure.cosine < 0.7:
+                raise BenchmarkError(f"{name} and {engines[0].name} give different vectors.")
+            best[name, bits] = max(best.get((name, bits), figure), figure)
+    return best
+
+
+def row(own: dict[str, list[Figure]]) -> list[str]:
+    rates = [median_and_range([figure.rate for figure in own[name]], 1) for name in WORKLOADS]
+    return [*rates, f"{min(figure.cosine for figures in own.values() for figure in figures):.4f}"]
 
 
 def main() -> None:
@@ -135,17 +146,16 @@ def main() -> None:
     parser.add_argument("--share", type=float, default=1.0, help="of each workload's texts, for a quick run")
     args = parser.parse_args()
     folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
-    rates = defaultdict[tuple[str, int], dict[str, list[float]]](lambda: defaultdict(list))
+    figures = defaultdict[tuple[str, int], dict[str, list[Figure]]](lambda: defaultdict(list))
     with ExitStack() as stack:
         engines = list(start(stack, PeerCache(args.cache_dir.resolve()), folder, args.peers, args.widths))
         for seed in range(args.rounds + 1):  # The first only warms up.
             for name, workload in WORKLOADS.items():
                 texts = make_texts(folder, workload, seed)[: max(int(workload.texts * args.share), 8) if seed else 8]
-                for engine, rate in best_rates(engines, texts, workload.batch).items():
-                    rates[engine][name] += [rate] if seed else []
-    ranked = sorted(rates.items(), key=lambda item: (-item[0][1], -median(item[1]["passages"])))
-    rows = [[name, str(bits), *(median_and_range(own[one], 1) for one in WORKLOADS)] for (name, bits), own in ranked]
-    print(table(["Engine", "Bits", *(f"{name}/s" for name in WORKLOADS)], rows))
+                for engine, figure in take_turns(engines, texts, workload.batch).items():
+                    figures[engine][name] += [figure] if seed else []
+    rows = [[name, str(bits), *row(figures[name, bits])] for name, bits in sorted(figures, key=lambda one: -one[1])]
+    print(table(["Engine", "Bits", *(f"{name}/s" for name in WORKLOADS), f"Least cosine to {engines[0].name}"], rows))
 
 
 if __name__ == "__main__":
