@@ -88,8 +88,7 @@ class Pooler:
 
 
 def _on_host(run: RunPass, batch: Batch) -> Floats:
-    result: Floats = run(batch).float().cpu().numpy()
-    return result
+    return run(batch).float().cpu().numpy()
 
 
 def _advance(mode: Mode, before: Floats | None, states: Floats, positions: range) -> Floats:
@@ -97,7 +96,7 @@ def _advance(mode: Mode, before: Floats | None, states: Floats, positions: range
     if mode == "cls":
         return states[0].copy() if before is None else before
     if mode == "lasttoken":
-        return states[-1].copy()
+        return np.array(states[-1], np.float32)
     if mode == "weightedmean":
         states = states * np.arange(positions.start + 1, positions.stop + 1, dtype=np.float32)[:, None]
     if before is not None:
