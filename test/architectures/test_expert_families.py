@@ -76,3 +76,11 @@ def test_tensors_that_predict_further_tokens_do_not_stop_a_start(tmp_path, kind,
     tensors = load_file(file, backend="pread")
     save_file(tensors | {f"{layer}.eh_proj.weight": tensors["lm_head.weight"].clone()}, file)
     assert not load_worker(tmp_path, "reference").info.warnings
+
+
+@pytest.mark.parametrize("kind", ["qwen3_next", "qwen3_5_text"])
+def test_gated_deltanet_with_another_gate_is_refused(read, kind):
+    keys = {"model_type": kind, "num_hidden_layers": 2}
+    assert read(keys | {"output_gate_type": "swish"}) == read(keys)
+    with pytest.raises(ConfigError, match=r"'sigmoid'.*output_gate_type"):
+        read(keys | {"output_gate_type": "sigmoid"})

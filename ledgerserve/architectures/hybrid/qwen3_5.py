@@ -1,6 +1,6 @@
 """Qwen3.5, with or without experts: Gated DeltaNet, and gated attention in every few layers."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from msgspec.structs import replace
 
@@ -42,6 +42,7 @@ class Qwen35(TypedTransformer):
     linear_value_head_dim: Size = 128
     linear_conv_kernel_dim: ConvWidth = 4
     mtp_use_dedicated_embeddings: bool | None = False
+    output_gate_type: Literal["silu", "swish"] | None = None  # Of Gated DeltaNet. Transformers ignores it.
 
     def turning(self) -> tuple[int, float]:
         return self.head_size, 0.25
