@@ -3,8 +3,10 @@
 import logging
 import re
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from ledgerserve.architectures.draft import naming_the_draft, read_draft_spec
 from ledgerserve.architectures.files import (
     PICKLES,
     SAFETENSORS,
@@ -49,8 +51,11 @@ def fetch_draft(config: Config) -> Path | None:
     if (name := config.speculative_draft_model_path) is None:
         return None
     folder = _find(config, name, None, "--speculative-draft-model-path")
-    if (description := folder / "config.json").exists():
-        read_scheme(folder, read_json_object(description))  # To refuse an unknown one before the download.
+    with naming_the_draft(config):  # These refusals need no weights.
+        if config.speculative_algorithm == "STANDALONE":
+            read_draft_spec(folder, replace(config, quantization=None))
+        elif (description := folder / "config.json").exists():
+            read_scheme(folder, read_json_object(description))
     fetch_weights(config, name, folder)
     return folder
 

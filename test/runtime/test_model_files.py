@@ -89,3 +89,13 @@ def test_an_unknown_quantization_scheme_is_refused_before_the_weights_are_fetche
     with pytest.raises(ConfigError, match="W4A8_AWQ"):
         fetch_draft(replace(config, speculative_algorithm="STANDALONE", speculative_draft_model_path=NAME))
     assert not list(tmp_path.rglob(SINGLE))
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("qwen3_next", "recurrent layers"), ("deepseek_v4", "DeepSeek V4")])
+def test_a_draft_that_cannot_run_is_refused_before_its_weights_are_fetched(publish, tmp_path, kind, cause):
+    sizes = {"vocab_size": 9, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    publish([SINGLE], {"config.json": json.dumps(sizes | {"model_type": kind})})
+    config = Config(speculative_algorithm="STANDALONE", speculative_draft_model_path=NAME, download_dir=str(tmp_path))
+    with pytest.raises(ConfigError, match=f"--speculative-draft-model-path {NAME} cannot go with .*{cause}"):
+        fetch_draft(config)
+    assert not list(tmp_path.rglob(SINGLE))

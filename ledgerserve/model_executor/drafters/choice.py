@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
+from ledgerserve.architectures.draft import naming_the_draft
 from ledgerserve.architectures.spec import ModelSpec
-from ledgerserve.config.settings import DRAFT_FLAG, Config
+from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.distributed.context import ParallelContext
 from ledgerserve.model_executor.drafters.base import Drafter
 from ledgerserve.model_executor.drafters.eagle3 import Eagle3Drafter
@@ -13,7 +14,6 @@ from ledgerserve.model_executor.drafters.mtp import MtpDrafter
 from ledgerserve.model_executor.drafters.ngram import NgramDrafter
 from ledgerserve.model_executor.drafters.standalone import StandaloneDrafter
 from ledgerserve.model_executor.model_source import Folders
-from ledgerserve.protocol.errors import ConfigError
 
 
 def choose_drafter(
@@ -31,13 +31,8 @@ def choose_drafter(
         return MtpDrafter(config, spec, parallel) if first else None, [len(spec.layers)]
     assert folders.draft is not None
     config = replace(config, quantization=spec.rounding(config))  # The name of the target's scheme rounds no draft.
-    try:
+    with naming_the_draft(config):
         if algorithm == "EAGLE3":
             layers = fused_layers(folders.draft, len(spec.layers))
             return Eagle3Drafter(config, spec, folders.draft) if first else None, layers
         return StandaloneDrafter(config, spec, folders.draft, folders.tokenizer) if first else None, []
-    except ConfigError as error:
-        raise ConfigError(
-            f"{DRAFT_FLAG} {config.speculative_draft_model_path} cannot go with --speculative-algorithm {algorithm}. "
-            f"{error}"
-        ) from error

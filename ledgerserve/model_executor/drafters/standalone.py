@@ -1,6 +1,5 @@
 """A smaller model with the same tokenizer. Its KV lies under the target's page ids, and it has a cursor of its own."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ledgerserve.architectures.draft import draft_config, read_draft_spec
 from ledgerserve.architectures.files import tokenizer_json
 from ledgerserve.architectures.gguf.header import read_header
 from ledgerserve.architectures.gguf.names import is_gguf
 from ledgerserve.architectures.gguf.vocabulary import Vocabulary
-from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.ops import Batch, Ints, RunPass
@@ -34,12 +33,7 @@ class StandaloneDrafter(ChainDrafter):
     _run: RunPass
 
     def __init__(self, config: Config, target: ModelSpec, folder: Path, tokenizer_folder: Path) -> None:
-        config = replace(config, json_model_override_args=None, context_length=None, model_impl="native")
-        spec = read_model_spec(folder, config)
-        if spec.pooling is not None:
-            raise ConfigError("It embeds or classifies text, and does not generate it. Choose a causal language model.")
-        if spec.state is not None:
-            raise ConfigError("It has recurrent layers, and a draft's state cannot be kept. Choose one without them.")
+        config, spec = draft_config(config), read_draft_spec(folder, config)
         _check_tokenizers(tokenizer_folder, folder)
         super().__init__(config, target, msgspec.structs.replace(spec, context_length=target.context_length))
         self._source, self._own_vocab_size = ModelSource(config, spec, folder), spec.vocab_size
