@@ -14,7 +14,7 @@ from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Topology
 from ledgerserve.protocol.sampling import Sampling
 
-RECIPE, NEW_TOKENS = "block fp8", 20
+NEW_TOKENS = 20
 FLAGS = (
     *("--tp", 4, "--dp", 2, "--enable-dp-attention", "--enable-hierarchical-cache", "--hicache-ratio", 8),
     *("--speculative-algorithm", "NEXTN", "--speculative-num-steps", 3),
@@ -24,10 +24,10 @@ FLAGS = (
 PROMPTS = [random_tokens(length, seed=length) for length in (70, 9, 101, 100)]
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+@pytest.fixture(scope="module", params=["block fp8", "modelopt nvfp4, plain head"])
+def folder(request, tmp_path_factory):
     sizes = {"intermediate_size": 128, "moe_intermediate_size": 64}
-    return quantized_checkpoint(tmp_path_factory.mktemp("r1"), RECIPE, "deepseek_v3", mtp="trained", **sizes)
+    return quantized_checkpoint(tmp_path_factory.mktemp("r1"), request.param, "deepseek_v3", mtp="trained", **sizes)
 
 
 @pytest.fixture(scope="module")
