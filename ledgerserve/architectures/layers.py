@@ -164,6 +164,7 @@ class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
     size: int  # The intermediate size of one.
     routing: Routing = Routing()
     choice_bias: bool = False  # Stored with the router.
+    float32_router: bool = False  # Its weights and scores are not rounded to the model's dtype.
     activation: Activation = SILU
     shared: MlpSpec | None = None  # The expert that every token passes.
     shared_gate: bool = False

@@ -73,7 +73,7 @@ class DeepseekMoe(Transformer):
         size, routing = self.moe_intermediate_size, self.routing()
         shared = MlpSpec(size * self.n_shared_experts, module="mlp.shared_experts") if self.n_shared_experts else None
         sizes = self.n_routed_experts, self.num_experts_per_tok, size
-        return ExpertsSpec(*sizes, routing, choice_bias=routing.sigmoid, shared=shared)
+        return ExpertsSpec(*sizes, routing, choice_bias=routing.sigmoid, float32_router=True, shared=shared)
 
     def is_sparse(self, index: int) -> bool:
         return index >= self.first_k_dense_replace

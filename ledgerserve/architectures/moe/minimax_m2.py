@@ -43,4 +43,4 @@ class MiniMaxM2(Transformer):
 
     def experts(self) -> ExpertsSpec:
         sizes = self.num_local_experts, self.num_experts_per_tok, self.intermediate_size
-        return ExpertsSpec(*sizes, Routing(sigmoid=True), choice_bias=self.use_routing_bias)
+        return ExpertsSpec(*sizes, Routing(sigmoid=True), choice_bias=self.use_routing_bias, float32_router=True)

@@ -234,12 +234,15 @@ class Ops(ABC, Generic[A, M]):
         """As `matrix`, or `mixed_matrix` for several. Attention's softmax magnifies the errors in its outputs."""
         return self.matrix(weights[0], bias) if len(weights) == 1 else self.mixed_matrix(weights, bias)
 
-    def router_bytes(self, outputs: int, inputs: int) -> int:
-        return self.matrix_bytes(outputs, inputs)
+    def router_bytes(self, outputs: int, inputs: int, *, float32: bool = False) -> int:
+        return 4 * outputs * inputs if float32 else self.matrix_bytes(outputs, inputs)
 
-    def router_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> M:
-        """For `linear`. It is never quantized: it is small, and an error in a score sends a token to another expert."""
-        return self.matrix(weight, bias)
+    @abstractmethod
+    def router_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, float32: bool = False) -> M:
+        """For `linear`. It is never quantized: it is small, and an error in a score sends a token to another expert.
+
+        With `float32` it stays in that type, and so do its results, which are then only for `experts`.
+        """
 
     @abstractmethod
     def gated_matrix(self, gate: Weight, up: Weight, gate_bias: torch.Tensor | None, up_bias: torch.Tensor | None) -> M:

@@ -80,6 +80,11 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
     def matrix(self, weight: Weight, bias: Tensor | None) -> PlainMatrix:
         return PlainMatrix(self.store(widen(weight, self._dtype)), None if bias is None else self.vector(bias))
 
+    def router_matrix(self, weight: Tensor, bias: Tensor | None = None, *, float32: bool = False) -> PlainMatrix:
+        if not float32:
+            return self.matrix(weight, bias)
+        return PlainMatrix(self.vector(weight), None if bias is None else self.vector(bias))
+
     def gated_matrix(self, gate: Weight, up: Weight, gate_bias: Tensor | None, up_bias: Tensor | None) -> PlainMatrix:
         bias = None if gate_bias is None or up_bias is None else torch.cat([gate_bias, up_bias])
         return self.matrix(torch.cat([widen(half, self._dtype) for half in (gate, up)]), bias)._replace(gated=True)

@@ -19,7 +19,7 @@ class ExpertMlp(Generic[M]):
         self._gated = self._shared is not None and spec.shared_gate
         gate = [TensorSlice(f"{prefix}.shared_expert_gate.weight", (1, hidden))] if self._gated else []
         router = TensorSlice(f"{prefix}.gate.weight", (spec.count, hidden))
-        self._router = load.router_matrix(router, *gate, bias=spec.bias)
+        self._router = load.router_matrix(router, *gate, bias=spec.bias, float32=spec.float32_router)
         self._latent: tuple[M, M] | None = None
         if width := spec.latent_size:
             assert not self._gated

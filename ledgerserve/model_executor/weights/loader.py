@@ -80,7 +80,7 @@ class Loader(ABC, Generic[M]):
         """Gives the outputs of these weights side by side. With `qkv`, they go to attention."""
 
     @abstractmethod
-    def router_matrix(self, *pieces: TensorSlice, bias: bool = False) -> M: ...
+    def router_matrix(self, *pieces: TensorSlice, bias: bool = False, float32: bool = False) -> M: ...
 
     @abstractmethod
     def gated_matrix(self, gate: TensorSlice, up: TensorSlice, *, bias: bool = False) -> M: ...
@@ -121,14 +121,15 @@ class LoadPlanner(Loader[None]):
         self.elements = 0
         self._floats = 0
         self._matrices: Counter[_Stored] = Counter()
-        self._routers: list[tuple[int, int]] = []
+        self._routers: list[tuple[int, int, bool]] = []
 
     def bytes_on(self, ops: Ops[Any, Any]) -> int:
         matrices = sum(
             count * ops.matrix_bytes(one.outputs, one.inputs, one.encoding_on(ops))
             for one, count in self._matrices.items()
         )
-        return 4 * self._floats + matrices + sum(ops.router_bytes(*shape) for shape in self._routers)
+        routers = sum(ops.router_bytes(outputs, inputs, float32=wide) for outputs, inputs, wide in self._routers)
+        return 4 * self._floats + matrices + routers
 
     def warnings_on(self, ops: Ops[Any, Any]) -> list[str]:
         widened = {one: count for one, count in self._matrices.items() if one.encoding != one.encoding_on(ops)}
@@ -154,9 +155,9 @@ class LoadPlanner(Loader[None]):
         for piece in pieces if bias else ():
             self.vector(piece.bias)
 
-    def router_matrix(self, *pieces: TensorSlice, bias: bool = False) -> None:
+    def router_matrix(self, *pieces: TensorSlice, bias: bool = False, float32: bool = False) -> None:
         inputs = pieces[0].kept[1]
-        self._routers.append((sum(map(self._note, pieces)) // inputs, inputs))
+        self._routers.append((sum(map(self._note, pieces)) // inputs, inputs, float32))
         for piece in pieces if bias else ():
             self.vector(piece.bias)
 
@@ -209,9 +210,10 @@ class WeightLoader(Loader[M]):
             return self._ops.matrix(joined(runs[0]), biases)
         return self._ops.mixed_matrix(list(map(joined, runs)), biases)
 
-    def router_matrix(self, *pieces: TensorSlice, bias: bool = False) -> M:
-        biases = self._floats([piece.bias for piece in pieces]) if bias else None
-        return self._ops.router_matrix(self._floats(pieces), biases)
+    def router_matrix(self, *pieces: TensorSlice, bias: bool = False, float32: bool = False) -> M:
+        dtype = torch.float32 if float32 else None
+        biases = self._floats([piece.bias for piece in pieces], dtype) if bias else None
+        return self._ops.router_matrix(self._floats(pieces, dtype), biases, float32=float32)
 
     def gated_matrix(self, gate: TensorSlice, up: TensorSlice, *, bias: bool = False) -> M:
         gate_bias, up_bias = (self._floats([piece.bias]) if bias else None for piece in (gate, up))
@@ -244,8 +246,8 @@ class WeightLoader(Loader[M]):
     def _weight(self, piece: TensorSlice, *, keep: bool) -> Weight:
         return self._read(piece) if keep else self._floats([piece])
 
-    def _floats(self, pieces: Pieces) -> Tensor:
-        parts = [widen(self._read(piece), self._dtype) for piece in pieces]
+    def _floats(self, pieces: Pieces, dtype: torch.dtype | None = None) -> Tensor:
+        parts = [widen(self._read(piece), dtype or self._dtype) for piece in pieces]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def _read(self, piece: TensorSlice) -> Weight:

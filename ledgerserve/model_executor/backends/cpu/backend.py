@@ -71,11 +71,11 @@ class CpuBackend(HostBackend[Activations, Matrix]):
     def matrix_bytes(self, outputs: int, inputs: int, encoding: Encoding | None = None) -> int:
         return self._packer.bytes(self._format, outputs, inputs, encoding)
 
-    def router_bytes(self, outputs: int, inputs: int) -> int:
-        return self._packer.bytes(self._unquantized, outputs, inputs)
+    def router_bytes(self, outputs: int, inputs: int, *, float32: bool = False) -> int:
+        return self._packer.bytes(Format.FLOAT32 if float32 else self._unquantized, outputs, inputs)
 
-    def router_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return self._packer.pack(self._unquantized, 1, [weight], None, bias)
+    def router_matrix(self, weight: Tensor, bias: Tensor | None = None, *, float32: bool = False) -> Matrix:
+        return self._packer.pack(Format.FLOAT32 if float32 else self._unquantized, 1, [weight], None, bias)
 
     def matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
         return self._packer.pack(self._format, 1, [weight], None, bias)

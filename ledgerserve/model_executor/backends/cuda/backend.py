@@ -103,6 +103,12 @@ class CudaBackend(Backend[Tensor, Matrix]):
     def mixed_matrix(self, weights: Sequence[Weight], bias: Tensor | None) -> Matrix:
         return Matrix(tuple(self._stack(1, [weight]) for weight in weights), self._bias(bias))
 
+    def router_matrix(self, weight: Tensor, bias: Tensor | None = None, *, float32: bool = False) -> Matrix:
+        if not float32:
+            return self.matrix(weight, bias)
+        stored = store_weights(self.weights, torch.float32, 1, [weight])
+        return Matrix((stored,), None if bias is None else self.vector(bias))
+
     def gated_matrix(self, gate: Weight, up: Weight, gate_bias: Tensor | None, up_bias: Tensor | None) -> Matrix:
         bias = None if gate_bias is None or up_bias is None else torch.cat([gate_bias, up_bias])
         return Matrix((self._stack(2, [gate, up]),), self._bias(bias), gated=True)
@@ -256,8 +262,10 @@ class CudaBackend(Backend[Tensor, Matrix]):
             self._traits.multiplies = True
         if residual is x:  # The result would overwrite inputs that are still to be read.
             residual = x.clone()
+        if matrix.is_plain:
+            x = x.to(matrix.weight.rows.dtype)  # A router's may be wider.
         if self.deterministic or not matrix.is_plain:
-            return linear.linear(x, matrix, residual, self._dtype)
+            return linear.linear(x, matrix, residual, x.dtype)
         if residual is None:
             return torch.nn.functional.linear(x, matrix.weight.rows, matrix.bias)
         residual.addmm_(x, matrix.weight.rows.T)
