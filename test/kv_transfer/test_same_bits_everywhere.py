@@ -10,8 +10,7 @@ from support.workers import random_tokens
 MODELS = ["llama", "qwen3_5_text", "granitemoehybrid", "mamba2"]
 CASES = [(model, None) for model in MODELS]
 CASES += [(model, algorithm) for model in MODELS[:2] for algorithm in ("NGRAM", "STANDALONE", "EAGLE3")]
-CASES += [("qwen3_5_text", "NEXTN")]
-CASES += [("glm_moe_dsa", "NGRAM")]
+CASES += [(model, "NEXTN") for model in ("qwen3_5_text", "glm_moe_dsa")]
 PROMPT = random_tokens(150)
 
 

@@ -11,6 +11,7 @@ TIGHT = {"max_total_tokens": 512, "swa_full_tokens_ratio": 0.3}  # The window po
 WHOLE = {"max_total_tokens": 512, "disable_hybrid_swa_memory": True}
 CASES = {
     "sliding and full": ("gemma3_text", {}, {}),
+    "layers that reuse KV": ("gemma4_text", {}, {}),
     "chunked and full": ("llama4_text", {}, {}),
     "all sliding, with a draft": ("mistral", {"sliding_window": 40}, {"speculative_algorithm": "STANDALONE"}),
 }
