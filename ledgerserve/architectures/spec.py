@@ -17,6 +17,7 @@ from ledgerserve.architectures.layers import (
 from ledgerserve.architectures.parts import KvShape, Shard, Split, StateShape
 from ledgerserve.architectures.pooling.spec import EncoderSpec, Pooling
 from ledgerserve.architectures.scheme import Scheme
+from ledgerserve.architectures.vision.spec import VisionSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Topology
 from ledgerserve.protocol.errors import ConfigError
@@ -51,6 +52,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     window: Window | None = None  # Given if the windowed layers are a cache group of their own.
     encoder: EncoderSpec | None = None  # If it has BERT's skeleton.
     pooling: Pooling | None = None  # If it gives a vector for each input, and generates nothing.
+    vision: VisionSpec | None = None
+    no_vision: str = ""  # Why it takes no images.
     warnings: tuple[str, ...] = ()
 
     @property
@@ -99,7 +102,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         """The layers that a pipeline's stage may begin with, so that each has a cache and needs no earlier indexer."""
         mixers = enumerate(layer.mixer for layer in self.layers)
         free = [i for i, one in mixers if one and not (isinstance(one, LatentSpec) and one.budget and not one.indexer)]
-        return [0, *free[1:]]
+        early = len(self.vision.early_mergers) if self.vision else 0  # The first stage has the tower.
+        return [0, *(index for index in free[1:] if index >= early)]
 
     @property
     def groups(self) -> range:
@@ -131,11 +135,20 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         shard = msgspec.structs.replace(self.shard, first_layer=0, end_layer=None)
         return msgspec.structs.replace(self, layers=(self.mtp_layer,), mtp_layer=None, shard=shard, window=None)
 
+    @property
+    def longest_row(self) -> int:
+        """The most tokens that must be computed in one step, whatever the size of a chunk."""
+        return self.vision.most_tokens if self.vision and self.vision.both_ways else 0
+
+    @property
+    def rotary_axes(self) -> tuple[int, ...]:
+        return self.vision.axes if self.vision else ()
+
     def in_groups(self, config: Config) -> "ModelSpec":
         """With its windowed layers as a cache group of their own, unless that is turned off or could free nothing."""
         mixers = [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
         chunks = sorted({mixer.chunk for mixer in mixers if mixer.chunk and not mixer.window})
-        window = Window(max((mixer.window for mixer in mixers), default=0), tuple(chunks))
+        window = Window(max((mixer.window for mixer in mixers), default=0), tuple(chunks), self.longest_row)
         if not window.longest or self.implementation != "native" or config.disable_hybrid_swa_memory:
             return self
         # The two sides of a KV transfer must decide alike, whatever their context lengths.
@@ -155,7 +168,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         layers = [_flat(msgspec.to_builtins(layer)) for layer in self.layers]
         columns = {name: [layer.get(name) for layer in layers] for name in set().union(*layers)}
         of_layers = {name: values if len(set(values)) > 1 else values[0] for name, values in sorted(columns.items())}
-        whole: dict[str, Any] = msgspec.to_builtins(self)
+        whole: dict[str, Any] = msgspec.to_builtins(msgspec.structs.replace(self, vision=None, no_vision=""))
         return whole | {"layers": len(layers), "scheme": str(self.scheme or "unquantized")} | of_layers
 
 
@@ -188,8 +201,8 @@ def check_model(config: Config, spec: ModelSpec) -> None:
     if topology.stages > len(starts) or not {*accumulate(partition[:-1])} <= {*starts}:
         flag = "--pp-layer-partition" if partition else f"--pp-size {topology.stages}"
         raise ConfigError(
-            f"{flag} would begin a stage with a layer that is only an MLP, or that shares an earlier layer's indexer. "
-            f"Begin stages only with the layers {', '.join(map(str, starts))}."
+            f"{flag} would begin a stage with a layer that is only an MLP, that shares an earlier layer's indexer, or "
+            f"that the vision tower adds to. Begin stages only with the layers {', '.join(map(str, starts))}."
         )
     _check_splits(topology, set(spec.layers))
     _check_experts(topology, {layer.mlp for layer in spec.layers if isinstance(layer.mlp, ExpertsSpec)})

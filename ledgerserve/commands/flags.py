@@ -47,6 +47,8 @@ def add_settings(parser: Parser, names: Collection[str] = tuple(FIELDS)) -> None
         else:
             options["metavar"] = about["unit"] or "{" + ",".join(choices_of(field.type)) + "}"
             options["help"] += f" (default: {field.default})" if field.default else ""
+        if field.type == list[str] | None:
+            options["nargs"] = "+"
         groups[about["group"]].add_argument(flag_of(field.name), *about["aliases"], **options)
 
 

@@ -1,4 +1,4 @@
-"""--disaggregation-allowed-hosts: the prefill servers that decode may connect to."""
+"""The hosts that the server may connect to: prefill servers, and those that have images."""
 
 import ipaddress
 import re
@@ -14,6 +14,19 @@ def plain_host(host: str) -> str | None:
         return None if "%" in host else str(ipaddress.ip_address(host.removeprefix("[").removesuffix("]")))
     except ValueError:
         return host.lower() if len(host) <= 253 and _HOST_NAME.fullmatch(host.lower()) else None
+
+
+def media_hosts(listed: list[str] | None) -> frozenset[str]:
+    """--allowed-media-domains. Only these very hosts are allowed, and none below them."""
+    hosts = set()
+    for entry in (entry.strip() for entries in listed or () for entry in entries.split(",")):
+        if (host := plain_host(entry)) is None:
+            raise ConfigError(
+                f"--allowed-media-domains lists {entry!r}. Give whole names or addresses, with no scheme, port or "
+                "wildcard, as in images.example.com."
+            )
+        hosts.add(host)
+    return frozenset(hosts)
 
 
 class AllowedHosts:

@@ -50,6 +50,8 @@ def _convert(name: str, value: Any) -> Any:
             parsed = str(value)
         elif isinstance(value, str) and unit == "JSON":
             parsed = json.loads(value)
+        elif isinstance(value, str) and field.type == list[str] | None:
+            parsed = value.split()
         elif isinstance(value, str) and unit in ("TOKENS", "BYTES") and (size := _SIZE.fullmatch(value)):
             power = "kmgt".index(size[2].lower()) + 1 if size[2] else 0
             parsed = math.floor(float(size[1]) * (1024 if size[3] else 1000) ** power)

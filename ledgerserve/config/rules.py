@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ledgerserve.config.hosts import AllowedHosts
+from ledgerserve.config.hosts import AllowedHosts, media_hosts
 from ledgerserve.config.scale_out import check_scale_out
 from ledgerserve.config.settings import DRAFT_FLAG, Config, flag_of
 from ledgerserve.protocol.errors import ConfigError
@@ -30,6 +30,7 @@ def check_config(config: Config) -> Config:
         raise ConfigError("--schedule-policy lpm needs the cache that --disable-radix-cache turns off. Drop one.")
     if config.cluster_secret is not None and not config.has_peers:
         raise ConfigError("--cluster-secret does nothing without --nnodes or --disaggregation-mode. Drop it.")
+    media_hosts(config.allowed_media_domains)
     config = _check_speculation(config)
     _check_tiers(config)
     check_scale_out(config)

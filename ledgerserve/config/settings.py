@@ -11,6 +11,7 @@ from ledgerserve.config.parser_names import ReasoningParser, ToolCallParser
 from ledgerserve.config.topology import Topology
 
 MAX_DRAFT_DEPTH = 32
+DEFAULT_MOST_IMAGES = 256
 DRAFT_FLAG = "--speculative-draft-model-path"
 _MOST_ADAPTIVE_PROPOSALS = 512  # In so large a step, a proposal costs as much as any other token, even on a GPU.
 
@@ -21,7 +22,7 @@ Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 
 MODEL, COMPUTE, MEMORY, SCHEDULING = "model", "compute", "memory", "scheduling"
 SPECULATION, PARALLELISM, TIERS, DISAGGREGATION = "speculation", "scale-out", "cache tiers", "disaggregation"
-API, OPERATIONS, ALWAYS_ON = "API", "operations", "always on (accepted for SGLang's launch scripts)"
+IMAGES, API, OPERATIONS, ALWAYS_ON = "images", "API", "operations", "always on (accepted for SGLang's launch scripts)"
 
 
 def setting(group: str, default: Any, help: str, *, alias: str = "", unit: str | None = None) -> Any:
@@ -44,6 +45,20 @@ class KvEventsConfig(msgspec.Struct, frozen=True):
     max_queue_size: Count = 100_000
     topic: str = ""
     format: Literal["default", "dynamo"] = "default"
+
+
+class MediaLimits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """No request may hold video or audio, so any limit on those holds."""
+
+    image: Annotated[int, Meta(ge=0, le=2**16)] = DEFAULT_MOST_IMAGES
+    video: int = 0
+    audio: int = 0
+
+
+class MediaProcessing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    image: dict[str, Any] = {}
+    video: dict[str, Any] = {}
+    audio: dict[str, Any] = {}
 
 
 Quantization = Literal[
@@ -217,6 +232,26 @@ class Config:
         DISAGGREGATION, False, "decode writes its answers to the storage tier, for prefill to reuse"
     )
 
+    enable_multimodal: bool = setting(IMAGES, False, "refuse to start unless the model can take images")
+    limit_mm_data_per_request: MediaLimits | None = setting(
+        IMAGES,
+        None,
+        f'as in {{"image": 4}} (default: {DEFAULT_MOST_IMAGES}); 0 leaves the vision tower out',
+        unit="JSON",
+    )
+    mm_process_config: MediaProcessing | None = setting(
+        IMAGES, None, 'settings of the image processor, as in {"image": {"max_pixels": 1048576}}', unit="JSON"
+    )
+    allowed_media_domains: list[str] | None = setting(
+        IMAGES, None, "the hosts that images may be fetched from (default: none, so only data URLs)", unit="HOST"
+    )
+    media_url_max_file_size_mb: Annotated[int, Meta(ge=1, le=1024)] = setting(
+        IMAGES, 64, "the largest file to fetch", unit="MIB"
+    )
+    max_queued_image_bytes: Bytes = setting(
+        IMAGES, 2**30, "the decoded images of all open requests; more get a 503", unit="BYTES"
+    )
+
     host: str = setting(API, "127.0.0.1", "the address to listen on", unit="HOST")
     port: Annotated[int, Meta(ge=0, le=65535)] = setting(API, 30000, "0 picks a free one", unit="PORT")
     api_key: str | None = setting(
@@ -293,6 +328,17 @@ class Config:
     def stores_to_storage(self) -> bool:
         wanted = self.disaggregation_mode != "decode" or self.disaggregation_decode_enable_offload_kvcache
         return self.hicache_storage_backend is not None and wanted
+
+    @property
+    def most_images(self) -> int:
+        return (self.limit_mm_data_per_request or MediaLimits()).image
+
+    @property
+    def image_flag(self) -> str | None:
+        """One that was given and that only a model which takes images can honour."""
+        if self.mm_process_config and self.mm_process_config.image:
+            return "--mm-process-config"
+        return "--enable-multimodal" if self.enable_multimodal else None
 
     @property
     def has_peers(self) -> bool:

@@ -5,8 +5,11 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from ledgerserve.config.scale_out import balance_method
 from ledgerserve.config.settings import Config
+from ledgerserve.protocol.inputs import Inputs, without_pixels
 from ledgerserve.protocol.messages import Event, Finished, SequenceRequest, Token
 
 BLOCK_TOKENS = 64  # A shorter prefix is not worth following.
@@ -53,7 +56,7 @@ class Dispatcher:
         self._loads = [_Load() for _ in range(ranks)]
         self._prefixes = [_Prefixes() for _ in range(ranks)]
         self._open: dict[int, _Load] = {}
-        self._last_hashed: tuple[SequenceRequest, list[int]] | None = None
+        self._last_hashed: tuple[Inputs, list[int]] | None = None
         self._next = 0  # Ties go round.
         self._prefills = config.disaggregation_mode == "prefill"
         self.live = set(range(ranks))  # Nothing may be placed that is pinned to another.
@@ -93,9 +96,9 @@ class Dispatcher:
 
     def _keys(self, sequence: SequenceRequest) -> list[int]:
         """The choices of a prompt come in a row, and share its tokens."""
-        last = self._last_hashed
-        if last is None or last[0].tokens is not sequence.tokens or last[0].cache_salt != sequence.cache_salt:
-            last = self._last_hashed = sequence, _block_keys(sequence)
+        last, inputs = self._last_hashed, sequence.inputs
+        if last is None or last[0].tokens is not inputs.tokens or last[0].alike_until(inputs) < len(inputs.tokens):
+            last = self._last_hashed = replace(inputs, images=without_pixels(inputs.images)), _block_keys(inputs)
         return last[1]
 
     def _choose(self, sequence: SequenceRequest, cached: list[int]) -> int:
@@ -120,9 +123,9 @@ class Dispatcher:
         return 0
 
 
-def _block_keys(sequence: SequenceRequest) -> list[int]:
+def _block_keys(inputs: Inputs) -> list[int]:
     """Each stands for the prompt up to the end of one whole block."""
-    keys, key = [], hash(sequence.cache_salt) if sequence.cache_salt else 0
-    for block in zip(*[iter(sequence.tokens)] * BLOCK_TOKENS, strict=False):
-        keys.append(key := hash((key, block)))
+    keys, key, images = [], hash(inputs.salt) if inputs.salt else 0, inputs.image_keys(BLOCK_TOKENS)
+    for at, block in enumerate(zip(*[iter(inputs.tokens)] * BLOCK_TOKENS, strict=False)):
+        keys.append(key := hash((key, block, images[at]) if at in images else (key, block)))
     return keys

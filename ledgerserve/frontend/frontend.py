@@ -7,14 +7,15 @@ import random
 from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.frontend.backlog import Backlog
 from ledgerserve.frontend.generation import Generation
+from ledgerserve.frontend.images.marks import ImageSource
 from ledgerserve.frontend.limits import MAX_SEQUENCES, MAX_TOKENIZE_CHARS
 from ledgerserve.frontend.long_text import LongText, TooManyTokensError
 from ledgerserve.frontend.pooling.pooling import PoolingFrontend
@@ -26,7 +27,11 @@ from ledgerserve.frontend.stream import Stream
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.control import AbortSequences, Controller, SubmitRequest
 from ledgerserve.protocol.errors import RequestError, UnavailableError
+from ledgerserve.protocol.inputs import Inputs
 from ledgerserve.protocol.messages import Event
+
+if TYPE_CHECKING:
+    from ledgerserve.frontend.images.prompts import ImagePrompts
 
 T = TypeVar("T")
 
@@ -59,6 +64,7 @@ class Frontend:
         self._number, self._keys = controller.attach(self._hear), itertools.count()
         self._streams: dict[int, Stream] = {}
         self._searches = Backlog()
+        self._image_prompts: ImagePrompts | None = None
         self._pooling = PoolingFrontend(self) if spec.pooling else None
         # No two front ends draw the same seeds, and --random-seed is below 2**63.
         self._seeds = random.Random(None if config.random_seed is None else config.random_seed + (self._number << 63))
@@ -75,6 +81,52 @@ class Frontend:
         return Preparer(
             self.config, self.spec, self.tokenizer, self.sampling_defaults, self.controller.status().pool_tokens
         )
+
+    @cached_property
+    def no_images(self) -> str:
+        """Why the model takes none, or nothing."""
+        worker, vision = self.controller.status().workers[0], self.spec.vision
+        if vision is None or worker.tower is None:
+            return worker.no_tower or "The model has no vision tower."
+        lacks_token = len(self.tokenizer.encode(vision.wording.token, add_special_tokens=False)) != 1
+        return f"Its tokenizer lacks the token {vision.wording.token}." * lacks_token
+
+    def close(self) -> None:
+        if self._image_prompts:
+            self._image_prompts.close()
+
+    def check_images(self, sources: Sequence[ImageSource]) -> None:
+        """Those of one prompt, before any is read."""
+        if sources and self.no_images:
+            message = (
+                f"`{sources[0].param}` is an image, and {self.config.model_name} takes none here. {self.no_images}"
+            )
+            raise RequestError(message, sources[0].param)
+        if len(sources) > (most := self.config.most_images):
+            message = (
+                f"The prompt has {len(sources)} images, and --limit-mm-data-per-request allows {most}. Send fewer."
+            )
+            raise RequestError(message, sources[most].param)
+
+    async def inputs(self, request: Generation, *, only_counted: bool = False) -> Inputs:
+        """Its tokens and images. A prompt that is `only_counted` need not fit the context."""
+        prompt, param = request.prompt, request.name("prompt")
+
+        async def encode(text: str) -> "array[int]":
+            if only_counted:
+                return (await self.tokenize([text], param, add_special_tokens=request.add_special_tokens))[0]
+            return await self.encode(text, param, add_special_tokens=request.add_special_tokens, must_fit=True)
+
+        if not request.images:
+            return Inputs(await encode(prompt) if isinstance(prompt, str) else prompt)
+        if not isinstance(prompt, str):
+            self.preparer.check_length(request, len(prompt))
+        if self._image_prompts is None:
+            from ledgerserve.frontend.images.prompts import ImagePrompts  # Its imports would slow every start.
+
+            assert self.spec.vision is not None
+            self._image_prompts = ImagePrompts(self.spec.vision, self.tokenizer)
+        return await self._image_prompts.inputs(request, self.preparer, encode, only_counted=only_counted)
 
     async def generate(self, requests: Sequence[Generation], *, streaming: bool) -> Stream:
         """Validates and submits all the prompts or none. Raises RequestError or UnavailableError."""
@@ -126,18 +178,18 @@ class Frontend:
         dp_ranks, share, shared = self.config.topology.dp_ranks, current_account().input, Shared.of(requests)
         for request in requests:
             _check_rank(request, dp_ranks)
+            self.check_images(request.images)
         if any(request.stop_regex for request in requests):
             share.reserve(BYTES_PER_PART * await asyncio.to_thread(shared.patterns.measure))
             await asyncio.to_thread(shared.patterns.compile)
         prompts, values, logprobs = list[Prepared](), 0, 0
         for request, seed in zip(requests, seeds, strict=True):
-            tokens, param = request.prompt, request.name("prompt")
-            if isinstance(tokens, str):
-                tokens = await self.encode(tokens, param, add_special_tokens=request.add_special_tokens, must_fit=True)
+            inputs = await self.inputs(request)
+            tokens, param = inputs.tokens, request.name("prompt")
             preparer.check_length(request, len(tokens))
             share.reserve(_BYTES_PER_CHOICE * request.n + _BYTES_PER_TOKEN * len(tokens))
             cost = len(tokens) // 8 + len(request.logit_bias or ()) * (id(request.logit_bias) not in shared.biases)
-            prompts.append(await self.run_sized(cost, partial(preparer.prepare, request, tokens, seed, shared)))
+            prompts.append(await self.run_sized(cost, partial(preparer.prepare, request, inputs, seed, shared)))
             values, logprobs = values + prompts[-1].values, logprobs + prompts[-1].prompt_logprobs
             if self.bounded:
                 check_size(values, logprobs, param)

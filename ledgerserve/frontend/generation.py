@@ -6,6 +6,7 @@ from typing import Literal
 
 import msgspec
 
+from ledgerserve.frontend.images.marks import ImageSource
 from ledgerserve.protocol.copies import KvTransfer
 from ledgerserve.protocol.errors import LedgerserveError
 from ledgerserve.protocol.messages import Acceptance
@@ -30,6 +31,7 @@ class Generation:
     """
 
     prompt: str | Sequence[int]
+    images: Sequence[ImageSource] = ()
     add_special_tokens: bool = True  # False for a rendered chat, whose template writes them.
     n: int = 1
     max_tokens: int | None = None

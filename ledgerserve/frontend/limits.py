@@ -28,6 +28,10 @@ MAX_OPENAI_TOP_LOGPROBS = 20
 MAX_TOKENIZE_CHARS = 2**21  # Or what could fit the context, if that is more.
 MAX_DETOKENIZE_TOKENS = 2**20  # Or the context length, if that is more.
 MAX_UNREAD_VALUES = 2**18  # Tokens and logprobs that a streaming client has left unread.
+MAX_IMAGE_PIXELS = 2**26
+MAX_REQUEST_IMAGE_BYTES = 2**30  # Decoded and resized.
+MAX_IMAGE_FETCH_S, MAX_IMAGE_REDIRECTS = 10, 5
+MAX_IMAGE_DECODE_S = 60
 
 # For all open requests together.
 BODY_QUOTA_BYTES, BODY_BYTES_PER_TOKEN = 2 * MAX_BODY_BYTES, 16  # For each token of the queue and the pool.

@@ -19,6 +19,7 @@ from ledgerserve.frontend.stop_patterns import StopPatterns
 from ledgerserve.frontend.stops import Stops
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import ConfigError, RequestError
+from ledgerserve.protocol.inputs import Image, Inputs
 from ledgerserve.protocol.messages import SequenceRequest
 from ledgerserve.protocol.sampling import Sampling, pack_biases
 
@@ -59,6 +60,7 @@ class Prepared:
     max_new_tokens: int
     sampling: Sampling
     stops: Stops
+    images: tuple[Image, ...] = ()
 
     @property
     def values(self) -> int:
@@ -85,6 +87,7 @@ class Prepared:
                 sampling=msgspec.structs.replace(self.sampling, choice=choice),
                 score_from=None if score_from is None else min(max(score_from, 1), len(self.tokens)),
                 cache_salt=self.request.cache_salt or "",
+                images=self.images,
                 priority=self.request.priority or 0,
                 dp_rank=self.request.dp_rank,
                 kv_transfer=kv_transfers[choice] if kv_transfers else None,
@@ -127,13 +130,15 @@ class Preparer:
         own = self.tokenizer.eos_token_id
         return frozenset(self.spec.eos_token_ids) | ({own} if own is not None and own < self.spec.vocab_size else set())
 
-    def prepare(self, request: Generation, prompt: Sequence[int], fresh_seed: int, shared: Shared) -> Prepared:
+    def prepare(self, request: Generation, prompt: Inputs, fresh_seed: int, shared: Shared) -> Prepared:
         """`prompt` is the request's, tokenized. Its length has been checked."""
-        sampling, tokens = self._sampling(request, fresh_seed, shared), array("i", prompt)
+        sampling, tokens = self._sampling(request, fresh_seed, shared), array("i", prompt.tokens)
         self.check_ids(tokens, request.name("prompt"))
         stops = Stops(_listed(request.stop), _listed(request.stop_regex), shared.patterns)
         max_new_tokens = self._output_limit(request, len(tokens))
-        return Prepared(request, request.rid or uuid.uuid4().hex, tokens, max_new_tokens, sampling, stops)
+        return Prepared(
+            request, request.rid or uuid.uuid4().hex, tokens, max_new_tokens, sampling, stops, prompt.images
+        )
 
     def refuse_hopeless(self, chars: int, param: str) -> None:
         """Refuses a text that cannot fit however it is tokenized."""

@@ -42,12 +42,13 @@ class Quota:
 class Quotas:
     """A server's. They are apart so that unread output, for one, cannot keep new requests out."""
 
-    def __init__(self, queue_tokens: float, pool_tokens: float) -> None:
+    def __init__(self, queue_tokens: float, pool_tokens: float, image_bytes: float = math.inf) -> None:
         bodies = limits.BODY_QUOTA_BYTES + limits.BODY_BYTES_PER_TOKEN * (queue_tokens + pool_tokens)
         output = limits.OUTPUT_QUOTA_BYTES + limits.OUTPUT_BYTES_PER_TOKEN * pool_tokens
         self.bodies = Quota("bodies", "--max-queued-tokens", bodies, limits.SMALL_BODY_BYTES)
         self.input = Quota("decoded input", "--max-queued-tokens", 2 * bodies, limits.SMALL_SHARE_BYTES)
         self.output = Quota("output", "--max-total-tokens", output, limits.SMALL_SHARE_BYTES)
+        self.images = Quota("images", "--max-queued-image-bytes", image_bytes, limits.SMALL_SHARE_BYTES)
         self.blocked: dict[Account, float] = {}  # Whose writes wait for their clients, and since when. Longest first.
 
 
@@ -97,8 +98,10 @@ class Account:
 
     def __init__(self, quotas: Quotas, connection: Connection | None = None) -> None:
         self._quotas, self._connection, self.is_open = quotas, connection, True
-        self._shares = {quota: Share(self, quota) for quota in (quotas.bodies, quotas.input, quotas.output)}
-        self.body, self.input, self.output = self._shares.values()
+        self._shares = {
+            quota: Share(self, quota) for quota in (quotas.bodies, quotas.input, quotas.output, quotas.images)
+        }
+        self.body, self.input, self.output, self.images = self._shares.values()
 
     @property
     def is_blocked(self) -> bool:

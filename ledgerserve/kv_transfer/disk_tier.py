@@ -37,7 +37,7 @@ class _Entries:
     """Those of one copy's prefix, by depth."""
 
     def __init__(self, roots: list[bytes], copy: Copy, page_size: int) -> None:
-        chains = (prefix_keys(root, copy.salt, copy.tokens, page_size) for root in roots)
+        chains = (prefix_keys(root, copy.inputs, page_size) for root in roots)
         self._keys, self._now_ns, self._drafted = list(zip(*chains, strict=True)), time.time_ns(), copy.drafted
 
     def page(self, depth: int) -> Entry:
@@ -60,7 +60,7 @@ class DiskTier:
     def __init__(
         self, config: Config, backend: str, pools: Sequence[Pool], layout: KvLayout, window: Window | None
     ) -> None:
-        # Each stands for all that KV depends on, besides salt and tokens. New entries go under the first.
+        # Each stands for all that KV depends on, besides the `Inputs`. New entries go under the first.
         self.roots: list[bytes] = []
         self.warnings: list[str] = []
         self.read_only = self.has_old_entries = False

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ledgerserve.protocol.errors import LedgerserveError
 from ledgerserve.protocol.groups import STATE, WINDOW
+from ledgerserve.protocol.inputs import Inputs
 
 Records = NDArray[np.uint8]  # [count, width]
 Identity = dict[str, str]  # By setting: all that must be equal for one server's KV to mean the same to another.
@@ -119,12 +120,12 @@ def _extend(spans: list[Span], span: Span) -> None:
         spans.append(span)
 
 
-def prefix_keys(root: bytes, salt: str, tokens: Sequence[int], page_size: int) -> list[bytes]:
+def prefix_keys(root: bytes, inputs: Inputs, page_size: int) -> list[bytes]:
     """The key at index d stands for the first d pages."""
-    keys = [hashlib.sha256(root + salt.encode(errors="surrogatepass")).digest()]
-    packed, size = array("i", tokens).tobytes(), 4 * page_size
-    for end in range(size, len(packed) + 1, size):
-        keys.append(hashlib.sha256(keys[-1] + packed[end - size : end]).digest())
+    keys = [hashlib.sha256(root + inputs.salt.encode(errors="surrogatepass")).digest()]
+    packed, size, images = array("i", inputs.tokens).tobytes(), 4 * page_size, inputs.image_keys(page_size)
+    for page, end in enumerate(range(size, len(packed) + 1, size)):
+        keys.append(hashlib.sha256(keys[-1] + packed[end - size : end] + images.get(page, b"")).digest())
     return keys
 
 

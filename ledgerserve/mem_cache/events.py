@@ -23,7 +23,7 @@ class EventLog:
     def stored(self, node: Node) -> None:
         assert node.parent is not None
         salt, page_size, above = node.key[0], len(node.tokens) // len(node.pages), node.parent.digests[-1:]
-        node.digests = page_digests(above[0] if above else root_digest(salt), node.tokens, page_size)
+        node.digests = page_digests(above[0] if above else root_digest(salt), node.tokens, page_size, node.key[2])
         parent = self._hashes(above, salt)[0] if above else None
         hashes = self._hashes(node.digests, salt)
         self.events.append(BlockStored(hashes, parent, list(node.tokens), page_size, None, self.medium, salt or None))

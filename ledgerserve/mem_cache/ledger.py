@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 
 from ledgerserve.mem_cache.events import EventLog
 from ledgerserve.mem_cache.group import Group, Hold
-from ledgerserve.mem_cache.node import Match, Node, Tokens
+from ledgerserve.mem_cache.node import Match, Node
 from ledgerserve.mem_cache.page_pool import PagePool
 from ledgerserve.mem_cache.radix_tree import RadixTree
 from ledgerserve.protocol.groups import FULL, GROUPS, Moves, PoolSizes
+from ledgerserve.protocol.inputs import Inputs
 from ledgerserve.protocol.messages import PoolStats, Wait
 
 
@@ -23,7 +24,6 @@ class Lease:
     """What one admitted sequence holds, and what it has been promised."""
 
     owner: int
-    salt: str
     pages: list[int]  # Its page table. The first `node.depth` belong to the tree, and the rest to it alone.
     node: Node  # The end of the path that it has locked.
     committed: int
@@ -82,8 +82,8 @@ class Ledger:
     def all_stats(self, name: str, prefix: str) -> dict[str, PoolStats]:
         return {name: self.stats()} | {prefix + group.name: group.stats() for group in self.groups.values()}
 
-    def match(self, tokens: Tokens, salt: str, max_tokens: int) -> Match:
-        return self.tree.match(self.tree.root, tokens, salt, max_tokens // self.page_size)
+    def match(self, inputs: Inputs, max_tokens: int) -> Match:
+        return self.tree.match(self.tree.root, inputs, max_tokens // self.page_size)
 
     def price(self, prefix: Match, commit: int) -> int:
         """What `admit` takes from `available`. Pinning is paid for too: evictable pages may be backing a promise."""
@@ -102,7 +102,7 @@ class Ledger:
                 return Wait(group.name, tuple(count * group.unit_size for count in counts))
         return None
 
-    def admit(self, owner: int, salt: str, prefix: Match, commit: int, marks: list[int] | None = None) -> Lease:
+    def admit(self, owner: int, prefix: Match, commit: int, marks: list[int] | None = None) -> Lease:
         """Pins `prefix`, and promises `commit` more pages.
 
         With `marks`, the depths where later hits are likely, it is for a sequence, and every group gives what that
@@ -111,7 +111,7 @@ class Ledger:
         assert self.price(prefix, commit) <= self.available, f"sequence {owner} was admitted without room"
         node, pages = self.tree.lock(self.tree.root, prefix)
         self.committed += commit
-        lease = Lease(owner, salt, pages, node, commit)
+        lease = Lease(owner, pages, node, commit)
         for number, group in self.groups.items():
             lease.holds[number] = Hold(group) if marks is None else group.start(node, commit, marks)
         return lease
@@ -158,7 +158,7 @@ class Ledger:
             start += 1
         return start
 
-    def publish(self, lease: Lease, tokens: Tokens, computed: int, *, in_use: bool) -> bool:
+    def publish(self, lease: Lease, inputs: Inputs, computed: int, *, in_use: bool) -> bool:
         """Moves the whole pages among `computed` tokens, and their units, into the tree. True if its pages changed.
 
         Where the tree already has the same tokens, the lease trades its own pages for the tree's: with both held, a
@@ -166,17 +166,17 @@ class Ledger:
         then none moves, and a later call catches up.
         """
         start, end = lease.node.depth, computed // self.page_size
-        twin = self.tree.match(lease.node, tokens, lease.salt, end)
+        twin = self.tree.match(lease.node, inputs, end)
         if twin.depth > start and in_use:
             if lease.holds:
-                self._publish_to_twin(lease, self.match(tokens, lease.salt, computed), computed)
+                self._publish_to_twin(lease, self.match(inputs, computed), computed)
             return False
         if twin.depth > start:
             # The pages given back pay for those pinned.
             self._give_back(lease.pages[start : twin.depth])
             lease.node, lease.pages[start : twin.depth] = self.tree.lock(lease.node, twin)
         if twin.depth < end:
-            lease.node = self.tree.attach(lease.node, tokens, lease.salt, lease.pages[twin.depth : end])
+            lease.node = self.tree.attach(lease.node, inputs, lease.pages[twin.depth : end])
             self._private -= end - twin.depth
         for hold in lease.holds.values():
             hold.publish(lease.node, computed, stays_locked=True)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 Tokens: TypeAlias = "array[int]"
-Key = tuple[str, bytes]  # The salt, and a node's first page of tokens.
+Key = tuple[str, bytes, bytes]  # The salt, a node's first page of tokens, and the images that begin in that page.
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -53,7 +53,7 @@ class Match(NamedTuple):
     unlocked: int  # How many of its pages locking it would take out of the evictable ones.
 
 
-def shared_pages(ours: Tokens, theirs: Tokens, offset: int, most: int, page_size: int) -> int:
+def shared_pages(ours: Sequence[int], theirs: Sequence[int], offset: int, most: int, page_size: int) -> int:
     """How many pages, up to `most`, `ours` has in common with `theirs` from token `offset` on."""
 
     def differs(pages: int) -> bool:

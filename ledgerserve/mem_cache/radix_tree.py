@@ -1,4 +1,6 @@
-"""The prefix cache: a page-aligned radix tree, keyed by tokens and salt, that evicts the least recently used.
+"""The prefix cache: a page-aligned radix tree, keyed by `Inputs`, that evicts the least recently used.
+
+A page in which an image begins is the first of its node, so a node's key covers all but its further tokens.
 
 A node may also hold units of the other cache groups, which are evicted separately. Pages that lead to none can never be
 a hit, so an unlocked leaf is cut back at once to where it has a unit of every group.
@@ -10,26 +12,29 @@ from collections.abc import Collection
 
 from ledgerserve.mem_cache.events import EventLog
 from ledgerserve.mem_cache.group import Group
-from ledgerserve.mem_cache.node import Key, Match, Node, Tokens, shared_pages
+from ledgerserve.mem_cache.node import Key, Match, Node, shared_pages
 from ledgerserve.mem_cache.page_pool import PagePool
+from ledgerserve.protocol.inputs import Inputs
 
 
 class RadixTree:
     def __init__(self, page_size: int, pool: PagePool, groups: Collection[Group], log: EventLog | None) -> None:
         """What it evicts goes back to the pools."""
         self.page_size, self.pool, self.groups, self.log = page_size, pool, list(groups), log
-        self.root = Node(None, ("", b""), array("i"), [], depth=0)
+        self.root = Node(None, ("", b"", b""), array("i"), [], depth=0)
         self.evictable = self.locked = 0
         # Unlocked nodes, coldest first. A path is unlocked from its leaf up, so the first is always a leaf.
         self._unlocked: OrderedDict[Node, None] = OrderedDict()
         for group in groups:
             group.reclaim = self.reclaim
 
-    def match(self, below: Node, tokens: Tokens, salt: str, max_depth: int) -> Match:
-        """The longest cached prefix of `tokens`, which are known to lead to `below`. Changes nothing."""
+    def match(self, below: Node, inputs: Inputs, max_depth: int) -> Match:
+        """The longest cached prefix of `inputs`, which are known to lead to `below`. Changes nothing."""
         node, depth, unlocked, size = below, below.depth, 0, self.page_size
-        while depth == node.depth < max_depth and (child := node.children.get(self._key(tokens, salt, depth))):
-            shared = shared_pages(child.tokens, tokens, depth * size, min(len(child.pages), max_depth - depth), size)
+        images = inputs.image_keys(size)
+        while depth == node.depth < max_depth and (child := node.children.get(self._key(inputs, images, depth))):
+            end = _node_end(images, depth, min(child.depth, max_depth))
+            shared = shared_pages(child.tokens, inputs.tokens, depth * size, end - depth, size)
             node, depth = child, depth + shared
             if not child.locks:
                 unlocked += shared
@@ -71,16 +76,19 @@ class RadixTree:
         if self.groups:
             self.reclaim(end)
 
-    def attach(self, parent: Node, tokens: Tokens, salt: str, pages: list[int]) -> Node:
+    def attach(self, parent: Node, inputs: Inputs, pages: list[int]) -> Node:
         """Takes over `pages`, which hold the tokens that follow `parent`, and extends a lock on it to them."""
-        key, depth = self._key(tokens, salt, parent.depth), parent.depth + len(pages)
-        assert key not in parent.children, "a prefix was cached twice"
-        own_tokens = tokens[parent.depth * self.page_size : depth * self.page_size]
-        node = parent.children[key] = Node(parent, key, own_tokens, pages, depth, locks=1)
+        images, first, size = inputs.image_keys(self.page_size), parent.depth, self.page_size
+        while (top := parent.depth) < first + len(pages):
+            key, depth = self._key(inputs, images, top), _node_end(images, top, first + len(pages))
+            assert key not in parent.children, "a prefix was cached twice"
+            tokens = array("i", inputs.tokens[top * size : depth * size])
+            node = parent.children[key] = Node(parent, key, tokens, pages[top - first : depth - first], depth, locks=1)
+            if self.log:
+                self.log.stored(node)
+            parent = node
         self.locked += len(pages)
-        if self.log:
-            self.log.stored(node)
-        return node
+        return parent
 
     def evict(self, count: int) -> None:
         """Frees `count` pages from the tails of the coldest leaves, and any that then lead to no hit."""
@@ -119,8 +127,9 @@ class RadixTree:
         if not kept:
             del self._unlocked[leaf], leaf.parent.children[leaf.key]
 
-    def _key(self, tokens: Tokens, salt: str, depth: int) -> Key:
-        return salt, tokens[depth * self.page_size : (depth + 1) * self.page_size].tobytes()
+    def _key(self, inputs: Inputs, images: dict[int, bytes], depth: int) -> Key:
+        tokens = array("i", inputs.tokens[depth * self.page_size : (depth + 1) * self.page_size])
+        return inputs.salt, tokens.tobytes(), images.get(depth, b"")
 
     def _split(self, lower: Node, depth: int) -> Node:
         """Cuts `lower` at `depth`. It stays the lower half, because locks are held by naming a path's last node."""
@@ -131,10 +140,15 @@ class RadixTree:
         upper.digests = lower.digests[:pages]
         lower.parent.children[upper.key] = upper
         del lower.tokens[:cut], lower.pages[:pages], lower.digests[:pages]
-        lower.parent, lower.key = upper, self._key(lower.tokens, upper.key[0], 0)
+        lower.parent, lower.key = upper, self._key(Inputs(lower.tokens, upper.key[0]), {}, 0)
         upper.children[lower.key] = lower
         for group in self.groups:
             group.split(lower, upper)
         if not upper.locks:
             self._unlocked[upper] = None
         return upper
+
+
+def _node_end(images: dict[int, bytes], top: int, most: int) -> int:
+    """The furthest that a node which begins at depth `top` may reach."""
+    return next((page for page in images if top < page < most), most) if images else most

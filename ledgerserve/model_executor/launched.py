@@ -24,6 +24,7 @@ class LaunchedStep:
         self.failure: str | None = None  # Of the whole step.
         self.proposals: Proposals = {}  # Without the rows that got none.
         self.drafted: Mark | None = None  # When the drafter was done.
+        self.encoding: Mark | None = None  # When the vision tower began.
         self.result = StepResult([0] * len(plan.slots), 0.0)  # Complete only once it has been read.
         self._is_read = False
         self._start = self._end = backend.mark()
@@ -41,7 +42,9 @@ class LaunchedStep:
     def _read(self) -> None:
         self._end.wait()
         result, self._is_read = self.result, True
-        result.seconds = self._end.seconds_since(self._start)
+        result.seconds = (self.encoding or self._end).seconds_since(self._start)
+        if self.encoding:
+            result.encode_seconds = self._end.seconds_since(self.encoding)
         if self.drafted:
             result.draft_seconds = self.drafted.seconds_since(self._start)
         for scored_rows, scoring in self.scorings:
@@ -66,3 +69,4 @@ class LaunchedStep:
         if self.failure:
             failures = dict.fromkeys(range(len(result.tokens)), Failure(self.failure))
             self.result = StepResult(result.tokens, result.seconds, failures=failures)
+            self.result.encode_seconds, self.result.encode_failure = result.encode_seconds, result.encode_failure

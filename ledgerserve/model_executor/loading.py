@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
 import torch
 
 from ledgerserve.architectures.spec import ModelSpec
@@ -17,13 +18,15 @@ from ledgerserve.model_executor.drafters.base import Drafter
 from ledgerserve.model_executor.drafters.capture import Capture
 from ledgerserve.model_executor.drafters.choice import choose_drafter
 from ledgerserve.model_executor.host_memory import return_freed_memory
-from ledgerserve.model_executor.memory_plan import Needs, logits_slice_rows, plan_pools, step_bytes
+from ledgerserve.model_executor.memory_plan import Needs, image_bytes, logits_slice_rows, plan_pools, step_bytes
 from ledgerserve.model_executor.model import Model
 from ledgerserve.model_executor.model_source import Folders, open_model
 from ledgerserve.model_executor.pooling.pooler import Pooler
 from ledgerserve.model_executor.sampling.grammars import Grammars
 from ledgerserve.model_executor.sampling.sampler import Sampler
 from ledgerserve.model_executor.slots import Slots
+from ledgerserve.model_executor.vision.encoder import ImageEncoder
+from ledgerserve.model_executor.vision.placement import Placement
 from ledgerserve.model_executor.weights.checkpoint import Progress
 from ledgerserve.model_executor.weights.weight import Encoding
 from ledgerserve.protocol.errors import ConfigError
@@ -46,6 +49,7 @@ class Loaded:
     encodings: dict[str, Encoding]  # Of the target's quantized matrices, by name.
     weight_bytes: int  # Of the target's checkpoint.
     pooler: Pooler | None  # With the last layer of a model that pools.
+    images: ImageEncoder | None
 
 
 def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, parallel: ParallelContext) -> Loaded:
@@ -54,6 +58,7 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
     slice_rows = logits_slice_rows(spec.vocab_size, dedicated=dedicated)
     with _refusing_if_out_of_memory():
         source = open_model(config, spec, folders.model)
+        spec = msgspec.structs.replace(spec, vision=source.vision)
         drafter, captured_layers = choose_drafter(config, spec, backend.name, folders, parallel)
         capture, weight_bytes = Capture(config, spec, captured_layers), source.weight_bytes(backend)
         available = backend.available_bytes() if dedicated or parallel.host_bytes is None else parallel.host_bytes
@@ -66,16 +71,19 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
         drafting = drafter.load(model, progress) if drafter else 0
         measured = backend.measure_step(model.forward, model.head, slice_rows) if model.forward else None
         if measured is not None:
-            needs = replace(needs, step_bytes=measured + drafting)
+            needs = replace(needs, step_bytes=measured + drafting + image_bytes(spec)[1])
         needs = replace(needs, fixed_bytes=max(constant_bytes(backends) - needs.weight_bytes, 0))
         pools = plan_pools(config, needs, available, spec.context_length)
         for group in spec.groups:
             backend.allocate_kv(pools[group], group)
         if pools.states:
             backend.allocate_states(pools.states)
-        run = parallel.around(model.compile())
+        run = model.compile()
+        images = ImageEncoder(spec, model.sight, backend, run) if model.sight else None
+        run = parallel.around(images.run if images else run)
         longest = min(spec.context_length, backend.most_pages() * config.page_size)  # The pool may grow.
-        slots = Slots(config.max_running_requests, longest, config.page_size, len(spec.groups), states=pools.states > 0)
+        sizes = config.max_running_requests, longest, config.page_size, len(spec.groups)
+        slots = Slots(*sizes, states=pools.states > 0, images=Placement(spec.vision) if spec.vision else None)
         sampler = Sampler(backend, grammars, slots.tokens, spec.vocab_size)
         pooler = None
         if spec.pooling and spec.own_layers.stop == len(spec.layers):
@@ -87,6 +95,7 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
         warnings.append(refusal)
     return_freed_memory()
     info = _info(config, spec, backends, needs, pools, [*warnings, *spec.warnings, *source.warnings])
+    info.tower, info.no_tower = spec.vision.shape(spec.hidden_size) if spec.vision else None, source.no_vision
     return Loaded(
         backends,
         model,
@@ -101,6 +110,7 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
         source.encodings,
         weight_bytes,
         pooler,
+        images,
     )
 
 
@@ -119,9 +129,10 @@ def _needs(
 ) -> Needs:
     draft = drafter.needs if drafter else Needs(0, 0, 0)
     measured_later = backend.dedicated_memory and spec.implementation == "native"
+    kept_of_images, tower_peak = image_bytes(spec)
     return Needs(
-        weight_bytes + draft.weight_bytes,
-        0 if measured_later else step_bytes(config, spec) + draft.step_bytes,
+        weight_bytes + draft.weight_bytes + kept_of_images,
+        0 if measured_later else step_bytes(config, spec) + draft.step_bytes + tower_peak,
         backend.group_bytes(FULL) + draft.kv_bytes_per_token,
         4 * spec.state.slot_floats if spec.state else 0,
         backend.dedicated_memory,

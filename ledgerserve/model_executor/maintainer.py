@@ -160,6 +160,8 @@ class WorkerMaintainer:
         self._released |= parts
         if "kv_cache" in parts:
             self._allocate(PoolSizes(0))
+            if self._worker.images:
+                self._worker.images.clear()
         for backend in self._backends if "weights" in parts else ():
             backend.release_weights()
         torch.cuda.empty_cache()  # What past steps took. The graphs keep theirs.
@@ -195,7 +197,7 @@ class WorkerMaintainer:
         if (size := source.weight_bytes(self._backend)) != (own := self._worker.weight_bytes):
             raise ConfigError(
                 f"The weights in {folder} take {size} bytes, and those in place {own}: one of them "
-                "has a head of its own. Start a new server for them."
+                "has a head of its own, or a vision tower. Start a new server for them."
             )
         source.check_finite()
 

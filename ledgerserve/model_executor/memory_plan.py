@@ -41,7 +41,7 @@ def logits_slice_rows(vocab_size: int, *, dedicated: bool = False) -> int:
 
 def step_tokens(config: Config, spec: ModelSpec) -> int:
     """The most that one batch can hold, the target's or a draft's."""
-    tokens = config.chunk_tokens(spec.context_length) + config.max_running_requests
+    tokens = config.chunk_tokens(spec.context_length) + spec.longest_row + config.max_running_requests
     if spec.is_bidirectional:  # The last input may begin just within the budget.
         tokens = config.chunk_tokens(spec.context_length) + spec.context_length
     elif proposals := config.most_proposals:
@@ -58,6 +58,15 @@ def step_bytes(config: Config, spec: ModelSpec) -> int:
     width = 4 * spec.hidden_size + 3 * max(layer.widest_row(spec.hidden_size) for layer in spec.layers)
     logit_rows = 0 if spec.pooling else min(tokens, logits_slice_rows(spec.vocab_size))
     return 4 * (tokens * width + 5 * logit_rows * spec.vocab_size)
+
+
+def image_bytes(spec: ModelSpec) -> tuple[int, int]:
+    """On the stage with the tower: the results that it may keep, and the peak of the largest image's passes."""
+    if (tower := spec.vision) is None or spec.own_layers.start:
+        return 0, 0
+    result = 4 * spec.hidden_size * (1 + len(tower.early_mergers))
+    patch = 4 * (8 * tower.width + 2 * tower.layer.mlp.size + 2 * tower.patch_values)
+    return tower.shape(spec.hidden_size).capacity * result, tower.most_tokens * (tower.merge**2 * patch + 3 * result)
 
 
 def window_ratio(config: Config, window: Window, context_length: int) -> float:

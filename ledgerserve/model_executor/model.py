@@ -6,6 +6,16 @@ from typing import Generic
 
 from ledgerserve.model_executor.backends.ops import A, M, RunPass
 from ledgerserve.model_executor.layers.mtp import MtpHead
+from ledgerserve.model_executor.vision.tower import Tower
+
+
+@dataclass(frozen=True)
+class Sight(Generic[A, M]):
+    """The vision tower, and the model's pass cut in two, so that an image's tokens can be put in between."""
+
+    tower: Tower[M]
+    embed: Callable[[], A]
+    from_embeddings: Callable[[], A]
 
 
 @dataclass(frozen=True)
@@ -16,3 +26,4 @@ class Model(Generic[A, M]):
     head: M | None  # and only the last has this.
     mtp: MtpHead[M] | None = None  # With the first stage, if the spec has one.
     stages: Callable[[], A] | None = None  # The pass from pooled vectors to results, if the spec has any.
+    sight: Sight[A, M] | None = None  # With the first stage.

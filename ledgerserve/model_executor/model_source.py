@@ -13,6 +13,7 @@ from ledgerserve.architectures.layers import ExpertsSpec, Layer, Stacking
 from ledgerserve.architectures.parts import Shard
 from ledgerserve.architectures.scheme import FP8_AT_LOAD
 from ledgerserve.architectures.spec import ModelSpec
+from ledgerserve.architectures.vision.reader import without_vision
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.ops import A, M, Ops
@@ -20,8 +21,9 @@ from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.model_executor.layers.decoder import Decoder, HiddenStateHooks
 from ledgerserve.model_executor.layers.encoder import Encoder
 from ledgerserve.model_executor.layers.mtp import MtpHead
-from ledgerserve.model_executor.model import Model
+from ledgerserve.model_executor.model import Model, Sight
 from ledgerserve.model_executor.pooling.stages import Stages, WithStageFiles
+from ledgerserve.model_executor.vision.tower import Tower
 from ledgerserve.model_executor.weights.checkpoint import (
     TORCH_DTYPES,
     Checkpoint,
@@ -48,7 +50,24 @@ class Folders(NamedTuple):
 class ModelSource:
     """Checks the checkpoint when it is made, and reads the weights of `spec.shard` only in `load`."""
 
+    warnings: list[str]
+
     def __init__(self, config: Config, spec: ModelSpec, folder: Path) -> None:
+        try:
+            self._open(config, spec, folder)
+        except ConfigError as error:
+            if spec.vision is None:
+                raise
+            # If the fault is not the tower's, this raises it again.
+            self._open(config, replace(spec, vision=None), folder)
+            text = without_vision(replace(spec, warnings=()), f"The vision tower cannot be loaded: {error}", config)
+            self.no_vision = text.no_vision
+            self.warnings.extend(text.warnings)
+
+    def _open(self, config: Config, spec: ModelSpec, folder: Path) -> None:
+        self.vision, self.no_vision = spec.vision, spec.no_vision
+        if spec.vision:
+            spec = replace(spec, tensor_names=spec.tensor_names | spec.vision.tensor_names)
         spec = _with_stored_stacking(config, spec, folder)
         self._weights = _open_weights(config, spec, folder)
         if spec.pooling and spec.pooling.folders and config.load_format != "dummy":
@@ -79,7 +98,7 @@ class ModelSource:
         loader = WeightLoader(self._weights, backend, TORCH_DTYPES[self._spec.dtype], progress, self._own.elements)
         self.warnings += self._own.warnings_on(backend)
         try:
-            body, mtp, stages = _build(self._spec, loader)
+            body, mtp, stages, tower = _build(self._spec, loader)
         finally:
             self._weights.unmap()
         if isinstance(body, Encoder):
@@ -87,7 +106,11 @@ class ModelSource:
         else:
             forward, head = partial(body.forward, backend, collectives, hooks or {}), body.head
         of_stages = partial(stages.forward, backend) if stages else None
-        return Model(partial(backend.compile, forward), forward, body.embedding, head, mtp, of_stages)
+        sight = None
+        if tower and isinstance(body, Decoder):
+            from_embeddings = partial(body.from_embeddings, backend, collectives, hooks or {})
+            sight = Sight(tower, partial(body.embed, backend), from_embeddings)
+        return Model(partial(backend.compile, forward), forward, body.embedding, head, mtp, of_stages, sight)
 
     def check_finite(self) -> None:
         for name, shape in self._own.shapes.items():
@@ -99,13 +122,16 @@ class ModelSource:
         return planner
 
 
-def _build(spec: ModelSpec, load: Loader[M]) -> tuple[Decoder[M] | Encoder[M], MtpHead[M] | None, Stages[M] | None]:
-    """Heads are part of the model's weights, so they are checked, updated and released with them."""
+def _build(
+    spec: ModelSpec, load: Loader[M]
+) -> tuple[Decoder[M] | Encoder[M], MtpHead[M] | None, Stages[M] | None, Tower[M] | None]:
+    """Heads and the tower are part of the model's weights, so they are checked, updated and released with them."""
     body = Encoder(spec, load) if spec.encoder else Decoder(spec, load)
     drafts = spec.mtp_layer and spec.own_layers.start == 0
     mtp = MtpHead(spec, load, body) if drafts and isinstance(body, Decoder) else None
     stages = spec.pooling.stages if spec.pooling and spec.own_layers.stop == len(spec.layers) else ()
-    return body, mtp, Stages(stages, load) if stages else None
+    tower = Tower(spec.vision, spec.hidden_size, load) if spec.vision and spec.own_layers.start == 0 else None
+    return body, mtp, Stages(stages, load) if stages else None, tower
 
 
 def _with_stored_stacking(config: Config, spec: ModelSpec, folder: Path) -> ModelSpec:

@@ -4,18 +4,24 @@ import numpy as np
 
 from ledgerserve.model_executor.backends.ops import Batch, Ints
 from ledgerserve.model_executor.host_memory import lazy_zeros
+from ledgerserve.model_executor.vision.placement import Placement
 from ledgerserve.protocol.step import NewSequence, PageRun, StepPlan
 
 
 class Slots:
-    def __init__(self, slots: int, longest: int, page_size: int, groups: int, *, states: bool) -> None:
+    def __init__(
+        self, slots: int, longest: int, page_size: int, groups: int, *, states: bool, images: Placement | None = None
+    ) -> None:
         # One more, for the token that the last position samples.
         self.tokens = lazy_zeros((slots, longest + 1), np.int32)
         self._page_table = lazy_zeros((groups, slots, longest // page_size + 1), np.int32)
         self._states = np.zeros(slots, np.int32) if states else None
+        self.images = images
 
     def fill(self, new: NewSequence) -> None:
         self.tokens[new.slot, : len(new.tokens)] = new.tokens
+        if self.images:
+            self.images.fill(new)
         if self._states is not None:
             assert new.state is not None, f"slot {new.slot} was added without a state"
             self._states[new.slot] = new.state
@@ -42,6 +48,8 @@ class Slots:
             batch = batch._replace(outputs=outputs.astype(np.int32))
         elif not all(plan.samples):
             batch = batch._replace(outputs=batch.outputs[plan.samples])
+        if self.images:
+            batch = self.images.with_last_seen(batch)
         if self._states is None:
             return batch
         kept = known
@@ -58,4 +66,5 @@ class Slots:
         else:
             positions = np.arange(ends[-1]) + (starts + counts - ends).repeat(counts)
             tokens = self.tokens[slots.repeat(counts), positions]
-        return Batch(tokens, slots, starts, counts, ends - 1, self._page_table)
+        batch = Batch(tokens, slots, starts, counts, ends - 1, self._page_table)
+        return self.images.with_places(batch) if self.images else batch

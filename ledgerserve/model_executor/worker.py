@@ -17,7 +17,9 @@ from ledgerserve.model_executor.loading import is_out_of_memory, load
 from ledgerserve.model_executor.model_source import Folders
 from ledgerserve.model_executor.sampling.scoring import Scoring
 from ledgerserve.model_executor.sampling.verifier import Verifier
+from ledgerserve.model_executor.vision.encoder import ImageEncoder
 from ledgerserve.model_executor.weights.checkpoint import Progress
+from ledgerserve.protocol.errors import Failure
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.protocol.step import NewSequence, StepPlan, Verdict, advances
 
@@ -50,6 +52,7 @@ class Worker:
         self.weight_bytes, self._recurrent = loaded.weight_bytes, spec.is_recurrent
         self.run_model, self._head, self._slice_rows = loaded.run, loaded.model.head, loaded.slice_rows
         self._slots, self._sampler, self._pooler = loaded.slots, loaded.sampler, loaded.pooler
+        self.images = loaded.images
         self._verifier = Verifier(self.backend, self._head, self._sampler, self._slice_rows)
         self._scored: dict[int, NewSequence] = {}  # By slot: the sequences that want prompt logprobs.
         self._in_flight: deque[LaunchedStep] = deque()
@@ -75,6 +78,8 @@ class Worker:
                 f"The server ran out of memory in a step of {sum(plan.counts)} tokens. "
                 "Try again, or start it with a lower --chunked-prefill-size or --max-total-tokens."
             )
+        if self.images and plan.encodes:
+            self._encode(self.images, step)
         step.close()
         return step
 
@@ -84,6 +89,8 @@ class Worker:
             self._scored.pop(slot, None)
             if self._pooler:
                 self._pooler.free_slot(slot)
+            if self._slots.images:
+                self._slots.images.free_slot(slot)
             if self.drafter:
                 self.drafter.free_slot(slot)
 
@@ -116,10 +123,25 @@ class Worker:
                 self._scored[new.slot] = new
             if self.drafter:
                 self.drafter.add(new)
+        if self.images and plan.dropped_images:
+            self.images.drop(plan.dropped_images)
         for run in plan.page_runs:
             self._slots.map_pages(run)
         for copy in plan.restores:
             self.backend.copy_state(copy.source, copy.target)
+
+    def _encode(self, images: ImageEncoder, step: LaunchedStep) -> None:
+        step.encoding = self.backend.mark()
+        try:
+            for encode in step.plan.encodes:
+                images.encode(encode)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            step.result.encode_failure = Failure(
+                "The server ran out of memory for an image. Try again, send a smaller one, or limit their size with "
+                "--mm-process-config."
+            )
 
     def _compute(self, step: LaunchedStep) -> None:
         plan, drafter = step.plan, self.drafter
@@ -164,10 +186,12 @@ class Worker:
             ends[row] -= len(step.proposals[row]) - count
         if self._recurrent:
             cursors = batch.starts + np.array(advances(step.plan), np.int32)
-        drafter.follow(batch._replace(fed=fed), ends, cursors)
+        drafter.follow(batch._replace(fed=fed, last_seen=None), ends, cursors)
 
     def _forward(self, step: LaunchedStep, batch: Batch) -> torch.Tensor:
         """The half that needs no earlier result on the host. Gives a hidden state for each of `batch.outputs`."""
+        if self.images and self._slots.images:
+            batch = self.images.feed(batch, self._slots.images)
         prompt_tokens = self._prompt_tokens(batch) if self._scored else []
         if not prompt_tokens:
             return self.run_model(batch)

@@ -3,12 +3,12 @@
 The scheduler holds both ends from before a copy starts until its one `CopyDone`, which speaks for all ranks.
 """
 
-from collections.abc import Sequence
 from typing import Literal, Protocol
 
 import msgspec
 
 from ledgerserve.protocol.groups import FULL, Moves
+from ledgerserve.protocol.inputs import Inputs
 
 # Out and back in: the host tier, the disk, and the other side of a prefill/decode pair.
 CopyKind = Literal["backup", "load", "store", "fetch", "send", "receive"]
@@ -42,8 +42,7 @@ class Copy(msgspec.Struct, kw_only=True):
     drafted: int = 0  # Outwards: the depth up to which a standalone draft's KV is there.
     host_pages: list[int] = []  # For backup and load: the other ends of `pages` and `units`.
     host_units: Units = {}
-    tokens: Sequence[int] = ()  # For store, fetch and receive: from the start of the sequence to the copy's end.
-    salt: str = ""
+    inputs: Inputs = Inputs(())  # For store, fetch and receive: from the start of the sequence to the copy's end.
     kv_transfer: KvTransfer | None = None
     last: bool = False  # The send that completes a KV transfer.
     cached_tokens: int = 0  # What the sender found in its own cache.

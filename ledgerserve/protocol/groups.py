@@ -43,6 +43,7 @@ class Window(msgspec.Struct, frozen=True):
 
     size: int = 0  # Of the longest sliding window, if any.
     chunks: tuple[int, ...] = ()  # The sizes of the chunks to which other layers are confined.
+    longest_row: int = 0  # Of those that cannot be cut, such as an image whose tokens see each other.
 
     @property
     def longest(self) -> int:
@@ -61,4 +62,4 @@ class Window(msgspec.Struct, frozen=True):
 
         Both ends may lie inside a page, and one page is kept for a next turn that lacks the last tokens.
         """
-        return -(-(self.longest + lead_tokens) // page_size) + 3
+        return -(-(self.longest + max(lead_tokens, self.longest_row)) // page_size) + 3

@@ -7,10 +7,12 @@ import msgspec
 
 from ledgerserve.protocol.copies import CopyDone, CopyKind, KvTransfer
 from ledgerserve.protocol.groups import Exchange, PoolSizes, Window
+from ledgerserve.protocol.inputs import Image, Inputs
 from ledgerserve.protocol.kv_events import KvEvent
 from ledgerserve.protocol.maintenance import Job, Outcome
 from ledgerserve.protocol.packing import Packed
 from ledgerserve.protocol.sampling import Logprobs, Pool, Sampling
+from ledgerserve.protocol.step import TowerShape
 
 PauseMode = Literal["abort", "retract", "in_place"]
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -28,6 +30,7 @@ class SequenceRequest(msgspec.Struct, kw_only=True, gc=False):
     score_from: int | None = None  # Prompt tokens from this position (at least 1) on get logprobs.
     pool: Pool | None = None  # Takes the place of the three above, on a model that pools. `max_new_tokens` is 0.
     cache_salt: str = ""
+    images: tuple[Image, ...] = ()
     priority: int = 0
     kv_transfer: KvTransfer | None = None
     dp_rank: int | None = None  # Pins it to a rank.
@@ -36,6 +39,10 @@ class SequenceRequest(msgspec.Struct, kw_only=True, gc=False):
     @property
     def is_whole(self) -> bool:
         return self.pool is not None and self.pool.whole
+
+    @property
+    def inputs(self) -> Inputs:
+        return Inputs(self.tokens, self.cache_salt, self.images)
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -252,6 +259,8 @@ class WorkerInfo(msgspec.Struct, kw_only=True):
     attention_backend: str | None = None
     steps_in_flight: int = 1  # 2 if `launch` returns while the step runs.
     stage_layers: list[int] = []  # A pipeline's split.
+    tower: TowerShape | None = None
+    no_tower: str = ""  # Why the model takes no images, if so.
     warnings: list[str] = []
 
     @property

@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 
 import msgspec
 
+from ledgerserve.protocol.inputs import Image
 from ledgerserve.protocol.sampling import Sampling
 
 _LARGE_FIELDS = ("logit_bias", "stop_token_ids", "grammar", "token_ids_logprob")
@@ -14,12 +15,13 @@ _DEFAULTS = Sampling()
 
 
 class Packed(msgspec.Struct, array_like=True, gc=False):
-    tokens: bytes | None  # As int32. None repeats those of the sequence before,
+    tokens: bytes | None  # As int32. None repeats those of the sequence before, with its images,
     repeated: list[str]  # as do these fields of its sampling.
 
 
 class Packable(Protocol):
     tokens: Sequence[int]
+    images: tuple[Image, ...]
     sampling: Sampling
     packed: Packed | None
 
@@ -32,12 +34,14 @@ def pack(sequences: Iterable[S]) -> Iterator[S]:
     before = None
     for sequence in sequences:
         tokens, sampling, sent = sequence.tokens, sequence.sampling, copy.copy(sequence)
-        same_tokens = before is not None and (tokens is before.tokens or tokens == before.tokens)
+        same_images = before is not None and sequence.images == before.images
+        same_tokens = before is not None and same_images and (tokens is before.tokens or tokens == before.tokens)
         earlier = before.sampling if before else _DEFAULTS
         repeated = [
             name for name in _LARGE_FIELDS if (own := getattr(sampling, name)) and own == getattr(earlier, name)
         ]
         sent.tokens, sent.sampling = (), _with_fields(sampling, repeated, _DEFAULTS)
+        sent.images = () if same_tokens else sequence.images
         sent.packed = Packed(None if same_tokens else array("i", tokens).tobytes(), repeated)
         yield sent
         before = sequence
@@ -45,11 +49,13 @@ def pack(sequences: Iterable[S]) -> Iterator[S]:
 
 def unpack(sequences: Iterable[Packable]) -> None:
     tokens, earlier = array("i"), _DEFAULTS
+    images: tuple[Image, ...] = ()
     for sequence in sequences:
         if (packed := sequence.packed) is not None:
-            tokens = tokens if packed.tokens is None else array("i", packed.tokens)
+            if packed.tokens is not None:
+                tokens, images = array("i", packed.tokens), sequence.images
             earlier = _with_fields(sequence.sampling, packed.repeated, earlier)
-            sequence.tokens, sequence.sampling, sequence.packed = tokens, earlier, None
+            sequence.tokens, sequence.images, sequence.sampling, sequence.packed = tokens, images, earlier, None
 
 
 def _with_fields(sampling: Sampling, names: list[str], source: Sampling) -> Sampling:

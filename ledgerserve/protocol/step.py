@@ -11,6 +11,7 @@ import msgspec
 
 from ledgerserve.protocol.errors import Failure
 from ledgerserve.protocol.groups import FULL
+from ledgerserve.protocol.inputs import Image, Inputs
 from ledgerserve.protocol.packing import Packed
 from ledgerserve.protocol.sampling import Logprobs, Pool, Sampling
 
@@ -26,7 +27,12 @@ class NewSequence(msgspec.Struct, gc=False):
     state: int | None = None  # Where its recurrent state lives. A row that starts at position 0 starts from zeros.
     salt: str = ""
     pool: Pool | None = None
+    images: tuple[Image, ...] = ()
     packed: Packed | None = None  # Only on its way to another process.
+
+    @property
+    def inputs(self) -> Inputs:
+        return Inputs(self.tokens, self.salt, self.images)
 
 
 class PageRun(msgspec.Struct, array_like=True, gc=False):
@@ -56,6 +62,26 @@ class Draft(msgspec.Struct, array_like=True, gc=False):
     depth: int
 
 
+class TowerShape(msgspec.Struct, frozen=True):
+    """What a scheduler knows of the vision tower."""
+
+    capacity: int  # The tokens of all the results that a worker may keep. No image has more.
+    stages: tuple[tuple[int, int], ...]  # Each one's multiplications for a token of the image, and for a pair of them.
+    whole: bool = False  # The tokens of an image see each other, so no row may end inside one.
+
+    def work(self, stage: int, tokens: int) -> int:
+        each, pair = self.stages[stage]
+        return tokens * (each + tokens * pair)
+
+
+class Encode(msgspec.Struct, array_like=True, gc=False):
+    """Takes an image through some of the tower's stages. After the last, rows of later steps may read the result."""
+
+    image: Image  # With its pixels if `first` is 0. Otherwise it is the image of the `Encode` before.
+    first: int
+    end: int
+
+
 class StepPlan(msgspec.Struct, gc=False):
     """One mixed batch. Row i computes positions `starts[i]` to `starts[i] + counts[i] - 1` of `slots[i]`.
 
@@ -73,6 +99,8 @@ class StepPlan(msgspec.Struct, gc=False):
     # By row: only this many tokens advance the recurrent state. Elsewhere all of `counts` do, and proposals never.
     kept: dict[int, int] = {}
     drafts: list[Draft] = []
+    dropped_images: list[bytes] = []  # By digest: what is kept of these is forgotten first. There may be nothing.
+    encodes: list[Encode] = []  # After the rows.
 
 
 def advances(plan: StepPlan) -> list[int]:
@@ -100,6 +128,8 @@ class StepResult(msgspec.Struct, gc=False):
     verdicts: dict[int, Verdict] = {}  # For each row with a depth that did not fail.
     draft_seconds: float = 0.0  # The drafter's part of `seconds`.
     pooled: dict[int, bytes] = {}  # For each row that ends a prompt with a `Pool`, and did not fail.
+    encode_seconds: float = 0.0  # Beside `seconds`.
+    encode_failure: Failure | None = None  # Of all the step's `encodes`.
 
     def drawn(self, row: int) -> list[int]:
         """All of a row's new tokens."""

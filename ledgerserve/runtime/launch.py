@@ -12,6 +12,7 @@ from ledgerserve.architectures.gguf.vocabulary import Vocabulary
 from ledgerserve.architectures.pooling.rules import check_pooling
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.architectures.spec import ModelSpec, check_model
+from ledgerserve.architectures.vision.reader import with_vision
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import LOOPBACK
 from ledgerserve.runtime.model_files import fetch_description, fetch_draft, fetch_stages, fetch_weights, may_download
@@ -33,7 +34,7 @@ class Launch(msgspec.Struct, frozen=True):
 async def describe_model(config: Config) -> Launch:
     """Refuses a model that cannot run, before any weights are fetched."""
     model_folder, tokenizer_folder = await asyncio.to_thread(fetch_description, config)
-    spec = read_model_spec(model_folder, config)
+    spec = with_vision(read_model_spec(model_folder, config), model_folder, config)
     check_pooling(config, spec)
     check_model(config, spec)
     if spec.implementation == "transformers" and may_download(config, config.model_path, model_folder):

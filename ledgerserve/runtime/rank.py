@@ -103,6 +103,7 @@ def _scheduler(config: Config, rank: LoadedRank, executor: Executor, dp_rank: in
         cost,
         host=host,
         window=info.window,
+        tower=info.tower,
         dp_rank=dp_rank,
         stages=len(info.stage_layers) or 1,
     )

@@ -58,6 +58,7 @@ async def running_models(
             controller = ModelController(memory, manager, WeightUpdater(launch.spec, memory, _fetch))
             folder = Path(launch.model_folder)
             frontend = Frontend(launch.config, launch.spec, folder, tokenizer, controller, bounded=bounded)
+            stack.callback(frontend.close)
             models.append(ServedModel(frontend, controller))
         await manager.start()
         stack.callback(_keep_running(manager, models[0].controller.client).cancel)

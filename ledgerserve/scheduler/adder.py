@@ -68,7 +68,7 @@ class PrefillAdder:
             ):
                 self._note("prefix")
             elif self._has_room(prefix, commit):
-                if not self._has_turn(len(request.tokens) - cached):
+                if not self._has_turn(request, len(request.tokens) - cached):
                     break
                 yield self._start(request, free_slots.pop(), prefix, commit, match.depth)
                 continue
@@ -82,7 +82,7 @@ class PrefillAdder:
         ledger, cached = self._ledger, prefix.depth * self._ledger.page_size
         marked = ledger.groups and self._use_cache
         depths = marks(request, matched_pages, self._prefilling, ledger.page_size) if marked else []
-        lease = ledger.admit(request.id, request.salt, prefix, commit, depths)
+        lease = ledger.admit(request.id, prefix, commit, depths)
         run = Run(request, slot, lease, len(request.tokens), computed=cached, scheduled=cached, cached=cached)
         if request.receives:
             self._pages_awaiting_peer += prefix.depth + commit
@@ -94,7 +94,7 @@ class PrefillAdder:
         return request.prefix_limit(self._ledger.page_size) if self._use_cache else 0
 
     def _match(self, request: Request) -> Match:
-        return self._ledger.match(request.tokens, request.salt, self._reusable(request))
+        return self._ledger.match(request.inputs, self._reusable(request))
 
     def _will_extend(self, run: Run, request: Request, cached: int) -> bool:
         """Whether `run` is about to give the cache a longer prefix of the request than the `cached` tokens."""
@@ -106,7 +106,7 @@ class PrefillAdder:
         return (
             run.computed < end <= min(run.prefill_end, self._reusable(request))
             and run.request.tokens[cached:end] == request.tokens[cached:end]
-            and run.request.salt == request.salt
+            and end <= run.request.inputs.alike_until(request.inputs)
             and run.request.tokens[:cached] == request.tokens[:cached]
         )
 
@@ -118,12 +118,14 @@ class PrefillAdder:
             self.refused_price = self._ledger.prices(prefix, commit)
         return shortage is None
 
-    def _has_turn(self, uncached: int) -> bool:
+    def _has_turn(self, request: Request, uncached: int) -> bool:
         """Whether it would be computed at once. If not, it waits in the queue, where it ties up no memory.
 
         With the step already full, that takes being much shorter than the prompts under way: see `share_budget`.
+        Text does not wait for the vision tower.
         """
-        backlog = [tokens for run in self._prefilling if not run.loading and (tokens := run.unscheduled_prompt)]
+        rivals = (run for run in self._prefilling if request.inputs.images or run.awaited_image is None)
+        backlog = [tokens for run in rivals if not run.loading and (tokens := run.unscheduled_prompt)]
         if sum(backlog) < self._chunk_tokens or 2 * uncached <= min(backlog):
             return True
         self._note("compute", sum(backlog))

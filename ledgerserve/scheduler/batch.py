@@ -1,9 +1,11 @@
 """Writes the rows that the scheduler chose into a plan, and moves the runs' cursors past them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ledgerserve.mem_cache.ledger import Ledger
-from ledgerserve.protocol.step import Draft, NewSequence, PageRun, StepPlan, advances
+from ledgerserve.protocol.inputs import without_pixels
+from ledgerserve.protocol.step import Draft, Encode, NewSequence, PageRun, StepPlan, advances
 from ledgerserve.scheduler.request import Run
 
 
@@ -13,6 +15,7 @@ class Rows(NamedTuple):
     decodes: list[Run]
     chunks: dict[Run, int]
     drafts: list[Draft]
+    encodes: Sequence[Encode] = ()
 
 
 class Step(NamedTuple):
@@ -39,6 +42,7 @@ def make_step(number: int, rows: Rows, ledger: Ledger) -> Step:
         counts=counts + list(chunks.values()),
         samples=[True] * len(decodes) + [_samples(run, count) for run, count in chunks.items()],
         drafts=rows.drafts,
+        encodes=list(rows.encodes),
     )
     for key, group in ledger.groups.items():
         group.begin_step(plan)
@@ -53,8 +57,8 @@ def make_step(number: int, rows: Rows, ledger: Ledger) -> Step:
 def _new_sequence(run: Run) -> NewSequence:
     request, lease = run.request, run.lease
     tokens = request.tokens[:] if len(request.tokens) > request.prompt_len else request.tokens  # A prompt never grows.
-    new = NewSequence(run.slot, tokens, request.prompt_len, request.sampling, request.score_from, salt=lease.salt)
-    new.pool = request.pool
+    new = NewSequence(run.slot, tokens, request.prompt_len, request.sampling, request.score_from, pool=request.pool)
+    new.salt, new.images = request.inputs.salt, without_pixels(request.inputs.images)
     for hold in lease.holds.values():
         hold.introduce(new)
     return new

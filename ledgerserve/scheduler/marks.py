@@ -11,6 +11,6 @@ def marks(request: Request, matched_pages: int, prefilling: Iterable[Run], page_
     tokens = request.tokens
     last, branch = (len(tokens) - 1) // page_size, matched_pages
     for run in prefilling:
-        if run.request.salt == request.salt:
-            branch = max(branch, shared_pages(tokens, run.request.tokens, 0, last, page_size))
+        if most := min(run.request.inputs.alike_until(request.inputs) // page_size, last):
+            branch = max(branch, shared_pages(tokens, run.request.tokens, 0, most, page_size))
     return sorted({branch, (request.prompt_len - 1) // page_size, last})

@@ -64,9 +64,13 @@ class Pacer:
         self._cost, self._target_s = cost, target_s
         self._scale = 1.0
 
+    def spare_s(self, decode_starts: list[int]) -> float:
+        """The time that a step has left beside these decodes."""
+        return self._target_s - self._scale * self._cost.of_step(decode_starts, [1] * len(decode_starts))
+
     def budget(self, decode_starts: list[int], prefill_start: int, most: int) -> int:
         """The prompt tokens, from `prefill_start` on, that fit in a step beside these decodes."""
-        spare_s = self._target_s / self._scale - self._cost.of_step(decode_starts, [1] * len(decode_starts))
+        spare_s = self.spare_s(decode_starts) / self._scale
         fitting = bisect_right(range(1, most + 1), spare_s, key=lambda count: self._cost.of_row(prefill_start, count))
         return min(max(fitting, MIN_CHUNK_TOKENS), most)
 

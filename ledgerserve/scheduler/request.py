@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from ledgerserve.mem_cache.ledger import Lease
 from ledgerserve.mem_cache.node import Tokens
 from ledgerserve.protocol.copies import CopyKind
+from ledgerserve.protocol.inputs import Inputs
 from ledgerserve.protocol.messages import Acceptance, BlockReason, Submit
 
 
@@ -18,9 +19,10 @@ class Request:
         sequence, self.id, self.arrived_s = submit.sequence, submit.id, now_s
         self.age_rank = age_rank  # The order of first arrival, kept across retractions. Lower is older.
         self.blocked_on = blocked_on  # It enters the queue once there is none.
-        self.priority, self.salt, self.sampling = sequence.priority, sequence.cache_salt, sequence.sampling
+        self.priority, self.sampling = sequence.priority, sequence.sampling
         # The prompt, then the confirmed output. The choices of a prompt share it until they `append`.
         self.tokens: Tokens = sequence.tokens if isinstance(sequence.tokens, array) else array("i", sequence.tokens)
+        self.inputs = Inputs(self.tokens, sequence.cache_salt, sequence.images)
         self.prompt_len = prompt_len = len(self.tokens)
         self.limit = prompt_len + sequence.max_new_tokens
         self.span = max(self.limit - 1, prompt_len)  # The most that it computes: the last output is never fed back.
@@ -37,6 +39,7 @@ class Request:
     def append(self, token: int) -> None:
         if len(self.tokens) == self.prompt_len:
             self.tokens = self.tokens[:]
+            self.inputs = Inputs(self.tokens, self.inputs.salt, self.inputs.images)
         self.tokens.append(token)
 
     @property
@@ -73,6 +76,7 @@ class Run:
     cached: int  # How much of the prompt it did not have to compute.
     draft_computed: int = 0  # A standalone draft model's own cursor.
     sources: list[CopyKind] = field(default_factory=list)  # Where it has yet to look for more of its prefix.
+    awaited_image: int | None = None  # The position of the first whose tokens the tower has yet to give it.
     from_host: int = 0
     from_storage: int = 0
     loading: bool = False
@@ -101,6 +105,8 @@ class Run:
         if self.loading:
             return 0
         end, barrier = self.prefill_end, self.request.barrier(page_size)
+        if self.awaited_image is not None:
+            end = min(end, self.awaited_image)
         for hold in self.lease.holds.values():
             end = min(end, hold.chunk_end(self.scheduled))
         return max((end if barrier is None else min(end, barrier)) - self.scheduled, 0)

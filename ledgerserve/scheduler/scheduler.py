@@ -30,10 +30,11 @@ from ledgerserve.protocol.messages import (
     Wait,
 )
 from ledgerserve.protocol.sampling import Logprobs
-from ledgerserve.protocol.step import StepPlan, StepResult, advances
+from ledgerserve.protocol.step import Encode, StepPlan, StepResult, TowerShape, advances
 from ledgerserve.scheduler.adder import PROMISES, PrefillAdder, share_budget
 from ledgerserve.scheduler.batch import Rows, Step, make_step
 from ledgerserve.scheduler.blocked import BlockedRequests
+from ledgerserve.scheduler.images import UNPACED_S, Images, whole_images
 from ledgerserve.scheduler.pacing import Pacer, StepCost
 from ledgerserve.scheduler.request import Request, Run, by_age
 from ledgerserve.scheduler.speculation import Speculation
@@ -62,6 +63,7 @@ class Scheduler:
         *,
         host: PoolSizes | None = None,
         window: Window | None = None,
+        tower: TowerShape | None = None,
         dp_rank: int = 0,
         stages: int = 1,
     ) -> None:
@@ -78,6 +80,7 @@ class Scheduler:
         self.speculation = (
             Speculation(config, self.ledger, self._chunk_tokens) if config.speculative_algorithm else None
         )
+        self.images = Images(tower) if tower else None
         self.promise = PROMISES[config.admission]
         self.requests: dict[int, Request] = {}  # Every unfinished one.
         self.blocked, self.waiting = BlockedRequests(config), WaitingQueue(config)
@@ -143,9 +146,11 @@ class Scheduler:
         while (deadline := self.blocked.first_deadline()) and deadline[0] <= now_s:
             self.finish(deadline[1], "error", *deadline[2])
         rows = self._choose_rows(now_s) if self._may_step() else Rows([], {}, [])
-        if not (rows.decodes or rows.chunks or self.ledger.needs_step):
+        if not (rows.decodes or rows.chunks or rows.encodes or self.ledger.needs_step):
             return None
         self.in_flight.append(make_step(self._steps + len(self.in_flight), rows, self.ledger))
+        if self.images:
+            self.in_flight[-1].plan.dropped_images = self.images.take_dropped()
         return self.in_flight[-1].plan
 
     def commit(self, result: StepResult) -> None:
@@ -165,6 +170,11 @@ class Scheduler:
         for row, values in result.pooled.items():
             if not (request := runs[row].request).finished:
                 self._events.append(Pooled(request.id, values))
+        if self.images and plan.encodes:
+            for run in self.images.commit(result):
+                assert result.encode_failure is not None
+                if not run.request.finished:
+                    self.finish(run.request, "error", *result.encode_failure)
         if self.speculation:
             self.speculation.commit(plan, runs, result)
         self._advance(plan, runs, result)
@@ -234,6 +244,8 @@ class Scheduler:
         reported = len(self._kv_events)
         for ledger in filter(None, (self.ledger, self.host)):
             ledger.flush()
+        if self.images:
+            self.images.flush()
         if self.ledger.tree.log:
             self._kv_events[reported:] = [AllBlocksCleared()]
 
@@ -263,6 +275,8 @@ class Scheduler:
     def stats(self) -> LedgerStats:
         running, waiting = len(self.running) + len(self.draining), len(self.waiting) + self.blocked.count
         pools = self.ledger.all_stats("kv", "") | (self.host.all_stats("host", "host_") if self.host else {})
+        if self.images:
+            pools["image"] = self.images.stats()
         wait = (self._wait if self.waiting else None) or next(map(Wait, self.blocked.counts()), None)
         return LedgerStats(self._dp_rank, running, waiting, self._retractions, pools, wait)
 
@@ -301,11 +315,11 @@ class Scheduler:
         if self._retractions > retractions and not (decodes or chunks):
             return self._choose_rows(now_s)  # A pipeline's whole share was retracted, and no step would wake the loop.
         if not (self.speculation and decodes):
-            return Rows(decodes, chunks, [])
+            return Rows(decodes, chunks, [], self._encodes(decodes, chunks))
         depths = self.speculation.policy.choose(decodes, sum(chunks.values()))
         if any(run.last_step >= self._steps for run in depths):
             return Rows([], {}, [])  # Proposals follow a token that is known.
-        return Rows(decodes, chunks, self.speculation.drafts(decodes, depths))
+        return Rows(decodes, chunks, self.speculation.drafts(decodes, depths), self._encodes(decodes, chunks))
 
     def _next_decodes(self) -> list[Run]:
         decodes = [run for run in self.running if run.prefill_end <= run.scheduled < run.request.span]
@@ -342,12 +356,28 @@ class Scheduler:
         self.transfers.send(run)
 
     def _chunks(self, decodes: list[Run]) -> dict[Run, int]:
+        if self.images:
+            self.images.hold(self.prefilling)
+            if self._pacer and decodes and self.images.has_turn:
+                return {}
         wanted = {run: count for run in self.prefilling if (count := run.longest_chunk(self.ledger.page_size))}
         budget = self._chunk_tokens
         if self._pacer and decodes and wanted:
             furthest = max(run.scheduled for run in wanted)
             budget = self._pacer.budget([run.scheduled for run in decodes], furthest, budget)
-        return share_budget(wanted, budget)
+        chunks = share_budget(wanted, budget)
+        return whole_images(chunks, wanted) if self.images and self.images.tower.whole else chunks
+
+    def _encodes(self, decodes: list[Run], chunks: dict[Run, int]) -> list[Encode]:
+        """A paced step has time for prompt tokens or for the tower, so they take turns."""
+        if not (self.images and self.prefilling):
+            return []
+        if self._pacer is None:
+            return self.images.plan(UNPACED_S)
+        if decodes and chunks:
+            self.images.had_turn = False
+            return []
+        return self.images.plan(self._pacer.spare_s([run.scheduled for run in decodes]))
 
     def _grow(self, run: Run, tokens: int) -> bool:
         """Gets `run` pages for `tokens`, by retracting the youngest if need be. False if it must sit this step out."""
@@ -398,6 +428,8 @@ class Scheduler:
             self._publish(run)
             self.ledger.advance(run.lease, run.computed)
             self.transfers.send(run)
+            if self.images:
+                self.images.advance(run)
             if run.computed >= run.prefill_end:
                 del self.prefilling[run]
         if run.computed == request.limit and not request.finished:
@@ -406,7 +438,7 @@ class Scheduler:
     def _publish(self, run: Run) -> None:
         in_use = run.last_step >= self._steps or run.copies > 0
         cached = self._config.uses_radix_cache and not run.request.whole
-        if cached and self.ledger.publish(run.lease, run.request.tokens, run.confirmed, in_use=in_use):
+        if cached and self.ledger.publish(run.lease, run.request.inputs, run.confirmed, in_use=in_use):
             run.mapped = 0
 
     def _retract(self, run: Run) -> None:
@@ -435,6 +467,8 @@ class Scheduler:
                 return
         del self.draining[run]
         self.ledger.release(run.lease)
+        if self.images:
+            self.images.release(run)
         self.free_slots.append(run.slot)
         if run.last_step >= 0:
             self._freed_slots.append(run.slot)

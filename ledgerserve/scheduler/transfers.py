@@ -86,11 +86,13 @@ class Transfers:
             kind = run.sources.pop(0)
             if kind == "receive":
                 # Even with nothing to ask for: the prefill side is waiting to hear.
-                self._start_inward(kind, run, end, tokens=request.tokens[: end * size], kv_transfer=request.kv_transfer)
+                self._start_inward(
+                    kind, run, end, inputs=request.inputs.prefix(end * size), kv_transfer=request.kv_transfer
+                )
                 request.kv_transfer = None
                 return True
             if first < end and self._beats_computing(kind):
-                if kind == "fetch" and self._start_inward(kind, run, end, tokens=request.tokens[: end * size]):
+                if kind == "fetch" and self._start_inward(kind, run, end, inputs=request.inputs.prefix(end * size)):
                     return True
                 if kind == "load" and self._load_from_host(run, first, end):
                     return True
@@ -126,7 +128,7 @@ class Transfers:
         if depth and self._host:
             self._back_up(run, self._host, depth, units)
         if depth and stores:
-            self._start("store", run, 0, depth, units=units, tokens=run.request.tokens[: depth * size])
+            self._start("store", run, 0, depth, units=units, inputs=run.request.inputs.prefix(depth * size))
 
     def cancel(self, run: Run) -> None:
         """Of a stopped run. Sends go on after a retraction, because decode is counting on them."""
@@ -152,7 +154,7 @@ class Transfers:
             assert self._host is not None
             if copy.kind == "backup" and done.error is None:
                 self._host.pool.drafted.update(lease.pages[copy.first_page : copy.drafted])
-                self._host.publish(lease, run.request.tokens, len(lease.pages) * self._host.page_size, in_use=False)
+                self._host.publish(lease, run.request.inputs, len(lease.pages) * self._host.page_size, in_use=False)
             self._host.release(lease)
         if copy.kind in ("load", "fetch") and done.pages and done.error is None:
             self.observe(copy.kind, done.pages * self._ledger.page_size, done.seconds)
@@ -185,10 +187,10 @@ class Transfers:
     def _load_from_host(self, run: Run, first: int, most: int) -> bool:
         host, request = self._host, run.request
         assert host is not None
-        prefix = host.tree.resumable(host.match(request.tokens, request.salt, most * host.page_size))
+        prefix = host.tree.resumable(host.match(request.inputs, most * host.page_size))
         if prefix.depth <= first or host.price(prefix, 0) > host.available:
             return False
-        lease, host_units = host.admit(request.id, request.salt, prefix, 0), {}
+        lease, host_units = host.admit(request.id, prefix, 0), {}
         for group, hold in lease.holds.items():  # Nothing is committed there, so any cached unit can be pinned.
             hold.pin_hit(lease.node, first)
             host_units[group] = hold.ids()
@@ -199,11 +201,11 @@ class Transfers:
 
     def _back_up(self, run: Run, host: Ledger, depth: int, units: Units) -> None:
         request = run.request
-        prefix = host.match(request.tokens, request.salt, depth * host.page_size)
+        prefix = host.match(request.inputs, depth * host.page_size)
         commit = depth - prefix.depth
         if host.price(prefix, commit) > host.available or not all(group.available for group in host.groups.values()):
             return
-        lease, host_units = host.admit(request.id, request.salt, prefix, commit), {}
+        lease, host_units = host.admit(request.id, prefix, commit), {}
         for group, hold in lease.holds.items():
             keeps = run.lease.holds[group].keeps
             lacking = sorted(units[group].keys() - hold.group.on_path(lease.node), key=lambda at: (keeps(at), at))
@@ -251,7 +253,6 @@ class Transfers:
             sequence=request.id,
             first_page=first,
             pages=pages,
-            salt=request.salt,
             **fields,
         )
         self.in_flight[copy.id] = Flight(copy, run, host_lease)

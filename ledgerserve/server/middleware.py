@@ -32,7 +32,7 @@ class RequestMiddleware:
         self, app: ASGIApp, config: Config, metrics: Metrics, pool_tokens: int, admin_routes: AdminRoutes
     ) -> None:
         self._app, self._config, self._metrics, self._admin_routes = app, config, metrics, admin_routes
-        self._quotas = Quotas(config.max_queued_tokens, pool_tokens)
+        self._quotas = Quotas(config.max_queued_tokens, pool_tokens, config.max_queued_image_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

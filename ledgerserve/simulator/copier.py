@@ -93,7 +93,7 @@ class CheckingCopier:
     def _bring(self, copy: Copy, done: CopyDone) -> None:
         """A peer has all that it is asked for, and the disk has what was stored."""
         size = self._device.page_size
-        kv: list[Cell] = [*extend_kv([], copy.tokens, copy.salt)]
+        kv: list[Cell] = [*extend_kv([], copy.inputs.tokens, copy.inputs)]
         pages = [kv[depth * size : (depth + 1) * size] for depth in range(copy.first_page, len(kv) // size)]
         require(len(pages) == len(copy.pages), "a copy's tokens do not end where its pages do")
         filled = self._rng.randint(0, len(pages))
@@ -126,7 +126,7 @@ class CheckingCopier:
 
     def _check(self, copy: Copy, contents: _Contents) -> None:
         sequence, size = self._sequences[copy.sequence], self._device.page_size
-        right = extend_kv([], [*sequence.tokens, *right_output(sequence)], sequence.cache_salt)
+        right = extend_kv([], [*sequence.tokens, *right_output(sequence)], sequence.inputs)
         start, end = copy.first_page * size, (copy.first_page + len(copy.pages)) * size
         require(
             [cell for page in contents.kv for cell in page] == right[start:end], "a copy read a stale or foreign page"

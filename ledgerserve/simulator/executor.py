@@ -35,7 +35,7 @@ class TimedExecutor:
     def launch(self, plan: StepPlan) -> PendingStep:
         result = StepResult([0] * len(plan.slots), self._cost.of_step(plan.starts, plan.counts))
         self.compute(plan, result)
-        self._busy_until_s = max(self._busy_until_s, self._clock.now_s) + result.seconds
+        self._busy_until_s = max(self._busy_until_s, self._clock.now_s) + result.seconds + result.encode_seconds
         return _Pending(self, result, self._busy_until_s)
 
     def compute(self, plan: StepPlan, result: StepResult) -> None:

@@ -6,6 +6,7 @@ Its KV for a position is a hash of all that leads there. Its recurrent state, an
 from collections.abc import Sequence
 
 from ledgerserve.protocol.groups import PoolSizes
+from ledgerserve.protocol.inputs import Inputs
 from ledgerserve.protocol.messages import SequenceRequest
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.simulator.groups.base import Cell, FakeGroup
@@ -13,10 +14,11 @@ from ledgerserve.simulator.groups.base import Cell, FakeGroup
 VOCAB_SIZE = 6  # Small, so that sequences often agree by chance.
 
 
-def extend_kv(kv: list[int], tokens: Sequence[int], salt: str) -> list[int]:
-    """The salt is part of it, so that a hit across salts reads as foreign."""
+def extend_kv(kv: list[int], tokens: Sequence[int], inputs: Inputs) -> list[int]:
+    """The salt and the images of `inputs` are part of it, so that a hit across them reads as foreign."""
+    images = {image.position: int.from_bytes(image.key) for image in inputs.images}
     for token in tokens[len(kv) :]:
-        kv.append(hash((kv[-1] if kv else sum(salt.encode()), token)))
+        kv.append(hash((kv[-1] if kv else sum(inputs.salt.encode()), token + images.get(len(kv), 0))))
     return kv
 
 
@@ -28,7 +30,7 @@ def right_output(sequence: SequenceRequest) -> list[int]:
     """What it says with no scheduler, no cache and no company."""
     tokens, kv = list(sequence.tokens), list[int]()
     for _ in range(sequence.max_new_tokens):
-        tokens.append(sample(extend_kv(kv, tokens, sequence.cache_salt)[-1], sequence.sampling))
+        tokens.append(sample(extend_kv(kv, tokens, sequence.inputs)[-1], sequence.sampling))
         if tokens[-1] in sequence.sampling.stop_token_ids:
             break
     return tokens[len(sequence.tokens) :]
@@ -40,7 +42,7 @@ def pooled(states: list[int]) -> bytes:
 
 def right_vectors(sequence: SequenceRequest) -> list[bytes]:
     """One if it is pooled, and otherwise none."""
-    return [pooled(extend_kv([], sequence.tokens, sequence.cache_salt)[sequence.pool.first :])] if sequence.pool else []
+    return [pooled(extend_kv([], sequence.tokens, sequence.inputs)[sequence.pool.first :])] if sequence.pool else []
 
 
 class Memory:

@@ -1,5 +1,6 @@
 """What a seed stands for: a configuration, a load, and the faults that strike it."""
 
+import copy
 import itertools
 import math
 import random
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from ledgerserve.config.settings import Config, KvEventsConfig
 from ledgerserve.protocol.copies import KvTransfer
 from ledgerserve.protocol.groups import Exchange, PoolSizes, Window
+from ledgerserve.protocol.inputs import Image
 from ledgerserve.protocol.maintenance import LoadWeights, Measure
 from ledgerserve.protocol.messages import (
     Command,
@@ -24,6 +26,7 @@ from ledgerserve.protocol.messages import (
     Submit,
 )
 from ledgerserve.protocol.sampling import Pool, Sampling
+from ledgerserve.protocol.step import TowerShape
 from ledgerserve.scheduler.adder import DECODE_HEADROOM_TOKENS
 from ledgerserve.simulator.model import VOCAB_SIZE, right_output
 from ledgerserve.simulator.testbed import Pools
@@ -45,16 +48,22 @@ class Scenario:
 
 
 def make_scenario(rng: random.Random) -> Scenario:
+    of_images = random.Random(copy.copy(rng).random())  # Apart, so that they change no other seed's choices.
     config = _make_config(rng)
     pages = max(rng.choice([20, 48, 64, 100, 240]) // config.page_size, 1)
     states = rng.choice([1, 2, 4, 4, 8, 40]) if rng.random() < 0.4 else 0
     window = _make_window(rng) if rng.random() < 0.4 else None
+    tower = _make_tower(of_images, config, states) if of_images.random() < 0.25 else None
+    if window and tower and tower.whole:
+        window = replace(window, longest_row=tower.capacity)
     least = min(window.most_pages(config.decode_lead, config.page_size), pages) if window else 0
     device = PoolSizes(pages, least and rng.choice([least, least + 1, 2 * least, 4 * least, pages]), states)
     tiered = config.uses_radix_cache and rng.random() < 0.3
     sequences: list[SequenceRequest] = []
     for _ in range(rng.randint(4, 20)):
         sequences.append(_make_sequence(rng, sequences, pages * config.page_size))
+        if tower:
+            sequences[-1].images = _make_images(of_images, sequences, tower)
     for sequence in sequences if config.disaggregation_mode != "null" else ():
         _with_kv_transfer(rng, sequence, config)
     if config.disaggregation_mode == "null" and not config.speculative_algorithm:
@@ -68,7 +77,7 @@ def make_scenario(rng: random.Random) -> Scenario:
     host = PoolSizes(*(math.ceil(count * rng.choice([0.5, 2, 4])) for count in device))
     return Scenario(
         config=config,
-        pools=Pools(device, host if tiered else None, window, _make_exchange(rng, device) if window else None),
+        pools=Pools(device, host if tiered else None, window, _make_exchange(rng, device) if window else None, tower),
         depth=max(rng.choice([1, 2, 2, 4]), config.topology.stages),
         headroom_tokens=rng.choice([0, 0, 1, 4, DECODE_HEADROOM_TOKENS]),
         abort_rate=rng.choice([0, 0.03, 0.15]),
@@ -157,7 +166,28 @@ def _perhaps_pooled(sequences: list[SequenceRequest], *, may_be_whole: bool) -> 
     for sequence in sequences if rng.random() < 0.15 else ():
         last = len(sequence.tokens) - 1
         sequence.pool = Pool(rng.choice([0, last, last, rng.randint(0, last)]), whole)
-        sequence.max_new_tokens, sequence.score_from = 0, None
+        sequence.max_new_tokens, sequence.score_from, sequence.images = 0, None, ()
+
+
+def _make_tower(rng: random.Random, config: Config, states: int) -> TowerShape:
+    """A snapshot or a KV transfer may need a row to end anywhere, so no model with either takes images whole."""
+    whole = config.disaggregation_mode == "null" and not states and rng.random() < 0.4
+    return TowerShape(rng.choice([6, 12, 40]), ((1, 0), (4, 1), (8, 0))[: rng.choice([1, 3])], whole)
+
+
+def _make_images(rng: random.Random, sequences: list[SequenceRequest], tower: TowerShape) -> tuple[Image, ...]:
+    """For the last of them: mostly those of a prompt that begins alike. There are few pictures, so that they recur."""
+    *earlier, tokens = [sequence.tokens for sequence in sequences]
+    alike = [at for at, other in enumerate(earlier) if other[:3] == tokens[:3]]
+    inherited = sequences[rng.choice(alike)].images if alike else ()
+    images = list(itertools.takewhile(lambda image: image.end <= len(tokens) and rng.random() < 0.8, inherited))
+    while rng.random() < 0.7:
+        rows, columns = rng.choice([1, 2]), rng.choice([1, 3, tower.capacity // 2])
+        position = (images[-1].end if images else 0) + rng.choice([0, 1, 5, 11])
+        if position + rows * columns <= len(tokens):
+            digest = bytes([rng.randrange(3), rows, columns])
+            images.append(Image(position, rows, columns, digest, pixels=digest))
+    return tuple(images)
 
 
 def _with_kv_transfer(rng: random.Random, sequence: SequenceRequest, config: Config) -> None:

@@ -47,7 +47,7 @@ class Subscriber:
         stack: list[tuple[Node, bytes, int | None]] = [(node, root_digest(node.key[0]), None) for node in roots]
         while stack:
             node, digest, parent = stack.pop()
-            digests = page_digests(digest, node.tokens, size)
+            digests = page_digests(digest, node.tokens, size, node.key[2])
             for index, block in enumerate(block_hashes(digests, node.key[0] if self._namespaced else "")):
                 blocks[block], parent = (parent, list(node.tokens[index * size : (index + 1) * size])), block
             stack += [(child, digests[-1], parent) for child in node.children.values()]

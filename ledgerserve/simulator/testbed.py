@@ -8,6 +8,7 @@ from ledgerserve.config.settings import Config
 from ledgerserve.protocol.groups import STATE, WINDOW, Exchange, PoolSizes, Window
 from ledgerserve.protocol.maintenance import Job, JobBesideCopies, Outcome, Reshape
 from ledgerserve.protocol.messages import BlockReason, Report, Resize, SequenceRequest
+from ledgerserve.protocol.step import TowerShape
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.pacing import StepCost
 from ledgerserve.scheduler.scheduler import Scheduler
@@ -20,6 +21,7 @@ from ledgerserve.simulator.groups.state import FakeStates
 from ledgerserve.simulator.groups.window import FakeWindow
 from ledgerserve.simulator.model import Memory
 from ledgerserve.simulator.subscriber import Subscriber
+from ledgerserve.simulator.tower import FakeTower
 from ledgerserve.simulator.unblocker import CheckingUnblocker
 from ledgerserve.simulator.violation import require
 from ledgerserve.simulator.worker import CheckingExecutor
@@ -34,6 +36,7 @@ class Pools(NamedTuple):
     host: PoolSizes | None = None
     window: Window | None = None
     exchange: Exchange | None = None
+    tower: TowerShape | None = None
 
     def memory(self, config: Config, sizes: PoolSizes) -> Memory:
         groups: dict[int, FakeGroup] = {}
@@ -69,10 +72,12 @@ class Testbed:
             cost,
             host=pools.host,
             window=pools.window,
+            tower=pools.tower,
             stages=config.topology.stages,
         )
         device, host = pools.memory(config, pools.device), pools.memory(config, pools.host or PoolSizes(0))
-        self.executor = executor = CheckingExecutor(self.clock, cost, device, rng, stages=config.topology.stages)
+        tower, stages = FakeTower(pools.tower) if pools.tower else None, config.topology.stages
+        self.executor = executor = CheckingExecutor(self.clock, cost, device, rng, stages=stages, tower=tower)
         self.copier = CheckingCopier(self.clock, device, host, sequences, rng)
         self.unblockers = {
             reason: CheckingUnblocker(reason, self.clock, sequences, rng) for reason in get_args(BlockReason)

@@ -15,6 +15,7 @@ from ledgerserve.scheduler.pacing import StepCost
 from ledgerserve.simulator.executor import Clock, TimedExecutor
 from ledgerserve.simulator.groups.base import Row
 from ledgerserve.simulator.model import VOCAB_SIZE, Memory, extend_kv, pooled, sample
+from ledgerserve.simulator.tower import FakeTower
 from ledgerserve.simulator.violation import require
 
 
@@ -37,11 +38,21 @@ class _Slot:
 
 
 class CheckingExecutor(TimedExecutor):
-    def __init__(self, clock: Clock, cost: StepCost, memory: Memory, rng: random.Random, *, stages: int = 1) -> None:
+    def __init__(
+        self,
+        clock: Clock,
+        cost: StepCost,
+        memory: Memory,
+        rng: random.Random,
+        *,
+        stages: int = 1,
+        tower: FakeTower | None = None,
+    ) -> None:
         super().__init__(clock, cost)
         self.failure_rate = 0.0  # Of steps. Half of the failures take one row, and half take all.
         self.slots: dict[int, _Slot] = {}
         self._memory, self._rng, self._stages = memory, rng, stages
+        self.tower = tower
         self._in_flight: deque[list[Use]] = deque()
 
     def compute(self, plan: StepPlan, result: StepResult) -> None:
@@ -50,6 +61,9 @@ class CheckingExecutor(TimedExecutor):
         if rows and self._rng.random() < self.failure_rate:
             failed = rows if self._rng.random() < 0.5 else [self._rng.choice(rows)]
             result.failures = dict.fromkeys(failed, Failure("injected"))
+        if self.tower:
+            images = [self.slots[slot].new.images for slot in plan.slots]
+            self.tower.run(plan, images, result, fails=bool(plan.encodes) and self._rng.random() < self.failure_rate)
         for group in self._memory.groups.values():
             group.begin(plan)
         proposals = {draft.row: self._propose(draft, plan) for draft in plan.drafts}
@@ -82,6 +96,8 @@ class CheckingExecutor(TimedExecutor):
         if not isinstance(job, Reshape):
             if not fails:
                 memory.wipe()  # What the old weights computed is worthless.
+                if self.tower:
+                    self.tower.wipe()
             return Outcome("injected" if fails else None)
         for source, target in job.moves[FULL].items():
             memory.kv[target], memory.draft_kv[target] = memory.kv[source], memory.draft_kv[source]
@@ -117,11 +133,11 @@ class CheckingExecutor(TimedExecutor):
     def _propose(self, draft: Draft, plan: StepPlan) -> list[int]:
         """Mostly right. A draft with a cursor computes its known tokens, and all of its proposals but the last."""
         slot, memory = self.slots[plan.slots[draft.row]], self._memory
-        known, tokens, kv = len(slot.tokens), slot.tokens[:], extend_kv(slot.kv, slot.tokens, slot.new.salt)[:]
+        known, tokens, kv = len(slot.tokens), slot.tokens[:], extend_kv(slot.kv, slot.tokens, slot.new.inputs)[:]
         require(known + draft.depth <= len(slot.pages) * memory.page_size, "a draft has no pages to look ahead in")
         for _ in range(draft.depth if draft.count else self._rng.randint(0, draft.depth)):
             tokens.append((sample(kv[-1], slot.new.sampling) + (self._rng.random() < 0.25)) % VOCAB_SIZE)
-            extend_kv(kv, tokens, slot.new.salt)
+            extend_kv(kv, tokens, slot.new.inputs)
         if draft.count:
             end = draft.start + draft.count
             require(end == known or (end < known and not draft.depth), "a draft proposed before it had caught up")
@@ -138,8 +154,8 @@ class CheckingExecutor(TimedExecutor):
             start < end <= min(len(slot.tokens), len(slot.pages) * memory.page_size), "a row has no tokens or no pages"
         )
         slot.failed |= row in result.failures
-        kv = extend_kv(slot.kv, slot.tokens, new.salt)
-        cells = extend_kv(kv[:], slot.tokens + proposals, new.salt)[start:] if proposals else kv[start:end]
+        kv = extend_kv(slot.kv, slot.tokens, new.inputs)
+        cells = extend_kv(kv[:], slot.tokens + proposals, new.inputs)[start:] if proposals else kv[start:end]
         kept_end = start + plan.kept.get(row, end - start)
         written = Row(new.slot, start, end, kept_end, [None] * len(cells) if slot.failed else cells, kv, slot.failed)
         memory.write(memory.kv, slot.pages, start, written.cells)
@@ -171,5 +187,5 @@ class CheckingExecutor(TimedExecutor):
         for proposal in proposals:
             if proposal != slot.tokens[-1]:
                 break
-            slot.tokens.append(sample(extend_kv(slot.kv, slot.tokens, slot.new.salt)[-1], slot.new.sampling))
+            slot.tokens.append(sample(extend_kv(slot.kv, slot.tokens, slot.new.inputs)[-1], slot.new.sampling))
         return Verdict(len(proposals), slot.tokens[known:], [])

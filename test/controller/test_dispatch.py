@@ -7,6 +7,7 @@ from ledgerserve.bench.traces import TraceRequest
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.dispatch import Dispatcher
 from ledgerserve.protocol.copies import KvTransfer
+from ledgerserve.protocol.inputs import Image
 from ledgerserve.protocol.messages import Finished, SequenceRequest, Token
 
 
@@ -40,6 +41,12 @@ def test_the_choices_of_a_prompt_are_hashed_once_but_another_salt_is_not_taken_f
     ranks, prompt = Ranks("cache_aware"), Counted([1] * 640)
     assert [ranks.serve(prompt) for _ in range(4)] == [0] * 4 and prompt.reads == 1
     assert ranks.serve(prompt, cache_salt="other") != 0
+
+
+def test_a_prompt_follows_its_own_image_and_no_other():
+    ranks, prompt = Ranks("cache_aware"), [1] * 640
+    cat, dog = ((Image(3, 8, 8, name * 32),) for name in (b"c", b"d"))
+    assert [ranks.serve(prompt, images=images) for images in (cat, cat, dog, dog, cat)] == [0, 0, 1, 1, 0]
 
 
 def test_round_robin_ignores_load_and_a_pinned_request_takes_no_turn():

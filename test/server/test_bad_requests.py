@@ -90,7 +90,7 @@ def test_a_bad_value_is_blamed_on_its_field(tiny_server, route, name):
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
         (CHAT, {"messages": [USER, {"role": "user", "content": HALF_A_PAIR}]}, "messages[1].content"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "messages[0].content[0].text"),
-        (CHAT, {"messages": [USER | {"content": [{"type": "image_url", "image_url": {}}]}]}, "messages[0].content[0]"),
+        (CHAT, {"messages": [USER | {"content": [{"type": "image_url", "image_url": ""}]}]}, "messages[0].content[0]"),
         (CHAT, {"messages": [USER | {"tool_calls": [{"function": {"name": "f"}}]}]}, "messages[0].tool_calls"),
         *[
             (CHAT, {"messages": [USER], name: value}, name)

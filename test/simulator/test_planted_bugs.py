@@ -73,7 +73,8 @@ BUGS = {
             "        self.ledger.release(run.lease)\n"
             "        if run.computed < run.prefill_end and not self.ledger.groups:\n"
             "            node = run.lease.node\n"
-            "            self.ledger.tree.lock(self.ledger.tree.root, self.ledger.tree.match(node, [], '', 0))\n",
+            "            tree = self.ledger.tree\n"
+            "            tree.lock(tree.root, tree.match(node, run.request.inputs, 0))\n",
         ),
     ),
     "a double release": (
@@ -162,7 +163,16 @@ BUGS = {
         OVERPROMISED,
         (ledger, "return prefix.unlocked + commit", "return commit"),
     ),
-    "the cache ignores the salt": ("stale or foreign", (radix_tree, "return salt, tokens[", "return '', tokens[")),
+    "the cache ignores the salt": ("stale or foreign", (radix_tree, "return inputs.salt, ", "return '', ")),
+    "the cache ignores images": ("stale or foreign", (radix_tree, 'images.get(depth, b"")', 'b""')),
+    "a run keeps its images": (
+        "image pool came back|do not end|sleep",
+        (scheduler, "self.images.release(run)", "pass"),
+    ),
+    "a flush keeps the tower's results": (
+        "lacks an image|image pool came back",
+        (scheduler, "self.images.flush()", "pass"),
+    ),
     "a failed step's pages are cached": ("stale or foreign", (scheduler, "if run.failed:", "if False:")),
     "the worker keeps a page table that was traded": ("stale|in flight", (scheduler, "run.mapped = 0", "pass")),
     "the oldest request is retracted": (

@@ -12,6 +12,7 @@ from support.server import wait_until
 from support.workers import make_worker
 
 from ledgerserve.architectures.reader import read_model_spec
+from ledgerserve.architectures.vision.reader import with_vision
 from ledgerserve.config.settings import Config
 from ledgerserve.kv_transfer.disaggregation.bootstrap_server import bootstrap_server
 from ledgerserve.model_executor.distributed.start import LoadedRank
@@ -85,13 +86,15 @@ class Local:
             raise
 
     def _load(self, folder, config):
-        spec = read_model_spec(folder, config).in_groups(config)
+        spec = with_vision(read_model_spec(folder, config), folder, config).in_groups(config)
         self.worker = make_worker(folder, config, spec=spec)
         info, rank_info = self.worker.info, config.topology.rank_info(0)
         rank = LoadedRank(self.worker, spec, info, None)
         self.tiers = tiers = RankTiers(config, rank, folder, rank_info, "127.0.0.1", lambda own, kind: [own], self.post)
         unblockers = {"grammar": GrammarUnblocker(self.worker.grammars, self.post)} | tiers.unblockers
-        scheduler = Scheduler(config, info.pools, spec.context_length, host=tiers.host, window=info.window)
+        scheduler = Scheduler(
+            config, info.pools, spec.context_length, host=tiers.host, window=info.window, tower=info.tower
+        )
         self.report = scheduler.report()
         maintainer = WorkerMaintainer(config, spec, folder, self.worker, info.pools, tiers)
         loop = StepLoop(

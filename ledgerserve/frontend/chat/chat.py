@@ -9,9 +9,11 @@ import msgspec
 
 from ledgerserve.frontend.chat.conversation import Conversation
 from ledgerserve.frontend.chat.template import ChatTemplate
+from ledgerserve.frontend.chat.translation import PART_SEPARATOR
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import Delta, Generation
 from ledgerserve.frontend.grammar.builder import GrammarBuilder
+from ledgerserve.frontend.images.marks import ImageSource, split_at_marks, take_sources
 from ledgerserve.frontend.limits import MAX_TOKENIZE_CHARS
 from ledgerserve.frontend.parsing.parser import ReplyParser, ReplyStructure
 from ledgerserve.frontend.parsing.pattern import opening
@@ -65,12 +67,17 @@ class Chat:
 
     async def tokens(self, conversation: Conversation) -> Sequence[int]:
         """The prompt, whether or not it fits the context."""
-        prompt = await self._render(conversation)
-        return (await self._frontend.tokenize([prompt], conversation.param, add_special_tokens=False))[0]
+        prompt, images = await self._render(conversation)
+        request = Generation(
+            prompt=prompt, images=images, add_special_tokens=False, names={"prompt": conversation.param}
+        )
+        return (await self._frontend.inputs(request, only_counted=True)).tokens
 
     async def fits(self, conversation: Conversation, room: int) -> bool:
         try:
-            prompt = await self._render(conversation)
+            prompt, images = await self._render(conversation)
+            if images:
+                return len(await self.tokens(conversation)) <= room
             tokens = await self._frontend.encode(prompt, conversation.param, add_special_tokens=False, must_fit=True)
         except RequestError as error:
             if error.code != "context_length_exceeded":
@@ -80,12 +87,13 @@ class Chat:
 
     async def start(self, conversation: Conversation, generation: Generation, *, streaming: bool) -> ChatReply:
         """Validates and submits. `generation` gives the sampling; its prompt and grammar are replaced."""
-        frontend, prompt = self._frontend, await self._render(conversation)
+        frontend, (prompt, images) = self._frontend, await self._render(conversation)
         structure = self.template.reply_structure(conversation, prompt)
         marker_ids = self.template.token_ids(structure.patterns)
         generation = replace(
             generation,
             prompt=prompt,
+            images=images,
             add_special_tokens=False,
             use_model_defaults=True,
             grammar=await _grammar(structure, marker_ids) if structure.is_enforced else None,
@@ -94,12 +102,23 @@ class Chat:
         )
         return ChatReply(await frontend.generate([generation], streaming=streaming), structure, frontend.tokenizer)
 
-    async def _render(self, conversation: Conversation) -> str:
+    async def _render(self, conversation: Conversation) -> tuple[str, list[ImageSource]]:
+        """The prompt has a mark for each image."""
+        images: list[ImageSource] = []
+        contents = [take_sources(message.content, images, PART_SEPARATOR) for message in conversation.messages]
+        if images:
+            self._frontend.check_images(images)
+            messages = zip(conversation.messages, contents, strict=True)
+            conversation = replace(conversation, messages=[replace(one, content=content) for one, content in messages])
         # With its keys, a short message counts for about as much as it costs to render.
         given = len(msgspec.json.encode((conversation.messages, conversation.tools, conversation.template_kwargs)))
         if given > MAX_TOKENIZE_CHARS:
             self._frontend.preparer.refuse_hopeless(given, conversation.param)
-        return await self._frontend.run_sized(given, lambda: self.template.render(conversation))
+        prompt = await self._frontend.run_sized(given, lambda: self.template.render(conversation))
+        if images and (unshown := set(range(len(images))).difference(split_at_marks(prompt)[1])):
+            param = images[min(unshown)].param
+            raise RequestError(f"The chat template leaves out the image `{param}`. Put it in a user's message.", param)
+        return prompt, images
 
 
 async def _grammar(structure: ReplyStructure, marker_ids: dict[str, int]) -> str:

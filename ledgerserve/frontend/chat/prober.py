@@ -8,6 +8,7 @@ from typing import Any
 
 from ledgerserve.frontend.chat.conversation import Message, Role, Tool, ToolCall
 from ledgerserve.frontend.chat.template_input import THINKING_PART, InputForm
+from ledgerserve.frontend.images.marks import mark
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import RequestError
 
@@ -72,6 +73,9 @@ def learn_form(prober: Prober) -> Prober:
     prober = _learn_parts(prober, {"assistant"}, USER, ANSWER, USER_2)
     prober = _learn_parts(prober, set(INSTRUCTING), SYSTEM, USER)
     prober = _learn_reasoning_key(_learn_ids(_learn_calls(prober)))
+    pictured = prober.using(images_in_parts=True).render(replace(USER, content=mark(0)))
+    # A template that prints the content as it comes would show the parts in Python's syntax, or as JSON.
+    prober = prober.using(images_in_parts=mark(0) in pictured and not re.search(f"['\"]{mark(0)}", pictured))
     bare = replace(prober, tools=[Tool("probe_one"), Tool("probe_two", "probed tool", {"type": "object"})])
     return prober.using(complete_tools=not bare.shows(USER))
 

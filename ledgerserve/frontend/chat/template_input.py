@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any, Literal
 
 from ledgerserve.frontend.chat.conversation import Message, Role, Tool, ToolCall
+from ledgerserve.frontend.images.marks import as_parts
 from ledgerserve.frontend.parsing.formats import SHORT_ID
 from ledgerserve.frontend.parsing.scanner import load
 
@@ -19,6 +20,7 @@ class InputForm:
     """The defaults are what most templates read."""
 
     roles_in_parts: frozenset[Role] = frozenset()  # Their content is a list of parts.
+    images_in_parts: bool = False  # So is that of a user's message with an image.
     no_content: str | None = ""  # Of a message that has only calls.
     omits_null: bool = False  # As transformers does with a null content, which not every template survives.
     arguments_as_text: bool = False
@@ -55,8 +57,9 @@ class InputForm:
         return {key: value for key, value in given.items() if value is not None}
 
     def _message(self, message: Message) -> dict[str, Any]:
-        parts = [{"type": "text", "text": message.content}]
-        content: Any = parts if message.role in self.roles_in_parts else message.content
+        parts = as_parts(message.content)
+        shows_images = self.images_in_parts and message.role == "user" and len(parts) > 1
+        content: Any = parts if shows_images or message.role in self.roles_in_parts else message.content
         if message.tool_calls and not content:
             content = self.no_content
         optional = {

@@ -6,12 +6,14 @@ import re
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
+from typing import Literal
 
 import msgspec
 
 from ledgerserve.frontend.body import needed, unsupported_type
 from ledgerserve.frontend.chat.conversation import Message, Tool, check_chosen
 from ledgerserve.frontend.grammar.builder import Schema
+from ledgerserve.frontend.images.marks import ImageSource
 from ledgerserve.protocol.errors import RequestError
 
 PART_SEPARATOR = "\n"  # Between the text parts of one message.
@@ -41,16 +43,37 @@ class File(msgspec.Struct):
         raise RequestError(f"`{at}` is a file, and this server reads only text in the request. {remedy}", at)
 
 
+Detail = Literal["auto", "low", "high", "original"]
+
+
+class ImageUrl(msgspec.Struct):
+    url: str | None = None
+    detail: Detail | None = None
+
+    def source(self, at: str, field: str = "url") -> ImageSource:
+        return ImageSource(needed(self.url, f"{at}.{field}"), at, self.detail == "low")
+
+
 class Part(TextBlock):
-    """In OpenAI's dialects. Chat nests a file's fields, and Responses does not."""
+    """In OpenAI's dialects. Chat nests the fields of a file or an image, and Responses does not."""
 
     refusal: str | None = None
     file: File | None = None
     filename: str | None = None
     file_data: str | None = None
+    image_url: str | ImageUrl | None = None
+    detail: Detail | None = None
+
+    def image(self, at: str) -> ImageSource:
+        if isinstance(self.image_url, ImageUrl):
+            return self.image_url.source(at, "image_url.url")
+        return ImageUrl(self.image_url, self.detail).source(at, "image_url")
 
 
-def text_of(content: str | Sequence[TextBlock], at: str, text_types: Container[str] = ("text",)) -> str:
+def text_of(
+    content: str | Sequence[TextBlock], at: str, text_types: Container[str] = ("text",), *, images: bool = False
+) -> str:
+    """With `images`, it may hold their sources."""
     if isinstance(content, str):
         return content
     texts = []
@@ -59,10 +82,15 @@ def text_of(content: str | Sequence[TextBlock], at: str, text_types: Container[s
             texts.append(needed(part.refusal, f"{at}[{index}].refusal"))
         elif isinstance(part, Part) and part.type in ("file", "input_file"):
             texts.append((part.file or File(part.filename, part.file_data)).text(f"{at}[{index}]"))
+        elif isinstance(part, Part) and part.type in ("image_url", "input_image"):
+            if not images:
+                message = f"`{at}[{index}]` is an image. Only a user's message or a tool's result can hold one."
+                raise RequestError(message, f"{at}[{index}]")
+            texts.append(part.image(f"{at}[{index}]").as_text())
         elif part.type in text_types:
             texts.append(needed(part.text, f"{at}[{index}].text"))
         else:
-            raise unsupported_type(f"{at}[{index}]", part.type, "text")
+            raise unsupported_type(f"{at}[{index}]", part.type, "text and images" if images else "text")
     return PART_SEPARATOR.join(texts)
 
 

@@ -36,7 +36,7 @@ class Ask(msgspec.Struct, tag=True, kw_only=True):
     generation: int  # Of the prefill rank, as the bootstrap server gave it.
     first_page: Natural
     end_page: Natural
-    prefix: bytes  # The key of the salt and the tokens up to `end_page`.
+    prefix: bytes  # The key of the `Inputs` up to `end_page`.
     receiver: Natural
     receivers: Positive  # How many decode ranks ask this prefill rank.
     at_once: Annotated[list[Positive], _BY_GROUP]

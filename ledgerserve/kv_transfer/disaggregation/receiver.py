@@ -78,7 +78,7 @@ class Receiver:
         for rank in ranks:
             if wrong := difference(rank.identity, self.identity, "prefill", "decode"):
                 raise CopyError(f"The two sides cannot exchange KV: {wrong}. Start both with the same.")
-        prefix, sources = prefix_keys(b"", copy.salt, copy.tokens, self._config.page_size)[-1], []
+        prefix, sources = prefix_keys(b"", copy.inputs, self._config.page_size)[-1], []
         for rank, parts in zip(ranks, _plan(tuple(rank.layout for rank in ranks), team.layouts), strict=True):
             if (part := parts.get(team.rank)) is not None:
                 link = await connect(rank.rank_ip, rank.rank_port, secret)
@@ -112,7 +112,7 @@ class Receiver:
         ends = [await source.link.hear(End) for source in sources]
         if copy.pages and any(end.numerics != self.numerics for end in ends):
             self._on_other_bits()
-        done.drafted, done.cached_tokens = ends[0].drafted, min(ends[0].cached_tokens, len(copy.tokens))
+        done.drafted, done.cached_tokens = ends[0].drafted, min(ends[0].cached_tokens, len(copy.inputs.tokens))
 
     async def _fill(self, group: int, ids: list[int], sources: list[_Source], done: CopyDone) -> None:
         began_s, pool = time.perf_counter(), self._pools[group]

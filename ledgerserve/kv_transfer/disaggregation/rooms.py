@@ -19,7 +19,7 @@ _IN_USE = "Another request is using this `bootstrap_room`. Give each its own."
 _ENDED_FIRST = "The prefill server ended the request before decode asked for it."
 _OTHER_PROMPT = (
     "The prefill and the decode server have different prompts for this `bootstrap_room`. Give each request its own "
-    "room, and both servers the same tokenizer and chat template."
+    "room, and both servers the same tokenizer, chat template and image settings."
 )
 
 
@@ -87,9 +87,9 @@ class Rooms:
             self._remember(room, event.message or _ENDED_FIRST)
 
     def _unblock(self, submit: Submit, ask: Ask) -> None:
-        tokens, salt, size = submit.sequence.tokens, submit.sequence.cache_salt, self._config.page_size
+        inputs, size = submit.sequence.inputs, self._config.page_size
         end = ask.end_page * size
-        if end >= len(tokens) or prefix_keys(b"", salt, tokens[:end], size)[-1] != ask.prefix:
+        if end >= len(inputs.tokens) or prefix_keys(b"", inputs.prefix(end), size)[-1] != ask.prefix:
             self._hang_up(ask.ticket, _OTHER_PROMPT)
             self._post(Abort(submit.id, _OTHER_PROMPT))
             return

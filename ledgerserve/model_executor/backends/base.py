@@ -231,6 +231,10 @@ class Backend(Ops[A, M]):
         or for each token if the pass never narrows to the outputs. A back end may hold several passes.
         """
 
+    def compile_fed(self, forward: Callable[[], A]) -> RunPass:
+        """For a pass that is no decode step. It may use up `Batch.fed`, and put a result of that shape in its place."""
+        return self.compile(forward)
+
     # From hidden states to tokens. Logits are float32 [rows >= 1, vocab_size]; only their rows need be contiguous.
 
     @abstractmethod

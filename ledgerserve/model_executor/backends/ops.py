@@ -45,6 +45,9 @@ class Batch(NamedTuple):
     # For `Ops.bidirectional_attention`, if a layer asks for them:
     angles: Floats | None = None  # [len(tokens), that layer's `rotary_pairs`]
     spans: Ints | None = None  # Token counts, each at least 1, that cut the rows further. None crosses a row's end.
+    # For `Ops.attention`, if the batch has sequences with images:
+    places: Ints | None = None  # [len(tokens), 3]: each one's position along each axis of a `Rotary` that has axes.
+    last_seen: Ints | None = None  # For each token, in place of its own position. It lies in the row, and never falls.
 
 
 def whole_rows(tokens: Ints, counts: Ints, outputs: Ints | None = None) -> Batch:
@@ -67,6 +70,7 @@ class Rotary:
 
     inverse_frequencies: torch.Tensor  # From `Ops.vector`. n is anything from 0 to head_dim / 2.
     scale: float
+    axes: torch.Tensor | None = None  # [n], from `Ops.vector`: which of `Batch.places`, if given, a pair turns by.
 
 
 @dataclass(frozen=True, eq=False)

@@ -161,16 +161,19 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
             q = self.rms_norm(q, layer.q_norm, layer.norm_eps)
         if layer.k_norm is not None:
             k = self.rms_norm(k, layer.k_norm, layer.norm_eps)
-        q, k = _rotate(q, step.positions, layer.rotary), _rotate(k, step.positions, layer.rotary)
+        turning = step.positions
+        if layer.rotary.axes is not None and step.batch.places is not None:
+            turning = torch.from_numpy(step.batch.places)[:, layer.rotary.axes.long()]
+        q, k = _rotate(q, turning, layer.rotary), _rotate(k, turning, layer.rotary)
         if layer.value_norm:
             v = self.rms_norm(v, v.new_ones(1), layer.norm_eps)
         q = _scaled(q, step.positions, layer.query_scaling)
         kv = self._kv(layer.layer)
         if layer.stores:
             kv[:, step.cells[shape.group]] = torch.stack([k, v]).to(kv.dtype)
-        queries = torch.split(q, [count for count, _ in step.rows])
-        sequences = [cells[shape.group] for _, cells in step.rows]
-        y = torch.cat([_attend(row, kv, cells, layer) for row, cells in zip(queries, sequences, strict=True)])
+        last_seen = step.positions if step.batch.last_seen is None else torch.from_numpy(step.batch.last_seen)
+        rows = zip(*(torch.split(x, [count for count, _ in step.rows]) for x in (q, last_seen)), step.rows, strict=True)
+        y = torch.cat([_attend(queries, lasts, kv, cells[shape.group], layer) for queries, lasts, (_, cells) in rows])
         y = (y * gate.sigmoid() if layer.gated else y).flatten(1)
         return self.outputs(y) if outputs_only else y
 
@@ -355,7 +358,10 @@ def _of_expert(matrix: PlainMatrix, place: int) -> PlainMatrix:
 
 
 def _rotate(x: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
-    return _turn(x, positions.float()[:, None] * rotary.inverse_frequencies, rotary.scale)
+    """`positions` has one for each token, or a row with one for each pair."""
+    return _turn(
+        x, (positions if positions.ndim > 1 else positions[:, None]).float() * rotary.inverse_frequencies, rotary.scale
+    )
 
 
 def _turn(x: Tensor, angles: Tensor, scale: float = 1.0) -> Tensor:
@@ -371,7 +377,7 @@ def _scaled(queries: Tensor, positions: Tensor, scaling: QueryScaling | None) ->
     return queries * (1 + scaling.strength * periods.log1p())[:, None, None]
 
 
-def _attend(queries: Tensor, kv: Tensor, cells: Tensor, layer: Attention) -> Tensor:
+def _attend(queries: Tensor, last_seen: Tensor, kv: Tensor, cells: Tensor, layer: Attention) -> Tensor:
     """`cells` hold a whole sequence, and the queries, [positions, heads, head_dim], are those of its last positions."""
     window = layer.window or len(cells)
     start = len(cells) - len(queries)
@@ -380,9 +386,10 @@ def _attend(queries: Tensor, kv: Tensor, cells: Tensor, layer: Attention) -> Ten
         oldest = max(first - window + 1, first - first % (layer.chunk or len(cells)), layer.first_position)
         end = min(first + _QUERIES_AT_ONCE, len(cells))
         positions, block = torch.arange(first, end)[:, None], slice(first - start, end - start)
-        age = positions - torch.arange(oldest, end)
-        seen = (age >= 0) & (age < window) & (age <= positions % (layer.chunk or end))
-        q, k, v = (x.transpose(0, 1)[None] for x in (queries[block], *kv[:, cells[oldest:end]].float()))
+        keys = torch.arange(oldest, int(last_seen[block][-1]) + 1)
+        age = positions - keys
+        seen = (keys <= last_seen[block, None]) & (age < window) & (age <= positions % (layer.chunk or end))
+        q, k, v = (x.transpose(0, 1)[None] for x in (queries[block], *kv[:, cells[keys]].float()))
         mixed[block] = _mix(q, k, v, seen, layer)[0].transpose(0, 1)
     return mixed
 

@@ -71,6 +71,8 @@ class GroupExecutor:
         if plan.slots and self._neighbours:
             self._passes += 1
             self._mesh.send(self._neighbours, PassWanted(self._passes))
+        elif plan.encodes:  # Other attention groups must not wait until the tower is done.
+            self.tend(idle=True)
         self._order(RunStep(msgspec.structs.replace(plan, new_sequences=list(pack(plan.new_sequences)))))
         return _GroupStep(partial(self._collect, plan))
 

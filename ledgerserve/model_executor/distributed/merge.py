@@ -28,7 +28,14 @@ def merge_results(plan: StepPlan, results: list[StepResult], stage_size: int) ->
         for by_row in (main.logprobs, main.prompt_logprobs, main.verdicts, main.pooled):
             by_row.pop(row, None)
     seconds = sum(max(one.seconds for one in stage) for stage in stages)
-    return replace(main, failures=failures, seconds=seconds, draft_seconds=results[0].draft_seconds)
+    return replace(
+        main,
+        failures=failures,
+        seconds=seconds,
+        draft_seconds=results[0].draft_seconds,
+        encode_seconds=max(one.encode_seconds for one in stages[0]),
+        encode_failure=next((one.encode_failure for one in stages[0] if one.encode_failure), None),
+    )
 
 
 def merge_copies(copy: Copy, parts: list[CopyDone]) -> CopyDone:
@@ -63,6 +70,7 @@ def merge_infos(parts: list[WorkerInfo]) -> WorkerInfo:
         exchange=_merge_exchanges([part.exchange for part in with_kv if part.exchange]),
         state_bytes=sum(part.state_bytes for part in parts),
         state_slots=min((part.state_slots for part in parts if part.state_slots), default=0),
+        tower=parts[0].tower,
         warnings=list(dict.fromkeys(warning for part in parts for warning in part.warnings)),
     )
 

@@ -127,7 +127,7 @@ class ShardRunner:
             nothing = self.worker.backend.upload(np.zeros((0, self._spec.hidden_size), np.float32))
             self._draft_with(told, _NO_ROWS._replace(fed=nothing))
         with self._network.pass_of(told):
-            self._result = self._run(batch._replace(fed=self._fed))
+            self._result = self._run(batch if self._first else batch._replace(fed=self._fed))
         return self._result
 
     def _draft_pass(self, batch: Batch) -> Tensor:

@@ -41,6 +41,7 @@ class TransformersSource:
                 "code, where only floats are read. Serve the unquantized model."
             )
         self._settings, self._outline = _outlined(config, spec, folder)
+        self.vision, self.no_vision = None, spec.no_vision
         self.encodings: dict[str, Encoding] = {}
         self.warnings = [f"{spec.architecture} runs on transformers' code: slowly, and its output may vary with load."]
 

@@ -21,6 +21,7 @@ class LayerContext(Generic[M]):
     hidden_size: int
     shard: Shard
     first_position: int = 0  # That attention sees.
+    axes: tuple[int, ...] = ()  # Of the rotary pairs.
     carried: dict[str, Any] = field(default_factory=dict)  # Activations that a layer leaves for later ones in a pass.
     _rotaries: dict[tuple[Rope, int], Rotary] = field(default_factory=dict)
 
@@ -36,5 +37,6 @@ class LayerContext(Generic[M]):
         """Layers that turn alike share one, so that a back end computes its angles once in a pass."""
         if (key := (spec.rope, spec.head_dim)) not in self._rotaries:
             frequencies, scale = rotary_frequencies(*key)
-            self._rotaries[key] = Rotary(self.load.constant(frequencies), scale)
+            axes = self.load.constant(torch.tensor(self.axes, dtype=torch.float32)) if self.axes else None
+            self._rotaries[key] = Rotary(self.load.constant(frequencies), scale, axes)
         return self._rotaries[key]

@@ -52,7 +52,7 @@ class Decoder(Generic[M]):
     """One shard. Without the first layer it starts from `Batch.fed`; without the last, it gives every token's row."""
 
     def __init__(self, spec: ModelSpec, load: Loader[M]) -> None:
-        self._spec, context = spec, LayerContext(load, spec.hidden_size, spec.shard)
+        self._spec, context = spec, LayerContext(load, spec.hidden_size, spec.shard, axes=spec.rotary_axes)
         own, table = spec.own_layers, (spec.vocab_size, spec.hidden_size)
         # The largest tensors go first: while one is being packed it is in memory twice.
         self.embedding = load.matrix(TensorSlice(EMBEDDING, table)) if own.start == 0 else None
@@ -71,12 +71,26 @@ class Decoder(Generic[M]):
         self._layers = {i: DecoderLayer(spec, context, i, f"model.layers.{i}", in_pool.get(i, 0)) for i in own}
 
     def forward(self, ops: Ops[A, M], collectives: Collectives | None, hooks: HiddenStateHooks) -> A:
+        x = ops.fed(self._spec.hidden_size) if self.embedding is None else self.embed(ops)
+        return self._run_layers(ops, x, [], collectives, hooks)
+
+    def embed(self, ops: Ops[A, M]) -> A:
+        assert self.embedding is not None
+        return ops.embed(self.embedding, self._spec.embedding_scale / self._spec.residual_scale)
+
+    def from_embeddings(self, ops: Ops[A, M], collectives: Collectives | None, hooks: HiddenStateHooks) -> A:
+        """For images. Each row of `Batch.fed` is an embedding, and then what each early layer's result gains."""
+        assert self._spec.vision is not None
+        width, parts = self._spec.hidden_size, 1 + len(self._spec.vision.early_mergers)
+        fed = ops.fed(parts * width)
+        x, *gains = [ops.columns(fed, at * width, (at + 1) * width) for at in range(parts)] if parts > 1 else [fed]
+        return self._run_layers(ops, x, gains, collectives, hooks)
+
+    def _run_layers(
+        self, ops: Ops[A, M], x: A, gains: list[A], collectives: Collectives | None, hooks: HiddenStateHooks
+    ) -> A:
         spec = self._spec
         assert (collectives is not None) == (spec.shard.mlp.size > 1)
-        if self.embedding is None:
-            x = ops.fed(spec.hidden_size)
-        else:
-            x = ops.embed(self.embedding, spec.embedding_scale / spec.residual_scale)
         looked_up = self._per_layer.look_up(ops, x) if self._per_layer else None
         # The last layer stores KV for every token, but goes on only with the rows that somebody will read.
         of_head = hooks.get(len(spec.layers))
@@ -85,6 +99,8 @@ class Decoder(Generic[M]):
             if index in hooks:
                 x = ops.exchange(x, partial(_hook, hooks[index], spec.residual_scale))
             x = layer.forward(ops, x, collectives, looked_up, outputs_only=index == narrowing)
+            if index < len(gains):
+                x = ops.add(x, ops.outputs(gains[index]) if index == narrowing else gains[index])
         if self._norm is None:
             return x
         if of_head is not None:

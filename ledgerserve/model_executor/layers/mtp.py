@@ -18,7 +18,8 @@ class MtpHead(Generic[M]):
     def __init__(self, target: ModelSpec, load: Loader[M], decoder: Decoder[M]) -> None:
         """`decoder` is the target's first stage, which has the head for logits only if it is also the last."""
         spec, hidden = target.mtp_head, target.hidden_size
-        context = LayerContext(load, hidden, spec.shard, first_position=1)  # No state comes before position 0.
+        # No state comes before position 0.
+        context = LayerContext(load, hidden, spec.shard, first_position=1, axes=spec.rotary_axes)
         self._embedding, self._width, self._eps = decoder.embedding, hidden, spec.final_norm.eps
         self.logits = decoder.embedding if spec.tied_head else decoder.head
         if not spec.tied_head and target.own_layers.stop < len(target.layers):

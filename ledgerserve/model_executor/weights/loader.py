@@ -83,6 +83,10 @@ class Loader(ABC, Generic[M]):
     def router_matrix(self, *pieces: TensorSlice, bias: bool = False, float32: bool = False) -> M: ...
 
     @abstractmethod
+    def flat_matrix(self, piece: TensorSlice, *, bias: bool = False) -> M:
+        """A `router_matrix` from a convolution's kernels, or from a `transposed` matrix."""
+
+    @abstractmethod
     def gated_matrix(self, gate: TensorSlice, up: TensorSlice, *, bias: bool = False) -> M: ...
 
     @abstractmethod
@@ -161,6 +165,12 @@ class LoadPlanner(Loader[None]):
         for piece in pieces if bias else ():
             self.vector(piece.bias)
 
+    def flat_matrix(self, piece: TensorSlice, *, bias: bool = False) -> None:
+        outputs = piece.shape[piece.transposed]
+        self._routers.append((outputs, self._note(piece) // outputs))
+        if bias:
+            self.vector(piece.bias)
+
     def gated_matrix(self, gate: TensorSlice, up: TensorSlice, *, bias: bool = False) -> None:
         self.expert_matrix([gate], [up], [[gate.bias], [up.bias]] if bias else ())
 
@@ -214,6 +224,10 @@ class WeightLoader(Loader[M]):
         dtype = torch.float32 if float32 else None
         biases = self._floats([piece.bias for piece in pieces], dtype) if bias else None
         return self._ops.router_matrix(self._floats(pieces, dtype), biases, float32=float32)
+
+    def flat_matrix(self, piece: TensorSlice, *, bias: bool = False) -> M:
+        weight, biases = self._floats([piece]).flatten(1), self._floats([piece.bias]) if bias else None
+        return self._ops.router_matrix((weight.T if piece.transposed else weight).contiguous(), biases)
 
     def gated_matrix(self, gate: TensorSlice, up: TensorSlice, *, bias: bool = False) -> M:
         gate_bias, up_bias = (self._floats([piece.bias]) if bias else None for piece in (gate, up))

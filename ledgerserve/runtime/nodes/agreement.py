@@ -33,6 +33,7 @@ def facts(launch: Launch) -> dict[str, str]:
         if name in shared or (name == "random_seed" and config.load_format == "dummy"):
             found[flag_of(name)] = value
     found |= {f"the model's {name}": value for name, value in launch.spec.facts().items()}
+    found["the vision tower's digest"] = hashlib.sha256(msgspec.json.encode(launch.spec.vision)).hexdigest()[:16]
     tokenizer = Path(launch.tokenizer_folder)
     files = [tokenizer] if is_gguf(tokenizer) else [tokenizer / "tokenizer.json", tokenizer / RANKS]
     found["the tokenizer's digest"] = _digest(files)

@@ -9,12 +9,14 @@ from ledgerserve.frontend import limits
 from ledgerserve.frontend.body import convert, needed, unsupported_type
 from ledgerserve.frontend.chat.conversation import Message, ToolCall
 from ledgerserve.frontend.chat.translation import PART_SEPARATOR, TextBlock, document, text_of
+from ledgerserve.frontend.images.marks import ImageSource
 from ledgerserve.server.anthropic.tools import ClientTool, Toolbox
 
 
 class Source(msgspec.Struct):
     type: str
     data: str | None = None
+    url: str | None = None
     content: str | list[TextBlock] | None = None
 
     def text(self, at: str) -> str:
@@ -23,6 +25,13 @@ class Source(msgspec.Struct):
         if self.type == "content":
             return text_of(needed(self.content, f"{at}.content"), f"{at}.content")
         raise unsupported_type(at, self.type, "text or content as a document")
+
+    def image(self, at: str) -> ImageSource:
+        if self.type == "base64":  # The file itself says what it is, whatever the `media_type`.
+            return ImageSource("data:;base64," + needed(self.data, f"{at}.source.data"), at)
+        if self.type == "url":
+            return ImageSource(needed(self.url, f"{at}.source.url"), at)
+        raise unsupported_type(f"{at}.source", self.type, "base64 or url as an image")
 
 
 class ChangedTool(msgspec.Struct):
@@ -59,7 +68,9 @@ class ShownBlock(TextBlock):
                 return needed(self.text, f"{at}.text")
             case "document" if isinstance(self.source, Source):
                 return document("document", self.source.text(f"{at}.source"), title=self.title, context=self.context)
-            case "document":
+            case "image" if isinstance(self.source, Source):
+                return self.source.image(at).as_text()
+            case "document" | "image":
                 raise unsupported_type(f"{at}.source", type(self.source).__name__, "an object")
             case "search_result":
                 blocks = convert(msgspec.to_builtins(self.content), list[TextBlock], f"{at}.content")
@@ -68,7 +79,7 @@ class ShownBlock(TextBlock):
             case "tool_reference":
                 return tools.load(needed(self.tool_name, f"{at}.tool_name"))
         raise unsupported_type(
-            at, self.type, "text, document, search_result, tool_reference or tool_result from the user"
+            at, self.type, "text, image, document, search_result, tool_reference or tool_result from the user"
         )
 
 

@@ -11,6 +11,7 @@ import msgspec
 from ledgerserve.controller.gauges import accept_length
 from ledgerserve.frontend import limits
 from ledgerserve.frontend.body import refuse_unsupported
+from ledgerserve.frontend.chat.translation import ImageUrl
 from ledgerserve.frontend.fields import (
     BootstrapFields,
     SamplingFields,
@@ -23,6 +24,7 @@ from ledgerserve.frontend.fields import (
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import Delta, Finish, Generation, Score
 from ledgerserve.frontend.grammar.builder import output_grammar
+from ledgerserve.frontend.images.marks import ImageSource
 from ledgerserve.frontend.quota import current_account
 from ledgerserve.frontend.stream import WRITTEN_LOGPROB_BYTES, Choice, Stream, cache_sources
 from ledgerserve.protocol.errors import RequestError
@@ -75,7 +77,7 @@ class GenerateRequest(BootstrapFields, kw_only=True):
     routed_dp_rank: limits.Count | None = None
     data_parallel_rank: limits.Count | None = None
     input_embeds: limits.Unsupported = None
-    image_data: limits.Unsupported = None
+    image_data: str | ImageUrl | list[str | ImageUrl | list[str | ImageUrl] | None] | None = None
     audio_data: limits.Unsupported = None
     video_data: limits.Unsupported = None
     lora_path: limits.Unsupported = None
@@ -147,6 +149,9 @@ async def start(frontend: Frontend, body: GenerateRequest) -> Replies:
     if frontend.bounded:
         limits.check_prompt_count(len(prompts), param)
     generations = await _generations(body, prompts, _NAMES | {"prompt": param})
+    if body.image_data:
+        images = _images(body, len(prompts), batch=prompts[0] is not given)
+        generations = [replace(one, images=own) for one, own in zip(generations, images, strict=True)]
     stream = await frontend.generate(generations, streaming=bool(body.stream))
     return Replies(frontend, body, stream, batch=prompts[0] is not given, began=began)
 
@@ -191,6 +196,23 @@ async def _generations(
         )
         for at, prompt in enumerate(prompts)
     ]
+
+
+def _images(body: GenerateRequest, prompts: int, *, batch: bool) -> list[list[ImageSource]]:
+    """By prompt. In a batch, one image is for all, and a list has an entry for each."""
+
+    def sources(given: object, at: str) -> list[ImageSource]:
+        if isinstance(given, list):
+            return [source for index, one in enumerate(given) for source in sources(one, f"{at}[{index}]")]
+        if isinstance(given, ImageUrl):
+            return [given.source(at)]
+        return [ImageSource(given, at)] if isinstance(given, str) else []
+
+    if not (batch and isinstance(body.image_data, list)):
+        return [sources(body.image_data, "image_data")] * prompts
+    if len(body.image_data) != prompts:
+        raise RequestError(f"`image_data` holds {len(body.image_data)} values for {prompts} prompts.", "image_data")
+    return [sources(own, f"image_data[{at}]") for at, own in enumerate(body.image_data)]
 
 
 def _id_lists(body: GenerateRequest) -> tuple[int, ...] | list[tuple[int, ...]]:

@@ -107,7 +107,7 @@ def _model_info(frontend: Frontend) -> Json:
         "weight_version": status.weight_version,
         "load_format": config.load_format,
         "disaggregation_mode": config.disaggregation_mode,
-        "has_image_understanding": False,
+        "has_image_understanding": not frontend.no_images,
         "has_audio_understanding": False,
         "model_type": spec.model_type,
         "architectures": [spec.architecture],

@@ -248,7 +248,7 @@ def _messages(messages: list[ChatMessage]) -> Iterator[Message]:
 
 def _message(message: ChatMessage, param: str) -> Message:
     refuse_unsupported(message, f"{param}.")
-    content, thoughts = message.content or "", []
+    content, thoughts, may_show = message.content or "", [], message.role in ("user", "tool", "function")
     if message.role != "assistant":
         if message.content is None:
             raise RequestError(f"`{param}.content` is required in a {message.role} message.", f"{param}.content")
@@ -260,7 +260,9 @@ def _message(message: ChatMessage, param: str) -> Message:
     reasonings = (message.reasoning_content, message.reasoning, message.thinking, PART_SEPARATOR.join(thoughts))
     return Message(
         "tool" if message.role == "function" else message.role,
-        text_of(content, f"{param}.content", ("text", "input_text", "output_text")) or message.refusal or "",
+        text_of(content, f"{param}.content", ("text", "input_text", "output_text"), images=may_show)
+        or message.refusal
+        or "",
         reasoning=next((text for text in reasonings if text and isinstance(text, str)), ""),
         tool_calls=tuple(call.call(f"{param}.tool_calls[{at}]") for at, call in enumerate(message.tool_calls or ())),
         tool_call_id=message.tool_call_id or "",

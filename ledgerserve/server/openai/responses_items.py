@@ -82,7 +82,9 @@ class Item(msgspec.Struct):
     def message(self, at: str, offered: list[Offered]) -> Message:
         match kind := self.type or ("item_reference" if self.id and not self.role else "message"):
             case "message":
-                return Message(needed(self.role, f"{at}.role"), _text(self.content, f"{at}.content"))
+                return Message(
+                    needed(self.role, f"{at}.role"), _text(self.content, f"{at}.content", images=self.role == "user")
+                )
             case "reasoning":
                 field = "content" if self.content else "summary"
                 return Message("assistant", reasoning=_text(self.content or self.summary or "", f"{at}.{field}"))
@@ -105,7 +107,7 @@ class Item(msgspec.Struct):
             ):
                 return Message("assistant", tool_calls=(self._call(kind.removesuffix("_call"), at),))
             case "function_call_output" | "custom_tool_call_output" | "local_shell_call_output":
-                output = _text(self.output, f"{at}.output")
+                output = _text(self.output, f"{at}.output", images=True)
             case "shell_call_output":
                 results = needed(self.output, f"{at}.output")
                 output = results if isinstance(results, str) else "\n\n".join(one.shell_result() for one in results)
@@ -140,5 +142,5 @@ class Item(msgspec.Struct):
         )
 
 
-def _text(content: str | list[Part] | list[OutputPart] | None, at: str) -> str:
-    return text_of(needed(content, at), at, TEXT_PARTS)
+def _text(content: str | list[Part] | list[OutputPart] | None, at: str, *, images: bool = False) -> str:
+    return text_of(needed(content, at), at, TEXT_PARTS, images=images)

@@ -49,7 +49,8 @@ class FakeWindow(FakeGroup):
         covered = max(depths, default=0) + hold.committed
         require(run.loading or -(-chunk_end // size) <= covered, "a chunk's window pages are not wholly covered")
         stuck = run.unscheduled_prompt and run.scheduled == run.computed == chunk_end and not run.loading
-        require(not stuck or run.request.barrier(size) == run.computed, "a prompt has no room in its window to go on")
+        waits = run.request.barrier(size) == run.computed or run.awaited_image is not None
+        require(not stuck or waits, "a prompt has no room in its window to go on")
 
     def _oldest(self, position: int) -> int:
         starts = [position // chunk * chunk for chunk in self._window.chunks]

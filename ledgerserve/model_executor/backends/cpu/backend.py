@@ -166,6 +166,7 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         attention = native.Attention(
             kv=address(self._kv.lines(layer.layer)[0]),
             inverse_frequencies=self._keep(layer.rotary.inverse_frequencies),
+            axes=self._keep(layer.rotary.axes),
             q_norm=native.Norm(self._keep(layer.q_norm), layer.norm_eps),
             k_norm=native.Norm(self._keep(layer.k_norm), layer.norm_eps),
             sinks=self._keep(layer.sinks),
@@ -293,9 +294,15 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         return self._trace.add(Op(OpKind.SELECT), Value(value.width, RowKind.OUTPUTS), input=value)
 
     def compile(self, forward: Callable[[], Activations]) -> RunPass:
+        return self._compile(forward, in_place=False)
+
+    def compile_fed(self, forward: Callable[[], Activations]) -> RunPass:
+        return self._compile(forward, in_place=True)
+
+    def _compile(self, forward: Callable[[], Activations], *, in_place: bool) -> RunPass:
         self._trace = Trace()
         result = self._trace.settle(forward())
-        replay = Replay(self._engine, self._buffers, self._trace, result, self._page_size)
+        replay = Replay(self._engine, self._buffers, self._trace, result, self._page_size, in_place=in_place)
         # The pass points into memory that the back end owns, so it must keep the back end alive.
         return partial(self._run, replay)
 

@@ -14,7 +14,14 @@ _NO_ROWS = native.Rows()
 
 class Replay:
     def __init__(
-        self, engine: native.KernelEngine, buffers: Buffers, trace: Trace, result: Value, page_size: int
+        self,
+        engine: native.KernelEngine,
+        buffers: Buffers,
+        trace: Trace,
+        result: Value,
+        page_size: int,
+        *,
+        in_place: bool,
     ) -> None:
         trace.add(Op(OpKind.RESULT), Value(result.width, result.rows), input=result)
         self._engine, self._buffers, self._page_size = engine, buffers, page_size
@@ -22,6 +29,8 @@ class Replay:
         self._exchanges = [call for call in self._calls if call.exchange]
         self._whole_rows = any(call.op.kind == OpKind.BIDIRECTIONAL for call in self._calls)
         self._narrows, self._results = result.rows == RowKind.OUTPUTS, Results(result.width, contiguous=True)
+        fed = [call.result.width for call in self._calls if call.op.kind == OpKind.FED]
+        self._in_place = in_place and not self._narrows and fed == [result.width]
         self._bind()
 
     def run(self, batch: Batch) -> torch.Tensor:
@@ -31,8 +40,11 @@ class Replay:
             self._buffers.grow(2 * slice_tokens, keep=0)
         if self._bound_rows != self._buffers.rows:
             self._bind()
-        result, result_rows = self._results.first(outputs if self._narrows else tokens)
         fed = None if batch.fed is None else batch.fed.contiguous()
+        if self._in_place and fed is not None:
+            result, result_rows = fed, native.rows_of(fed)
+        else:
+            result, result_rows = self._results.first(outputs if self._narrows else tokens)
         pointers = native.Batch(
             *map(native.address, batch[:8]),
             _NO_ROWS if fed is None else native.rows_of(fed),
@@ -43,7 +55,7 @@ class Replay:
             self._page_size,
             slice_tokens,
             self._whole_rows,
-            *map(native.address, (batch.indices, batch.spans, batch.angles)),
+            *map(native.address, (batch.indices, batch.spans, batch.angles, batch.places, batch.last_seen)),
         )
         native.check(engine.library.ls_forward(engine.handle, self._programs[0], pointers))
         rows = tokens
@@ -54,7 +66,8 @@ class Replay:
 
     def _slice_tokens(self, batch: Batch) -> int:
         """An exchange takes all rows at once, and a state that is not kept would not last from slice to slice."""
-        if self._exchanges or (batch.kept is not None and (batch.kept < batch.counts).any()):
+        sees_ahead = batch.last_seen is not None
+        if self._exchanges or sees_ahead or (batch.kept is not None and (batch.kept < batch.counts).any()):
             return len(batch.tokens)
         return max(SLICE_TOKENS, int(batch.counts.max())) if self._whole_rows else SLICE_TOKENS
 

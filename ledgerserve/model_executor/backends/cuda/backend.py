@@ -74,7 +74,12 @@ class CudaBackend(Backend[Tensor, Matrix]):
         sizes = [] if config.disable_cuda_graph else graph_sizes(config.max_running_requests)
         self._tiles = tiles = [_tile_tokens(spec, group) for group in spec.groups]
         self._triton = TritonAttention(tiles, device.processors, deterministic=self.deterministic)
-        paging = [Paging(g, config.page_size, tiles[g], spec.window if g == WINDOW else None) for g in spec.groups]
+        paging = [
+            Paging(
+                group, config.page_size, tiles[group], spec.window if group == WINDOW else None, bool(spec.rotary_axes)
+            )
+            for group in spec.groups
+        ]
         self._stager = Stager(device, paging, sizes, spec.context_length)
         self._flashinfer, self.warnings = choose_flashinfer(config, spec, self._stager, self.kv)
         self.attention_backend = "triton" if self._flashinfer is None else "flashinfer"
@@ -215,6 +220,9 @@ class CudaBackend(Backend[Tensor, Matrix]):
             self._passes[forward] = Pass(partial(self._run, forward), traits, self._stager, self._plan_replay)
         return self._passes[forward]
 
+    def compile_fed(self, forward: Callable[[], Tensor]) -> RunPass:
+        return lambda batch: self._run(forward, self._stager.loose(batch))
+
     def _run(self, forward: Callable[[], Tensor], step: DeviceBatch) -> Tensor:
         self._step = step
         return forward()
@@ -290,8 +298,8 @@ class CudaBackend(Backend[Tensor, Matrix]):
         step, pool = self._step.of_group(self.kv_shapes[layer.layer].group), self.kv.layers[layer.layer]
         queries = kv.rotate_and_store(qkv, pool, step.tables, layer)
         lacks = flashinfer_lacks(queries.shape[2], layer.chunk, sinks=layer.sinks is not None)
-        # Nor has FlashInfer a mask for the first positions.
-        kernels = self._triton if self._flashinfer is None or lacks or layer.first_position else self._flashinfer
+        masked = layer.first_position or step.last_seen is not None  # Nor has FlashInfer these masks.
+        kernels = self._triton if self._flashinfer is None or lacks or masked else self._flashinfer
         mixed = kernels.attend(queries, pool, step, layer).flatten(1)
         if layer.gated:
             mixed = rows.gate(mixed, qkv[:, -mixed.shape[1] :])

@@ -51,7 +51,7 @@ class Stager:
         self.device, self.sizes, self.page_size, self._groups = device, sizes, groups[0].page_size, groups
         rows = max(sizes, default=0)
         # All graphs read these buffers. They are refilled on their stream, so never under a graph that still runs.
-        room = len(Tables._fields) * (rows + 4) + rows * (longest // self.page_size + 1)
+        room = len(Tables._fields) * (rows + 4) + rows * (2 + longest // self.page_size + 1)
         self._fixed = [torch.zeros(room, dtype=torch.int32, device=device.torch) for _ in groups]
 
     def scratch(self, counts: list[int]) -> Batch:
@@ -59,11 +59,14 @@ class Stager:
 
     def loose(self, batch: Batch) -> DeviceBatch:
         decodes, steps = int(np.append(batch.counts > 1, True).argmax()), []
+        last_seen = None if batch.last_seen is None else self.device.upload(batch.last_seen)
         for paging in self._groups:
             host = look_up(batch, paging)
             packed, offsets = pack(host)
             tables = unpack(self.device.upload(packed), offsets, host)
-            steps.append(DeviceBatch(host, tables, decodes, batch.fed, fixed=False, group=paging.group))
+            steps.append(
+                DeviceBatch(host, tables, decodes, batch.fed, fixed=False, group=paging.group, last_seen=last_seen)
+            )
         given = batch.indices, batch.angles, None if batch.spans is None else firsts_of(batch.spans)
         indices, angles, span_firsts = (None if one is None else self.device.upload(one) for one in given)
         return steps[0]._replace(others=tuple(steps[1:]), indices=indices, angles=angles, span_firsts=span_firsts)

@@ -18,6 +18,7 @@ class Tables(NamedTuple, Generic[T]):
     tokens: T
     token_rows: T
     positions: T
+    places: T  # Three for each token, if the model's rotary embeddings have axes.
     cells: T  # Where a token's KV goes: page * page_size + entry.
     outputs: T
     firsts: T  # Each row's first token, and then the number of tokens.
@@ -43,6 +44,7 @@ class DeviceBatch(NamedTuple):
     indices: Tensor | None = None
     angles: Tensor | None = None
     span_firsts: Tensor | None = None  # As `firsts` is for rows.
+    last_seen: Tensor | None = None
 
     def of_group(self, group: int) -> "DeviceBatch":
         return self.others[group - 1] if group else self
@@ -55,6 +57,7 @@ class Paging(NamedTuple):
     page_size: int
     tile_tokens: int
     window: Window | None
+    has_axes: bool = False
 
 
 def look_up(batch: Batch, paging: Paging, padding: int = 0) -> Tables[Ints]:
@@ -63,7 +66,7 @@ def look_up(batch: Batch, paging: Paging, padding: int = 0) -> Tables[Ints]:
     def padded(values: Ints, filler: int, more: int = padding) -> Ints:
         return np.concatenate([values, np.full(more, filler, np.int32)]) if more else values
 
-    group, page_size, tile_tokens, window = paging
+    group, page_size, tile_tokens, window, has_axes = paging
     skipped = np.zeros_like(batch.starts)
     if window:
         skipped[:] = [window.oldest(start) // page_size for start in batch.starts.tolist()]
@@ -77,6 +80,9 @@ def look_up(batch: Batch, paging: Paging, padding: int = 0) -> Tables[Ints]:
     page_origins = page_firsts[:-1] - padded(skipped, 0)
     token_rows, token_places = _spread(counts)
     positions = starts[token_rows] + token_places
+    places = positions.repeat(3 * has_axes)
+    if has_axes and batch.places is not None:
+        places[: batch.places.size] = batch.places.ravel()
     tile_rows, tile_places = _spread(-(-counts // tile_tokens))
     # Even where they are not given, so that the places of the tables depend only on the numbers of rows and tokens.
     states = np.zeros_like(counts) if batch.states is None else padded(batch.states + 1, 0)
@@ -85,6 +91,7 @@ def look_up(batch: Batch, paging: Paging, padding: int = 0) -> Tables[Ints]:
         tokens=padded(batch.tokens, 0),
         token_rows=token_rows,
         positions=positions,
+        places=places,
         cells=pages[page_origins[token_rows] + positions // page_size] * page_size + positions % page_size,
         outputs=batch.outputs,
         firsts=firsts,

@@ -6,7 +6,7 @@
 namespace ledgerserve {
 
 // Raised with every change to this file or to the functions of api.cpp: a clone may hold a library that is out of date.
-constexpr int kAbiVersion = 7;
+constexpr int kAbiVersion = 8;
 
 // Checkpoints come in the first three or kCodes. Matrices are stored in kFloat32, kInt16, kInt8 or kCodes, KV in
 // kFloat32, kInt16 or kFloat8, and a Part in any but kInt16 and kCodes.
@@ -106,7 +106,7 @@ struct Routing {
 // backends/ops.py defines what these three compute.
 struct Attention {
   char* kv;  // This layer's part of the pool: see kernels/kv.h.
-  const float* inverse_frequencies;
+  const float *inverse_frequencies, *axes;
   Norm q_norm, k_norm;
   const float* sinks;
   QueryScaling query_scaling;
@@ -202,6 +202,7 @@ struct Batch {
   int32_t whole_rows;    // Whether a slice must end where a row does. None is then longer than a slice.
   const int32_t *indices, *spans;
   const float* angles;
+  const int32_t *places, *last_seen;
 };
 
 struct Draws {

@@ -6,7 +6,7 @@ namespace {
 bool share_block(const Token& a, const Token& b, int position) {
   if (a.pages == b.pages) return true;
   const int last = position + kBlock - 1;
-  if (a.position < last || b.position < last) return false;
+  if (a.last_seen < last || b.last_seen < last) return false;
   const int first_page = position / a.page_size, end_page = last / a.page_size + 1;
   return std::equal(a.pages + first_page, a.pages + end_page, b.pages + first_page);
 }
@@ -40,13 +40,13 @@ void AttentionPlan::make(const std::vector<Token>& queries, int max_group_tokens
 }
 
 bool AttentionPlan::sees_block(const Token& token, int position) const {
-  return std::max(position, oldest(token)) <= std::min(position + kBlock - 1, token.position);
+  return std::max(position, oldest(token)) <= std::min(position + kBlock - 1, token.last_seen);
 }
 
 void AttentionPlan::add_group(int first, int end) {
   const int first_visit = static_cast<int>(visits.size());
   int last_position = 0;
-  for (int i = first; i < end; ++i) last_position = std::max(last_position, tokens[i].position);
+  for (int i = first; i < end; ++i) last_position = std::max(last_position, tokens[i].last_seen);
 
   for (int position = 0; position <= last_position; position += kBlock) {
     for (int from = first, to; from < end; from = to) {
@@ -61,7 +61,7 @@ void AttentionPlan::add_group(int first, int end) {
 
 void AttentionPlan::add_visit(int first, int end, int position) {
   const Token& last = tokens[end - 1];
-  const int length = std::min(kBlock, last.position + 1 - position);
+  const int length = std::min(kBlock, last.last_seen + 1 - position);
   visits.push_back({first, end - first, position, length, static_cast<int>(strips.size())});
   int seen_from = length - 1;
   for (int t = first; t < end; ++t) seen_from = std::min(seen_from, std::max(oldest(tokens[t]) - position, 0));

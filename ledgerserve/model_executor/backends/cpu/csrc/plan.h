@@ -14,7 +14,7 @@ constexpr int kBlockStrips = kBlock / kStrip;
 struct Token {
   const int32_t* pages;  // Its sequence's page table.
   int page_size;
-  int position;
+  int position, last_seen;
   int input_row, result_row;
 
   // Where the pool holds a position of this token's sequence, counted in tokens.

@@ -55,10 +55,11 @@ void Replay::add_to_slice(int row, int offset, int count) {
     runs_.push_back({first, count, std::clamp(batch_.kept[row] - offset, 0, count), batch_.states[row], start == 0});
   }
   for (int i = 0; i < count; ++i) {
-    tokens_.push_back({pages, batch_.page_size, start + i, first + i, first + i});
+    const int last_seen = batch_.last_seen ? batch_.last_seen[first_token_ + first + i] : start + i;
+    tokens_.push_back({pages, batch_.page_size, start + i, last_seen, first + i, first + i});
     const int output = static_cast<int>(outputs_.size()), wanted = first_output_ + output;
     if (wanted < batch_.output_count && batch_.outputs[wanted] == first_token_ + first + i) {
-      outputs_.push_back({pages, batch_.page_size, start + i, first + i, output});
+      outputs_.push_back({pages, batch_.page_size, start + i, last_seen, first + i, output});
     }
   }
 }
@@ -150,8 +151,10 @@ Rows Replay::turns(const Attention& layer) {
     return table;
   }
   pool_.run(static_cast<int>(tokens_.size()), [&](int row, int) {
+    const int32_t* places = layer.axes && batch_.places ? batch_.places + 3 * int64_t{first_token_ + row} : nullptr;
     for (int i = 0; i < half; ++i) {
-      const float angle = static_cast<float>(tokens_[row].position) * layer.inverse_frequencies[i];
+      const int position = places ? places[static_cast<int>(layer.axes[i])] : tokens_[row].position;
+      const float angle = static_cast<float>(position) * layer.inverse_frequencies[i];
       table[row][i] = std::cos(angle) * layer.rotary_scale;
       table[row][half + i] = std::sin(angle) * layer.rotary_scale;
     }

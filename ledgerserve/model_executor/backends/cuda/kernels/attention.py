@@ -76,9 +76,9 @@ class TritonAttention:
         tables, (page_size, kv_heads, head_dim) = step.tables, pool.shape[2:]
         _attend[len(tiles), kv_heads, splits](
             out, weights, queries, pool, tables.tile_rows, tables.tile_tokens, tables.firsts, tables.positions,
-            tables.page_origins, tables.pages, tiles.start, layer.window or 2**31 - 1, layer.first_position,
-            layer.scale * _LOG2_E.value, layer.sinks, layer.cap * _LOG2_E.value or None, layer.chunk,
-            kv_heads, layer.heads // kv_heads, head_dim, page_size,
+            step.last_seen, tables.page_origins, tables.pages, tiles.start, layer.window or 2**31 - 1,
+            layer.first_position, layer.scale * _LOG2_E.value, layer.sinks, layer.cap * _LOG2_E.value or None,
+            layer.chunk, kv_heads, layer.heads // kv_heads, head_dim, page_size,
             self._tile_tokens[step.group], sizes.lanes, sizes.block, sizes.columns,
         )  # fmt: skip
 
@@ -86,10 +86,11 @@ class TritonAttention:
 @triton.jit(do_not_specialize=["first_tile", "window", "first_position"])
 def _attend(
     out: tl.tensor, weights: tl.tensor, queries: tl.tensor, pool: tl.tensor, tile_rows: tl.tensor,
-    tile_tokens: tl.tensor, firsts: tl.tensor, positions: tl.tensor, page_origins: tl.tensor, pages: tl.tensor,
-    first_tile: tl.tensor, window: tl.tensor, first_position: tl.tensor, scale: tl.tensor, sinks: tl.tensor,
-    cap: tl.tensor, CHUNK: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
-    PAGE: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, COLUMNS: tl.constexpr,
+    tile_tokens: tl.tensor, firsts: tl.tensor, positions: tl.tensor, last_seen: tl.tensor, page_origins: tl.tensor,
+    pages: tl.tensor, first_tile: tl.tensor, window: tl.tensor, first_position: tl.tensor, scale: tl.tensor,
+    sinks: tl.tensor, cap: tl.tensor, CHUNK: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    DIM: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `weights`, it takes one split of the keys, and also gives the log2 of that split's share of the softmax."""
     tile, kv_head = first_tile + tl.program_id(0), tl.program_id(1)
@@ -103,6 +104,10 @@ def _attend(
     q = tl.load(queries + head[:, None] * DIM + column, real[:, None] & (column < DIM), 0.0)
 
     oldest, end = tl.maximum(start - window + 1, first_position), start + tokens
+    last = position
+    if last_seen is not None:
+        last = tl.load(last_seen + first_token + lane // GROUP, real, 0)[:, None]
+        end = tl.load(last_seen + first_token + tokens - 1) + 1
     if CHUNK:
         oldest = tl.maximum(oldest, start - start % CHUNK)
         window = tl.minimum(window, position % CHUNK + 1)
@@ -128,7 +133,7 @@ def _attend(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if cap is not None:
             scores = capped(scores, cap)
-        scores = tl.where(written[None, :] & (age >= 0) & (age < window), scores, float("-inf"))
+        scores = tl.where(written[None, :] & (key[None, :] <= last) & (age < window), scores, float("-inf"))
         raised = tl.maximum(largest, tl.max(scores, 1))
         fade, p = tl.exp2(largest - raised), tl.exp2(scores - raised[:, None])
         total = total * fade + tl.sum(p, 1)

@@ -19,9 +19,11 @@ def rotate_and_store(qkv: Tensor, pool: Tensor, tables: Tables[Tensor], layer: A
     columns, tile_heads = triton.next_power_of_2(dim), min(triton.next_power_of_2(heads), 8)
     tokens = min(max(2048 // (columns * tile_heads), 1), 32)
     frequencies, scaling = layer.rotary.inverse_frequencies, layer.query_scaling or QueryScaling(0, 0)
+    axes = layer.rotary.axes
     _rotate_and_store[triton.cdiv(count, tokens), triton.cdiv(heads, tile_heads)](
         queries, pool, qkv, tables.positions, tables.cells, frequencies if len(frequencies) else None,
-        layer.q_norm, layer.k_norm, count, float(layer.rotary.scale), layer.norm_eps,
+        axes, None if axes is None else tables.places, layer.q_norm, layer.k_norm, count,
+        float(layer.rotary.scale), layer.norm_eps,
         float(scaling.strength), scaling.period, scaling.offset, layer.value_norm, layer.stores,
         qkv.shape[1], heads, kv_heads, dim, len(frequencies), page_size, tokens, tile_heads, columns,
     )  # fmt: skip
@@ -31,7 +33,8 @@ def rotate_and_store(qkv: Tensor, pool: Tensor, tables: Tables[Tensor], layer: A
 @triton.jit(do_not_specialize=["count"])
 def _rotate_and_store(
     queries: tl.tensor, pool: tl.tensor, qkv: tl.tensor, positions: tl.tensor, cells: tl.tensor,
-    frequencies: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, count: tl.tensor, scale: tl.tensor, eps: tl.tensor,
+    frequencies: tl.tensor, axes: tl.tensor, places: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor,
+    count: tl.tensor, scale: tl.tensor, eps: tl.tensor,
     strength: tl.tensor, PERIOD: tl.constexpr, OFFSET: tl.constexpr, VALUE_NORM: tl.constexpr, STORES: tl.constexpr,
     WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
     PAGE: tl.constexpr, TOKENS: tl.constexpr, TILE_HEADS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -44,7 +47,11 @@ def _rotate_and_store(
     angle = tl.zeros((TOKENS, 1, COLUMNS), tl.float32)
     if frequencies is not None:
         frequency = tl.load(frequencies + tl.minimum(column, partner), turns, 0.0)
-        angle = tl.load(positions + token, real, 0).to(tl.float32) * frequency
+        if axes is not None:
+            axis = tl.load(axes + tl.minimum(column, partner), turns, 0.0).to(tl.int32)
+            angle = tl.load(places + 3 * token + axis, real & turns, 0).to(tl.float32) * frequency
+        else:
+            angle = tl.load(positions + token, real, 0).to(tl.float32) * frequency
     cos = tl.where(turns, tl.cos(angle) * scale, 1.0)
     sin = tl.sin(angle) * tl.where(column < PAIRS, -scale, scale)
 

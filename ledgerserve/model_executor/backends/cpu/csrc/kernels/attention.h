@@ -83,7 +83,7 @@ class AttentionTask {
       if (const float* sinks = op_.attention.sinks)
         query.largest = sinks[head_ * fan_ + i] * kLog2E, query.total[0] = 1;
       if (op_.attention.cap != 0) query.uncapped_scale = std::exchange(query.scale, 1.0f);
-      query.oldest = plan_.oldest(token), query.position = token.position;
+      query.oldest = plan_.oldest(token), query.position = token.last_seen;
     }
   }
 

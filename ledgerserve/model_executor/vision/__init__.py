@@ -1,0 +1,1 @@
+"""The vision tower on a worker, and what images change in the model's batches."""
