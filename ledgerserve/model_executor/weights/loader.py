@@ -167,7 +167,7 @@ class LoadPlanner(Loader[None]):
 
     def flat_matrix(self, piece: TensorSlice, *, bias: bool = False) -> None:
         outputs = piece.shape[piece.transposed]
-        self._routers.append((outputs, self._note(piece) // outputs))
+        self._routers.append((outputs, self._note(piece) // outputs, False))
         if bias:
             self.vector(piece.bias)
 
