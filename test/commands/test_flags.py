@@ -133,6 +133,7 @@ def test_a_listed_model_has_its_own_settings_over_the_files_and_under_the_comman
     ("models", "argv", "said"),
     [
         ("[{model: a, port: 1}]", "", "line 2: port is for the whole server"),
+        ("[{model: a, max-queued-image-bytes: 1GiB}]", "", "max-queued-image-bytes is for the whole server"),
         ("[{model: a, api-key: }]", "", "api-key is for the whole server"),
         ("[{model: a, memory_budget: 1GiB}]", "", "memory_budget is for the whole server"),
         ("[{model: a, models: [{model: b}]}]", "", "models is for the whole server"),
