@@ -19,7 +19,7 @@ every_back_end = pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
 
 class TwoKeys(AttentionSpec, frozen=True):
     def stored(self, split):
-        return KvShape(1, 576, values=False), KvShape(1, 128, values=False)
+        return KvShape(1, 512, values=False), KvShape(1, 128, values=False)
 
 
 @every_back_end
@@ -44,7 +44,7 @@ def test_rows_without_values_are_sized_and_moved_by_group(doctor, setup):
     spec = replace(spec, layers=(windowed, replace(full, mixer=TwoKeys(4, 1, 64, full.mixer.rope))))
     ops, _ = choose_backend(setup.config, spec)
     scales = 4 * (ops.name == "cpu")
-    assert ops.kv_row_bytes == [4 * (4 * 64 + scales), 4 * 576 + scales, 4 * 128 + scales]
+    assert ops.kv_row_bytes == [4 * (4 * 64 + scales), 4 * 512 + scales, 4 * 128 + scales]
     ops.allocate_kv(3)
     ops.allocate_kv(5, WINDOW)
     assert sum(pool.numel() for pool in ops.kv_pools()) == 3 * 16 * sum(ops.kv_row_bytes[1:])
