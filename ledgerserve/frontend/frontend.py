@@ -65,6 +65,7 @@ class Frontend:
         self._streams: dict[int, Stream] = {}
         self._searches = Backlog()
         self._image_prompts: ImagePrompts | None = None
+        self.served_beside: Sequence[Frontend] = ()  # The server's other models.
         self._pooling = PoolingFrontend(self) if spec.pooling else None
         # No two front ends draw the same seeds, and --random-seed is below 2**63.
         self._seeds = random.Random(None if config.random_seed is None else config.random_seed + (self._number << 63))
@@ -101,6 +102,8 @@ class Frontend:
             message = (
                 f"`{sources[0].param}` is an image, and {self.config.model_name} takes none here. {self.no_images}"
             )
+            if able := [repr(other.config.model_name) for other in self.served_beside if not other.no_images]:
+                message += f" Set `model` to {' or '.join(able)}, which can."
             raise RequestError(message, sources[0].param)
         if len(sources) > (most := self.config.most_images):
             message = (

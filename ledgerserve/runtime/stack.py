@@ -60,6 +60,8 @@ async def running_models(
             frontend = Frontend(launch.config, launch.spec, folder, tokenizer, controller, bounded=bounded)
             stack.callback(frontend.close)
             models.append(ServedModel(frontend, controller))
+        for frontend, _ in models:
+            frontend.served_beside = [other for other, _ in models if other is not frontend]
         await manager.start()
         stack.callback(_keep_running(manager, models[0].controller.client).cancel)
         yield models

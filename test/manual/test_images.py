@@ -1,5 +1,6 @@
 """Images against transformers: on SmolVLM's real weights, and over several ranks."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -10,6 +11,7 @@ from support.images import data_url, expected_logprobs, picture, prompt_of, seei
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SERVE = sys.executable, "-m", "ledgerserve", "serve"
 
 
 @pytest.mark.timeout(1800)
@@ -40,6 +42,15 @@ def test_it_reads_a_sign_as_transformers_does(launch, dtype, tolerance):
     ours = [token.logprob for token in reply.choices[0].logprobs.content]
     print(reply.choices[0].message.content, "differs by", max(abs(a - b) for a, b in zip(ours, expected, strict=False)))
     assert ours == pytest.approx(expected[: len(ours)], abs=tolerance) and len(ours) >= len(expected) - 1
+
+
+def test_a_model_without_a_tower_names_the_one_beside_it(launch, tmp_path, tiny_model):
+    folder = seeing_checkpoint(tmp_path, "idefics3")
+    server = launch(folder, tiny_model, "--memory-budget", "64MiB", model=folder, command=SERVE)
+    messages = [{"role": "user", "content": [{"type": "image_url", "image_url": data_url(picture())}]}]
+    for model, expected in ((tiny_model, f"Set `model` to '{folder}'"), (folder, "choices")):
+        body = {"model": str(model), "messages": messages, "max_tokens": 1}
+        assert expected in server.http.post("/v1/chat/completions", json=body).text
 
 
 @pytest.mark.timeout(900)

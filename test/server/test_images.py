@@ -10,6 +10,9 @@ import pytest
 from support.images import TOKEN, data_url, expected_logprobs, file_of, picture, seeing_checkpoint
 from support.server import wait_until
 
+from ledgerserve.config.parse import make_config
+from ledgerserve.protocol.errors import ConfigError
+
 CAT, DOG = picture(), picture(seed=1)
 CHAT, QUESTION = "/v1/chat/completions", "What is it?"
 PROMPT = f"<|im_start|>user\nLook:<image>{QUESTION}<|im_end|>\n<|im_start|>assistant\n"
@@ -198,6 +201,12 @@ def test_other_mistakes(seeing, tiny_server):
         True,
         False,
     ]
+
+
+def test_a_host_list_with_a_scheme_or_a_wildcard_is_refused():
+    for entry in ("https://example.com", "*.example.com", "example.com:80"):
+        with pytest.raises(ConfigError, match="--allowed-media-domains"):
+            make_config({"model_path": "any", "allowed_media_domains": entry})
 
 
 def test_urls_are_fetched_only_from_listed_hosts_and_within_the_limits(seeing, host):
