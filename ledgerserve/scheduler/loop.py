@@ -56,6 +56,7 @@ class StepLoop:
         has_news = commands or excused or scheduler.has_news
         if self._control.has_news or (has_news and not (plan and _is_brief(plan))):
             self._report(excused)  # Admissions and answers need not wait for a long step.
+        self._tell_unblockers()
         if slots := scheduler.take_freed_slots():
             self._executor.free_slots(slots)
         if plan is None or not plan.restores:
@@ -73,11 +74,14 @@ class StepLoop:
         deadlines = [at for at in (blocked[0] if blocked else None, self._control.deadline_s) if at is not None]
         return max(min(deadlines) - self._clock(), 0) if deadlines else None
 
-    def _report(self, excused: list[int]) -> None:
+    def _tell_unblockers(self) -> None:
         while self._scheduler.ended:
             event = self._scheduler.ended.pop()
             for unblocker in self._unblockers.values():
                 unblocker.end(event)
+
+    def _report(self, excused: list[int]) -> None:
+        self._tell_unblockers()
         self._mailbox.send(self._scheduler.report(self._control.take_answers(), excused))
 
     def _start_copies(self) -> None:

@@ -33,5 +33,9 @@ def test_300_seeds_break_no_rule_and_reach_the_hard_cases():
         assert seen[case] >= 3, f"the seeds hardly reach: {case}"
 
 
+def test_unblockers_hear_of_an_end_in_a_turn_without_a_report():
+    assert run_seed(923)
+
+
 def test_a_seed_repeats_exactly():
     assert run_seed(7) == run_seed(7) != run_seed(8)

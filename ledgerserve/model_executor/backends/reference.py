@@ -125,7 +125,9 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
 
     def linear(self, x: Tensor, matrix: PlainMatrix, residual: Tensor | None = None) -> Tensor:
         blocks = torch.split(matrix.weight, max(_WIDENED_AT_ONCE // x.shape[1], 1))
-        y = torch.cat([x @ block.float().T for block in blocks], dim=1)
+        # One buffer for all: with one each, small results land in the freed ones, and the heap grows by every block.
+        wide = torch.empty(blocks[0].shape)
+        y = torch.cat([x @ (b if b.dtype == wide.dtype else wide[: len(b)].copy_(b)).T for b in blocks], dim=1)
         if matrix.bias is not None:
             y += matrix.bias
         return y if residual is None else y + residual
