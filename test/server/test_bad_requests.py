@@ -215,7 +215,7 @@ def test_the_size_of_a_body_is_limited_whether_or_not_it_is_declared(tiny_server
 
 
 def test_unknown_routes_methods_and_queries_get_the_same_shape(tiny_server):
-    assert "/v1/embeddings" in refusal(tiny_server.http.post("/v1/embeddings", json={}), 404)["message"]
+    assert "/v1/moderations" in refusal(tiny_server.http.post("/v1/moderations", json={}), 404)["message"]
     wrong_method = tiny_server.http.get(CHAT)
     refusal(wrong_method, 405)
     assert wrong_method.headers["allow"] == "POST"
