@@ -22,6 +22,7 @@ Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 
 MODEL, COMPUTE, MEMORY, SCHEDULING = "model", "compute", "memory", "scheduling"
 SPECULATION, PARALLELISM, TIERS, DISAGGREGATION = "speculation", "scale-out", "cache tiers", "disaggregation"
+LORA = "LoRA"
 IMAGES, API, OPERATIONS, ALWAYS_ON = "images", "API", "operations", "always on (accepted for SGLang's launch scripts)"
 
 
@@ -230,6 +231,17 @@ class Config:
     )
     disaggregation_decode_enable_offload_kvcache: bool = setting(
         DISAGGREGATION, False, "decode writes its answers to the storage tier, for prefill to reuse"
+    )
+
+    enable_lora: bool = setting(LORA, False, "serve adapters beside the model; --lora-paths implies it")
+    max_lora_rank: Annotated[int, Meta(ge=1, le=1024)] | None = setting(
+        LORA, None, "the largest rank that a slot holds (default: the largest in --lora-paths)", unit="N"
+    )
+    lora_target_modules: list[str] | None = setting(
+        LORA, None, "the modules that a slot covers, as q_proj, or all (default: those in --lora-paths)", unit="MODULE"
+    )
+    max_loras_per_batch: Annotated[int, Meta(ge=1, le=1024)] = setting(
+        LORA, 8, "adapter slots: the adapters that run at once; the base model needs none", unit="N"
     )
 
     enable_multimodal: bool = setting(IMAGES, False, "refuse to start unless the model can take images")

@@ -125,7 +125,7 @@ class Dispatcher:
 
 def _block_keys(inputs: Inputs) -> list[int]:
     """Each stands for the prompt up to the end of one whole block."""
-    keys, key, images = [], hash(inputs.salt) if inputs.salt else 0, inputs.image_keys(BLOCK_TOKENS)
+    keys, key, extras = [], hash(inputs.salt) if inputs.salt else 0, inputs.extra_keys(BLOCK_TOKENS)
     for at, block in enumerate(zip(*[iter(inputs.tokens)] * BLOCK_TOKENS, strict=False)):
-        keys.append(key := hash((key, block, images[at]) if at in images else (key, block)))
+        keys.append(key := hash((key, block, extras[at]) if at in extras else (key, block)))
     return keys

@@ -123,9 +123,9 @@ def _extend(spans: list[Span], span: Span) -> None:
 def prefix_keys(root: bytes, inputs: Inputs, page_size: int) -> list[bytes]:
     """The key at index d stands for the first d pages."""
     keys = [hashlib.sha256(root + inputs.salt.encode(errors="surrogatepass")).digest()]
-    packed, size, images = array("i", inputs.tokens).tobytes(), 4 * page_size, inputs.image_keys(page_size)
+    packed, size, extras = array("i", inputs.tokens).tobytes(), 4 * page_size, inputs.extra_keys(page_size)
     for page, end in enumerate(range(size, len(packed) + 1, size)):
-        keys.append(hashlib.sha256(keys[-1] + packed[end - size : end] + images.get(page, b"")).digest())
+        keys.append(hashlib.sha256(keys[-1] + packed[end - size : end] + extras.get(page, b"")).digest())
     return keys
 
 

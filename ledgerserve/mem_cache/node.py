@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 Tokens: TypeAlias = "array[int]"
-Key = tuple[str, bytes, bytes]  # The salt, a node's first page of tokens, and the images that begin in that page.
+Key = tuple[str, bytes, bytes]  # The salt, a node's first page of tokens, and that page's `Inputs.extra_keys`.
 
 
 @dataclass(slots=True, eq=False, repr=False)

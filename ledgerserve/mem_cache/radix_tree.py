@@ -31,9 +31,9 @@ class RadixTree:
     def match(self, below: Node, inputs: Inputs, max_depth: int) -> Match:
         """The longest cached prefix of `inputs`, which are known to lead to `below`. Changes nothing."""
         node, depth, unlocked, size = below, below.depth, 0, self.page_size
-        images = inputs.image_keys(size)
-        while depth == node.depth < max_depth and (child := node.children.get(self._key(inputs, images, depth))):
-            end = _node_end(images, depth, min(child.depth, max_depth))
+        extras = inputs.extra_keys(size)
+        while depth == node.depth < max_depth and (child := node.children.get(self._key(inputs, extras, depth))):
+            end = _node_end(extras, depth, min(child.depth, max_depth))
             shared = shared_pages(child.tokens, inputs.tokens, depth * size, end - depth, size)
             node, depth = child, depth + shared
             if not child.locks:
@@ -78,9 +78,9 @@ class RadixTree:
 
     def attach(self, parent: Node, inputs: Inputs, pages: list[int]) -> Node:
         """Takes over `pages`, which hold the tokens that follow `parent`, and extends a lock on it to them."""
-        images, first, size = inputs.image_keys(self.page_size), parent.depth, self.page_size
+        extras, first, size = inputs.extra_keys(self.page_size), parent.depth, self.page_size
         while (top := parent.depth) < first + len(pages):
-            key, depth = self._key(inputs, images, top), _node_end(images, top, first + len(pages))
+            key, depth = self._key(inputs, extras, top), _node_end(extras, top, first + len(pages))
             assert key not in parent.children, "a prefix was cached twice"
             tokens = array("i", inputs.tokens[top * size : depth * size])
             node = parent.children[key] = Node(parent, key, tokens, pages[top - first : depth - first], depth, locks=1)
@@ -127,9 +127,9 @@ class RadixTree:
         if not kept:
             del self._unlocked[leaf], leaf.parent.children[leaf.key]
 
-    def _key(self, inputs: Inputs, images: dict[int, bytes], depth: int) -> Key:
+    def _key(self, inputs: Inputs, extras: dict[int, bytes], depth: int) -> Key:
         tokens = array("i", inputs.tokens[depth * self.page_size : (depth + 1) * self.page_size])
-        return inputs.salt, tokens.tobytes(), images.get(depth, b"")
+        return inputs.salt, tokens.tobytes(), extras.get(depth, b"")
 
     def _split(self, lower: Node, depth: int) -> Node:
         """Cuts `lower` at `depth`. It stays the lower half, because locks are held by naming a path's last node."""
@@ -149,6 +149,6 @@ class RadixTree:
         return upper
 
 
-def _node_end(images: dict[int, bytes], top: int, most: int) -> int:
+def _node_end(extras: dict[int, bytes], top: int, most: int) -> int:
     """The furthest that a node which begins at depth `top` may reach."""
-    return next((page for page in images if top < page < most), most) if images else most
+    return next((page for page in extras if top < page < most), most) if extras else most

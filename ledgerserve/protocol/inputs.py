@@ -7,6 +7,8 @@ from itertools import zip_longest
 
 import msgspec
 
+from ledgerserve.protocol.adapters import AdapterRef
+
 
 class Image(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A run of tokens that the vision tower makes at once: a picture, or one tile of it."""
@@ -35,18 +37,24 @@ def without_pixels(images: Sequence[Image]) -> tuple[Image, ...]:
 
 
 class Inputs(msgspec.Struct, frozen=True, gc=False):
-    """All images have the same tokens. So a page's key has those that begin in it, and each key leads to the next."""
+    """Each page's key leads to the next. So it has only what begins in that page: images, and first the adapter."""
 
     tokens: Sequence[int]
     salt: str = ""
     images: tuple[Image, ...] = ()  # By position.
+    adapter: AdapterRef | None = None
+
+    @property
+    def adapter_digest(self) -> bytes:
+        return self.adapter.digest if self.adapter else b""
 
     def prefix(self, length: int) -> "Inputs":
-        return Inputs(self.tokens[:length], self.salt, without_pixels([i for i in self.images if i.position < length]))
+        images = without_pixels([image for image in self.images if image.position < length])
+        return Inputs(self.tokens[:length], self.salt, images, self.adapter)
 
-    def image_keys(self, page_size: int) -> dict[int, bytes]:
-        """By page, in order: what follows the tokens in its key."""
-        keys: dict[int, bytes] = {}
+    def extra_keys(self, page_size: int) -> dict[int, bytes]:
+        """By page, in order: what follows the tokens in its key. No number of images is as long as an adapter's."""
+        keys = {0: self.adapter.digest} if self.adapter else {}
         for image in self.images:
             page = image.position // page_size
             keys[page] = keys.get(page, b"") + image.key
@@ -54,7 +62,7 @@ class Inputs(msgspec.Struct, frozen=True, gc=False):
 
     def alike_until(self, other: "Inputs") -> int:
         """The position up to which the two have the same KV if they have the same tokens."""
-        if self.salt != other.salt:
+        if self.salt != other.salt or self.adapter_digest != other.adapter_digest:
             return 0
         for pair in zip_longest(self.images, other.images):
             if None in pair or pair[0].key != pair[1].key:

@@ -36,14 +36,14 @@ def root_digest(salt: str) -> bytes:
     return hashlib.sha256(b"sglang-cache-salt-v1\0" + salt.encode()).digest() if salt else b""
 
 
-def page_digests(previous: bytes, tokens: Sequence[int], page_size: int, images: bytes = b"") -> list[bytes]:
+def page_digests(previous: bytes, tokens: Sequence[int], page_size: int, extra: bytes = b"") -> list[bytes]:
     """One for each whole page. `previous` is the digest of the page before them, or the `root_digest`.
 
-    `images` is the key of those that begin in the first page. SGLang hashes other token ids in their place.
+    `extra` is the first page's `Inputs.extra_keys`. SGLang keys images and adapters in ways of its own.
     """
     data, step, digests = struct.pack(f"<{len(tokens)}I", *tokens), 4 * page_size, []
     for end in range(step, len(data) + 1, step):
-        previous, images = hashlib.sha256(previous + data[end - step : end] + images).digest(), b""
+        previous, extra = hashlib.sha256(previous + data[end - step : end] + extra).digest(), b""
         digests.append(previous)
     return digests
 

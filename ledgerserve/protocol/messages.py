@@ -5,6 +5,7 @@ from typing import Literal, Protocol
 
 import msgspec
 
+from ledgerserve.protocol.adapters import AdapterRef
 from ledgerserve.protocol.copies import CopyDone, CopyKind, KvTransfer
 from ledgerserve.protocol.groups import Exchange, PoolSizes, Window
 from ledgerserve.protocol.inputs import Image, Inputs
@@ -31,6 +32,7 @@ class SequenceRequest(msgspec.Struct, kw_only=True, gc=False):
     pool: Pool | None = None  # Takes the place of the three above, on a model that pools. `max_new_tokens` is 0.
     cache_salt: str = ""
     images: tuple[Image, ...] = ()
+    adapter: AdapterRef | None = None
     priority: int = 0
     kv_transfer: KvTransfer | None = None
     dp_rank: int | None = None  # Pins it to a rank.
@@ -42,7 +44,7 @@ class SequenceRequest(msgspec.Struct, kw_only=True, gc=False):
 
     @property
     def inputs(self) -> Inputs:
-        return Inputs(self.tokens, self.cache_salt, self.images)
+        return Inputs(self.tokens, self.cache_salt, self.images, self.adapter)
 
 
 class Submit(msgspec.Struct, tag=True):

@@ -9,6 +9,7 @@ from typing import Protocol
 
 import msgspec
 
+from ledgerserve.protocol.adapters import AdapterRef
 from ledgerserve.protocol.errors import Failure
 from ledgerserve.protocol.groups import FULL
 from ledgerserve.protocol.inputs import Image, Inputs
@@ -17,7 +18,11 @@ from ledgerserve.protocol.sampling import Logprobs, Pool, Sampling
 
 
 class NewSequence(msgspec.Struct, gc=False):
-    """Puts a sequence into an empty slot."""
+    """Puts a sequence into an empty slot.
+
+    If its adapter slot holds another digest or none, the worker first loads its adapter there. No other sequence is
+    using that slot then. If the load fails, so does the sequence's row in this step, and the slot is left empty.
+    """
 
     slot: int
     tokens: Sequence[int]  # The prompt, then any output from before a retraction.
@@ -28,11 +33,13 @@ class NewSequence(msgspec.Struct, gc=False):
     salt: str = ""
     pool: Pool | None = None
     images: tuple[Image, ...] = ()
+    adapter: AdapterRef | None = None
+    adapter_slot: int | None = None  # From 0 to --max-loras-per-batch - 1. The base model needs none.
     packed: Packed | None = None  # Only on its way to another process.
 
     @property
     def inputs(self) -> Inputs:
-        return Inputs(self.tokens, self.salt, self.images)
+        return Inputs(self.tokens, self.salt, self.images, self.adapter)
 
 
 class PageRun(msgspec.Struct, array_like=True, gc=False):

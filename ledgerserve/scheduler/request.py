@@ -5,6 +5,8 @@ from __future__ import annotations
 from array import array
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from ledgerserve.mem_cache.ledger import Lease
 from ledgerserve.mem_cache.node import Tokens
 from ledgerserve.protocol.copies import CopyKind
@@ -22,7 +24,7 @@ class Request:
         self.priority, self.sampling = sequence.priority, sequence.sampling
         # The prompt, then the confirmed output. The choices of a prompt share it until they `append`.
         self.tokens: Tokens = sequence.tokens if isinstance(sequence.tokens, array) else array("i", sequence.tokens)
-        self.inputs = Inputs(self.tokens, sequence.cache_salt, sequence.images)
+        self.inputs = Inputs(self.tokens, sequence.cache_salt, sequence.images, sequence.adapter)
         self.prompt_len = prompt_len = len(self.tokens)
         self.limit = prompt_len + sequence.max_new_tokens
         self.span = max(self.limit - 1, prompt_len)  # The most that it computes: the last output is never fed back.
@@ -39,7 +41,7 @@ class Request:
     def append(self, token: int) -> None:
         if len(self.tokens) == self.prompt_len:
             self.tokens = self.tokens[:]
-            self.inputs = Inputs(self.tokens, self.inputs.salt, self.inputs.images)
+            self.inputs = replace(self.inputs, tokens=self.tokens)
         self.tokens.append(token)
 
     @property
