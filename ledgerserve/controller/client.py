@@ -320,24 +320,28 @@ class SchedulerClient:
         if self._dispatch:
             events = [event for event in events if event.id in rank.open]  # The others were moved.
             self._dispatch.hear(rank.number, events)
+        last_token_times = list[float]()
         for event in events:
             sequence = self._open[event.id]
             sequence.movable = None
-            if isinstance(event, Finished):
-                self._finish(event, now)
-                continue
-            if isinstance(event, Started):
-                self._leave_queue(sequence)
-                self.metrics.count_admission(rank.number, now - sequence.submitted_at, sequence.prompt_tokens, event)
-            if sequence.aborted:
-                continue
-            if isinstance(event, Token):
-                first = sequence.output_tokens == 0
-                self.metrics.count_token(now - sequence.last_token_at, first=first, streaming=sequence.streaming)
+            if isinstance(event, Token) and not sequence.aborted:
+                if sequence.output_tokens:
+                    last_token_times.append(sequence.last_token_at)
+                else:
+                    self.metrics.count_first_token(now - sequence.last_token_at, streaming=sequence.streaming)
                 sequence.last_token_at = now
                 sequence.output_tokens += 1
                 tokens += 1
-            sequence.sink(sequence.index, event)
+            elif isinstance(event, Finished):
+                self._finish(event, now)
+                continue
+            elif isinstance(event, Started):
+                self._leave_queue(sequence)
+                self.metrics.count_admission(rank.number, now - sequence.submitted_at, sequence.prompt_tokens, event)
+            if not sequence.aborted:
+                sequence.sink(sequence.index, event)
+        if last_token_times:
+            self.metrics.count_gaps(now, last_token_times)
         self.metrics.count_step(report, now, tokens)
         for answer in report.answers:
             rank.jobs.discard(answer.ticket)

@@ -1,15 +1,19 @@
 """What all the front ends of a model share, behind the messages of `protocol.control`."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from ledgerserve.controller.memory_manager import MemoryManager
+from ledgerserve.controller.metrics import Metrics, render
 from ledgerserve.controller.model_memory import RELEASED, ModelMemory
 from ledgerserve.controller.weight_update import WeightUpdater
 from ledgerserve.protocol import control
-from ledgerserve.protocol.control import AbortSequences, Admin, ModelStatus, Receive, SubmitRequest
+from ledgerserve.protocol.control import AbortSequences, Admin, ModelStatus, Observation, Receive, SubmitRequest
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.protocol.messages import Event, Finished, PauseMode
 
@@ -25,9 +29,12 @@ class _Request:
 
 
 class ModelController:
-    """A `Controller` in the front end's own process. The models of a server share `manager`."""
+    """A `Controller` in the front end's own process. The models of a server share `manager` and `all_metrics`."""
 
-    def __init__(self, memory: ModelMemory, manager: MemoryManager, weights: WeightUpdater) -> None:
+    def __init__(
+        self, memory: ModelMemory, manager: MemoryManager, weights: WeightUpdater, all_metrics: Sequence[Metrics]
+    ) -> None:
+        self._all_metrics = all_metrics
         self.client, self.memory, self._manager, self._weights = memory.client, memory, manager, weights
         self._frontends: list[Receive] = []
         self._requests: dict[tuple[int, int], _Request] = {}
@@ -70,6 +77,12 @@ class ModelController:
         match command:
             case control.AbortByRid():
                 return self._abort_by_rid(command.rid)
+            case control.ReadHealth():
+                return self._health()
+            case control.ReadLoads():
+                return self._loads()
+            case control.RenderMetrics():
+                return render(self._all_metrics)
             case control.FlushCache():
                 return await self.client.flush()
             case control.ProbeHealth():
@@ -90,12 +103,25 @@ class ModelController:
                 return await self._manager.restore(command.parts, command.model)
         raise AssertionError(f"the controller has no command {type(command).__name__}")
 
+    def record(self, observation: Observation) -> None:
+        self.client.metrics.count_http(observation)
+
     def status(self) -> ModelStatus:
-        client, weights, unhealthy = self.client, self._weights, self.client.health()
-        unready = unhealthy or (RELEASED if self.memory.released_by_admin else None)
+        client, weights = self.client, self._weights
         identity = weights.model_path, weights.version, self._created_s
-        verdicts = unhealthy, unready, next(iter(client.lost.values()), None)
-        return ModelStatus(*verdicts, self.memory.pool_tokens, *identity, client.reports, client.workers, client.hosts)
+        return ModelStatus(self.memory.pool_tokens, *identity, client.workers, client.hosts)
+
+    def _health(self) -> control.Health:
+        unhealthy = self.client.health()
+        unready = unhealthy or (RELEASED if self.memory.released_by_admin else None)
+        return control.Health(unhealthy, unready, next(iter(self.client.lost.values()), None))
+
+    def _loads(self) -> list[control.RankLoad]:
+        metrics, reports = self.client.metrics, {report.stats.dp_rank: report for report in self.client.reports}
+        return [
+            control.RankLoad(replace(report, events=[]), metrics.throughput(rank), metrics.hit_rate(rank))
+            for rank, report in reports.items()
+        ]
 
     async def _pause(self, mode: PauseMode | None) -> None:
         if mode is None:

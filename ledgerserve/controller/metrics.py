@@ -1,6 +1,8 @@
 """Prometheus metrics: SGLang's names, so that its dashboards and routers work, and the ledger's."""
 
 import time
+from bisect import bisect_left
+from collections import Counter as Tally
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
@@ -12,6 +14,7 @@ from prometheus_client.registry import Collector
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.gauges import readings
 from ledgerserve.controller.ledger_view import real_pools
+from ledgerserve.protocol.control import HttpReply
 from ledgerserve.protocol.copies import CopyDone
 from ledgerserve.protocol.messages import Report, Started, WorkerInfo
 
@@ -23,6 +26,13 @@ TRANSFER_BUCKETS_GB_S = (0.1, 0.5, 1, 5, 10, 25, 50, 100, 200, 400)
 THROUGHPUT_WINDOW_S = 5.0
 HIT_RATE_WINDOW_SEQUENCES = 100
 HTTP_METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
+
+
+class _Histogram(Histogram):
+    def observe_many(self, amount: float, count: int) -> None:
+        """A step gives hundreds of tokens the same gap, and observing each would cost more than delivering it."""
+        self._sum.inc(amount * count)
+        self._buckets[bisect_left(self._upper_bounds, amount)].inc(count)
 
 
 class Metrics(Collector):
@@ -42,8 +52,8 @@ class Metrics(Collector):
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(name, meaning, labels, registry=registry)
 
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
-            return Histogram(name, meaning, labels, buckets=buckets, registry=registry)
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> _Histogram:
+            return _Histogram(name, meaning, labels, buckets=buckets, registry=registry)
 
         def by_streaming(family: "Counter | Histogram") -> list:  # type: ignore[type-arg]
             return [family.labels(**model, is_streaming=flag) for flag in ("false", "true")]
@@ -79,12 +89,16 @@ class Metrics(Collector):
         self.refused = counter("ledgerserve:refused_requests_total", "Met a full queue.", *model).labels(**model)
         self._http_in = counter("sglang:http_requests_total", "HTTP requests.", "endpoint", "method")
         self._http_out = counter("sglang:http_responses_total", "HTTP replies.", "endpoint", "method", "status_code")
+        self._http_counters: dict[HttpReply, tuple[Counter, Counter]] = {}
 
-    def count_http(self, endpoint: str, method: str, status: int) -> None:
-        """`endpoint` is a route's template: a label that clients could choose would grow without bound."""
-        method = method if method in HTTP_METHODS else "other"
-        self._http_in.labels(endpoint, method).inc()
-        self._http_out.labels(endpoint, method, status).inc()
+    def count_http(self, reply: HttpReply) -> None:
+        if reply.method not in HTTP_METHODS:
+            reply = HttpReply(reply.endpoint, "other", reply.status)
+        if reply not in self._http_counters:
+            labels = reply.endpoint, reply.method
+            self._http_counters[reply] = self._http_in.labels(*labels), self._http_out.labels(*labels, reply.status)
+        for counter in self._http_counters[reply]:
+            counter.inc()
 
     def count_admission(self, rank: int, waited_s: float, prompt_tokens: int, started: Started) -> None:
         self._wait[rank].observe(waited_s)
@@ -93,8 +107,12 @@ class Metrics(Collector):
         self._cached["storage"].inc(started.from_storage)
         self._recent_prompts[rank].append((started.cached_tokens, prompt_tokens))
 
-    def count_token(self, waited_s: float, *, first: bool, streaming: bool) -> None:
-        (self._first_token[streaming] if first else self._gap).observe(waited_s)
+    def count_first_token(self, waited_s: float, *, streaming: bool) -> None:
+        self._first_token[streaming].observe(waited_s)
+
+    def count_gaps(self, now: float, last_token_times: list[float]) -> None:
+        for last_at, count in Tally(last_token_times).items():
+            self._gap.observe_many(now - last_at, count)
 
     def count_step(self, report: Report, now: float, output_tokens: int) -> None:
         recent = self._recent_tokens[report.stats.dp_rank]

@@ -8,7 +8,6 @@ from ledgerserve.protocol.errors import RequestError
 
 MAX_BODY_BYTES = 32 * 2**20
 SMALL_BODY_BYTES = 2**16
-MAX_BODY_SILENCE_S = 60
 MAX_JSON_DEPTH = 128
 MAX_JSON_CONTAINERS = 2**18
 MAX_JSON_VALUES = 2**21  # In the fields that we read, but for prompts of token ids.

@@ -27,17 +27,36 @@ class AbortSequences(msgspec.Struct, gc=False):
     complete: bool = False  # The answer is whole, as at a stop string.
 
 
+class HttpReply(msgspec.Struct, frozen=True, gc=False):
+    endpoint: str  # The route's template, never the path: a label must not take its values from clients.
+    method: str
+    status: int
+
+
+Observation = HttpReply  # What only a front end sees, for the metrics.
+
+
 class ModelStatus(msgspec.Struct, gc=False):
-    unhealthy: str | None
-    unready: str | None
-    degraded: str | None  # A replica is lost, and the others serve.
+    """What seldom changes. A front end in another process keeps a copy."""
+
     pool_tokens: int  # What a request may count on.
     model_path: str
     weight_version: str
     created_s: int
-    reports: list[Report]  # Of the live DP ranks.
     workers: list[WorkerInfo]  # These two are by DP rank.
     hosts: list[str]
+
+
+class Health(NamedTuple):
+    unhealthy: str | None
+    unready: str | None
+    degraded: str | None  # A replica is lost, and the others serve.
+
+
+class RankLoad(NamedTuple):
+    report: Report  # Its latest, without the events.
+    throughput: float
+    hit_rate: float
 
 
 class MemoryStatus(NamedTuple):
@@ -53,6 +72,14 @@ class Admin(msgspec.Struct, Generic[R]):
 
 class AbortByRid(Admin[None]):
     rid: str | None  # None stands for all.
+
+
+class ReadHealth(Admin[Health]):
+    """Waits for nothing. It has the ranks pinged, so that a later call tells of one that is frozen."""
+
+
+class ReadLoads(Admin[list[RankLoad]]):
+    """Of the live DP ranks."""
 
 
 class FlushCache(Admin[str | None]):
@@ -87,6 +114,10 @@ class ListTenants(Admin[dict[str, Any]]):
     pass
 
 
+class RenderMetrics(Admin[bytes]):
+    pass
+
+
 class ReleaseMemory(Admin[None]):
     parts: frozenset[Part]
     model: str | None
@@ -109,5 +140,6 @@ class Controller(Protocol):
 
     async def admin(self, command: Admin[R]) -> R: ...
 
-    def status(self) -> ModelStatus:
-        """Waits for nothing. It has the ranks pinged, so that a later call tells of one that is frozen."""
+    def record(self, observation: Observation) -> None: ...
+
+    def status(self) -> ModelStatus: ...

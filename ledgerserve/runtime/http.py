@@ -37,7 +37,7 @@ async def listening(*configs: Config) -> AsyncIterator[Listening]:
         models = await stack.enter_async_context(running_models(bound, meanwhile=_import_app))
         from ledgerserve.server.app import create_app
 
-        app = create_app([(frontend, controller.client.metrics) for frontend, controller in models])
+        app = create_app([model.frontend for model in models])
         server = await stack.enter_async_context(serving(app, listener, *bound))
         for _, controller in models:
             stack.callback(controller.client.close)  # First, so that open requests get an error, not a cut connection.

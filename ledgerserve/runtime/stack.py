@@ -54,8 +54,9 @@ async def running_models(
             if several:  # Each loads while the others sleep, so the budget holds from the start.
                 await loaded[-1][2].release(PARTS, by_admin=False)
         manager, models = MemoryManager([memory for _, _, memory in loaded]), []
+        metrics = [memory.client.metrics for _, _, memory in loaded]
         for launch, tokenizer, memory in loaded:
-            controller = ModelController(memory, manager, WeightUpdater(launch.spec, memory, _fetch))
+            controller = ModelController(memory, manager, WeightUpdater(launch.spec, memory, _fetch), metrics)
             folder = Path(launch.model_folder)
             frontend = Frontend(launch.config, launch.spec, folder, tokenizer, controller, bounded=bounded)
             stack.callback(frontend.close)

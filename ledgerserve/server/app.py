@@ -1,16 +1,16 @@
 """Puts the routes together, and answers every failure in the shape of its route's dialect."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.utils import get_openapi
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ledgerserve.controller.metrics import Metrics
 from ledgerserve.frontend.chat.chat import Chat
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.errors import LedgerserveError, RequestError
@@ -57,6 +57,22 @@ _FAILURE = {
 
 class _App(FastAPI):
     unserved: Sequence[str] = ()  # The paths that none of the server's models can answer.
+    plain_routes: dict[tuple[str, str], APIRoute]  # By method and path: those that take nothing but the request.
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A plain route needs none of FastAPI's layers, which would cost more than the route, and wrap each chunk."""
+        if (route := self.plain_routes.get((scope.get("method", ""), scope.get("path", "")))) is None:
+            await super().__call__(scope, receive, send)
+            return
+        scope["route"], request = route, Request(scope, receive)
+        try:
+            response = await route.endpoint(request)
+        except LedgerserveError as error:
+            response = await _answer(request, error)
+        except Exception as error:
+            await (await _answer(request, error))(scope, receive, send)
+            raise
+        await response(scope, receive, send)
 
     def openapi(self) -> dict[str, Any]:
         if self.openapi_schema is None:
@@ -72,20 +88,17 @@ class _App(FastAPI):
         return self.openapi_schema
 
 
-def create_app(models: Sequence[tuple[Frontend, Metrics]]) -> ASGIApp:
-    (first, metrics), served, apps = models[0], [frontend for frontend, _ in models], {}
-    abilities = Abilities(served)
-    for model in models:
-        (routes, admin_routes), name = _model_app(*model, models, abilities), model[0].config.model_name
+def create_app(served: Sequence[Frontend]) -> ASGIApp:
+    first, abilities, apps = served[0], Abilities(served), {}
+    for frontend in served:
+        (routes, admin_routes), name = _model_app(frontend, served, abilities), frontend.config.model_name
         apps[name] = abilities.guarding(name, KeepAlive(routes, first.config.stream_keep_alive))
     app = ModelRouter(apps, abilities.models_by_path) if len(apps) > 1 else apps[first.config.model_name]
     pool_tokens = max(one.controller.status().pool_tokens for one in served)
-    return RequestMiddleware(app, first.config, metrics, pool_tokens, admin_routes)
+    return RequestMiddleware(app, first.config, first.controller, pool_tokens, admin_routes)
 
 
-def _model_app(
-    frontend: Frontend, metrics: Metrics, models: Sequence[tuple[Frontend, Metrics]], abilities: Abilities
-) -> tuple[FastAPI, AdminRoutes]:
+def _model_app(frontend: Frontend, served: Sequence[Frontend], abilities: Abilities) -> tuple[FastAPI, AdminRoutes]:
     app = _App(
         title="ledgerserve",
         version=VERSION,
@@ -99,8 +112,8 @@ def _model_app(
     app.unserved = [path for path, able in abilities.models_by_path.items() if not able]
     controller, chat = frontend.controller, Chat(frontend)
     admin = admin_router(controller), memory_admin_router(controller)
-    for router in (
-        vectors_router(frontend),  # Routes are tried in turn, and these requests are the shortest.
+    routers = (
+        vectors_router(frontend),
         chat_router(frontend, chat),
         completions_router(frontend),
         responses_router(frontend, chat),
@@ -108,14 +121,26 @@ def _model_app(
         native_router(frontend, chat),
         rerank_router(frontend),
         score_router(frontend, abilities),
-        info_router(frontend, chat.template, metrics, [one for one, _ in models]),
-        monitoring_router(controller, models),
+        info_router(frontend, chat.template, served),
+        monitoring_router(controller, served),
         memory_router(controller),
         *admin,
-    ):
+    )
+    for router in routers:
         app.include_router(router)
-    routes = [route for router in admin for route in router.routes if isinstance(route, APIRoute)]
-    return app, {(method, route.path) for route in routes for method in route.methods or ()}
+    app.plain_routes = {key: route for key, route in _routes_of(routers).items() if _is_plain(route)}
+    return app, _routes_of(admin).keys()
+
+
+def _routes_of(routers: Sequence[APIRouter]) -> dict[tuple[str, str], APIRoute]:
+    routes = [route for router in routers for route in router.routes if isinstance(route, APIRoute)]
+    return {(method, route.path): route for route in routes for method in route.methods or ()}
+
+
+def _is_plain(route: APIRoute) -> bool:
+    signature = inspect.signature(route.endpoint)
+    is_direct = list(signature.parameters) == ["request"] and signature.return_annotation is Response
+    return is_direct and not route.dependencies
 
 
 async def _answer(request: Request, error: Exception) -> Response:
@@ -131,5 +156,5 @@ async def _answer(request: Request, error: Exception) -> Response:
         response = error_response(path, RequestError(message, status=error.status_code))
         response.headers.update(error.headers or {})
         return response
-    # Starlette raises it again after this answer, so the traceback reaches the log.
+    # It is raised again after this answer, so the traceback reaches the log.
     return error_response(path, LedgerserveError("The server failed on this request. Its log has the details."))

@@ -33,55 +33,65 @@ class KeepAlive:
         if scope.get("path") not in _FILLERS:
             await self._app(scope, receive, send)
             return
-        reply = _Reply(scope["path"], send)
-        filling = asyncio.create_task(reply.fill_silences(receive, self._interval_s))
+        reply = _Reply(scope["path"], receive, send, self._interval_s)
         try:
             await self._app(scope, receive, reply.send)
         finally:
-            filling.cancel()
+            reply.close()
 
 
 class _Reply:
     """A route may wait before it answers, as for a sleeping model. Then the stream begins without it."""
 
-    def __init__(self, path: str, send: Send) -> None:
-        self._path, self._send, self._turn = path, send, asyncio.Lock()
+    def __init__(self, path: str, receive: Receive, send: Send, interval_s: float) -> None:
+        self._path, self._receive, self._send, self._interval_s = path, receive, send, interval_s
+        self._loop = asyncio.get_running_loop()
+        self._timer = self._loop.call_later(interval_s, self._watch)
+        self._filling: asyncio.Task[None] | None = None
         self._last_sent_s = time.monotonic()
         self._status: int | None = None  # The route's.
-        self._began_early = self._ended = False
+        self._streams: bool | None = None  # Most requests end before that is worth a second look at their bodies.
+        self._is_sending = self._began_early = self._ended = False
 
     async def send(self, message: Message) -> None:
-        async with self._turn:
-            if message["type"] == "http.response.start":
-                self._status = message["status"]
-                if self._began_early:
-                    return
-            else:
-                self._ended = not message.get("more_body")
-                if self._began_early and self._status != 200:
-                    message = {**message, "body": _as_event(self._path, msgspec.json.decode(message["body"]))}
+        self._is_sending = True
+        if self._filling:
+            await self._filling
+        if self._status is None:
+            self._status = message["status"]
+            if not self._began_early:
+                await self._send(message)
+        else:
+            self._ended = not message.get("more_body")
+            if self._began_early and self._status != 200:
+                message = {**message, "body": _as_event(self._path, msgspec.json.decode(message["body"]))}
             await self._send(message)
-            self._last_sent_s = time.monotonic()
+        self._is_sending, self._last_sent_s = False, time.monotonic()
 
-    async def fill_silences(self, receive: Receive, interval_s: float) -> None:
-        await asyncio.sleep(interval_s)  # Most requests have ended by then, and their bodies need no second look.
-        body = (await receive())["body"]
-        if not (_streams(body) if len(body) <= SMALL_BODY_BYTES else await asyncio.to_thread(_streams, body)):
+    def close(self) -> None:
+        self._timer.cancel()
+        if self._filling:
+            self._filling.cancel()
+
+    def _watch(self) -> None:
+        if self._ended or self._streams is False or self._status not in (None, 200):
             return
-        while True:
-            async with self._turn:
-                if self._ended or self._status not in (None, 200):
-                    return
-                if time.monotonic() >= self._last_sent_s + interval_s:
-                    await self._fill()
-            await asyncio.sleep(self._last_sent_s + interval_s - time.monotonic())
+        left_s = self._last_sent_s + self._interval_s - time.monotonic()
+        if left_s <= 0 and not (self._is_sending or self._filling):
+            self._filling = self._loop.create_task(self._fill())
+        self._timer = self._loop.call_later(left_s if left_s > 0 else self._interval_s, self._watch)
 
     async def _fill(self) -> None:
-        if self._status is None and not self._began_early:
-            self._began_early = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM_HEADERS})
-        await self._send({"type": "http.response.body", "body": _FILLERS[self._path], "more_body": True})
-        self._last_sent_s = time.monotonic()
+        if self._streams is None:
+            body = (await self._receive())["body"]
+            self._streams = _streams(body) if len(body) <= SMALL_BODY_BYTES else await asyncio.to_thread(_streams, body)
+        if self._streams and not self._is_sending:
+            if self._status is None and not self._began_early:
+                self._began_early = True
+                await self._send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM_HEADERS})
+            await self._send({"type": "http.response.body", "body": _FILLERS[self._path], "more_body": True})
+            self._last_sent_s = time.monotonic()
+        self._filling = None
 
 
 def _streams(body: bytes) -> bool:

@@ -40,6 +40,9 @@ class Wire:
     async def admin(self, command):
         return copied(await self._controller.admin(copied(command)))
 
+    def record(self, observation):
+        self._controller.record(copied(observation))
+
     def status(self):
         return copied(self._controller.status())
 

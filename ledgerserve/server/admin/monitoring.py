@@ -8,9 +8,8 @@ from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from ledgerserve.controller.ledger_view import ledger_row
-from ledgerserve.controller.metrics import Metrics, render
 from ledgerserve.frontend.frontend import Frontend
-from ledgerserve.protocol.control import Controller, ProbeHealth
+from ledgerserve.protocol.control import Controller, Health, ProbeHealth, ReadHealth, ReadLoads, RenderMetrics
 from ledgerserve.server.wire import json_response
 
 PAGE_POLICY = (
@@ -25,24 +24,24 @@ def status_page(status: int) -> Response:
     return HTMLResponse(page, status, headers={"Content-Security-Policy": PAGE_POLICY})
 
 
-def monitoring_router(controller: Controller, models: Sequence[tuple[Frontend, Metrics]]) -> APIRouter:
+def monitoring_router(controller: Controller, served: Sequence[Frontend]) -> APIRouter:
     """Only /health_generate is about one model. The others speak for all."""
-    router, controllers = APIRouter(tags=["monitoring"]), {one.config.model_name: one.controller for one, _ in models}
+    router, controllers = APIRouter(tags=["monitoring"]), {one.config.model_name: one.controller for one in served}
 
-    def unhealthy() -> str | None:
-        return next(filter(None, (one.status().unhealthy for one in controllers.values())), None)
+    async def healths() -> list[Health]:
+        return [await one.admin(ReadHealth()) for one in controllers.values()]
 
     @router.get("/health", response_class=PlainTextResponse)
     async def health() -> Response:
         """200 while every replica finishes steps or has nothing pending; else 503 with the reason."""
-        degraded = filter(None, (one.status().degraded for one in controllers.values()))
-        return _verdict(unhealthy() or next(degraded, None))
+        unhealthy, _, degraded = zip(*await healths(), strict=True)
+        return _verdict(*unhealthy, *degraded)
 
     @router.get("/ready", response_class=PlainTextResponse)
     async def ready() -> Response:
         """As /health, but 200 while some replica serves, and 503 while an operator has released every model."""
-        reasons = [one.status().unready for one in controllers.values()]
-        return _verdict(unhealthy() or (reasons[0] if all(reasons) else None))
+        unhealthy, unready, _ = zip(*await healths(), strict=True)
+        return _verdict(*unhealthy, unready[0] if all(unready) else None)
 
     @router.get("/health_generate", response_class=PlainTextResponse)
     async def health_generate() -> Response:
@@ -52,18 +51,18 @@ def monitoring_router(controller: Controller, models: Sequence[tuple[Frontend, M
     @router.get("/ledger")
     async def ledger(model: str = "") -> Response:
         """The ledger of each rank, as of its last step. `model` chooses among several."""
-        several, statuses = len(controllers) > 1, {name: one.status() for name, one in controllers.items()}
+        several = len(controllers) > 1
         ranks = [
-            ({"model": name} if several else {}) | ledger_row(report.stats, status.workers[0])
-            for name, status in statuses.items()
-            for report in status.reports
+            ({"model": name} if several else {}) | ledger_row(load.report.stats, one.status().workers[0])
+            for name, one in controllers.items()
             if not several or model in ("", name)
+            for load in await one.admin(ReadLoads())
         ]
         return json_response({"ranks": ranks})
 
     @router.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
-        return Response(render([one for _, one in models]), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(await controller.admin(RenderMetrics()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @router.get("/", include_in_schema=False)
     async def status() -> Response:
@@ -72,5 +71,6 @@ def monitoring_router(controller: Controller, models: Sequence[tuple[Frontend, M
     return router
 
 
-def _verdict(problem: str | None) -> Response:
+def _verdict(*problems: str | None) -> Response:
+    problem = next(filter(None, problems), None)
     return PlainTextResponse(problem or "", 503 if problem else 200)

@@ -13,10 +13,9 @@ from ledgerserve.config.scale_out import balance_method
 from ledgerserve.config.secrets import SECRETS
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.gauges import accept_length, usage
-from ledgerserve.controller.metrics import Metrics
 from ledgerserve.frontend.chat.template import ChatTemplate
 from ledgerserve.frontend.frontend import Frontend
-from ledgerserve.protocol.control import ModelStatus
+from ledgerserve.protocol.control import ModelStatus, RankLoad, ReadLoads
 from ledgerserve.protocol.errors import RequestError, unknown_model
 from ledgerserve.protocol.messages import Report
 from ledgerserve.protocol.version import VERSION
@@ -30,7 +29,7 @@ _LOAD_SECTIONS = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
 _GIB = 2**30
 
 
-def info_router(frontend: Frontend, template: ChatTemplate, metrics: Metrics, served: Sequence[Frontend]) -> APIRouter:
+def info_router(frontend: Frontend, template: ChatTemplate, served: Sequence[Frontend]) -> APIRouter:
     router, by_name = APIRouter(tags=["information"]), {one.config.model_name: one for one in served}
     reasoning_parser = None if template.reasoning_parser == "none" else template.reasoning_parser
     parsers = {"tool_call_parser": template.call_format.name, "reasoning_parser": reasoning_parser}
@@ -55,14 +54,13 @@ def info_router(frontend: Frontend, template: ChatTemplate, metrics: Metrics, se
     @router.get("/get_server_info")
     async def server_info() -> Response:
         """Every setting as it was resolved, but for the keys."""
-        return json_response(_server_info(frontend, metrics, parsers))
+        return json_response(_server_info(frontend, await frontend.controller.admin(ReadLoads()), parsers))
 
     @router.get("/v1/loads")
     async def loads(
         dp_rank: Annotated[int | None, Query(ge=0)] = None, include: str = "all", format: Literal["json"] = "json"
     ) -> Response:
-        status = frontend.controller.status()
-        reports = [report for report in status.reports if dp_rank in (None, report.stats.dp_rank)]
+        ranks, status = await frontend.controller.admin(ReadLoads()), frontend.controller.status()
         if (dp_rank or 0) >= len(status.workers):
             raise RequestError(f"`dp_rank` must be below {len(status.workers)}, this server's ranks.", "dp_rank")
         sections = {section.strip() for section in include.split(",")} - {""}
@@ -71,12 +69,16 @@ def info_router(frontend: Frontend, template: ChatTemplate, metrics: Metrics, se
         head = {"timestamp": datetime.now(UTC).isoformat(), "version": VERSION}
         device = {"accelerator": status.workers[0].device, "num_accelerators": frontend.config.topology.ranks}
         sections = set(_LOAD_SECTIONS) if not sections or "all" in sections else sections
-        loads = [_load(frontend.config, status, metrics, report, sections) for report in reports]
+        loads = [
+            _load(frontend.config, status, one, sections)
+            for one in ranks
+            if dp_rank in (None, one.report.stats.dp_rank)
+        ]
         return json_response(head | device | {"loads": loads})
 
     @router.get("/get_load")
     async def get_load() -> Response:
-        return json_response([_short_load(report) for report in frontend.controller.status().reports])
+        return json_response([_short_load(load.report) for load in await frontend.controller.admin(ReadLoads())])
 
     return router
 
@@ -114,7 +116,7 @@ def _model_info(frontend: Frontend) -> Json:
     }
 
 
-def _settings(frontend: Frontend, status: ModelStatus) -> Json:
+def _settings(frontend: Frontend, status: ModelStatus, reports: list[Report]) -> Json:
     config, worker, topology = frontend.config, status.workers[0], frontend.config.topology
     scheme = frontend.spec.scheme
     return {
@@ -125,7 +127,7 @@ def _settings(frontend: Frontend, status: ModelStatus) -> Json:
         "served_model_name": config.model_name,
         "context_length": frontend.spec.context_length,
         "model_impl": frontend.spec.implementation,
-        "max_total_tokens": min(report.sizes.pages for report in status.reports) * config.page_size,
+        "max_total_tokens": min(report.sizes.pages for report in reports) * config.page_size,
         "max_prefill_tokens": config.chunk_tokens(frontend.spec.context_length),
         "device": worker.device,
         "dtype": worker.dtype,
@@ -137,7 +139,7 @@ def _settings(frontend: Frontend, status: ModelStatus) -> Json:
         "deterministic": worker.deterministic,
         "attention_backend": worker.attention_backend,
         "disable_overlap_schedule": worker.steps_in_flight == 1,
-        "max_mamba_cache_size": status.reports[0].stats.pools["state"].capacity if worker.state_bytes else None,
+        "max_mamba_cache_size": reports[0].stats.pools["state"].capacity if worker.state_bytes else None,
         "dp_size": topology.dp_ranks,  # Routers make one worker of each, so attention groups count.
         "attn_dp_size": topology.attention_groups,
         "pp_layer_partition": ",".join(map(str, worker.stage_layers)) or None,
@@ -147,23 +149,23 @@ def _settings(frontend: Frontend, status: ModelStatus) -> Json:
     }
 
 
-def _server_info(frontend: Frontend, metrics: Metrics, parsers: Json) -> Json:
+def _server_info(frontend: Frontend, loads: list[RankLoad], parsers: Json) -> Json:
     config, status = frontend.config, frontend.controller.status()
-    settings = _settings(frontend, status) | parsers
+    settings = _settings(frontend, status, [load.report for load in loads]) | parsers
     return settings | {
         "status": "ready",
         "version": VERSION,
         "max_total_num_tokens": settings["max_total_tokens"],
         "max_req_input_len": frontend.preparer.max_tokens - (frontend.spec.pooling is None),
         "kv_events": discovery(config, len(status.workers), status.hosts),
-        "internal_states": [settings | _rank_state(config, status, metrics, report) for report in status.reports],
+        "internal_states": [settings | _rank_state(config, status, load) for load in loads],
     }
 
 
-def _rank_state(config: Config, status: ModelStatus, metrics: Metrics, report: Report) -> Json:
-    memory = _memory(status, report)
+def _rank_state(config: Config, status: ModelStatus, load: RankLoad) -> Json:
+    memory = _memory(status, load.report)
     state = {
-        "last_gen_throughput": metrics.throughput(report.stats.dp_rank),
+        "last_gen_throughput": load.throughput,
         "effective_max_running_requests_per_dp": config.max_running_requests,
         "memory_usage": {
             "weight": memory["weight_gb"],
@@ -171,7 +173,7 @@ def _rank_state(config: Config, status: ModelStatus, metrics: Metrics, report: R
             "token_capacity": memory["token_capacity"],
         },
     }
-    length = accept_length(report.acceptance)
+    length = accept_length(load.report.acceptance)
     return state if length is None else state | {"avg_spec_accept_length": length}
 
 
@@ -194,7 +196,8 @@ def _short_load(report: Report) -> Json:
     }
 
 
-def _load(config: Config, status: ModelStatus, metrics: Metrics, report: Report, sections: set[str]) -> Json:
+def _load(config: Config, status: ModelStatus, rank: RankLoad, sections: set[str]) -> Json:
+    report = rank.report
     worker, stats, pool = status.workers[0], report.stats, report.stats.pools["kv"]
     load: Json = {
         "timestamp": time.time(),
@@ -207,8 +210,8 @@ def _load(config: Config, status: ModelStatus, metrics: Metrics, report: Report,
         "max_running_requests": config.max_running_requests,
         "token_usage": usage(report, worker),
         "utilization": (pool.held + pool.committed) / pool.capacity,
-        "gen_throughput": metrics.throughput(stats.dp_rank),
-        "cache_hit_rate": metrics.hit_rate(stats.dp_rank),
+        "gen_throughput": rank.throughput,
+        "cache_hit_rate": rank.hit_rate,
     }
     if "memory" in sections:
         # What graphs take on a GPU is not measured apart from the rest of a step.

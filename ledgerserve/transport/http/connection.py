@@ -34,7 +34,8 @@ TIMEOUTS_S: dict[Wait, float] = {
 MIN_BODY_BYTES_PER_S = 2**10
 _REQUEST_BYTES, _HEADER_BYTES = 2**10, 2**7  # Roughly, what Python's objects add to the text.
 _LAST_DATA_SENT_MS = struct.Struct("44xI")  # In Linux's tcp_info.
-CONNECTION_KEY = "ledgerserve.connection"  # In a request's scope.
+CONNECTION_KEY = "ledgerserve.connection"  # In a request's scope,
+DISCONNECT_KEY = "ledgerserve.disconnect"  # and so is a future that is done once its client has left.
 
 
 class ErrorFormat(NamedTuple):
@@ -115,6 +116,7 @@ class HttpConnection(HttpParser):
         size = _REQUEST_BYTES + len(self.url) + sum(_HEADER_BYTES + len(name + value) for name, value in self.headers)
         self._capacity.check_room(self.url, size)
         self.scope[CONNECTION_KEY] = self  # type: ignore[literal-required]
+        self.scope[DISCONNECT_KEY] = self.loop.create_future()  # type: ignore[literal-required]
         super().start_request()
         self.cycle.transport = self  # type: ignore[assignment]
         self._heads = {cycle: held for cycle, held in self._heads.items() if not cycle.response_complete}
@@ -277,3 +279,5 @@ class HttpConnection(HttpParser):
 def _disconnect(cycle: RequestResponseCycle) -> None:
     cycle.disconnected = not cycle.response_complete
     cycle.message_event.set()
+    if cycle.disconnected:
+        cycle.scope[DISCONNECT_KEY].cancel()  # type: ignore[literal-required]
