@@ -34,6 +34,7 @@ class SequenceRequest(msgspec.Struct, kw_only=True, gc=False):
     images: tuple[Image, ...] = ()
     adapter: AdapterRef | None = None
     priority: int = 0
+    in_bulk: bool = False  # It is one of many inputs, and lets other requests of its priority go first.
     kv_transfer: KvTransfer | None = None
     dp_rank: int | None = None  # Pins it to a rank.
     packed: Packed | None = None  # Only on its way to another process.

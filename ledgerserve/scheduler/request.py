@@ -21,7 +21,7 @@ class Request:
         sequence, self.id, self.arrived_s = submit.sequence, submit.id, now_s
         self.age_rank = age_rank  # The order of first arrival, kept across retractions. Lower is older.
         self.blocked_on = blocked_on  # It enters the queue once there is none.
-        self.priority, self.sampling = sequence.priority, sequence.sampling
+        self.priority, self.in_bulk, self.sampling = sequence.priority, sequence.in_bulk, sequence.sampling
         # The prompt, then the confirmed output. The choices of a prompt share it until they `append`.
         self.tokens: Tokens = sequence.tokens if isinstance(sequence.tokens, array) else array("i", sequence.tokens)
         self.inputs = Inputs(self.tokens, sequence.cache_salt, sequence.images, sequence.adapter)

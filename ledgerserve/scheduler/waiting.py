@@ -14,7 +14,7 @@ _age: Callable[[Request], int] = attrgetter("age_rank")
 
 
 class WaitingQueue:
-    """By priority, then by the policy; but requests that have waited too long go first, oldest first."""
+    """By priority, then bulk last, then by the policy; but those that have waited too long go first, oldest first."""
 
     def __init__(self, config: Config) -> None:
         self.tokens = 0
@@ -53,8 +53,8 @@ class WaitingQueue:
         for start in range(0, len(self._by_priority), LPM_WINDOW):
             window = [r for r in self._by_priority[start : start + LPM_WINDOW] if not self.is_overdue(r, now_s)]
             if self._by_prefix:
-                window.sort(key=lambda request: (self._sign * request.priority, -cached_pages(request)))
+                window.sort(key=lambda request: (self._rank(request)[:2], -cached_pages(request)))
             yield from window
 
-    def _rank(self, request: Request) -> tuple[int, int]:
-        return self._sign * request.priority, request.age_rank
+    def _rank(self, request: Request) -> tuple[int, bool, int]:
+        return self._sign * request.priority, request.in_bulk, request.age_rank

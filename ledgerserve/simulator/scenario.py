@@ -166,7 +166,7 @@ def _perhaps_pooled(sequences: list[SequenceRequest], *, may_be_whole: bool) -> 
     for sequence in sequences if rng.random() < 0.15 else ():
         last = len(sequence.tokens) - 1
         sequence.pool = Pool(rng.choice([0, last, last, rng.randint(0, last)]), whole)
-        sequence.max_new_tokens, sequence.score_from, sequence.images = 0, None, ()
+        sequence.max_new_tokens, sequence.score_from, sequence.images, sequence.in_bulk = 0, None, (), last % 2 == 0
 
 
 def _make_tower(rng: random.Random, config: Config, states: int) -> TowerShape:

@@ -108,7 +108,7 @@ def test_it_generates_nothing_and_is_still_probed(stack):
     assert stack.admin(control.ProbeHealth()) is None
 
 
-def test_a_full_queue_an_abort_and_a_client_that_leaves(stack):
+def test_a_full_queue_a_query_beside_it_an_abort_and_a_client_that_leaves(stack):
     frontend, controller = stack.embedder
     many = PoolRequest(inputs=[TokenIds(random_tokens(200))] * 2048, rids=["many"] * 2048)
 
@@ -122,6 +122,8 @@ def test_a_full_queue_an_abort_and_a_client_that_leaves(stack):
         task = await begin()
         with pytest.raises(UnavailableError, match="queue is full"):
             await frontend.pool(PoolRequest(inputs=["a"] * 1000))
+        assert await frontend.pool(PoolRequest(inputs=["A query goes first."]))
+        assert controller.client.open_sequences > 1024
         await controller.admin(control.AbortByRid("many"))
         with pytest.raises(GenerationError, match="aborted"):
             await task

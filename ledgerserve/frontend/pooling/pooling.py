@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _CHARS_AT_ONCE, _CHARS_PER_INPUT = 2**15, 64  # The second is what an input costs beside its text.
 _BYTES_PER_INPUT, _BYTES_PER_TOKEN = 1024, 8  # Here, and in the scheduler.
+_BULK_TOKENS = 2048
 _WARNING_INTERVAL_S = 600
 
 
@@ -47,11 +48,13 @@ class PoolingFrontend:
 
     async def pool(self, request: PoolRequest) -> list[PoolResult]:
         tokenized = await self._tokenize(request)
+        in_bulk = len(tokenized) > 1 and sum(len(one.ids) for one in tokenized) > _BULK_TOKENS
         sequences = [
             SequenceRequest(
                 tokens=ids,
                 max_new_tokens=0,
                 pool=pool,
+                in_bulk=in_bulk,
                 cache_salt=request.cache_salt or "",
                 priority=request.priority or 0,
                 dp_rank=request.dp_rank,
