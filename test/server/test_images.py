@@ -1,14 +1,14 @@
 """Images in every dialect, on a tiny SmolVLM."""
 
 import base64
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 from support.images import TOKEN, data_url, expected_logprobs, file_of, picture, seeing_checkpoint
 from support.server import wait_until
+from support.web import web_server
 
 from ledgerserve.config.parse import make_config
 from ledgerserve.protocol.errors import ConfigError
@@ -27,6 +27,7 @@ def folder(tmp_path_factory):
 def _server(launch_for_module, folder):
     hosts = "--allowed-media-domains", "localhost", "pictures.invalid", "--media-url-max-file-size-mb", 1
     limits = "--limit-mm-data-per-request", '{"image": 3}', "--max-total-tokens", 4096, "--cpu-threads", 1
+    limits += "--max-queued-image-bytes", "1MiB"
     return launch_for_module(*hosts, *limits, "--enable-multimodal", "--target-itl-ms", 50, model=folder)
 
 
@@ -39,27 +40,8 @@ def seeing(_server):
 
 @pytest.fixture(scope="module")
 def host():
-    """A web server of our own. As `localhost` it is allowed, and by its address it is not."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            server.asked.append(self.path)
-            elsewhere = f"http://127.0.0.1:{server.server_port}/secret"
-            target = {"/moved": "/cat", "/loop": "/loop", "/away": elsewhere, "/file": "file:///cat"}.get(self.path)
-            self.send_response(302 if target else 404 if self.path == "/missing" else 200)
-            if target:
-                self.send_header("Location", target)
-            self.end_headers()
-            self.wfile.write({"/cat": file_of(CAT), "/large": bytes(2**20 + 1)}.get(self.path, b""))
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.url = [], f"http://localhost:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+    with web_server(file_of(CAT)) as server:
         yield server
-        server.shutdown()
 
 
 def shown(image, **fields):
@@ -223,6 +205,22 @@ def test_urls_are_fetched_only_from_listed_hosts_and_within_the_limits(seeing, h
     assert "is at http://127.0.0.1" in chat(seeing, shown(f"http://localhost@127.0.0.1:{host.server_port}/secret")).text
     assert "--limit-mm-data-per-request allows 3" in chat(seeing, *[shown(f"{host.url}/secret")] * 4).text
     assert "/secret" not in host.asked
+
+
+def test_images_beyond_the_quota_get_a_503_until_the_others_have_ended(seeing):
+    def many():
+        return generate(seeing, text=["<image>" * 3] * 25, image_data=[[data_url(CAT)] * 3] * 25)
+
+    seeing.http.post("/pause_generation", json={"mode": "in_place"})
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            first = thread.submit(many)
+            wait_until(lambda: seeing.http.get("/ledger").json()["ranks"][0]["waiting"] == 25)
+            refused = many()
+        finally:
+            seeing.http.post("/continue_generation", json={})
+    assert refused.status_code == 503 and "--max-queued-image-bytes" in refused.text and refused.headers["Retry-After"]
+    assert first.result().status_code == many().status_code == 200
 
 
 def test_a_decoder_that_has_died_is_replaced_and_the_front_end_never_holds_torch(seeing):

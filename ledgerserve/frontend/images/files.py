@@ -4,7 +4,8 @@ import asyncio
 import binascii
 import ipaddress
 import socket
-from urllib.parse import unquote_to_bytes
+import string
+from urllib.parse import quote, unquote_to_bytes
 
 import aiohttp
 from aiohttp.abc import ResolveResult
@@ -16,6 +17,7 @@ from ledgerserve.frontend import limits
 from ledgerserve.frontend.images.marks import ImageSource
 from ledgerserve.frontend.quota import current_account
 from ledgerserve.protocol.errors import RequestError
+from ledgerserve.protocol.version import VERSION
 
 _BARE_BASE64 = "iVBOR", "/9j/", "UklGR", "R0lGOD"  # How PNG, JPEG, WebP and GIF files begin.
 _REDIRECTS = 301, 302, 303, 307, 308
@@ -67,10 +69,10 @@ class _Resolver(aiohttp.ThreadedResolver):
 
 
 async def _fetch(source: ImageSource, config: Config) -> bytes:
-    url, allowed = URL(source.url), media_hosts(config.allowed_media_domains)
+    url, allowed = _as_written(source.url), media_hosts(config.allowed_media_domains)
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(resolver=_Resolver()),
-        headers={"Accept-Encoding": "identity"},
+        headers={"Accept-Encoding": "identity", "User-Agent": f"ledgerserve/{VERSION}"},
         auto_decompress=False,
     ) as session:
         for hop in range(limits.MAX_IMAGE_REDIRECTS + 1):
@@ -86,8 +88,13 @@ async def _fetch(source: ImageSource, config: Config) -> bytes:
                     return await _body(source, response, config.media_url_max_file_size_mb)
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
                     raise _unfetched(source, f"its host answered with the status {response.status}")
-                url = url.join(URL(response.headers["Location"]))
+                url = url.join(_as_written(response.headers["Location"]))
     raise _unfetched(source, f"it is redirected more than {limits.MAX_IMAGE_REDIRECTS} times")
+
+
+def _as_written(url: str) -> URL:
+    """By itself, yarl would undo escapes such as %2F, which a signed URL's signature covers."""
+    return URL(quote(url, safe=string.punctuation), encoded=True) if url.isascii() else URL(url)
 
 
 async def _body(source: ImageSource, response: aiohttp.ClientResponse, most_mib: int) -> bytes:
