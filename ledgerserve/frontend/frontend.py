@@ -86,7 +86,8 @@ class Frontend:
     @cached_property
     def no_images(self) -> str:
         """Why the model takes none, or nothing."""
-        worker, vision = self.controller.status().workers[0], self.spec.vision
+        workers, vision = self.controller.status().workers, self.spec.vision
+        worker = next((one for one in workers if one.tower is None), workers[0])
         if vision is None or worker.tower is None:
             return worker.no_tower or "The model has no vision tower."
         lacks_token = len(self.tokenizer.encode(vision.wording.token, add_special_tokens=False)) != 1

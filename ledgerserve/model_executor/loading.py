@@ -9,6 +9,7 @@ import msgspec
 import torch
 
 from ledgerserve.architectures.spec import ModelSpec
+from ledgerserve.architectures.vision.reader import without_vision
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.choice import choose_backend
@@ -18,7 +19,14 @@ from ledgerserve.model_executor.drafters.base import Drafter
 from ledgerserve.model_executor.drafters.capture import Capture
 from ledgerserve.model_executor.drafters.choice import choose_drafter
 from ledgerserve.model_executor.host_memory import return_freed_memory
-from ledgerserve.model_executor.memory_plan import Needs, image_bytes, logits_slice_rows, plan_pools, step_bytes
+from ledgerserve.model_executor.memory_plan import (
+    Needs,
+    image_bytes,
+    logits_slice_rows,
+    plan_pools,
+    step_bytes,
+    tower_crowds_out_text,
+)
 from ledgerserve.model_executor.model import Model
 from ledgerserve.model_executor.model_source import Folders, open_model
 from ledgerserve.model_executor.pooling.pooler import Pooler
@@ -33,9 +41,15 @@ from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.groups import FULL, WINDOW, Exchange, PoolSizes
 from ledgerserve.protocol.messages import WorkerInfo
 
+_NO_ROOM_FOR_TOWER = (
+    "The vision tower does not fit beside the model and its KV pool. Give the server more memory; "
+    "with --enable-multimodal, it keeps the tower or says how much is missing."
+)
+
 
 @dataclass(frozen=True)
 class Loaded:
+    spec: ModelSpec  # Without the vision tower, if that was left out.
     backends: list[Backend[Any, Any]]  # The target's, then the draft model's if there is one.
     model: Model[Any, Any]
     run: RunPass
@@ -58,14 +72,20 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
     slice_rows = logits_slice_rows(spec.vocab_size, dedicated=dedicated)
     with _refusing_if_out_of_memory():
         source = open_model(config, spec, folders.model)
-        spec = msgspec.structs.replace(spec, vision=source.vision)
+        spec = msgspec.structs.replace(spec, vision=source.vision, no_vision=source.no_vision)
         drafter, captured_layers = choose_drafter(config, spec, backend.name, folders, parallel)
         capture, weight_bytes = Capture(config, spec, captured_layers), source.weight_bytes(backend)
         available = backend.available_bytes() if dedicated or parallel.host_bytes is None else parallel.host_bytes
         backends = [backend, *([drafter.backend] if drafter and drafter.backend else [])]
         needs = _needs(config, spec, backend, weight_bytes + capture.bytes, drafter)
         # To refuse early. Only the loaded model shows how its weights are padded and, on a GPU, what a step takes.
-        plan_pools(config, replace(needs, fixed_bytes=constant_bytes(backends)), available, spec.context_length)
+        early = replace(needs, fixed_bytes=constant_bytes(backends))
+        if spec.vision and not config.image_flag:
+            text = without_vision(spec, _NO_ROOM_FOR_TOWER, config)
+            tower = weight_bytes - open_model(config, text, folders.model).weight_bytes(backend)
+            if tower_crowds_out_text(config, spec, early, tower, available):
+                return load(config, text, folders, progress, parallel)
+        plan_pools(config, early, available, spec.context_length)
         grammars = Grammars(folders.tokenizer, spec)
         model = source.load(backend, progress, parallel.collectives, capture.allocate(backend))
         drafting = drafter.load(model, progress) if drafter else 0
@@ -95,8 +115,9 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
         warnings.append(refusal)
     return_freed_memory()
     info = _info(config, spec, backends, needs, pools, [*warnings, *spec.warnings, *source.warnings])
-    info.tower, info.no_tower = spec.vision.shape(spec.hidden_size) if spec.vision else None, source.no_vision
+    info.tower, info.no_tower = spec.vision.shape(spec.hidden_size) if spec.vision else None, spec.no_vision
     return Loaded(
+        spec,
         backends,
         model,
         run,
@@ -132,7 +153,7 @@ def _needs(
     kept_of_images, tower_peak = image_bytes(spec)
     return Needs(
         weight_bytes + draft.weight_bytes + kept_of_images,
-        0 if measured_later else step_bytes(config, spec) + draft.step_bytes + tower_peak,
+        tower_peak + (0 if measured_later else step_bytes(config, spec) + draft.step_bytes),
         backend.group_bytes(FULL) + draft.kv_bytes_per_token,
         4 * spec.state.slot_floats if spec.state else 0,
         backend.dedicated_memory,

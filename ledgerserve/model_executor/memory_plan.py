@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ledgerserve.architectures.spec import ModelSpec
@@ -67,6 +67,21 @@ def image_bytes(spec: ModelSpec) -> tuple[int, int]:
     result = 4 * spec.hidden_size * (1 + len(tower.early_mergers))
     patch = 4 * (8 * tower.width + 2 * tower.layer.mlp.size + 2 * tower.patch_values)
     return tower.shape(spec.hidden_size).capacity * result, tower.most_tokens * (tower.merge**2 * patch + 3 * result)
+
+
+def tower_crowds_out_text(config: Config, spec: ModelSpec, needs: Needs, tower_bytes: int, available: int) -> bool:
+    """Whether only without its tower the model fits, or has the KV for as many tokens as an image may have."""
+
+    def pages(needs: Needs) -> int:
+        try:
+            return plan_pools(config, needs, available, spec.context_length).pages
+        except ConfigError:
+            return 0
+
+    assert spec.vision is not None
+    kept, peak = image_bytes(spec)
+    text = replace(needs, weight_bytes=needs.weight_bytes - tower_bytes - kept, step_bytes=needs.step_bytes - peak)
+    return pages(needs) < min(pages(text), spec.vision.most_tokens / config.page_size)
 
 
 def window_ratio(config: Config, window: Window, context_length: int) -> float:

@@ -52,7 +52,7 @@ class Worker:
         self.weight_bytes, self._recurrent = loaded.weight_bytes, spec.is_recurrent
         self.run_model, self._head, self._slice_rows = loaded.run, loaded.model.head, loaded.slice_rows
         self._slots, self._sampler, self._pooler = loaded.slots, loaded.sampler, loaded.pooler
-        self.images = loaded.images
+        self.spec, self.images = loaded.spec, loaded.images
         self._verifier = Verifier(self.backend, self._head, self._sampler, self._slice_rows)
         self._scored: dict[int, NewSequence] = {}  # By slot: the sequences that want prompt logprobs.
         self._in_flight: deque[LaunchedStep] = deque()

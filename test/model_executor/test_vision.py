@@ -1,10 +1,12 @@
 """Vision towers and images in the model, under the real scheduler."""
 
 import functools
+import itertools
 import json
 from contextlib import ExitStack, closing
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from support.cuda import CUDA
 from support.images import SEEING, expected_logprobs, picture, prompt_of, seeing_checkpoint, vision_of
@@ -124,6 +126,38 @@ def test_the_towers_weights_and_results_are_in_the_memory_plan(start, folders):
     seeing, blind = start(folder).worker.info, start(folder, limit_mm_data_per_request=MediaLimits(0)).worker.info
     assert blind.tower is None and "--limit-mm-data-per-request" in blind.no_tower
     assert seeing.weight_bytes - blind.weight_bytes > seeing.tower.capacity * 3 * 64 * 4
+
+
+def test_a_budget_that_suffices_for_text_still_starts_and_wakes_without_the_tower(start, folders):
+    folder, flags = folders("qwen3_5"), {"max_mamba_cache_size": 4}
+    blind = start(folder, limit_mm_data_per_request=MediaLimits(0), **flags)
+    info, expected = blind.worker.info, blind.generate(BEFORE).bits
+    flags["memory_budget"] = blind.worker.backend.constant_bytes() + info.pools.times(info.unit_bytes(16)) + 2**19
+    server = start(folder, **flags)
+    assert server.worker.info.tower is None and any("does not fit" in one for one in server.worker.info.warnings)
+    server.maintain(Release(PARTS))
+    server.maintain(Restore(PARTS))
+    assert server.generate(BEFORE).bits == expected
+    with pytest.raises(ConfigError, match="--memory-budget"):
+        start(folder, enable_multimodal=True, **flags)
+
+
+@pytest.mark.parametrize("failing_call", [0, 1, 3])
+def test_a_tower_that_runs_out_of_memory_fails_only_those_with_that_image(start, folders, monkeypatch, failing_call):
+    server, prompt = start(folders("qwen3_vl")), prompt_of(folders("qwen3_vl"), BEFORE, CAT, AFTER)
+    expected, of_text = ask(server, prompt).bits, server.generate(AFTER, 40).bits
+    server.flush()
+    calls, clone = itertools.count(), torch.Tensor.clone
+
+    def refused_once(tensor):
+        return torch.empty(2**60, dtype=torch.uint8) if next(calls) == failing_call else clone(tensor)
+
+    monkeypatch.setattr(torch.Tensor, "clone", refused_once)
+    server.pause()
+    text, pictured = server.submit(AFTER, 40), server.submit(prompt[0], images=prompt[1])
+    server.resume()
+    assert "ran out of memory for an image" in pictured.error and text.bits == of_text
+    assert ask(server, prompt).bits == expected
 
 
 def test_a_checkpoint_without_its_tower_serves_text_and_says_why_it_takes_no_images(start, tmp_path):

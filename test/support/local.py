@@ -88,7 +88,7 @@ class Local:
     def _load(self, folder, config):
         spec = with_vision(read_model_spec(folder, config), folder, config).in_groups(config)
         self.worker = make_worker(folder, config, spec=spec)
-        info, rank_info = self.worker.info, config.topology.rank_info(0)
+        spec, info, rank_info = self.worker.spec, self.worker.info, config.topology.rank_info(0)
         rank = LoadedRank(self.worker, spec, info, None)
         self.tiers = tiers = RankTiers(config, rank, folder, rank_info, "127.0.0.1", lambda own, kind: [own], self.post)
         unblockers = {"grammar": GrammarUnblocker(self.worker.grammars, self.post)} | tiers.unblockers

@@ -59,6 +59,7 @@ def merge_infos(parts: list[WorkerInfo]) -> WorkerInfo:
     # A stage without windowed layers has a say in their pool only where flags tie it to the KV pool.
     with_windows = [part for part in with_kv if part.window_bytes_per_token or not part.exchange]
     kv_pages = min(part.kv_pages for part in with_kv)
+    blindest = next((part for part in parts if part.tower is None), parts[0])
     return replace(
         with_kv[0],
         deterministic=all(part.deterministic for part in parts),
@@ -70,7 +71,8 @@ def merge_infos(parts: list[WorkerInfo]) -> WorkerInfo:
         exchange=_merge_exchanges([part.exchange for part in with_kv if part.exchange]),
         state_bytes=sum(part.state_bytes for part in parts),
         state_slots=min((part.state_slots for part in parts if part.state_slots), default=0),
-        tower=parts[0].tower,
+        tower=blindest.tower,
+        no_tower=blindest.no_tower,
         warnings=list(dict.fromkeys(warning for part in parts for warning in part.warnings)),
     )
 

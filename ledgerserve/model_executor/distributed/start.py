@@ -5,6 +5,7 @@ import math
 import socket
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -26,9 +27,10 @@ from ledgerserve.model_executor.distributed.partition import LayerNeeds, plan_pa
 from ledgerserve.model_executor.distributed.shard import ShardRunner
 from ledgerserve.model_executor.drafters.choice import choose_drafter
 from ledgerserve.model_executor.host_memory import available_bytes, usable_cpus
-from ledgerserve.model_executor.memory_plan import step_bytes, window_ratio
+from ledgerserve.model_executor.memory_plan import image_bytes, step_bytes, window_ratio
 from ledgerserve.model_executor.model_source import Folders, ModelSource
 from ledgerserve.model_executor.worker import Worker
+from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.groups import WINDOW
 from ledgerserve.protocol.messages import WorkerInfo
 from ledgerserve.transport.mesh import Address, Mesh
@@ -60,7 +62,7 @@ def start_rank(
     spec = spec.in_groups(config)
     if topology.ranks == 1:
         worker = load(config, spec, SINGLE_RANK)
-        return LoadedRank(worker, spec, worker.info, None)
+        return LoadedRank(worker, worker.spec, worker.info, None)
     rank_info = topology.rank_info(rank)
     threads = config.cpu_threads or max(usable_cpus() * topology.nodes // topology.ranks, 1)
     config = dataclasses.replace(config, base_gpu_id=config.base_gpu_id + rank_info.local, cpu_threads=threads)
@@ -70,7 +72,7 @@ def start_rank(
     if topology.ranks == topology.replicas:
         worker = load(config, spec, ParallelContext(host_bytes))
         check_alike(gather(_hardware(worker.backend, spec), Hardware), sharded=False)
-        return LoadedRank(worker, spec, worker.info, None)
+        return LoadedRank(worker, worker.spec, worker.info, None)
     if len({other.node for other in topology.rank_infos if other.replica == rank_info.replica}) == 1:
         host = LOOPBACK
     mlp, mixer = Split(rank_info.tp_rank, topology.tp_size), Split(rank_info.attention_rank, topology.attention_tp_size)
@@ -86,7 +88,7 @@ def start_rank(
     info = merge_infos([infos[other.rank] for other in topology.group(rank_info.dp_rank)])
     if topology.stages > 1:
         info = replace(info, stage_layers=counts, steps_in_flight=topology.stages)
-    return LoadedRank(shard.worker, spec, info, GroupWorker(topology, rank_info, shard, mesh))
+    return LoadedRank(shard.worker, shard.worker.spec, info, GroupWorker(topology, rank_info, shard, mesh))
 
 
 def _connect(
@@ -106,12 +108,16 @@ def _connect(
     network = Network(config, topology, rank_info, host, device, gather)
     if topology.stages == 1 or topology.stage_layers:
         return network, list(topology.stage_layers) or [len(spec.layers)]
-    offer = _room(config, spec, backend, host_bytes), _layer_needs(config, spec, folders, backend)
-    offers = gather(offer, tuple[int, list[LayerNeeds]])
+    layers = _layer_needs(config, replace(spec, vision=None), folders, backend)
+    offer = _room(config, spec, backend, host_bytes), layers, _tower_bytes(config, spec, folders, backend)
+    offers = gather(offer, tuple[int, list[LayerNeeds], int])
     replica = [other for other in topology.rank_infos if other.replica == rank_info.replica]
     rooms = [min(offers[one.rank][0] for one in replica if one.stage == stage) for stage in range(topology.stages)]
     wanted = config.max_total_tokens or topology.stages * spec.context_length  # A sequence for each step in flight.
-    return network, plan_partition(offers[replica[0].rank][1], rooms, wanted, config.page_size)
+    _, layers, tower = offers[replica[0].rank]
+    with suppress(ConfigError):  # The first stage may yet leave the tower out.
+        return network, plan_partition(layers, [rooms[0] - tower, *rooms[1:]], wanted, config.page_size)
+    return network, plan_partition(layers, rooms, wanted, config.page_size)
 
 
 def _hardware(backend: Backend[Any, Any], spec: ModelSpec) -> Hardware:
@@ -125,6 +131,13 @@ def _room(config: Config, spec: ModelSpec, backend: Backend[Any, Any], host_byte
     if config.mem_fraction_static is not None:
         return int(config.mem_fraction_static * available)
     return config.memory_budget or int(_PLANNED_SHARE * (available - step_bytes(config, spec)))
+
+
+def _tower_bytes(config: Config, spec: ModelSpec, folders: Folders, backend: Backend[Any, Any]) -> int:
+    if spec.vision is None:
+        return 0
+    seeing, blind = (ModelSource(config, one, folders.model) for one in (spec, replace(spec, vision=None)))
+    return seeing.weight_bytes(backend) - blind.weight_bytes(backend) + image_bytes(spec)[0]
 
 
 def _layer_needs(config: Config, spec: ModelSpec, folders: Folders, backend: Backend[Any, Any]) -> list[LayerNeeds]:
