@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from docs import generate_families
-from docs.generate_flags import PAGE, parser_of, render
+from docs.generate_flags import PAGE, SGLANG_PAGE, parser_of, render, render_sglang
 from ledgerserve.commands.main import COMMANDS
+from ledgerserve.config.settings import flag_of
+from ledgerserve.config.sglang import FOREIGN
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -45,6 +47,7 @@ def flags():
 
 def test_the_flags_page_is_up_to_date():
     assert text_of(PAGE) == render(), "Run `make docs`."
+    assert text_of(SGLANG_PAGE) == render_sglang(), "Run `make docs`."
 
 
 def test_the_table_of_families_is_up_to_date():
@@ -65,9 +68,8 @@ def test_links_resolve(page):
 @each_page
 def test_named_flags_exist(page, flags):
     text = text_of(page)
-    if page.name == "from-sglang.md":
-        shared, lacking = text.split("## Flags that ledgerserve lacks")
-        text = shared + re.sub(r"^\|.*?\|.*?\|", "", lacking, flags=re.MULTILINE)  # Only "Instead" is ours.
+    if "sglang" in page.stem:
+        flags = flags | {*map(flag_of, FOREIGN), "--mem-frac"}
     text = re.sub(r"python -m sglang_router.*?```|- `--fake-prefill`.*?not taken", "", text, flags=re.DOTALL)
     known = flags | {flag[: end + 1] + "*" for flag in flags for end, letter in enumerate(flag) if letter == "-"}
     assert set(FLAG.findall(text)) <= known

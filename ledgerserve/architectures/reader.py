@@ -102,11 +102,11 @@ def read_family(folder: Path, config: Config) -> tuple[Family, Rope]:
         could_before = raw.get("model_type") in FORMER_FALLBACKS and not (is_gguf(folder) or read_scheme(folder, raw))
         if config.model_impl == "auto" and could_before:
             with contextlib.suppress(ConfigError):
-                fallback = Fallback.from_transformers(given[0] | given[1], config)
+                fallback = Fallback.from_transformers(given[0] | given[1], folder, config)
                 why = f"Our own code for {fallback.architecture} refuses this config.json: {refusal}"
                 return checked(replace(fallback, warnings=(*fallback.warnings, why)))
         raise
-    return checked(Fallback.from_transformers(given[0] | given[1], config))
+    return checked(Fallback.from_transformers(given[0] | given[1], folder, config))
 
 
 def _sources(folder: Path, config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -204,7 +204,10 @@ def _own_code_warning(raw: dict[str, Any], architecture: str) -> tuple[str, ...]
     names = architecture_names(raw)
     if not (raw.get("auto_map") and names) or architecture in names:
         return ()
-    return (f"The model's own code for {names[0]} is never run. It runs as {architecture}, which may differ.",)
+    return (
+        f"The model's own code for {names[0]} is not run. It runs as {architecture}, which may differ. "
+        "For its own, give --trust-remote-code and --model-impl transformers.",
+    )
 
 
 def _context_length(limit: int, rope: Rope, asked: int | None) -> tuple[int, list[str]]:

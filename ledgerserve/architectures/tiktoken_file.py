@@ -1,4 +1,4 @@
-"""Kimi's tokenizer in the form of a tokenizer.json. It is published as a tiktoken file, with code that we never run."""
+"""Tiktoken vocabularies in the form of a tokenizer.json. Kimi's is read from its file, without its code."""
 
 from base64 import b64decode
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from ledgerserve.architectures.gguf.splitting import KIMI
+from ledgerserve.architectures.gguf.splitting import KIMI, Splitting
 from ledgerserve.architectures.gguf.vocabulary import byte_level
 from ledgerserve.protocol.errors import ConfigError
 
@@ -45,8 +45,8 @@ class TiktokenFolder(msgspec.Struct):
             raise ConfigError(f"Cannot read {path}: {error}. Download it again.") from error
         if settings.tokenizer_class != "TikTokenTokenizer":
             raise ConfigError(
-                f"Only the code of {settings.tokenizer_class[:80]} says how {folder / RANKS} splits text, and it is "
-                "never run. Name a model or folder that has a tokenizer.json with --tokenizer-path."
+                f"Only the code of {settings.tokenizer_class[:80]} says how {folder / RANKS} splits text. "
+                "Name a model or folder that has a tokenizer.json with --tokenizer-path."
             )
         return settings
 
@@ -55,27 +55,34 @@ class TiktokenFolder(msgspec.Struct):
         return {role: token if isinstance(token, str) else token.content for role, token in named.items()}
 
     def tokenizer_json(self, folder: Path) -> dict[str, Any]:
-        ranks = _read_ranks(folder / RANKS)
-        # Tiktoken joins the neighbours that make the token with the lowest id, whatever those neighbours are.
-        cuts = (
-            (text[:cut], text[cut:]) for text in sorted(ranks, key=ranks.__getitem__) for cut in range(1, len(text))
-        )
-        merges = [(left, right) for left, right in cuts if left in ranks and right in ranks]
-        plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        added = self.added_tokens_decoder.items()
-        return {
-            "version": "1.0",
-            "added_tokens": [{"id": at, "content": one.content, "special": one.special, **plain} for at, one in added],
-            **byte_level(ranks | {one.content: at for at, one in added}, merges, KIMI),
-        }
+        added = {at: (one.content, one.special) for at, one in self.added_tokens_decoder.items()}
+        return _tokenizer_json(_read_ranks(folder / RANKS), KIMI, added)
+
+
+def from_encoding(ranks: dict[bytes, int], pattern: str, added: dict[int, tuple[str, bool]]) -> dict[str, Any]:
+    """From the parts of a `tiktoken.Encoding`. `added` has each one's text, and whether it is special."""
+    texts = {_as_text(token): at for token, at in ranks.items()}
+    return _tokenizer_json(texts, Splitting((pattern,), whole_words=True), added)
+
+
+def _tokenizer_json(ranks: dict[str, int], splitting: Splitting, added: dict[int, tuple[str, bool]]) -> dict[str, Any]:
+    # Tiktoken joins the neighbours that make the token with the lowest id, whatever those neighbours are.
+    cuts = ((text[:cut], text[cut:]) for text in sorted(ranks, key=ranks.__getitem__) for cut in range(1, len(text)))
+    merges = [(left, right) for left, right in cuts if left in ranks and right in ranks]
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    tokens = [{"id": at, "content": text, "special": special, **plain} for at, (text, special) in added.items()]
+    vocab = ranks | {text: at for at, (text, _) in added.items()}
+    return {"version": "1.0", "added_tokens": tokens, **byte_level(vocab, merges, splitting)}
+
+
+def _as_text(token: bytes) -> str:
+    return token.decode("latin-1").translate(CHARACTER_OF)
 
 
 def _read_ranks(path: Path) -> dict[str, int]:
     try:
         lines = [line.split() for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
-        ranks = {
-            b64decode(token, validate=True).decode("latin-1").translate(CHARACTER_OF): int(at) for token, at in lines
-        }
+        ranks = {_as_text(b64decode(token, validate=True)): int(at) for token, at in lines}
     except (OSError, ValueError) as error:
         raise ConfigError(f"{path} is not a tiktoken file: {error}. Download it again.") from error
     if not ranks.keys() >= {*CHARACTER_OF.values()} or sorted(ranks.values()) != list(range(len(ranks))):

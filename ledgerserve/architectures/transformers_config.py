@@ -1,5 +1,8 @@
 """A config.json as transformers understands it, for the models that run on its code. Reading one imports it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from msgspec.structs import replace
@@ -31,8 +34,8 @@ class Fallback(Transformer, kw_only=True):
     warnings: tuple[str, ...]
 
     @classmethod
-    def from_transformers(cls, raw: dict[str, Any], config: Config) -> Self:
-        architecture, theirs = transformers_config(raw)
+    def from_transformers(cls, raw: dict[str, Any], folder: Path, config: Config) -> Self:
+        architecture, theirs = transformers_config(raw, folder, config)
         _refuse_settings(config, architecture)
         sizes, warnings = _sizes(theirs)
         names = {"architecture": architecture, "model_type": theirs.model_type}
@@ -45,14 +48,19 @@ class Fallback(Transformer, kw_only=True):
         return replace(super().spec(rope), implementation="transformers", warnings=self.warnings)
 
 
-def transformers_config(raw: dict[str, Any]) -> tuple[str, "PreTrainedConfig"]:
-    """Also gives the architecture. Only transformers' own classes are looked at, never code in the model's folder."""
+def transformers_config(raw: dict[str, Any], folder: Path, config: Config) -> tuple[str, "PreTrainedConfig"]:
+    """Also gives the architecture."""
     from huggingface_hub.errors import StrictDataclassError
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
     model_type, names = str(raw.get("model_type")), architecture_names(raw)
     refused = f"The architecture {', '.join(names) or model_type} is not supported"
+    if (own := own_class(raw, folder, config)) is not None:
+        with running_own_code(own.__name__):
+            return own.__name__, own.config_class.from_dict(raw | {"architectures": names or None})
     if (architecture := causal_architecture(model_type)) is None:
+        if _own_name(raw):
+            raise ConfigError(f"{refused}, except by the model's own code. Give --trust-remote-code to run that.")
         if model_type in CONFIG_MAPPING:
             raise ConfigError(
                 f"{refused}: we lack the `model_type` {model_type}, and transformers does not have it as a causal "
@@ -69,6 +77,33 @@ def transformers_config(raw: dict[str, Any]) -> tuple[str, "PreTrainedConfig"]:
         return architecture, CONFIG_MAPPING[model_type].from_dict(raw | {"architectures": names or None})
     except (StrictDataclassError, ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise ConfigError(f"Transformers cannot use the model's config.json: {error}. Mend it.") from error
+
+
+def own_class(raw: dict[str, Any], folder: Path, config: Config) -> Any:
+    """The model's class from its own code, if that may run and transformers lacks it. This is where it is imported."""
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    name = _own_name(raw) if config.trust_remote_code else None
+    if name is None or name.rpartition(".")[2] == causal_architecture(str(raw.get("model_type"))):
+        return None
+    with running_own_code(name):
+        return get_class_from_dynamic_module(name, folder, cache_dir=config.download_dir)
+
+
+@contextmanager
+def running_own_code(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # It can raise anything, often because it was written for an older transformers.
+        raise ConfigError(
+            f"The model's own code for {name} failed with {type(error).__name__}: {error}. "
+            "Install what it needs, or choose another model."
+        ) from error
+
+
+def _own_name(raw: dict[str, Any]) -> str | None:
+    name = classes.get("AutoModelForCausalLM") if isinstance(classes := raw.get("auto_map"), dict) else None
+    return name if isinstance(name, str) else None
 
 
 def causal_architecture(model_type: str) -> str | None:

@@ -1,15 +1,21 @@
 """The settings as flags of a command."""
 
 import argparse
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ledgerserve.config.file import ConfigFile, read_config_file
 from ledgerserve.config.models import make_configs
-from ledgerserve.config.parse import FIELDS, choices_of, suggest
+from ledgerserve.config.parse import FIELDS, choices_of, convert_settings, suggest
 from ledgerserve.config.settings import Config, flag_of
+from ledgerserve.config.sglang import FOREIGN, completions
 from ledgerserve.protocol.errors import ConfigError
+
+_FLAG = re.compile(r"--?[^\d.]")
+_FOREIGN = {flag_of(name): flag for name, flag in FOREIGN.items()}
+_MOST_NAMED = 8
 
 
 class Parser(argparse.ArgumentParser):
@@ -23,11 +29,51 @@ class Parser(argparse.ArgumentParser):
 
     def parse(self, argv: list[str]) -> dict[str, Any]:
         given, unknown = self.parse_known_args(argv)
+        if flags := [word.partition("=")[0] for word in unknown if _FLAG.match(word)]:
+            self._refuse(flags, vars(given))
         if unknown:
-            word = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
-            flags = [flag for action in self._actions for flag in action.option_strings]
-            self.error(f"There is no {'flag' if word.startswith('-') else 'place for'} {word}{suggest(word, flags)}")
+            self.error(f"There is no place for {unknown[0]}")
         return vars(given)
+
+    def _refuse(self, flags: list[str], given: Mapping[str, Any]) -> NoReturn:
+        self.error(".\n".join(f"There is no flag {one}{suggest(one, self._option_string_actions)}" for one in flags))
+
+
+class SglangParser(Parser):
+    """Also takes SGLang's flags that are not ours, and the beginning of any of its flags. `make_config` judges them."""
+
+    def parse(self, argv: list[str]) -> dict[str, Any]:
+        end = argv.index("--") if "--" in argv else len(argv)
+        return super().parse([*map(self._spell_out, argv[:end]), *argv[end:]])
+
+    def _spell_out(self, word: str) -> str:
+        """A foreign flag is added once it is met, so that the hundreds of others cost nothing."""
+        flag, equals, value = word.partition("=")
+        if not flag.startswith("--") or flag in self._option_string_actions:
+            return word
+        if flag not in _FOREIGN and len(found := completions(flag)) == 1:
+            [flag] = found
+        if (foreign := _FOREIGN.get(flag)) and flag not in self._option_string_actions:
+            options: dict[str, Any] = {"nargs": foreign.nargs} if foreign.nargs != 0 else {"action": "store_const"}
+            options |= {"const": True} if foreign.nargs in (0, "?") else {}
+            self.add_argument(flag, dest=foreign.names[0], default=argparse.SUPPRESS, help=argparse.SUPPRESS, **options)
+        return flag + equals + value
+
+    def _refuse(self, flags: list[str], given: Mapping[str, Any]) -> NoReturn:
+        """With all else that would be refused, so that one round of edits mends the command."""
+        try:
+            convert_settings(_settings_among(given))
+        except ConfigError as error:
+            self.error(".\n".join([str(error).removesuffix("."), *map(self._unknown, flags)]))
+        self.error(".\n".join(map(self._unknown, flags)))
+
+    def _unknown(self, flag: str) -> str:
+        begun = completions(flag) or [ours for ours in self._option_string_actions if ours.startswith(flag)]
+        if len(begun) > 1:
+            return f"{flag} could be {', '.join(begun[:_MOST_NAMED])}{' and more' * (len(begun) > _MOST_NAMED)}"
+        return (
+            f"There is no flag {flag}{suggest(begun[0] if begun else flag, [*self._option_string_actions, *_FOREIGN])}"
+        )
 
 
 def add_settings(parser: Parser, names: Collection[str] = tuple(FIELDS)) -> None:
@@ -61,7 +107,7 @@ def add_model(parser: Parser, *, several: bool = False) -> None:
 
 def configs_from_flags(given: Mapping[str, Any]) -> list[Config]:
     """One for each model, from what a parser with `add_model` and `add_settings` parsed."""
-    settings = {name: value for name, value in given.items() if name in FIELDS}
+    settings = _settings_among(given)
     if given["model"] is not None and settings.setdefault("model_path", given["model"]) != given["model"]:
         raise ConfigError(f"Two models were named: {given['model']} and {settings['model_path']}. Drop --model-path.")
     if given["config"] == "":  # As an unset variable leaves it. The file may have held the keys.
@@ -71,6 +117,10 @@ def configs_from_flags(given: Mapping[str, Any]) -> list[Config]:
     if "others" in given and len(configs) == 1 and configs[0].tenant_dwell != Config.tenant_dwell:
         raise ConfigError("--tenant-dwell is for several models, and only one is named. Drop it.")
     return configs
+
+
+def _settings_among(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if name in FIELDS or name in FOREIGN}
 
 
 def config_from_flags(given: Mapping[str, Any]) -> Config:

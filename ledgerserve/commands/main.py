@@ -4,7 +4,7 @@ import pkgutil
 import sys
 from collections.abc import Callable
 
-from ledgerserve.commands.flags import Parser, add_model, add_settings, configs_from_flags
+from ledgerserve.commands.flags import SglangParser, add_model, add_settings, configs_from_flags
 from ledgerserve.protocol.errors import ConfigError, LedgerserveError
 from ledgerserve.protocol.version import VERSION
 
@@ -22,7 +22,8 @@ COMMANDS = {
 
 
 def serve(argv: list[str], prog: str) -> int:
-    parser = Parser(prog, "Serve a model over HTTP, or several.", usage="%(prog)s MODEL [MODEL ...] [flags]")
+    about = "Serve a model over HTTP, or several. SGLang's other flags are accepted with a notice, or refused by name."
+    parser = SglangParser(prog, about, usage="%(prog)s MODEL [MODEL ...] [flags]")
     add_model(parser, several=True)
     add_settings(parser)
     configs = configs_from_flags(parser.parse(argv))
@@ -51,7 +52,7 @@ def run(command: Command, prog: str) -> int:
     try:
         return command(sys.argv[1:], prog)
     except LedgerserveError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}".replace("\n", "\n       "), file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
         return 130

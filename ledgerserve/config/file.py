@@ -10,6 +10,7 @@ import yaml
 from ledgerserve.config.parse import FIELDS, suggest
 from ledgerserve.config.secrets import SECRETS
 from ledgerserve.config.settings import DISAGGREGATION, flag_of
+from ledgerserve.config.sglang import FOREIGN, completions
 from ledgerserve.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -51,8 +52,7 @@ def read_config_file(path: Path) -> ConfigFile:
 def _settings(path: Path, mapping: yaml.MappingNode, *, of_model: bool) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for key, value in mapping.value:
-        name = str(key.value).lstrip("-").replace("-", "_")
-        name, where = _ALIASES.get(name, name), _where(path, key)
+        name, where = _name_of(str(key.value)), _where(path, key)
         if name in settings:
             raise ConfigError(f"{where}: {key.value} is set twice. Keep one.")
         if of_model and name in (*_OF_THE_SERVER, _MODELS):
@@ -60,8 +60,8 @@ def _settings(path: Path, mapping: yaml.MappingNode, *, of_model: bool) -> dict[
         if name == _MODELS:
             settings[name] = _models(path, value)
             continue
-        if name not in FIELDS:
-            known = [flag_of(field)[2:] for field in FIELDS]
+        if name not in FIELDS and name not in FOREIGN:
+            known = [flag_of(field)[2:] for field in (*FIELDS, *FOREIGN)]
             hint = suggest("served-model-name" if name == "name" else str(key.value), known)
             raise ConfigError(f"{where}: there is no setting {key.value}{hint}. See `ledgerserve serve --help`.")
         typed = yaml.constructor.SafeConstructor().construct_document(value)
@@ -71,6 +71,13 @@ def _settings(path: Path, mapping: yaml.MappingNode, *, of_model: bool) -> dict[
             logger.warning("%s: %s has no value, so its default holds.", where, key.value)
         settings[name] = value.value if type(typed) in (int, float) else typed
     return settings
+
+
+def _name_of(key: str) -> str:
+    name = key.lstrip("-").replace("-", "_")
+    if name not in (*FIELDS, *_ALIASES, *FOREIGN, _MODELS) and len(found := completions(flag_of(name))) == 1:
+        name = found[0][2:].replace("-", "_")
+    return FOREIGN[name].names[0] if name in FOREIGN else _ALIASES.get(name, name)
 
 
 def _models(path: Path, node: yaml.Node) -> list[dict[str, Any]]:

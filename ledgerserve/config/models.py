@@ -1,5 +1,6 @@
 """A `Config` for each model of a server, from the command line and the `--config` file."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,8 @@ from ledgerserve.config.parse import make_config, overridden
 from ledgerserve.config.secrets import SECRETS
 from ledgerserve.config.settings import Config, flag_of
 from ledgerserve.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 _NOT_FOR_ALL = (
     *("served_model_name", "tokenizer_path", "revision", "json_model_override_args", "speculative_draft_model_path"),
@@ -25,16 +28,19 @@ def make_configs(flags: Mapping[str, Any], others: Sequence[str], file: ConfigFi
         raise ConfigError("Name a model, such as: ledgerserve serve HuggingFaceTB/SmolLM2-135M-Instruct")
     entries = file.models or [{"model_path": model} for model in (named, *others)]
     flags, configs = {name: value for name, value in flags.items() if name != "model_path"}, list[Config]()
+    notices: list[str] = []
     for entry in entries:
         settings = overridden(overridden(file.settings, by=entry), by=flags)
         if configs:  # A secret's file may be a pipe, which can be read only once.
             settings = overridden(settings, by={name: getattr(configs[0], name) for name in SECRETS})
         try:
-            configs.append(make_config(settings, SECRETS))
+            configs.append(make_config(settings, SECRETS, notices.append))
         except ConfigError as error:
             raise ConfigError(f"For {entry['model_path']}: " * bool(file.models) + str(error)) from error
     if len(configs) > 1:
         _check_several(configs, entries, flags)
+    for notice in dict.fromkeys(notices):
+        logger.warning("%s", notice)
     return configs
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import json
+import logging
 import math
 import re
 from argparse import ArgumentTypeError
@@ -15,25 +16,49 @@ import msgspec
 from ledgerserve.config.rules import check_config
 from ledgerserve.config.secrets import SECRETS, read_secret
 from ledgerserve.config.settings import Config, flag_of
+from ledgerserve.config.sglang import FOREIGN, translate
 from ledgerserve.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
-def make_config(settings: Mapping[str, Any], from_environment: Collection[str] = ()) -> Config:
+def make_config(
+    settings: Mapping[str, Any], from_environment: Collection[str] = (), notify: Callable[[str], None] = logger.warning
+) -> Config:
     """Values may be typed, or text as on the command line. None stands for the default.
 
-    `from_environment` names the secrets that may come from there.
+    `from_environment` names the secrets that may come from there. `notify` is told of each flag without effect.
     """
-    for name in settings.keys() - FIELDS.keys():
-        raise ConfigError(f"There is no setting {name}{suggest(name, FIELDS)}. See `ledgerserve serve --help`.")
-    given = {name: value for name, value in settings.items() if value is not None and name not in SECRETS}
-    config = Config(**{name: _convert(name, value) for name, value in given.items()})
+    values, notices = convert_settings(settings)
+    config = Config(**values)
     if not config.has_peers:
         from_environment = set(from_environment) - {"cluster_secret"}
     secrets: dict[str, Any] = {name: read_secret(name, settings, from_environment) for name in SECRETS}
-    return check_config(dataclasses.replace(config, **secrets))
+    config = check_config(dataclasses.replace(config, **secrets), notices.append)
+    for notice in notices:
+        notify(notice)
+    return config
+
+
+def convert_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The values of our own but the secrets, and notices. One error names all that are refused, a line for each."""
+    ours, notices, refusals = translate(settings)
+    values = {}
+    for name, value in ours.items():
+        if name not in FIELDS:
+            hint = suggest(name, [*FIELDS, *FOREIGN])
+            refusals.append(f"There is no setting {name}{hint}. See `ledgerserve serve --help`.")
+        elif value is not None and name not in SECRETS:
+            try:
+                values[name] = _convert(name, value)
+            except ConfigError as error:
+                refusals.append(str(error))
+    if refusals:
+        raise ConfigError("\n".join(refusals))
+    return values, notices
 
 
 def overridden(settings: Mapping[str, Any], by: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,6 +73,8 @@ def _convert(name: str, value: Any) -> Any:
     try:
         if isinstance(value, Path):
             parsed = str(value)
+        elif isinstance(value, str) and choices:  # SGLang takes --log-level INFO, and `eagle` for EAGLE.
+            parsed = next((choice for choice in choices if str(choice).lower() == value.lower()), value)
         elif isinstance(value, str) and unit == "JSON":
             parsed = json.loads(value)
         elif isinstance(value, str) and field.type == list[str] | None:

@@ -1,11 +1,14 @@
 """The flags that cannot go together, or alone."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from ledgerserve.config.chat_templates import builtin_template
 from ledgerserve.config.hosts import AllowedHosts, media_hosts
 from ledgerserve.config.scale_out import check_scale_out
-from ledgerserve.config.settings import DRAFT_FLAG, Config, flag_of
+from ledgerserve.config.settings import DRAFT_FLAG, MAX_DRAFT_DEPTH, Config, flag_of
+from ledgerserve.config.sglang import notice
 from ledgerserve.protocol.errors import ConfigError
 
 _HOST, _DISK = "--enable-hierarchical-cache", "--hicache-storage-backend file"
@@ -13,8 +16,9 @@ _PREFILL, _DECODE = "--disaggregation-mode prefill", "--disaggregation-mode deco
 _DECODE_CACHE, _OFFLOAD = "--disaggregation-decode-enable-radix-cache", "--disaggregation-decode-enable-offload-kvcache"
 
 
-def check_config(config: Config) -> Config:
+def check_config(config: Config, notify: Callable[[str], None] = lambda _: None) -> Config:
     """Gives it with what its flags imply, or raises ConfigError."""
+    config = _without_idle_flags(config, notify)
     if config.chunked_prefill_size == 0:
         raise ConfigError("--chunked-prefill-size 0 would never compute a prompt. Give a positive size, or -1.")
     if config.memory_budget is not None and config.mem_fraction_static is not None:
@@ -30,10 +34,40 @@ def check_config(config: Config) -> Config:
         raise ConfigError("--schedule-policy lpm needs the cache that --disable-radix-cache turns off. Drop one.")
     if config.cluster_secret is not None and not config.has_peers:
         raise ConfigError("--cluster-secret does nothing without --nnodes or --disaggregation-mode. Drop it.")
+    if config.chat_template is not None and config.hf_chat_template_name is not None:
+        raise ConfigError("--chat-template and --hf-chat-template-name both choose the template. Give only one.")
+    builtin_template(config.chat_template)
     media_hosts(config.allowed_media_domains)
     config = _check_speculation(config)
     _check_tiers(config)
     check_scale_out(config)
+    return config
+
+
+def _without_idle_flags(config: Config, notify: Callable[[str], None]) -> Config:
+    """SGLang's launch scripts often have these where they do nothing, or tune what we lack."""
+    drafts, steps, tokens = (
+        config.speculative_algorithm,
+        config.speculative_num_steps,
+        config.speculative_num_draft_tokens,
+    )
+    tree = drafts and config.speculative_eagle_topk not in (None, 1)
+    chain = "Proposals form a chain, not a tree, and --speculative-num-steps is its length."
+    for name, is_idle, instead in (
+        ("dist_init_addr", config.nnodes == 1, "It is where several nodes meet, with --nnodes."),
+        ("enable_dp_attention", config.dp_size == config.attn_dp_size == 1, "It needs a --dp-size of 2 or more."),
+        ("hicache_ratio", config.hicache_size, "--hicache-size sizes the host tier."),
+        (
+            "load_balance_method",
+            config.disaggregation_mode == "prefill" and config.load_balance_method == "round_robin",
+            f"With {_PREFILL}, a request's room decides its rank.",
+        ),
+        ("speculative_eagle_topk", tree, chain),
+        ("speculative_num_draft_tokens", tree or (drafts and steps and tokens != steps + 1), chain),
+    ):
+        if is_idle and vars(config)[name] != vars(Config)[name]:
+            notify(notice(flag_of(name), instead))
+            config = replace(config, **{name: vars(Config)[name]})
     return config
 
 
@@ -63,26 +97,16 @@ def _place(model: str) -> Path:
 
 
 def _fixed_depth(config: Config) -> int | None:
-    steps, tokens, topk = (
-        config.speculative_num_steps,
-        config.speculative_num_draft_tokens,
-        config.speculative_eagle_topk,
-    )
-    if topk not in (None, 1):
-        raise ConfigError(f"--speculative-eagle-topk {topk} asks for a tree, and proposals form a chain. Give 1.")
-    if steps and tokens and tokens != steps + 1:
-        raise ConfigError(
-            f"--speculative-num-draft-tokens {tokens} cannot go with --speculative-num-steps {steps}: a chain of that "
-            f"many proposals is verified as {steps + 1} tokens. Give {steps + 1}, or drop one."
-        )
-    return tokens - 1 if tokens else steps
+    if (tokens := config.speculative_num_draft_tokens) is None:
+        return config.speculative_num_steps
+    if tokens > MAX_DRAFT_DEPTH + 1:
+        raise ConfigError(f"--speculative-num-draft-tokens cannot be {tokens}. Give {MAX_DRAFT_DEPTH + 1} or less.")
+    return tokens - 1
 
 
 def _check_tiers(config: Config) -> None:
     _check_lone_flags(config)
     mode = config.disaggregation_mode
-    if config.hicache_ratio is not None and config.hicache_size:
-        raise ConfigError("--hicache-ratio and --hicache-size both size the host tier. Give only one.")
     for flag, given in (
         (_HOST, config.enable_hierarchical_cache),
         (_DISK, config.hicache_storage_backend and not config.disaggregation_decode_enable_offload_kvcache),

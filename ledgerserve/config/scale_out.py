@@ -48,8 +48,6 @@ def _check_groups(config: Config, topology: Topology) -> None:
     )
     if groups > 1 and topology.replicas > 1:
         raise ConfigError(f"--attn-dp-size {groups} cannot go with --dp-size {config.dp_size}. Give one of them.")
-    if config.enable_dp_attention and groups == 1:
-        raise ConfigError("--enable-dp-attention needs --dp-size 2 or more, the number of attention groups.")
     if config.tp_size % groups:
         raise ConfigError(f"{flag} cannot split --tp-size {config.tp_size}. Make --tp-size a multiple of {groups}.")
     if config.tp_size % config.ep_size:
@@ -80,5 +78,3 @@ def _check_nodes(config: Config, topology: Topology) -> None:
         )
     if config.nnodes > 1:
         meeting_address(config)
-    elif config.dist_init_addr is not None:
-        raise ConfigError("--dist-init-addr is where several nodes meet. Give --nnodes too, or drop it.")

@@ -90,6 +90,7 @@ class Config:
     )
     is_embedding: bool = setting(MODEL, False, "a decoder embeds text, and generates none; encoders need no flag")
     json_model_override_args: dict[str, Any] | None = setting(MODEL, None, "laid over config.json", unit="JSON")
+    trust_remote_code: bool = setting(MODEL, False, "run the model's own Python code, but only where we have none")
 
     device: Literal["auto", "cpu", "cuda"] = setting(COMPUTE, "auto", "where the model runs; auto prefers a GPU")
     base_gpu_id: Annotated[int, Meta(ge=0, le=1023)] = setting(COMPUTE, 0, "the first GPU to use", unit="N")
@@ -152,6 +153,9 @@ class Config:
     )
     schedule_policy: Literal["fcfs", "lpm"] = setting(SCHEDULING, "fcfs", "by arrival, or longest cached prefix first")
     schedule_low_priority_values_first: bool = setting(SCHEDULING, False, "a smaller `priority` runs first")
+    default_priority_value: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] = setting(
+        SCHEDULING, 0, "the `priority` of a request that gives none", unit="N"
+    )
     schedule_aging_timeout: Seconds = setting(
         SCHEDULING, 30.0, "nothing overtakes a request that has waited this long", unit="SECONDS"
     )
@@ -168,10 +172,10 @@ class Config:
     speculative_num_steps: Annotated[int, Meta(ge=1, le=MAX_DRAFT_DEPTH)] | None = setting(
         SPECULATION, None, "proposals in a step (default: adapts to acceptance and load)", unit="N"
     )
-    speculative_num_draft_tokens: Annotated[int, Meta(ge=2, le=MAX_DRAFT_DEPTH + 1)] | None = setting(
+    speculative_num_draft_tokens: Annotated[int, Meta(ge=2, le=2**31 - 1)] | None = setting(
         SPECULATION, None, "tokens verified in a step: `--speculative-num-steps` + 1", unit="N"
     )
-    speculative_eagle_topk: Count | None = setting(SPECULATION, None, "only 1: proposals form a chain", unit="N")
+    speculative_eagle_topk: Count | None = setting(SPECULATION, None, "always 1: proposals form a chain", unit="N")
 
     dp_size: Ranks = setting(
         PARALLELISM, 1, "replicas, each with its cache", alias="--dp --data-parallel-size", unit="N"
@@ -274,7 +278,10 @@ class Config:
         API, None, "the only key that may flush, abort, pause and resize (or LEDGERSERVE_ADMIN_API_KEY)", unit="KEY"
     )
     admin_api_key_file: str | None = setting(API, None, "a file that holds it", unit="FILE")
-    chat_template: str | None = setting(API, None, "a Jinja file to use in place of the model's", unit="FILE")
+    chat_template: str | None = setting(
+        API, None, "a Jinja file to use in place of the model's, or a built-in name such as chatml", unit="FILE"
+    )
+    hf_chat_template_name: str | None = setting(API, None, "which of the model's several templates", unit="NAME")
     default_chat_template_kwargs: dict[str, Any] | None = setting(
         API, None, "template variables that a request may override", unit="JSON"
     )
@@ -287,6 +294,10 @@ class Config:
         API, False, "lower an output limit, or cut an input to embed, that does not fit"
     )
     incremental_streaming_output: bool = setting(API, False, "/generate streams deltas, not the text so far")
+    stream_interval: Annotated[int, Meta(ge=1, le=2**16)] = setting(
+        API, 1, "the fewest tokens in a streamed chunk, but for the last", unit="N"
+    )
+    stream_response_default_include_usage: bool = setting(API, False, "OpenAI streams end with usage, even unasked")
     stream_keep_alive: Seconds = setting(API, 10.0, "the longest silence in a streamed reply", unit="SECONDS")
     random_seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = setting(
         API, None, "seeds the seeds of requests that bring none, and dummy weights", unit="N"
@@ -304,6 +315,7 @@ class Config:
 
     enable_mixed_chunk: bool = setting(ALWAYS_ON, True, "prefill and decode share a step")
     enable_metrics: bool = setting(ALWAYS_ON, True, "/metrics is served")
+    enable_fp32_lm_head: bool = setting(ALWAYS_ON, True, "logits are float32")
     enable_cache_report: bool = setting(ALWAYS_ON, True, "usage reports cached tokens")
     enable_priority_scheduling: bool = setting(ALWAYS_ON, True, "a request's `priority` counts")
 

@@ -64,7 +64,7 @@ class Generation:
     token_ids_logprob: Sequence[int] = ()
     score_from: int | None = None  # Prompt tokens from this position on are scored too.
 
-    stream_interval: int = 1  # The fewest tokens in a streamed delta, but for the last.
+    stream_interval: int | None = None  # The fewest tokens in a streamed delta, but for the last.
     rid: str | None = None  # What /abort_request knows it by. The prompts of one request may share one.
     priority: int | None = None
     dp_rank: int | None = None  # Otherwise --load-balance-method chooses.

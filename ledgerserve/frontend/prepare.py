@@ -61,6 +61,8 @@ class Prepared:
     sampling: Sampling
     stops: Stops
     images: tuple[Image, ...] = ()
+    priority: int = 0
+    stream_interval: int = 1
 
     @property
     def values(self) -> int:
@@ -88,7 +90,7 @@ class Prepared:
                 score_from=None if score_from is None else min(max(score_from, 1), len(self.tokens)),
                 cache_salt=self.request.cache_salt or "",
                 images=self.images,
-                priority=self.request.priority or 0,
+                priority=self.priority,
                 dp_rank=self.request.dp_rank,
                 kv_transfer=kv_transfers[choice] if kv_transfers else None,
             )
@@ -136,9 +138,9 @@ class Preparer:
         self.check_ids(tokens, request.name("prompt"))
         stops = Stops(_listed(request.stop), _listed(request.stop_regex), shared.patterns)
         max_new_tokens = self._output_limit(request, len(tokens))
-        return Prepared(
-            request, request.rid or uuid.uuid4().hex, tokens, max_new_tokens, sampling, stops, prompt.images
-        )
+        rid, interval = request.rid or uuid.uuid4().hex, request.stream_interval or self.config.stream_interval
+        priority = self.config.default_priority_value if request.priority is None else request.priority
+        return Prepared(request, rid, tokens, max_new_tokens, sampling, stops, prompt.images, priority, interval)
 
     def refuse_hopeless(self, chars: int, param: str) -> None:
         """Refuses a text that cannot fit however it is tokenized."""

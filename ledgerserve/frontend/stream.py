@@ -228,7 +228,7 @@ class Stream:
             return
         if isinstance(choice.matched, str):
             self._abort([choice.index], True)
-        if self._streaming and choice.untaken_tokens >= choice.prompt.request.stream_interval:
+        if self._streaming and choice.untaken_tokens >= choice.prompt.stream_interval:
             self._announce(choice)
         logprobs = event.logprobs.count if event.logprobs else 0
         size = _TOKEN_BYTES + _SCORE_BYTES * bool(logprobs) + _LOGPROB_BYTES * logprobs

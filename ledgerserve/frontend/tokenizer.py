@@ -14,10 +14,12 @@ import msgspec
 import regex
 import tokenizers
 
+from ledgerserve.architectures.files import read_json_object
 from ledgerserve.architectures.gguf.header import read_header
 from ledgerserve.architectures.gguf.names import is_gguf
 from ledgerserve.architectures.gguf.vocabulary import Vocabulary, chat_templates
 from ledgerserve.architectures.tiktoken_file import CHARACTER_OF, TiktokenFolder
+from ledgerserve.config.chat_templates import builtin_template
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError, RequestError
 
@@ -56,9 +58,10 @@ class Tokenizer:
     """Every method may be called from any thread."""
 
     def __init__(self, config: Config, tokenizer_folder: Path) -> None:
-        override = None if config.chat_template is None else _read_template(Path(config.chat_template))
-        timeout_s = min(config.load_timeout, _LONGEST_WAIT_S)
-        export = _from_gguf(tokenizer_folder) if is_gguf(tokenizer_folder) else _export(tokenizer_folder, timeout_s)
+        builtin, override = builtin_template(config.chat_template), None
+        if config.chat_template is not None:
+            override = builtin.jinja() if builtin else _read_template(Path(config.chat_template))
+        export = _from_gguf(tokenizer_folder) if is_gguf(tokenizer_folder) else _export(tokenizer_folder, config)
         self.backend = tokenizers.Tokenizer.from_str(export.backend)
         self.backend.no_padding()
         self.backend.no_truncation()
@@ -75,8 +78,10 @@ class Tokenizer:
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
 
-        self._templates = export.chat_templates if override is None else {"default": override}
-        self._chat_opening = export.chat_opening
+        self._templates = _chosen(export.chat_templates, config) if override is None else {"default": override}
+        # A built-in template leaves the token that opens a text to the tokenizer, and has its own ends of turn.
+        self._chat_opening = self._opening() if builtin else export.chat_opening
+        self.chat_stops = builtin.stops if builtin else ()
         self._variables = export.special_tokens | (config.default_chat_template_kwargs or {})
         decoding = repr(self.backend.decoder)
         self._byte_level, self._byte_fallback = "ByteLevel(" in decoding, "ByteFallback(" in decoding
@@ -93,6 +98,10 @@ class Tokenizer:
         probe = self.backend.encode("a")
         own = [at for at, sequence in enumerate(probe.sequence_ids) if sequence is not None]
         return array("i", probe.ids[: own[0]]) + ids + array("i", probe.ids[own[-1] + 1 :])
+
+    def _opening(self) -> str:
+        probe = self.backend.encode("a")
+        return "".join(probe.tokens[: probe.sequence_ids.index(0)])
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         text: str = self.backend.decode_batch([list(token_ids)], skip_special_tokens=skip_special_tokens)[0]
@@ -172,11 +181,40 @@ class Tokenizer:
                 ) from error
 
 
-def _export(folder: Path, timeout_s: float) -> _Export:
-    if TiktokenFolder.fits(folder):
-        return _from_tiktoken(folder)
+def _chosen(templates: dict[str, str], config: Config) -> dict[str, str]:
+    if (name := config.hf_chat_template_name) is None:
+        return templates
+    if name not in templates:
+        raise ConfigError(
+            f"--hf-chat-template-name {name} is not among the model's templates: {', '.join(templates) or 'none'}. "
+            "Name one of them, or drop it."
+        )
+    return {"default": templates[name]}
+
+
+def _export(folder: Path, config: Config) -> _Export:
+    try:
+        return _from_tiktoken(folder) if TiktokenFolder.fits(folder) else _from_transformers(folder, config)
+    except ConfigError as error:
+        if (own_class := _own_class(folder)) is None:
+            raise
+        if not config.trust_remote_code:
+            raise ConfigError(f"{error} Or give --trust-remote-code, to run the model's {own_class}.") from error
+    return _from_transformers(folder, config, own_class)
+
+
+def _own_class(folder: Path) -> str | None:
+    """As `module.Class`. The settings name a slow one and a fast one."""
+    path = folder / "tokenizer_config.json"
+    named = read_json_object(path).get("auto_map") if path.exists() else None
+    named = named.get("AutoTokenizer") if isinstance(named, dict) else named
+    return next((str(name) for name in reversed(named) if name), None) if isinstance(named, list) else None
+
+
+def _from_transformers(folder: Path, config: Config, *own_class: str) -> _Export:
+    timeout_s = min(config.load_timeout, _LONGEST_WAIT_S)
     # -P keeps the script's folder, with its tokenizer.py, off the import path.
-    command = [sys.executable, "-P", str(Path(__file__).with_name("tokenizer_export.py")), str(folder)]
+    command = [sys.executable, "-P", str(Path(__file__).with_name("tokenizer_export.py")), str(folder), *own_class]
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False, timeout=timeout_s)
     except subprocess.TimeoutExpired:
@@ -230,4 +268,6 @@ def _read_template(path: Path) -> str:
         raise ConfigError(f"--chat-template {path} cannot be read: {error}. Give a Jinja file in UTF-8.") from error
     if not template.strip():
         raise ConfigError(f"--chat-template {path} is empty. Give a Jinja file, or leave the flag out.")
+    if path.suffix == ".json" and '"sep_style"' in template:
+        raise ConfigError(f"--chat-template {path} is in SGLang's JSON form. Give a Jinja file or a built-in name.")
     return template

@@ -27,6 +27,7 @@ from ledgerserve.runtime.hub import GO_ONLINE, UnreachableError, download
 logger = logging.getLogger(__name__)
 
 _DESCRIPTION = ["*.json", "*.txt", "*.jinja", "*.model"]
+_OWN_CODE = ["*.py", "*.tiktoken"]
 _OTHER_FORMATS = ["onnx/*", "original/*", "openvino/*", "runs/*"]
 _ANY_SAFETENSORS = "*.safetensors"
 _TOKENIZER = "tokenizer*"
@@ -141,7 +142,8 @@ def _find(config: Config, name: str, revision: str | None, flag: str) -> Path:
     if only_gguf:
         return fetch_gguf(config, name, None, revision)
     try:
-        folder = download(config, name, revision, _DESCRIPTION, _OTHER_FORMATS, quiet=True)
+        patterns = _DESCRIPTION + _OWN_CODE * config.trust_remote_code
+        folder = download(config, name, revision, patterns, _OTHER_FORMATS, quiet=True)
     except UnreachableError as error:
         if has_only_gguf(config, name, revision):
             return fetch_gguf(config, name, None, revision)

@@ -51,7 +51,6 @@ def test_a_stage_stays_on_one_node_where_it_can():
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"enable_dp_attention": True, "tp_size": 2}, "--enable-dp-attention needs --dp-size"),
         ({"enable_dp_attention": True, "dp_size": 2, "tp_size": 3}, "--dp-size 2 cannot split --tp-size 3"),
         ({"attn_dp_size": 2, "dp_size": 2, "tp_size": 2}, "--attn-dp-size 2 cannot go with --dp-size 2"),
         ({"attn_dp_size": 2, "tp_size": 2, "pp_size": 2}, "--attn-dp-size 2 cannot go with --pp-size 2"),
@@ -69,7 +68,6 @@ def test_a_stage_stays_on_one_node_where_it_can():
         ({"tp_size": 3, **NODES}, "cannot share evenly the 3 ranks"),
         ({"tp_size": 2, "nnodes": 2}, "needs --dist-init-addr HOST:PORT"),
         ({"tp_size": 2, "nnodes": 2, "dist_init_addr": "host:99999"}, "needs --dist-init-addr HOST:PORT"),
-        ({"dist_init_addr": "host:5000"}, "Give --nnodes too"),
     ],
 )
 def test_what_cannot_work_is_refused(tiny_model, settings, named):

@@ -64,8 +64,8 @@ def test_a_copy_that_has_a_tokenizer_json_loads_though_transformers_lacks_the_mo
     [
         ("tiktoken.model", "version https://git-lfs.github.com/spec/v1", "is not a tiktoken file"),
         ("tiktoken.model", "YQ== 0", "lacks some of its tokens"),
-        ("tokenizer_config.json", '{"tokenizer_class": "Other"}', "code of Other .* never run"),
-        ("tokenizer_config.json", "{", "Cannot read"),
+        ("tokenizer_config.json", '{"tokenizer_class": "Other"}', "Only the code of Other"),
+        ("tokenizer_config.json", "{", "tokenizer_config.json is not valid JSON"),
     ],
 )
 def test_refusals(folder, name, text, error):

@@ -21,5 +21,7 @@ def pytest_addoption(parser):
     parser.addoption("--claude", type=Path, help="the Claude Code program")
     parser.addoption("--llama-cpp", type=Path, help="llama.cpp's sources; its programs must be on PATH")
     parser.addoption("--models", type=Path, help="a folder of folders, each with a published config.json")
+    parser.addoption("--sglang", type=Path, help="SGLang's wheel, unzipped")
+    parser.addoption("--launch-commands", type=Path, help="JSON lines, each with the `args` of a command for SGLang")
     parser.addoption("--fuzz-seed", type=int, default=1, help="of the first example. The others count up from it")
     parser.addoption("--fuzz-examples", type=int, help="for each route or target")

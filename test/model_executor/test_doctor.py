@@ -87,9 +87,8 @@ def test_a_gpu_is_chosen_by_itself_and_its_pool_stays_within_the_share(tiny_mode
     [
         ({"device": "cuda"}, "0", "NVIDIA GPU.*--device cpu"),
         ({"kernel_backend": "cuda"}, "0", "NVIDIA GPU.*--device cpu"),
-        ({"attention_backend": "flashinfer"}, "0", "NVIDIA GPU.*--device cpu"),
         ({"device": "cuda", "kernel_backend": "cpu"}, "0", "--device cuda cannot go with --kernel-backend cpu"),
-        ({"device": "cpu", "attention_backend": "triton"}, "0", "TRITON_INTERPRET=1"),
+        ({"device": "cpu", "kernel_backend": "cuda"}, "0", "TRITON_INTERPRET=1"),
         ({"device": "cpu", "attention_backend": "flashinfer"}, "1", "flashinfer needs a GPU"),
         ({"device": "cpu", "kernel_backend": "cuda", "dtype": "bfloat16"}, "1", "--dtype float32"),
         ({"device": "cpu", "kernel_backend": "cuda", "quantization": "int8"}, "1", "int8 needs the cpu back end"),
@@ -101,6 +100,14 @@ def test_what_cannot_run_is_refused(tiny_model, monkeypatch, settings, interpret
     monkeypatch.setenv("TRITON_INTERPRET", interpret)
     with pytest.raises(ConfigError, match=message):
         load_worker(tiny_model, **settings)
+
+
+@no_gpu
+@pytest.mark.parametrize("device", ["auto", "cpu"])
+def test_a_gpus_attention_changes_nothing_on_a_cpu(tiny_model, monkeypatch, device):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    info = load_worker(tiny_model, device=device, attention_backend="triton").info
+    assert (info.kernel_backend, info.warnings) == ("cpu", ["--attention-backend triton changes nothing on a CPU."])
 
 
 @no_gpu

@@ -180,7 +180,7 @@ def test_the_type_wins_over_a_name_of_ours(folder):
 
 def test_code_that_is_not_run_gives_a_warning(folder):
     configure(folder, architectures=["NovelForCausalLM"], auto_map={"AutoModelForCausalLM": "novel.NovelForCausalLM"})
-    assert "NovelForCausalLM is never run" in read_model_spec(folder, Config()).warnings[0]
+    assert "NovelForCausalLM is not run" in read_model_spec(folder, Config()).warnings[0]
 
 
 def test_the_storage_key_follows_the_files_that_are_read(folder):

@@ -90,6 +90,9 @@ class Chat:
         frontend, (prompt, images) = self._frontend, await self._render(conversation)
         structure = self.template.reply_structure(conversation, prompt)
         marker_ids = self.template.token_ids(structure.patterns)
+        if (stops := frontend.tokenizer.chat_stops) and not generation.ignore_eos:
+            own = [generation.stop] if isinstance(generation.stop, str) else generation.stop or ()
+            generation = replace(generation, stop=[*stops, *own])
         generation = replace(
             generation,
             prompt=prompt,

@@ -49,6 +49,7 @@ class PoolingFrontend:
     async def pool(self, request: PoolRequest) -> list[PoolResult]:
         tokenized = await self._tokenize(request)
         in_bulk = len(tokenized) > 1 and sum(len(one.ids) for one in tokenized) > _BULK_TOKENS
+        priority = self._frontend.config.default_priority_value if request.priority is None else request.priority
         sequences = [
             SequenceRequest(
                 tokens=ids,
@@ -56,7 +57,7 @@ class PoolingFrontend:
                 pool=pool,
                 in_bulk=in_bulk,
                 cache_salt=request.cache_salt or "",
-                priority=request.priority or 0,
+                priority=priority,
                 dp_rank=request.dp_rank,
             )
             for ids, pool in tokenized

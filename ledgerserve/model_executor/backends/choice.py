@@ -8,7 +8,7 @@ from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend, BackendUnavailableError
 from ledgerserve.model_executor.backends.cpu import CpuBackend
-from ledgerserve.model_executor.backends.cuda.opening import open_cuda
+from ledgerserve.model_executor.backends.cuda.opening import cuda_obstacle, open_cuda
 from ledgerserve.model_executor.backends.reference import ReferenceBackend
 from ledgerserve.protocol.errors import ConfigError
 
@@ -34,6 +34,7 @@ def choose_backend(config: Config, spec: ModelSpec) -> tuple[Backend[Any, Any], 
 def _idle_on_cpu(config: Config) -> list[str]:
     """These ask for what a CPU does anyway, so a command line that was written for a GPU still starts."""
     given = {
+        f"--attention-backend {config.attention_backend}": config.attention_backend != "auto",
         "--disable-cuda-graph": config.disable_cuda_graph,
         "--disable-overlap-schedule": config.disable_overlap_schedule,
     }
@@ -68,7 +69,10 @@ def _on_cpu(config: Config, spec: ModelSpec) -> tuple[Backend[Any, Any], list[st
 def _needs_cuda_backend(config: Config) -> str | None:
     if config.device == "cuda":
         return "--device cuda"
-    if config.attention_backend != "auto":
+    # Without a GPU it asks for nothing, unless Triton's interpreter is ready to stand in for one.
+    if config.attention_backend != "auto" and (
+        cuda_obstacle(config) is None if config.device == "cpu" else torch.cuda.is_available()
+    ):
         return f"--attention-backend {config.attention_backend}"
     return "--kernel-backend cuda" if config.kernel_backend == "cuda" else None
 

@@ -16,7 +16,7 @@ from transformers.utils import logging
 from ledgerserve.architectures.files import is_pickled, read_config, weight_files
 from ledgerserve.architectures.parts import Shard
 from ledgerserve.architectures.spec import ModelSpec
-from ledgerserve.architectures.transformers_config import transformers_config
+from ledgerserve.architectures.transformers_config import own_class, running_own_code, transformers_config
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.ops import A, Attention, Batch, M, Ops, Rotary, RunPass
@@ -40,10 +40,11 @@ class TransformersSource:
                 f"The checkpoint in {folder} is quantized ({sign}), and {spec.architecture} runs on transformers' "
                 "code, where only floats are read. Serve the unquantized model."
             )
-        self._settings, self._outline = _outlined(config, spec, folder)
+        self._own_class, self._settings, self._outline = _outlined(config, spec, folder)
         self.vision, self.no_vision = None, spec.no_vision
         self.encodings: dict[str, Encoding] = {}
-        self.warnings = [f"{spec.architecture} runs on transformers' code: slowly, and its output may vary with load."]
+        whose = "the model's own" if self._own_class else "transformers'"
+        self.warnings = [f"{spec.architecture} runs on {whose} code: slowly, and its output may vary with load."]
 
     def weight_bytes(self, ops: Ops[Any, Any]) -> int:
         head = self._head(self._outline).weight
@@ -64,7 +65,7 @@ class TransformersSource:
         torch.set_num_threads(self._config.cpu_threads or usable_cpus())  # Here it does most of the work.
         torch.manual_seed(self._config.random_seed or 0)
         dummy = self._config.load_format == "dummy"
-        network = _initialized(self._settings, self._dtype) if dummy else self._pretrained()
+        network = _initialized(self._own_class, self._settings, self._dtype) if dummy else self._pretrained()
         network.requires_grad_(False).train(False)
         last = self._head(network)
         wanted, factor = probe(network, self._spec)
@@ -112,7 +113,7 @@ class TransformersSource:
 
 def probe_without_weights(config: Config, spec: ModelSpec, folder: Path) -> None:
     """Before the download, on zeros that take no memory. Only real weights show tokens meeting outside attention."""
-    _, network = _outlined(config, spec, folder)
+    *_, network = _outlined(config, spec, folder)
     for module in network.modules():
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             zeros = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
@@ -121,19 +122,24 @@ def probe_without_weights(config: Config, spec: ModelSpec, folder: Path) -> None
         probe(network.train(False), spec)
 
 
-def _outlined(config: Config, spec: ModelSpec, folder: Path) -> tuple[PreTrainedConfig, PreTrainedModel]:
-    """The model's tensors have only shapes."""
-    _, settings = transformers_config(read_config(folder) | (config.json_model_override_args or {}))
+def _outlined(config: Config, spec: ModelSpec, folder: Path) -> tuple[Any, PreTrainedConfig, PreTrainedModel]:
+    """The model's own class if that runs, its settings, and the model with tensors that have only shapes."""
+    raw = read_config(folder) | (config.json_model_override_args or {})
+    own, (_, settings) = own_class(raw, folder, config), transformers_config(raw, folder, config)
     with torch.device("meta"):
-        outline = _initialized(settings, TORCH_DTYPES[spec.dtype])
+        outline = _initialized(own, settings, TORCH_DTYPES[spec.dtype])
     if not outline.is_backend_compatible():  # type: ignore[no-untyped-call]
-        raise UnfitError(spec, "its code in transformers takes no other attention than its own")
-    return settings, outline
+        raise UnfitError(spec, "its code takes no other attention than its own")
+    return own, settings, outline
 
 
-def _initialized(settings: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+def _initialized(own: Any, settings: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    if own is not None:
+        with running_own_code(own.__name__):
+            network: PreTrainedModel = own._from_config(settings, dtype=dtype)
+        return network
     try:
-        network: PreTrainedModel = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+        network = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
             settings, dtype=dtype, trust_remote_code=False
         )
     except (ImportError, LookupError, ValueError) as error:

@@ -64,6 +64,7 @@ class Envelope:
     ) -> None:
         self._frontend, self._stream, self._reasoning_tokens = frontend, stream, reasoning_tokens
         self._options, self._shows_cache = body.stream_options or StreamOptions(), body.return_cached_tokens_details
+        self._ends_with_usage = self._options.include_usage or frontend.config.stream_response_default_include_usage
         self._head = {
             "id": stream.prompts[0].rid,
             "created": int(time.time()),
@@ -92,7 +93,7 @@ class Envelope:
     async def _events(self, head: Json, choices_of: Callable[[Delta], list[Json]]) -> AsyncGenerator[bytes, None]:
         def render() -> bytes:
             choices = choices_of(delta)
-            tail: Json = {"usage": None} if self._options.include_usage else {}
+            tail: Json = {"usage": None} if self._ends_with_usage else {}
             if self._options.continuous_usage_stats:
                 tail = {"usage": self._usage()}
             return b"".join([sse({**head, "choices": [choice], **tail}) for choice in choices])
@@ -102,7 +103,7 @@ class Envelope:
                 yield chunks
         if extension := self._extension():
             yield sse({**head, "choices": [], **extension})
-        usage = sse({**head, "choices": [], "usage": self._usage()}) if self._options.include_usage else b""
+        usage = sse({**head, "choices": [], "usage": self._usage()}) if self._ends_with_usage else b""
         yield usage + DONE
 
     def _extension(self) -> Json:

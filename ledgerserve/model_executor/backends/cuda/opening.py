@@ -63,8 +63,8 @@ def cuda_obstacle(config: Config) -> str | None:
         return None if config.device == "cpu" else _launcher_obstacle()
     if config.device == "cpu":
         return (
-            "With --device cpu, the cuda back end and its --attention-backend run only under Triton's interpreter, "
-            "which is slow and meant for tests. Drop the flag that asks for them, or set TRITON_INTERPRET=1."
+            "With --device cpu, the cuda back end runs only under Triton's interpreter, "
+            "which is slow and meant for tests. Drop --kernel-backend cuda, or set TRITON_INTERPRET=1."
         )
     return "TRITON_INTERPRET is set, so Triton's kernels would not run on the GPU. Unset it, or give --device cpu."
 
