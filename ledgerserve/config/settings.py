@@ -247,6 +247,10 @@ class Config:
     max_loras_per_batch: Annotated[int, Meta(ge=1, le=1024)] = setting(
         LORA, 8, "adapter slots: the adapters that run at once; the base model needs none", unit="N"
     )
+    lora_eviction_policy: Literal["lru", "fifo"] = setting(LORA, "lru", "which idle adapter gives up its slot")
+    lora_drain_wait_threshold: Annotated[float, Meta(ge=0, le=1e9)] = setting(
+        LORA, 0.0, "how long adapters that have a slot may overtake a request that waits for one", unit="SECONDS"
+    )
 
     enable_multimodal: bool = setting(IMAGES, False, "refuse to start unless the model can take images")
     limit_mm_data_per_request: MediaLimits | None = setting(
@@ -352,6 +356,10 @@ class Config:
     def stores_to_storage(self) -> bool:
         wanted = self.disaggregation_mode != "decode" or self.disaggregation_decode_enable_offload_kvcache
         return self.hicache_storage_backend is not None and wanted
+
+    @property
+    def adapter_slots(self) -> int:
+        return self.max_loras_per_batch if self.enable_lora else 0
 
     @property
     def most_images(self) -> int:

@@ -40,6 +40,10 @@ def readings(report: Report, config: Config, worker: WorkerInfo) -> Iterator[Gau
         yield "sglang:swa_token_usage", "Held share of the window pool.", window.held / window.capacity
     if state := pools.get("state"):
         yield "sglang:mamba_usage", "Held share of the state slots.", state.held / state.capacity
+    if slots := pools.get("adapter"):
+        yield "sglang:lora_pool_slots_used", "Held adapter slots.", slots.held
+        yield "sglang:lora_pool_slots_total", "Adapter slots.", slots.capacity
+        yield "sglang:lora_pool_utilization", "Held share of the adapter slots.", slots.held / slots.capacity
     if host := pools.get("host"):
         yield "sglang:hicache_host_used_tokens", "Tokens in the host tier.", host.capacity - host.free
         yield "sglang:hicache_host_total_tokens", "The host tier's size.", host.capacity

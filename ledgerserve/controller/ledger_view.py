@@ -8,6 +8,7 @@ from ledgerserve.protocol.messages import LedgerStats, PoolStats, WaitReason, Wo
 
 _SENTENCES: dict[WaitReason, str] = {
     "slots": "slots: --max-running-requests are running",
+    "adapter": "adapter: the next request needs a slot, and all {0} of --max-loras-per-batch are held",
     "prefix": "prefix: a running request is computing the next request's prefix",
     "kv": "kv: the next request needs {0} tokens, {1} are available",
     "kv_release": "kv: running requests need the pages that are coming free",
@@ -27,7 +28,7 @@ def describe_wait(stats: LedgerStats) -> str | None:
 
 def real_pools(stats: LedgerStats, worker: WorkerInfo) -> dict[str, PoolStats]:
     """A model without attention has pages only as the tree's unit of length."""
-    return {name: pool for name, pool in stats.pools.items() if worker.has_kv or name.endswith("state")}
+    return {name: pool for name, pool in stats.pools.items() if worker.has_kv or name.endswith(("state", "adapter"))}
 
 
 def ledger_row(stats: LedgerStats, worker: WorkerInfo) -> dict[str, Any]:

@@ -3,17 +3,19 @@
     capacity  = free + cached + held
     available = free + cached - committed      and is never negative
 
-It keeps these accounts for the full pages, and each other cache group keeps them for its own pool.
+It keeps these accounts for the full pages, and each other cache group and the adapter slots keep their own.
 """
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
+from ledgerserve.mem_cache.adapter_slots import AdapterSlot, AdapterSlots
 from ledgerserve.mem_cache.events import EventLog
 from ledgerserve.mem_cache.group import Group, Hold
 from ledgerserve.mem_cache.node import Match, Node
 from ledgerserve.mem_cache.page_pool import PagePool
 from ledgerserve.mem_cache.radix_tree import RadixTree
+from ledgerserve.protocol.adapters import AdapterRef
 from ledgerserve.protocol.groups import FULL, GROUPS, Moves, PoolSizes
 from ledgerserve.protocol.inputs import Inputs
 from ledgerserve.protocol.messages import PoolStats, Wait
@@ -28,14 +30,21 @@ class Lease:
     node: Node  # The end of the path that it has locked.
     committed: int
     holds: dict[int, Hold] = field(default_factory=dict)  # Its part of each other group.
+    adapter_slot: AdapterSlot | None = None
     released: bool = False
 
 
 class Ledger:
     def __init__(
-        self, capacity: int, page_size: int, groups: dict[int, Group] | None = None, log: EventLog | None = None
+        self,
+        capacity: int,
+        page_size: int,
+        groups: dict[int, Group] | None = None,
+        log: EventLog | None = None,
+        adapters: AdapterSlots | None = None,
     ) -> None:
         self.page_size, self.pool, self.groups = page_size, PagePool(capacity), groups or {}
+        self.adapters = adapters or AdapterSlots(0)
         self.tree = RadixTree(page_size, self.pool, self.groups.values(), log)
         self.rewinds = all(group.rewinds for group in self.groups.values())
         self.committed = 0
@@ -80,7 +89,8 @@ class Ledger:
         return PoolStats(*(count * self.page_size for count in pages))
 
     def all_stats(self, name: str, prefix: str) -> dict[str, PoolStats]:
-        return {name: self.stats()} | {prefix + group.name: group.stats() for group in self.groups.values()}
+        pools = {name: self.stats()} | {prefix + group.name: group.stats() for group in self.groups.values()}
+        return pools | {"adapter": self.adapters.stats()} if self.adapters.capacity else pools
 
     def match(self, inputs: Inputs, max_tokens: int) -> Match:
         return self.tree.match(self.tree.root, inputs, max_tokens // self.page_size)
@@ -102,8 +112,10 @@ class Ledger:
                 return Wait(group.name, tuple(count * group.unit_size for count in counts))
         return None
 
-    def admit(self, owner: int, prefix: Match, commit: int, marks: list[int] | None = None) -> Lease:
-        """Pins `prefix`, and promises `commit` more pages.
+    def admit(
+        self, owner: int, prefix: Match, commit: int, marks: list[int] | None = None, adapter: AdapterRef | None = None
+    ) -> Lease:
+        """Pins `prefix`, promises `commit` more pages, and takes a slot for `adapter`.
 
         With `marks`, the depths where later hits are likely, it is for a sequence, and every group gives what that
         needs. Without them it is for the far end of a copy.
@@ -111,7 +123,7 @@ class Ledger:
         assert self.price(prefix, commit) <= self.available, f"sequence {owner} was admitted without room"
         node, pages = self.tree.lock(self.tree.root, prefix)
         self.committed += commit
-        lease = Lease(owner, pages, node, commit)
+        lease = Lease(owner, pages, node, commit, adapter_slot=self.adapters.take(adapter) if adapter else None)
         for number, group in self.groups.items():
             lease.holds[number] = Hold(group) if marks is None else group.start(node, commit, marks)
         return lease
@@ -189,12 +201,15 @@ class Ledger:
         self._give_back(lease.pages[lease.node.depth :])
         for hold in lease.holds.values():
             hold.release()
+        if lease.adapter_slot:
+            self.adapters.give_back(lease.adapter_slot)
         self.tree.unlock(lease.node)
         self.committed -= lease.committed
 
     def flush(self) -> None:
         """Frees all that is cached."""
         self.tree.evict(self.cached)
+        self.adapters.flush()
 
     def resize(self, sizes: PoolSizes, leases: Collection[Lease]) -> Moves:
         """Pays for a smaller pool from `available`. Gives what must move out of the pools' tails."""

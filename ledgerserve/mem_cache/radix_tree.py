@@ -85,7 +85,7 @@ class RadixTree:
             tokens = array("i", inputs.tokens[top * size : depth * size])
             node = parent.children[key] = Node(parent, key, tokens, pages[top - first : depth - first], depth, locks=1)
             if self.log:
-                self.log.stored(node)
+                self.log.stored(node, inputs.adapter)
             parent = node
         self.locked += len(pages)
         return parent

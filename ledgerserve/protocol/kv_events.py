@@ -18,6 +18,7 @@ class BlockStored(msgspec.Struct, tag=True, omit_defaults=True):
     lora_id: None
     medium: Medium
     cache_salt: str | None = None
+    lora_name: str | None = None  # A router that matches by tokens needs it, to tell an adapter's from the base's.
 
 
 class BlockRemoved(msgspec.Struct, tag=True):

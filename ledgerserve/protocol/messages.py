@@ -19,7 +19,9 @@ PauseMode = Literal["abort", "retract", "in_place"]
 FinishReason = Literal["stop", "length", "abort", "error"]
 BlockReason = Literal["grammar", "peer"]  # Its grammar is being compiled; decode has not asked for its prompt.
 PoolName = Literal["kv", "window", "state"]  # By group.
-WaitReason = BlockReason | PoolName | Literal["slots", "prefix", "kv_release", "compute", "maintenance", "pause"]
+WaitReason = (
+    BlockReason | PoolName | Literal["slots", "adapter", "prefix", "kv_release", "compute", "maintenance", "pause"]
+)
 
 
 class SequenceRequest(msgspec.Struct, kw_only=True, gc=False):
@@ -69,6 +71,12 @@ class Abort(msgspec.Struct, tag=True):
     status: int = 500  # Of that error.
 
 
+class ForgetAdapter(msgspec.Struct, tag=True):
+    """It was unloaded, so it loses its pin and, unless a sequence still holds that, its slot."""
+
+    digest: bytes
+
+
 class Poll(msgspec.Struct, tag=True):
     """Asks for a report, which renews the scheduler's excuses."""
 
@@ -106,7 +114,7 @@ class Maintain(msgspec.Struct, tag=True):
 
 
 Question = Flush | Pause | Resume | Resize | Maintain  # Each gets an `Answer`.
-Command = Submit | Unblock | Abort | CopyDone | Poll | Question
+Command = Submit | Unblock | Abort | CopyDone | ForgetAdapter | Poll | Question
 
 
 class Started(msgspec.Struct, tag=0, array_like=True, gc=False):
@@ -206,7 +214,7 @@ class Wait(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class LedgerStats(msgspec.Struct, gc=False):
-    """`waiting` includes the blocked. `state` and `host_state` are counted in slots, and other pools in tokens."""
+    """`waiting` includes the blocked. `adapter` and the pools of states are in slots, and others in tokens."""
 
     dp_rank: int
     running: int

@@ -11,7 +11,7 @@ from ledgerserve.scheduler.request import Request, Run
 from ledgerserve.scheduler.waiting import WaitingQueue
 
 DECODE_HEADROOM_TOKENS = 64  # It covers the deepest lookahead of a draft too.
-# A pass looks past at most this many requests that wait for a shared prefix or a peer, so that its cost is bounded.
+# A pass looks past at most this many requests that wait for a prefix, a peer or an adapter slot, to bound its cost.
 MAX_SKIPPED = 32
 
 # The tokens to commit for a request, beyond the given number that the cache has.
@@ -42,11 +42,13 @@ class PrefillAdder:
         chunk_tokens: int,
         *,
         use_cache: bool,
+        adapter_patience_s: float = 0.0,
     ) -> None:
         """Nothing waits for the prefix or the turn of a run that is `awaiting_peer`."""
         self._ledger, self._promise, self._chunk_tokens, self._use_cache = ledger, promise, chunk_tokens, use_cache
         self._prefilling = [run for run in prefilling if run not in awaiting_peer]
         self._pages_awaiting_peer = sum(len(run.lease.pages) + run.lease.committed for run in awaiting_peer)
+        self._adapter_patience_s, self._drains_adapters = adapter_patience_s, False
         self.wait: Wait | None = None  # Why the first request that it left was left.
         self.refused_price: PoolSizes | None = None  # Of the first that there was no room for.
 
@@ -62,8 +64,10 @@ class PrefillAdder:
             prefix = ledger.tree.resumable(match)
             cached = prefix.depth * ledger.page_size
             commit, overdue = ledger.pages_for(self._promise(request, cached)), queue.is_overdue(request, now_s)
+            if not self._has_adapter_slot(request, now_s):
+                self._note("adapter", ledger.adapters.capacity)
             # An overdue request holds up the whole queue, so it does not wait for a disk that may be hanging.
-            if any(
+            elif any(
                 self._will_extend(run, request, cached) and not (overdue and run.loading) for run in self._prefilling
             ):
                 self._note("prefix")
@@ -82,7 +86,7 @@ class PrefillAdder:
         ledger, cached = self._ledger, prefix.depth * self._ledger.page_size
         marked = ledger.groups and self._use_cache
         depths = marks(request, matched_pages, self._prefilling, ledger.page_size) if marked else []
-        lease = ledger.admit(request.id, prefix, commit, depths)
+        lease = ledger.admit(request.id, prefix, commit, depths, request.inputs.adapter)
         run = Run(request, slot, lease, len(request.tokens), computed=cached, scheduled=cached, cached=cached)
         if request.receives:
             self._pages_awaiting_peer += prefix.depth + commit
@@ -109,6 +113,16 @@ class PrefillAdder:
             and end <= run.request.inputs.alike_until(request.inputs)
             and run.request.tokens[:cached] == request.tokens[:cached]
         )
+
+    def _has_adapter_slot(self, request: Request, now_s: float) -> bool:
+        """Behind a request that has waited long enough for a slot, none may join one that could otherwise come free."""
+        adapter, slots = request.inputs.adapter, self._ledger.adapters
+        if adapter is None or adapter.digest in slots.pinned:
+            return True
+        if slots.has_room(adapter):
+            return not self._drains_adapters
+        self._drains_adapters |= now_s - request.arrived_s >= self._adapter_patience_s
+        return False
 
     def _has_room(self, prefix: Match, commit: int) -> bool:
         """In every pool, before anything is taken from one."""

@@ -59,6 +59,8 @@ def _new_sequence(run: Run) -> NewSequence:
     tokens = request.tokens[:] if len(request.tokens) > request.prompt_len else request.tokens  # A prompt never grows.
     new = NewSequence(run.slot, tokens, request.prompt_len, request.sampling, request.score_from, pool=request.pool)
     new.salt, new.images = request.inputs.salt, without_pixels(request.inputs.images)
+    if lease.adapter_slot:
+        new.adapter, new.adapter_slot = request.inputs.adapter, lease.adapter_slot.id
     for hold in lease.holds.values():
         hold.introduce(new)
     return new

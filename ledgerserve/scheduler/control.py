@@ -12,6 +12,7 @@ from ledgerserve.protocol.messages import (
     BlockReason,
     Command,
     Flush,
+    ForgetAdapter,
     Maintain,
     Pause,
     Resize,
@@ -67,6 +68,8 @@ class Control:
                     )
             case CopyDone():
                 scheduler.end_copy(command)
+            case ForgetAdapter():
+                scheduler.ledger.adapters.forget(command.digest)
             case Pause():
                 self._pause(command)
                 self._unanswered.append(command)

@@ -5,6 +5,7 @@ from bisect import bisect_left, insort
 from collections import deque
 
 from ledgerserve.config.settings import Config
+from ledgerserve.mem_cache.adapter_slots import AdapterSlots
 from ledgerserve.mem_cache.events import EventLog
 from ledgerserve.mem_cache.kinds import make_groups
 from ledgerserve.mem_cache.ledger import Ledger
@@ -74,7 +75,8 @@ class Scheduler:
         self._kv_events: list[KvEvent] = []
         self.sizes = pools  # As they were given. Memory may move between them.
         self.refused_price = _NO_PRICE  # Of the last request that found no room.
-        self.ledger = self._open_ledger(pools, window, "GPU")
+        adapters = AdapterSlots(config.adapter_slots, evicts_by_use=config.lora_eviction_policy == "lru")
+        self.ledger = self._open_ledger(pools, window, "GPU", adapters)
         self.host = self._open_ledger(host, window, "CPU_PINNED") if host else None
         self.transfers = Transfers(config, self.ledger, self.host)
         self.speculation = (
@@ -285,11 +287,13 @@ class Scheduler:
         slots, self._freed_slots = self._freed_slots, []
         return slots
 
-    def _open_ledger(self, sizes: PoolSizes, window: Window | None, medium: Medium) -> Ledger:
+    def _open_ledger(
+        self, sizes: PoolSizes, window: Window | None, medium: Medium, adapters: AdapterSlots | None = None
+    ) -> Ledger:
         config = self._config
         log = EventLog(self._kv_events, medium, config.kv_events.format == "dynamo") if config.kv_events else None
         groups = make_groups(config, sizes, window, max(self._stages, 2) * self._chunk_tokens)
-        return Ledger(sizes.pages, config.page_size, groups, log)
+        return Ledger(sizes.pages, config.page_size, groups, log, adapters)
 
     def _may_step(self) -> bool:
         if self.paused:
@@ -330,10 +334,14 @@ class Scheduler:
         return ready[: -(-len(decodes) // self._stages)]
 
     def _admit(self, now_s: float) -> None:
-        use_cache = self._config.uses_radix_cache
-        awaiting_peer = self.transfers.awaiting_peer()
         adder = PrefillAdder(
-            self.ledger, self.promise, self.prefilling, awaiting_peer, self._chunk_tokens, use_cache=use_cache
+            self.ledger,
+            self.promise,
+            self.prefilling,
+            self.transfers.awaiting_peer(),
+            self._chunk_tokens,
+            use_cache=self._config.uses_radix_cache,
+            adapter_patience_s=self._config.lora_drain_wait_threshold,
         )
         admitted = []
         for run in adder.admit(self.waiting, self.free_slots, now_s):

@@ -11,6 +11,7 @@ from ledgerserve.mem_cache.page_pool import PagePool
 from ledgerserve.protocol.copies import Copy, Units
 from ledgerserve.scheduler.request import Run
 from ledgerserve.scheduler.scheduler import Scheduler
+from ledgerserve.simulator.adapters import check_adapter_slots
 from ledgerserve.simulator.groups.base import FakeGroup
 from ledgerserve.simulator.violation import require
 
@@ -34,6 +35,8 @@ class Auditor:
         scheduler = self._scheduler
         runs = [*scheduler.running, *scheduler.draining]
         self._check_ledger(scheduler.ledger, [run.lease for run in runs])
+        if scheduler.ledger.adapters.capacity:
+            check_adapter_slots(scheduler.ledger.adapters, runs)
         if scheduler.host:
             flights = scheduler.transfers.in_flight.values()
             self._check_ledger(scheduler.host, [flight.host_lease for flight in flights if flight.host_lease])

@@ -105,6 +105,7 @@ class _Clients:
     def hear(self, report: Report) -> None:
         self._earlier_capacity, self._capacity = self._capacity, report.sizes.pages * self._page_size
         self.seen["moved memory"] += report.stats.pools["kv"].capacity != self._capacity
+        self.seen["waits for an adapter slot"] += bool(report.stats.wait and report.stats.wait.reason == "adapter")
         self.seen["shrinks"] += self._capacity < self._earlier_capacity and report.stats.running > 0
         self.seen["shrinks under a copy"] += self._capacity < self._earlier_capacity and bool(report.copying)
         self.seen.update(f"{done.kind} {'failed' if done.error else 'done'}" for done in report.copied)
@@ -122,6 +123,9 @@ class _Clients:
                     if (window := self._scenario.pools.window) and event.cached_tokens > window.longest:
                         self.seen["hits past a window"] += 1
                         self.seen["tier hits past a window"] += event.from_host + event.from_storage > 0
+                    if self._scenario.sequences[event.id].adapter:
+                        self.seen["adapter hits"] += event.cached_tokens > 0
+                        self.seen["adapter hits in a tier"] += event.from_host + event.from_storage > 0
                     self.seen["host hits"] += event.from_host > 0
                     self.seen["storage hits"] += event.from_storage > 0
                 case PromptScores():

@@ -15,10 +15,11 @@ VOCAB_SIZE = 6  # Small, so that sequences often agree by chance.
 
 
 def extend_kv(kv: list[int], tokens: Sequence[int], inputs: Inputs) -> list[int]:
-    """The salt and the images of `inputs` are part of it, so that a hit across them reads as foreign."""
+    """The salt, the images and the adapter of `inputs` are part of it, so a hit across them reads as foreign."""
     images = {image.position: int.from_bytes(image.key) for image in inputs.images}
+    root = sum(inputs.salt.encode()) + (int.from_bytes(inputs.adapter_digest) << 16)
     for token in tokens[len(kv) :]:
-        kv.append(hash((kv[-1] if kv else sum(inputs.salt.encode()), token + images.get(len(kv), 0))))
+        kv.append(hash((kv[-1] if kv else root, token + images.get(len(kv), 0))))
     return kv
 
 

@@ -28,6 +28,7 @@ from ledgerserve.protocol.messages import (
 from ledgerserve.protocol.sampling import Pool, Sampling
 from ledgerserve.protocol.step import TowerShape
 from ledgerserve.scheduler.adder import DECODE_HEADROOM_TOKENS
+from ledgerserve.simulator.adapters import choose_adapters, unloads, with_lora
 from ledgerserve.simulator.model import VOCAB_SIZE, right_output
 from ledgerserve.simulator.testbed import Pools
 
@@ -49,6 +50,7 @@ class Scenario:
 
 def make_scenario(rng: random.Random) -> Scenario:
     of_images = random.Random(copy.copy(rng).random())  # Apart, so that they change no other seed's choices.
+    of_adapters = random.Random(str(copy.copy(rng).random()))
     config = _make_config(rng)
     pages = max(rng.choice([20, 48, 64, 100, 240]) // config.page_size, 1)
     states = rng.choice([1, 2, 4, 4, 8, 40]) if rng.random() < 0.4 else 0
@@ -71,7 +73,11 @@ def make_scenario(rng: random.Random) -> Scenario:
     span_s = rng.choice([1, 10, 50, 200])
     arrivals = sorted(rng.uniform(0, span_s) for _ in sequences)
     calm_from_s = span_s + rng.choice([10, 100, 300])
-    script: list[tuple[float, Command]] = [(at, _submit(id, sequences[id])) for id, at in enumerate(arrivals)]
+    script: list[tuple[float, Command]] = []
+    if of_adapters.random() < 0.25:
+        config, script = with_lora(of_adapters, config), unloads(of_adapters, calm_from_s)
+        choose_adapters(of_adapters, sequences)
+    script += [(at, _submit(id, sequences[id])) for id, at in enumerate(arrivals)]
     script += _make_faults(rng, calm_from_s, device)
     script.sort(key=lambda entry: entry[0])
     host = PoolSizes(*(math.ceil(count * rng.choice([0.5, 2, 4])) for count in device))

@@ -115,6 +115,8 @@ class Testbed:
 
     def check_all_returned(self) -> None:
         require(not self.executor.slots, "a worker still has a sequence at the end")
+        for digest in list(self.scheduler.ledger.adapters.pinned):
+            self.scheduler.ledger.adapters.forget(digest)
         self.scheduler.flush()
         for name, pool in self.scheduler.stats().pools.items():
             require(pool.free == pool.capacity and not pool.committed, f"not all of the {name} pool came back")

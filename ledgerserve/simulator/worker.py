@@ -53,6 +53,7 @@ class CheckingExecutor(TimedExecutor):
         self.slots: dict[int, _Slot] = {}
         self._memory, self._rng, self._stages = memory, rng, stages
         self.tower = tower
+        self._adapters: dict[int | None, bytes] = {}  # By adapter slot. None stands for the base model.
         self._in_flight: deque[list[Use]] = deque()
 
     def compute(self, plan: StepPlan, result: StepResult) -> None:
@@ -116,6 +117,10 @@ class CheckingExecutor(TimedExecutor):
         for new in plan.new_sequences:
             require(new.slot not in self.slots, f"slot {new.slot} was filled before it was freed")
             self.slots[new.slot] = _Slot(new, list(new.tokens))
+            self._adapters[new.adapter_slot] = new.inputs.adapter_digest
+        for new in (slot.new for slot in self.slots.values()):
+            sound = self._adapters[new.adapter_slot] == new.inputs.adapter_digest
+            require(sound, "an adapter was loaded over one that is in use")
         for run in (run for run in plan.page_runs if run.group == FULL):
             pages = self.slots[run.slot].pages
             require(run.index <= len(pages), f"slot {run.slot} has a gap in its page table")

@@ -134,7 +134,7 @@ class Publisher:
 class _CachedBlock(NamedTuple):
     parent: int | None
     tokens: "array[int]"
-    salt: str | None
+    labels: tuple[str | None, str | None]  # Its salt, and its adapter's name.
 
 
 class _History:
@@ -163,10 +163,10 @@ class _History:
 
     def _apply(self, event: KvEvent) -> None:
         if isinstance(event, BlockStored):
-            parent, size = event.parent_block_hash, event.block_size
+            parent, size, labels = event.parent_block_hash, event.block_size, (event.cache_salt, event.lora_name)
             for index, block in enumerate(event.block_hashes):
                 tokens = array("I", event.token_ids[index * size : (index + 1) * size])
-                self._blocks[event.medium, block], parent = _CachedBlock(parent, tokens, event.cache_salt), block
+                self._blocks[event.medium, block], parent = _CachedBlock(parent, tokens, labels), block
         elif isinstance(event, BlockRemoved):
             for block in event.block_hashes:
                 del self._blocks[event.medium, block]
@@ -175,9 +175,9 @@ class _History:
 
     def _rebuilding(self) -> list[KvEvent]:
         runs: list[BlockStored] = []
-        for (medium, block), (parent, tokens, salt) in self._blocks.items():
+        for (medium, block), (parent, tokens, labels) in self._blocks.items():
             if not runs or (runs[-1].medium, runs[-1].block_hashes[-1]) != (medium, parent):
-                runs.append(BlockStored([], parent, [], len(tokens), None, medium, salt))
+                runs.append(BlockStored([], parent, [], len(tokens), None, medium, *labels))
             runs[-1].block_hashes.append(block)
             runs[-1].token_ids.extend(tokens)
         return [AllBlocksCleared(), *runs]

@@ -9,13 +9,15 @@ import random
 
 import pytest
 
-from ledgerserve.mem_cache import group, ledger, page_pool, radix_tree, state, window
+from ledgerserve.mem_cache import adapter_slots, group, ledger, page_pool, radix_tree, state, window
+from ledgerserve.protocol import inputs
 from ledgerserve.scheduler import adder, control, request, scheduler, speculation, transfers, waiting
 from ledgerserve.simulator.fuzz import run_seed
 from ledgerserve.simulator.scenario import make_scenario
 from ledgerserve.simulator.violation import Violation
 
 MODULES = (
+    adapter_slots,
     adder,
     control,
     request,
@@ -24,6 +26,7 @@ MODULES = (
     transfers,
     waiting,
     group,
+    inputs,
     ledger,
     page_pool,
     radix_tree,
@@ -33,6 +36,7 @@ MODULES = (
 OVERPROMISED = "more pages are promised|strict admission retracted|went to sleep with requests open"
 # A bug with such a word in its name can show only in these scenarios, so no time is spent on the others.
 NEEDS = {
+    "adapter": lambda scenario: scenario.config.enable_lora,
     "window": lambda scenario: scenario.pools.window,
     "draft": lambda scenario: scenario.config.speculative_algorithm,
     "fetch": lambda scenario: scenario.config.fetches_from_storage,
@@ -42,6 +46,13 @@ NEEDS = {
 
 # Each is what the simulator must say, then edits of (module, old text, new text).
 BUGS = {
+    "an adapter's slot is not given back": ("adapter pool's accounts", (ledger, "if lease.adapter_slot:", "if False:")),
+    "an adapter is unloaded under its sequences": (
+        "adapter slot is not that of",
+        (adapter_slots, " and not self.filled[digest].leases:", ":"),
+    ),
+    "every adapter may be pinned": ("have all the slots", (adapter_slots, "< self.capacity - 1", "< self.capacity")),
+    "adapters share their cached pages": ("foreign page", (inputs, "{0: self.adapter.digest} if", "{} if")),
     "pooled positions come from the cache": (
         "pooled wrongly",
         (request, "else self.pool.first", "else self.prompt_len - 1"),
@@ -164,7 +175,7 @@ BUGS = {
         (ledger, "return prefix.unlocked + commit", "return commit"),
     ),
     "the cache ignores the salt": ("stale or foreign", (radix_tree, "return inputs.salt, ", "return '', ")),
-    "the cache ignores images": ("stale or foreign", (radix_tree, 'images.get(depth, b"")', 'b""')),
+    "the cache ignores images": ("stale or foreign", (radix_tree, 'extras.get(depth, b"")', 'b""')),
     "a run keeps its images": (
         "image pool came back|do not end|sleep",
         (scheduler, "self.images.release(run)", "pass"),
