@@ -54,7 +54,7 @@ def _server(given: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
         return
     if given["url"]:
         raise ConfigError("MODEL loads a model here, and --url names a running server. " + _CHOOSE)
-    config = dataclasses.replace(config_from_flags(given), host="127.0.0.1", port=0, api_key=None)
+    config = dataclasses.replace(config_from_flags(given), host="127.0.0.1", port=0, api_key=None, ssl_certfile=None)
     from ledgerserve.runtime.background import Background
     from ledgerserve.runtime.http import listening
 

@@ -13,9 +13,10 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ledgerserve.commands.terminal import configure_logging, log_status, summary
+from ledgerserve.commands.terminal import log_status, summary
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.client import SchedulerClient
+from ledgerserve.observability.logs import configure_logging
 from ledgerserve.runtime.http import bind, listening, serving, url_of
 from ledgerserve.runtime.nodes.node import joined_node
 from ledgerserve.transport.http.server import LINGER_S, HttpServer
@@ -29,7 +30,7 @@ MAX_OPEN_FILES = 65536
 def serve(configs: Sequence[Config]) -> int:
     """Serves a model for each config until stopped. Gives the exit status."""
     config = configs[0]
-    configure_logging(config.log_level)
+    configure_logging(config)
     # Until there is something to drain, Ctrl-C ends the process at once, even inside a download.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     _allow_many_connections()

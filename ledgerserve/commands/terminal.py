@@ -19,12 +19,6 @@ logger = logging.getLogger(__name__)
 STATUS_INTERVAL_S = 10.0
 
 
-def configure_logging(level: str) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger().setLevel("ERROR" if level == "error" else "WARNING")
-    logging.getLogger("ledgerserve").setLevel(level.upper())
-
-
 def summary(models: Sequence[ServedModel], url: str) -> str:
     (frontend, controller), several = models[0], len(models) > 1
     config, worker, tokens = frontend.config, controller.client.worker, controller.client.capacity_tokens

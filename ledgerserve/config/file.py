@@ -9,7 +9,7 @@ import yaml
 
 from ledgerserve.config.parse import FIELDS, suggest
 from ledgerserve.config.secrets import SECRETS
-from ledgerserve.config.settings import DISAGGREGATION, flag_of
+from ledgerserve.config.settings import DISAGGREGATION, LOGS, NETWORK, flag_of
 from ledgerserve.config.sglang import FOREIGN, completions
 from ledgerserve.protocol.errors import ConfigError
 
@@ -18,13 +18,13 @@ logger = logging.getLogger(__name__)
 _MODELS = "models"
 _ALIASES = {alias[2:].replace("-", "_"): name for name, f in FIELDS.items() for alias in f.metadata["aliases"]}
 # Their default is no protection, so a value that went missing must not stand for it.
-_PROTECTIVE = {*SECRETS, *(f"{name}_file" for name in SECRETS), "disaggregation_allowed_hosts"}
+_PROTECTIVE = {*SECRETS, *(f"{name}_file" for name in SECRETS), "disaggregation_allowed_hosts", "ssl_certfile"}
 _OF_THE_SERVER = {
     *_PROTECTIVE,
-    *("host", "port", "stream_keep_alive", "max_queued_tokens", "max_queued_image_bytes", "drain_timeout", "log_level"),
+    *("host", "port", "stream_keep_alive", "max_queued_tokens", "max_queued_image_bytes", "drain_timeout"),
     *("memory_budget", "mem_fraction_static", "sleep_after_idle", "tenant_dwell"),
     *("nnodes", "node_rank", "dist_init_addr"),
-    *(name for name, field in FIELDS.items() if field.metadata["group"] == DISAGGREGATION),
+    *(name for name, field in FIELDS.items() if field.metadata["group"] in (DISAGGREGATION, NETWORK, LOGS)),
 }
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ledgerserve.config.chat_templates import builtin_template
 from ledgerserve.config.hosts import AllowedHosts, media_hosts
+from ledgerserve.config.network import check_network
 from ledgerserve.config.scale_out import check_scale_out
 from ledgerserve.config.settings import DRAFT_FLAG, MAX_DRAFT_DEPTH, Config, flag_of
 from ledgerserve.config.sglang import notice
@@ -41,7 +42,7 @@ def check_config(config: Config, notify: Callable[[str], None] = lambda _: None)
     config = _check_speculation(config)
     _check_tiers(config)
     check_scale_out(config)
-    return config
+    return check_network(config)
 
 
 def _without_idle_flags(config: Config, notify: Callable[[str], None]) -> Config:

@@ -19,11 +19,13 @@ Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Bytes = Annotated[int, Meta(ge=1, le=2**62)]
 Ranks = Annotated[int, Meta(ge=1, le=1024)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+LogLevel = Literal["debug", "info", "warning", "error"]
 
 MODEL, COMPUTE, MEMORY, SCHEDULING = "model", "compute", "memory", "scheduling"
 SPECULATION, PARALLELISM, TIERS, DISAGGREGATION = "speculation", "scale-out", "cache tiers", "disaggregation"
 LORA = "LoRA"
 IMAGES, API, OPERATIONS, ALWAYS_ON = "images", "API", "operations", "always on (accepted for SGLang's launch scripts)"
+NETWORK, LOGS = "TLS, CORS and proxies", "logs and traces"
 
 
 def setting(group: str, default: Any, help: str, *, alias: str = "", unit: str | None = None) -> Any:
@@ -307,6 +309,24 @@ class Config:
         API, None, "seeds the seeds of requests that bring none, and dummy weights", unit="N"
     )
 
+    ssl_certfile: str | None = setting(NETWORK, None, "serve HTTPS with this PEM certificate and chain", unit="FILE")
+    ssl_keyfile: str | None = setting(NETWORK, None, "its key (default: in the same file)", unit="FILE")
+    ssl_keyfile_password: str | None = setting(NETWORK, None, "for an encrypted key", unit="KEY")
+    ssl_ca_certs: str | None = setting(NETWORK, None, "the authorities of clients' certificates", unit="FILE")
+    ssl_cert_reqs: Annotated[int, Meta(ge=0, le=2)] = setting(
+        NETWORK, 0, "1 checks a client's certificate if it has one, and 2 demands one", unit="N"
+    )
+    enable_ssl_refresh: bool = setting(NETWORK, False, "load those files again when they change")
+    allowed_origins: list[str] | None = setting(
+        NETWORK, None, "the sites whose pages may call the server, or * (default: none)", unit="ORIGIN"
+    )
+    allowed_methods: list[str] | None = setting(NETWORK, None, "what they may use (default: any)", unit="METHOD")
+    allowed_headers: list[str] | None = setting(NETWORK, None, "what they may send (default: any)", unit="HEADER")
+    allow_credentials: bool = setting(NETWORK, False, "they may send cookies and client certificates")
+    fastapi_root_path: str = setting(
+        NETWORK, "", "the prefix under which a proxy shows the server", alias="--root-path", unit="PATH"
+    )
+
     watchdog_timeout: Seconds = setting(
         OPERATIONS, 300.0, "exit if work is pending and no step finishes for this long", unit="SECONDS"
     )
@@ -315,7 +335,14 @@ class Config:
         OPERATIONS, 1800.0, "how long waking, or loading the tokenizer or new weights, may take", unit="SECONDS"
     )
     drain_timeout: Seconds = setting(OPERATIONS, 30.0, "how long open requests get after SIGTERM", unit="SECONDS")
-    log_level: Literal["debug", "info", "warning", "error"] = setting(OPERATIONS, "info", "the least that is logged")
+
+    log_level: LogLevel = setting(LOGS, "info", "the least that is logged")
+    log_level_http: LogLevel | None = setting(
+        LOGS, None, "the same for the access log; warning keeps only failures (default: `--log-level`)"
+    )
+    uvicorn_access_log_exclude_prefixes: list[str] | None = setting(
+        LOGS, None, "paths that are logged only when they fail, such as /health /metrics", unit="PREFIX"
+    )
 
     enable_mixed_chunk: bool = setting(ALWAYS_ON, True, "prefill and decode share a step")
     enable_metrics: bool = setting(ALWAYS_ON, True, "/metrics is served")

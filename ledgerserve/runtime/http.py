@@ -14,10 +14,11 @@ from starlette.types import ASGIApp
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.runtime.stack import ServedModel, running_models
+from ledgerserve.server.access import refusal_of_connection
 from ledgerserve.server.keep_alive import error_event
-from ledgerserve.server.wire import error_response
 from ledgerserve.transport.http.connection import ErrorFormat
 from ledgerserve.transport.http.server import HttpServer
+from ledgerserve.transport.http.tls import Certificates
 from ledgerserve.transport.strangers import within_file_limit
 
 SPARE_CONNECTIONS = 8192  # Besides one for each request that may be queued or running.
@@ -32,6 +33,7 @@ class Listening(NamedTuple):
 @contextlib.asynccontextmanager
 async def listening(*configs: Config) -> AsyncIterator[Listening]:
     async with contextlib.AsyncExitStack() as stack:
+        certificates_of(configs[0])  # A wrong file should not wait for the model to load.
         listener = stack.enter_context(bind(configs[0].host, configs[0].port))
         bound = [dataclasses.replace(config, port=listener.getsockname()[1]) for config in configs]
         models = await stack.enter_async_context(running_models(bound, meanwhile=_import_app))
@@ -54,10 +56,15 @@ async def serving(app: ASGIApp, listener: socket.socket, *configs: Config) -> As
     _listen(listener, configs[0])
     requests = sum(c.max_queued_requests + c.max_running_requests * c.topology.dp_ranks for c in configs)
     most = within_file_limit(requests + SPARE_CONNECTIONS, 3 / 4)
-    server = HttpServer(app, most, ErrorFormat(error_response, error_event))
+    errors, root_path = ErrorFormat(refusal_of_connection, error_event), configs[0].fastapi_root_path
+    server = HttpServer(app, most, errors, certificates=certificates_of(configs[0]), root_path=root_path)
     async with server.serving(listener):
         gc.freeze()  # Keeps full collections, which stall every stream, short.
         yield server
+
+
+def certificates_of(config: Config) -> Certificates | None:
+    return Certificates(config) if config.ssl_certfile else None
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -87,4 +94,5 @@ def _cannot_listen(host: str, port: int, error: Exception) -> ConfigError:
 
 def url_of(config: Config) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
-    return f"http://[{host}]:{config.port}" if ":" in host else f"http://{host}:{config.port}"
+    scheme, host = "https" if config.ssl_certfile else "http", f"[{host}]" if ":" in host else host
+    return f"{scheme}://{host}:{config.port}"

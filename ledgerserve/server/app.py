@@ -13,15 +13,18 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ledgerserve.frontend.chat.chat import Chat
 from ledgerserve.frontend.frontend import Frontend
+from ledgerserve.observability.context import note_failure
 from ledgerserve.protocol.errors import LedgerserveError, RequestError
 from ledgerserve.protocol.version import VERSION
 from ledgerserve.server.abilities import Abilities
+from ledgerserve.server.access import AccessLog, AdminRoutes
 from ledgerserve.server.admin.control import admin_router
 from ledgerserve.server.admin.memory import memory_admin_router, memory_router
 from ledgerserve.server.admin.monitoring import monitoring_router
 from ledgerserve.server.anthropic.messages import messages_router
+from ledgerserve.server.cors import with_cors
 from ledgerserve.server.keep_alive import KeepAlive
-from ledgerserve.server.middleware import AdminRoutes, RequestMiddleware
+from ledgerserve.server.middleware import RequestMiddleware
 from ledgerserve.server.model_router import ModelRouter
 from ledgerserve.server.native.info import info_router
 from ledgerserve.server.native.routes import native_router
@@ -76,7 +79,7 @@ class _App(FastAPI):
 
     def openapi(self) -> dict[str, Any]:
         if self.openapi_schema is None:
-            spec = get_openapi(title=self.title, version=self.version, routes=self.routes)
+            spec = get_openapi(title=self.title, version=self.version, routes=self.routes, servers=self.servers)
             for path in self.unserved:
                 del spec["paths"][path]
             schemas = spec.setdefault("components", {}).setdefault("schemas", {})
@@ -95,7 +98,8 @@ def create_app(served: Sequence[Frontend]) -> ASGIApp:
         apps[name] = abilities.guarding(name, KeepAlive(routes, first.config.stream_keep_alive))
     app = ModelRouter(apps, abilities.models_by_path) if len(apps) > 1 else apps[first.config.model_name]
     pool_tokens = max(one.controller.status().pool_tokens for one in served)
-    return RequestMiddleware(app, first.config, first.controller, pool_tokens, admin_routes)
+    app = with_cors(RequestMiddleware(app, first.config, pool_tokens, admin_routes), first.config, admin_routes)
+    return AccessLog(app, first.config, admin_routes, first.controller.record)
 
 
 def _model_app(frontend: Frontend, served: Sequence[Frontend], abilities: Abilities) -> tuple[FastAPI, AdminRoutes]:
@@ -106,6 +110,7 @@ def _model_app(frontend: Frontend, served: Sequence[Frontend], abilities: Abilit
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
+        servers=[{"url": root_path}] if (root_path := frontend.config.fastapi_root_path) else None,
         responses={"4XX": _FAILURE, "5XX": _FAILURE},
         exception_handlers=dict.fromkeys((LedgerserveError, HTTPException, RequestValidationError, Exception), _answer),
     )
@@ -146,6 +151,7 @@ def _is_plain(route: APIRoute) -> bool:
 async def _answer(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, LedgerserveError):
+        note_failure(error)  # A stream that has waited long has its 200 already.
         return error_response(path, error)
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]

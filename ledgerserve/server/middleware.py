@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 import io
-from collections.abc import Awaitable, Collection
+from collections.abc import Awaitable
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -11,54 +11,37 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ledgerserve.config.settings import Config
 from ledgerserve.frontend.limits import MAX_BODY_BYTES
 from ledgerserve.frontend.quota import CURRENT_ACCOUNT, Account, Quotas, Share
-from ledgerserve.protocol.control import Controller, HttpReply
 from ledgerserve.protocol.errors import RequestError, UnavailableError
+from ledgerserve.server.access import ADMIN_BODY_KEY, AdminRoutes
 from ledgerserve.server.admin.monitoring import status_page
+from ledgerserve.server.cors import is_from_another_site
 from ledgerserve.server.encodings import Recoding, recodings
 from ledgerserve.server.wire import error_response, status_of
 from ledgerserve.transport.http.connection import CONNECTION_KEY, DISCONNECT_KEY, HttpConnection
 
-OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
-CLIENT_LEFT = 499
+OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/ping", "/metrics"})
 _SLICE_BYTES = 2**16
-
-AdminRoutes = Collection[tuple[str, str]]  # Method and path.
 
 
 class RequestMiddleware:
     """Plain ASGI middleware: Starlette's BaseHTTPMiddleware hides disconnects and copies every chunk."""
 
-    def __init__(
-        self, app: ASGIApp, config: Config, controller: Controller, pool_tokens: int, admin_routes: AdminRoutes
-    ) -> None:
-        self._app, self._config, self._controller, self._admin_routes = app, config, controller, admin_routes
+    def __init__(self, app: ASGIApp, config: Config, pool_tokens: int, admin_routes: AdminRoutes) -> None:
+        self._app, self._config, self._admin_routes = app, config, admin_routes
         self._quotas = Quotas(config.max_queued_tokens, pool_tokens, config.max_queued_image_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self._app(scope, receive, send)
-            return
         # A route's pattern also matches its path with a line feed at the end.
-        method, path = scope["method"], scope["path"].removesuffix("\n")
-        if method == "HEAD" and ("GET", path) not in self._admin_routes:
-            scope = {**scope, "method": "GET"}  # The server's own scope still says HEAD, so it sends no body.
-        account, status = Account(self._quotas, scope[CONNECTION_KEY]), 500
-        sender = _Sender(send, account, scope[CONNECTION_KEY])
-        try:
-            await self._serve(scope, path, receive, sender.send, account)
-            status = CLIENT_LEFT
-        finally:
-            account.close()
-            endpoint = scope["route"].path if "route" in scope else "unrouted"
-            self._controller.record(HttpReply(endpoint, method, sender.status or status))
-
-    async def _serve(self, scope: Scope, path: str, receive: Receive, send: Send, account: Account) -> None:
-        headers = Headers(scope=scope)
+        headers, path = Headers(scope=scope), scope["path"].removesuffix("\n")
+        account = Account(self._quotas, scope[CONNECTION_KEY])
+        send = _Sender(send, account, scope[CONNECTION_KEY]).send
         try:
             self._check_access(scope["method"], path, headers)
             if (body := await _read_body(headers, receive, account.body)) is not None:
                 for recoding in recodings(headers):
                     body = await _recode(body, recoding, account.body)
+                if (scope["method"], path) in self._admin_routes:
+                    scope[ADMIN_BODY_KEY] = body
                 await self._run_while_connected(scope, body, send, account)
         except (RequestError, UnavailableError) as error:
             # A browser cannot send the key before the page, which holds no data, has asked for it.
@@ -69,13 +52,15 @@ class RequestMiddleware:
             if "expect" in headers and not account.body.held:  # The next request would be taken for its body.
                 response.headers["Connection"] = "close"
             await response(scope, receive, send)
+        finally:
+            account.close()
 
     def _check_access(self, method: str, path: str, headers: Headers) -> None:
         if method == "HEAD":  # FastAPI would run the GET, which on an admin route changes something.
             raise RequestError(f"HEAD is not allowed on {path}. Use POST.", status=405)
         commands = (method, path) in self._admin_routes
         # These need no JSON body, so a browser would send them for any page without asking us first.
-        if commands and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+        if commands and is_from_another_site(headers):
             raise RequestError("Pages of other sites may not call this route. Call it directly.", status=403)
         admin = commands and self._config.admin_api_key is not None
         key = self._config.admin_api_key if admin else self._config.api_key
@@ -115,12 +100,9 @@ class _Sender:
 
     def __init__(self, send: Send, account: Account, connection: HttpConnection) -> None:
         self._send, self._account, self._flow = send, account, connection.flow
-        self.status: int | None = None
 
     def send(self, message: Message) -> Awaitable[None]:
         """No coroutine, which would cost each chunk of a stream a frame."""
-        if self.status is None:
-            self.status = message["status"]
         if len(message.get("body", b"")) > _SLICE_BYTES:
             return self._send_slices(message)
         return self._send_blocked(message) if self._flow.write_paused else self._send(message)

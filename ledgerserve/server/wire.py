@@ -18,6 +18,7 @@ from ledgerserve.frontend.body import Body
 from ledgerserve.frontend.generation import GenerationError
 from ledgerserve.frontend.limits import SMALL_BODY_BYTES
 from ledgerserve.frontend.quota import current_account
+from ledgerserve.observability.context import note_failure
 from ledgerserve.protocol.errors import LedgerserveError, RequestError, UnavailableError
 from ledgerserve.server.rows import json_pieces
 
@@ -175,6 +176,7 @@ class EventStream(Response):
                 async for event in events:
                     await send({"type": "http.response.body", "body": event, "more_body": True})
         except GenerationError as error:
+            note_failure(error)
             last = self._failure(error)
         finally:
             self._close()

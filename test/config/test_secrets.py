@@ -24,7 +24,9 @@ def parse(tmp_path):
     return parse
 
 
-@pytest.mark.parametrize("name", [*SECRETS, *(f"{name}_file" for name in SECRETS), "disaggregation_allowed_hosts"])
+@pytest.mark.parametrize(
+    "name", [*SECRETS, *(f"{name}_file" for name in SECRETS), "disaggregation_allowed_hosts", "ssl_certfile"]
+)
 def test_a_protective_setting_without_a_value_is_refused(parse, monkeypatch, name):
     monkeypatch.setenv(variable_of(name.removesuffix("_file")), "not a stand-in")
     for nothing in ("", "null", "~", "''", '" \\t"', "# a comment", "!!null x", "|"):

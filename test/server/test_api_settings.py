@@ -30,7 +30,7 @@ from support.server import wait_until
 from ledgerserve.frontend import limits
 
 KEY, ADMIN_KEY, NAME, POOL = "user-secret", "admin-secret", "org/tiny model", 256
-OPEN = {"/health", "/health_generate", "/ready", "/metrics"}
+OPEN = {"/health", "/health_generate", "/ready", "/ping", "/metrics"}
 ADMIN = {"/flush_cache", "/abort_request", "/pause_generation", "/continue_generation"}
 TEMPLATE = """\
 {% for message in messages %}

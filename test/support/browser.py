@@ -1,4 +1,4 @@
-"""Headless Chromium, for the status page."""
+"""Headless Chromium, for the status page and CORS."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ def open_browser():
     if not (browser and driver):
         return None
     options = webdriver.ChromeOptions()
-    options.binary_location = browser
+    options.binary_location, options.accept_insecure_certs = browser, True  # The tests sign their own.
     for flag in ("headless", "disable-dev-shm-usage", *QUIET.split(), *["no-sandbox"] * (os.geteuid() == 0)):
         options.add_argument(f"--{flag}")
     return webdriver.Chrome(options, webdriver.ChromeService(driver))

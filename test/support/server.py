@@ -28,10 +28,10 @@ def wait_until(condition, timeout_s=60, what="the condition"):
 class Server:
     """`http` is a client with the server's base URL, and with its API key if it has one."""
 
-    def __init__(self, log_path: Path, model, *flags, env=None, wait=True, command=COMMAND):
+    def __init__(self, log_path: Path, model, *flags, env=None, wait=True, command=COMMAND, verify=True):
         flags = [str(flag) for flag in flags]
         command = [*command, *(("--model-path", str(model)) if model else ()), "--port", "0", *flags]
-        self.model, self._log_path, self.http = str(model), log_path, None
+        self.model, self._log_path, self.http, self._verify = str(model), log_path, None, verify
         self._key = flags[flags.index("--api-key") + 1] if "--api-key" in flags else None
         self._key = self._key or (env or {}).get("LEDGERSERVE_API_KEY")
         with log_path.open("wb") as log:
@@ -46,7 +46,7 @@ class Server:
             self.stop()
             raise
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        self.http = httpx.Client(base_url=self.url, timeout=240, headers=headers)
+        self.http = httpx.Client(base_url=self.url, timeout=240, headers=headers, verify=self._verify)
         return self
 
     def _announced_url(self):

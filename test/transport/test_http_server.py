@@ -1,4 +1,4 @@
-"""The limits and deadlines of every HTTP port, on real sockets, with the deadlines shortened."""
+"""The limits and deadlines of every HTTP port, on real sockets with and without TLS, with the deadlines shortened."""
 
 import asyncio
 import contextlib
@@ -13,11 +13,14 @@ from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
+from support.certificates import make_certificate, trusting
 from support.server import wait_until
 
+from ledgerserve.config.settings import Config
 from ledgerserve.runtime.background import Background
 from ledgerserve.transport.http import capacity, connection, server
 from ledgerserve.transport.http.parser import MAX_HEAD_BYTES, MAX_HEADERS, MAX_URL_BYTES
+from ledgerserve.transport.http.tls import Certificates
 
 HEALTH = b"GET /health HTTP/1.1\r\n\r\n"
 HELD = b"GET /held HTTP/1.1\r\n\r\n"
@@ -26,11 +29,16 @@ LARGE = 2**23  # More than the sockets' buffers hold.
 
 
 class Port:
-    def __init__(self, stack, most):
+    def __init__(self, stack, most, certificate):
         self._stack, self.release, self.holding = stack, asyncio.Event(), 0
         routes = [Route(f"/{name}", getattr(self, name), methods=["GET", "POST"]) for name in ("size", "held", "large")]
         app = Starlette(routes=[*routes, Route("/health", PlainTextResponse("OK")), Route("/stream", self.stream)])
-        self.server = server.HttpServer(app, most, connection.ErrorFormat(server.plain_error, lambda *_: b"cut"))
+        self._trust = certificate and trusting(certificate)
+        certificates = certificate and Certificates(Config(ssl_certfile=str(certificate)))
+        if certificates:
+            certificates.context.num_tickets = 0  # They would make a socket readable before any reply.
+        errors = connection.ErrorFormat(server.plain_error, lambda *_: b"cut")
+        self.server = server.HttpServer(app, most, errors, certificates=certificates)
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         self.address = listener.getsockname()
         self.loop = stack.enter_context(contextlib.closing(Background(lambda: self.server.serving(listener))))
@@ -64,8 +72,10 @@ class Port:
 
         return StreamingResponse(events())
 
-    def send(self, data=b""):
+    def send(self, data=b"", *, raw=False):
         client = socket.create_connection(self.address, timeout=20)
+        if self._trust and not raw:
+            client = self._trust.wrap_socket(client, server_hostname="127.0.0.1", suppress_ragged_eofs=False)
         self._stack.callback(client.close)
         client.sendall(data)
         return client
@@ -80,14 +90,22 @@ class Port:
         return self.on_loop(lambda: list(self.server._connections))
 
 
+@pytest.fixture(scope="module", params=["plain", "tls"])
+def certificate(request, tmp_path_factory):
+    return make_certificate(tmp_path_factory.mktemp("tls") / "server.pem") if request.param == "tls" else None
+
+
+only_tls = pytest.mark.parametrize("certificate", ["tls"], indirect=True)
+
+
 @pytest.fixture
-def start(monkeypatch, caplog):
+def start(monkeypatch, caplog, certificate):
     monkeypatch.setattr(server, "TICK_S", 0.02)
 
     def start(most=1000, **timeouts_s):
         for wait, seconds in timeouts_s.items():
             monkeypatch.setitem(connection.TIMEOUTS_S, wait.replace("_", " "), seconds)
-        return Port(stack, most)
+        return Port(stack, most, certificate)
 
     with contextlib.ExitStack() as stack:
         yield start
@@ -292,3 +310,38 @@ def test_stopping_tells_every_open_request(start):
     port.loop.close()
     assert [reply(stream) for stream in streams] == [(200, b"first\n\ncut")] * 3
     assert reply(waiting)[0] == reply(sending)[0] == 503
+
+
+def client_hello(size):
+    """The first records of a handshake message that says it has 100,000 bytes."""
+    message = (b"\x01" + (100_000).to_bytes(3)).ljust(size, b"\0")
+    pieces = [message[at : at + 2**14] for at in range(0, size, 2**14)]
+    return b"".join(b"\x16\x03\x01" + len(piece).to_bytes(2) + piece for piece in pieces)
+
+
+@only_tls
+def test_a_handshake_has_the_deadline_of_headers(start):
+    port = start(headers=0.2, close=0.1)
+    assert [rest(port.send(data, raw=True)) for data in (b"", client_hello(100))] == [b"", b""]
+    wait_until(lambda: not port.connections(), 10)
+
+
+@only_tls
+def test_unfinished_handshakes_give_way_in_number_and_in_size(start, monkeypatch):
+    monkeypatch.setattr(capacity, "MAX_LARGE_HEADS_BYTES", 100_000)
+    port = start(most=8)
+    large = [port.send(client_hello(30_000), raw=True) for _ in range(6)]
+    wait_until(lambda: sum(map(is_readable, large)) == 3)
+    for _ in range(12):
+        port.send(client_hello(100), raw=True)
+    assert reply(port.send(HEALTH)) == (200, b"OK") and len(port.connections()) <= 8
+
+
+@only_tls
+def test_plain_http_is_told_to_use_tls_and_a_client_may_end_the_session(start):
+    port = start()
+    assert reply(port.send(HEALTH, raw=True)) == (400, b"This port speaks TLS. Use https://.")
+    client = port.send(HELD)
+    wait_until(lambda: port.holding)
+    client.unwrap()
+    wait_until(lambda: not port.server._state.tasks, 10)

@@ -10,7 +10,7 @@ import msgspec
 from ledgerserve.architectures.files import weight_files
 from ledgerserve.architectures.gguf.names import is_gguf
 from ledgerserve.architectures.tiktoken_file import RANKS
-from ledgerserve.config.settings import ALWAYS_ON, API, OPERATIONS, flag_of
+from ledgerserve.config.settings import ALWAYS_ON, API, LOGS, NETWORK, OPERATIONS, flag_of
 from ledgerserve.protocol.version import VERSION
 from ledgerserve.runtime.launch import Launch
 
@@ -20,6 +20,7 @@ _OWN_SETTINGS = {
     *("model_path", "tokenizer_path", "served_model_name", "revision", "download_dir", "speculative_draft_model_path"),
     *("hicache_storage_dir", "hicache_storage_size", "cluster_secret", "cluster_secret_file"),
 }
+_OWN_GROUPS = API, NETWORK, OPERATIONS, LOGS, ALWAYS_ON
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 _MOST_NAMED = 8
 
@@ -27,7 +28,7 @@ _MOST_NAMED = 8
 def facts(launch: Launch) -> dict[str, str]:
     config = launch.config
     groups = {field.name: field.metadata["group"] for field in dataclasses.fields(config)}
-    shared = {name for name, group in groups.items() if group not in (API, OPERATIONS, ALWAYS_ON)} - _OWN_SETTINGS
+    shared = {name for name, group in groups.items() if group not in _OWN_GROUPS} - _OWN_SETTINGS
     found: dict[str, object] = {"the version": VERSION}
     for name, value in msgspec.to_builtins(config).items():
         if name in shared or (name == "random_seed" and config.load_format == "dummy"):

@@ -38,6 +38,8 @@ def monitoring_router(controller: Controller, served: Sequence[Frontend]) -> API
         return _verdict(*unhealthy, *degraded)
 
     @router.get("/ready", response_class=PlainTextResponse)
+    @router.get("/ping", response_class=PlainTextResponse)
+    @router.post("/ping", response_class=PlainTextResponse)
     async def ready() -> Response:
         """As /health, but 200 while some replica serves, and 503 while an operator has released every model."""
         unhealthy, unready, _ = zip(*await healths(), strict=True)

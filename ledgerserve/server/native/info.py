@@ -121,7 +121,7 @@ def _settings(frontend: Frontend, status: ModelStatus, reports: list[Report]) ->
     scheme = frontend.spec.scheme
     return {
         **dataclasses.asdict(config),
-        **dict.fromkeys(SECRETS),
+        **dict.fromkeys((*SECRETS, "ssl_keyfile_password")),
         "model_path": status.model_path,
         "tokenizer_path": config.tokenizer_path or config.model_path,
         "served_model_name": config.model_name,

@@ -7,7 +7,7 @@ from ledgerserve.protocol.errors import LedgerserveError, UnavailableError
 SMALL_HEAD_BYTES = 4 * 2**10  # A connection may always hold this much.
 MAX_LARGE_HEADS_BYTES = 32 * 2**20  # What all may hold beyond that.
 SPARE = 64  # Requests that are being answered leave this many places to new connections and health checks.
-_HEALTH_PATHS = (b"/health", b"/ready", b"/metrics")  # These answer at once.
+_HEALTH_PATHS = (b"/health", b"/ready", b"/ping", b"/metrics")  # These answer at once.
 _NO_ROOM = f"Open connections already hold {MAX_LARGE_HEADS_BYTES // 2**20} MiB of large headers. Try again shortly."
 
 

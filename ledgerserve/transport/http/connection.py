@@ -61,7 +61,7 @@ class HttpConnection(HttpParser):
     flow: _Flow
 
     def __init__(self, config: uvicorn.Config, state: ServerState, capacity: Capacity, errors: ErrorFormat) -> None:
-        super().__init__(config, state, {})
+        super().__init__(config, state)
         self._capacity, self._errors = capacity, errors
         self._wait: Wait | None = None
         self._deadline_s = math.inf
@@ -181,7 +181,7 @@ class HttpConnection(HttpParser):
 
     def write(self, data: bytes) -> None:
         if data and not self.is_closing():
-            self.transport.write(data)
+            self._send(data)
             begins_stream = data.startswith(b"HTTP/") and b"text/event-stream" in data
             self._between_events = begins_stream or data.endswith((b"\n\n", b"\n\n\r\n"))
             self._end_stream()
@@ -199,15 +199,21 @@ class HttpConnection(HttpParser):
         self.flow.is_full = False
         self.flow.resume_reading()
         self.flow.resume_writing()
-        with suppress(OSError):
-            self.transport.write_eof()
+        self._send_eof()
 
     def abort(self) -> None:
         self.transport.abort()
 
+    def _send(self, data: bytes) -> None:
+        self.transport.write(data)
+
+    def _send_eof(self) -> None:
+        with suppress(OSError):
+            self.transport.write_eof()
+
     def _end_stream(self) -> None:
         if self._last_event and self._between_events and not self.is_closing():
-            self.transport.write(self._last_event)
+            self._send(self._last_event)
             self.close()
 
     def _take(self, data: bytes) -> None:

@@ -4,8 +4,10 @@ import re
 from functools import partial
 
 import httptools
+import uvicorn
 from uvicorn._types import ASGISendCallable, ASGISendEvent
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.server import ServerState
 
 from ledgerserve.protocol.errors import LedgerserveError, RequestError
 
@@ -23,6 +25,11 @@ class HttpParser(HttpToolsProtocol):
     url: bytes = b""
     in_head = in_body = False
     framing_bytes = 0  # Of the headers that are being read, or of the chunk extensions and trailers.
+
+    def __init__(self, config: uvicorn.Config, state: ServerState) -> None:
+        super().__init__(config, state, {})
+        # uvicorn would put it before every path. We take it off, if the proxy has not, so routes never see it.
+        self._prefix, self.root_path = config.root_path.encode(), ""
 
     def parse(self, data: bytes) -> bytes:
         """Gives what must wait until pipelined requests have had their turn. Raises what the client is to be told."""
@@ -64,6 +71,9 @@ class HttpParser(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         if not self._offers_upgrade():
             self.url = _WITHOUT_PATH.sub(rb"\1/", self.url)
+            if self._prefix and self.url.startswith(self._prefix):
+                rest = self.url[len(self._prefix) :]
+                self.url = b"/" + rest.removeprefix(b"/") if rest[:1] in b"/?" else self.url
             self.start_request()
             self.in_head, self.in_body, self.framing_bytes = False, True, 0
 
@@ -91,7 +101,9 @@ class HttpParser(HttpToolsProtocol):
             except httptools.HttpParserError as error:
                 if isinstance(error.__context__, LedgerserveError):  # From a callback.
                     raise error.__context__ from None
-                raise RequestError("Invalid request. This port speaks HTTP/1.1 and HTTP/1.0, without TLS.") from None
+                raise RequestError(
+                    "Invalid request. This port speaks HTTP/1.1 and HTTP/1.0, and TLS only with --ssl-certfile."
+                ) from None
 
     def _offers_upgrade(self) -> bool:
         return self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT"

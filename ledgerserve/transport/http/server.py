@@ -17,6 +17,7 @@ from uvicorn.server import ServerState
 from ledgerserve.protocol.errors import LedgerserveError, RequestError, UnavailableError
 from ledgerserve.transport.http.capacity import Capacity
 from ledgerserve.transport.http.connection import ErrorFormat, HttpConnection
+from ledgerserve.transport.http.tls import Certificates, TlsConnection
 
 LINGER_S = 2.0  # After a failure, so that health checks see the 503; and for last replies to leave.
 UNREAD_TIMEOUT_S = 300
@@ -36,8 +37,19 @@ PLAIN_ERRORS = ErrorFormat(plain_error, lambda path, error: b"")
 class HttpServer:
     """In place of uvicorn's, which closes its port to drain, and does not wait for what it has written to be read."""
 
-    def __init__(self, app: ASGIApp, most_connections: int, errors: ErrorFormat = PLAIN_ERRORS) -> None:
-        self._config = uvicorn.Config(app, ws="none", log_config=None, access_log=False, proxy_headers=False)
+    def __init__(
+        self,
+        app: ASGIApp,
+        most_connections: int,
+        errors: ErrorFormat = PLAIN_ERRORS,
+        *,
+        certificates: Certificates | None = None,
+        root_path: str = "",
+    ) -> None:
+        self._config = uvicorn.Config(
+            app, ws="none", log_config=None, access_log=False, proxy_headers=False, root_path=root_path
+        )
+        self._certificates = certificates
         self._config.load()
         self._state, self._capacity, self._errors = ServerState(), Capacity(most_connections), errors
         self._connections = cast(set[HttpConnection], self._state.connections)
@@ -67,7 +79,8 @@ class HttpServer:
         return count
 
     def _connect(self) -> HttpConnection:
-        return HttpConnection(self._config, self._state, self._capacity, self._errors)
+        common = self._config, self._state, self._capacity, self._errors
+        return TlsConnection(*common, self._certificates.context) if self._certificates else HttpConnection(*common)
 
     async def _tick(self) -> None:
         while True:
@@ -75,6 +88,8 @@ class HttpServer:
             now_s = time.monotonic()
             for connection in list(self._connections):
                 connection.check_deadline(now_s)
+            if self._certificates:
+                self._certificates.refresh()
             await asyncio.sleep(TICK_S)
 
     async def _stop(self) -> None:

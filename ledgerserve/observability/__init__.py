@@ -1,0 +1,1 @@
+"""What a server tells its operators about requests: logs and traces."""

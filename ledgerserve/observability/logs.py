@@ -1,0 +1,51 @@
+"""Where a process's log lines go."""
+
+import logging
+import os
+import select
+import stat
+
+from ledgerserve.config.settings import Config
+
+ACCESS_LOGGER = "ledgerserve.access"
+STDOUT, STDERR = 1, 2
+STALL_S = 1.0
+
+
+class LineHandler(logging.Handler):
+    """Writes to a file descriptor. A pipe that nobody reads costs one wait, and then lines, but never the server."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__()
+        self._descriptor, self._dropped = descriptor, 0
+        # A pipe that is ready takes only this much without blocking.
+        self._piece_bytes = None if stat.S_ISREG(os.fstat(descriptor).st_mode) else select.PIPE_BUF
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            notice = f"\n{self._dropped} lines were dropped: the log was not being read.\n" if self._dropped else ""
+            line = f"{notice}{self.format(record)}\n".encode(errors="backslashreplace")
+            self._dropped = 0 if self._write(memoryview(line)) else self._dropped + 1
+        except OSError:  # The reader has gone, or the disk is full.
+            self._dropped += 1
+        except Exception:  # noqa: BLE001
+            self.handleError(record)
+
+    def _write(self, rest: memoryview) -> bool:
+        patience_s = 0 if self._dropped else STALL_S
+        while rest and select.select([], [self._descriptor], [], patience_s)[1]:
+            rest, patience_s = rest[os.write(self._descriptor, rest[: self._piece_bytes]) :], STALL_S
+        return not rest
+
+
+def configure_logging(config: Config) -> None:
+    """Each process that serves calls this once."""
+    handlers = [LineHandler(STDERR)]
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S", handlers=handlers)
+    set_log_level(config.log_level)
+    logging.getLogger(ACCESS_LOGGER).setLevel((config.log_level_http or "notset").upper())
+
+
+def set_log_level(level: str) -> None:
+    logging.getLogger().setLevel("ERROR" if level == "error" else "WARNING")
+    logging.getLogger("ledgerserve").setLevel(level.upper())
