@@ -197,6 +197,9 @@ class Config:
     load_balance_method: Literal[
         "auto", "cache_aware", "round_robin", "total_requests", "total_tokens", "follow_bootstrap_room"
     ] = setting(PARALLELISM, "auto", "which rank gets a request; auto is cache_aware")
+    replica_wait_timeout: Seconds = setting(
+        PARALLELISM, 300.0, "how long a request may wait for a replica to restart", unit="SECONDS"
+    )
     nnodes: Ranks = setting(PARALLELISM, 1, "machines; each runs this command with its --node-rank", unit="N")
     node_rank: Annotated[int, Meta(ge=0, le=1023)] = setting(PARALLELISM, 0, "node 0 serves the API", unit="N")
     dist_init_addr: str | None = setting(

@@ -63,10 +63,11 @@ class Dispatcher:
         self.avoided: set[int] = set()  # These get only what is pinned to them, while there is another rank.
 
     def pinned_to(self, sequence: SequenceRequest) -> int | None:
+        return self.room_rank(sequence) if sequence.dp_rank is None else sequence.dp_rank
+
+    def room_rank(self, sequence: SequenceRequest) -> int | None:
         """Decode looks for a prompt on the prefill rank that its room names."""
-        if sequence.dp_rank is None and self._prefills and sequence.kv_transfer is not None:
-            return sequence.kv_transfer.room % len(self._loads)
-        return sequence.dp_rank
+        return sequence.kv_transfer.room % len(self._loads) if self._prefills and sequence.kv_transfer else None
 
     def place(self, id: int, sequence: SequenceRequest, cache_tokens: Sequence[int]) -> int:
         """`cache_tokens` is how much each rank can cache."""

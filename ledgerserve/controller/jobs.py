@@ -24,6 +24,8 @@ class JobRunner:
 
     async def pause(self, reason: PauseReason, mode: PauseMode) -> None:
         self.paused_for.add(reason)
+        if mode == "abort":
+            self._client.expect_aborts()
         await self._client.ask_all(lambda ticket: Pause(ticket, mode))
 
     async def unpause(self, reason: PauseReason) -> None:

@@ -6,6 +6,7 @@ from ledgerserve.config.settings import Config
 from ledgerserve.protocol.messages import Report
 
 FROZEN_AFTER_S = 1.0  # A live process answers a ping in the middle of any step.
+LONG_FROZEN_AFTER_S = 5.0  # Then computing its sequences again elsewhere is likely to be quicker than waiting.
 SLOW_AFTER_S = 3.0  # Or twice the last step, if that is longer.
 
 
@@ -36,6 +37,10 @@ class Watchdog:
     @property
     def frozen(self) -> bool:
         return self._unanswered_s >= FROZEN_AFTER_S
+
+    @property
+    def long_frozen(self) -> bool:
+        return self._unanswered_s >= LONG_FROZEN_AFTER_S
 
     @property
     def slow(self) -> bool:

@@ -39,6 +39,8 @@ class SequenceRequest(msgspec.Struct, kw_only=True, gc=False):
     in_bulk: bool = False  # It is one of many inputs, and lets other requests of its priority go first.
     kv_transfer: KvTransfer | None = None
     dp_rank: int | None = None  # Pins it to a rank.
+    moved: bool = False  # It comes from a replica that failed. It has waited there, so it goes first,
+    output: Sequence[int] = ()  # and resumes after what it was given there.
     packed: Packed | None = None  # Only on its way to another process.
 
     @property
@@ -124,7 +126,7 @@ class Started(msgspec.Struct, tag=0, array_like=True, gc=False):
     cached_tokens: int
     from_host: int = 0  # These two are parts of `cached_tokens`.
     from_storage: int = 0
-    dp_rank: int = 0  # Not the rank that it was submitted to, if that one froze.
+    dp_rank: int = 0  # Not the rank that it was submitted to, if that one failed first.
 
 
 class PromptScores(msgspec.Struct, tag=1, array_like=True, gc=False):

@@ -78,7 +78,8 @@ class RankProcess:
         else:
             how = f"ended with status {status}. The log has the cause" if status >= 0 else f"died of signal {-status}"
         if not self._closed:
-            self._loop.call_soon_threadsafe(self._death.set_result, Failed(f"{self._name} {how}."))
+            death = Failed(f"{self._name} {how}.", killed=status == -signal.SIGKILL)
+            self._loop.call_soon_threadsafe(self._death.set_result, death)
 
 
 def start_ranks(topology: Topology, node: int, stack: contextlib.ExitStack) -> dict[int, RankProcess]:

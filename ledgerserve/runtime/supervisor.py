@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import LOOPBACK
+from ledgerserve.controller.client import OnLoss
 from ledgerserve.protocol.errors import ConfigError, LedgerserveError, UnavailableError
 from ledgerserve.protocol.messages import Command, Loading, Ready, Refused, Report
 from ledgerserve.runtime.launch import Launch
@@ -119,15 +120,13 @@ class RankSupervisor:
         pinged = self._replica_of(self._leaders[dp_rank]).pinged
         return self._topology.describe(min(pinged)) if pinged else None
 
-    def listen(
-        self, receive: Callable[[Report], None], on_loss: Callable[[int, str], None], on_failure: Callable[[str], None]
-    ) -> None:
+    def listen(self, receive: Callable[[Report], None], on_loss: OnLoss, on_failure: Callable[[str], None]) -> None:
         self._receive, self._on_loss = receive, on_loss
         self._failure.add_done_callback(lambda failure: on_failure(failure.result()))
         for replica in self._replicas:
             replica.state = "serving"
 
-    def drop(self, dp_rank: int, reason: str) -> None:
+    def drop(self, dp_rank: int, reason: str, killed: bool = False) -> None:
         replica = self._replica_of(self._leaders[dp_rank])
         if self._failure.done() or not any(one.state == "serving" for one in self._replicas if one is not replica):
             self.fail(reason)
@@ -135,7 +134,7 @@ class RankSupervisor:
         replica.state, replica.epoch = "dead", replica.epoch + 1
         for rank in replica.ranks:
             self._senders[rank](Kill())
-        self._on_loss(dp_rank, reason)  # Where there are several replicas, each is one DP rank.
+        self._on_loss(dp_rank, reason, killed)  # Where there are several replicas, each is one DP rank.
 
     def fail(self, reason: str) -> None:
         if not self._failure.done():
@@ -162,7 +161,7 @@ class RankSupervisor:
         elif isinstance(notice, Ping):
             replica.pinged.discard(rank)
         elif isinstance(notice, Failed):
-            self.drop(self._topology.rank_info(rank).dp_rank, notice.message)
+            self.drop(self._topology.rank_info(rank).dp_rank, notice.message, notice.killed)
         else:
             self._starting.put_nowait((rank, notice))
 

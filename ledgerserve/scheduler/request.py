@@ -13,13 +13,17 @@ from ledgerserve.protocol.copies import CopyKind
 from ledgerserve.protocol.inputs import Inputs
 from ledgerserve.protocol.messages import Acceptance, BlockReason, Submit
 
+_MOVED_HEAD_START = 2**62
+
 
 class Request:
     """Holds no pages: only a `Run` can."""
 
     def __init__(self, submit: Submit, age_rank: int, now_s: float, blocked_on: set[BlockReason]) -> None:
         sequence, self.id, self.arrived_s = submit.sequence, submit.id, now_s
-        self.age_rank = age_rank  # The order of first arrival, kept across retractions. Lower is older.
+        self.moved = sequence.moved
+        # The order of first arrival, kept across retractions. Lower is older.
+        self.age_rank = age_rank - _MOVED_HEAD_START if self.moved else age_rank
         self.blocked_on = blocked_on  # It enters the queue once there is none.
         self.priority, self.in_bulk, self.sampling = sequence.priority, sequence.in_bulk, sequence.sampling
         # The prompt, then the confirmed output. The choices of a prompt share it until they `append`.
@@ -37,6 +41,8 @@ class Request:
         self.avoids_tiers = False  # A load failed.
         self.started = self.finished = False
         self.run: Run | None = None
+        for token in sequence.output:
+            self.append(token)
 
     def append(self, token: int) -> None:
         if len(self.tokens) == self.prompt_len:

@@ -42,7 +42,7 @@ class WaitingQueue:
         self.tokens -= len(request.tokens)
 
     def is_overdue(self, request: Request, now_s: float) -> bool:
-        return now_s - request.arrived_s >= self._aging_s
+        return request.moved or now_s - request.arrived_s >= self._aging_s
 
     def in_order(self, now_s: float, cached_pages: Callable[[Request], int]) -> Iterator[Request]:
         """Lazy, so a pass pays only for what it looks at. The queue must not change meanwhile."""

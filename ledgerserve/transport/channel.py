@@ -37,6 +37,7 @@ class Failed(msgspec.Struct, tag=True):
     """A rank cannot go on, so neither can its replica."""
 
     message: str
+    killed: bool = False  # By SIGKILL, which a process seldom sends itself.
 
 
 class Ping(msgspec.Struct, tag=True):

@@ -90,7 +90,9 @@ def pair(started):
     started.admin(0, control.RestoreMemory(PARTS, None))
     started.admin(0, control.PauseGeneration(None))
     wait_until(lambda: not any(frontend._streams for frontend in started.frontends))
-    assert not (started.controller._requests or started.controller._by_rid or started.controller.client._queued)
+    assert not (
+        started.controller._requests or started.controller._by_rid or started.controller.client._sequences.queued
+    )
 
 
 def test_each_gets_its_own_tokens_and_draws_its_own_seeds(pair):

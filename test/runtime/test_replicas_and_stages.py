@@ -103,23 +103,22 @@ def test_nothing_listens_beyond_loopback_and_health_covers_every_rank(split):
     assert split.http.get("/health_generate").status_code == 200
 
 
-def test_a_killed_stage_ends_only_its_replica_and_the_requests_that_began_there(split):
-    expected, other_stage = on_rank(split, 0, [7, 8], 24)["output_ids"], split.rank(2)
-    params = {"temperature": 0, "max_new_tokens": 300, "ignore_eos": True}
-    kept, lost = (
-        split.events("/generate", {"input_ids": [7, 8], "sampling_params": params | own, "routed_dp_rank": rank})
-        for rank, own in enumerate([{"max_new_tokens": 24}, {}])
+def test_a_killed_stage_ends_only_its_replica_and_its_requests_go_on_at_the_other(split):
+    expected, other_stage = on_rank(split, 0, [7, 8], 60)["output_ids"], split.rank(2)
+    params = {"temperature": 0, "max_new_tokens": 60, "ignore_eos": True}
+    kept, moved = (
+        split.events("/generate", {"input_ids": [7, 8], "sampling_params": params, "routed_dp_rank": rank})
+        for rank in (0, 1)
     )
-    next(lost), next(kept)
+    next(kept), next(moved)
     with ThreadPoolExecutor() as pool:
         split.http.post("/pause_generation", json={"mode": "in_place"}).raise_for_status()
         unstarted = [pool.submit(on_rank, split, None, [7, 8], 24) for _ in range(2)]
         wait_until(lambda: [stats["waiting"] for stats in split.ledger()] == [1, 1])
         split.rank(3).kill()
-        assert "Rank 3 was killed" in list(lost)[-1]["error"]["message"]
         split.http.post("/continue_generation", json={}).raise_for_status()
-        assert list(kept)[-1]["output_ids"] == expected
-        assert [reply.result()["output_ids"] for reply in unstarted] == [expected] * 2
+        assert list(kept)[-1]["output_ids"] == list(moved)[-1]["output_ids"] == expected
+        assert [reply.result()["output_ids"] for reply in unstarted] == [expected[:24]] * 2
     wait_until(lambda: ranks.is_gone(other_stage))
 
 
