@@ -25,8 +25,14 @@ def serve(argv: list[str], prog: str) -> int:
     about = "Serve a model over HTTP, or several. SGLang's other flags are accepted with a notice, or refused by name."
     parser = SglangParser(prog, about, usage="%(prog)s MODEL [MODEL ...] [flags]")
     add_model(parser, several=True)
+    about = "print the memory plan without fetching the weights; the exit status is 1 if the model does not fit"
+    parser.add_argument("--dry-run", action="store_true", help=about)
     add_settings(parser)
-    configs = configs_from_flags(parser.parse(argv))
+    configs = configs_from_flags(given := parser.parse(argv))
+    if given["dry_run"]:
+        from ledgerserve.commands.dry_run import dry_run
+
+        return dry_run(configs)
     from ledgerserve.commands.serve import serve
 
     return serve(configs)

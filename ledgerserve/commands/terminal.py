@@ -36,7 +36,8 @@ def summary(models: Sequence[ServedModel], url: str) -> str:
             ("Gives", _result(frontend)),
             ("Context", f"{frontend.preparer.max_tokens:,} tokens"),
         ]
-    rows += [("Ranks", _ranks_row(config.topology, worker.stage_layers)), ("URL", url)]
+    each = "; weights and pool are those of each DP rank" * (config.topology.dp_ranks > 1)
+    rows += [("Ranks", describe_ranks(config.topology, worker.stage_layers) + each), ("URL", url)]
     table = "".join(f"  {name:10}{text}\n" for name, text in rows if text)
     curls: dict[str, str] = {}
     for model in models:
@@ -75,14 +76,14 @@ def _result(frontend: Frontend) -> str:
     return "a score" if pooling.width == 1 else f"scores for {pooling.width} labels"
 
 
-def _ranks_row(topology: Topology, layers: list[int]) -> str:
+def describe_ranks(topology: Topology, layers: list[int]) -> str:
+    """Empty for one."""
     names = "DP", "TP", "EP", "attention DP", "PP"
     sizes = topology.replicas, topology.tp_size, topology.expert_groups, topology.attention_groups, topology.stages
     shape = ", ".join(f"{name} {size}" for name, size in zip(names, sizes, strict=True) if size > 1)
     split = f" ({' + '.join(map(str, layers))} layers)" if layers else ""
     nodes = f" on {topology.nodes} nodes" if topology.nodes > 1 else ""
-    each = "; weights and pool are those of each DP rank" if topology.dp_ranks > 1 else ""
-    return f"{topology.ranks}{nodes}: {shape}{split}{each}" if shape else ""
+    return f"{topology.ranks}{nodes}: {shape}{split}" if shape else ""
 
 
 async def log_status(client: SchedulerClient, prefix: str = "") -> None:

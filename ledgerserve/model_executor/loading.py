@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 import torch
@@ -28,7 +28,7 @@ from ledgerserve.model_executor.memory_plan import (
     tower_crowds_out_text,
 )
 from ledgerserve.model_executor.model import Model
-from ledgerserve.model_executor.model_source import Folders, open_model
+from ledgerserve.model_executor.model_source import Folders, ModelSource, open_model
 from ledgerserve.model_executor.pooling.pooler import Pooler
 from ledgerserve.model_executor.sampling.grammars import Grammars
 from ledgerserve.model_executor.sampling.sampler import Sampler
@@ -40,6 +40,9 @@ from ledgerserve.model_executor.weights.weight import Encoding
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.groups import FULL, WINDOW, Exchange, PoolSizes
 from ledgerserve.protocol.messages import WorkerInfo
+
+if TYPE_CHECKING:
+    from ledgerserve.model_executor.fallback.source import TransformersSource
 
 _NO_ROOM_FOR_TOWER = (
     "The vision tower does not fit beside the model and its KV pool. Give the server more memory; "
@@ -66,26 +69,46 @@ class Loaded:
     images: ImageEncoder | None
 
 
-def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, parallel: ParallelContext) -> Loaded:
+class Outline(NamedTuple):
+    """A worker before any of its weights are read."""
+
+    spec: ModelSpec
+    backends: list[Backend[Any, Any]]
+    source: "ModelSource | TransformersSource"
+    drafter: Drafter | None
+    capture: Capture
+    needs: Needs  # Only the loaded model shows how its weights are padded and, on a GPU, what a step takes.
+    available: int
+    warnings: list[str]
+
+
+def outline_worker(config: Config, spec: ModelSpec, folders: Folders, parallel: ParallelContext) -> Outline:
     backend, warnings = choose_backend(config, spec)
-    dedicated = backend.dedicated_memory
-    slice_rows = logits_slice_rows(spec.vocab_size, dedicated=dedicated)
+    source = open_model(config, spec, folders.model)
+    spec = msgspec.structs.replace(spec, vision=source.vision, no_vision=source.no_vision)
+    drafter, captured_layers = choose_drafter(config, spec, backend.name, folders, parallel)
+    capture, weight_bytes = Capture(config, spec, captured_layers), source.weight_bytes(backend)
+    share = None if backend.dedicated_memory else parallel.host_bytes
+    available = backend.available_bytes() if share is None else share
+    backends = [backend, *([drafter.backend] if drafter and drafter.backend else [])]
+    needs = _needs(config, spec, backend, weight_bytes + capture.bytes, drafter)
+    needs = replace(needs, fixed_bytes=constant_bytes(backends))
+    if spec.vision and not config.image_flag:
+        text = without_vision(spec, _NO_ROOM_FOR_TOWER, config)
+        tower = weight_bytes - open_model(config, text, folders.model).weight_bytes(backend)
+        if tower_crowds_out_text(config, spec, needs, tower, available):
+            return outline_worker(config, text, folders, parallel)
+    return Outline(spec, backends, source, drafter, capture, needs, available, warnings)
+
+
+def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, parallel: ParallelContext) -> Loaded:
     with _refusing_if_out_of_memory():
-        source = open_model(config, spec, folders.model)
-        spec = msgspec.structs.replace(spec, vision=source.vision, no_vision=source.no_vision)
-        drafter, captured_layers = choose_drafter(config, spec, backend.name, folders, parallel)
-        capture, weight_bytes = Capture(config, spec, captured_layers), source.weight_bytes(backend)
-        available = backend.available_bytes() if dedicated or parallel.host_bytes is None else parallel.host_bytes
-        backends = [backend, *([drafter.backend] if drafter and drafter.backend else [])]
-        needs = _needs(config, spec, backend, weight_bytes + capture.bytes, drafter)
-        # To refuse early. Only the loaded model shows how its weights are padded and, on a GPU, what a step takes.
-        early = replace(needs, fixed_bytes=constant_bytes(backends))
-        if spec.vision and not config.image_flag:
-            text = without_vision(spec, _NO_ROOM_FOR_TOWER, config)
-            tower = weight_bytes - open_model(config, text, folders.model).weight_bytes(backend)
-            if tower_crowds_out_text(config, spec, early, tower, available):
-                return load(config, text, folders, progress, parallel)
-        plan_pools(config, early, available, spec.context_length)
+        spec, backends, source, drafter, capture, needs, available, warnings = outline_worker(
+            config, spec, folders, parallel
+        )
+        backend = backends[0]
+        slice_rows = logits_slice_rows(spec.vocab_size, dedicated=backend.dedicated_memory)
+        plan_pools(config, needs, available, spec.context_length)  # To refuse early.
         grammars = Grammars(folders.tokenizer, spec)
         model = source.load(backend, progress, parallel.collectives, capture.allocate(backend))
         drafting = drafter.load(model, progress) if drafter else 0
@@ -129,7 +152,7 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
         slice_rows,
         info,
         source.encodings,
-        weight_bytes,
+        source.weight_bytes(backend),
         pooler,
         images,
     )

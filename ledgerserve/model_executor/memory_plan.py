@@ -115,6 +115,11 @@ def plan_pools(config: Config, needs: Needs, available: int, context_length: int
     return kv.sizes(min(pages, MOST_TOKENS // config.page_size))._replace(states=slots)
 
 
+def one_sequence_bytes(config: Config, needs: Needs, context_length: int) -> int:
+    """Of the smallest pools that hold a sequence of the whole context."""
+    return _PagedPools(config, needs, context_length).bytes(-(-context_length // config.page_size)) + needs.state_bytes
+
+
 class _PagedPools:
     """The KV pool, and the window pool that goes with each size of it."""
 

@@ -61,6 +61,16 @@ def list_files(name: str, revision: str | None) -> list[str] | None:
     return [file.rfilename for file in info.siblings or ()]
 
 
+def file_size(name: str, revision: str | None, file: str) -> int | None:
+    """None if the hub does not say."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    try:
+        return get_hf_file_metadata(hf_hub_url(name, file, revision=revision), timeout=_TIMEOUT_S).size
+    except (OSError, errors.HTTPError):  # type: ignore[attr-defined]
+        return None
+
+
 def first_bytes(name: str, revision: str | None, file: str, count: int) -> bytes:
     """Empty if the hub does not give them."""
     from huggingface_hub import errors, get_session, hf_hub_url

@@ -15,6 +15,7 @@ from ledgerserve.architectures.spec import ModelSpec, check_model
 from ledgerserve.architectures.vision.reader import with_vision
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import LOOPBACK
+from ledgerserve.runtime.gguf_files import FetchGguf, fetch_gguf
 from ledgerserve.runtime.model_files import fetch_description, fetch_draft, fetch_stages, fetch_weights, may_download
 
 
@@ -31,9 +32,9 @@ class Launch(msgspec.Struct, frozen=True):
     earlier_models: int = 0  # and how many of them were loaded before this one.
 
 
-async def describe_model(config: Config) -> Launch:
+async def describe_model(config: Config, gguf: FetchGguf = fetch_gguf) -> Launch:
     """Refuses a model that cannot run, before any weights are fetched."""
-    model_folder, tokenizer_folder = await asyncio.to_thread(fetch_description, config)
+    model_folder, tokenizer_folder = await asyncio.to_thread(fetch_description, config, gguf)
     spec = with_vision(read_model_spec(model_folder, config), model_folder, config)
     check_pooling(config, spec)
     check_model(config, spec)

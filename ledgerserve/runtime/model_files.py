@@ -21,7 +21,7 @@ from ledgerserve.architectures.scheme_reader import read_scheme
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.runtime.gguf_files import OTHER_WEIGHTS, fetch_gguf, has_only_gguf
+from ledgerserve.runtime.gguf_files import OTHER_WEIGHTS, FetchGguf, fetch_gguf, has_only_gguf
 from ledgerserve.runtime.hub import GO_ONLINE, UnreachableError, download
 
 logger = logging.getLogger(__name__)
@@ -34,24 +34,24 @@ _TOKENIZER = "tokenizer*"
 _MODEL_FLAG, _TOKENIZER_FLAG = "--model-path", "--tokenizer-path"
 
 
-def fetch_description(config: Config) -> tuple[Path, Path]:
+def fetch_description(config: Config, gguf: FetchGguf = fetch_gguf) -> tuple[Path, Path]:
     """The model's folder and the tokenizer's, without the weights: a model that cannot run is refused before those.
 
     A GGUF file takes the place of a folder, and comes with its weights.
     """
-    model = _find(config, config.model_path, config.revision, _MODEL_FLAG)
+    model = _find(config, config.model_path, config.revision, _MODEL_FLAG, gguf)
     if is_gguf(model) and config.load_format == "safetensors":
         raise ConfigError(f"--load-format safetensors rules out {model}. Drop it.")
     own = config.tokenizer_path == config.model_path and not _is_local(config.model_path)
     if config.tokenizer_path is None or own:
         return model, model
-    return model, _find(config, config.tokenizer_path, None, _TOKENIZER_FLAG)
+    return model, _find(config, config.tokenizer_path, None, _TOKENIZER_FLAG, gguf)
 
 
-def fetch_draft(config: Config) -> Path | None:
+def fetch_draft(config: Config, gguf: FetchGguf = fetch_gguf) -> Path | None:
     if (name := config.speculative_draft_model_path) is None:
         return None
-    folder = _find(config, name, None, "--speculative-draft-model-path")
+    folder = _find(config, name, None, "--speculative-draft-model-path", gguf)
     with naming_the_draft(config):  # These refusals need no weights.
         if config.speculative_algorithm == "STANDALONE":
             read_draft_spec(folder, replace(config, quantization=None))
@@ -124,7 +124,7 @@ def _is_local(name: str) -> bool:
     return Path(name).expanduser().is_dir()
 
 
-def _find(config: Config, name: str, revision: str | None, flag: str) -> Path:
+def _find(config: Config, name: str, revision: str | None, flag: str, gguf: FetchGguf) -> Path:
     """A folder, or the first file of a GGUF model."""
     only_gguf = flag == _MODEL_FLAG and config.load_format == "gguf"
     place, tag = (name, None) if Path(name).expanduser().exists() else split_tag(name)
@@ -135,22 +135,22 @@ def _find(config: Config, name: str, revision: str | None, flag: str) -> Path:
             return path.resolve()
         return local_gguf(path, tag, required=only_gguf) or path.resolve()
     if named := hub_name(name):
-        return fetch_gguf(config, *named, revision)
+        return gguf(config, *named, revision)
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.lower().endswith(".gguf"):
         kind = "file" if name.lower().endswith(".gguf") else "folder"
         raise ConfigError(f"There is no {kind} {name}. Check the path, or name a hub model as OWNER/NAME.")
     if only_gguf:
-        return fetch_gguf(config, name, None, revision)
+        return gguf(config, name, None, revision)
     try:
         patterns = _DESCRIPTION + _OWN_CODE * config.trust_remote_code
         folder = download(config, name, revision, patterns, _OTHER_FORMATS, quiet=True)
     except UnreachableError as error:
         if has_only_gguf(config, name, revision):
-            return fetch_gguf(config, name, None, revision)
+            return gguf(config, name, None, revision)
         return _cached_folder(config, name, revision, error)
     # Many GGUF repositories have a config.json, but hardly any has a tokenizer.
     is_plain = any(folder.glob(_TOKENIZER)) or not has_only_gguf(config, name, revision)
-    return folder if is_plain else fetch_gguf(config, name, None, revision)
+    return folder if is_plain else gguf(config, name, None, revision)
 
 
 def _is_complete(folder: Path, flag: str) -> bool:
