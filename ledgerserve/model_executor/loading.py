@@ -19,6 +19,7 @@ from ledgerserve.model_executor.drafters.base import Drafter
 from ledgerserve.model_executor.drafters.capture import Capture
 from ledgerserve.model_executor.drafters.choice import choose_drafter
 from ledgerserve.model_executor.host_memory import return_freed_memory
+from ledgerserve.model_executor.lora.slots import AdapterSlots
 from ledgerserve.model_executor.memory_plan import (
     Needs,
     image_bytes,
@@ -77,6 +78,7 @@ class Outline(NamedTuple):
     source: "ModelSource | TransformersSource"
     drafter: Drafter | None
     capture: Capture
+    adapters: AdapterSlots[Any, Any] | None
     needs: Needs  # Only the loaded model shows how its weights are padded and, on a GPU, what a step takes.
     available: int
     warnings: list[str]
@@ -84,6 +86,7 @@ class Outline(NamedTuple):
 
 def outline_worker(config: Config, spec: ModelSpec, folders: Folders, parallel: ParallelContext) -> Outline:
     backend, warnings = choose_backend(config, spec)
+    adapters = AdapterSlots(config, spec, backend) if config.enable_lora else None
     source = open_model(config, spec, folders.model)
     spec = msgspec.structs.replace(spec, vision=source.vision, no_vision=source.no_vision)
     drafter, captured_layers = choose_drafter(config, spec, backend.name, folders, parallel)
@@ -92,30 +95,31 @@ def outline_worker(config: Config, spec: ModelSpec, folders: Folders, parallel: 
     available = backend.available_bytes() if share is None else share
     backends = [backend, *([drafter.backend] if drafter and drafter.backend else [])]
     needs = _needs(config, spec, backend, weight_bytes + capture.bytes, drafter)
-    needs = replace(needs, fixed_bytes=constant_bytes(backends))
+    adapter_bytes = adapters.bytes_for(source.pieces) if adapters else 0
+    needs = replace(needs, fixed_bytes=constant_bytes(backends), adapter_bytes=adapter_bytes)
     if spec.vision and not config.image_flag:
         text = without_vision(spec, _NO_ROOM_FOR_TOWER, config)
         tower = weight_bytes - open_model(config, text, folders.model).weight_bytes(backend)
         if tower_crowds_out_text(config, spec, needs, tower, available):
             return outline_worker(config, text, folders, parallel)
-    return Outline(spec, backends, source, drafter, capture, needs, available, warnings)
+    return Outline(spec, backends, source, drafter, capture, adapters, needs, available, warnings)
 
 
 def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, parallel: ParallelContext) -> Loaded:
     with _refusing_if_out_of_memory():
-        spec, backends, source, drafter, capture, needs, available, warnings = outline_worker(
+        spec, backends, source, drafter, capture, adapters, needs, available, warnings = outline_worker(
             config, spec, folders, parallel
         )
         backend = backends[0]
         slice_rows = logits_slice_rows(spec.vocab_size, dedicated=backend.dedicated_memory)
         plan_pools(config, needs, available, spec.context_length)  # To refuse early.
         grammars = Grammars(folders.tokenizer, spec)
-        model = source.load(backend, progress, parallel.collectives, capture.allocate(backend))
+        model = source.load(backend, progress, parallel.collectives, capture.allocate(backend), adapters)
         drafting = drafter.load(model, progress) if drafter else 0
         measured = backend.measure_step(model.forward, model.head, slice_rows) if model.forward else None
         if measured is not None:
             needs = replace(needs, step_bytes=measured + drafting + image_bytes(spec)[1])
-        needs = replace(needs, fixed_bytes=max(constant_bytes(backends) - needs.weight_bytes, 0))
+        needs = replace(needs, fixed_bytes=max(constant_bytes(backends) - needs.weight_bytes - needs.adapter_bytes, 0))
         pools = plan_pools(config, needs, available, spec.context_length)
         for group in spec.groups:
             backend.allocate_kv(pools[group], group)
@@ -126,7 +130,8 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
         run = parallel.around(images.run if images else run)
         longest = min(spec.context_length, backend.most_pages() * config.page_size)  # The pool may grow.
         sizes = config.max_running_requests, longest, config.page_size, len(spec.groups)
-        slots = Slots(*sizes, states=pools.states > 0, images=Placement(spec.vision) if spec.vision else None)
+        placement = Placement(spec.vision) if spec.vision else None
+        slots = Slots(*sizes, states=pools.states > 0, images=placement, adapters=adapters)
         sampler = Sampler(backend, grammars, slots.tokens, spec.vocab_size)
         pooler = None
         if spec.pooling and spec.own_layers.stop == len(spec.layers):

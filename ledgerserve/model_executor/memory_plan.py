@@ -25,6 +25,7 @@ class Needs:
     state_bytes: int = 0  # Of one slot.
     dedicated: bool = False  # Whether the memory is a device's own, which is there to be filled.
     fixed_bytes: int = 0  # What the back ends take beyond weights, pages and slots. It is part of the budget.
+    adapter_bytes: int = 0  # Of the adapter slots. They are part of it too.
     quantized: bool = False  # Whether the weights are.
     window: Window | None = None
     window_bytes_per_token: int = 0  # Beside `kv_bytes_per_token`.
@@ -164,8 +165,9 @@ def _refuse_idle_flags(config: Config, needs: Needs) -> None:
 
 def _limits(config: Config, needs: Needs, available: int, least: int) -> tuple[_Limit, int]:
     """What the pools may take, and what they take where no flag gives their sizes."""
-    taken = needs.weight_bytes + needs.fixed_bytes
-    buffers = f", fixed buffers {_size(needs.fixed_bytes)}" if needs.fixed_bytes else ""
+    taken = needs.weight_bytes + needs.adapter_bytes + needs.fixed_bytes
+    fixed = {"adapter slots": needs.adapter_bytes, "fixed buffers": needs.fixed_bytes}
+    buffers = "".join(f", {name} {_size(size)}" for name, size in fixed.items() if size)
     room, held = available - taken - needs.step_bytes, _size(needs.weight_bytes) + buffers
     machine = (
         f"{_size(available)} of memory is available, the weights take {held} and a step up to {_size(needs.step_bytes)}"
@@ -230,6 +232,8 @@ def _ratio(config: Config) -> float:
 
 
 def _shrink_weights(config: Config, needs: Needs) -> str:
+    if needs.adapter_bytes > needs.weight_bytes / 4:
+        return "lower --max-loras-per-batch or --max-lora-rank"
     if config.dtype in ("float32", "float") or config.kernel_backend == "reference":
         return "choose a smaller model or a 16-bit --dtype"
     if needs.quantized or needs.dedicated:

@@ -21,6 +21,8 @@ from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.model_executor.layers.decoder import Decoder, HiddenStateHooks
 from ledgerserve.model_executor.layers.encoder import Encoder
 from ledgerserve.model_executor.layers.mtp import MtpHead
+from ledgerserve.model_executor.lora.loader import AdaptingLoader
+from ledgerserve.model_executor.lora.slots import AdapterSlots
 from ledgerserve.model_executor.model import Model, Sight
 from ledgerserve.model_executor.pooling.stages import Stages, WithStageFiles
 from ledgerserve.model_executor.vision.tower import Tower
@@ -74,6 +76,7 @@ class ModelSource:
             self._weights = WithStageFiles(self._weights, folder, spec.pooling.folders)
         self._spec = replace(spec, tied_head=spec.tied_head and not self._weights.has_own_head())
         self._own = self._plan(spec.shard)
+        self.pieces = self._own.pieces
         self.shapes = (self._own if spec.shard == Shard() else self._plan(Shard())).shapes
         self.warnings = self._weights.check(self.shapes)
         matrices = (name for name, shape in self.shapes.items() if len(shape) == 2)
@@ -93,14 +96,18 @@ class ModelSource:
         progress: Progress,
         collectives: Collectives | None = None,
         hooks: HiddenStateHooks | None = None,
+        adapters: AdapterSlots[A, M] | None = None,
     ) -> Model[A, M]:
         backend.expect_weights(self.weight_bytes(backend))
-        loader = WeightLoader(self._weights, backend, TORCH_DTYPES[self._spec.dtype], progress, self._own.elements)
+        reading = self._weights, backend, TORCH_DTYPES[self._spec.dtype], progress, self._own.elements
+        loader = AdaptingLoader(adapters, *reading) if adapters else WeightLoader(*reading)
         self.warnings += self._own.warnings_on(backend)
         try:
             body, mtp, stages, tower = _build(self._spec, loader)
         finally:
             self._weights.unmap()
+        if adapters and isinstance(body, Decoder):
+            body.embedding, body.head = adapters.attach_ends(body.embedding, body.head)
         if isinstance(body, Encoder):
             forward, head = partial(body.forward, backend), None
         else:

@@ -1,27 +1,40 @@
 """Each admitted sequence's tokens and page table, and the batches that are made of them."""
 
+from typing import Any
+
 import numpy as np
 
 from ledgerserve.model_executor.backends.ops import Batch, Ints
 from ledgerserve.model_executor.host_memory import lazy_zeros
+from ledgerserve.model_executor.lora.slots import AdapterSlots
 from ledgerserve.model_executor.vision.placement import Placement
 from ledgerserve.protocol.step import NewSequence, PageRun, StepPlan
 
 
 class Slots:
     def __init__(
-        self, slots: int, longest: int, page_size: int, groups: int, *, states: bool, images: Placement | None = None
+        self,
+        slots: int,
+        longest: int,
+        page_size: int,
+        groups: int,
+        *,
+        states: bool,
+        images: Placement | None = None,
+        adapters: AdapterSlots[Any, Any] | None = None,
     ) -> None:
         # One more, for the token that the last position samples.
         self.tokens = lazy_zeros((slots, longest + 1), np.int32)
         self._page_table = lazy_zeros((groups, slots, longest // page_size + 1), np.int32)
         self._states = np.zeros(slots, np.int32) if states else None
-        self.images = images
+        self.images, self.adapters = images, adapters
 
     def fill(self, new: NewSequence) -> None:
         self.tokens[new.slot, : len(new.tokens)] = new.tokens
         if self.images:
             self.images.fill(new)
+        if self.adapters:
+            self.adapters.fill(new)
         if self._states is not None:
             assert new.state is not None, f"slot {new.slot} was added without a state"
             self._states[new.slot] = new.state
@@ -58,6 +71,9 @@ class Slots:
             kept[list(plan.kept)] = list(plan.kept.values())
         return batch._replace(states=self._states[slots], kept=kept)
 
+    def adapters_of(self, slots: Ints) -> Ints | None:
+        return self.adapters.of(slots) if self.adapters else None
+
     def batch_of(self, slots: Ints, starts: Ints, counts: Ints) -> Batch:
         """Its outputs are the last tokens of all rows."""
         ends = counts.cumsum(dtype=np.int32)
@@ -66,5 +82,5 @@ class Slots:
         else:
             positions = np.arange(ends[-1]) + (starts + counts - ends).repeat(counts)
             tokens = self.tokens[slots.repeat(counts), positions]
-        batch = Batch(tokens, slots, starts, counts, ends - 1, self._page_table)
+        batch = Batch(tokens, slots, starts, counts, ends - 1, self._page_table, adapters=self.adapters_of(slots))
         return self.images.with_places(batch) if self.images else batch

@@ -53,7 +53,7 @@ class Worker:
         self.run_model, self._head, self._slice_rows = loaded.run, loaded.model.head, loaded.slice_rows
         self._slots, self._sampler, self._pooler = loaded.slots, loaded.sampler, loaded.pooler
         self.spec, self.images = loaded.spec, loaded.images
-        self._verifier = Verifier(self.backend, self._head, self._sampler, self._slice_rows)
+        self._verifier = Verifier(self.backend, self._logits, self._sampler, self._slice_rows)
         self._scored: dict[int, NewSequence] = {}  # By slot: the sequences that want prompt logprobs.
         self._in_flight: deque[LaunchedStep] = deque()
 
@@ -78,6 +78,8 @@ class Worker:
                 f"The server ran out of memory in a step of {sum(plan.counts)} tokens. "
                 "Try again, or start it with a lower --chunked-prefill-size or --max-total-tokens."
             )
+        if self._slots.adapters:
+            step.result.failures |= self._slots.adapters.failures(plan.slots)
         if self.images and plan.encodes:
             self._encode(self.images, step)
         step.close()
@@ -201,7 +203,7 @@ class Worker:
         for first in range(0, len(prompt_tokens), self._slice_rows):
             part = slice(first, first + self._slice_rows)
             rows, _, ids, samplings = zip(*prompt_tokens[part], strict=True)
-            logits = self.backend.logits(self._pick(hidden, outputs, predictors[part]), self._head)
+            logits = self._logits(self._pick(hidden, outputs, predictors[part]), batch.slots[list(rows)])
             step.scorings.append((rows, Scoring(self.backend, logits, np.array(ids, np.int32), samplings)))
             del logits  # Before the next slice is made.
         return self._pick(hidden, outputs, batch.outputs)
@@ -209,8 +211,11 @@ class Worker:
     def _sample(self, step: LaunchedStep, rows: list[int], slots: Ints, positions: Ints, hidden: torch.Tensor) -> None:
         for first in range(0, len(rows), self._slice_rows):
             part = slice(first, first + self._slice_rows)
-            logits = self.backend.logits(hidden[part], self._head)
+            logits = self._logits(hidden[part], slots[part])
             step.drawings.append((rows[part], self._sampler.draw(logits, slots[part], positions[part])))
+
+    def _logits(self, hidden: torch.Tensor, slots: Ints) -> torch.Tensor:
+        return self.backend.logits(hidden, self._head, self._slots.adapters_of(slots))
 
     def _pick(self, hidden: torch.Tensor, outputs: Ints, wanted: Ints) -> torch.Tensor:
         return hidden[self.backend.upload(np.searchsorted(outputs, wanted))]

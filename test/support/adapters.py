@@ -7,8 +7,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from support.checkpoints import transformers_class
 
+from ledgerserve.architectures.lora.reader import read_adapter
+from ledgerserve.architectures.reader import read_model_spec
+from ledgerserve.config.settings import Config
+from ledgerserve.protocol.adapters import AdapterRef
+
 LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 EVERYTHING = [*LINEAR, "embed_tokens", "lm_head"]
+WITH_SLOTS = {"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": ["all"], "max_loras_per_batch": 3}
 
 
 def base_of(model):
@@ -42,6 +48,18 @@ def peft_logprobs(model, adapter, tokens):
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         adapted = PeftModel.from_pretrained(base_of(model), adapter)
         return adapted(input_ids=torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+
+
+def registered(adapter, model):
+    """As sequences name it to a worker."""
+    checked, file = read_adapter(adapter, read_model_spec(model, Config()), model), adapter / "checked"
+    file.write_bytes(checked.data)
+    return AdapterRef(adapter.name, checked.digest, str(file))
+
+
+def in_slot(adapter, slot):
+    """For a `Job`."""
+    return {"adapter": adapter, "adapter_slot": slot}
 
 
 def edited(source, folder, tensors=lambda tensors: tensors, **options):

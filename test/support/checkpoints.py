@@ -218,6 +218,12 @@ def tiny_checkpoint(folder, architecture="llama", *, seed=0, shards=1, mtp=None,
     return folder
 
 
+def tiny_config(folder, architecture) -> Path:
+    """Only the config.json of a `tiny_checkpoint`."""
+    (folder / "config.json").write_text(json.dumps(_as_published(_config(architecture))))
+    return folder
+
+
 def real_checkpoint(name=REAL_MODEL) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError

@@ -21,7 +21,9 @@ from ledgerserve.architectures.layers import Routing
 from ledgerserve.model_executor.backends.cuda.backend import CudaBackend
 from ledgerserve.model_executor.backends.cuda.device import Device
 from ledgerserve.model_executor.backends.cuda.kernels import rows
+from ledgerserve.model_executor.backends.low_rank import LowRank
 from ledgerserve.model_executor.backends.ops import Experts
+from ledgerserve.model_executor.doctor.checks import adapters
 from ledgerserve.model_executor.doctor.checks.operations import OPERATIONS, Trial
 from ledgerserve.model_executor.doctor.checks.speed import LLAMA_8B
 from ledgerserve.model_executor.doctor.context import DENSE, DoctorContext
@@ -127,6 +129,14 @@ def run_options(doctor, device, seen):
         OPERATIONS[name](trial)
 
 
+def run_adapters(doctor, device):
+    setup = CUDA.but(dtype="bfloat16", disable_cuda_graph=True, **adapters.SETTINGS)
+    backend = CudaBackend(setup.config, doctor.spec(setup, LLAMA), device)
+    own = LowRank.empty(backend.reserve, backend.adapter_dtype, 0, (4096, 4096), 3, 64)
+    matrix = backend.adapted(backend.matrix(torch.empty(4096, 4096, device="meta"), None), [own])
+    backend.rehearse(lambda: backend.linear(backend.embed(matrix), matrix), matrix, 8)
+
+
 def main(capability, everything):
     triton.runtime.driver.set_active(NoCard(capability))
     launch, built, seen = JITFunction.run, {}, set()
@@ -164,6 +174,7 @@ def main(capability, everything):
                 seen.remove((kernel, False))
                 run_quantized(backend, kernel, ENCODINGS[name])
         run_options(doctor, device, seen)
+        run_adapters(doctor, device)
     print(json.dumps(list(built.values())))
 
 

@@ -34,6 +34,7 @@ class Job:
     new_tokens: int = 1
     sampling: Sampling = field(default_factory=Sampling)
     score_from: int | None = None
+    adapter: dict = field(default_factory=dict)  # The fields of `NewSequence` that choose one.
 
 
 @dataclass
@@ -56,7 +57,9 @@ def run_jobs(worker, jobs, *, chunk=512, page_size=16, resume_after=None):
     outcomes, new_sequences, runs = [Outcome() for _ in jobs], [], []
     for slot, job in enumerate(jobs):
         score_from = job.score_from or len(job.prompt)
-        new_sequences.append(NewSequence(slot, job.prompt, len(job.prompt), job.sampling, score_from, states[slot]))
+        new_sequences.append(
+            NewSequence(slot, job.prompt, len(job.prompt), job.sampling, score_from, states[slot], **job.adapter)
+        )
         pages = -(-(len(job.prompt) + job.new_tokens) // page_size)
         runs.append(PageRun(slot, 0, [free.pop() for _ in range(pages)]))
     tables, cursors = list(runs), dict.fromkeys(range(len(jobs)), 0)
@@ -77,7 +80,9 @@ def run_jobs(worker, jobs, *, chunk=512, page_size=16, resume_after=None):
             elif samples[row] and len(outcome.tokens) == resume_after:
                 worker.free_slots([slot])
                 tokens, prompt_len = job.prompt + outcome.tokens, len(job.prompt)
-                new_sequences.append(NewSequence(slot, tokens, prompt_len, job.sampling, prompt_len, states[slot]))
+                new_sequences.append(
+                    NewSequence(slot, tokens, prompt_len, job.sampling, prompt_len, states[slot], **job.adapter)
+                )
                 runs.append(PageRun(slot, 0, tables[slot].pages[::-1]))
                 cursors[slot] = 0
     return outcomes

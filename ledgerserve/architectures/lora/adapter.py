@@ -48,5 +48,5 @@ class CheckedAdapter:
 def unpack_factors(data: bytes, digest: bytes) -> dict[str, Factors]:
     """By module, from `CheckedAdapter.data`."""
     if hashlib.sha256(data).digest() != digest:
-        raise ConfigError("The server's copy of the adapter is damaged. Unload it, and load it again.")
+        raise ConfigError("its content has changed")
     return msgspec.msgpack.decode(data, type=dict[str, Factors])

@@ -18,6 +18,7 @@ import torch
 from numpy.typing import NDArray
 
 from ledgerserve.architectures.parts import KvShape
+from ledgerserve.model_executor.backends.low_rank import LowRank
 from ledgerserve.model_executor.backends.ops import A, Floats, Ints, M, Ops, RunPass
 from ledgerserve.model_executor.host_memory import available_bytes
 from ledgerserve.protocol.errors import ConfigError
@@ -38,6 +39,7 @@ class PlainMatrix(NamedTuple):
     weight: torch.Tensor
     bias: torch.Tensor | None
     gated: bool = False
+    low_ranks: tuple[LowRank, ...] = ()
 
 
 class Draws(NamedTuple):
@@ -131,6 +133,7 @@ class Backend(Ops[A, M]):
     asynchronous = False  # Whether calls return before they have taken effect.
     dedicated_memory = False  # Whether the device's memory is there for us to fill, unlike the host's.
     processor = ""  # The instruction set or the GPU's name. Another one gives other bits.
+    adapter_dtype: torch.dtype  # Of the factors in a `LowRank`.
     kv_dtype: str
     kv_shapes: tuple[KvShape, ...]  # `ModelSpec.kv`
     kv_row_bytes: list[int]  # What each of them takes for a token, with any padding.
@@ -156,6 +159,10 @@ class Backend(Ops[A, M]):
     @abstractmethod
     def store(self, values: torch.Tensor) -> torch.Tensor:
         """A contiguous copy, in the memory that holds the results of `vector` and `matrix` too."""
+
+    @abstractmethod
+    def reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Zeros for adapter slots. They count as constant bytes, and stay when the weights are released."""
 
     def expect_weights(self, size: int) -> None:
         """A hint, before the first weight is loaded, of the bytes that all will take."""
@@ -238,10 +245,10 @@ class Backend(Ops[A, M]):
     # From hidden states to tokens. Logits are float32 [rows >= 1, vocab_size]; only their rows need be contiguous.
 
     @abstractmethod
-    def logits(self, hidden: torch.Tensor, head: M) -> torch.Tensor:
+    def logits(self, hidden: torch.Tensor, head: M, adapters: Ints | None = None) -> torch.Tensor:
         """For some rows of a forward pass's result, contiguous, with the spec's `logits_cap` applied.
 
-        The caller may edit them until the next call.
+        `adapters` has a slot for each of them, as in `Batch`. The caller may edit the logits until the next call.
         """
 
     @abstractmethod

@@ -1,5 +1,6 @@
 """What the back ends in host memory share: where their weights, KV and recurrent states are kept."""
 
+import math
 from collections.abc import Callable
 from itertools import chain
 
@@ -19,7 +20,8 @@ class HostBackend(Backend[A, M]):
     device = "cpu"
 
     def __init__(self, spec: ModelSpec, kv: HostKv) -> None:
-        self._arena, self._host_kv = Arena(), kv
+        self._arena, self._adapter_arena, self._host_kv = Arena(), Arena(), kv
+        self.adapter_dtype = torch.float32 if spec.dtype == "float32" else torch.float16
         self.kv_shapes, self.kv_row_bytes = spec.kv, kv.row_bytes
         self._paged = [kv.of_group(group) for group in spec.groups]
         self._page_rows: list[tuple[Callable[[], Tensor], int]] = []
@@ -42,6 +44,9 @@ class HostBackend(Backend[A, M]):
     def vector(self, values: Tensor) -> Tensor:
         return self.store(values.float())
 
+    def reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.from_numpy(self._adapter_arena.take(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
+
     def expect_weights(self, size: int) -> None:
         self._arena.expect(size)
 
@@ -49,16 +54,18 @@ class HostBackend(Backend[A, M]):
         self._arena.release()
 
     def constant_bytes(self) -> int:
-        return self._arena.size + sum(pool.constant_bytes for pool in self._pools)
+        return self._arena.size + self._adapter_arena.size + sum(pool.constant_bytes for pool in self._pools)
 
     def resident_bytes(self) -> int | None:
-        return total([self._arena.resident_bytes(), *(pool.resident_bytes() for pool in self._pools)])
+        pools = [pool.resident_bytes() for pool in self._pools]
+        return total([arena.resident_bytes() for arena in (self._arena, self._adapter_arena)] + pools)
 
     def most_pages(self, group: int = FULL) -> int:
         return min((pool.most for pool in self._host_kv.of_group(group)), default=self._host_kv.limit)
 
     def allocate_kv(self, pages: int, group: int = FULL) -> None:
         self._arena.trim()
+        self._adapter_arena.trim()
         for pool in self._paged[group]:
             pool.resize(pages)
 

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from ledgerserve.architectures.layers import SILU, Activation, QueryScaling, Routing
+from ledgerserve.model_executor.backends.low_rank import LowRank
 from ledgerserve.model_executor.weights.weight import Encoding, Weight
 from ledgerserve.protocol.groups import WINDOW
 
@@ -48,6 +49,7 @@ class Batch(NamedTuple):
     # For `Ops.attention`, if the batch has sequences with images:
     places: Ints | None = None  # [len(tokens), 3]: each one's position along each axis of a `Rotary` that has axes.
     last_seen: Ints | None = None  # For each token, in place of its own position. It lies in the row, and never falls.
+    adapters: Ints | None = None  # Each row's adapter slot, or BASE. It may be left out if all are BASE.
 
 
 def whole_rows(tokens: Ints, counts: Ints, outputs: Ints | None = None) -> Batch:
@@ -259,6 +261,13 @@ class Ops(ABC, Generic[A, M]):
         """From a weight for each expert, read as it is taken. With `ups`, `weights` are the gates of a gated matrix.
 
         `biases` has a row for each expert: those of the gate, and then those of the up projection if there is one.
+        """
+
+    @abstractmethod
+    def adapted(self, matrix: M, low_ranks: Sequence[LowRank]) -> M:
+        """The same weights, to whose `linear`, `activate`, `embed` and `logits` each row's adapter adds.
+
+        It does so before any activation. A row without one gets the very bits that `matrix` gives it.
         """
 
     # Recurrent states. A slot takes 4 * `state.slot_floats` bytes, and may hold anything, NaN included.

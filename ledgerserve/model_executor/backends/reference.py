@@ -3,7 +3,7 @@
 Weights stay in their own type, and all arithmetic is float32.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import FAILED, Draws, PlainMatrix, Scores
 from ledgerserve.model_executor.backends.host import HostBackend
 from ledgerserve.model_executor.backends.host_kv import HostKv, Lines
+from ledgerserve.model_executor.backends.low_rank import BASE, LowRank
 from ledgerserve.model_executor.backends.ops import (
     Attention,
     Batch,
@@ -96,6 +97,9 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
         stacked = torch.stack([torch.cat([widen(half, self._dtype) for half in halves]) for halves in experts])
         return self.matrix(stacked, biases)._replace(gated=ups is not None)
 
+    def adapted(self, matrix: PlainMatrix, low_ranks: Sequence[LowRank]) -> PlainMatrix:
+        return matrix._replace(low_ranks=tuple(low_ranks))
+
     def _kv(self, row: int) -> Tensor:
         """[keys and perhaps values, cells, kv_heads, head_dim]"""
         shape, lines = self.kv_shapes[row], torch.from_numpy(self._host_kv.lines(row))
@@ -106,7 +110,11 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
         return list(paged.view(torch.uint8).transpose(2, 3))
 
     def embed(self, table: PlainMatrix, scale: float = 1.0) -> Tensor:
-        return table.weight[self._step.tokens].float() * scale
+        tokens = self._step.tokens
+        y = table.weight[tokens].float()
+        for rows, columns, a, b in _factors(table, self._adapters(len(y), table)):
+            y[rows, columns] += a.T[tokens[rows]] @ b.T
+        return y * scale
 
     def look_up(self, table: PlainMatrix, which: int) -> Tensor:
         assert self._step.batch.indices is not None
@@ -124,13 +132,26 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
         return functional.layer_norm(x, weight.shape, weight, bias, eps)
 
     def linear(self, x: Tensor, matrix: PlainMatrix, residual: Tensor | None = None) -> Tensor:
+        y = self._product(x, matrix, self._adapters(len(x), matrix))
+        return y if residual is None else y + residual
+
+    def _product(self, x: Tensor, matrix: PlainMatrix, adapters: Ints | None) -> Tensor:
         blocks = torch.split(matrix.weight, max(_WIDENED_AT_ONCE // x.shape[1], 1))
         # One buffer for all: with one each, small results land in the freed ones, and the heap grows by every block.
         wide = torch.empty(blocks[0].shape)
         y = torch.cat([x @ (b if b.dtype == wide.dtype else wide[: len(b)].copy_(b)).T for b in blocks], dim=1)
         if matrix.bias is not None:
             y += matrix.bias
-        return y if residual is None else y + residual
+        for rows, columns, a, b in _factors(matrix, adapters):
+            y[rows, columns] += x[rows] @ a.T @ b.T
+        return y
+
+    def _adapters(self, rows: int, matrix: PlainMatrix) -> Ints | None:
+        """The slot of each token, or of each output if there are fewer rows."""
+        if not matrix.low_ranks or (batch := self._step.batch).adapters is None:
+            return None
+        of_tokens = batch.adapters.repeat(batch.counts)
+        return of_tokens if rows == len(of_tokens) else of_tokens[batch.outputs]
 
     def activate(self, x: Tensor, matrix: PlainMatrix, activation: Activation = SILU) -> Tensor:
         y = self.linear(x, matrix)
@@ -288,9 +309,9 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
         tokens, outputs = torch.from_numpy(batch.tokens), torch.from_numpy(batch.outputs)
         return _Step(batch, tokens, torch.cat(positions), outputs, torch.cat(cells, dim=1), rows)
 
-    def logits(self, hidden: Tensor, head: PlainMatrix) -> Tensor:
-        cap = self._spec.logits_cap
-        return self.activate(hidden, head, Activation("capped", cap)) if cap else self.linear(hidden, head)
+    def logits(self, hidden: Tensor, head: PlainMatrix, adapters: Ints | None = None) -> Tensor:
+        logits, cap = self._product(hidden, head, adapters), self._spec.logits_cap
+        return _activated(logits, Activation("capped", cap)) if cap else logits
 
     def sample(self, logits: Tensor, draws: Draws) -> Ints:
         settings = zip(*(column.tolist() for column in draws), strict=True)
@@ -301,6 +322,13 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
         top_ids = torch.stack([_likeliest(row, top) for row in logits])
         of_ids = logprobs.gather(1, torch.from_numpy(ids).long())
         return Scores(of_ids.numpy(), top_ids.int().numpy(), logprobs.gather(1, top_ids).numpy())
+
+
+def _factors(matrix: PlainMatrix, adapters: Ints | None) -> Iterator[tuple[Tensor, slice, Tensor, Tensor]]:
+    """For each adapter in the batch and each module: the rows and the outputs that it changes, and its a and b."""
+    for slot in set(() if adapters is None else adapters.tolist()) - {BASE}:
+        for own in matrix.low_ranks:
+            yield torch.from_numpy(adapters == slot), slice(own.first, own.first + own.outputs), *own.factors(slot)
 
 
 def gumbel_noise(key: int, vocab_size: int) -> Tensor:

@@ -26,6 +26,7 @@ from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.model_executor.layers.decoder import HiddenStateHooks
 from ledgerserve.model_executor.model import Model
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES, Checkpoint, Progress, check_finite
+from ledgerserve.model_executor.weights.loader import Pieces
 from ledgerserve.model_executor.weights.weight import Encoding
 from ledgerserve.protocol.errors import ConfigError
 
@@ -43,6 +44,7 @@ class TransformersSource:
         self._own_class, self._settings, self._outline = _outlined(config, spec, folder)
         self.vision, self.no_vision = None, spec.no_vision
         self.encodings: dict[str, Encoding] = {}
+        self.pieces: Pieces = ()
         whose = "the model's own" if self._own_class else "transformers'"
         self.warnings = [f"{spec.architecture} runs on {whose} code: slowly, and its output may vary with load."]
 
@@ -58,8 +60,11 @@ class TransformersSource:
         progress: Progress,
         collectives: Collectives | None = None,
         hooks: HiddenStateHooks | None = None,
+        adapters: object = None,
     ) -> Model[A, M]:
-        assert self._spec.shard == Shard() and not hooks, "`read_model_spec` must name the flag that asked for this"
+        assert self._spec.shard == Shard() and not (hooks or adapters), (
+            "`read_model_spec` must name the flag that asked for this"
+        )
         total = self.weight_bytes(backend)
         progress(0, total)
         torch.set_num_threads(self._config.cpu_threads or usable_cpus())  # Here it does most of the work.

@@ -1,6 +1,6 @@
 """Samples each position as usual, and keeps proposals while they match."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from ledgerserve.model_executor.backends.base import Backend
+from ledgerserve.model_executor.backends.ops import Ints
 from ledgerserve.model_executor.drafters.base import Proposals, known_tokens
 from ledgerserve.model_executor.sampling.sampler import Sampled, Sampler
 from ledgerserve.protocol.errors import Failure
@@ -42,14 +43,18 @@ class _Row:
 
 
 class Verifier:
-    def __init__(self, backend: Backend[Any, Any], head: Any, sampler: Sampler, slice_rows: int) -> None:
-        self._backend, self._head, self._sampler, self._slice_rows = backend, head, sampler, slice_rows
+    def __init__(
+        self, backend: Backend[Any, Any], logits: Callable[[Tensor, Ints], Tensor], sampler: Sampler, slice_rows: int
+    ) -> None:
+        """`logits` takes hidden states, and the slot of each one's sequence."""
+        self._backend, self._logits, self._sampler, self._slice_rows = backend, logits, sampler, slice_rows
 
     def verify(self, plan: StepPlan, proposals: Proposals, hidden: Tensor, result: StepResult) -> None:
         """Fills in every row that samples, so that they all share one reading of the head. Waits for the device."""
         done = 0
         for rows, count in self._slices(plan, proposals):
-            logits = self._backend.logits(hidden[done : done + count], self._head)
+            slots = np.array([row.slot for row in rows], np.int32).repeat([len(row.proposals) + 1 for row in rows])
+            logits = self._logits(hidden[done : done + count], slots)
             done += count
             waiting = rows
             while waiting:

@@ -122,6 +122,7 @@ class LoadPlanner(Loader[None]):
     def __init__(self, weights: WeightSource) -> None:
         super().__init__(weights)
         self.shapes: TensorShapes = {}
+        self.pieces: list[TensorSlice] = []
         self.elements = 0
         self._floats = 0
         self._matrices: Counter[_Stored] = Counter()
@@ -187,6 +188,7 @@ class LoadPlanner(Loader[None]):
 
     def _note(self, piece: TensorSlice) -> int:
         self.shapes[piece.name] = piece.shape
+        self.pieces.append(piece)
         self.elements += math.prod(piece.kept)
         return math.prod(piece.kept)
 

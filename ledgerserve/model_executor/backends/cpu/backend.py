@@ -1,6 +1,7 @@
 """`base.Backend` on the library. Python holds all memory but scratch; the library is handed pointers."""
 
 from collections.abc import Callable, Iterable, Sequence
+from ctypes import addressof
 from functools import partial
 
 import numpy as np
@@ -16,10 +17,11 @@ from ledgerserve.model_executor.backends.cpu.buffers import Buffers, Results
 from ledgerserve.model_executor.backends.cpu.codes import has_kernels
 from ledgerserve.model_executor.backends.cpu.kv import StripPool
 from ledgerserve.model_executor.backends.cpu.native import Format, Matrix, Op, OpKind, RowKind, address, check, rows_of
-from ledgerserve.model_executor.backends.cpu.packer import Packer, all_outputs
+from ledgerserve.model_executor.backends.cpu.packer import Packer, all_outputs, described
 from ledgerserve.model_executor.backends.cpu.replay import SLICE_TOKENS, Replay
 from ledgerserve.model_executor.backends.cpu.trace import Activations, Exchange, Normed, Trace, Value
 from ledgerserve.model_executor.backends.host import HostBackend
+from ledgerserve.model_executor.backends.low_rank import LowRank
 from ledgerserve.model_executor.backends.ops import (
     Attention,
     Batch,
@@ -59,7 +61,7 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         super().__init__(spec, self._kv)
         self._packer = Packer(self._engine, self._arena, precise=spec.dtype == "float32" or _magnifies_rounding(spec))
         self._buffers = Buffers(SLICE_TOKENS)
-        self._kept: list[Tensor] = []  # The vectors that operations point to.
+        self._kept: list[object] = []  # What operations point to.
         self._logits: dict[int, Results] = {}  # By the head's width.
         self._cap = _activation(Activation("capped", spec.logits_cap)) if spec.logits_cap else native.Activation()
         self.detail = f"{isa}, {threads} thread{'s' * (threads > 1)}"
@@ -94,6 +96,12 @@ class CpuBackend(HostBackend[Activations, Matrix]):
     ) -> Matrix:
         halves = () if biases is None else biases.chunk(1 if ups is None else 2, dim=1)
         return self._packer.pack(self._format, count, weights, ups, *(half.flatten() for half in halves))
+
+    def adapted(self, matrix: Matrix, low_ranks: Sequence[LowRank]) -> Matrix:
+        table, copy = (native.LowRank * len(low_ranks))(*map(described, low_ranks)), Matrix.from_buffer_copy(matrix)
+        self._kept.append(table)
+        copy.low_ranks, copy.low_rank_count = addressof(table), len(table)
+        return copy
 
     def _keep(self, vector: Tensor | None) -> int | None:
         if vector is None:
@@ -309,12 +317,13 @@ class CpuBackend(HostBackend[Activations, Matrix]):
     def _run(self, replay: Replay, batch: Batch) -> Tensor:
         return replay.run(batch)
 
-    def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
+    def logits(self, hidden: Tensor, head: Matrix, adapters: Ints | None = None) -> Tensor:
         count, width = hidden.shape[0], head.outputs
         if width not in self._logits:
             self._logits[width] = Results(width)
         logits, rows = self._logits[width].first(count)
         op = Op(OpKind.LINEAR, width=width, result=rows, input=rows_of(hidden), matrix=head, activation=self._cap)
+        op.adapters = address(adapters) if head.low_ranks else None
         check(self._library.ls_linear(self._handle, op, count))
         return logits
 

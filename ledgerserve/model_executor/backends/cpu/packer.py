@@ -12,6 +12,7 @@ from ledgerserve.model_executor.backends.cpu import native
 from ledgerserve.model_executor.backends.cpu.codes import FORMATS, CodedSource, layout_of
 from ledgerserve.model_executor.backends.cpu.native import Format, Matrix, check
 from ledgerserve.model_executor.backends.host_store import Arena
+from ledgerserve.model_executor.backends.low_rank import LowRank
 from ledgerserve.model_executor.weights.weight import Encoding, Weight, encoding_of
 
 
@@ -78,6 +79,12 @@ class Packer:
         stored = self._arena.take(4 * (len(bias) + native.PADDING))
         torch.from_numpy(stored).view(torch.float32)[: len(bias)] = bias
         return stored.ctypes.data
+
+
+def described(own: LowRank) -> native.LowRank:
+    pointers = (tensor.data_ptr() for tensor in (own.ranks, own.scales, own.a, own.b))
+    sizes = own.a[0].nbytes, own.b[0].nbytes, own.first, own.outputs, *own.a.shape[1:]
+    return native.LowRank(*pointers, *sizes, FORMATS[own.a.dtype])
 
 
 def all_outputs(matrix: Matrix) -> int:

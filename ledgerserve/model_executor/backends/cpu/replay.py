@@ -56,6 +56,7 @@ class Replay:
             slice_tokens,
             self._whole_rows,
             *map(native.address, (batch.indices, batch.spans, batch.angles, batch.places, batch.last_seen)),
+            native.address(batch.adapters),
         )
         native.check(engine.library.ls_forward(engine.handle, self._programs[0], pointers))
         rows = tokens

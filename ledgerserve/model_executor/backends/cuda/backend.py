@@ -24,6 +24,7 @@ from ledgerserve.model_executor.backends.cuda.kernels import (
     kv,
     latent,
     linear,
+    low_rank,
     recurrent,
     rows,
     sampling,
@@ -33,7 +34,8 @@ from ledgerserve.model_executor.backends.cuda.packing import Matrix, StoredWeigh
 from ledgerserve.model_executor.backends.cuda.passes import Pass, PassTraits, Stager, graph_sizes
 from ledgerserve.model_executor.backends.cuda.pools import KvPool, StatePool
 from ledgerserve.model_executor.backends.cuda.regions import Region
-from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch, Paging
+from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch, Paging, adapter_tiles
+from ledgerserve.model_executor.backends.low_rank import BASE, LowRank
 from ledgerserve.model_executor.backends.ops import (
     Attention,
     Bidirectional,
@@ -58,6 +60,7 @@ _HEADROOM_BYTES = 256 * 2**20  # For kernels that load late, and for batches tha
 class CudaBackend(Backend[Tensor, Matrix]):
     name, asynchronous = "cuda", True
     _step: DeviceBatch
+    _adapter_tiles: Tensor  # Of the rows that the pass has come to: all tokens, and at its end only the outputs.
 
     def __init__(self, config: Config, spec: ModelSpec, device: Device) -> None:
         self._config, self._spec, self.kv_shapes, self._device = config, spec, spec.kv, device
@@ -66,6 +69,8 @@ class CudaBackend(Backend[Tensor, Matrix]):
         self.device, self.dedicated_memory = device.torch.type, device.torch.type == "cuda"
         self.deterministic = config.enable_deterministic_inference
         self.weights = device.region()
+        self.adapter_dtype, self._adapter_slots = self._dtype, config.max_loras_per_batch * config.enable_lora
+        self._adapters = [device.region()] if config.enable_lora else []
         self.kv = KvPool(device, spec.kv, config.page_size, kv_dtype)
         self.states = None if spec.state is None else StatePool(device, spec.state)
         self.kv_row_bytes = self.kv.row_bytes
@@ -74,10 +79,9 @@ class CudaBackend(Backend[Tensor, Matrix]):
         sizes = [] if config.disable_cuda_graph else graph_sizes(config.max_running_requests)
         self._tiles = tiles = [_tile_tokens(spec, group) for group in spec.groups]
         self._triton = TritonAttention(tiles, device.processors, deterministic=self.deterministic)
+        has = bool(spec.rotary_axes), self._adapter_slots
         paging = [
-            Paging(
-                group, config.page_size, tiles[group], spec.window if group == WINDOW else None, bool(spec.rotary_axes)
-            )
+            Paging(group, config.page_size, tiles[group], spec.window if group == WINDOW else None, *has)
             for group in spec.groups
         ]
         self._stager = Stager(device, paging, sizes, spec.context_length)
@@ -125,6 +129,9 @@ class CudaBackend(Backend[Tensor, Matrix]):
             count, weights = 2 * count, chain.from_iterable(zip(weights, ups, strict=True))
         return Matrix((self._stack(count, weights),), self._bias(biases), gated=ups is not None)
 
+    def adapted(self, matrix: Matrix, low_ranks: Sequence[LowRank]) -> Matrix:
+        return matrix._replace(low_ranks=tuple(low_ranks))
+
     def _stack(self, count: int, weights: Iterable[Weight]) -> StoredWeight:
         return store_weights(self.weights, self._dtype, count, weights)
 
@@ -134,6 +141,10 @@ class CudaBackend(Backend[Tensor, Matrix]):
     def store(self, values: Tensor) -> Tensor:
         return self.weights.append(tuple(values.shape), values.dtype).copy_(values)
 
+    def reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        (region,) = self._adapters
+        return region.append(shape, dtype).zero_()
+
     def release_weights(self) -> None:
         self.weights.resize(0)
 
@@ -141,10 +152,11 @@ class CudaBackend(Backend[Tensor, Matrix]):
         scratch = self._config.page_size * self.kv_bytes_per_token
         scratch += 4 * self.states.shape.slot_floats if self.states else 0
         leading = sum(table[:before].nbytes for _, table, before in self._page_rows)
-        return self.weights.resident_bytes + scratch + leading + sum(pool.slack_bytes for pool in self._pool_regions())
+        stored = sum(region.resident_bytes for region in (self.weights, *self._adapters))
+        return stored + scratch + leading + sum(pool.slack_bytes for pool in self._pool_regions())
 
     def resident_bytes(self) -> int | None:
-        return sum(region.resident_bytes for region in (self.weights, *self._pool_regions()))
+        return sum(region.resident_bytes for region in (self.weights, *self._adapters, *self._pool_regions()))
 
     def _pool_regions(self) -> list[Region]:
         states = [self.states.region] if self.states else []
@@ -171,7 +183,8 @@ class CudaBackend(Backend[Tensor, Matrix]):
         decodes = min(self._config.max_running_requests, tokens) - 1
         hidden, _ = self._try(forward, [1] * decodes + [tokens - decodes])
         if head is not None:
-            logits = self.logits(hidden[:logit_rows], head)
+            hidden = hidden[:logit_rows]
+            logits = self.logits(hidden, head, np.full(len(hidden), BASE, np.int32))
             untouched, zeros = logits.clone(), np.zeros(len(logits), np.float32)
             self.sample(logits, Draws(zeros, zeros.view(np.int32), zeros + 1, zeros, zeros.view(np.uint32)))
             for top in (0, 1):
@@ -224,7 +237,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
         return lambda batch: self._run(forward, self._stager.loose(batch))
 
     def _run(self, forward: Callable[[], Tensor], step: DeviceBatch) -> Tensor:
-        self._step = step
+        self._step, self._adapter_tiles = step, step.tables.token_adapters
         return forward()
 
     def _try(self, forward: Callable[[], Tensor], counts: list[int]) -> tuple[Tensor, PassTraits]:
@@ -241,7 +254,11 @@ class CudaBackend(Backend[Tensor, Matrix]):
             self._flashinfer.plan_replay(step)
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
-        return rows.embed(table.weight, self._step.tables.tokens, self._recent, scale, self._dtype)
+        tokens = self._step.tables.tokens
+        x = rows.embed(table.weight, tokens, self._recent, scale, self._dtype)
+        for own in table.low_ranks:
+            low_rank.add_to_embeddings(x, tokens, self._recent, scale, own, self._step.tables.token_adapters)
+        return x
 
     def look_up(self, table: Matrix, which: int) -> Tensor:
         if self._traits:
@@ -270,6 +287,12 @@ class CudaBackend(Backend[Tensor, Matrix]):
             self._traits.multiplies = True
         if residual is x:  # The result would overwrite inputs that are still to be read.
             residual = x.clone()
+        y = self._product(x, matrix, residual)
+        if matrix.low_ranks:
+            low_rank.add_to_product(y, x, matrix.low_ranks, self._adapter_tiles)
+        return y
+
+    def _product(self, x: Tensor, matrix: Matrix, residual: Tensor | None) -> Tensor:
         if matrix.is_plain:
             x = x.to(matrix.weight.rows.dtype)  # A router's may be wider.
         if self.deterministic or not matrix.is_plain:
@@ -353,12 +376,18 @@ class CudaBackend(Backend[Tensor, Matrix]):
     def outputs(self, x: Tensor) -> Tensor:
         if self._traits:
             self._traits.narrows = True
+        self._adapter_tiles = self._step.tables.output_adapters
         return x.index_select(0, self._step.tables.outputs)
 
     # From hidden states to tokens.
 
-    def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
-        logits, cap = self._uncapped_logits(hidden.to(self._dtype), head), self._spec.logits_cap
+    def logits(self, hidden: Tensor, head: Matrix, adapters: Ints | None = None) -> Tensor:
+        hidden, cap = hidden.to(self._dtype), self._spec.logits_cap
+        logits = self._uncapped_logits(hidden, head)
+        if head.low_ranks and adapters is not None:
+            low_rank.add_to_product(
+                logits, hidden, head.low_ranks, self.upload(adapter_tiles(adapters, self._adapter_slots))
+            )
         return rows.activate(logits, Activation("capped", cap), gated=False) if cap else logits
 
     def _uncapped_logits(self, hidden: Tensor, head: Matrix) -> Tensor:

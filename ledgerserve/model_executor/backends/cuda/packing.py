@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ledgerserve.model_executor.backends.cuda.regions import Region, round_up
+from ledgerserve.model_executor.backends.low_rank import LowRank
 from ledgerserve.model_executor.weights.weight import Encoding, Quantized, Weight
 
 _PART_TYPES = {
@@ -75,6 +76,7 @@ class Matrix(NamedTuple):
     weights: tuple[StoredWeight, ...]  # Their outputs go side by side. Only a mixed matrix has several.
     bias: Tensor | None
     gated: bool = False
+    low_ranks: tuple[LowRank, ...] = ()
 
     @property
     def weight(self) -> StoredWeight:

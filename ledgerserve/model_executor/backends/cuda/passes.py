@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ledgerserve.model_executor.backends.cuda.device import Device, RunGraph
 from ledgerserve.model_executor.backends.cuda.tables import (
+    ADAPTER_TILE,
     DeviceBatch,
     Paging,
     Tables,
@@ -52,6 +53,7 @@ class Stager:
         rows = max(sizes, default=0)
         # All graphs read these buffers. They are refilled on their stream, so never under a graph that still runs.
         room = len(Tables._fields) * (rows + 4) + rows * (2 + longest // self.page_size + 1)
+        room += 2 * rows * (1 + ADAPTER_TILE) if groups[0].adapter_slots else 0
         self._fixed = [torch.zeros(room, dtype=torch.int32, device=device.torch) for _ in groups]
 
     def scratch(self, counts: list[int]) -> Batch:

@@ -8,10 +8,12 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
+from ledgerserve.model_executor.backends.low_rank import BASE
 from ledgerserve.model_executor.backends.ops import Batch, Ints
 from ledgerserve.protocol.groups import FULL, Window
 
 T = TypeVar("T")
+ADAPTER_TILE = 16
 
 
 class Tables(NamedTuple, Generic[T]):
@@ -29,6 +31,8 @@ class Tables(NamedTuple, Generic[T]):
     last_page_sizes: T  # By row: from 1 to the page size.
     page_firsts: T  # Where each row's pages begin, and then the number of pages. Those before a window are left out.
     page_origins: T  # Where each row's page 0 would be.
+    token_adapters: T  # Both from `adapter_tiles`.
+    output_adapters: T
     pages: T  # Last, because it alone changes size between two batches of one graph.
 
 
@@ -58,6 +62,7 @@ class Paging(NamedTuple):
     tile_tokens: int
     window: Window | None
     has_axes: bool = False
+    adapter_slots: int = 0
 
 
 def look_up(batch: Batch, paging: Paging, padding: int = 0) -> Tables[Ints]:
@@ -66,7 +71,7 @@ def look_up(batch: Batch, paging: Paging, padding: int = 0) -> Tables[Ints]:
     def padded(values: Ints, filler: int, more: int = padding) -> Ints:
         return np.concatenate([values, np.full(more, filler, np.int32)]) if more else values
 
-    group, page_size, tile_tokens, window, has_axes = paging
+    group, page_size, tile_tokens, window, has_axes, adapter_slots = paging
     skipped = np.zeros_like(batch.starts)
     if window:
         skipped[:] = [window.oldest(start) // page_size for start in batch.starts.tolist()]
@@ -87,6 +92,7 @@ def look_up(batch: Batch, paging: Paging, padding: int = 0) -> Tables[Ints]:
     # Even where they are not given, so that the places of the tables depend only on the numbers of rows and tokens.
     states = np.zeros_like(counts) if batch.states is None else padded(batch.states + 1, 0)
     kept = counts if batch.kept is None else padded(batch.kept, 1)
+    adapters = (np.full_like(counts, BASE) if batch.adapters is None else padded(batch.adapters, BASE))[token_rows]
     return Tables(
         tokens=padded(batch.tokens, 0),
         token_rows=token_rows,
@@ -102,8 +108,26 @@ def look_up(batch: Batch, paging: Paging, padding: int = 0) -> Tables[Ints]:
         last_page_sizes=(starts + counts - 1) % page_size + 1,
         page_firsts=page_firsts,
         page_origins=page_origins,
+        token_adapters=adapter_tiles(adapters, adapter_slots),
+        output_adapters=adapter_tiles(adapters[batch.outputs], adapter_slots),
         pages=pages,
     )
+
+
+def adapter_tiles(adapters: Ints, slots: int) -> Ints:
+    """Each tile is a slot, and then up to ADAPTER_TILE of the rows that have it. The rest of the table is -1.
+
+    There is room for any batch of so many rows.
+    """
+    if not slots:
+        return adapters[:0]
+    tiles = np.full((min(len(adapters), len(adapters) // ADAPTER_TILE + slots), 1 + ADAPTER_TILE), -1, np.int32)
+    rows = np.argsort(adapters, kind="stable")[np.count_nonzero(adapters == BASE) :]
+    counts = np.bincount(adapters[rows], minlength=slots).astype(np.int32)
+    own, places = _spread(counts)
+    in_tiles = firsts_of(-(-counts // ADAPTER_TILE))[own] + places // ADAPTER_TILE
+    tiles[in_tiles, 0], tiles[in_tiles, 1 + places % ADAPTER_TILE] = own, rows
+    return tiles.ravel()
 
 
 def pack(tables: Tables[Ints]) -> tuple[Ints, list[int]]:

@@ -6,7 +6,7 @@
 namespace ledgerserve {
 
 // Raised with every change to this file or to the functions of api.cpp: a clone may hold a library that is out of date.
-constexpr int kAbiVersion = 8;
+constexpr int kAbiVersion = 10;
 
 // Checkpoints come in the first three or kCodes. Matrices are stored in kFloat32, kInt16, kInt8 or kCodes, KV in
 // kFloat32, kInt16 or kFloat8, and a Part in any but kInt16 and kCodes.
@@ -66,6 +66,17 @@ struct Source {
   Format format;
 };
 
+// backends/low_rank.py defines it. Those of one matrix agree in the last three.
+struct LowRank {
+  const int32_t* ranks;
+  const float* scales;
+  const char *a, *b;
+  int64_t a_bytes, b_bytes;  // Of a slot.
+  int32_t first, outputs;
+  int32_t most_rank, width;  // The shape of a slot's a.
+  Format format;
+};
+
 // A packed matrix: see kernels/weights.h. Each bias is padded to a multiple of 32 floats, or is null.
 struct Matrix {
   char* data;
@@ -76,6 +87,8 @@ struct Matrix {
   int32_t gated;
   const Matrix* rest;  // Further outputs in another format, or null.
   Layout layout;
+  const LowRank* low_ranks;  // They cover the rest too.
+  int32_t low_rank_count;
 };
 
 // An RMS norm, or none if `weight` is null.
@@ -180,6 +193,9 @@ struct Op {
   const float* norm_bias;  // Of kLayerNorm.
   int32_t which;           // The row of Batch::indices for kLookUp. For kBidirectional, 1 to keep within Batch::spans.
   Matrix matrix;
+  const int32_t* adapters;  // Each row's slot in the matrix's LowRanks, or -1. Null if they add to no row.
+  Rows shrunk;              // See kernels/low_rank.h.
+  int32_t first_output;     // Where `matrix` begins, if it is a part of the one that has the LowRanks.
   Activation activation;  // Of kLinear, and of the first products of kExperts.
   Attention attention;
   Latent latent;
@@ -202,7 +218,7 @@ struct Batch {
   int32_t whole_rows;    // Whether a slice must end where a row does. None is then longer than a slice.
   const int32_t *indices, *spans;
   const float* angles;
-  const int32_t *places, *last_seen;
+  const int32_t *places, *last_seen, *adapters;
 };
 
 struct Draws {

@@ -30,6 +30,7 @@ void Replay::run(const Program& program, const Batch& batch) {
     end = batch.whole_rows ? end + whole_rows_from(row) : cut(total, slices, slice + 1);
     first_output_ += static_cast<int>(outputs_.size());
     tokens_.clear(), outputs_.clear(), runs_.clear(), given_turns_.clear();
+    token_adapters_.clear(), output_adapters_.clear();
     plan_count_ = 0, turned_ = nullptr;
     for (int left = end - first_token_; left > 0;) {
       const int count = std::min(left, batch.counts[row] - offset);
@@ -62,13 +63,26 @@ void Replay::add_to_slice(int row, int offset, int count) {
       outputs_.push_back({pages, batch_.page_size, start + i, last_seen, first + i, output});
     }
   }
+  if (!batch_.adapters) return;
+  token_adapters_.resize(tokens_.size(), batch_.adapters[row]);
+  output_adapters_.resize(outputs_.size(), batch_.adapters[row]);
 }
 
 void Replay::resume(const Program& program, int exchanged_rows) {
   const int rows[] = {static_cast<int>(tokens_.size()), static_cast<int>(outputs_.size()), exchanged_rows};
   for (const Op *op = program.ops, *end = op + program.op_count; op != end; ++op) {
-    run_op(*op, rows[static_cast<int>(op->rows)], next_matrix(op, end));
+    const int count = rows[static_cast<int>(op->rows)];
+    if (batch_.adapters && op->matrix.low_ranks) {
+      run_op(with_adapters(*op), count, next_matrix(op, end));
+    } else {
+      run_op(*op, count, next_matrix(op, end));
+    }
   }
+}
+
+Op Replay::with_adapters(Op op) const {
+  op.adapters = (op.rows == RowKind::kOutputs ? output_adapters_ : token_adapters_).data();
+  return op;
 }
 
 void Replay::run_op(const Op& op, int rows, const Matrix* next) {

@@ -22,6 +22,7 @@ class Replay {
 
   int whole_rows_from(int row) const;
   void add_to_slice(int row, int offset, int count);
+  Op with_adapters(Op op) const;
   void run_op(const Op& op, int rows, const Matrix* next);
   const std::vector<Token>& in_group(const std::vector<Token>& tokens, int group);
   const AttentionPlan& plan(const Op& op);
@@ -38,6 +39,7 @@ class Replay {
   int first_token_ = 0, first_output_ = 0;
   std::vector<Token> tokens_, outputs_;  // With the first cache group's page tables.
   std::vector<Token> regrouped_;
+  std::vector<int32_t> token_adapters_, output_adapters_;  // Empty if the batch has none.
   std::vector<Run> runs_;
   std::vector<Planned> plans_;  // One for each kind of attention layer.
   size_t plan_count_ = 0;

@@ -6,6 +6,7 @@
 #include "numbers.h"
 #include "codes.h"
 #include "weights.h"
+#include "low_rank.h"
 #include "linear.h"
 #include "coded_weights.h"
 #include "coded_staging.h"

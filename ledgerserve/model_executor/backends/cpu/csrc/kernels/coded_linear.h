@@ -244,7 +244,8 @@ class CodedProduct {
     return {matrix_.data + panel * panel_bytes_ + lead_, end, then, step_};
   }
 
-  void write(int first, int count, const Floats (*sums)[2], int output) const {
+  void write(int first, int count, Floats (*sums)[2], int output) const {
+    if (op_.adapters) expand(op_, first, count, sums, output);
     if (!multiplies_) return finish(op_, first, count, sums, output, false);
     for (int i = 0; i < 2 * count; ++i) {
       const int at = output + i % 2 * kLanes;

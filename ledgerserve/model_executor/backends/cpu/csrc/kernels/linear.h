@@ -109,6 +109,7 @@ class Product {
       TileSums sums;
       with_rows<N::kTileRows>(end - first,
                               [&](auto rows) { multiply<rows()>(staged_ + first * groups_, weights, sums, ahead); });
+      if (op_.adapters && first_input_ == 0) expand(op_, first, end - first, sums, output);
       finish(op_, first, end - first, sums, output, first_input_ > 0);
     }
   }

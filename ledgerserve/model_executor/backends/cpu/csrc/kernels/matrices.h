@@ -34,13 +34,14 @@ void embed(Pool& pool, const Op& op, const int32_t* ids, int rows) {
                    ? with_codes(op.matrix.layout, [](auto codes, auto) { return &read_coded_row<decltype(codes)>; })
                    : with_numbers(op.matrix.format, [](auto n) { return &read_row<decltype(n)>; });
   for_each_row(pool, rows, [&](int row) { read(op.matrix, ids[row], op.scale, op.result[row]); });
+  if (op.adapters) adapt_embeddings(pool, op, ids, rows);
 }
 
-void linear(Pool& pool, const Op& op, int rows, const Matrix* next) {
+void multiply_parts(Pool& pool, const Op& op, int rows, const Matrix* next) {
   const Matrix& m = op.matrix;
   if (is_split(m)) {
     Op gate = op, up = op;
-    gate.matrix = gate_half(m), gate.activation = {}, up.matrix = up_half(m);
+    gate.matrix = gate_half(m), gate.activation = {}, up.matrix = up_half(m), up.first_output += m.outputs;
     CodedProduct(pool, gate, rows, &up.matrix).run();
     CodedProduct(pool, up, rows, next, true).run();
   } else if (m.format == Format::kCodes) {
@@ -51,7 +52,15 @@ void linear(Pool& pool, const Op& op, int rows, const Matrix* next) {
   if (!m.rest) return;
   // Its outputs replace the padding that was just written. A residual in place has only had zeros added there.
   Op rest = op;
-  rest.matrix = *m.rest, rest.result.data += m.outputs;
+  rest.matrix = *m.rest, rest.result.data += m.outputs, rest.first_output += m.outputs;
+  rest.matrix.low_ranks = m.low_ranks, rest.matrix.low_rank_count = m.low_rank_count;
   if (rest.residual.data) rest.residual.data += m.outputs;
-  linear(pool, rest, rows, next);
+  multiply_parts(pool, rest, rows, next);
+}
+
+void linear(Pool& pool, const Op& op, int rows, const Matrix* next) {
+  if (!op.adapters) return multiply_parts(pool, op, rows, next);
+  Op adapted = op;
+  adapted.shrunk = Shrinker(pool, op, rows).run();
+  multiply_parts(pool, adapted, rows, next);
 }
