@@ -31,6 +31,16 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_adapters(tmp_path_factory, tiny_model):
+    """The folders of three adapters for `tiny_model`, by name. Only `c` is of rank 8, and changes the MLPs."""
+    from support.adapters import LINEAR, random_adapter
+
+    folder, small = tmp_path_factory.mktemp("adapters"), {"target_modules": LINEAR[:4]}
+    options = {"a": small, "b": small, "c": {"r": 8}}
+    return {name: random_adapter(folder / name, tiny_model, seed=ord(name), **options[name]) for name in options}
+
+
+@pytest.fixture(scope="session")
 def server(_start):
     """The real model, with default flags."""
     server = _start(MODEL)

@@ -115,9 +115,7 @@ def _sources(folder: Path, config: Config) -> tuple[dict[str, Any], dict[str, An
             raise ConfigError(f"--model-impl transformers cannot go with the GGUF file {folder}. Drop it.")
         return gguf_config(read_header(folder)), config.json_model_override_args or {}
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
-        raise ConfigError(
-            f"{folder} holds an adapter, not a model. Merge it with PEFT's merge_and_unload, and save that."
-        )
+        raise ConfigError(f"{folder} holds an adapter, not a model. Load it with --lora-paths or /load_lora_adapter.")
     return read_config(folder), config.json_model_override_args or {}
 
 

@@ -19,6 +19,7 @@ from ledgerserve.model_executor.host_memory import available_bytes
 from ledgerserve.model_executor.memory_plan import one_sequence_bytes
 from ledgerserve.model_executor.model_source import Folders
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.runtime.adapters import with_slot_size
 from ledgerserve.runtime.gguf_files import fetch_gguf
 from ledgerserve.runtime.launch import describe_model
 from ledgerserve.runtime.model_files import fetch_draft
@@ -63,7 +64,8 @@ def _plan(config: Config, headers: Path) -> list[RankPlan]:
         Tokenizer(config, folders.tokenizer)
     else:
         logger.warning("%s has no tokenizer, which a start needs. The chat template is not checked.", folders.tokenizer)
-    return plan_stages(launch.config if is_whole else replace(launch.config, load_format="dummy"), launch.spec, folders)
+    config = asyncio.run(with_slot_size(launch.config, launch.spec, launch.model_folder))
+    return plan_stages(config if is_whole else replace(config, load_format="dummy"), launch.spec, folders)
 
 
 def _has_weights(folder: Path) -> bool:

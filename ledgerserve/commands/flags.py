@@ -4,7 +4,7 @@ import argparse
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args, get_origin
 
 from ledgerserve.config.file import ConfigFile, read_config_file
 from ledgerserve.config.models import make_configs
@@ -93,7 +93,7 @@ def add_settings(parser: Parser, names: Collection[str] = tuple(FIELDS)) -> None
         else:
             options["metavar"] = about["unit"] or "{" + ",".join(choices_of(field.type)) + "}"
             options["help"] += f" (default: {field.default})" if field.default else ""
-        if field.type == list[str] | None:
+        if any(get_origin(kind) is list for kind in get_args(field.type)):
             options["nargs"] = "+"
         groups[about["group"]].add_argument(flag_of(field.name), *about["aliases"], **options)
 

@@ -34,6 +34,7 @@ def summary(models: Sequence[ServedModel], url: str) -> str:
             ("Weights", f"{format_size(worker.weight_bytes)}, {frontend.spec.weight_format(config)}"),
             ("KV pool", f"{tokens:,} tokens, {format_size(kv_bytes)} when full" * (not frontend.spec.is_bidirectional)),
             ("Gives", _result(frontend)),
+            ("Adapters", _adapters_row(frontend)),
             ("Context", f"{frontend.preparer.max_tokens:,} tokens"),
         ]
     each = "; weights and pool are those of each DP rank" * (config.topology.dp_ranks > 1)
@@ -65,6 +66,12 @@ def _model_row(model: ServedModel) -> str:
     facts = f"weights {weights}", f"context {frontend.preparer.max_tokens:,} tokens", _result(frontend)
     asleep = "asleep" * bool(model.controller.memory.absent)
     return f"{frontend.config.model_name}: {', '.join(filter(None, (*facts, asleep)))}"
+
+
+def _adapters_row(frontend: Frontend) -> str:
+    config, loaded = frontend.config, len(frontend.controller.status().adapters)
+    slots = f"{config.adapter_slots} slots of rank {config.max_lora_rank}"
+    return f"{loaded} loaded over {frontend.adapters.base_name}; {slots}" if config.enable_lora else ""
 
 
 def _result(frontend: Frontend) -> str:

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 _NOT_FOR_ALL = (
     *("served_model_name", "tokenizer_path", "revision", "json_model_override_args", "speculative_draft_model_path"),
-    *("pp_layer_partition", "kv_events_config"),
+    *("pp_layer_partition", "kv_events_config", "lora_paths"),
 )
 _NOT_FOR_SEVERAL = "max_total_tokens", "max_mamba_cache_size", "nnodes", "disaggregation_mode"
 

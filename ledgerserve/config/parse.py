@@ -13,6 +13,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
+from ledgerserve.config.lora import lora_entries
 from ledgerserve.config.rules import check_config
 from ledgerserve.config.secrets import SECRETS, read_secret
 from ledgerserve.config.settings import Config, flag_of
@@ -71,7 +72,9 @@ def _convert(name: str, value: Any) -> Any:
     field = FIELDS[name]
     unit, choices, parsed = field.metadata["unit"], choices_of(field.type), value
     try:
-        if isinstance(value, Path):
+        if unit == "ADAPTER":
+            parsed = lora_entries(value)
+        elif isinstance(value, Path):
             parsed = str(value)
         elif isinstance(value, str) and choices:  # SGLang takes --log-level INFO, and `eagle` for EAGLE.
             parsed = next((choice for choice in choices if str(choice).lower() == value.lower()), value)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ledgerserve.config.chat_templates import builtin_template
 from ledgerserve.config.hosts import AllowedHosts, media_hosts
+from ledgerserve.config.lora import check_lora_flags
 from ledgerserve.config.network import check_network
 from ledgerserve.config.scale_out import check_scale_out
 from ledgerserve.config.settings import DRAFT_FLAG, MAX_DRAFT_DEPTH, Config, flag_of
@@ -39,7 +40,7 @@ def check_config(config: Config, notify: Callable[[str], None] = lambda _: None)
         raise ConfigError("--chat-template and --hf-chat-template-name both choose the template. Give only one.")
     builtin_template(config.chat_template)
     media_hosts(config.allowed_media_domains)
-    config = _check_speculation(config)
+    config = check_lora_flags(_check_speculation(config))
     _check_tiers(config)
     check_scale_out(config)
     return check_network(config)

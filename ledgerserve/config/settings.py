@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from ledgerserve.config.parser_names import ReasoningParser, ToolCallParser
 from ledgerserve.config.topology import Topology
+from ledgerserve.protocol.adapters import AdapterSource
 
 MAX_DRAFT_DEPTH = 32
 DEFAULT_MOST_IMAGES = 256
@@ -243,6 +244,9 @@ class Config:
     )
 
     enable_lora: bool = setting(LORA, False, "serve adapters beside the model; --lora-paths implies it")
+    lora_paths: list[AdapterSource] | None = setting(
+        LORA, None, "each as PATH, NAME=PATH, or JSON with lora_name, lora_path and pinned", unit="ADAPTER"
+    )
     max_lora_rank: Annotated[int, Meta(ge=1, le=1024)] | None = setting(
         LORA, None, "the largest rank that a slot holds (default: the largest in --lora-paths)", unit="N"
     )
@@ -255,6 +259,12 @@ class Config:
     lora_eviction_policy: Literal["lru", "fifo"] = setting(LORA, "lru", "which idle adapter gives up its slot")
     lora_drain_wait_threshold: Annotated[float, Meta(ge=0, le=1e9)] = setting(
         LORA, 0.0, "how long adapters that have a slot may overtake a request that waits for one", unit="SECONDS"
+    )
+    max_loaded_loras: Count | None = setting(
+        LORA, None, "adapters that keep their copy; others are read again from their path (default: all)", unit="N"
+    )
+    lora_storage_dir: str | None = setting(
+        LORA, None, "where the server's copies of adapters go (default: the temporary folder)", unit="DIR"
     )
 
     enable_multimodal: bool = setting(IMAGES, False, "refuse to start unless the model can take images")
@@ -348,6 +358,7 @@ class Config:
     )
 
     enable_mixed_chunk: bool = setting(ALWAYS_ON, True, "prefill and decode share a step")
+    lora_strict_loading: bool = setting(ALWAYS_ON, True, "an adapter with a tensor that cannot be used is refused")
     enable_metrics: bool = setting(ALWAYS_ON, True, "/metrics is served")
     enable_fp32_lm_head: bool = setting(ALWAYS_ON, True, "logits are float32")
     enable_cache_report: bool = setting(ALWAYS_ON, True, "usage reports cached tokens")

@@ -158,6 +158,11 @@ class SchedulerClient:
         self._failover.expect_aborts()
         self._pass_on_ended()
 
+    def tell_all(self, command: Command) -> None:
+        """One that gets no answer, and that a scheduler which starts later can do without."""
+        for number in () if self._has_ended else self._ranks:
+            self._schedulers.send(number, [command])
+
     async def ask_all(self, question: Callable[[int], Question]) -> list[Answer]:
         """`question` makes the command from its ticket. The deadline of a `Resize` or `Maintain` is the caller's.
 

@@ -8,14 +8,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ledgerserve.controller.lora.registry import AdapterRegistry
 from ledgerserve.controller.memory_manager import MemoryManager
 from ledgerserve.controller.metrics import Metrics, render
 from ledgerserve.controller.model_memory import RELEASED, ModelMemory
 from ledgerserve.controller.weight_update import WeightUpdater
 from ledgerserve.protocol import control
+from ledgerserve.protocol.adapters import AdapterRef
 from ledgerserve.protocol.control import AbortSequences, Admin, ModelStatus, Observation, Receive, SubmitRequest
 from ledgerserve.protocol.errors import RequestError, UnavailableError
-from ledgerserve.protocol.messages import Event, Finished, PauseMode
+from ledgerserve.protocol.messages import Event, Finished, ForgetAdapter, PauseMode
 
 
 @dataclass(slots=True, eq=False)
@@ -26,15 +28,22 @@ class _Request:
     unfinished: int
     ids: list[int] = field(default_factory=list)  # Of its sequences. Empty while it is pending.
     aborted: set[int] = field(default_factory=set)  # The indices of those that were aborted meanwhile.
+    adapters: dict[str, AdapterRef] = field(default_factory=dict)  # Those that it holds, by name.
 
 
 class ModelController:
     """A `Controller` in the front end's own process. The models of a server share `manager` and `all_metrics`."""
 
     def __init__(
-        self, memory: ModelMemory, manager: MemoryManager, weights: WeightUpdater, all_metrics: Sequence[Metrics]
+        self,
+        memory: ModelMemory,
+        manager: MemoryManager,
+        weights: WeightUpdater,
+        adapters: AdapterRegistry,
+        all_metrics: Sequence[Metrics],
     ) -> None:
-        self._all_metrics = all_metrics
+        self._all_metrics, self._adapters = all_metrics, adapters
+        adapters.on_unused = lambda digest: memory.client.tell_all(ForgetAdapter(digest))
         self.client, self.memory, self._manager, self._weights = memory.client, memory, manager, weights
         self._frontends: list[Receive] = []
         self._requests: dict[tuple[int, int], _Request] = {}
@@ -56,6 +65,8 @@ class ModelController:
         self._by_rid |= dict.fromkeys(request.rids, request)
         longest = max((len(sequence.tokens) + sequence.max_new_tokens for sequence in sequences), default=1)
         try:
+            if any(message.adapters):
+                await self._hold_adapters(request, message)
             if not memory.pending.is_open(longest):
                 with client.queue_place(sequences):
                     await memory.pending.wait(longest, lambda: 0 < len(request.aborted) == len(sequences))
@@ -91,6 +102,10 @@ class ModelController:
                 return await self._pause(command.mode)
             case control.UpdateWeights():
                 return await self._weights.update(command, partial(self._abort_by_rid, None))
+            case control.LoadAdapter():
+                return await self._adapters.load(command.source, None, in_place=command.in_place)
+            case control.UnloadAdapter():
+                return self._adapters.unload(command.name)
             case control.MemoryBudget(budget_bytes=int(budget_bytes)):
                 return await self._manager.set_budget(budget_bytes)
             case control.MemoryBudget():
@@ -109,7 +124,7 @@ class ModelController:
     def status(self) -> ModelStatus:
         client, weights = self.client, self._weights
         identity = weights.model_path, weights.version, self._created_s
-        return ModelStatus(self.memory.pool_tokens, *identity, client.workers, client.hosts)
+        return ModelStatus(self.memory.pool_tokens, *identity, client.workers, client.hosts, self._adapters.loaded)
 
     def _health(self) -> control.Health:
         unhealthy = self.client.health()
@@ -122,6 +137,12 @@ class ModelController:
             control.RankLoad(replace(report, events=[]), metrics.throughput(rank), metrics.hit_rate(rank))
             for rank, report in reports.items()
         ]
+
+    async def _hold_adapters(self, request: _Request, message: SubmitRequest) -> None:
+        for name, sequence in zip(message.adapters, message.sequences, strict=True):
+            if name and name not in request.adapters:
+                request.adapters[name] = await self._adapters.hold(name)
+            sequence.adapter = request.adapters[name] if name else None
 
     async def _pause(self, mode: PauseMode | None) -> None:
         if mode is None:
@@ -154,5 +175,6 @@ class ModelController:
 
     def _forget(self, request: _Request) -> None:
         del self._requests[request.frontend, request.key]
+        self._adapters.release(request.adapters.values())
         for rid in set(request.rids):
             del self._by_rid[rid]

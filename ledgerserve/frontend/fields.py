@@ -70,6 +70,7 @@ class TopLevelFields(SamplingFields, kw_only=True):
     """What every route but /generate takes beside its API's own fields."""
 
     model: limits.Label | None = None
+    lora_path: limits.LoraPath | None = None
     min_tokens: limits.Count | None = None
     seed: limits.Seed | None = None
     stream: bool | None = None

@@ -18,6 +18,7 @@ from ledgerserve.frontend.generation import Generation
 from ledgerserve.frontend.images.marks import ImageSource
 from ledgerserve.frontend.limits import MAX_SEQUENCES, MAX_TOKENIZE_CHARS
 from ledgerserve.frontend.long_text import LongText, TooManyTokensError
+from ledgerserve.frontend.lora.choice import AdapterChooser
 from ledgerserve.frontend.pooling.pooling import PoolingFrontend
 from ledgerserve.frontend.pooling.request import PoolRequest, PoolResult
 from ledgerserve.frontend.prepare import Prepared, Preparer, Shared, check_size, read_sampling_defaults
@@ -63,6 +64,7 @@ class Frontend:
         self.sampling_defaults = read_sampling_defaults(config, model_folder)
         self._number, self._keys = controller.attach(self._hear), itertools.count()
         self._streams: dict[int, Stream] = {}
+        self.adapters = AdapterChooser(config, controller)
         self._searches = Backlog()
         self._image_prompts: ImagePrompts | None = None
         self.served_beside: Sequence[Frontend] = ()  # The server's other models.
@@ -159,6 +161,8 @@ class Frontend:
         return await self._pooling.pool(request)
 
     async def _submit(self, requests: Sequence[Generation], *, streaming: bool) -> Stream:
+        chosen = self.adapters.choose(requests[0].model, requests[0].lora_path, len(requests))
+        adapters = [name for name, request in zip(chosen, requests, strict=True) for _ in range(request.n)]
         prompts = await self._prepare(requests)
         key, sequences = next(self._keys), [sequence for prompt in prompts for sequence in prompt.sequences()]
         stream = self._streams[key] = Stream(
@@ -166,7 +170,7 @@ class Frontend:
         )
         rids, ranks = [choice.prompt.rid for choice in stream.choices], None
         try:
-            ranks = await self.controller.submit(SubmitRequest(self._number, key, sequences, rids, streaming))
+            ranks = await self.controller.submit(SubmitRequest(self._number, key, sequences, rids, streaming, adapters))
         finally:
             if not ranks:
                 del self._streams[key]

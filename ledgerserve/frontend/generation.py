@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from ledgerserve.frontend.images.marks import ImageSource
+from ledgerserve.frontend.lora.choice import LoraPath
 from ledgerserve.protocol.copies import KvTransfer
 from ledgerserve.protocol.errors import LedgerserveError
 from ledgerserve.protocol.messages import Acceptance
@@ -69,6 +70,8 @@ class Generation:
     priority: int | None = None
     dp_rank: int | None = None  # Otherwise --load-balance-method chooses.
     cache_salt: str | None = None
+    model: str | None = None  # These two choose adapters, and are alike in all the prompts of a request.
+    lora_path: LoraPath = None
     bootstrap: Bootstrap = Bootstrap()
     kv_transfers: tuple[KvTransfer, ...] = ()  # One for each choice, or none. Made from `bootstrap`.
     # The dialect's names for the fields above, where they differ. Errors use them.

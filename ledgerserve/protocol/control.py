@@ -5,6 +5,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
+from ledgerserve.protocol.adapters import AdapterSource, LoadedAdapter
 from ledgerserve.protocol.maintenance import Part
 from ledgerserve.protocol.messages import Event, PauseMode, Report, SequenceRequest, WorkerInfo
 
@@ -18,6 +19,7 @@ class SubmitRequest(msgspec.Struct, gc=False):
     sequences: list[SequenceRequest]
     rids: list[str]  # For each sequence.
     streaming: bool
+    adapters: list[str | None] = []  # By name, for each sequence. The controller sets their `adapter` from these.
 
 
 class AbortSequences(msgspec.Struct, gc=False):
@@ -45,6 +47,7 @@ class ModelStatus(msgspec.Struct, gc=False):
     created_s: int
     workers: list[WorkerInfo]  # These two are by DP rank.
     hosts: list[str]
+    adapters: dict[str, LoadedAdapter] = {}  # By name.
 
 
 class Health(NamedTuple):
@@ -102,6 +105,15 @@ class UpdateWeights(Admin[int]):
     abort: bool
     flush: bool
     keep_pause: bool
+
+
+class LoadAdapter(Admin[None]):
+    source: AdapterSource
+    in_place: bool  # It may take a name that is in use.
+
+
+class UnloadAdapter(Admin[None]):
+    name: str
 
 
 class MemoryBudget(Admin[MemoryStatus]):

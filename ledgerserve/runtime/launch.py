@@ -15,6 +15,7 @@ from ledgerserve.architectures.spec import ModelSpec, check_model
 from ledgerserve.architectures.vision.reader import with_vision
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import LOOPBACK
+from ledgerserve.runtime.adapters import check_adapters, holds_only_an_adapter, naming_the_base, with_base_model
 from ledgerserve.runtime.gguf_files import FetchGguf, fetch_gguf
 from ledgerserve.runtime.model_files import fetch_description, fetch_draft, fetch_stages, fetch_weights, may_download
 
@@ -33,11 +34,17 @@ class Launch(msgspec.Struct, frozen=True):
 
 
 async def describe_model(config: Config, gguf: FetchGguf = fetch_gguf) -> Launch:
-    """Refuses a model that cannot run, before any weights are fetched."""
+    """Refuses a model that cannot run, before any weights are fetched. For an adapter, it describes the base."""
     model_folder, tokenizer_folder = await asyncio.to_thread(fetch_description, config, gguf)
+    if holds_only_an_adapter(config.model_path, model_folder):
+        config = await asyncio.to_thread(with_base_model, config, model_folder)
+        with naming_the_base(config):
+            model_folder, tokenizer_folder = await asyncio.to_thread(fetch_description, config, gguf)
     spec = with_vision(read_model_spec(model_folder, config), model_folder, config)
     check_pooling(config, spec)
     check_model(config, spec)
+    if config.enable_lora:
+        check_adapters(config, spec)
     if spec.implementation == "transformers" and may_download(config, config.model_path, model_folder):
         # Importing transformers' models takes seconds.
         from ledgerserve.model_executor.fallback.source import probe_without_weights

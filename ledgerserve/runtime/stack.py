@@ -13,6 +13,7 @@ from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.controller.controller import ModelController
+from ledgerserve.controller.lora.registry import AdapterRegistry
 from ledgerserve.controller.memory_manager import MemoryManager
 from ledgerserve.controller.model_memory import ModelMemory
 from ledgerserve.controller.weight_update import WeightUpdater
@@ -20,6 +21,7 @@ from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.maintenance import PARTS
+from ledgerserve.runtime.adapters import open_registry
 from ledgerserve.runtime.launch import Launch, complete_model, describe_model
 from ledgerserve.runtime.model_files import fetch_description, fetch_stages, fetch_weights
 from ledgerserve.runtime.progress import loading_bar
@@ -42,7 +44,7 @@ async def running_models(
 
     `meanwhile` is called while each model's ranks import torch.
     """
-    several, loaded = len(configs) > 1, list[tuple[Launch, Tokenizer, ModelMemory]]()
+    several, loaded = len(configs) > 1, list[tuple[Launch, Tokenizer, ModelMemory, AdapterRegistry]]()
     for config in configs if several else ():
         await describe_model(config)  # A mistake in the last name should not wait for the others to load.
     async with AsyncExitStack() as stack:
@@ -53,10 +55,10 @@ async def running_models(
                 raise ConfigError(f"{config.model_path} cannot start. " * several + str(error)) from error
             if several:  # Each loads while the others sleep, so the budget holds from the start.
                 await loaded[-1][2].release(PARTS, by_admin=False)
-        manager, models = MemoryManager([memory for _, _, memory in loaded]), []
-        metrics = [memory.client.metrics for _, _, memory in loaded]
-        for launch, tokenizer, memory in loaded:
-            controller = ModelController(memory, manager, WeightUpdater(launch.spec, memory, _fetch), metrics)
+        manager, models = MemoryManager([memory for _, _, memory, _ in loaded]), []
+        metrics = [memory.client.metrics for _, _, memory, _ in loaded]
+        for launch, tokenizer, memory, adapters in loaded:
+            controller = ModelController(memory, manager, WeightUpdater(launch.spec, memory, _fetch), adapters, metrics)
             folder = Path(launch.model_folder)
             frontend = Frontend(launch.config, launch.spec, folder, tokenizer, controller, bounded=bounded)
             stack.callback(frontend.close)
@@ -70,7 +72,7 @@ async def running_models(
 
 async def _load(
     config: Config, stack: AsyncExitStack, models: int, earlier_models: int, meanwhile: Callable[[], None]
-) -> tuple[Launch, Tokenizer, ModelMemory]:
+) -> tuple[Launch, Tokenizer, ModelMemory, AdapterRegistry]:
     dp_ranks = config.topology.dp_ranks
     if config.node_rank:
         raise ConfigError(f"Only node 0 takes requests. Run `ledgerserve serve` for --node-rank {config.node_rank}.")
@@ -86,7 +88,9 @@ async def _load(
     launch = await describe_model(config)
     tokenizer = asyncio.ensure_future(asyncio.to_thread(Tokenizer, config, Path(launch.tokenizer_folder)))
     try:
-        launch = replace(await complete_model(launch), models=models, earlier_models=earlier_models)
+        launch = await complete_model(launch)
+        config, adapters = await open_registry(launch.config, launch.spec, launch.model_folder, stack)
+        launch = replace(launch, config=config, models=models, earlier_models=earlier_models)
         with loading_bar(config.model_path) as progress:
             ready = await supervisor.load(launch, progress)
     finally:
@@ -96,7 +100,7 @@ async def _load(
     client = stack.enter_context(closing(SchedulerClient(config, supervisor, ready)))
     memory = ModelMemory(config, launch.spec.context_length, client)
     await memory.start()
-    return launch, tokenizer.result(), memory
+    return launch, tokenizer.result(), memory, adapters
 
 
 def _keep_running(manager: MemoryManager, client: SchedulerClient) -> "asyncio.Task[None]":

@@ -24,6 +24,7 @@ from ledgerserve.transport.node_link import Bye, Down, NodeLink, Up, Welcome
 
 MIN_LOAD_TIMEOUT_S = 300.0
 MIN_BUILD_TIMEOUT_S = 1800.0  # A first start on a GPU builds kernels, and says nothing meanwhile.
+_SETTLED_BY_NODE_0 = "disaggregation_bootstrap_port", "enable_lora", "max_lora_rank", "lora_target_modules"
 GPU_DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # The second is WSL's.
 
 
@@ -173,7 +174,7 @@ class RankSupervisor:
             if rank_info.node:
                 self._senders[rank_info.rank] = partial(_send_down, nodes[rank_info.node], rank_info.rank)
         for link in nodes.values():
-            link.send(Welcome({"disaggregation_bootstrap_port": launch.config.disaggregation_bootstrap_port}))
+            link.send(Welcome({name: getattr(launch.config, name) for name in _SETTLED_BY_NODE_0}))
             self._stack.callback(asyncio.create_task(self._hear_node(link)).cancel)
 
     async def _hear_node(self, link: NodeLink) -> None:

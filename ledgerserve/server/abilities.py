@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ledgerserve.architectures.spec import Task
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.errors import RequestError
+from ledgerserve.server.admin.adapters import ADAPTER_PATHS
 
 Ability = Task | Literal["rerank"]
 
@@ -43,6 +44,8 @@ class Abilities:
     def __init__(self, served: Sequence[Frontend]) -> None:
         self._by_name = {one.config.model_name: abilities_of(one) for one in served}
         self.models_by_path = {path: self._able(needs) for path, needs in _NEEDS.items()}
+        if with_lora := [one.config.model_name for one in served if one.config.enable_lora]:
+            self.models_by_path |= dict.fromkeys(ADAPTER_PATHS, with_lora)
 
     def require(self, model: str, needs: Sequence[Ability]) -> None:
         if model in (able := self._able(needs)):

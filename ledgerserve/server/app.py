@@ -18,6 +18,7 @@ from ledgerserve.protocol.errors import LedgerserveError, RequestError
 from ledgerserve.protocol.version import VERSION
 from ledgerserve.server.abilities import Abilities
 from ledgerserve.server.access import AccessLog, AdminRoutes
+from ledgerserve.server.admin.adapters import adapters_router
 from ledgerserve.server.admin.control import admin_router
 from ledgerserve.server.admin.memory import memory_admin_router, memory_router
 from ledgerserve.server.admin.monitoring import monitoring_router
@@ -96,7 +97,7 @@ def create_app(served: Sequence[Frontend]) -> ASGIApp:
     for frontend in served:
         (routes, admin_routes), name = _model_app(frontend, served, abilities), frontend.config.model_name
         apps[name] = abilities.guarding(name, KeepAlive(routes, first.config.stream_keep_alive))
-    app = ModelRouter(apps, abilities.models_by_path) if len(apps) > 1 else apps[first.config.model_name]
+    app = ModelRouter(apps, served, abilities.models_by_path) if len(apps) > 1 else apps[first.config.model_name]
     pool_tokens = max(one.controller.status().pool_tokens for one in served)
     app = with_cors(RequestMiddleware(app, first.config, pool_tokens, admin_routes), first.config, admin_routes)
     return AccessLog(app, first.config, admin_routes, first.controller.record)
@@ -116,7 +117,7 @@ def _model_app(frontend: Frontend, served: Sequence[Frontend], abilities: Abilit
     )
     app.unserved = [path for path, able in abilities.models_by_path.items() if not able]
     controller, chat = frontend.controller, Chat(frontend)
-    admin = admin_router(controller), memory_admin_router(controller)
+    admin = admin_router(controller), memory_admin_router(controller), adapters_router(controller)
     routers = (
         vectors_router(frontend),
         chat_router(frontend, chat),

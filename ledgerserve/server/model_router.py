@@ -8,8 +8,10 @@ from starlette.datastructures import QueryParams
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ledgerserve.frontend.body import decode_body
+from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.limits import SMALL_BODY_BYTES
 from ledgerserve.protocol.errors import RequestError, unknown_model
+from ledgerserve.server.model_names import owner_of
 
 # Without a name, these go to every model, and these to the memory manager of all. Other reads go to the first model.
 _FOR_EACH = frozenset(
@@ -25,17 +27,22 @@ class _Named(msgspec.Struct):
 class ModelRouter:
     """It stands behind the middleware, which has read the body and gives it whole at each `receive`."""
 
-    def __init__(self, apps: Mapping[str, ASGIApp], models_by_path: Mapping[str, Sequence[str]]) -> None:
+    def __init__(
+        self, apps: Mapping[str, ASGIApp], served: Sequence[Frontend], models_by_path: Mapping[str, Sequence[str]]
+    ) -> None:
         """`models_by_path` names those that can serve a route, unless all can."""
         self._apps, self._first, self._models_by_path = apps, next(iter(apps.values())), models_by_path
+        self._served = served
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._first(scope, receive, send)
-        elif (name := await _name(scope, (await receive())["body"])) is not None:
-            if name not in self._apps:
+        elif name := QueryParams(scope["query_string"]).get("model"):
+            if name not in self._apps:  # No route would see an adapter that is named here.
                 raise unknown_model(name, self._apps)
             await self._apps[name](scope, receive, send)
+        elif (name := await _name_in((await receive())["body"])) is not None:
+            await self._apps[name if name in self._apps else owner_of(name, self._served)](scope, receive, send)
         elif scope["path"] in _FOR_EACH:
             await self._ask_each(scope, receive, send)
         elif scope["method"] in ("POST", "PUT") and scope["path"] not in _FOR_ALL:
@@ -65,9 +72,7 @@ class ModelRouter:
             await send(message)
 
 
-async def _name(scope: Scope, body: bytes) -> str | None:
-    if name := QueryParams(scope["query_string"]).get("model"):
-        return name
+async def _name_in(body: bytes) -> str | None:
     if len(body) <= SMALL_BODY_BYTES:
         return decode_body(body, _Named).model
     return (await asyncio.to_thread(decode_body, body, _Named)).model

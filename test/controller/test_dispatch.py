@@ -6,6 +6,7 @@ from benchmark.dispatch import Cluster
 from ledgerserve.bench.traces import TraceRequest
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.dispatch import Dispatcher
+from ledgerserve.protocol.adapters import AdapterRef
 from ledgerserve.protocol.copies import KvTransfer
 from ledgerserve.protocol.inputs import Image
 from ledgerserve.protocol.messages import Finished, SequenceRequest, Token
@@ -41,6 +42,12 @@ def test_the_choices_of_a_prompt_are_hashed_once_but_another_salt_is_not_taken_f
     ranks, prompt = Ranks("cache_aware"), Counted([1] * 640)
     assert [ranks.serve(prompt) for _ in range(4)] == [0] * 4 and prompt.reads == 1
     assert ranks.serve(prompt, cache_salt="other") != 0
+
+
+def test_a_prefix_is_followed_by_its_adapters_content_and_not_its_name():
+    ranks, chosen = Ranks("cache_aware"), [AdapterRef("a", b"1", ""), AdapterRef("a", b"2", ""), None]
+    assert [ranks.serve([1] * 640, adapter=adapter) for adapter in chosen] == [0, 1, 2]
+    assert ranks.serve([1] * 640, adapter=AdapterRef("b", b"2", "")) == 1
 
 
 def test_a_prompt_follows_its_own_image_and_no_other():

@@ -81,11 +81,11 @@ class Server:
         """Gives the first books that meet the condition."""
         return wait_until(lambda: condition(stats := self.stats()) and stats, what="a state of the books")
 
-    def generate(self, prompt, **sampling_params):
+    def generate(self, prompt, lora_path=None, **sampling_params):
         """One reply of /generate, with logprobs. Greedy unless told otherwise."""
         field = "text" if isinstance(prompt, str) else "input_ids"
         body = {field: prompt, "sampling_params": {"temperature": 0, **sampling_params}, "return_logprob": True}
-        reply = self.http.post("/generate", json=body)
+        reply = self.http.post("/generate", json=body | ({"lora_path": lora_path} if lora_path else {}))
         assert reply.status_code == 200, reply.text
         return reply.json()
 

@@ -47,6 +47,7 @@ class PoolingFrontend:
         self._warned_s = -math.inf
 
     async def pool(self, request: PoolRequest) -> list[PoolResult]:
+        adapters = self._frontend.adapters.choose(request.model, request.lora_path, len(request.inputs))
         tokenized = await self._tokenize(request)
         in_bulk = len(tokenized) > 1 and sum(len(one.ids) for one in tokenized) > _BULK_TOKENS
         priority = self._frontend.config.default_priority_value if request.priority is None else request.priority
@@ -66,7 +67,8 @@ class PoolingFrontend:
         results = [PoolResult(rid, len(one.ids)) for rid, one in zip(rids, tokenized, strict=True)]
         own = self._open[key] = _Open(results, set(range(len(results))), asyncio.get_running_loop().create_future())
         try:
-            if await self._controller.submit(SubmitRequest(self._number, key, sequences, rids, False)) is None:
+            submit = SubmitRequest(self._number, key, sequences, rids, False, adapters)
+            if await self._controller.submit(submit) is None:
                 return await self.pool(request)  # The pool has shrunk meanwhile.
             failed = await own.ended
         finally:

@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from ledgerserve.frontend.lora.choice import LoraPath
+
 
 class TokenIds(NamedTuple):
     """They are taken as they are, so they hold any special tokens."""
@@ -29,6 +31,8 @@ class PoolRequest:
     priority: int | None = None
     dp_rank: int | None = None
     cache_salt: str | None = None
+    model: str | None = None  # These two choose adapters.
+    lora_path: LoraPath = None
     # The dialect's names for the fields above, where they differ. Errors use them.
     names: Mapping[str, str] = field(default_factory=dict)
 

@@ -19,7 +19,7 @@ _IN_USE = "Another request is using this `bootstrap_room`. Give each its own."
 _ENDED_FIRST = "The prefill server ended the request before decode asked for it."
 _OTHER_PROMPT = (
     "The prefill and the decode server have different prompts for this `bootstrap_room`. Give each request its own "
-    "room, and both servers the same tokenizer, chat template and image settings."
+    "room, and both servers the same tokenizer, chat template, image settings and adapters."
 )
 
 

@@ -18,6 +18,7 @@ from ledgerserve.runtime.launch import Launch
 _OWN_SETTINGS = {
     *("node_rank", "dist_init_addr", "base_gpu_id", "cpu_threads", "cpu_isa", "memory_budget", "mem_fraction_static"),
     *("model_path", "tokenizer_path", "served_model_name", "revision", "download_dir", "speculative_draft_model_path"),
+    *("enable_lora", "lora_paths"),  # Node 0 has the adapters, and tells the others what their slots must hold.
     *("hicache_storage_dir", "hicache_storage_size", "cluster_secret", "cluster_secret_file"),
 }
 _OWN_GROUPS = API, NETWORK, OPERATIONS, LOGS, ALWAYS_ON

@@ -25,7 +25,7 @@ async def joined_node(config: Config) -> AsyncIterator["asyncio.Task[None]"]:
         link = stack.enter_context(closing(await join_node_0(config, await asyncio.to_thread(facts, launch))))
         if not isinstance(welcome := await link.receive(), Welcome):
             raise _error(welcome)
-        config = dataclasses.replace(config, **welcome.settings)
+        config = dataclasses.replace(launch.config, **welcome.settings)
         for process in processes.values():
             process.listen(lambda rank, notice: link.send(Up(rank, notice)))
             process.launch(replace(launch, config=config, host=link.own_host))

@@ -20,6 +20,7 @@ from ledgerserve.protocol.errors import RequestError, unknown_model
 from ledgerserve.protocol.messages import Report
 from ledgerserve.protocol.version import VERSION
 from ledgerserve.server.abilities import abilities_of
+from ledgerserve.server.model_names import Named, listed_names
 from ledgerserve.server.wire import json_response
 from ledgerserve.transport.event_publisher import discovery
 
@@ -30,20 +31,21 @@ _GIB = 2**30
 
 
 def info_router(frontend: Frontend, template: ChatTemplate, served: Sequence[Frontend]) -> APIRouter:
-    router, by_name = APIRouter(tags=["information"]), {one.config.model_name: one for one in served}
+    router = APIRouter(tags=["information"])
     reasoning_parser = None if template.reasoning_parser == "none" else template.reasoning_parser
     parsers = {"tool_call_parser": template.call_format.name, "reasoning_parser": reasoning_parser}
     parsers = dict.fromkeys(parsers) if frontend.spec.pooling else parsers
 
     @router.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [_model_card(one) for one in served]})
+        cards = [_model_card(name, named) for name, named in listed_names(served).items()]
+        return json_response({"object": "list", "data": cards})
 
     @router.get("/v1/models/{model:path}")
     async def model(model: str) -> Response:
-        if model not in by_name:
-            raise unknown_model(model, by_name)
-        return json_response(_model_card(by_name[model]))
+        if model not in (names := listed_names(served)):
+            raise unknown_model(model, (one.config.model_name for one in served))
+        return json_response(_model_card(model, names[model]))
 
     @router.get("/model_info")
     @router.get("/get_model_info")
@@ -83,14 +85,15 @@ def info_router(frontend: Frontend, template: ChatTemplate, served: Sequence[Fro
     return router
 
 
-def _model_card(frontend: Frontend) -> Json:
+def _model_card(name: str, named: Named) -> Json:
+    frontend, adapter = named
     return {
-        "id": frontend.config.model_name,
+        "id": name,
         "object": "model",
-        "created": frontend.controller.status().created_s,
+        "created": (adapter or frontend.controller.status()).created_s,
         "owned_by": "sglang",  # Routers choose their dialect by this.
-        "root": frontend.config.model_name,
-        "parent": None,
+        "root": adapter.source.lora_path if adapter else name,
+        "parent": frontend.adapters.base_name if adapter else None,
         "max_model_len": frontend.preparer.max_tokens,
         "abilities": abilities_of(frontend),
     }
@@ -216,6 +219,9 @@ def _load(config: Config, status: ModelStatus, rank: RankLoad, sections: set[str
     if "memory" in sections:
         # What graphs take on a GPU is not measured apart from the rest of a step.
         load["memory"] = _memory(status, report) | ({"graph_gb": 0.0} if worker.device == "cpu" else {})
+    if "lora" in sections and (slots := stats.pools.get("adapter")):
+        used, total = slots.held, slots.capacity
+        load["lora"] = {"slots_used": used, "slots_total": total, "utilization": used / total}
     if "spec" in sections and (length := accept_length(report.acceptance)):
         rate = report.acceptance.accepted / report.acceptance.proposed
         load["speculative"] = {"accept_length": length, "accept_rate": rate}

@@ -35,7 +35,6 @@ class OpenAIFields(TopLevelFields, kw_only=True):
     routed_dp_rank: limits.Count | None = None
     data_parallel_rank: limits.Count | None = None
     return_cached_tokens_details: bool | None = None
-    lora_path: limits.Unsupported = None
     custom_logit_processor: limits.Unsupported = None
     return_hidden_states: limits.Unsupported = None
     return_routed_experts: limits.Unsupported = None

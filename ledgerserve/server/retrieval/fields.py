@@ -43,7 +43,7 @@ class RetrievalFields(msgspec.Struct, kw_only=True):
     extra_key: limits.Label | None = None
     routed_dp_rank: limits.Count | None = None
     data_parallel_rank: limits.Count | None = None
-    lora_path: limits.Unsupported = None
+    lora_path: limits.LoraPath | None = None
     embed_overrides: limits.Unsupported = None
     embed_override_token_id: limits.Unsupported = None
     return_pooled_hidden_states: limits.Unsupported = None
@@ -65,6 +65,8 @@ class RetrievalFields(msgspec.Struct, kw_only=True):
             priority=self.priority,
             dp_rank=dp_rank,
             cache_salt=cache_namespace(self.cache_salt, self.extra_key),
+            model=self.model,
+            lora_path=self.lora_path,
             names={"inputs": param, "truncate": "truncate_prompt_tokens", "types": "token_type_ids"} | its_name,
         )
 
@@ -77,6 +79,7 @@ class RetrievalFields(msgspec.Struct, kw_only=True):
         names = {"prompt": param, "token_ids_logprob": "label_token_ids"} | its_name
         salt = cache_namespace(self.cache_salt, self.extra_key)
         fields |= {"priority": self.priority, "dp_rank": dp_rank, "cache_salt": salt, "names": names}
+        fields |= {"model": self.model, "lora_path": self.lora_path}
         each = zip(prompts, labels, self._rids(len(prompts)), strict=True)
         return [Generation(prompt=prompt, token_ids_logprob=own, rid=rid, **fields) for prompt, own, rid in each]
 

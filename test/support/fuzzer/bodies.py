@@ -98,7 +98,23 @@ VALID = [
     ("/release_memory_occupation", {"tags": ["kv_cache"]}),
     ("/resume_memory_occupation", {"tags": ["kv_cache", "weights"]}),
     ("/memory_budget", {"budget_bytes": 2**30}),
+    # Without --enable-lora these are refused before their path is looked up.
+    *((f"{at}/load_lora_adapter", {"lora_name": "a", "lora_path": "/none", "pinned": True}) for at in ("", "/v1")),
+    *((f"{at}/unload_lora_adapter", {"lora_name": "a"}) for at in ("", "/v1")),
 ]
+
+
+def with_adapters(base, folder):
+    """Valid bodies for a server that has the adapters a and b, and is offline, so that no path reaches the hub."""
+    return [
+        ("/v1/chat/completions", ASKED | {"model": f"{base}:a", "n": 2}),
+        ("/v1/completions", {"model": "b", "prompt": ["Hi", "é"], "max_tokens": 3, "lora_path": ["a", None]}),
+        ("/v1/messages", ASKED | {"model": "a"}),
+        ("/generate", {"text": ["Hi", "é", "a"], "lora_path": ["a", "b", "c"], "sampling_params": NATIVE}),
+        ("/v1/score", {"query": "Hi", "items": ["a"], "label_token_ids": [1], "lora_path": "b"}),
+        ("/load_lora_adapter", {"lora_name": "c", "lora_path": str(folder), "pinned": False, "load_inplace": True}),
+        ("/unload_lora_adapter", {"lora_name": "c"}),
+    ]
 
 
 def bodies_of(server, valid_bodies=VALID):

@@ -1,0 +1,1 @@
+"""A request's choice of a LoRA adapter."""
