@@ -86,12 +86,14 @@ def _memory_rows(config: Config, plan: RankPlan, models: int) -> Iterator[tuple[
     """What the model needs comes first, since that holds on any machine. Raises ConfigError where it does not fit."""
     needs, units = plan.needs, plan.needs.unit_bytes(config.page_size)
     yield "Weights", format_size(needs.weight_bytes)
+    if needs.adapter_bytes:
+        yield "Adapters", f"{config.adapter_slots} slots, {format_size(needs.adapter_bytes)}"
     yield "Buffers", f"{format_size(needs.fixed_bytes)}, and up to {format_size(needs.step_bytes)} in a step"
     if needs.kv_bytes_per_token or needs.window_bytes_per_token:
         windowed = f", and {needs.window_bytes_per_token:,} in its window" * bool(needs.window_bytes_per_token)
         yield "A token", f"{needs.kv_bytes_per_token:,} bytes of {plan.kv_dtype} KV{windowed}"
     sequence = one_sequence_bytes(config, needs, plan.spec.context_length)
-    total = needs.weight_bytes + needs.fixed_bytes + needs.step_bytes + sequence
+    total = needs.weight_bytes + needs.adapter_bytes + needs.fixed_bytes + needs.step_bytes + sequence
     yield "In all", f"{format_size(total)}, with {format_size(sequence)} for one sequence of the whole context"
     yield "Available", format_size(plan.available_bytes)
     if (pools := plan.pools) is None:

@@ -7,13 +7,8 @@ from typing import NamedTuple
 from ledgerserve.protocol.errors import ConfigError
 
 _BODY = """
-{%- macro text(content) -%}
-    {%- if content is string -%}{{ content }}{%- else -%}
-        {%- for part in content or [] -%}{{ image if part.type == "image" else part.text }}{%- endfor -%}
-    {%- endif -%}
-{%- endmacro -%}
 {%- set has_system = messages and messages[0].role == "system" -%}
-{%- set instructions = text(messages[0].content) if has_system else default_system -%}
+{%- set instructions = messages[0].content if has_system else default_system -%}
 {{- system[0] ~ instructions ~ system[1] if instructions or without_system is none else without_system -}}
 {%- for message in messages[1 if has_system else 0:] -%}
     {%- if message.role not in ("user", "assistant") -%}
@@ -21,7 +16,7 @@ _BODY = """
     {%- endif -%}
     {%- set turn = assistant if message.role == "assistant" else user -%}
     {{- turn[0] if joins_first is false or not loop.first -}}
-    {{- (text(message.content) | trim if trims else text(message.content)) ~ turn[1] -}}
+    {{- (message.content | trim if trims else message.content) ~ turn[1] -}}
 {%- endfor -%}
 {{- assistant[0].rstrip(" ") if add_generation_prompt -}}
 """
@@ -38,7 +33,6 @@ class Builtin(NamedTuple):
     without_system: str | None = None  # In place of a system turn that would be empty.
     joins_first: bool = False  # The first turn has no opening of its own.
     trims: bool = False
-    image: str = ""
 
     def jinja(self) -> str:
         turns = {role: getattr(self, role).split("{}") for role in ("system", "user", "assistant")}
@@ -72,9 +66,7 @@ _LLAMA_3 = _with_headers(
 BUILTINS = {
     "chatml": _CHATML,
     "chatml-llava": _CHATML,
-    "qwen2-vl": _CHATML._replace(
-        stops=("<|im_end|>",), without_system="", image="<|vision_start|><|image_pad|><|vision_end|>"
-    ),
+    "qwen2-vl": _CHATML._replace(stops=("<|im_end|>",), without_system=""),
     "llama-2": _with_inst("[INST] <<SYS>>\n{}\n<</SYS>>\n\n", "<<SYS>>", "<</SYS>>"),
     "mistral": _with_inst("[SYSTEM_PROMPT]\n{}\n[/SYSTEM_PROMPT]\n\n", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"),
     "llama_3_vision": _LLAMA_3,
@@ -89,7 +81,6 @@ BUILTINS = {
         ("<end_of_turn>",),
         default_system=_HELPFUL,
         joins_first=True,
-        image="<start_of_image>",
     ),
     "phi-4-mm": Builtin("{}", "<|user|>{}<|end|>", "<|assistant|>{}<|end|>", ("<|end|>",)),
     "vicuna_v1.1": Builtin(

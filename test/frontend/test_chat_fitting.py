@@ -8,6 +8,7 @@ import pytest
 from support.conversations import SCHEMA, TOOLS, faults, keeps_prefix, random_conversation
 from transformers import AutoTokenizer
 
+from ledgerserve.config.chat_templates import BUILTINS
 from ledgerserve.config.settings import Config
 from ledgerserve.frontend.chat.conversation import Conversation, Message, Tool, ToolCall
 from ledgerserve.frontend.chat.template import ChatTemplate
@@ -103,6 +104,13 @@ def turns(template, *messages, **options):
 
 def chat(**body):
     return msgspec.convert({"messages": [{"role": "user", "content": "Rain?"}]} | body, ChatRequest).conversation()
+
+
+@pytest.mark.parametrize("name", ["chatml", "llama-2", "gemma-it", "llama-4"])
+def test_a_built_in_template_takes_any_conversation(template_of, name):
+    template = template_of(BUILTINS[name].jinja())
+    for conversation in map(random_conversation, range(40)):
+        assert not faults(conversation, template.render(conversation))
 
 
 @pytest.mark.parametrize("name", STRICT)

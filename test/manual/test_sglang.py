@@ -116,7 +116,7 @@ def test_a_built_in_template(sources, name):
             )
             assert ours == theirs.get_prompt()
     stops = [theirs.stop_str] if isinstance(theirs.stop_str, str) else theirs.stop_str or ()
-    assert BUILTINS[name].stops == tuple(stops) and BUILTINS[name].image in ("", theirs.image_token)
+    assert BUILTINS[name].stops == tuple(stops)
 
 
 def test_published_commands_get_past_our_flags(request):

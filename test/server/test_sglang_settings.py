@@ -6,9 +6,13 @@ import shutil
 import pytest
 from tokenizers import Tokenizer, processors
 
+from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
+from ledgerserve.frontend.generation import Generation
+from ledgerserve.frontend.prepare import Preparer, SamplingDefaults, Shared
 from ledgerserve.frontend.tokenizer import Tokenizer as OurTokenizer
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.inputs import Inputs
 
 FLAGS = "--chat-template llama-2 --stream-int 4 --stream-response-default-include-usage --skip-server-warmup"
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
@@ -64,7 +68,12 @@ def test_a_template_in_sglangs_json_form_is_not_taken_for_jinja(folder, tmp_path
         OurTokenizer(Config(chat_template=str(path)), folder)
 
 
-def test_one_of_the_models_templates_is_chosen_by_name(tiny_model, tmp_path):
+def test_one_of_the_models_templates_is_chosen_by_name_and_a_priority_has_its_default(tiny_model, tmp_path):
     (named := shutil.copytree(tiny_model, tmp_path / "model") / "additional_chat_templates").mkdir()
     (named / "rag.jinja").write_text("Look up {{ messages[-1].content }}")
-    assert OurTokenizer(Config(hf_chat_template_name="rag"), named.parent).render_chat(CHAT) == "Look up Bye"
+    config = Config(hf_chat_template_name="rag", default_priority_value=5)
+    assert (tokenizer := OurTokenizer(config, named.parent)).render_chat(CHAT) == "Look up Bye"
+    preparer = Preparer(config, read_model_spec(tiny_model, config), tokenizer, SamplingDefaults(), 64)
+    for given, expected in ((None, 5), (0, 0)):
+        prepared = preparer.prepare(Generation(prompt=[1], priority=given), Inputs([1]), 0, Shared.of([]))
+        assert prepared.sequences()[0].priority == expected
