@@ -47,14 +47,14 @@ class Abilities:
         if with_lora := [one.config.model_name for one in served if one.config.enable_lora]:
             self.models_by_path |= dict.fromkeys(ADAPTER_PATHS, with_lora)
 
-    def require(self, model: str, needs: Sequence[Ability]) -> None:
+    def require(self, model: str, needs: Sequence[Ability], hint: str = "") -> None:
         if model in (able := self._able(needs)):
             return
         remedy = f"No model here can. Serve {_KINDS[needs[0]]}."
         if able:
             remedy = f"Set `model` to {' or '.join(map(repr, able))}, which can."
-        can = " and ".join(self._by_name[model])
-        raise RequestError(f"The model {model!r} can {can} text, and cannot {' or '.join(needs)} it. {remedy}", "model")
+        can, cannot = " and ".join(self._by_name[model]), " or ".join(needs)
+        raise RequestError(f"The model {model!r} can {can} text, and cannot {cannot} it. {remedy}{hint}", "model")
 
     def guarding(self, model: str, app: ASGIApp) -> ASGIApp:
         """The model's app, without the routes that it cannot serve."""

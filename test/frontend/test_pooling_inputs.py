@@ -50,6 +50,12 @@ def test_a_pair_loses_from_its_longer_text(read):
     assert (pieces, pool.types) == ("<s> ▁cat s </s> </s> ▁the ▁the ▁the ▁the </s>", b"")
 
 
+@pytest.mark.parametrize(("most", "kept"), [(1, "▁cat s </s> </s> s"), (99, "▁cat s </s> </s> ▁the ▁the ▁cat s")])
+def test_a_limit_on_the_document_also_lets_the_pair_be_cut(read, most, kept):
+    pair, fields = ("cats", "the " * 9 + "cats"), {"prompt_name": "document", "truncation_side": "left"}
+    assert read(pair, document_tokens=most, **fields)[0] == f"<s> {kept} </s>"
+
+
 def test_only_the_listed_dimensions(read):
     assert read("cat", dimensions=16)[1].dimensions == 16
     assert read("cat", pooling={"default_dimensions": 8})[1].dimensions == 8

@@ -14,6 +14,7 @@ from llama_index.core.schema import TextNode
 from llama_index.embeddings.openai_like import OpenAILikeEmbedding
 from llama_index.llms.openai_like import OpenAILike
 from llama_index.postprocessor.jinaai_rerank import JinaRerank
+from PIL import Image, ImageDraw
 
 GUIDE = dict(
     re.findall(r"```(\w+)\n(.*?)```", (Path(__file__).parents[2] / "docs/guide/retrieval.md").read_text(), re.S)
@@ -31,9 +32,14 @@ def url(launch_for_module, tmp_path_factory):
     assert "Traceback" not in server.log
 
 
-def test_the_guides_application(url, capsys):
-    exec(GUIDE["python"].replace("http://127.0.0.1:30000", url), {})
-    assert "12 euros" in capsys.readouterr().out
+def test_the_guides_application(url, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("screenshots").mkdir()
+    sign = Image.new("RGB", (1000, 200), "white")
+    ImageDraw.Draw(sign).text((30, 60), "The museum opens at 9:30.", fill="black", font_size=70)
+    sign.save("screenshots/sign.png")
+    exec(GUIDE["python"].replace("http://127.0.0.1:30000", url), application := {})
+    assert "12 euros" in capsys.readouterr().out and "9:30" in application["answer"]("When does the museum open?")
 
 
 def test_langchain(url):

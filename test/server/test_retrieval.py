@@ -136,6 +136,14 @@ def test_all_dialects_give_the_cross_encoders_scores(stack):
         assert [one["score"] for one in reply["data"]] == logits
 
 
+def test_coheres_limit_cuts_only_the_documents(stack):
+    def scores(documents, **fields):
+        reply = post(stack, "/v2/rerank", model="rerank", query=QUERY, documents=documents, **fields)
+        return [one["relevance_score"] for one in reply["results"]]
+
+    assert scores([LONG, "Cows"], max_tokens_per_doc=3) == scores(["Bees make honey", "Cows"])
+
+
 def test_an_embedder_scores_by_the_cosine(stack):
     query, *documents = embed(stack, [QUERY, *DOCUMENTS])
     reply = post(stack, "/score", model="embed", text_1=QUERY, text_2=DOCUMENTS)
@@ -202,13 +210,14 @@ LABELLED = {"model": "judge", "query": "a", "items": ["b"], "label_token_ids": [
         ("/v1/embeddings", {"input": ["a"] * 2049}, "input", "2048"),
         ("/v1/embeddings", {"input": [{"image": "a"}]}, "input.image", "not supported"),
         ("/v1/embeddings", {"input": "a", "dimensions": 385}, "dimensions", "1 to 384"),
+        ("/v1/embeddings", {"input": "a", "truncate": True}, "truncate", "truncate_prompt_tokens"),
         ("/v1/embeddings", {"input": "a", "normalize": False}, "normalize", "are normalized"),
         ("/v1/embeddings", {"input": "a", "add_special_tokens": False}, "add_special_tokens", "not supported"),
         ("/v1/embeddings", {"input": "a", "rid": ["a", "b"]}, "rid", "2 values for 1"),
         ("/v1/embeddings", {"input": "a", "routed_dp_rank": 1}, "routed_dp_rank", "only rank 0"),
         ("/encode", {"model": "embed", "text": "a", "input_ids": [1]}, "text", "either"),
         ("/rerank", RANKED | {"model": "rerank", "instruct": "a"}, "instruct", "cross-encoder"),
-        ("/rerank", RANKED | {"model": "rerank", "max_tokens_per_doc": 9}, "max_tokens_per_doc", "not supported"),
+        ("/rerank", RANKED | {"model": "judge", "max_tokens_per_doc": 9}, "max_tokens_per_doc", "generates"),
         ("/rerank", RANKED | {"model": "judge", "truncate_prompt_tokens": 9}, "truncate_prompt_tokens", "generates"),
         ("/rerank", {"model": "rerank", "query": " ", "documents": ["a"]}, "query", "blank"),
         ("/rerank", {"model": "judge", "query": "a" * 9000, "documents": ["a"] * 2000}, "documents", "Repeated"),
@@ -218,7 +227,7 @@ LABELLED = {"model": "judge", "query": "a", "items": ["b"], "label_token_ids": [
         ("/v1/score", LABELLED | {"temperature": 2}, "temperature", "apply_softmax"),
         ("/v1/score", LABELLED | {"documents": ["a"]}, "query", "not supported"),
         ("/v1/score", {"model": "embed", "queries": ["a", "b"], "documents": "c"}, "queries", "one for each"),
-        ("/v1/score", LABELLED | {"model": "embed"}, "model", "cannot generate.* 'judge'"),
+        ("/v1/score", LABELLED | {"model": "embed"}, "model", "cannot generate.* 'judge'.*`queries`"),
         ("/v1/chat/completions", {"model": "embed", "messages": []}, "model", "can embed.* 'judge'"),
         ("/v1/embeddings", {"model": "rerank", "input": "a"}, "model", "cannot embed.* 'embed'"),
         ("/v1/embeddings%0A", {"model": "rerank", "input": "a"}, "model", "cannot embed"),
@@ -241,7 +250,7 @@ def test_a_server_without_such_a_model_says_what_to_serve_and_lists_no_such_rout
 def test_foreign_ids_are_logged_once(stack):
     for _ in range(2):
         embed(stack, [[9906, 1917]])
-    assert stack.log.count("check_embedding_ctx_length=False") == 1
+    assert len(re.findall("WARNING .*special tokens.*check_embedding_ctx_length=False", stack.log)) == 1
 
 
 def test_a_body_brings_no_5xx(stack):

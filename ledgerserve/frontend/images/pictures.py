@@ -116,7 +116,8 @@ class Pictures:
             ) from None
         if reply.fault:
             message = f"`{source.param}` cannot be used as an image: {reply.fault.rstrip('.')}."
-            raise RequestError(f"{message} Save it again, or send another.", source.param)
+            remedy = f"Save it again as PNG or JPEG, with at most {limits.MAX_IMAGE_PIXELS // 10**6} megapixels."
+            raise RequestError(f"{message} {remedy}", source.param)
         preparation = self._spec.preparation
         whole = hashlib.sha256(msgspec.json.encode([preparation.scale, preparation.shift, reply.shapes]))
         for tile in pixels:

@@ -92,7 +92,7 @@ class InputReader:
 
     @property
     def _truncates(self) -> bool:
-        return self.always_truncates or self.request.truncate is not None
+        return self.always_truncates or self.request.truncate is not None or bool(self.request.document_tokens)
 
     @cached_property
     def _unpooled_tokens(self) -> int:
@@ -115,7 +115,7 @@ class InputReader:
 
     def _from_text(self, index: int, encoding: Encoding) -> Tokenized:
         ids, types = encoding.ids, encoding.type_ids if self.tokenizer.gives_types else []
-        if len(ids) > self.limit:
+        if len(ids) > self.limit or self.request.document_tokens:
             kept = self._kept(index, encoding.sequence_ids)
             ids, types = [ids[at] for at in kept], [types[at] for at in kept if types]
         # Transformers would fail on a second type where the model has one. Its own tokenizers never send it.
@@ -149,13 +149,13 @@ class InputReader:
         if room < 0:
             param = self.request.name("truncate")
             raise RequestError(f"`{param}` is {self.limit}, which leaves no room for the special tokens.", param)
-        places = [[at for at, part in enumerate(parts) if part == which] for which in (0, 1)]
-        shorter, longer = sorted(places, key=len)
-        fewer = min(len(shorter), room // 2)
-        kept = [at for at, part in enumerate(parts) if part is None]
-        for own, count in (shorter, fewer), (longer, room - fewer):
-            kept += own[:count] if self.request.truncation_side == "right" else own[len(own) - count :]
-        return sorted(kept)
+        special, first, second = ([at for at, part in enumerate(parts) if part == which] for which in (None, 0, 1))
+        shorter, longer = sorted([first, self._cut(second, self.request.document_tokens or len(second))], key=len)
+        shorter = self._cut(shorter, room // 2)
+        return sorted(special + shorter + self._cut(longer, room - len(shorter)))
+
+    def _cut(self, places: list[int], most: int) -> list[int]:
+        return places[:most] if self.request.truncation_side == "right" else places[max(len(places) - most, 0) :]
 
     def _checked(self, index: int, ids: Sequence[int], types: Sequence[int], unpooled: int, hint: str) -> Tokenized:
         param, vocab_size = self.request.name("inputs"), self.spec.vocab_size

@@ -25,6 +25,7 @@ class PoolRequest:
     inputs: Sequence[Input]
     dimensions: int | None = None
     truncate: int | None = None  # To so many tokens, or with -1 to the model's limit. Otherwise long input is refused.
+    document_tokens: int | None = None  # Cuts each pair's second text to so many, and then the pair to the limit.
     truncation_side: Literal["left", "right"] = "right"
     prompt_name: str | None = None  # Of the model's prompts, the one to put before each text. Otherwise its default.
     rids: Sequence[str] | None = None  # One for each input.

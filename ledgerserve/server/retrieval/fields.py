@@ -111,6 +111,8 @@ T = TypeVar("T", bound=RetrievalFields)
 
 async def read_fields(request: Request, kind: type[T]) -> T:
     body = await read_body(request, kind)
+    if body.truncate:
+        raise RequestError("`truncate` is not supported. Send `truncate_prompt_tokens`: -1 instead.", "truncate")
     refuse_unsupported(body, add_special_tokens=body.add_special_tokens is False)
     return body
 

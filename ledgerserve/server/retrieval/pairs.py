@@ -1,6 +1,7 @@
 """How well documents answer queries, by a cross-encoder or by a decoder that says yes or no."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from ledgerserve.frontend import limits
@@ -17,7 +18,7 @@ class PairFields(RetrievalFields, kw_only=True):
     instruction: str | None = None  # vLLM's name for it.
     use_activation: bool | None = None
     max_tokens_per_query: limits.Unsupported = None
-    max_tokens_per_doc: limits.Unsupported = None
+    max_tokens_per_doc: limits.Count | None = None  # 0 is no limit, as under vLLM.
 
 
 class PairScore(NamedTuple):
@@ -35,9 +36,11 @@ async def score_pairs(
     results: Sequence[Result]
     if pooling := frontend.spec.pooling:
         body.refuse("a cross-encoder", "instruct", "instruction")
-        results = await frontend.pool(body.pool_request(pairs, "documents"))
+        request = body.pool_request(pairs, "documents")
+        results = await frontend.pool(replace(request, document_tokens=body.max_tokens_per_doc))
         logits, activation = [result.values[0] for result in results], pooling.score_activation or unnamed
     else:
+        body.refuse("a model that generates", "max_tokens_per_doc")
         results = await _ask_yes_or_no(frontend, body, pairs, instruct)
         logits, activation = [result.values[0] - result.values[1] for result in results], "sigmoid"
     is_raw = activation == "identity" or body.use_activation is False

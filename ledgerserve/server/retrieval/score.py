@@ -24,6 +24,7 @@ from ledgerserve.server.wire import Json, json_response, takes
 _Texts = str | Annotated[list[str], msgspec.Meta(min_length=1)]
 _OF_SGLANG = "query", "items", "label_token_ids", "apply_softmax", "item_first", "temperature", "return_token_logprobs"
 _OF_VLLM = "queries", "documents", "text_1", "text_2"
+_OF_RERANKERS = "instruct", "instruction", "use_activation", "max_tokens_per_doc"
 
 
 class ScoreRequest(PairFields, kw_only=True):
@@ -56,14 +57,14 @@ def score_router(frontend: Frontend, abilities: Abilities) -> APIRouter:
         if any(getattr(body, name) is not None for name in _OF_VLLM):
             abilities.require(model, ("rerank", "embed"))
             return json_response(await _score_pairs(frontend, body))
-        abilities.require(model, ("generate",))
+        abilities.require(model, ("generate",), " To score pairs instead, send `queries` and `documents`.")
         return json_response(await _score_labels(frontend, body))
 
     return router
 
 
 async def _score_labels(frontend: Frontend, body: ScoreRequest) -> Json:
-    body.refuse("`items`", "instruct", "instruction", "use_activation")
+    body.refuse("`items`", *_OF_RERANKERS)
     query, given, temperature = needed(body.query, "query"), needed(body.items, "items"), body.temperature or 1.0
     if temperature != 1 and not body.apply_softmax:
         raise RequestError("`temperature` does nothing without `apply_softmax`. Add that, or drop it.", "temperature")
@@ -107,7 +108,7 @@ async def _score_pairs(frontend: Frontend, body: ScoreRequest) -> Json:
         raise RequestError(f"{counts} Give one query, or one for each document.", "queries")
     results: Sequence[Result]
     if frontend.spec.task == "embed":
-        body.refuse("an embedding model", "instruct", "instruction", "use_activation")
+        body.refuse("an embedding model", *_OF_RERANKERS)
         # Documents come first, so that an error gives their own indices.
         results = vectors = await frontend.pool(body.pool_request([*documents, *queries], "documents"))
         packed = b"".join(vector.packed for vector in vectors)
