@@ -73,7 +73,7 @@ class TowerShape(msgspec.Struct, frozen=True):
     """What a scheduler knows of the vision tower."""
 
     capacity: int  # The tokens of all the results that a worker may keep. No image has more.
-    stages: tuple[tuple[int, int], ...]  # Each one's multiplications for a token of the image, and for a pair of them.
+    stages: tuple[tuple[int, int], ...]  # Each one's relative cost for a token of the image, and for a pair of them.
     whole: bool = False  # The tokens of an image see each other, so no row may end inside one.
 
     def work(self, stage: int, tokens: int) -> int:

@@ -12,6 +12,7 @@ MIN_CHUNK_TOKENS = 16
 PROBE_CHUNK_TOKENS = 96
 PROBE_CONTEXT_TOKENS = 4096
 LEARNING_RATE = 0.3
+TOWER_SHARE = 0.85  # Of the spare time, since the estimate of its stages is rough.
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,11 @@ class Pacer:
     def spare_s(self, decode_starts: list[int]) -> float:
         """The time that a step has left beside these decodes."""
         return self._target_s - self._scale * self._cost.of_step(decode_starts, [1] * len(decode_starts))
+
+    def tower_s(self, decode_starts: list[int]) -> float:
+        """The vision tower's part of such a step. It advances even when decoding alone misses the target."""
+        spare_s = self.spare_s(decode_starts)
+        return max(TOWER_SHARE * spare_s, (self._target_s - spare_s) / 4)
 
     def budget(self, decode_starts: list[int], prefill_start: int, most: int) -> int:
         """The prompt tokens, from `prefill_start` on, that fit in a step beside these decodes."""

@@ -385,7 +385,7 @@ class Scheduler:
         if decodes and chunks:
             self.images.had_turn = False
             return []
-        return self.images.plan(self._pacer.spare_s([run.scheduled for run in decodes]))
+        return self.images.plan(self._pacer.tower_s([run.scheduled for run in decodes]))
 
     def _grow(self, run: Run, tokens: int) -> bool:
         """Gets `run` pages for `tokens`, by retracting the youngest if need be. False if it must sit this step out."""

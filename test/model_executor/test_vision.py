@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import math
 from contextlib import ExitStack, closing
 
 import pytest
@@ -82,6 +83,17 @@ def test_chunks_hits_company_retraction_and_drafts_change_no_bit(start, folders,
     assert model_type == "qwen3_5" or last.position < second.started.cached_tokens <= last.end
 
 
+@pytest.mark.parametrize("model_type", ["idefics3", "gemma3", "qwen2_5_vl", "qwen3_vl"])
+def test_no_cut_into_stages_changes_a_bit(start, folders, monkeypatch, model_type):
+    server, prompt = start(folders(model_type)), prompt_of(folders(model_type), BEFORE, picture(9, 7), CAT, AFTER)
+    replies = []
+    for seconds in 0, math.inf:  # For each step: one stage, and all.
+        monkeypatch.setattr("ledgerserve.scheduler.scheduler.UNPACED_S", seconds)
+        server.flush()
+        replies.append(ask(server, prompt).bits)
+    assert replies[0] == replies[1]
+
+
 def test_the_models_own_head_drafts_after_an_image_as_well_as_after_text(start, tmp_path):
     folder = seeing_checkpoint(tmp_path, "qwen3_5", mtp="trained")
     prompt = prompt_of(folder, BEFORE, CAT, AFTER)
@@ -142,7 +154,7 @@ def test_a_budget_that_suffices_for_text_still_starts_and_wakes_without_the_towe
         start(folder, enable_multimodal=True, **flags)
 
 
-@pytest.mark.parametrize("failing_call", [0, 1, 3])
+@pytest.mark.parametrize("failing_call", [0, 2])
 def test_a_tower_that_runs_out_of_memory_fails_only_those_with_that_image(start, folders, monkeypatch, failing_call):
     server, prompt = start(folders("qwen3_vl")), prompt_of(folders("qwen3_vl"), BEFORE, CAT, AFTER)
     expected, of_text = ask(server, prompt).bits, server.generate(AFTER, 40).bits

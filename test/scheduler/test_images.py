@@ -32,6 +32,15 @@ def test_a_prompt_may_have_more_images_than_the_pool_holds():
     assert (rig.scheduler.stats().pools["image"].cached, len(rig.executor.tower.begun)) == (90, 10)
 
 
+def test_the_tower_gets_a_share_of_the_time_when_decoding_alone_misses_the_target():
+    rig = Rig(4096, tower=TowerShape(100, ((0.001, 0),) * 2000), target_itl_ms=1.0)
+    stream = rig.submit(prompt(1, 8), 400)
+    rig.turn(3)
+    pictured = rig.submit(prompt(2, 40), 1, images=(image(b"cat", 0),))
+    rig.finish()
+    assert list(rig.ended) == [pictured, stream]
+
+
 def test_an_abort_ends_the_towers_work():
     rig = Rig(1024, tower=TOWER)
     id = rig.submit(prompt(1, 70), 2, images=(image(b"cat", 0), image(b"dog", 30)))

@@ -8,6 +8,7 @@ from ledgerserve.architectures.layers import MlpSpec
 from ledgerserve.protocol.step import TowerShape
 
 _LEAST_CAPACITY = 4096
+_ATTENTION_COST = 3  # For a key's element: a multiplication for the score, one for the value, and about one of softmax.
 
 
 class TowerNorm(msgspec.Struct, frozen=True):
@@ -101,16 +102,18 @@ class VisionSpec(msgspec.Struct, frozen=True, kw_only=True):
         return self.window > 0 and layer not in self.whole_layers
 
     def shape(self, hidden_size: int) -> TowerShape:
-        """The stages are the patches' embedding, each layer's attention and MLP, and the merger."""
+        """The phases are the patches' embedding, four for each layer, and the mergers. Each has a stage for a head."""
         each, width, mlp = self.merge**2, self.width, self.layer.mlp
-        stages = [(each * width * self.patch_values, 0)]
+        square, pair = each * width**2, each * width * _ATTENTION_COST
+        phases = [(each * width * self.patch_values, 0)]
         for layer in range(self.depth):
-            seen = (each * self.window**2, 0) if self.is_windowed(layer) else (0, each)
-            stages.append((each * width * (4 * width + 2 * seen[0]), each * width * 2 * seen[1]))
-            merging = self._merging(self.early_mergers[layer], hidden_size) if layer in self.early_mergers else 0
-            stages.append((each * width * mlp.size * (2 + mlp.gated) + merging, 0))
-        stages.append((self._merging(self.merger, hidden_size), 0))
-        return TowerShape(max(self.most_tokens, _LEAST_CAPACITY), tuple(stages), self.both_ways)
+            attention = (pair * each * self.window**2, 0) if self.is_windowed(layer) else (0, pair * each)
+            phases += [(3 * square, 0), attention, (square, 0), (each * width * mlp.size * (2 + mlp.gated), 0)]
+            if layer in self.early_mergers:
+                phases.append((self._merging(self.early_mergers[layer], hidden_size), 0))
+        phases.append((self._merging(self.merger, hidden_size), 0))
+        stages = tuple(phase for phase in phases for _ in range(self.heads))
+        return TowerShape(max(self.most_tokens, _LEAST_CAPACITY), stages, self.both_ways)
 
     def merged_width(self, merger: Merger) -> int:
         return self.width * (1 if merger.averaged else self.merge**2)

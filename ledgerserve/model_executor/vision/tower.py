@@ -1,5 +1,6 @@
 """A vision tower's weights, as short passes that each start from `Batch.fed`. Every rank of a stage has all of it."""
 
+from dataclasses import replace
 from typing import Generic
 
 from torch import Tensor
@@ -48,14 +49,28 @@ class TowerBlock(Generic[M]):
         )
         self._mlp = DenseMlp(spec.mlp, LayerContext(load, width, Shard()), prefix)
 
+    def transform(self, ops: Ops[A, M]) -> A:
+        x = ops.fed(self._width)
+        return self._mlp.forward(ops, self._norms[1].apply(ops, x), x)
+
     def attend(self, ops: Ops[A, M]) -> A:
         x = ops.fed(self._width)
         qkv = ops.linear(self._norms[0].apply(ops, x), self._qkv)
         return ops.linear(ops.bidirectional_attention(qkv, self._attention), self._output, x)
 
-    def transform(self, ops: Ops[A, M]) -> A:
-        x = ops.fed(self._width)
-        return self._mlp.forward(ops, self._norms[1].apply(ops, x), x)
+    # The same in three passes.
+
+    def project(self, ops: Ops[A, M]) -> A:
+        return ops.linear(self._norms[0].apply(ops, ops.fed(self._width)), self._qkv)
+
+    def attend_one_head(self, ops: Ops[A, M]) -> A:
+        head = replace(self._attention, heads=1, kv_heads=1)
+        return ops.bidirectional_attention(ops.fed(3 * head.head_dim), head)
+
+    def add_attention(self, ops: Ops[A, M]) -> A:
+        """It is fed the layer's input, and then the results of the heads."""
+        both, width = ops.fed(2 * self._width), self._width
+        return ops.linear(ops.columns(both, width, 2 * width), self._output, ops.columns(both, 0, width))
 
 
 class TokenMerger(Generic[M]):

@@ -302,15 +302,15 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         return self._trace.add(Op(OpKind.SELECT), Value(value.width, RowKind.OUTPUTS), input=value)
 
     def compile(self, forward: Callable[[], Activations]) -> RunPass:
-        return self._compile(forward, in_place=False)
+        return self._compile(forward, is_fed=False)
 
     def compile_fed(self, forward: Callable[[], Activations]) -> RunPass:
-        return self._compile(forward, in_place=True)
+        return self._compile(forward, is_fed=True)
 
-    def _compile(self, forward: Callable[[], Activations], *, in_place: bool) -> RunPass:
+    def _compile(self, forward: Callable[[], Activations], *, is_fed: bool) -> RunPass:
         self._trace = Trace()
         result = self._trace.settle(forward())
-        replay = Replay(self._engine, self._buffers, self._trace, result, self._page_size, in_place=in_place)
+        replay = Replay(self._engine, self._buffers, self._trace, result, self._page_size, is_fed=is_fed)
         # The pass points into memory that the back end owns, so it must keep the back end alive.
         return partial(self._run, replay)
 

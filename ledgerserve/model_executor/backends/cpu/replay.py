@@ -21,7 +21,7 @@ class Replay:
         result: Value,
         page_size: int,
         *,
-        in_place: bool,
+        is_fed: bool,
     ) -> None:
         trace.add(Op(OpKind.RESULT), Value(result.width, result.rows), input=result)
         self._engine, self._buffers, self._page_size = engine, buffers, page_size
@@ -30,7 +30,8 @@ class Replay:
         self._whole_rows = any(call.op.kind == OpKind.BIDIRECTIONAL for call in self._calls)
         self._narrows, self._results = result.rows == RowKind.OUTPUTS, Results(result.width, contiguous=True)
         fed = [call.result.width for call in self._calls if call.op.kind == OpKind.FED]
-        self._in_place = in_place and not self._narrows and fed == [result.width]
+        self._width, self._keeps_result = result.width, not is_fed or self._narrows
+        self._in_place = not self._keeps_result and fed == [result.width]
         self._bind()
 
     def run(self, batch: Batch) -> torch.Tensor:
@@ -41,10 +42,11 @@ class Replay:
         if self._bound_rows != self._buffers.rows:
             self._bind()
         fed = None if batch.fed is None else batch.fed.contiguous()
-        if self._in_place and fed is not None:
-            result, result_rows = fed, native.rows_of(fed)
-        else:
+        if self._keeps_result:
             result, result_rows = self._results.first(outputs if self._narrows else tokens)
+        else:  # A tower has many passes, and a buffer for each would add up.
+            result = fed if self._in_place and fed is not None else torch.empty(tokens, self._width)
+            result_rows = native.rows_of(result)
         pointers = native.Batch(
             *map(native.address, batch[:8]),
             _NO_ROWS if fed is None else native.rows_of(fed),
