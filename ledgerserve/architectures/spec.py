@@ -124,6 +124,10 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         return next((layer.mlp.stacking for layer in self.layers if isinstance(layer.mlp, ExpertsSpec)), Stacking())
 
     @property
+    def experts_per_token(self) -> int:
+        return max((layer.mlp.chosen for layer in self.layers if isinstance(layer.mlp, ExpertsSpec)), default=0)
+
+    @property
     def has_long_rope(self) -> bool:
         """Whether --context-length chose longrope's long factors."""
         return any(isinstance(mixer := layer.mixer, AttentionSpec) and mixer.rope.long for layer in self.layers)
@@ -185,6 +189,9 @@ def check_model(config: Config, spec: ModelSpec) -> None:
     if config.swa_full_tokens_ratio and not spec.in_groups(config).window:
         lacks = "this model has none" if spec.implementation == "native" else "transformers' code keeps every token"
         raise ConfigError(f"--swa-full-tokens-ratio sizes the pool of the windowed layers, and {lacks}. Drop it.")
+    if config.enable_return_routed_experts and (spec.pooling or not spec.experts_per_token):
+        lacks = "generates nothing" if spec.pooling else "has none, or runs on transformers' code (--model-impl)"
+        raise ConfigError(f"--enable-return-routed-experts reports a model's experts, and this one {lacks}. Drop it.")
     layers, topology = len(spec.layers), config.topology
     if topology.stages > layers:
         raise ConfigError(f"--pp-size {topology.stages} is more than the model's {layers} layers. Lower it.")

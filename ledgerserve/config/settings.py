@@ -25,6 +25,7 @@ LogLevel = Literal["debug", "info", "warning", "error"]
 MODEL, COMPUTE, MEMORY, SCHEDULING = "model", "compute", "memory", "scheduling"
 SPECULATION, PARALLELISM, TIERS, DISAGGREGATION = "speculation", "scale-out", "cache tiers", "disaggregation"
 LORA = "LoRA"
+ROLLOUTS = "reinforcement learning"
 IMAGES, API, OPERATIONS, ALWAYS_ON = "images", "API", "operations", "always on (accepted for SGLang's launch scripts)"
 NETWORK, LOGS = "TLS, CORS and proxies", "logs and traces"
 
@@ -265,6 +266,13 @@ class Config:
     )
     lora_storage_dir: str | None = setting(
         LORA, None, "where the server's copies of adapters go (default: the temporary folder)", unit="DIR"
+    )
+
+    logprobs_after_temperature: bool = setting(
+        ROLLOUTS, False, "output logprobs come after penalties, masks and temperature, as SGLang's do"
+    )
+    enable_return_routed_experts: bool = setting(
+        ROLLOUTS, False, "keep each token's experts beside its KV, for `return_routed_experts`"
     )
 
     enable_multimodal: bool = setting(IMAGES, False, "refuse to start unless the model can take images")

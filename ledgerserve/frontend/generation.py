@@ -64,6 +64,7 @@ class Generation:
     top_logprobs: int = 0
     token_ids_logprob: Sequence[int] = ()
     score_from: int | None = None  # Prompt tokens from this position on are scored too.
+    experts_from: int | None = None  # The experts of the tokens from this position on are reported.
 
     stream_interval: int | None = None  # The fewest tokens in a streamed delta, but for the last.
     rid: str | None = None  # What /abort_request knows it by. The prompts of one request may share one.
@@ -82,7 +83,7 @@ class Generation:
 
 
 class Score(msgspec.Struct, gc=False):
-    """One token under the model's own distribution. Every logprob is finite."""
+    """One token's logprobs, all finite."""
 
     token_id: int
     raw: bytes  # The token's bytes, which may be part of a character. Empty for a special token left out of the text.

@@ -136,6 +136,8 @@ class Preparer:
         """`prompt` is the request's, tokenized. Its length has been checked."""
         sampling, tokens = self._sampling(request, fresh_seed, shared), array("i", prompt.tokens)
         self.check_ids(tokens, request.name("prompt"))
+        if request.experts_from is not None:
+            self._check_experts(request.experts_from, len(tokens))
         stops = Stops(_listed(request.stop), _listed(request.stop_regex), shared.patterns)
         max_new_tokens = self._output_limit(request, len(tokens))
         rid, interval = request.rid or uuid.uuid4().hex, request.stream_interval or self.config.stream_interval
@@ -168,6 +170,14 @@ class Preparer:
         cause = f"The prompt is too long: {tokens} tokens > {most} maximum"
         remedy = f"`{param}` with its output is longer than the model's context length. Shorten it"
         return self._overflow(f"{cause}. {remedy}", param)
+
+    def _check_experts(self, first: int, tokens: int) -> None:
+        if not self.config.enable_return_routed_experts:
+            param = "return_routed_experts"
+            raise RequestError(f"`{param}` needs a server started with --enable-return-routed-experts.", param)
+        if first > tokens:
+            param = "routed_experts_start_len"
+            raise RequestError(f"`{param}` is {first}, beyond the prompt's {tokens} tokens. Lower it.", param)
 
     def _overflow(self, cause: str, param: str) -> RequestError:
         """LiteLLM looks for OpenAI's sentence, and LangChain for the code in the text."""
@@ -222,6 +232,7 @@ class Preparer:
             min_new_tokens=request.min_tokens or 0,
             grammar=request.grammar,
             logprobs=request.logprobs,
+            experts_from=request.experts_from,
             top_logprobs=min(request.top_logprobs, self.spec.vocab_size),
             token_ids_logprob=tuple(request.token_ids_logprob),
         )

@@ -1,6 +1,7 @@
 """The one output path: a scheduler's events in, deltas out."""
 
 import asyncio
+import base64
 import codecs
 import math
 from array import array
@@ -14,12 +15,13 @@ from ledgerserve.frontend.quota import current_account
 from ledgerserve.frontend.stops import StopScanner
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import UnavailableError
-from ledgerserve.protocol.messages import Event, Finished, PromptScores, Started, Token
-from ledgerserve.protocol.sampling import Logprobs
+from ledgerserve.protocol.messages import Event, Finished, PromptScores, Routed, Started, Token
+from ledgerserve.protocol.sampling import ExpertChoices, Logprobs
 
 # In bytes: a token with its text, a scored token's objects, and one logprob with its id, packed and as JSON.
 _TOKEN_BYTES, _SCORE_BYTES, _LOGPROB_BYTES, WRITTEN_LOGPROB_BYTES = 16, 256, 8, 48
 _WAITING_TOKEN_BYTES = 512
+_COPIES_OF_EXPERTS = 4  # As they came, as base64, and as JSON.
 _DELTAS_PER_TURN = 16
 
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -44,6 +46,7 @@ class Choice:
         self._text, self._token_ids = bytearray(), array("i")
         self._scores: list[Score] = []
         self._prompt_scores: list[Score] = []
+        self._experts, self._expert_bytes = bytearray(), 0  # The second is a token's.
         if request.score_from == 0:
             self._prompt_scores.append(Score(prompt.tokens[0], tokenizer.token_bytes(prompt.tokens[0])))
 
@@ -59,6 +62,21 @@ class Choice:
         start = (self.prompt.request.score_from or 0) + len(self._prompt_scores)
         for token_id, logprobs in zip(self.prompt.tokens[start : start + len(scores)], scores, strict=True):
             self._prompt_scores.append(Score(token_id, self._tokenizer.token_bytes(token_id), logprobs))
+
+    def add_experts(self, choices: ExpertChoices) -> int:
+        """Gives the bytes that it has grown by."""
+        before, self._expert_bytes = len(self._experts), len(choices.ids) // choices.tokens
+        start = (choices.first - (self.prompt.request.experts_from or 0)) * self._expert_bytes
+        self._experts[start : start + len(choices.ids)] = choices.ids
+        return len(self._experts) - before
+
+    def routed_experts(self) -> str | None:
+        """As SGLang writes them, for all tokens but the last. None if it was aborted before those were computed."""
+        first = self.prompt.request.experts_from or 0
+        tokens = max(len(self.prompt.tokens) + self.taken_tokens - 1 - first, 0)
+        if tokens * (self._expert_bytes or 1) > len(self._experts):
+            return None
+        return base64.b64encode(self._experts[: tokens * self._expert_bytes]).decode()
 
     def add_token(self, token_id: int, logprobs: Logprobs | None) -> None:
         sampling = self.prompt.sampling
@@ -213,6 +231,9 @@ class Stream:
         elif isinstance(event, PromptScores):
             if self._failure is None:
                 choice.add_prompt_scores(event.logprobs)
+        elif isinstance(event, Routed):
+            if self._failure is None and self._account.is_open:
+                self.reserve(_COPIES_OF_EXPERTS * choice.add_experts(event.choices))
         elif isinstance(event, Finished):
             self.running.remove(index)
             if event.reason == "error" and choice.matched is None:

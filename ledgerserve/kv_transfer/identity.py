@@ -65,7 +65,8 @@ class KvIdentity:
         labelled = {label: self._settings.get(name, "none") for name, label in _LABELS.items()}
         transport = {"the transport (--disaggregation-transfer-backend)": self._config.disaggregation_transfer_backend}
         windows = {"KV that has left a window (--disable-hybrid-swa-memory)": self._windows}
-        return {"ledgerserve's version": VERSION} | labelled | transport | windows
+        experts = {"--enable-return-routed-experts": "on" if self._config.enable_return_routed_experts else "off"}
+        return {"ledgerserve's version": VERSION} | labelled | transport | windows | experts
 
     @property
     def numerics(self) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ledgerserve.model_executor.backends.base import Backend, Mark
 from ledgerserve.model_executor.drafters.base import Proposals
+from ledgerserve.model_executor.routed_experts import Reading
 from ledgerserve.model_executor.sampling.sampler import Drawing, Sampler
 from ledgerserve.model_executor.sampling.scoring import NOT_FINITE, Scoring
 from ledgerserve.protocol.errors import Failure
@@ -21,6 +22,7 @@ class LaunchedStep:
         self.plan, self._backend, self._sampler, self._in_flight = plan, backend, sampler, in_flight
         self.drawings: list[tuple[list[int], Drawing]] = []  # Each with the plan's rows that it is about.
         self.scorings: list[tuple[Sequence[int], Scoring]] = []  # Of prompt tokens.
+        self.experts: dict[int, Reading] = {}  # By row.
         self.failure: str | None = None  # Of the whole step.
         self.proposals: Proposals = {}  # Without the rows that got none.
         self.drafted: Mark | None = None  # When the drafter was done.
@@ -47,6 +49,7 @@ class LaunchedStep:
             result.encode_seconds = self._end.seconds_since(self.encoding)
         if self.drafted:
             result.draft_seconds = self.drafted.seconds_since(self._start)
+        result.experts = {row: reading.read() for row, reading in self.experts.items()}
         for scored_rows, scoring in self.scorings:
             for row, scores in zip(scored_rows, scoring.read(), strict=True):
                 if scores is None:

@@ -31,6 +31,7 @@ from ledgerserve.model_executor.memory_plan import (
 from ledgerserve.model_executor.model import Model
 from ledgerserve.model_executor.model_source import Folders, ModelSource, open_model
 from ledgerserve.model_executor.pooling.pooler import Pooler
+from ledgerserve.model_executor.routed_experts import RoutedExperts
 from ledgerserve.model_executor.sampling.grammars import Grammars
 from ledgerserve.model_executor.sampling.sampler import Sampler
 from ledgerserve.model_executor.slots import Slots
@@ -68,6 +69,7 @@ class Loaded:
     weight_bytes: int  # Of the target's checkpoint.
     pooler: Pooler | None  # With the last layer of a model that pools.
     images: ImageEncoder | None
+    experts: RoutedExperts | None
 
 
 class Outline(NamedTuple):
@@ -79,6 +81,7 @@ class Outline(NamedTuple):
     drafter: Drafter | None
     capture: Capture
     adapters: AdapterSlots[Any, Any] | None
+    experts: RoutedExperts | None
     needs: Needs  # Only the loaded model shows how its weights are padded and, on a GPU, what a step takes.
     available: int
     warnings: list[str]
@@ -95,6 +98,10 @@ def outline_worker(config: Config, spec: ModelSpec, folders: Folders, parallel: 
     available = backend.available_bytes() if share is None else share
     backends = [backend, *([drafter.backend] if drafter and drafter.backend else [])]
     needs = _needs(config, spec, backend, weight_bytes + capture.bytes, drafter)
+    experts = (
+        RoutedExperts(config, spec, backend, parallel.collectives) if config.enable_return_routed_experts else None
+    )
+    needs = experts.beside(needs) if experts else needs
     adapter_bytes = adapters.bytes_for(source.pieces) if adapters else 0
     needs = replace(needs, fixed_bytes=constant_bytes(backends), adapter_bytes=adapter_bytes)
     if spec.vision and not config.image_flag:
@@ -102,12 +109,12 @@ def outline_worker(config: Config, spec: ModelSpec, folders: Folders, parallel: 
         tower = weight_bytes - open_model(config, text, folders.model).weight_bytes(backend)
         if tower_crowds_out_text(config, spec, needs, tower, available):
             return outline_worker(config, text, folders, parallel)
-    return Outline(spec, backends, source, drafter, capture, adapters, needs, available, warnings)
+    return Outline(spec, backends, source, drafter, capture, adapters, experts, needs, available, warnings)
 
 
 def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, parallel: ParallelContext) -> Loaded:
     with _refusing_if_out_of_memory():
-        spec, backends, source, drafter, capture, adapters, needs, available, warnings = outline_worker(
+        spec, backends, source, drafter, capture, adapters, experts, needs, available, warnings = outline_worker(
             config, spec, folders, parallel
         )
         backend = backends[0]
@@ -132,7 +139,7 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
         sizes = config.max_running_requests, longest, config.page_size, len(spec.groups)
         placement = Placement(spec.vision) if spec.vision else None
         slots = Slots(*sizes, states=pools.states > 0, images=placement, adapters=adapters)
-        sampler = Sampler(backend, grammars, slots.tokens, spec.vocab_size)
+        sampler = Sampler(backend, grammars, slots.tokens, spec.vocab_size, tempered=config.logprobs_after_temperature)
         pooler = None
         if spec.pooling and spec.own_layers.stop == len(spec.layers):
             pooler = Pooler(spec, backend, run, backend.compile(model.stages) if model.stages else None)
@@ -160,6 +167,7 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
         source.weight_bytes(backend),
         pooler,
         images,
+        experts,
     )
 
 

@@ -52,7 +52,7 @@ class Worker:
         self.weight_bytes, self._recurrent = loaded.weight_bytes, spec.is_recurrent
         self.run_model, self._head, self._slice_rows = loaded.run, loaded.model.head, loaded.slice_rows
         self._slots, self._sampler, self._pooler = loaded.slots, loaded.sampler, loaded.pooler
-        self.spec, self.images = loaded.spec, loaded.images
+        self.spec, self.images, self._experts = loaded.spec, loaded.images, loaded.experts
         self._verifier = Verifier(self.backend, self._logits, self._sampler, self._slice_rows)
         self._scored: dict[int, NewSequence] = {}  # By slot: the sequences that want prompt logprobs.
         self._in_flight: deque[LaunchedStep] = deque()
@@ -91,6 +91,8 @@ class Worker:
             self._scored.pop(slot, None)
             if self._pooler:
                 self._pooler.free_slot(slot)
+            if self._experts:
+                self._experts.free_slot(slot)
             if self._slots.images:
                 self._slots.images.free_slot(slot)
             if self.drafter:
@@ -112,8 +114,12 @@ class Worker:
             self.backend.copy_state(source, target)
         self._slots.move_states(moves)
 
-    def draft_kv_pools(self) -> list[tuple[torch.Tensor, range]]:
-        return self.drafter.draft_kv_pools() if self.drafter else []
+    def beside_kv(self) -> dict[str, tuple[torch.Tensor, range]]:
+        """What a page holds besides the model's KV: each pool and its heads, by a name that is in the storage key."""
+        draft = self.drafter.draft_kv_pools() if self.drafter else []
+        experts = self._experts.pools() if self._experts else {}
+        pools = {f"draft.{at}": pool for at, pool in enumerate(draft)}
+        return pools | {name: (pool, range(1)) for name, pool in experts.items()}
 
     def _apply(self, plan: StepPlan) -> None:
         for new in plan.new_sequences:
@@ -121,6 +127,8 @@ class Worker:
             self._sampler.add(new)
             if self._pooler:
                 self._pooler.add(new)
+            if self._experts:
+                self._experts.add(new)
             if new.score_from < new.prompt_len:
                 self._scored[new.slot] = new
             if self.drafter:
@@ -162,6 +170,8 @@ class Worker:
         if not overlapping:
             self._sampler.start_masks(slots, positions)
         hidden = self._forward(step, batch)
+        if self._experts:
+            step.experts = self._experts.after_pass(batch)
         if self._head is None:  # A later stage goes on.
             return
         if overlapping:

@@ -12,7 +12,7 @@ from ledgerserve.protocol.inputs import Image, Inputs
 from ledgerserve.protocol.kv_events import KvEvent
 from ledgerserve.protocol.maintenance import Job, Outcome
 from ledgerserve.protocol.packing import Packed
-from ledgerserve.protocol.sampling import Logprobs, Pool, Sampling
+from ledgerserve.protocol.sampling import ExpertChoices, Logprobs, Pool, Sampling
 from ledgerserve.protocol.step import TowerShape
 
 PauseMode = Literal["abort", "retract", "in_place"]
@@ -171,7 +171,14 @@ class Pooled(msgspec.Struct, tag=4, array_like=True, gc=False):
     values: bytes  # As float32.
 
 
-Event = Started | PromptScores | Token | Pooled | Finished
+class Routed(msgspec.Struct, tag=9, array_like=True, gc=False):
+    """It comes before the `Token` that its last position predicts."""
+
+    id: int
+    choices: ExpertChoices
+
+
+Event = Started | PromptScores | Routed | Token | Pooled | Finished
 
 
 class Unblocker(Protocol):

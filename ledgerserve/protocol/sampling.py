@@ -24,6 +24,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     min_new_tokens: int = 0  # Stop tokens are masked until this many are out.
     grammar: str | None = None  # In llguidance's form. Once it is complete, only stop tokens are allowed.
     logprobs: bool = False  # For output tokens.
+    experts_from: int | None = None  # The experts of the tokens from this position on are reported.
     top_logprobs: int = 0  # Alternatives at each scored position, of the prompt too.
     token_ids_logprob: tuple[int, ...] = ()  # Ids to score at each scored position, of the prompt too.
 
@@ -42,8 +43,16 @@ def pack_biases(biases: Mapping[int, float]) -> bytes:
     return array("i", biases).tobytes() + array("f", biases.values()).tobytes()
 
 
+class ExpertChoices(msgspec.Struct, array_like=True, gc=False):
+    """The experts of some tokens. They replace any that came earlier for these positions, such as a proposal's."""
+
+    first: int
+    tokens: int
+    ids: bytes  # As int32 [tokens, layers, experts per token].
+
+
 class Logprobs(msgspec.Struct, array_like=True, gc=False):
-    """One position under the model's own distribution, before temperature, penalties and masks.
+    """One position under the model's own distribution, unless it is output and --logprobs-after-temperature is on.
 
     The lists stay packed until they are written out, because as objects they take fifteen times the memory.
     """

@@ -14,7 +14,7 @@ from ledgerserve.protocol.errors import Failure
 from ledgerserve.protocol.groups import FULL
 from ledgerserve.protocol.inputs import Image, Inputs
 from ledgerserve.protocol.packing import Packed
-from ledgerserve.protocol.sampling import Logprobs, Pool, Sampling
+from ledgerserve.protocol.sampling import ExpertChoices, Logprobs, Pool, Sampling
 
 
 class NewSequence(msgspec.Struct, gc=False):
@@ -137,6 +137,7 @@ class StepResult(msgspec.Struct, gc=False):
     pooled: dict[int, bytes] = {}  # For each row that ends a prompt with a `Pool`, and did not fail.
     encode_seconds: float = 0.0  # Beside `seconds`.
     encode_failure: Failure | None = None  # Of all the step's `encodes`.
+    experts: dict[int, ExpertChoices] = {}  # For the sequences that want them. A first row has the cached ones too.
 
     def drawn(self, row: int) -> list[int]:
         """All of a row's new tokens."""

@@ -66,8 +66,8 @@ class RankTiers:
         report = group_worker.end_copy if group_worker else post
         self._shard = group_worker.shard if group_worker else None
         self._config, self._spec, self._worker = config, spec, worker
-        self._layout = kv_layout(spec, backend, worker.draft_kv_pools())
-        self._copier = copier = PoolCopier(backend, lambda: [pool for pool, _ in worker.draft_kv_pools()], report)
+        self._layout = kv_layout(spec, backend, worker.beside_kv())
+        self._copier = copier = PoolCopier(backend, lambda: [pool for pool, _ in worker.beside_kv().values()], report)
         self.start, self.cancel, self.resizing, self.close = copier.start, copier.cancel, copier.resizing, copier.close
         pool_bytes = rank.info.pools.times(PoolSizes(*(pool.width for pool in copier.pools)))
         machine, dedicated = socket.gethostname(), backend.dedicated_memory

@@ -24,6 +24,7 @@ from ledgerserve.protocol.messages import (
     Pooled,
     PromptScores,
     Report,
+    Routed,
     Started,
     Submit,
     Token,
@@ -172,6 +173,9 @@ class Scheduler:
         for row, values in result.pooled.items():
             if not (request := runs[row].request).finished:
                 self._events.append(Pooled(request.id, values))
+        for row, choices in result.experts.items():
+            if not (request := runs[row].request).finished:
+                self._events.append(Routed(request.id, choices))
         if self.images and plan.encodes:
             for run in self.images.commit(result):
                 assert result.encode_failure is not None

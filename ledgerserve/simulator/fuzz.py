@@ -2,6 +2,7 @@
 
 import random
 import sys
+from array import array
 from collections import Counter
 from functools import partial
 
@@ -16,13 +17,14 @@ from ledgerserve.protocol.messages import (
     Question,
     Report,
     Resize,
+    Routed,
     Started,
     Token,
 )
 from ledgerserve.scheduler.adder import promise_prompt
 from ledgerserve.scheduler.request import Request
 from ledgerserve.scheduler.scheduler import SEND_CANCELLED, Scheduler
-from ledgerserve.simulator.model import right_output, right_vectors
+from ledgerserve.simulator.model import extend_kv, right_output, right_vectors
 from ledgerserve.simulator.scenario import Scenario, make_scenario, other_sizes
 from ledgerserve.simulator.testbed import Testbed
 from ledgerserve.simulator.violation import require
@@ -80,6 +82,7 @@ class _Clients:
         self._outputs: dict[int, list[int]] = {id: [] for id in range(len(scenario.sequences))}  # Of the open ones.
         self._scores: dict[int, list[float]] = {}  # Of the started ones.
         self._vectors: dict[int, list[bytes]] = {id: [] for id in self._outputs}
+        self._experts: dict[int, dict[int, int]] = {id: {} for id in self._outputs}  # By position.
         self._tickets = {command.ticket for command in commands if isinstance(command, Question)}
         aborts_all = any(isinstance(command, Pause) and command.mode == "abort" for command in commands)
         self._abortable = set(self._outputs if aborts_all else ())
@@ -130,6 +133,8 @@ class _Clients:
                     self.seen["storage hits"] += event.from_storage > 0
                 case PromptScores():
                     self._scores[event.id] += [logprobs.logprob for logprobs in event.logprobs]
+                case Routed():
+                    self._experts[event.id] |= enumerate(array("q", event.choices.ids), event.choices.first)
                 case Token():
                     self._outputs[event.id].append(event.token)
                 case Pooled():
@@ -153,6 +158,10 @@ class _Clients:
         self.seen["accepted proposals"] += event.acceptance.accepted
         self.seen["rejected proposals"] += event.acceptance.proposed - event.acceptance.accepted
         require(output == right[: len(output)], f"sequence {event.id} got other tokens than it would alone")
+        if output and (first := sequence.sampling.experts_from) is not None:
+            routed = extend_kv([], [*sequence.tokens, *output[:-1]], sequence.inputs)
+            heard = [self._experts[event.id].get(position) for position in range(first, len(routed))]
+            require(heard == routed[first:], f"sequence {event.id} was told other experts than its tokens had")
         if event.reason == "abort":
             require(event.id in self._abortable, f"sequence {event.id} was aborted unasked")
         elif event.reason == "error":

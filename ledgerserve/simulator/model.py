@@ -1,6 +1,6 @@
 """The fake model, and the memory that it runs in.
 
-Its KV for a position is a hash of all that leads there. Its recurrent state, and a draft's KV, are that same number.
+Its KV for a position is a hash of all that leads there. Its recurrent state, its experts and a draft's KV are that too.
 """
 
 from collections.abc import Sequence

@@ -66,6 +66,8 @@ def make_scenario(rng: random.Random) -> Scenario:
         sequences.append(_make_sequence(rng, sequences, pages * config.page_size))
         if tower:
             sequences[-1].images = _make_images(of_images, sequences, tower)
+    for sequence in sequences[::3]:
+        sequence.sampling = replace(sequence.sampling, experts_from=len(sequence.tokens) // 3)
     for sequence in sequences if config.disaggregation_mode != "null" else ():
         _with_kv_transfer(rng, sequence, config)
     if config.disaggregation_mode == "null" and not config.speculative_algorithm:

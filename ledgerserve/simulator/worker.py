@@ -1,6 +1,7 @@
 """An executor that runs the fake model through the page tables that it is given, and fails at any wrong read."""
 
 import random
+from array import array
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from ledgerserve.protocol.copies import Units
 from ledgerserve.protocol.errors import Failure
 from ledgerserve.protocol.groups import FULL
 from ledgerserve.protocol.maintenance import CheckWeights, Job, Measure, Outcome, Reshape
-from ledgerserve.protocol.sampling import Logprobs
+from ledgerserve.protocol.sampling import ExpertChoices, Logprobs
 from ledgerserve.protocol.step import Draft, NewSequence, StepPlan, StepResult, Verdict
 from ledgerserve.scheduler.pacing import StepCost
 from ledgerserve.simulator.executor import Clock, TimedExecutor
@@ -35,6 +36,7 @@ class _Slot:
     pages: list[int] = field(default_factory=list)
     states: list[int] = field(default_factory=list)  # Those that have been pooled.
     failed: bool = False
+    told_experts: bool = False
 
 
 class CheckingExecutor(TimedExecutor):
@@ -169,6 +171,10 @@ class CheckingExecutor(TimedExecutor):
         scored = range(max(start + 1, new.score_from), min(end + 1, new.prompt_len))
         if scored and not slot.failed:
             result.prompt_logprobs[row] = [Logprobs(-position) for position in scored]
+        if (first := new.sampling.experts_from) is not None and first < end and not slot.failed:
+            first, slot.told_experts = max(first, start) if slot.told_experts else first, True
+            stored = memory.read(memory.kv, slot.pages, start + len(cells))[first:]
+            result.experts[row] = ExpertChoices(first, len(stored), array("q", [c or 0 for c in stored]).tobytes())
         if new.pool:
             require(not new.pool.whole or (start, end) == (0, new.prompt_len), "an encoder's input was cut")
             slot.states += kv[max(start, new.pool.first) : end]

@@ -36,14 +36,14 @@ def start(request, local, checkpoint, tmp_path):
 
 def draft_kv(server):
     """A draft's lane that came back wrong would change no token, so the proposals' own KV is looked at."""
-    pools = [pool.flatten(1) for pool, _ in server.worker.draft_kv_pools()]
+    pools = [pool.flatten(1) for pool, _ in server.worker.beside_kv().values()]
     return {hash(page.numpy().tobytes()) for page in torch.cat(pools, dim=1)[:64]} if pools else set()
 
 
 def assert_speculated(server, reply, first_lanes):
     if server.config.speculative_algorithm:
         assert reply.finished.acceptance.proposed
-    if server.worker.draft_kv_pools():
+    if server.worker.beside_kv():
         assert len(draft_kv(server) & first_lanes) >= 144 // 16
 
 

@@ -65,7 +65,9 @@ def test_two_ranks_hand_over_to_one(prefill, local, model):
         reply = decode.submit(PROMPT, kv_transfer=kv_transfer)
         assert ask(prefill, port, room, **fields)["meta_info"]["dp_rank"] == (room > 10)
         assert_close(reply.bits, expected.bits)
-    for (ours, _), (theirs, _) in zip(decode.worker.draft_kv_pools(), alone.worker.draft_kv_pools(), strict=True):
+    for (ours, _), (theirs, _) in zip(
+        decode.worker.beside_kv().values(), alone.worker.beside_kv().values(), strict=True
+    ):
         pages = [pool[:64].flatten(1).view(torch.float32).nan_to_num() for pool in (ours, theirs)]
         assert (torch.cdist(*pages, p=torch.inf).min(0).values[pages[1].any(1)] < 1e-3).sum() >= 144 // 16
 

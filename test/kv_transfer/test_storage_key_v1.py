@@ -82,7 +82,7 @@ def identity_of(folder, settings, shard=None, **info):
         backend.allocate_kv(1)
         if spec.state:
             backend.allocate_states(1)
-    share = kv_layout(spec, backend, worker.draft_kv_pools())
+    share = kv_layout(spec, backend, worker.beside_kv())
     info = replace(worker.info, **{"processor": "avx2"} | info)
     identity = KvIdentity(config, spec, info, share, folder, worker.draft_folder)
     identity.take_probe(dict)

@@ -44,7 +44,7 @@ def test_every_rank_holds_the_same_rows_and_one_hands_them_over(glm, backend, ro
     whole, (results, ranks) = Pass(glm, backend), in_parallel(glm, backend, 4, rows_by_group)
     torch.testing.assert_close(results[-1], prefill_and_decode(whole, PROMPTS), atol=1e-3, rtol=0)
     assert all(map(torch.equal, *(rank.backend.kv_pools() for rank in ranks[2:])))
-    wanted, *senders = (kv_layout(one.spec, one.backend, []).page for one in (whole, *ranks[2:]))
+    wanted, *senders = (kv_layout(one.spec, one.backend, {}).page for one in (whole, *ranks[2:]))
     assert resplit(senders, wanted) == [[Span(0, 0, width_of(wanted))], []]
 
 

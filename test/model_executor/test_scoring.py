@@ -46,6 +46,16 @@ def test_logprobs_are_the_models_own_whatever_the_settings(worker):
     assert values(outcome.logprobs) == pytest.approx(values(rescored.prompt_logprobs), abs=1e-4)
 
 
+def test_logprobs_after_temperature_have_the_same_bits_in_company_and_change_no_token(tiny_model):
+    worker = load_worker(tiny_model, logprobs_after_temperature=True)
+    job = Job(PROMPT, 10, Sampling(temperature=0.7, top_p=0.9, logprobs=True, top_logprobs=2))
+    masked = Job(PROMPT, 10, Sampling(temperature=1e-5, logprobs=True, grammar="start: /[a-z]{40}/"))
+    alone, (*_, in_company, certain) = run_job(worker, job), run_jobs(worker, [Job(PROMPT[:9], 10), job, masked])
+    plain = run_job(load_worker(tiny_model), job)
+    assert alone == in_company and alone.tokens == plain.tokens and alone.logprobs != plain.logprobs
+    assert values(certain.logprobs) == [0.0] * 10
+
+
 @pytest.mark.parametrize("chunk", [1, 13, 39])
 def test_each_prompt_token_is_scored_once(worker, chunk):
     whole = values(run_job(worker, Job(PROMPT, 0, score_from=1)).prompt_logprobs)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import ranks
 from support.checkpoints import tiny_checkpoint
+from support.experts import assert_routed_as_in_transformers
 from support.ranks import assert_mirrored, assert_near_transformers, mirrors_of, on_rank
 from support.same_bits import assert_same
 from support.workers import random_tokens
@@ -18,7 +19,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def groups(launch_for_module, folder, tiny_model, tmp_path_factory):
     flags = "--tp", 4, "--ep", 2, "--dp", 2, "--enable-dp-attention", "--cpu-threads", 1, "--chunked-prefill-size", 40
-    pools = "--max-total-tokens", 256, "--max-mamba-cache-size", 8
+    pools = "--max-total-tokens", 256, "--max-mamba-cache-size", 8, "--enable-return-routed-experts"
     draft = (
         "--speculative-algorithm",
         "STANDALONE",
@@ -58,6 +59,14 @@ def test_a_reply_has_the_same_bits_on_either_group_and_beside_any_load(groups):
         requests = (0, random_tokens(90)), (1, prompt), (1, [5]), (0, prompt)
         replies = list(pool.map(lambda asked: on_rank(groups, *asked, 8), requests))
     assert_same(replies[1::2], [alone] * 2)
+
+
+def test_each_group_reports_the_experts_of_its_own_tokens(groups, folder):
+    requests = [(rank, random_tokens(70 + rank, seed=20 + rank)) for rank in (0, 1)]
+    with ThreadPoolExecutor() as pool:
+        replies = list(pool.map(lambda asked: on_rank(groups, *asked, 12, return_routed_experts=True), requests))
+    for (_, prompt), reply in zip(requests, replies, strict=True):
+        assert_routed_as_in_transformers(folder, prompt + reply["output_ids"], reply["meta_info"]["routed_experts"])
 
 
 def test_the_server_tells_of_its_expert_groups(groups):

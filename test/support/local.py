@@ -8,6 +8,7 @@ import time
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 
+import numpy as np
 from support.server import wait_until
 from support.workers import make_worker
 
@@ -26,6 +27,7 @@ from ledgerserve.protocol.messages import (
     Pause,
     Resize,
     Resume,
+    Routed,
     SequenceRequest,
     Started,
     Submit,
@@ -48,6 +50,7 @@ class Reply:
     started: Started | None = None
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
+    experts: dict = field(default_factory=dict)  # By position.
     finished: Finished | None = None
     ended: threading.Event = field(default_factory=threading.Event)
 
@@ -152,6 +155,9 @@ class Local:
             elif isinstance(event, Token):
                 reply.tokens.append(event.token)
                 reply.logprobs.append(event.logprobs.logprob)
+            elif isinstance(event, Routed):
+                ids = np.frombuffer(event.choices.ids, np.int32).reshape(event.choices.tokens, -1)
+                reply.experts |= enumerate(ids.tolist(), event.choices.first)
             elif isinstance(event, Finished):
                 reply.finished = event
                 reply.ended.set()
@@ -159,8 +165,9 @@ class Local:
     def post(self, command):
         self._inbox.put(command)
 
-    def submit(self, tokens, new_tokens=12, *, seed=0, grammar=None, **fields):
-        sampling, reply = Sampling(temperature=1.0, seed=seed, logprobs=True, grammar=grammar), Reply(next(self._ids))
+    def submit(self, tokens, new_tokens=12, *, seed=0, grammar=None, experts_from=None, **fields):
+        sampling = Sampling(temperature=1.0, seed=seed, logprobs=True, grammar=grammar, experts_from=experts_from)
+        reply = Reply(next(self._ids))
         self._replies[reply.id] = reply
         self.post(
             Submit(reply.id, SequenceRequest(tokens=tokens, max_new_tokens=new_tokens, sampling=sampling, **fields))

@@ -4,8 +4,9 @@ Head counts and sizes are those of the worker's shard. Those of what is stored a
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -208,10 +209,14 @@ class Experts(Generic[M]):
     choice_bias: torch.Tensor | None = None  # [count], from `Ops.vector`, as is
     scales: torch.Tensor | None = None  # a further factor on each expert's weight.
     own: range | None = None  # The experts that the matrices hold, unless all. The others are chosen, and add nothing.
+    index: int = 0  # Of its layer in the model.
 
 
 class Ops(ABC, Generic[A, M]):
     name: str  # As --kernel-backend spells it.
+    # By `Experts.index`, and set before any pass is compiled: int32 [rows, chosen], contiguous and on the device.
+    # `experts` writes each row's choices there, ascending. No pass may have more rows.
+    expert_choices: Mapping[int, torch.Tensor] = MappingProxyType({})
 
     # Loading. Tensors arrive contiguous, on the CPU and in the spec's dtype, and the back end may keep them.
     # A weight is `Quantized` only in an encoding that the back end `keeps`, and is then packed with those of the same.

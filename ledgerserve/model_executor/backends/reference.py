@@ -272,6 +272,8 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
         self, x: Tensor, scores: Tensor, layer: Experts[PlainMatrix], residual: Tensor | None, shared: Tensor | None
     ) -> Tensor:
         chosen, weights = _route(scores[:, : layer.count], layer)
+        if (record := self.expert_choices.get(layer.index)) is not None:
+            record[: len(x)] = chosen.sort().values
         y, own = torch.zeros_like(x), layer.own or range(layer.count)
         for expert in sorted(set(chosen.flatten().tolist()) & set(own)):
             tokens, places = torch.where(chosen == expert)

@@ -80,12 +80,12 @@ class PoolCopier:
     """`report` is called once for each copy, on another thread. From then on the copy cannot touch the pools."""
 
     def __init__(
-        self, backend: Backend[Any, Any], draft_kv: Callable[[], list[Tensor]], report: Callable[[CopyDone], None]
+        self, backend: Backend[Any, Any], beside_kv: Callable[[], list[Tensor]], report: Callable[[CopyDone], None]
     ) -> None:
         self.handlers: dict[CopyKind, Handler] = {}
         self._backend, self._report = backend, report
         tensors: list[Callable[[], list[Tensor]]] = [
-            lambda: backend.kv_pools() + draft_kv(),
+            lambda: backend.kv_pools() + beside_kv(),
             lambda: backend.kv_pools(WINDOW),
             backend.state_pools,
         ]

@@ -12,7 +12,7 @@ from ledgerserve.model_executor.copies.ports import row_bytes
 from ledgerserve.protocol.groups import WINDOW
 
 
-def kv_layout(spec: ModelSpec, backend: Backend[Any, Any], draft_kv: list[tuple[Tensor, range]]) -> KvLayout:
+def kv_layout(spec: ModelSpec, backend: Backend[Any, Any], beside_kv: dict[str, tuple[Tensor, range]]) -> KvLayout:
     """The blocks' names are part of the storage key."""
     page, parts, windowed = [], Counter[int](), set()
     for row, shape in enumerate(spec.kv):
@@ -22,7 +22,7 @@ def kv_layout(spec: ModelSpec, backend: Backend[Any, Any], draft_kv: list[tuple[
             parts[shape.layer] += 1
             if shape.group == WINDOW:
                 windowed.add(page[-1].name)
-    page += [_block(f"draft.{at}", heads, row_bytes(pool)) for at, (pool, heads) in enumerate(draft_kv)]
+    page += [_block(name, heads, row_bytes(pool)) for name, (pool, heads) in beside_kv.items()]
     state, states = _state_blocks(spec), backend.state_pools()
     assert width_of(state) == sum(map(row_bytes, states)), "the back end lays out states in a way of its own"
     return KvLayout(tuple(page), tuple(state), frozenset(windowed))

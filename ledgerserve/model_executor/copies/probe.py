@@ -33,7 +33,7 @@ def probe(
         for batch in _batches(spec, pages, min(config.chunk_tokens(spec.context_length), spec.context_length)):
             run(batch)
         backend.mark().wait()
-        layout = kv_layout(spec, backend, [])
+        layout = kv_layout(spec, backend, {})
         for blocks, pools in (layout.page, kv), (layout.state, states):
             heads = [(block, block.first_head + index) for block in blocks for index in range(block.heads)]
             records = torch.cat([pool.flatten(1) for pool in pools], dim=1).cpu() if pools else torch.empty(0, 0)

@@ -3,6 +3,7 @@
 from functools import reduce
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from ledgerserve.model_executor.backends.cpu.native import ISAS
@@ -10,6 +11,7 @@ from ledgerserve.protocol.copies import Copy, CopyDone
 from ledgerserve.protocol.errors import ConfigError, Failure
 from ledgerserve.protocol.groups import Exchange, PoolSizes
 from ledgerserve.protocol.messages import WorkerInfo
+from ledgerserve.protocol.sampling import ExpertChoices
 from ledgerserve.protocol.step import StepPlan, StepResult
 
 DISAGREEMENT = "The tensor-parallel ranks sampled different tokens. Check that their devices and libraries are alike."
@@ -35,7 +37,16 @@ def merge_results(plan: StepPlan, results: list[StepResult], stage_size: int) ->
         draft_seconds=results[0].draft_seconds,
         encode_seconds=max(one.encode_seconds for one in stages[0]),
         encode_failure=next((one.encode_failure for one in stages[0] if one.encode_failure), None),
+        experts={
+            row: _join_layers([stage[0].experts[row] for stage in stages])
+            for row in main.experts.keys() - failures.keys()
+        },
     )
+
+
+def _join_layers(by_stage: list[ExpertChoices]) -> ExpertChoices:
+    ids = np.hstack([np.frombuffer(part.ids, np.int32).reshape(part.tokens, -1) for part in by_stage])
+    return replace(by_stage[0], ids=ids.tobytes())
 
 
 def merge_copies(copy: Copy, parts: list[CopyDone]) -> CopyDone:

@@ -40,6 +40,7 @@ class Network:
         self._stage_index = rank_info.stage
         # NCCL's own sum moves less data, but its order depends on the size of the batch.
         self._ordered = not on_gpu or config.enable_deterministic_inference
+        self.first_row = 0
         self._rows: list[int] | None = None
         self._rounds = itertools.count()
         self._sending: deque[list[tuple[dist.Work, Tensor]]] = deque()
@@ -102,7 +103,7 @@ class Network:
     @contextmanager
     def pass_of(self, rows: list[int]) -> Iterator[None]:
         """By attention group. In the passes that are made at start, all have the same."""
-        self._rows = rows
+        self._rows, self.first_row = rows, sum(rows[: self._attention_group])
         yield
         self._rows = None
 

@@ -144,10 +144,14 @@ class ShardRunner:
             return plan
         draws = self.worker.drafter is not None and self.worker.drafter.backend is not None
         new_sequences = [
-            replace(new, sampling=new.sampling if draws else Sampling(), score_from=new.prompt_len)
+            replace(new, sampling=new.sampling if draws else _no_draws(new.sampling), score_from=new.prompt_len)
             for new in plan.new_sequences
         ]
         return replace(plan, new_sequences=new_sequences, samples=[False] * len(plan.slots))
+
+
+def _no_draws(sampling: Sampling) -> Sampling:
+    return Sampling(experts_from=sampling.experts_from)
 
 
 def _tokens(plan: StepPlan, proposals: Proposals) -> int:

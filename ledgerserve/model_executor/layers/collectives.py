@@ -8,6 +8,8 @@ from torch import Tensor
 class Collectives(Protocol):
     """Each is a function for `Ops.exchange`. Sums go in rank order, and every rank gets the same bits."""
 
+    first_row: int  # Where this rank's attention group began among the rows that the last pass gathered.
+
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over this rank's attention group, which is the whole group except under DP attention."""
 

@@ -16,7 +16,6 @@ from ledgerserve.architectures.layers import (
     ExpertsSpec,
     LatentSpec,
     Mamba2Spec,
-    MlpSpec,
     NormSpec,
 )
 from ledgerserve.architectures.spec import ModelSpec
@@ -43,8 +42,6 @@ _KINDS: dict[type, Callable[..., Any]] = {
     LatentSpec: LatentMixer,
     DeltaNetSpec: DeltaNetMixer,
     Mamba2Spec: Mamba2Mixer,
-    MlpSpec: DenseMlp,
-    ExpertsSpec: ExpertMlp,
 }
 
 
@@ -94,7 +91,7 @@ class Decoder(Generic[M]):
         looked_up = self._per_layer.look_up(ops, x) if self._per_layer else None
         # The last layer stores KV for every token, but goes on only with the rows that somebody will read.
         of_head = hooks.get(len(spec.layers))
-        narrowing = len(spec.layers) - 1 if collectives is None and of_head is None else None
+        narrowing = len(spec.layers) - 1 if collectives is None and of_head is None and not ops.expert_choices else None
         for index, layer in self._layers.items():
             if index in hooks:
                 x = ops.exchange(x, partial(_hook, hooks[index], spec.residual_scale))
@@ -132,9 +129,12 @@ class DecoderLayer(Generic[M]):
             assert spec.mlp_norm is not None
             name = "post_attention_layernorm" if spec.mixer else "input_layernorm"
             self._mlp_norm = _norm(model, context, spec.mlp_norm, f"{prefix}.{name}")
-            self._mlp = _KINDS[type(mlp)](mlp, context, prefix)
+            if isinstance(mlp, ExpertsSpec):
+                self._mlp = ExpertMlp(mlp, context, prefix, index)
+            else:
+                self._mlp = DenseMlp(mlp, context, prefix)
             if spec.beside and isinstance(spec.mlp, ExpertsSpec):
-                self._beside = ExpertsBeside(spec.mlp, spec.mlp_norm, context, prefix)
+                self._beside = ExpertsBeside(spec.mlp, spec.mlp_norm, context, prefix, index)
         self._embedding = PerLayerEmbedding(spec.embedding, context, prefix, index) if spec.embedding else None
         self._scale = context.load.vector(TensorSlice(f"{prefix}.layer_scalar", (1,))) if spec.scaled else None
 

@@ -12,9 +12,9 @@ _Projections = list[list[TensorSlice]]  # The pieces of the gate if there is one
 
 
 class ExpertMlp(Generic[M]):
-    def __init__(self, spec: ExpertsSpec, context: LayerContext[M], layer: str) -> None:
+    def __init__(self, spec: ExpertsSpec, context: LayerContext[M], layer: str, index: int) -> None:
         load, hidden, prefix = context.load, context.hidden_size, f"{layer}.mlp"
-        self._experts = _routed(spec, context, prefix)
+        self._experts = _routed(spec, context, prefix, index)
         self._shared = DenseMlp(spec.shared, context, layer) if spec.shared else None
         self._gated = self._shared is not None and spec.shared_gate
         gate = [TensorSlice(f"{prefix}.shared_expert_gate.weight", (1, hidden))] if self._gated else []
@@ -46,7 +46,7 @@ class ExpertMlp(Generic[M]):
         return ops.linear(ops.experts(ops.linear(x, narrow), scores, self._experts, None, None), widen, residual)
 
 
-def _routed(spec: ExpertsSpec, context: LayerContext[M], mlp: str) -> Experts[M]:
+def _routed(spec: ExpertsSpec, context: LayerContext[M], mlp: str, index: int) -> Experts[M]:
     load, shard, prefix, width = context.load, context.shard, f"{mlp}.experts", spec.latent_size or context.hidden_size
     own = shard.expert_group.part(spec.count, "experts")
     part = shard.expert.part(spec.size, "experts' intermediate size")
@@ -64,7 +64,9 @@ def _routed(spec: ExpertsSpec, context: LayerContext[M], mlp: str) -> Experts[M]
         load.vector(TensorSlice(f"{mlp}.gate.{name}", (spec.count,))) if is_stored else None
         for name, is_stored in (("e_score_correction_bias", spec.choice_bias), ("per_expert_scale", spec.scales))
     )
-    return Experts(spec.count, spec.chosen, spec.routing, gate_up, down, spec.activation, choice_bias, scales, own)
+    return Experts(
+        spec.count, spec.chosen, spec.routing, gate_up, down, spec.activation, choice_bias, scales, own, index
+    )
 
 
 def _one_by_one(spec: ExpertsSpec, prefix: str, width: int, own: range, part: range) -> _Projections:

@@ -10,9 +10,9 @@ from ledgerserve.model_executor.weights.loader import TensorSlice
 
 
 class ExpertsBeside(Generic[M]):
-    def __init__(self, spec: ExpertsSpec, norm: NormSpec, context: LayerContext[M], layer: str) -> None:
+    def __init__(self, spec: ExpertsSpec, norm: NormSpec, context: LayerContext[M], layer: str, index: int) -> None:
         hidden = self._hidden = context.hidden_size
-        self._experts, self._eps = ExpertMlp(spec, context, layer), norm.eps
+        self._experts, self._eps = ExpertMlp(spec, context, layer, index), norm.eps
         stored_scale = TensorSlice(f"{layer}.mlp.gate.scale", (hidden,))
         self._router_norm = context.load.vector(stored_scale, lambda scale: scale * hidden**-0.5)
         self._norm = context.norm(norm, f"{layer}.pre_feedforward_layernorm_2")

@@ -45,10 +45,21 @@ class Sampled(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, backend: Backend[Any, Any], grammars: Grammars, histories: Ints, vocab_size: int) -> None:
-        """`histories` holds each slot's tokens. The sampler appends to it: a placeholder, and later the token."""
+    def __init__(
+        self,
+        backend: Backend[Any, Any],
+        grammars: Grammars,
+        histories: Ints,
+        vocab_size: int,
+        *,
+        tempered: bool = False,
+    ) -> None:
+        """`histories` holds each slot's tokens. The sampler appends to it: a placeholder, and later the token.
+
+        `tempered` logprobs are those of the distribution that top-k, top-p and min-p then cut.
+        """
         self._backend, self._grammars, self._histories, self._vocab_size = backend, grammars, histories, vocab_size
-        slots = len(histories)
+        slots, self._tempered = len(histories), tempered
         self._temperature, self._top_p, self._min_p = np.zeros((3, slots), np.float32)
         self._top_k, self._streams = np.zeros(slots, np.int32), np.zeros(slots, np.uint64)
         self._random: set[int] = set()
@@ -105,16 +116,17 @@ class Sampler:
         """Row i gives the token at `positions[i]` of `slots[i]`. The logits are used up. Waits only for masks."""
         backend = self._backend
         reported = _rows_in(self._reporting, slots)
-        # Logprobs are those of the model, so they need a copy from before the rules.
-        copied = reported and (len(reported) < len(slots) or _rows_in(self._rules, slots) or self._matchers)
-        untouched = self._copy_rows(logits, reported) if copied else logits
+        # The model's own logprobs need a copy from before the rules.
+        edited = reported and not self._tempered and (_rows_in(self._rules, slots) or self._matchers)
+        untouched = self._copy_rows(logits, reported) if edited else None
         failures = self._apply_rules(logits, slots, positions)
         tokens = backend.sample(logits, self._draws(slots, positions))
         placeholder_tokens = backend.placeholder_tokens(tokens)
         scoring = None
         if reported:
             samplings = [self._reporting[slots[row]] for row in reported]
-            scoring = Scoring(backend, untouched, placeholder_tokens[reported], samplings)
+            scored = self._as_drawn(logits, reported, slots) if untouched is None else untouched
+            scoring = Scoring(backend, scored, placeholder_tokens[reported], samplings)
         self._histories[slots, positions] = placeholder_tokens
         return Drawing(slots, positions, tokens, failures, reported, scoring)
 
@@ -154,6 +166,15 @@ class Sampler:
             yield
         finally:
             self._matchers |= true
+
+    def _as_drawn(self, logits: torch.Tensor, rows: list[int], slots: Ints) -> torch.Tensor:
+        """These rows, which it uses up. A greedy one is scored at temperature 1, as in SGLang."""
+        own = logits if len(rows) == len(slots) else self._copy_rows(logits, rows)
+        if not self._tempered:
+            return own
+        temperature = self._temperature[slots[rows], None]
+        temperature[temperature == 0] = 1
+        return own.sub_(own.amax(1, keepdim=True)).div_(self._backend.upload(temperature))
 
     def _copy_rows(self, logits: torch.Tensor, rows: list[int]) -> torch.Tensor:
         index = self._backend.upload(np.array(rows))

@@ -70,6 +70,8 @@ class GenerateRequest(BootstrapFields, kw_only=True):
     ) = None
     return_text_in_logprobs: bool | None = None
     return_prompt_token_ids: bool | None = None
+    return_routed_experts: bool | None = None
+    routed_experts_start_len: limits.Count | None = None
     rid: limits.Label | list[limits.Label] | None = None
     priority: limits.Priority | None = None
     cache_salt: limits.Label | list[limits.Label] | None = None
@@ -85,7 +87,6 @@ class GenerateRequest(BootstrapFields, kw_only=True):
     session_params: limits.Unsupported = None
     custom_logit_processor: limits.Unsupported = None
     return_hidden_states: limits.Unsupported = None
-    return_routed_experts: limits.Unsupported = None
     return_tokens_as_token_ids: limits.Unsupported = None
     response_format: limits.Unsupported = None
     # Other servers take these here, and we in `sampling_params`.
@@ -188,6 +189,7 @@ async def _generations(
             score_from=starts[at] if scored[at] and starts[at] != -1 else None,
             top_logprobs=(tops[at] or 0) if scored[at] else 0,
             token_ids_logprob=ids[at] if scored[at] else (),
+            experts_from=(body.routed_experts_start_len or 0) if body.return_routed_experts else None,
             rid=rids[at],
             priority=body.priority,
             cache_salt=cache_namespace(salts[at], keys[at]),
@@ -272,6 +274,8 @@ class _ReplyWriter:
         }
         if delta.finish is not None:
             meta |= {"num_retractions": delta.finish.retractions, "e2e_latency": time.monotonic() - self._began}
+            if self._body.return_routed_experts and (experts := self._choice.routed_experts()) is not None:
+                meta["routed_experts"] = experts
             if (acceptance := delta.finish.acceptance).rows:
                 meta |= {
                     "spec_verify_ct": acceptance.rows,

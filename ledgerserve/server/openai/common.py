@@ -35,9 +35,10 @@ class OpenAIFields(TopLevelFields, kw_only=True):
     routed_dp_rank: limits.Count | None = None
     data_parallel_rank: limits.Count | None = None
     return_cached_tokens_details: bool | None = None
+    return_routed_experts: bool | None = None
+    routed_experts_start_len: limits.Count | None = None
     custom_logit_processor: limits.Unsupported = None
     return_hidden_states: limits.Unsupported = None
-    return_routed_experts: limits.Unsupported = None
 
     def openai_generation(self, id_prefix: str, prompt_name: str, default_max_tokens: int | None = None) -> Generation:
         """All but the prompt, the grammar and the logprobs."""
@@ -48,6 +49,7 @@ class OpenAIFields(TopLevelFields, kw_only=True):
             rid=self.rid or id_prefix + uuid.uuid4().hex,
             cache_salt=cache_namespace(self.cache_salt, self.extra_key),
             dp_rank=dp_rank,
+            experts_from=(self.routed_experts_start_len or 0) if self.return_routed_experts else None,
             names={"prompt": prompt_name, "max_tokens": "max_completion_tokens" if newer else "max_tokens"} | its_name,
         )
 
@@ -106,9 +108,12 @@ class Envelope:
         yield usage + DONE
 
     def _extension(self) -> Json:
-        if not self._shows_cache:
-            return {}
-        return {"sglext": {"cached_tokens_details": self._stream.cache_sources(self._frontend.config)}}
+        extension: Json = {}
+        if self._shows_cache:
+            extension["cached_tokens_details"] = self._stream.cache_sources(self._frontend.config)
+        if (first := self._stream.choices[0]).prompt.request.experts_from is not None:
+            extension["routed_experts"] = first.routed_experts()
+        return {"sglext": extension} if extension else {}
 
     def _usage(self) -> Json:
         usage, reasoning_tokens = self._stream.usage, self._reasoning_tokens()

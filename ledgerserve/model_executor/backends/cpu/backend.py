@@ -275,7 +275,7 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         shared: Activations | None,
     ) -> Activations:
         value, norm = _with_norm(x)
-        own = layer.own or range(layer.count)
+        own, record = layer.own or range(layer.count), self.expert_choices.get(layer.index)
         experts = native.Experts(
             gate_up=layer.gate_up,
             down=layer.down,
@@ -286,6 +286,8 @@ class CpuBackend(HostBackend[Activations, Matrix]):
             routing=native.Routing(**asdict(layer.routing)),
             choice_bias=self._keep(layer.choice_bias),
             scales=self._keep(layer.scales),
+            record=self._keep(record),
+            record_rows=0 if record is None else len(record),
         )
         op = Op(OpKind.EXPERTS, norm=norm, activation=_activation(layer.activation), experts=experts)
         result = Value(value.width, value.rows)

@@ -364,7 +364,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
     def experts(
         self, x: Tensor, scores: Tensor, layer: Experts[Matrix], residual: Tensor | None, shared: Tensor | None
     ) -> Tensor:
-        return experts.experts(x, scores, layer, residual, shared)
+        return experts.experts(x, scores, layer, residual, shared, self.expert_choices.get(layer.index))
 
     def exchange(self, x: Tensor, function: Callable[[Tensor], Tensor], *, same_rows: bool = True) -> Tensor:
         if self._traits:

@@ -6,7 +6,7 @@
 namespace ledgerserve {
 
 // Raised with every change to this file or to the functions of api.cpp: a clone may hold a library that is out of date.
-constexpr int kAbiVersion = 10;
+constexpr int kAbiVersion = 11;
 
 // Checkpoints come in the first three or kCodes. Matrices are stored in kFloat32, kInt16, kInt8 or kCodes, KV in
 // kFloat32, kInt16 or kFloat8, and a Part in any but kInt16 and kCodes.
@@ -154,6 +154,8 @@ struct Experts {
   int32_t count, chosen, own_first, own_count;
   Routing routing;
   const float *choice_bias, *scales;
+  int32_t* record;  // Gets the choices of the batch's first `record_rows` rows.
+  int32_t record_rows;
 };
 
 enum class OpKind : int32_t {

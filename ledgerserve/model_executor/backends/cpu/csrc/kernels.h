@@ -45,7 +45,7 @@ struct Kernels {
   void (*attend_latent)(Pool&, const Op&, const std::vector<Token>&, const std::vector<Token>&, Rows turns);
   void (*choose_positions)(Pool&, const Op&, const std::vector<Token>&, Rows turns);
   void (*recur)(Pool&, const Op&, const std::vector<Run>&, int rows);
-  void (*experts)(Pool&, const Op&, int rows);
+  void (*experts)(Pool&, const Op&, int first_row, int rows);
   void (*sample)(Pool&, Rows logits, int rows, int vocab, const Draws&, int32_t* tokens);
   void (*logprobs)(Pool&, Rows logits, int rows, int vocab, const Scores&);
   void (*layer_norm)(Pool&, const Op&, int rows);

@@ -118,7 +118,7 @@ void Replay::run_op(const Op& op, int rows, const Matrix* next) {
     case OpKind::kRecurrent:
       return kernels_.recur(pool_, op, runs_, rows);
     case OpKind::kExperts:
-      return kernels_.experts(pool_, op, rows);
+      return kernels_.experts(pool_, op, first_token_, rows);
     case OpKind::kCopy:
       return copy_rows(op.input, op.result, rows, op.width);
     case OpKind::kSelect:

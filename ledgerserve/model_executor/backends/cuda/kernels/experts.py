@@ -15,10 +15,13 @@ _TILE_PAIRS = 32
 
 
 def experts(
-    x: Tensor, scores: Tensor, layer: Experts[Matrix], residual: Tensor | None, shared: Tensor | None
-) -> Tensor:
+    x: Tensor, scores: Tensor, layer: Experts[Matrix], residual: Tensor | None, shared: Tensor | None,
+    record: Tensor | None,
+) -> Tensor:  # fmt: skip
     (tokens, width), chosen, own = x.shape, layer.chosen, layer.own or range(layer.count)
     ids, weights = route(scores, layer)
+    if record is not None:
+        record[:tokens] = ids
     before, after = (weights, None) if layer.routing.weighs_input else (None, weights)
     # Each expert's pairs. No token has an expert twice, so there are at most `tokens` of them.
     members, sizes = ids.new_empty(len(own), tokens), ids.new_empty(len(own))

@@ -52,6 +52,11 @@ class Mixture {
     }
   }
 
+  void record(int first_row) const {
+    const int count = std::min(rows_, layer_.record_rows - first_row) * layer_.chosen;
+    for (int i = 0; i < count; ++i) layer_.record[int64_t{first_row} * layer_.chosen + i] = choices_[i].expert;
+  }
+
  private:
   static Rows part(Rows rows, int row, int column) { return {rows[row] + column, rows.stride}; }
 
@@ -164,4 +169,8 @@ class Mixture {
   Rows inner_, results_;
 };
 
-void experts(Pool& pool, const Op& op, int rows) { Mixture(pool, op, rows).run(); }
+void experts(Pool& pool, const Op& op, int first_row, int rows) {
+  Mixture mixture(pool, op, rows);
+  mixture.run();
+  mixture.record(first_row);
+}
