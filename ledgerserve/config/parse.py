@@ -13,6 +13,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
+from ledgerserve.config.hub_url import with_hub_names
 from ledgerserve.config.lora import lora_entries
 from ledgerserve.config.rules import check_config
 from ledgerserve.config.secrets import SECRETS, read_secret
@@ -38,7 +39,7 @@ def make_config(
     if not config.has_peers:
         from_environment = set(from_environment) - {"cluster_secret"}
     secrets: dict[str, Any] = {name: read_secret(name, settings, from_environment) for name in SECRETS}
-    config = check_config(dataclasses.replace(config, **secrets), notices.append)
+    config = check_config(with_hub_names(dataclasses.replace(config, **secrets)), notices.append)
     for notice in notices:
         notify(notice)
     return config
