@@ -21,6 +21,8 @@ _MOST_NAMED = 8
 class Parser(argparse.ArgumentParser):
     """Its errors are a few lines, without the usage text that would bury them."""
 
+    intermixed = False  # Whether flags may stand between its positional arguments.
+
     def __init__(self, prog: str, description: str, usage: str | None = None) -> None:
         super().__init__(prog, usage, description, allow_abbrev=False)
 
@@ -28,7 +30,7 @@ class Parser(argparse.ArgumentParser):
         raise ConfigError(f"{message}. See `{self.prog} --help`.")
 
     def parse(self, argv: list[str]) -> dict[str, Any]:
-        given, unknown = self.parse_known_args(argv)
+        given, unknown = (self.parse_known_intermixed_args if self.intermixed else self.parse_known_args)(argv)
         if flags := [word.partition("=")[0] for word in unknown if _FLAG.match(word)]:
             self._refuse(flags, vars(given))
         if unknown:

@@ -1,3 +1,4 @@
+import re
 import socket
 import subprocess
 import sys
@@ -37,3 +38,26 @@ def test_no_server_and_a_refusal_are_explained(tiny_server):
     assert done.returncode == 1 and "ledgerserve serve MODEL" in done.stderr and "Traceback" not in done.stderr
     done = chat("Hello\n", "--url", tiny_server.url, "--max-tokens", -1)
     assert done.returncode == 1 and "max_tokens" in done.stderr
+
+
+def test_a_prompt_and_a_message_of_several_lines_are_one_turn_each(tiny_server):
+    flags, messages = (
+        ("--url", tiny_server.url, "--max-tokens", 9),
+        [{"role": "user", "content": "Sum up:\n\n  a\n/clear"}],
+    )
+    reply = tiny_server.http.post(
+        "/v1/chat/completions", json={"messages": messages, "temperature": 0, "max_tokens": 9}
+    )
+    expected = (
+        "".join(c for c in reply.json()["choices"][0]["message"]["content"] if c.isprintable() or c in "\n\t") + "\n"
+    )
+    done = chat("", "Sum up:\n\n  a\n/clear", *flags)
+    assert done.stdout == expected and re.fullmatch(r"\[9 tokens, [\d.]+ tokens/s, .*\]\n", done.stderr)
+    assert chat("\ufeff  a\n/clear\n", *flags, "Sum", "up:").stdout == expected
+    typed = chat('\ufeff"""Sum up:\r\n\r\n  a\r\n/clear\r\n"""\r\n/help\n/bye\nMore\n', *flags).stdout
+    assert typed.startswith(expected) and "/clear" in typed and typed.endswith("Stops an answer\n")
+
+
+def test_its_help_lists_its_own_flags_first():
+    shown = chat("", "--help").stdout
+    assert max(map(shown.index, ("--prompt", "--system", "--max-tokens"))) < shown.index("--model-path")
