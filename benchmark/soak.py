@@ -69,7 +69,7 @@ class Clients:
         self.outcomes[outcome] += 1
 
     async def _read(self, session: aiohttp.ClientSession, one: BenchConversation, enough: int | None) -> str:
-        body, tokens = self._format.body(one.prompt, one.output_tokens), 0
+        body, tokens = self._format.body(one.prompt, one), 0
         async with session.post(f"{self._url}/generate", json=json.loads(body)) as reply:
             if reply.status == 503 and "Retry-After" in reply.headers:
                 return "refused"

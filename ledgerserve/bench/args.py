@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from ledgerserve.bench.datasets import DATASET_NAMES, TRACES
+from ledgerserve.bench.datasets import ADAPTER_DISTRIBUTIONS, DATASET_NAMES, TRACES
 from ledgerserve.bench.dialects import BACKENDS
+from ledgerserve.bench.images import resolution
 from ledgerserve.bench.stats import GOODPUT_METRICS
 from ledgerserve.bench.traces import MAX_TOKENS
 from ledgerserve.config.parse import number_flag
+from ledgerserve.config.settings import flag_of
 from ledgerserve.protocol.errors import ConfigError
 
 _COUNT = number_flag(int, 1, MAX_TOKENS, f"a whole number from 1 to {MAX_TOKENS}")
@@ -21,6 +23,7 @@ _WHOLE = number_flag(int, 0, 2**63, "a whole number, 0 or more")
 _PORT = number_flag(int, 1, 65535, "a port from 1 to 65535")
 _POSITIVE = number_flag(float, 1e-9, 1e9, "a number above 0")
 _NOT_NEGATIVE = number_flag(float, 0, 1e9, "a number, 0 or more")
+_ABOVE_ONE = number_flag(float, 1 + 1e-9, 1e9, "a number above 1")
 _SHARE = number_flag(float, 0, 1, "a number from 0 to 1")
 _POSITIVE_SHARE = number_flag(float, 1e-9, 1, "a number above 0 and at most 1")
 _RATE = number_flag(float, 1e-9, inf, "a rate above 0, or inf")
@@ -95,6 +98,20 @@ def _add_request_flags(parser: ArgumentParser) -> None:
     add("--apply-chat-template", action="store_true", help="wrap prompts in the template, as chat back ends always do")
     add("--tokenize-prompt", action="store_true", help="send token ids, not text")
     add("--return-logprob", action="store_true", help="ask for the logprobs of the output")
+    add(
+        "--lora-name",
+        nargs="*",
+        default=[],
+        metavar="NAME",
+        help="adapters that the server has; each request takes one",
+    )
+    add(
+        "--lora-request-distribution",
+        choices=ADAPTER_DISTRIBUTIONS,
+        default="uniform",
+        help="at random, in turn, or unevenly",
+    )
+    add("--lora-zipf-alpha", type=_ABOVE_ONE, default=1.5, metavar="X", help="skewed: each gets X times the next's")
 
 
 def _add_data_flags(parser: ArgumentParser) -> None:
@@ -114,6 +131,12 @@ def _add_data_flags(parser: ArgumentParser) -> None:
     add("--gsp-range-ratio", type=_SHARE, default=1.0, metavar="R", help="lengths are R x N to N")
     add("--gsp-num-turns", type=_COUNT, default=1, metavar="N", help="questions in a conversation")
     add("--gsp-ordered", action="store_true", help="send group after group, not shuffled")
+    add("--image-count", type=_COUNT, default=1, metavar="N", help="images in a request")
+    add("--random-image-count", action="store_true", help="from 1 to --image-count")
+    about_size = "4k, 1080p, 720p, 360p, HEIGHTxWIDTH or random:HxW-HxW"
+    add("--image-resolution", type=resolution, default="1080p", metavar="SIZE", help=about_size)
+    add("--image-format", choices=("jpeg", "png"), default="jpeg", help="of the files")
+    add("--image-content", choices=("random", "blank"), default="random", help="blank ones are alike, so are cached")
     slowdown = ("--mooncake-slowdown-factor", "--trace-slowdown-factor")
     add(*slowdown, type=_NOT_NEGATIVE, default=1.0, metavar="X", help="multiplies a trace's times")
     add("--trace-length-scale", type=_POSITIVE_SHARE, default=1.0, metavar="X", help="shrinks a trace's lengths")
@@ -130,6 +153,18 @@ def _add_output_flags(parser: ArgumentParser) -> None:
     add("--disable-tqdm", action="store_true", help="show no progress bar")
 
 
+def _add_profile_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("profile").add_argument
+    add("--profile", action="store_true", help="have the server record a trace of the timed run")
+    add("--profile-activities", choices=("CPU", "GPU"), nargs="+", help="(default: both)")
+    add("--profile-start-step", type=_WHOLE, metavar="N", help="steps to skip first")
+    add("--profile-steps", "--profile-num-steps", type=_COUNT, metavar="N", help="(default: the server's)")
+    add("--profile-output-dir", metavar="DIR", help="on the server (default: its temporary folder)")
+    add("--profile-prefix", metavar="NAME", help="of the files")
+    servers = "--profile-prefill-url", "--profile-decode-url"
+    add(*servers, nargs="+", action="extend", dest="profile_urls", metavar="URL", help="the servers behind a router")
+
+
 def parse_args(argv: list[str] | None, prog: str | None = None) -> Namespace:
     """The flags, with every default that depends on another flag filled in."""
     parser = ArgumentParser(
@@ -139,17 +174,20 @@ def parse_args(argv: list[str] | None, prog: str | None = None) -> Namespace:
         epilog="Example: %(prog)s --num-prompts 32 --random-input-len 128 --random-output-len 64 --max-concurrency 16",
         formatter_class=_HelpFormatter,
     )
-    for add_flags in (_add_server_flags, _add_load_flags, _add_request_flags, _add_data_flags, _add_output_flags):
+    groups = _add_server_flags, _add_load_flags, _add_request_flags, _add_data_flags, _add_output_flags
+    for add_flags in (*groups, _add_profile_flags):
         add_flags(parser)
     args = parser.parse_args(argv)
     args.dataset_name = args.dataset_name or ("sharegpt" if args.dataset_path else "random")
     args.base_url = _base_url(args)
+    args.apply_chat_template |= args.dataset_name == "image"
     args.goodput = dict(args.goodput or ())
     # A rate of None replays a trace at its own times.
     rate = args.request_rate or (None if args.dataset_name in TRACES else inf)
     args.rates = [rate for rates in args.sweep for rate in rates] if args.sweep else [rate]
     args.output_file = args.output_file or Path(f"{args.backend}_{datetime.now():%m%d}_{args.dataset_name}.jsonl")
     _check(args)
+    _check_kind_of_load(args, parser)
     args.plot = args.plot or (args.output_file.with_suffix(".svg") if args.sweep else None)
     return args
 
@@ -168,10 +206,31 @@ def _base_url(args: Namespace) -> str:
     return url.rstrip("/").removesuffix("/v1")
 
 
+def _check_kind_of_load(args: Namespace, parser: ArgumentParser) -> None:
+    """No flag is ignored because it is for another kind."""
+    route, shows_images = BACKENDS[args.backend].route, args.dataset_name == "image"
+    embeds, defaults = route == "/v1/embeddings", vars(parser.parse_args([]))
+    for applies, pattern, needed in (
+        (args.profile, "profile_.*", "--profile"),
+        (shows_images, "(random_)?image_.*", "--dataset-name image"),
+        (args.lora_name, "lora_request_distribution", "--lora-name"),
+        (args.lora_request_distribution == "skewed", "lora_zipf_alpha", "--lora-request-distribution skewed"),
+        (not embeds, "temperature|top_p|return_logprob|gsp_num_turns", "a --backend that generates"),
+    ):
+        for name in (name for name in defaults if not applies and re.fullmatch(pattern, name)):
+            if vars(args)[name] != defaults[name]:
+                flag = "--profile-prefill-url" if name == "profile_urls" else flag_of(name)
+                raise ConfigError(f"{flag} does nothing without {needed}. Give that, or leave it out.")
+    if shows_images and (args.tokenize_prompt or route not in ("/generate", "/v1/chat/completions")):
+        raise ConfigError("--dataset-name image needs --backend sglang or a chat back end, and no --tokenize-prompt.")
+    if embeds and "tpot" in args.goodput:
+        raise ConfigError(f"--goodput tpot needs output tokens, and --backend {args.backend} has none. Give e2el.")
+
+
 def _check(args: Namespace) -> None:
     if args.dataset_name in ("sharegpt", *TRACES) and not args.dataset_path:
         raise ConfigError(f"--dataset-name {args.dataset_name} reads a file, and downloads none. Give --dataset-path.")
-    if args.dataset_name in ("random-ids", "generated-shared-prefix") and args.dataset_path:
+    if args.dataset_name in ("random-ids", "generated-shared-prefix", "image") and args.dataset_path:
         raise ConfigError(f"--dataset-name {args.dataset_name} reads no file. Leave out --dataset-path.")
     if args.tokenize_prompt and BACKENDS[args.backend].route == "/v1/chat/completions":
         raise ConfigError(f"--backend {args.backend} takes messages, not token ids. Leave out --tokenize-prompt.")

@@ -3,7 +3,8 @@
 import os
 import resource
 from argparse import Namespace
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from ledgerserve.bench import report
 from ledgerserve.bench.args import parse_args
 from ledgerserve.bench.datasets import BenchConversation, Dataset, Records, with_poisson_arrivals
 from ledgerserve.bench.dialects import BACKENDS, RequestFormat
+from ledgerserve.bench.images import make_images
 from ledgerserve.bench.load import LoadGenerator, TimedRun, open_session
 from ledgerserve.bench.plot import sweep_svg
 from ledgerserve.bench.stats import accept_length, cache_report, summarize
@@ -57,12 +59,12 @@ class _Bench:
 
     async def warm_up(self) -> None:
         """With prompts of its own: one from the data set would be a cache hit in the timed run."""
-        rng = np.random.default_rng([self.args.seed, 4])
-        for _ in range(self.args.warmup_requests):
+        args, rng = self.args, np.random.default_rng([self.args.seed, 4])
+        for _ in range(args.warmup_requests):
             prompt = self.tokenizer.decode(self.tokenizer.random_words(rng, _WARMUP_TOKENS))
-            run = await self.generator.run(
-                [BenchConversation(prompt, min(self.args.random_output_len, _WARMUP_TOKENS))]
-            )
+            images = make_images(args, rng, rng) if args.dataset_name == "image" else ()
+            tokens, adapter = min(args.random_output_len, _WARMUP_TOKENS), next(iter(args.lora_name), None)
+            run = await self.generator.run([BenchConversation(prompt, tokens, images=images, adapter=adapter)])
             # A failure of any other kind belongs to the measurement, which will count its like.
             if (error := run.replies[0].error) and error.startswith("HTTP 4"):
                 raise ConfigError(
@@ -78,7 +80,10 @@ class _Bench:
             route, admin = BACKENDS[args.backend].flush_route, _key_header(args, "admin_api_key")
             await self.target.flush_cache(route, args.flush_cache_timeout, admin)
         conversations = dataset.conversations
-        run = await self._run(conversations if rate is None else with_poisson_arrivals(conversations, rate, args.seed))
+        if rate is not None:
+            conversations = with_poisson_arrivals(conversations, rate, args.seed)
+        async with self._profiling() if args.profile else nullcontext():
+            run = await self._run(conversations)
         server_info = await self.target.info("server_info")
         result = {
             **{name: vars(args)[name] for name in _ECHOED_FLAGS},
@@ -93,6 +98,26 @@ class _Bench:
         report.print_result(_console(), result)
         report.print_failures(_console(), run)
         return result
+
+    @asynccontextmanager
+    async def _profiling(self) -> AsyncIterator[None]:
+        args, admin = self.args, _key_header(self.args, "admin_api_key")
+        fields = {name: vars(args)[f"profile_{name}"] for name in ("activities", "start_step", "output_dir")}
+        fields |= {"num_steps": args.profile_steps, "profile_prefix": args.profile_prefix}
+
+        async def stop(target: Target) -> None:
+            try:
+                await target.profile("/stop_profile", {}, admin)
+            except (
+                ConfigError
+            ) as error:  # SGLang refuses it once the profile has ended by itself. The run still counts.
+                _note(str(error))
+
+        async with AsyncExitStack() as started:
+            for target in map(self.target.at, args.profile_urls or [args.base_url]):
+                _note(await target.profile("/start_profile", fields, admin))
+                started.push_async_callback(stop, target)
+            yield
 
     async def _run(self, conversations: list[BenchConversation]) -> TimedRun:
         columns = ("Requests", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
@@ -160,7 +185,8 @@ async def _find_tokenizer(args: Namespace, target: Target, model: dict[str, Any]
     try:
         return BenchTokenizer.load(str(name))
     except ConfigError as error:
-        if args.tokenize_prompt or args.apply_chat_template:
+        renders = args.apply_chat_template and BACKENDS[args.backend].route != "/v1/chat/completions"
+        if args.tokenize_prompt or renders:
             raise
         _note(f"{error} Until then, lengths that the server does not report are counted in words.")
         return BenchTokenizer.of_words()

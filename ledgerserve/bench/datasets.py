@@ -7,12 +7,14 @@ from itertools import cycle, islice
 
 import numpy as np
 
+from ledgerserve.bench.images import make_images
 from ledgerserve.bench.sharegpt import read_sharegpt
 from ledgerserve.bench.tokenizer import BenchTokenizer
 from ledgerserve.bench.traces import BLOCK_TOKENS, TraceRequest, read_trace
 from ledgerserve.protocol.errors import ConfigError
 
 TRACES = ("mooncake", "azure")
+ADAPTER_DISTRIBUTIONS = ("uniform", "distinct", "skewed")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +25,8 @@ class BenchConversation:
     output_tokens: int
     follow_ups: tuple[str, ...] = ()
     arrival_s: float = 0.0
+    images: tuple[str, ...] = ()  # Of the first turn, as data URLs.
+    adapter: str | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,11 @@ class Dataset:
                 f"None of the {self.skipped} requests in {args.dataset_path} is usable: each is empty or longer than "
                 f"the context ({self._context_tokens or 'no limit'}). A trace can be shrunk with --trace-length-scale."
             )
+        if args.lora_name:
+            adapters = _adapters(args, len(self.conversations))
+            self.conversations = [
+                replace(one, adapter=name) for one, name in zip(self.conversations, adapters, strict=True)
+            ]
 
     def _random(self) -> Iterator[BenchConversation]:
         args = self._args
@@ -74,6 +83,10 @@ class Dataset:
             else:
                 ids = self._words(length)
             yield BenchConversation(self._prompt(ids), output_length)
+
+    def _images(self) -> Iterator[BenchConversation]:
+        for conversation in self._random():
+            yield replace(conversation, images=make_images(self._args, self._length_rng, self._word_rng))
 
     def _shared_prefix(self) -> Iterator[BenchConversation]:
         args, ratio = self._args, self._args.gsp_range_ratio
@@ -148,9 +161,20 @@ _MAKERS: dict[str, Callable[[Dataset], Iterator[BenchConversation]]] = {
     "random-ids": Dataset._random,
     "generated-shared-prefix": Dataset._shared_prefix,
     "sharegpt": Dataset._sharegpt,
+    "image": Dataset._images,
     **dict.fromkeys(TRACES, Dataset._trace),
 }
 DATASET_NAMES = tuple(_MAKERS)
+
+
+def _adapters(args: Namespace, count: int) -> list[str]:
+    names = args.lora_name
+    if args.lora_request_distribution == "distinct":
+        return list(islice(cycle(names), count))
+    weights = (args.lora_zipf_alpha if args.lora_request_distribution == "skewed" else 1.0) ** -np.arange(len(names))
+    return [
+        names[at] for at in np.random.default_rng([args.seed, 5]).choice(len(names), count, p=weights / weights.sum())
+    ]
 
 
 def with_poisson_arrivals(conversations: list[BenchConversation], rate: float, seed: int) -> list[BenchConversation]:

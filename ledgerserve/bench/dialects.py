@@ -1,4 +1,4 @@
-"""The three routes that a --backend can name: how to ask each, and how to read its replies."""
+"""The routes that a --backend can name: how to ask each, and how to read its replies."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,9 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from ledgerserve.bench.datasets import BenchConversation
 from ledgerserve.bench.tokenizer import BenchTokenizer, Message
 
-Route = Literal["/generate", "/v1/completions", "/v1/chat/completions"]
+Route = Literal["/generate", "/v1/completions", "/v1/chat/completions", "/v1/embeddings"]
 Prompt = str | list[int] | list[Message]
 
 
@@ -24,10 +25,13 @@ BACKENDS = {
     "sglang-native": ServerKind("/generate"),
     "sglang-oai": ServerKind("/v1/completions"),
     "sglang-oai-chat": ServerKind("/v1/chat/completions"),
+    "sglang-embedding": ServerKind("/v1/embeddings"),
     "openai": ServerKind("/v1/completions"),
     "openai-chat": ServerKind("/v1/chat/completions"),
+    "openai-embedding": ServerKind("/v1/embeddings"),
     "vllm": ServerKind("/v1/completions", 8000, "/reset_prefix_cache"),
     "vllm-chat": ServerKind("/v1/chat/completions", 8000, "/reset_prefix_cache"),
+    "vllm-embedding": ServerKind("/v1/embeddings", 8000, "/reset_prefix_cache"),
     "lmdeploy": ServerKind("/v1/completions", 23333),
     "lmdeploy-chat": ServerKind("/v1/chat/completions", 23333),
 }
@@ -62,27 +66,41 @@ class RequestFormat:
     cumulative_text: bool = True  # On /generate, unless the server was started to stream deltas.
     extra_body: dict[str, Any] = field(default_factory=dict)
 
-    def prompt(self, first: str | list[int], later: Sequence[str] = ()) -> Prompt:
-        """A conversation as the route takes it. `later` holds answers and questions in turn."""
-        if not isinstance(first, str):
+    def prompt(self, conversation: BenchConversation, later: Sequence[str] = ()) -> Prompt:
+        """As the route takes it. `later` holds answers and questions in turn."""
+        if not isinstance(first := conversation.prompt, str):
             return first
         turns = first, *later
-        messages = [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), turns)]
+        messages: list[Message] = [
+            {"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), turns)
+        ]
+        if conversation.images:
+            messages[0]["content"] = [*map(self._image_part, conversation.images), {"type": "text", "text": first}]
         if self.route == "/v1/chat/completions":
             return messages
         text = self.tokenizer.render_chat(messages) if self.apply_chat_template else "".join(turns)
         return self.tokenizer.encode(text, special=not self.apply_chat_template) if self.tokenize_prompt else text
 
-    def body(self, prompt: Prompt, output_tokens: int) -> bytes:
+    def _image_part(self, url: str) -> dict[str, Any]:
+        """For /generate, the chat template writes a placeholder here, and the image goes beside the text."""
+        return {"type": "image"} if self.route == "/generate" else {"type": "image_url", "image_url": {"url": url}}
+
+    def body(self, prompt: Prompt, conversation: BenchConversation) -> bytes:
+        output_tokens, adapter = conversation.output_tokens, conversation.adapter
+        body: dict[str, Any] = {"lora_path": adapter} if adapter else {}
+        if self.route == "/v1/embeddings":
+            body |= {"model": adapter or self.model, "input": prompt}
+            return msgspec.json.encode(body | self.extra_body)
         sampling: dict[str, Any] = {"temperature": self.temperature, "top_p": self.top_p}
         if self.ignore_eos:
             sampling["ignore_eos"] = True
-        body: dict[str, Any] = {"stream": self.stream}
+        body["stream"] = self.stream
         if self.route == "/generate":
             sampling |= {"max_new_tokens": output_tokens, **self.extra_body.get("sampling_params", {})}
             body |= {"text" if isinstance(prompt, str) else "input_ids": prompt, "return_logprob": self.return_logprob}
+            body |= {"image_data": conversation.images} if conversation.images else {}
             return msgspec.json.encode(body | self.extra_body | {"sampling_params": sampling})
-        body |= {"model": self.model, **sampling}
+        body |= {"model": adapter or self.model, **sampling}
         if self.route == "/v1/completions":
             body |= {"prompt": prompt, "max_tokens": output_tokens}
         else:
@@ -95,6 +113,8 @@ class RequestFormat:
 
     def parse(self, data: bytes) -> Chunk:
         """Raises ReplyError, or msgspec's DecodeError."""
+        if self.route == "/v1/embeddings":
+            return _parse_embeddings(data)
         return _parse_native(data) if self.route == "/generate" else _parse_openai(data)
 
 
@@ -125,6 +145,11 @@ class _OpenAIReply(msgspec.Struct):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
+
+
+class _EmbeddingsReply(msgspec.Struct):
+    data: list[msgspec.Raw] = []  # Left unread, to spare the cores.
+    usage: _Usage | None = None
 
 
 class _MetaInfo(msgspec.Struct):
@@ -160,6 +185,12 @@ def _parse_openai(data: bytes) -> Chunk:
     usage = reply.usage or _NO_USAGE
     cached_tokens = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
     return Chunk(text, finished, usage.prompt_tokens, usage.completion_tokens, cached_tokens)
+
+
+def _parse_embeddings(data: bytes) -> Chunk:
+    if not (reply := msgspec.json.decode(data, type=_EmbeddingsReply)).data:
+        raise ReplyError(error_message(data))
+    return Chunk("", True, (reply.usage or _NO_USAGE).prompt_tokens, 0, None)
 
 
 def _parse_native(data: bytes) -> Chunk:

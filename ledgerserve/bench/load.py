@@ -27,6 +27,7 @@ class TimedReply:
     output_tokens: int | None = None
     cached_tokens: int | None = None
     error: str | None = None
+    has_images: bool = False
 
     @property
     def text(self) -> str:
@@ -58,13 +59,14 @@ class LoadGenerator:
         on_reply: Callable[[TimedReply], None] = lambda reply: None,
     ) -> TimedRun:
         """Replies come back in the order of the conversations, each one's turns together."""
-        prompts = [self._format.prompt(one.prompt) for one in conversations]
-        bodies = [self._format.body(p, one.output_tokens) for p, one in zip(prompts, conversations, strict=True)]
+        prompts = [self._format.prompt(one) for one in conversations]
+        bodies = [self._format.body(p, one) for p, one in zip(prompts, conversations, strict=True)]
         slots = asyncio.Semaphore(max_concurrency or len(conversations))
 
         async def converse(index: int) -> list[TimedReply]:
             async with slots:
                 replies = [await self._send(prompts[index], bodies[index])]
+                replies[0].has_images = bool(conversations[index].images)
                 on_reply(replies[0])
                 for _ in conversations[index].follow_ups:
                     replies.append(await self._follow_up(conversations[index], replies))
@@ -88,8 +90,8 @@ class LoadGenerator:
         if replies[-1].error:
             now = perf_counter()
             return TimedReply(later[-1], now, now, error="not sent, because an earlier turn failed")
-        prompt = self._format.prompt(conversation.prompt, later)
-        return await self._send(prompt, self._format.body(prompt, conversation.output_tokens))
+        prompt = self._format.prompt(conversation, later)
+        return await self._send(prompt, self._format.body(prompt, conversation))
 
     async def _send(self, prompt: Prompt, body: bytes) -> TimedReply:
         reply = TimedReply(prompt, perf_counter())

@@ -86,6 +86,8 @@ def _totals(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Traffic request rate", _figure(result["request_rate"])
     yield "Max request concurrency", _figure(result["max_concurrency"])
     yield from ((name, _figure(result[key])) for name, key in _TOTALS.items())
+    if result["total_input_vision_tokens"]:
+        yield "Total input vision tokens", _figure(result["total_input_vision_tokens"])
     if result["accept_length"] is not None:
         yield "Accept length", _figure(result["accept_length"])
     if "request_goodput" in result:

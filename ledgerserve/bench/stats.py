@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ledgerserve.bench.load import TimedReply, TimedRun
-from ledgerserve.bench.tokenizer import BenchTokenizer
+from ledgerserve.bench.tokenizer import BenchTokenizer, Message
 
 METRICS = ("e2e_latency", "ttft", "tpot", "itl")
 STATISTICS = ("mean", "median", "std", "p90", "p95", "p99")
@@ -19,6 +19,7 @@ class _Measured:
     def __init__(self, reply: TimedReply, tokenizer: BenchTokenizer) -> None:
         self.reply, times = reply, reply.token_times_s
         self.prompt_tokens = reply.prompt_tokens or _prompt_tokens(reply, tokenizer)
+        self.text_tokens = _prompt_tokens(reply, tokenizer) if reply.has_images else self.prompt_tokens
         self.retokenized = len(tokenizer.encode(reply.text))
         # Never the requested length: a server that stops early must not be credited with the rest.
         self.output_tokens = self.retokenized if reply.output_tokens is None else reply.output_tokens
@@ -40,8 +41,8 @@ def summarize(
         "completed": len(done),
         "failed": len(measured) - len(done),
         "total_input_tokens": prompt_tokens,
-        "total_input_text_tokens": prompt_tokens,
-        "total_input_vision_tokens": 0,
+        "total_input_text_tokens": sum(one.text_tokens for one in done),
+        "total_input_vision_tokens": sum(one.prompt_tokens - one.text_tokens for one in done),
         "total_output_tokens": output_tokens,
         "total_output_tokens_retokenized": sum(one.retokenized for one in done),
         "request_throughput": len(done) / run.duration_s,
@@ -86,7 +87,12 @@ def accept_length(server_info: dict[str, Any]) -> float | None:
 def _prompt_tokens(reply: TimedReply, tokenizer: BenchTokenizer) -> int:
     if isinstance(reply.prompt, str):
         return len(tokenizer.encode(reply.prompt, special=True))
-    return sum(len(tokenizer.encode(item["content"])) if isinstance(item, dict) else 1 for item in reply.prompt)
+    return sum(len(tokenizer.encode(_text_of(item))) if isinstance(item, dict) else 1 for item in reply.prompt)
+
+
+def _text_of(message: Message) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
 def _distribution(metric: str, values_s: Sequence[float]) -> dict[str, float | None]:

@@ -1,4 +1,4 @@
-"""The untimed calls to the server: waiting for it, asking what it serves, and emptying its cache."""
+"""The untimed calls to the server: waiting for it, asking what it serves, emptying its cache, and profiling it."""
 
 import asyncio
 from time import monotonic
@@ -10,7 +10,7 @@ import msgspec
 from ledgerserve.bench.dialects import error_message
 from ledgerserve.protocol.errors import ConfigError
 
-_TIMEOUT_S = 10
+_TIMEOUT_S, _PROFILE_TIMEOUT_S = 10, 600
 
 
 class Target:
@@ -48,14 +48,29 @@ class Target:
         if status != 200:
             raise ConfigError(f"POST {route} failed ({_describe(status, body)}). Leave out --flush-cache.")
 
+    def at(self, base_url: str) -> "Target":
+        return Target(self._session, base_url.rstrip("/"))
+
+    async def profile(self, route: str, fields: dict[str, Any], headers: dict[str, str]) -> str:
+        """Gives the server's answer."""
+        status, body = await self._call("POST", route, _PROFILE_TIMEOUT_S, headers, fields)
+        if status != 200:
+            raise ConfigError(f"POST {self.base_url}{route} failed ({_describe(status, body)}). Leave out --profile.")
+        return error_message(body)
+
     async def _call(
-        self, method: str, route: str, timeout_s: float = _TIMEOUT_S, headers: dict[str, str] | None = None
+        self,
+        method: str,
+        route: str,
+        timeout_s: float = _TIMEOUT_S,
+        headers: dict[str, str] | None = None,
+        fields: object = None,
     ) -> tuple[int | None, bytes]:
         """The status and body; or None and the reason why no reply came."""
         timeout = aiohttp.ClientTimeout(total=timeout_s)
         try:
             async with self._session.request(
-                method, self.base_url + route, timeout=timeout, headers=headers
+                method, self.base_url + route, timeout=timeout, headers=headers, json=fields
             ) as response:
                 return response.status, await response.read()
         except (aiohttp.ClientError, OSError) as error:

@@ -22,9 +22,9 @@ from ledgerserve.architectures.gguf.names import choose_model, hub_name, local_g
 from ledgerserve.architectures.gguf.vocabulary import Vocabulary, chat_templates
 from ledgerserve.protocol.errors import ConfigError
 
-Message = dict[str, str]
+Message = dict[str, Any]
 
-_FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+_FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json"]
 _WORD_TWICE = re.compile(r" ?([a-z]+) \1")
 # Each is one token in any English vocabulary.
 _COMMON_WORDS = (
@@ -121,8 +121,8 @@ def _tokenizer_config(folder: Path) -> dict[str, Any]:
     if folder.is_file():
         header = read_header(folder)
         return {"chat_template": chat_templates(header).get("default"), **Vocabulary.of(header).special_tokens()}
-    file = folder / "tokenizer_config.json"
-    return dict(json.loads(file.read_bytes())) if file.exists() else {}
+    files = (folder / name for name in ("tokenizer_config.json", "chat_template.json"))  # The second is a processor's.
+    return {key: value for file in files if file.exists() for key, value in json.loads(file.read_bytes()).items()}
 
 
 def _gguf_file(name: str, path: Path) -> Path | None:

@@ -98,6 +98,8 @@ class ModelController:
                 return await self.client.flush()
             case control.ProbeHealth():
                 return await self.client.probe()
+            case control.SetProfile():
+                return await self.memory.jobs.profile(command.job)
             case control.PauseGeneration():
                 return await self._pause(command.mode)
             case control.UpdateWeights():

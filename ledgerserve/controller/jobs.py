@@ -7,7 +7,8 @@ from typing import Any, Literal, TypeVar
 
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.client import SchedulerClient
-from ledgerserve.protocol.maintenance import Job, Measure, Outcome, joined
+from ledgerserve.protocol.errors import RequestError
+from ledgerserve.protocol.maintenance import Job, Measure, Outcome, Profile, joined
 from ledgerserve.protocol.messages import Answer, Maintain, Pause, PauseMode, Resize, Resume
 
 T = TypeVar("T")
@@ -33,6 +34,14 @@ class JobRunner:
         self._on_unpause()
         if not self.paused_for:
             await self._client.ask_all(Resume)
+
+    async def profile(self, job: Profile) -> None:
+        async def on_all_or_none() -> None:
+            if refusal := (await self.run(job)).refusal:
+                await self.run(Profile(0))
+                raise RequestError(refusal)
+
+        await self.exclusive(on_all_or_none)
 
     async def exclusive(self, job: Callable[[], Awaitable[T]]) -> T:
         """Once begun, it runs to its end, even if whoever asked has gone. The methods below are for such jobs."""

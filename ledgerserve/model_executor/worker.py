@@ -1,6 +1,8 @@
 """Runs the steps that the scheduler plans."""
 
 from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,9 +58,14 @@ class Worker:
         self._verifier = Verifier(self.backend, self._logits, self._sampler, self._slice_rows)
         self._scored: dict[int, NewSequence] = {}  # By slot: the sequences that want prompt logprobs.
         self._in_flight: deque[LaunchedStep] = deque()
+        self.around_step: Callable[[StepPlan], AbstractContextManager[object]] = nullcontext  # For the profiler.
 
     def launch(self, plan: StepPlan, proposals: Proposals | None = None) -> LaunchedStep:
         """Waits for this step's own work on the device only if it has drafts. `proposals` are a first stage's."""
+        with self.around_step(plan):
+            return self._launch(plan, proposals)
+
+    def _launch(self, plan: StepPlan, proposals: Proposals | None) -> LaunchedStep:
         if plan.drafts and self._in_flight:
             self._in_flight[-1].wait()
         step = LaunchedStep(plan, self.backend, self._sampler, self._in_flight)

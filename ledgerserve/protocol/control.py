@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import msgspec
 
 from ledgerserve.protocol.adapters import AdapterSource, LoadedAdapter
-from ledgerserve.protocol.maintenance import Part
+from ledgerserve.protocol.maintenance import Part, Profile
 from ledgerserve.protocol.messages import Event, PauseMode, Report, SequenceRequest, WorkerInfo
 
 R = TypeVar("R")
@@ -91,6 +91,10 @@ class FlushCache(Admin[str | None]):
 
 class ProbeHealth(Admin[str | None]):
     """Waits for a step on each rank. Gives what is wrong, if anything."""
+
+
+class SetProfile(Admin[None]):
+    job: Profile
 
 
 class PauseGeneration(Admin[None]):

@@ -54,8 +54,20 @@ class RevertWeights(msgspec.Struct, tag=True):
     """Goes back to the weights that were in place at the last `CheckWeights`."""
 
 
-Job = Measure | Reshape | Release | Restore | CheckWeights | LoadWeights | RevertWeights
-JobBesideCopies = Measure | Reshape | CheckWeights  # The others need all copies to have ended.
+class Profile(msgspec.Struct, tag=True):
+    """Writes any trace that is being recorded, and then records so many steps."""
+
+    steps: int
+    skipped_steps: int = 0
+    stem: str = ""  # Of each rank's file.
+    cpu: bool = True
+    gpu: bool = True
+    with_stack: bool = False
+    record_shapes: bool = False
+
+
+Job = Measure | Profile | Reshape | Release | Restore | CheckWeights | LoadWeights | RevertWeights
+JobBesideCopies = Measure | Profile | Reshape | CheckWeights  # The others need all copies to have ended.
 
 
 class Footprint(msgspec.Struct, frozen=True):

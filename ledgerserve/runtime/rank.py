@@ -12,6 +12,7 @@ from ledgerserve.model_executor.distributed.group_executor import GroupExecutor
 from ledgerserve.model_executor.distributed.start import LoadedRank, start_rank
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.model_executor.model_source import Folders
+from ledgerserve.model_executor.profiler import Profiler
 from ledgerserve.model_executor.sampling.grammar_unblocker import GrammarUnblocker
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.groups import PoolSizes
@@ -42,7 +43,9 @@ def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
         tiers = RankTiers(config, rank, folder, rank_info, launch.host, channel.gather, mailbox.post, *models)
         unblockers |= tiers.unblockers
         rank.info.warnings += tiers.warnings
-    maintainer = WorkerMaintainer(config, rank.spec, folder, rank.worker, rank.info.pools, tiers)
+    maintainer = Profiler(
+        rank.worker, number, WorkerMaintainer(config, rank.spec, folder, rank.worker, rank.info.pools, tiers)
+    )
     gc.freeze()  # A full collection would otherwise walk all of torch's objects in the middle of a step.
     if group_worker:
         group_worker.copier, group_worker.maintainer = tiers, maintainer

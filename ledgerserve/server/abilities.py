@@ -15,9 +15,9 @@ Ability = Task | Literal["rerank"]
 # A route takes a model with any of these. What /v1/score needs depends on its body.
 _NEEDS: dict[str, tuple[Ability, ...]] = {
     **dict.fromkeys(("/generate", "/v1/completions", "/v1/chat/completions", "/v1/responses"), ("generate",)),
-    **dict.fromkeys(("/v1/messages", "/v1/messages/count_tokens"), ("generate",)),
+    **dict.fromkeys(("/v1/messages", "/v1/messages/count_tokens", "/api/chat", "/api/generate"), ("generate",)),
     **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), ("rerank",)),
-    "/v1/embeddings": ("embed",),
+    **dict.fromkeys(("/v1/embeddings", "/api/embed", "/api/embeddings"), ("embed",)),
     "/v1/classify": ("classify",),
     "/encode": ("embed", "classify"),
     "/classify": ("classify", "embed"),

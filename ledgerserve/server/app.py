@@ -22,6 +22,7 @@ from ledgerserve.server.admin.adapters import adapters_router
 from ledgerserve.server.admin.control import admin_router
 from ledgerserve.server.admin.memory import memory_admin_router, memory_router
 from ledgerserve.server.admin.monitoring import monitoring_router
+from ledgerserve.server.admin.profiling import profiling_router
 from ledgerserve.server.anthropic.messages import messages_router
 from ledgerserve.server.cors import with_cors
 from ledgerserve.server.keep_alive import KeepAlive
@@ -29,6 +30,8 @@ from ledgerserve.server.middleware import RequestMiddleware
 from ledgerserve.server.model_router import ModelRouter
 from ledgerserve.server.native.info import info_router
 from ledgerserve.server.native.routes import native_router
+from ledgerserve.server.ollama.models import ollama_models_router
+from ledgerserve.server.ollama.routes import ollama_router
 from ledgerserve.server.openai.chat import chat_router
 from ledgerserve.server.openai.completions import completions_router
 from ledgerserve.server.openai.responses import responses_router
@@ -117,7 +120,7 @@ def _model_app(frontend: Frontend, served: Sequence[Frontend], abilities: Abilit
     )
     app.unserved = [path for path, able in abilities.models_by_path.items() if not able]
     controller, chat = frontend.controller, Chat(frontend)
-    admin = admin_router(controller), memory_admin_router(controller), adapters_router(controller)
+    admin = admin_router(controller), memory_admin_router(controller), adapters_router(controller), profiling_router(controller)
     routers = (
         vectors_router(frontend),
         chat_router(frontend, chat),
@@ -128,6 +131,8 @@ def _model_app(frontend: Frontend, served: Sequence[Frontend], abilities: Abilit
         rerank_router(frontend),
         score_router(frontend, abilities),
         info_router(frontend, chat.template, served),
+        ollama_router(frontend, chat),
+        ollama_models_router(frontend, chat.template, served),
         monitoring_router(controller, served),
         memory_router(controller),
         *admin,

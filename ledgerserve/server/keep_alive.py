@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 
 import msgspec
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -9,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ledgerserve.frontend.body import decode_body
 from ledgerserve.frontend.limits import SMALL_BODY_BYTES
 from ledgerserve.protocol.errors import LedgerserveError, RequestError
-from ledgerserve.server.wire import DONE, EVENT_STREAM_HEADERS, Json, error_response, sse
+from ledgerserve.server.wire import DONE, EVENT_STREAM_HEADERS, JSON_LINES_HEADERS, Json, error_response, json_line, sse
 
 _MESSAGES, _RESPONSES = "/v1/messages", "/v1/responses"
 # SGLang's bench_serving fails on a comment, and a load tool may take a chunk without text for the first token.
@@ -17,6 +18,8 @@ _BLANK_LINES = b"\n\n"
 _FILLERS = dict.fromkeys(("/generate", "/v1/completions", "/v1/chat/completions", _RESPONSES), _BLANK_LINES) | {
     _MESSAGES: sse({"type": "ping"}, "ping")
 }
+_OLLAMA = "/api/chat", "/api/generate"
+_FILLERS |= dict.fromkeys(_OLLAMA, b" ")  # Its clients fail on a blank line, but JSON may begin with spaces.
 
 
 class _Streamed(msgspec.Struct):
@@ -84,19 +87,21 @@ class _Reply:
     async def _fill(self) -> None:
         if self._streams is None:
             body = (await self._receive())["body"]
-            self._streams = _streams(body) if len(body) <= SMALL_BODY_BYTES else await asyncio.to_thread(_streams, body)
+            streams = partial(_streams, body, by_default=self._path in _OLLAMA)
+            self._streams = streams() if len(body) <= SMALL_BODY_BYTES else await asyncio.to_thread(streams)
         if self._streams and not self._is_sending:
             if self._status is None and not self._began_early:
                 self._began_early = True
-                await self._send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM_HEADERS})
+                headers = JSON_LINES_HEADERS if self._path in _OLLAMA else EVENT_STREAM_HEADERS
+                await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             await self._send({"type": "http.response.body", "body": _FILLERS[self._path], "more_body": True})
             self._last_sent_s = time.monotonic()
         self._filling = None
 
 
-def _streams(body: bytes) -> bool:
+def _streams(body: bytes, *, by_default: bool) -> bool:
     try:
-        return bool(decode_body(body, _Streamed).stream)
+        return by_default if (asked := decode_body(body, _Streamed).stream) is None else asked
     except RequestError:  # The route refuses it.
         return False
 
@@ -107,6 +112,8 @@ def error_event(path: str, error: LedgerserveError) -> bytes:
 
 
 def _as_event(path: str, refusal: Json) -> bytes:
+    if path in _OLLAMA:
+        return json_line(refusal)
     if path == _MESSAGES:
         return sse(refusal, "error")
     if path == _RESPONSES:  # The API's schema has the fields at the top, and the SDK raises only for `error`.

@@ -3,7 +3,7 @@
 import asyncio
 import io
 import math
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from itertools import chain
@@ -32,6 +32,8 @@ EVENT_STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 )
+JSON_LINES_HEADERS = ((b"content-type", b"application/x-ndjson"), *EVENT_STREAM_HEADERS[1:])
+OLLAMA_PREFIX = "/api/"
 
 _JSON = ("/json", "+json")
 _OPENAI_TYPES = {401: "authentication_error", 500: "server_error", 503: "server_error"}
@@ -53,11 +55,17 @@ async def read_body(request: Request, kind: type[T]) -> T:
     # The middleware gives it whole. `request.body` would make a copy, unless it finds this.
     data = request._body = (await request.receive())["body"]
     # Any web page may post a form or plain text to a server on loopback; JSON it may not.
-    if data and not request.headers.get("content-type", "/json").partition(";")[0].strip().lower().endswith(_JSON):
+    is_json = request.headers.get("content-type", "/json").partition(";")[0].strip().lower().endswith(_JSON)
+    if data and not is_json and not _is_ollamas_curl(request):
         raise RequestError("The body must be JSON. Send the header `Content-Type: application/json`.")
     body = await _run_for(data, lambda: Body(data, kind))
     current_account().input.reserve(body.cost)
     return await _run_for(data, body.decode)
+
+
+def _is_ollamas_curl(request: Request) -> bool:
+    """Ollama's examples name no type, so curl calls their bodies forms. A browser's post would name its origin."""
+    return request.scope["route"].path.startswith(OLLAMA_PREFIX) and "origin" not in request.headers
 
 
 async def _run_for(data: bytes, job: Callable[[], T]) -> T:
@@ -68,11 +76,12 @@ async def _run_for(data: bytes, job: Callable[[], T]) -> T:
     )
 
 
-def takes(kind: type, *, streams: bool = False) -> Json:
+def takes(kind: type, *, streams: bool = False, lines: bool = False) -> Json:
     """The `openapi_extra` of a route that reads this body. The app moves the schemas among the components."""
     prefix = f"{kind.__name__}."  # Dialects reuse names such as Message.
     (schema,), parts = msgspec.json.schema_components([kind], ref_template=f"#/components/schemas/{prefix}{{name}}")
-    content: Json = {"application/json": {}, **({"text/event-stream": {}} if streams else {})}
+    types = {"application/json": True, "text/event-stream": streams, "application/x-ndjson": lines}
+    content: Json = {name: {} for name, given in types.items() if given}
     return {
         "requestBody": {
             "required": bool(parts[kind.__name__].get("required")),
@@ -115,12 +124,21 @@ class _LongResponse(Response):
 
 
 def sse(payload: object, event: str | None = None) -> bytes:
+    data = _one_line(payload)
+    return b"data: %b\n\n" % data if event is None else b"event: %b\ndata: %b\n\n" % (event.encode(), data)
+
+
+def json_line(payload: object) -> bytes:
+    return _one_line(payload) + b"\n"
+
+
+def _one_line(payload: object) -> bytes:
     # Some clients cut lines as str.splitlines does, which also cuts at these three characters.
     data = _gather(json_pieces(payload), math.inf)
     if not data.isascii():
         data = data.replace(b"\xc2\x85", rb"\u0085").replace(b"\xe2\x80\xa8", rb"\u2028")
         data = data.replace(b"\xe2\x80\xa9", rb"\u2029")
-    return b"data: %b\n\n" % data if event is None else b"event: %b\ndata: %b\n\n" % (event.encode(), data)
+    return data
 
 
 def status_of(error: LedgerserveError) -> int:
@@ -140,9 +158,14 @@ def anthropic_error(error: LedgerserveError) -> Json:
     return {"type": "error", "error": {"type": kind, "message": str(error)}}
 
 
+def ollama_error(error: LedgerserveError) -> Json:
+    return {"error": str(error)}
+
+
 def error_response(path: str, error: LedgerserveError) -> Response:
     """Routes only raise; the app answers with this."""
-    body_of = anthropic_error if path.startswith("/v1/messages") else openai_error
+    dialects = ("/v1/messages", anthropic_error), (OLLAMA_PREFIX, ollama_error)
+    body_of = next((body_of for prefix, body_of in dialects if path.startswith(prefix)), openai_error)
     response = json_response(body_of(error), status_of(error))
     if isinstance(error, UnavailableError):
         response.headers["Retry-After"] = str(error.retry_after_s or 1)
@@ -156,16 +179,17 @@ def openai_failure(error: GenerationError) -> bytes:
 
 
 class EventStream(Response):
-    """Sends `events`, made with `sse`. Calls `close` however it ends; a disconnect reaches it as a cancellation."""
+    """Sends `events`, as they are. Calls `close` however it ends; a disconnect reaches it as a cancellation."""
 
     def __init__(
         self,
         events: AsyncGenerator[bytes, None],
         close: Callable[[], None],
         failure: Callable[[GenerationError], bytes] = openai_failure,
+        headers: Sequence[tuple[bytes, bytes]] = EVENT_STREAM_HEADERS,
     ) -> None:
         super().__init__()
-        self.raw_headers = list(EVENT_STREAM_HEADERS)
+        self.raw_headers = list(headers)
         self._events, self._close, self._failure = events, close, failure
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -179,3 +179,32 @@ def test_both_commands_run_without_torch(foreign, tiny_model, tmp_path, entry):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "aiohttp" in imported and not imported & {"torch", "transformers", "matplotlib"}
     assert "2/2" in done.stderr and len(list(tmp_path.glob("openai_*_random.jsonl"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("distribution", "first_share"), [("distinct", 0.5), ("uniform", 0.5), ("skewed --lora-zipf-alpha 9", 0.9)]
+)
+def test_requests_are_shared_out_among_adapters(bench, foreign, distribution, first_share):
+    flags = (
+        "--backend openai --num-prompts 60 --random-input-len 2 --max-concurrency 4 --warmup-requests 0 --lora-name a b"
+    )
+    assert bench(foreign.url, f"{flags} --lora-request-distribution {distribution}").status == 0
+    chosen = [(request.body["model"], request.body["lora_path"]) for request in foreign.requests]
+    assert set(chosen) == {("a", "a"), ("b", "b")} and chosen.count(("a", "a")) / 60 == pytest.approx(
+        first_share, abs=0.15
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "needed"),
+    [
+        ("--profile-steps 3", "--profile."),
+        ("--image-count 2", "--dataset-name image"),
+        ("--lora-request-distribution distinct", "--lora-name"),
+        ("--backend vllm-embedding --temperature 1", "a --backend that generates"),
+        ("--dataset-name image --backend openai", "a chat back end"),
+    ],
+)
+def test_a_flag_for_another_kind_of_load_is_refused(bench, foreign, flags, needed):
+    run = bench(foreign.url, flags)
+    assert run.status == 2 and needed in run.err and not foreign.requests

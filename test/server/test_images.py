@@ -1,15 +1,18 @@
 """Images in every dialect, on a tiny SmolVLM."""
 
 import base64
+import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import ollama
 import psutil
 import pytest
 from support.images import TOKEN, data_url, expected_logprobs, file_of, picture, seeing_checkpoint
 from support.server import wait_until
 from support.web import web_server
 
+from ledgerserve.bench.cli import main as bench
 from ledgerserve.config.parse import make_config
 from ledgerserve.protocol.errors import ConfigError
 
@@ -103,6 +106,41 @@ def test_the_other_dialects_show_and_count_the_same_prompt(seeing):
     reply = seeing.http.post("/v1/messages", json=body | {"max_tokens": 6, "temperature": 0}).json()
     assert reply["content"][0]["text"] == answer
     assert seeing.http.post("/v1/messages/count_tokens", json=body).json()["input_tokens"] == tokens
+
+
+def test_ollamas_images_come_before_their_text(seeing):
+    client, options = ollama.Client(seeing.url), {"temperature": 0, "num_predict": 4}
+    asked = {"images": [file_of(CAT)], "options": options, "logprobs": True}
+    expected = seeing.http.post(
+        CHAT,
+        json={
+            "messages": [{"role": "user", "content": [shown(CAT), text(QUESTION)]}],
+            "temperature": 0,
+            "max_tokens": 4,
+            "logprobs": True,
+        },
+    ).json()
+    message = {"role": "user", "content": QUESTION, "images": asked["images"]}
+    for reply in (
+        client.generate("any", QUESTION, **asked),
+        client.chat("any", [message], options=options, logprobs=True),
+    ):
+        assert [one.logprob for one in reply.logprobs] == [
+            one["logprob"] for one in expected["choices"][0]["logprobs"]["content"]
+        ]
+    assert "vision" in client.show("any").capabilities
+
+
+@pytest.mark.parametrize("backend", ["sglang", "sglang-oai-chat"])
+def test_the_load_generator_sends_images_and_counts_their_tokens(seeing, tmp_path, backend):
+    flags = (
+        "--dataset-name image --image-count 2 --image-resolution random:8x8-20x30 --num-prompts 3 --random-input-len 9"
+    )
+    flags += f" --random-output-len 2 --backend {backend} --base-url {seeing.url} --output-file {tmp_path}/result"
+    assert bench(flags.split()) == 0
+    result = json.loads((tmp_path / "result").read_text())
+    assert result["total_input_vision_tokens"] >= 6 and result["total_input_text_tokens"] >= 3
+    assert result["total_input_vision_tokens"] + result["total_input_text_tokens"] == result["total_input_tokens"]
 
 
 def test_a_tools_result_may_be_an_image(seeing):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import httpx
+import ollama
 import openai
 import pytest
 from support.dialects import CHAT, COMPLETIONS, GENERATE, ROUTES, body_for, paused
@@ -150,3 +151,14 @@ def test_a_silence_between_events_is_filled():
     content = served(hold_back, lambda url: httpx.post(url + GENERATE, json={"stream": True}).content)
     between = content.partition(sse(1))[2].removesuffix(sse(2))
     assert set(between) == set(b"\n") and len(between) <= 2 * 11
+
+
+def test_ollamas_stream_is_filled_with_spaces_which_its_client_takes(sleepy):
+    body = {"messages": HELLO, "options": {"num_predict": 8, "temperature": 0}}
+    with ThreadPoolExecutor() as pool, paused(sleepy):
+        sent = sleepy.http.send(sleepy.http.build_request("POST", "/api/chat", json=body), stream=True)
+        parts = pool.submit(list, ollama.Client(sleepy.url).chat("any", **body, stream=True))
+        chunks = sent.iter_bytes()
+        assert not b"".join(next(chunks) for _ in range(5)).strip(b" ")
+        sleepy.http.post("/continue_generation", json={})
+        assert json.loads(b"".join(chunks).splitlines()[-1])["done"] and parts.result()[-1].done

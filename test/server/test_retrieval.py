@@ -12,6 +12,7 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import ollama
 import openai
 import pytest
 import tokenizers
@@ -23,6 +24,7 @@ from support.fuzzer.engine import run
 from support.server import wait_until
 
 from ledgerserve.architectures.pooling.spec import Pooling
+from ledgerserve.bench.cli import main as bench
 from ledgerserve.server.retrieval.vectors import probabilities
 
 QUERY = "What do bees make?"
@@ -320,3 +322,28 @@ def test_the_status_page_tries_each_kind_of_model(stack):
             browser.execute_script(script, model, "\n".join([QUERY, *DOCUMENTS]))
             assert "tokens in" in wait_until(lambda: browser.find_element("id", "outcome").text)
             assert shown in browser.find_element("id", "answer").text.splitlines()[0]
+
+
+def test_ollamas_client_lists_the_models_and_embeds(stack):
+    client = ollama.Client(stack.url, headers={"Authorization": "Bearer k"})
+    assert [one.model for one in client.list().models] == ["embed", "rerank", "judge"]
+    assert client.show("embed").capabilities == ["embedding"] and client.show("judge").capabilities[0] == "completion"
+    assert client.embed("embed:latest", DOCUMENTS).embeddings == embed(stack, DOCUMENTS)
+    assert client.embeddings("embed", QUERY).embedding == embed(stack, QUERY)[0]
+    assert client.embed("embed", LONG, dimensions=8).embeddings == embed(
+        stack, LONG, dimensions=8, truncate_prompt_tokens=-1
+    )
+    assert client.embed("embed", []).embeddings == []
+    for model, fields, remedy in ("embed", {"truncate": False}, "`truncate`"), ("judge", {}, "Set `model` to 'embed'"):
+        with pytest.raises(ollama.ResponseError, match=remedy):
+            client.embed(model, LONG, **fields)
+
+
+def test_the_load_generator_measures_embeddings(stack, tmp_path):
+    flags = "--backend sglang-embedding --model embed --num-prompts 4 --random-input-len 20 --random-range-ratio 1"
+    assert (
+        bench([*flags.split(), "--base-url", stack.url, "--header", "x-api-key=k", "--output-file", f"{tmp_path}/r"])
+        == 0
+    )
+    result = json.loads((tmp_path / "r").read_text())
+    assert (result["total_input_tokens"], result["total_output_tokens"], result["mean_tpot_ms"]) == (80, 0, None)

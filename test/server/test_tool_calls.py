@@ -1,11 +1,15 @@
-"""A known reply of reasoning, text and two calls, as the SDKs of all three dialects see it, whole and streamed."""
+"""A known reply of reasoning, text and two calls, as the SDKs of all four dialects see it, whole and streamed."""
 
 import json
 
 import anthropic
+import ollama
 import openai
 import pytest
 from support.scripted import SCRIPT, scripted_checkpoint
+
+from ledgerserve.frontend.body import convert
+from ledgerserve.server.ollama.body import OllamaChatRequest
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 NOTHING = {"type": "object", "properties": {}}
@@ -270,3 +274,28 @@ def test_a_responses_text_has_the_logprobs_of_its_own_tokens(respond, stop, toke
     plain = respond(extra_body={"stop": stop})
     assert (response.output_text, len(response.output)) == (plain.output_text, len(plain.output))
     assert response.usage.output_tokens_details == plain.usage.output_tokens_details
+
+
+def ollama_chat(server, streamed, messages=(QUESTION,), **fields):
+    reply = ollama.Client(server.url).chat("any", messages, tools=CHAT_TOOLS, stream=streamed, **fields)
+    parts = list(reply) if streamed else [reply]
+    said = ["".join(part.message[field] or "" for part in parts) for field in ("thinking", "content")]
+    return *said, [call for part in parts for call in part.message.tool_calls or ()], parts[-1]
+
+
+def test_ollama_gets_reasoning_text_and_whole_calls(scripted, streamed):
+    thinking, content, calls, last = ollama_chat(scripted, streamed)
+    assert (thinking, content, last.done_reason) == (REASONING, TEXT, "stop")
+    assert [(call.function.name, call.function.arguments) for call in calls] == [(n, json.loads(a)) for n, a in CALLS]
+    *_, calls, last = ollama_chat(scripted, streamed, options={"num_predict": INSIDE_ARGUMENTS})
+    assert (calls, last.done_reason) == ([], "length")
+    assert {"tools", "thinking"} <= set(ollama.Client(scripted.url).show("any").capabilities)
+
+
+def test_ollamas_results_answer_their_calls_by_name(scripted):
+    calls = ollama_chat(scripted, False)[2]
+    results = [{"role": "tool", "tool_name": name, "content": name} for name in ("now", "weather")]
+    body = {"messages": [QUESTION, {"role": "assistant", "tool_calls": [c.model_dump() for c in calls]}, *results]}
+    first, second = (call.id for call in convert(body, OllamaChatRequest).conversation().messages[1].tool_calls)
+    assert [one.tool_call_id for one in convert(body, OllamaChatRequest).conversation().messages[2:]] == [second, first]
+    assert ollama_chat(scripted, False, body["messages"])[3].done

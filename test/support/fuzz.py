@@ -21,7 +21,7 @@ PLAUSIBLE = {
     **dict.fromkeys(("functions", "function_call", "prefix", "partial", "guided_json_object", "random_seed"), ()),
     **dict.fromkeys(("ResponsesBody.response_format", "MessagesBody.response_format"), ()),
     **dict.fromkeys(("CountTokensBody.response_format", "ChatPart.thinking"), ()),
-    "lora_path": (),
+    **dict.fromkeys(("lora_path", "return_routed_experts"), ()),
     **dict.fromkeys(("min_tokens", "min_new_tokens", "n"), (None, 1, 3)),
     **dict.fromkeys(("ResponsesBody.n", "MessagesBody.n", "CountTokensBody.n", "custom"), ()),
     **dict.fromkeys(("stop_token_ids", "token_ids_logprob"), (None, [], [2, 324])),
@@ -75,6 +75,7 @@ def fuzz(server, folder, *options, plausible):
     del spec["paths"]["/release_memory_occupation"], spec["paths"]["/update_weights_from_disk"]
     del spec["paths"]["/load_lora_adapter"], spec["paths"]["/v1/load_lora_adapter"]
     del spec["paths"]["/memory_budget"]["post"]
+    del spec["paths"]["/start_profile"]  # It would make folders anywhere.
     if plausible:
         for name, schema in spec["components"]["schemas"].items():
             narrow(name, schema)

@@ -85,8 +85,10 @@ class Chat:
             return False
         return len(tokens) <= room
 
-    async def start(self, conversation: Conversation, generation: Generation, *, streaming: bool) -> ChatReply:
-        """Validates and submits. `generation` gives the sampling; its prompt and grammar are replaced."""
+    async def start(
+        self, conversation: Conversation, generation: Generation, *, streaming: bool, earlier: str = ""
+    ) -> ChatReply:
+        """Validates and submits. `generation` gives the sampling, and `earlier` goes before the rendered prompt."""
         frontend, (prompt, images) = self._frontend, await self._render(conversation)
         structure = self.template.reply_structure(conversation, prompt)
         marker_ids = self.template.token_ids(structure.patterns)
@@ -95,7 +97,7 @@ class Chat:
             generation = replace(generation, stop=[*stops, *own])
         generation = replace(
             generation,
-            prompt=prompt,
+            prompt=earlier + prompt,
             images=images,
             add_special_tokens=False,
             use_model_defaults=True,
