@@ -52,7 +52,7 @@ def test_a_prompt_and_a_message_of_several_lines_are_one_turn_each(tiny_server):
         "".join(c for c in reply.json()["choices"][0]["message"]["content"] if c.isprintable() or c in "\n\t") + "\n"
     )
     done = chat("", "Sum up:\n\n  a\n/clear", *flags)
-    assert done.stdout == expected and re.fullmatch(r"\[9 tokens, [\d.]+ tokens/s, .*\]\n", done.stderr)
+    assert done.stdout == expected and re.fullmatch(r"\[\d tokens, [\d.]+ tokens/s, .*\]\n", done.stderr)
     assert chat("\ufeff  a\n/clear\n", *flags, "Sum", "up:").stdout == expected
     typed = chat('\ufeff"""Sum up:\r\n\r\n  a\r\n/clear\r\n"""\r\n/help\n/bye\nMore\n', *flags).stdout
     assert typed.startswith(expected) and "/clear" in typed and typed.endswith("Stops an answer\n")

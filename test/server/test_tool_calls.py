@@ -279,7 +279,7 @@ def test_a_responses_text_has_the_logprobs_of_its_own_tokens(respond, stop, toke
 def ollama_chat(server, streamed, messages=(QUESTION,), **fields):
     reply = ollama.Client(server.url).chat("any", messages, tools=CHAT_TOOLS, stream=streamed, **fields)
     parts = list(reply) if streamed else [reply]
-    said = ["".join(part.message[field] or "" for part in parts) for field in ("thinking", "content")]
+    said = ["".join(getattr(part.message, field) or "" for part in parts) for field in ("thinking", "content")]
     return *said, [call for part in parts for call in part.message.tool_calls or ()], parts[-1]
 
 
