@@ -120,7 +120,12 @@ def _model_app(frontend: Frontend, served: Sequence[Frontend], abilities: Abilit
     )
     app.unserved = [path for path, able in abilities.models_by_path.items() if not able]
     controller, chat = frontend.controller, Chat(frontend)
-    admin = admin_router(controller), memory_admin_router(controller), adapters_router(controller), profiling_router(controller)
+    admin = (
+        admin_router(controller),
+        memory_admin_router(controller),
+        adapters_router(controller),
+        profiling_router(controller),
+    )
     routers = (
         vectors_router(frontend),
         chat_router(frontend, chat),

@@ -41,3 +41,8 @@ def owner_of(model: str, served: Sequence[Frontend]) -> str:
     if any(one.config.enable_lora for one in served):
         raise unknown_adapter(model, "model")
     raise unknown_model(model, (one.config.model_name for one in served))
+
+
+def untagged(model: str, served: Sequence[Frontend]) -> str:
+    """Ollama's clients add `:latest` to a name."""
+    return model if model in listed_names(served) else model.removesuffix(":latest")

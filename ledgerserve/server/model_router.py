@@ -11,7 +11,8 @@ from ledgerserve.frontend.body import decode_body
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.limits import SMALL_BODY_BYTES
 from ledgerserve.protocol.errors import RequestError, unknown_model
-from ledgerserve.server.model_names import owner_of
+from ledgerserve.server.model_names import owner_of, untagged
+from ledgerserve.server.wire import OLLAMA_PREFIX
 
 # Without a name, these go to every model, and these to the memory manager of all. Other reads go to the first model.
 _FOR_EACH = frozenset(
@@ -42,6 +43,7 @@ class ModelRouter:
                 raise unknown_model(name, self._apps)
             await self._apps[name](scope, receive, send)
         elif (name := await _name_in((await receive())["body"])) is not None:
+            name = untagged(name, self._served) if scope["path"].startswith(OLLAMA_PREFIX) else name
             await self._apps[name if name in self._apps else owner_of(name, self._served)](scope, receive, send)
         elif scope["path"] in _FOR_EACH:
             await self._ask_each(scope, receive, send)

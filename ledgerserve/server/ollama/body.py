@@ -10,10 +10,12 @@ from ledgerserve.frontend import limits
 from ledgerserve.frontend.body import refuse_unsupported
 from ledgerserve.frontend.chat.conversation import Conversation, Message, ToolCall
 from ledgerserve.frontend.fields import SamplingFields, generation_of
+from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import Generation
 from ledgerserve.frontend.grammar.builder import OutputFormat, Schema
 from ledgerserve.frontend.images.marks import ImageSource
 from ledgerserve.protocol.errors import RequestError
+from ledgerserve.server.model_names import untagged
 from ledgerserve.server.openai.chat_body import ChatTool, ChatToolCall
 
 _WITHIN = "options."
@@ -41,7 +43,7 @@ class OllamaFields(msgspec.Struct, kw_only=True):
     def streams(self) -> bool:
         return self.stream is not False
 
-    def generation(self) -> Generation:
+    def generation(self, frontend: Frontend) -> Generation:
         """All but the prompt and the grammar."""
         options = self.options or Options()
         if options.repeat_last_n == 0:
@@ -53,6 +55,7 @@ class OllamaFields(msgspec.Struct, kw_only=True):
         return replace(
             generation_of(options, max(options.num_predict or 0, 0) or None),
             seed=None if options.seed == -1 else options.seed,
+            model=self.model and untagged(self.model, [frontend]),
             lowers_max_tokens=True,
             use_model_defaults=True,
             logprobs=bool(self.logprobs),

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from itertools import starmap
 
 import msgspec
 from fastapi import APIRouter, Request, Response
@@ -9,6 +10,7 @@ from fastapi import APIRouter, Request, Response
 from ledgerserve.frontend import limits
 from ledgerserve.frontend.chat.template import ChatTemplate
 from ledgerserve.frontend.frontend import Frontend
+from ledgerserve.server.model_names import Named, listed_names
 from ledgerserve.server.ollama.replies import timestamp
 from ledgerserve.server.wire import Json, json_response, read_body, takes
 
@@ -25,7 +27,7 @@ def ollama_models_router(frontend: Frontend, template: ChatTemplate, served: Seq
     @router.get("/api/tags")
     @router.get("/api/ps")
     async def ollama_tags() -> Response:
-        return json_response({"models": [_entry(one) for one in served]})
+        return json_response({"models": list(starmap(_entry, listed_names(served).items()))})
 
     @router.get("/api/version")
     async def ollama_version() -> Response:
@@ -35,7 +37,7 @@ def ollama_models_router(frontend: Frontend, template: ChatTemplate, served: Seq
     @router.post("/api/show", openapi_extra=takes(OllamaShowRequest))
     async def ollama_show(request: Request) -> Response:
         await read_body(request, OllamaShowRequest)
-        spec, entry = frontend.spec, _entry(frontend)
+        spec, entry = frontend.spec, _entry(frontend.config.model_name, Named(frontend))
         sizes = {
             "context_length": frontend.preparer.max_tokens,
             "embedding_length": spec.pooling.width if spec.pooling else spec.hidden_size,
@@ -57,17 +59,19 @@ def ollama_models_router(frontend: Frontend, template: ChatTemplate, served: Seq
     return router
 
 
-def _entry(frontend: Frontend) -> Json:
+def _entry(name: str, named: Named) -> Json:
+    frontend, adapter = named
     config, spec, status = frontend.config, frontend.spec, frontend.controller.status()
     return {
-        "name": config.model_name,
-        "model": config.model_name,
-        "modified_at": timestamp(status.created_s),
+        "name": name,
+        "model": name,
+        "modified_at": timestamp((adapter or status).created_s),
         "size": status.workers[0].weight_bytes,
-        "digest": hashlib.sha256(f"{status.model_path}\0{status.weight_version}".encode(errors="replace")).hexdigest(),
+        "digest": hashlib.sha256(f"{name}\0{status.weight_version}".encode(errors="replace")).hexdigest(),
         "context_length": frontend.preparer.max_tokens,
         "details": {
             "format": "gguf" if spec.scheme and spec.scheme.method == "gguf" else "safetensors",
+            "parent_model": frontend.adapters.base_name if adapter else "",
             "family": spec.model_type,
             "families": [spec.model_type],
             "quantization_level": spec.weight_format(config),

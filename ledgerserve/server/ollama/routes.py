@@ -16,6 +16,7 @@ from ledgerserve.frontend.grammar.builder import output_grammar
 from ledgerserve.frontend.pooling.request import PoolRequest, PoolResult
 from ledgerserve.frontend.stream import Stream
 from ledgerserve.protocol.errors import RequestError
+from ledgerserve.server.model_names import untagged
 from ledgerserve.server.ollama.body import OllamaChatRequest, OllamaFields, OllamaGenerateRequest
 from ledgerserve.server.ollama.replies import ReplyWriter, Said, Shape, head
 from ledgerserve.server.rows import Rows
@@ -39,6 +40,18 @@ class OllamaEmbeddingsRequest(msgspec.Struct):
 def ollama_router(frontend: Frontend, chat: Chat) -> APIRouter:
     router, name = APIRouter(tags=["Ollama"]), frontend.config.model_name
 
+    async def pool(
+        model: str | None, texts: list[str], param: str, *, cuts: bool, dimensions: int | None = None
+    ) -> list[PoolResult]:
+        request = PoolRequest(
+            inputs=texts,
+            dimensions=dimensions or None,
+            truncate=-1 if cuts else None,
+            model=model and untagged(model, [frontend]),
+            names={"inputs": param},
+        )
+        return await frontend.pool(request)
+
     @router.post("/api/chat", openapi_extra=takes(OllamaChatRequest, lines=True))
     async def ollama_chat(request: Request) -> Response:
         """Answers a conversation."""
@@ -46,7 +59,7 @@ def ollama_router(frontend: Frontend, chat: Chat) -> APIRouter:
         if not body.messages:
             return _loaded(body, name, Said.as_message)
         conversation = await frontend.run_sized(len(await request.body()) // 16, body.conversation)
-        reply = await chat.start(conversation, body.generation(), streaming=True)
+        reply = await chat.start(conversation, body.generation(frontend), streaming=True)
         writer = ReplyWriter(reply, frontend.tokenizer, body.model or name, Said.as_message, began_ns)
         return await writer.respond(streams=body.streams)
 
@@ -67,9 +80,8 @@ def ollama_router(frontend: Frontend, chat: Chat) -> APIRouter:
         began_ns, body = time.monotonic_ns(), await read_body(request, OllamaEmbedRequest)
         texts, results = [body.input] if isinstance(body.input, str) else body.input, []
         if body.input and texts:
-            truncate, names = None if body.truncate is False else -1, {"inputs": "input"}
-            results = await frontend.pool(
-                PoolRequest(inputs=texts, dimensions=body.dimensions or None, truncate=truncate, names=names)
+            results = await pool(
+                body.model, texts, "input", cuts=body.truncate is not False, dimensions=body.dimensions
             )
         counts = {
             "total_duration": time.monotonic_ns() - began_ns,
@@ -82,9 +94,9 @@ def ollama_router(frontend: Frontend, chat: Chat) -> APIRouter:
     @router.post("/api/embeddings", openapi_extra=takes(OllamaEmbeddingsRequest))
     async def ollama_embeddings(request: Request) -> Response:
         """The older route, for one text. It gives the model's vector as it is."""
-        if not (prompt := (await read_body(request, OllamaEmbeddingsRequest)).prompt):
+        if not (body := await read_body(request, OllamaEmbeddingsRequest)).prompt:
             return json_response({"embedding": []})
-        (result,) = await frontend.pool(PoolRequest(inputs=[prompt], truncate=-1, names={"inputs": "prompt"}))
+        (result,) = await pool(body.model, [body.prompt], "prompt", cuts=True)
         return json_response({"embedding": result.values})
 
     return router
@@ -106,7 +118,7 @@ async def _answer(frontend: Frontend, chat: Chat, body: OllamaGenerateRequest) -
     earlier = await frontend.run_sized(
         len(context), partial(frontend.tokenizer.decode, context, skip_special_tokens=False)
     )
-    return await chat.start(body.conversation(), body.generation(), streaming=True, earlier=earlier)
+    return await chat.start(body.conversation(), body.generation(frontend), streaming=True, earlier=earlier)
 
 
 async def _continue(frontend: Frontend, body: OllamaGenerateRequest) -> Stream:
@@ -115,7 +127,7 @@ async def _continue(frontend: Frontend, body: OllamaGenerateRequest) -> Stream:
             raise RequestError(f"`{field}` needs the model's chat template, and no `raw`. Leave it out.", field)
     grammar = await output_grammar(output) if (output := body.output_format()) else None
     return await frontend.generate(
-        [replace(body.generation(), prompt=body.prompt or "", grammar=grammar)], streaming=True
+        [replace(body.generation(frontend), prompt=body.prompt or "", grammar=grammar)], streaming=True
     )
 
 
