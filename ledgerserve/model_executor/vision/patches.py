@@ -51,7 +51,7 @@ class Patches:
         if (size == side).all():
             return square[top, left]
         upper, lower = (square[row, left] * (1 - across) + square[row, right] * across for row in (top, bottom))
-        return upper * (1 - down) + lower * down
+        return torch.add(upper * (1 - down), lower * down)
 
 
 def one_row(count: int) -> Batch:

@@ -99,7 +99,7 @@ class TowerStages:
         own.qkv[tokens] = _on_rows(run, own.x[tokens])
 
     def _attend(self, run: RunPass, own: Unfinished, heads: range) -> None:
-        qkv = own.qkv.flatten(0, 1).unflatten(1, (3, self._spec.heads, -1))
+        qkv = own.qkv.view(-1, 3, self._spec.heads, self._spec.width // self._spec.heads)
         for head in heads:
             qkv[:, 0, head] = run(own.patches.batch._replace(fed=qkv[:, :, head].flatten(1)))
 
