@@ -9,16 +9,15 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 import uvloop
-from starlette.applications import Starlette
-from starlette.responses import Response
-from starlette.routing import Route
 
 from ledgerserve.commands.terminal import log_status, summary
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.observability.logs import configure_logging
-from ledgerserve.runtime.http import bind, listening, serving, url_of
+from ledgerserve.runtime.http import bind, certificates_of, listening, serving, url_of
 from ledgerserve.runtime.nodes.node import joined_node
+from ledgerserve.runtime.stack import ServedModel
+from ledgerserve.server.node import node_app
 from ledgerserve.transport.http.server import LINGER_S, HttpServer
 
 logger = logging.getLogger(__name__)
@@ -45,6 +44,8 @@ async def _serve(configs: Sequence[Config]) -> int:
         prefixes = [f"{config.model_name} | " if len(configs) > 1 else "" for config in configs]
         statuses = map(log_status, clients, prefixes)
         await _until_first(signals.get(), *(client.failed.wait() for client in clients), *statuses)
+        if configs[0].drain_delay and not any(client.failure for client in clients):
+            await _warn_balancers(models, signals, configs[0].drain_delay)
         if not any(client.failure for client in clients):
             await _drain(clients, server, signals, drain_s)
         if not any(client.failure for client in clients):
@@ -54,11 +55,12 @@ async def _serve(configs: Sequence[Config]) -> int:
 
 
 async def _serve_node(config: Config) -> int:
-    """It lives as long as node 0 does, and answers only health checks."""
-    health = Starlette(routes=[Route("/health", Response())])
+    """It lives as long as node 0 does, and answers only probes and /metrics."""
+    certificates_of(config)  # A wrong file should not wait for the other nodes.
+    stopping, patience_s = asyncio.Event(), config.drain_delay + config.drain_timeout
     with bind(config.host, config.port) as listener:
         config = dataclasses.replace(config, port=listener.getsockname()[1])
-        async with joined_node(config) as ended, serving(health, listener, config):
+        async with joined_node(config) as ended, serving(node_app(config, stopping.is_set), listener, config):
             signals = _catch_signals()
             print(
                 f"\nledgerserve is node {config.node_rank} of {config.topology.nodes}\n  URL       {url_of(config)}",
@@ -67,8 +69,9 @@ async def _serve_node(config: Config) -> int:
             await _until_first(signals.get(), asyncio.wait([ended]))
             if not ended.done():
                 # A service manager stops all nodes at once, and node 0 needs this one to finish its requests.
-                logger.info("Stopping with node 0, or in %g s; a second signal stops now.", config.drain_timeout)
-                await _until_first(signals.get(), asyncio.wait([ended], timeout=config.drain_timeout + LINGER_S))
+                logger.info("Stopping with node 0, or in %g s; a second signal stops now.", patience_s)
+                stopping.set()
+                await _until_first(signals.get(), asyncio.wait([ended], timeout=patience_s + LINGER_S))
             if ended.done():
                 ended.result()
             return 0
@@ -90,6 +93,15 @@ def _allow_many_connections() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
         except (OSError, ValueError):
             logger.warning("Only about %d connections can be open. Raise the limit with `ulimit -n`.", soft)
+
+
+async def _warn_balancers(models: list[ServedModel], signals: "asyncio.Queue[int]", delay_s: float) -> None:
+    """They go on sending requests until they have seen /ready fail. A second signal ends only this wait."""
+    for model in models:
+        model.controller.is_leaving = True
+    logger.info("Stopping in %g s (--drain-delay). Until then /ready fails, and requests are served.", delay_s)
+    failures = (model.controller.client.failed.wait() for model in models)
+    await _until_first(signals.get(), asyncio.sleep(delay_s), *failures)
 
 
 async def _drain(

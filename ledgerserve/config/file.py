@@ -21,7 +21,15 @@ _ALIASES = {alias[2:].replace("-", "_"): name for name, f in FIELDS.items() for 
 _PROTECTIVE = {*SECRETS, *(f"{name}_file" for name in SECRETS), "disaggregation_allowed_hosts", "ssl_certfile"}
 _OF_THE_SERVER = {
     *_PROTECTIVE,
-    *("host", "port", "stream_keep_alive", "max_queued_tokens", "max_queued_image_bytes", "drain_timeout"),
+    *(
+        "host",
+        "port",
+        "stream_keep_alive",
+        "max_queued_tokens",
+        "max_queued_image_bytes",
+        "drain_delay",
+        "drain_timeout",
+    ),
     *("memory_budget", "mem_fraction_static", "sleep_after_idle", "tenant_dwell"),
     *("nnodes", "node_rank", "dist_init_addr"),
     *(name for name, field in FIELDS.items() if field.metadata["group"] in (DISAGGREGATION, NETWORK, LOGS)),

@@ -8,6 +8,7 @@ from ledgerserve.config.chat_templates import builtin_template
 from ledgerserve.config.hosts import AllowedHosts, media_hosts
 from ledgerserve.config.lora import check_lora_flags
 from ledgerserve.config.network import check_network
+from ledgerserve.config.observability import check_observability
 from ledgerserve.config.scale_out import check_scale_out
 from ledgerserve.config.settings import DRAFT_FLAG, MAX_DRAFT_DEPTH, Config, flag_of
 from ledgerserve.config.sglang import notice
@@ -43,7 +44,7 @@ def check_config(config: Config, notify: Callable[[str], None] = lambda _: None)
     config = check_lora_flags(_check_speculation(config))
     _check_tiers(config)
     check_scale_out(config)
-    return check_network(config)
+    return check_observability(check_network(config))
 
 
 def _without_idle_flags(config: Config, notify: Callable[[str], None]) -> Config:

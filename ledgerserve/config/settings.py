@@ -21,6 +21,7 @@ Bytes = Annotated[int, Meta(ge=1, le=2**62)]
 Ranks = Annotated[int, Meta(ge=1, le=1024)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 LogLevel = Literal["debug", "info", "warning", "error"]
+RequestLogLevel = Annotated[int, Meta(ge=0, le=3)]
 
 MODEL, COMPUTE, MEMORY, SCHEDULING = "model", "compute", "memory", "scheduling"
 SPECULATION, PARALLELISM, TIERS, DISAGGREGATION = "speculation", "scale-out", "cache tiers", "disaggregation"
@@ -355,7 +356,10 @@ class Config:
     load_timeout: Seconds = setting(
         OPERATIONS, 1800.0, "how long waking, or loading the tokenizer or new weights, may take", unit="SECONDS"
     )
-    drain_timeout: Seconds = setting(OPERATIONS, 30.0, "how long open requests get after SIGTERM", unit="SECONDS")
+    drain_delay: Annotated[float, Meta(ge=0, le=1e9)] = setting(
+        OPERATIONS, 0.0, "how long after SIGTERM the server still takes requests, while /ready fails", unit="SECONDS"
+    )
+    drain_timeout: Seconds = setting(OPERATIONS, 30.0, "how long open requests get after that", unit="SECONDS")
 
     log_level: LogLevel = setting(LOGS, "info", "the least that is logged")
     log_level_http: LogLevel | None = setting(
@@ -364,11 +368,25 @@ class Config:
     uvicorn_access_log_exclude_prefixes: list[str] | None = setting(
         LOGS, None, "paths that are logged only when they fail, such as /health /metrics", unit="PREFIX"
     )
+    log_requests: bool = setting(LOGS, False, "log each prompt when it arrives and when it ends")
+    log_requests_level: RequestLogLevel = setting(
+        LOGS, 2, "0 has counts and times, 1 adds sampling settings, 2 the text cut short, and 3 all of it", unit="N"
+    )
+    log_requests_format: Literal["text", "json"] = setting(LOGS, "text", "of those lines")
+    log_requests_target: list[str] | None = setting(
+        LOGS, None, "stdout, and folders that get a new file each hour (default: stdout)", unit="TARGET"
+    )
+    enable_trace: bool = setting(LOGS, False, "send OpenTelemetry spans; it needs the `tracing` extra")
+    otlp_traces_endpoint: str | None = setting(
+        LOGS, None, "the collector; naming one enables traces (default: localhost:4317)", unit="HOST:PORT"
+    )
+    otlp_service_name: str | None = setting(LOGS, None, "the service in traces (default: ledgerserve)", unit="NAME")
 
     enable_mixed_chunk: bool = setting(ALWAYS_ON, True, "prefill and decode share a step")
     lora_strict_loading: bool = setting(ALWAYS_ON, True, "an adapter with a tensor that cannot be used is refused")
     enable_metrics: bool = setting(ALWAYS_ON, True, "/metrics is served")
     enable_fp32_lm_head: bool = setting(ALWAYS_ON, True, "logits are float32")
+    collect_tokens_histogram: bool = setting(ALWAYS_ON, True, "/metrics has the lengths of prompts and outputs")
     enable_cache_report: bool = setting(ALWAYS_ON, True, "usage reports cached tokens")
     enable_priority_scheduling: bool = setting(ALWAYS_ON, True, "a request's `priority` counts")
 

@@ -13,11 +13,14 @@ from ledgerserve.controller.memory_manager import MemoryManager
 from ledgerserve.controller.metrics import Metrics, render
 from ledgerserve.controller.model_memory import RELEASED, ModelMemory
 from ledgerserve.controller.weight_update import WeightUpdater
+from ledgerserve.observability.logs import first_log_settings, set_log_level
 from ledgerserve.protocol import control
 from ledgerserve.protocol.adapters import AdapterRef
 from ledgerserve.protocol.control import AbortSequences, Admin, ModelStatus, Observation, Receive, SubmitRequest
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.protocol.messages import Event, Finished, ForgetAdapter, PauseMode
+
+LEAVING = "The server is about to shut down. It still serves, but send new requests to another one."
 
 
 @dataclass(slots=True, eq=False)
@@ -48,7 +51,8 @@ class ModelController:
         self._frontends: list[Receive] = []
         self._requests: dict[tuple[int, int], _Request] = {}
         self._by_rid: dict[str, _Request] = {}
-        self._created_s = int(time.time())
+        self._created_s, self._log_settings = int(time.time()), first_log_settings(memory.config)
+        self.is_leaving = False  # It is about to stop, and tells load balancers so.
 
     def attach(self, receive: Receive) -> int:
         self._frontends.append(receive)
@@ -60,6 +64,7 @@ class ModelController:
             raise UnavailableError(reason)
         if used := next((rid for rid in message.rids if rid in self._by_rid), None):
             raise RequestError(f"A request with the `rid` {used!r} is still running. Use another.", "rid")
+        arrived_s = time.monotonic()
         request = _Request(message.frontend, message.key, message.rids, len(sequences))
         self._requests[request.frontend, request.key] = request
         self._by_rid |= dict.fromkeys(request.rids, request)
@@ -78,7 +83,10 @@ class ModelController:
                 self._forget(request)
         memory.note_use(opened=bool(request.ids))
         self._abort(request, list(request.aborted))
-        return list(map(client.rank_of, request.ids))
+        ranks = list(map(client.rank_of, request.ids))
+        for rank in ranks:
+            client.metrics.count_stage(rank, "request_process", time.monotonic() - arrived_s)
+        return ranks
 
     def abort(self, command: AbortSequences) -> None:
         if request := self._requests.get((command.frontend, command.key)):
@@ -94,6 +102,8 @@ class ModelController:
                 return self._loads()
             case control.RenderMetrics():
                 return render(self._all_metrics)
+            case control.ChangeLogSettings():
+                return self._change_log_settings(command.changes)
             case control.FlushCache():
                 return await self.client.flush()
             case control.ProbeHealth():
@@ -125,13 +135,21 @@ class ModelController:
 
     def status(self) -> ModelStatus:
         client, weights = self.client, self._weights
-        identity = weights.model_path, weights.version, self._created_s
+        identity = weights.model_path, weights.version, self._created_s, self._log_settings
         return ModelStatus(self.memory.pool_tokens, *identity, client.workers, client.hosts, self._adapters.loaded)
+
+    def _change_log_settings(self, changes: dict[str, Any]) -> control.LogSettings:
+        self._log_settings = replace(self._log_settings, **changes)
+        if "log_level" in changes:
+            set_log_level(changes["log_level"])
+        return self._log_settings
 
     def _health(self) -> control.Health:
         unhealthy = self.client.health()
         unready = unhealthy or (RELEASED if self.memory.released_by_admin else None)
-        return control.Health(unhealthy, unready, next(iter(self.client.lost.values()), None))
+        return control.Health(
+            unhealthy, LEAVING if self.is_leaving else unready, next(iter(self.client.lost.values()), None)
+        )
 
     def _loads(self) -> list[control.RankLoad]:
         metrics, reports = self.client.metrics, {report.stats.dp_rank: report for report in self.client.reports}

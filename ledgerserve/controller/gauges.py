@@ -33,6 +33,9 @@ def readings(report: Report, config: Config, worker: WorkerInfo) -> Iterator[Gau
     yield "sglang:kv_available_tokens", "Free KV tokens.", kv.free
     yield "sglang:kv_evictable_tokens", "Cached KV tokens.", kv.cached
     yield "sglang:num_retracted_requests_total", "Retractions.", stats.retractions
+    yield "sglang:num_retracted_input_tokens_total", "Prompt tokens at each retraction.", report.retracted_tokens[0]
+    yield "sglang:num_retracted_output_tokens_total", "Output tokens at each retraction.", report.retracted_tokens[1]
+    yield "sglang:num_paused_reqs", "Sequences that a pause holds.", (stats.running + stats.waiting) * report.paused
     yield "ledgerserve:paused", "1 while generation is paused.", report.paused
     yield "ledgerserve:steps_total", "Finished steps.", report.steps
     yield "ledgerserve:computed_tokens_total", "Tokens computed.", report.computed_tokens

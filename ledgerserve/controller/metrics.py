@@ -1,10 +1,13 @@
 """Prometheus metrics: SGLang's names, so that its dashboards and routers work, and the ledger's."""
 
+import math
 import time
 from bisect import bisect_left
 from collections import Counter as Tally
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import Literal, get_args
 
 import msgspec
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
@@ -23,13 +26,21 @@ REQUEST_BUCKETS = (*FIRST_TOKEN_BUCKETS, 600, 1200, 1800, 2400)
 GAP_BUCKETS_MS = (2, 4, 6, 8, 10, 15, 20, 25, 30, 35, 40, 60, 80, 100, 200, 400, 600, 800, 1e3, 2e3, 4e3, 6e3, 8e3)
 TRANSFER_BUCKETS_MS = (1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000)
 TRANSFER_BUCKETS_GB_S = (0.1, 0.5, 1, 5, 10, 25, 50, 100, 200, 400)
+STAGE_BUCKETS = tuple(0.001 * 1.62**power for power in range(30))
+TOKEN_BUCKETS = (
+    *(100, 300, 500, 700, 1000, 1500, *range(2000, 10_000, 1000), *range(10_000, 30_000, 2500), 30_000, 35_000),
+    *(*range(40_000, 100_000, 20_000), 100_000, 200_000, 300_000, 400_000, 600_000, 800_000, 1_000_000, 1_100_000),
+)
+RETRACTION_BUCKETS = (*range(11), 15, 20, 25, 30, 40, 50, 75, 100)
 THROUGHPUT_WINDOW_S = 5.0
 HIT_RATE_WINDOW_SEQUENCES = 100
 HTTP_METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
 
+Stage = Literal["request_process", "prefill_waiting", "prefill_forward", "chunked_prefill", "decode_forward"]
+
 
 class _Histogram(Histogram):
-    def observe_many(self, amount: float, count: int) -> None:
+    def observe_many(self, amount: float, count: int = 1) -> None:
         """A step gives hundreds of tokens the same gap, and observing each would cost more than delivering it."""
         self._sum.inc(amount * count)
         self._buckets[bisect_left(self._upper_bounds, amount)].inc(count)
@@ -43,6 +54,7 @@ class Metrics(Collector):
         self._config, self._worker, self._latest, self._ranks = config, worker, latest, range(len(latest()))
         self._recent_tokens = [deque[tuple[float, int]]() for _ in self._ranks]
         self._recent_prompts = [deque[tuple[int, int]](maxlen=HIT_RATE_WINDOW_SEQUENCES) for _ in self._ranks]
+        self._recent_retractions = [deque([(-math.inf, 0)]) for _ in self._ranks]  # Times, and totals until then.
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         side = config.disaggregation_mode
@@ -73,6 +85,16 @@ class Metrics(Collector):
         self._gap = gap.labels(**model)
         wait = histogram("sglang:queue_time_seconds", "Time to the first admission.", FIRST_TOKEN_BUCKETS, *rank)
         self._wait = [wait.labels(**self._labels(one)) for one in self._ranks]
+        stage = histogram("sglang:per_stage_req_latency_seconds", "Time in each stage.", STAGE_BUCKETS, *rank, "stage")
+        self._stages = [
+            {name: stage.labels(**self._labels(one), stage=name) for name in get_args(Stage)} for one in self._ranks
+        ]
+        self._prompt_length, self._uncached_length, self._output_length = (
+            histogram(f"sglang:{name}_tokens_histogram", f"A sequence's {what}.", TOKEN_BUCKETS, *model).labels(**model)
+            for name, what in (("prompt", "prompt"), ("uncached_prompt", "uncached prompt"), ("generation", "output"))
+        )
+        retractions = histogram("sglang:num_retractions", "A sequence's retractions.", RETRACTION_BUCKETS, *model)
+        self._retractions = retractions.labels(**model)
         cached = counter("sglang:cached_tokens_total", "Prompt tokens found in the cache.", *model, "cache_source")
         self._cached = {tier: cached.labels(**model, cache_source=tier) for tier in ("device", "host", "storage")}
         self._copies = counter("ledgerserve:copies_total", "Copies that ended.", *rank, "kind", "outcome")
@@ -102,10 +124,21 @@ class Metrics(Collector):
 
     def count_admission(self, rank: int, waited_s: float, prompt_tokens: int, started: Started) -> None:
         self._wait[rank].observe(waited_s)
+        self.count_stage(rank, "prefill_waiting", waited_s)
+        self._prompt_length.observe_many(prompt_tokens)
+        self._uncached_length.observe_many(prompt_tokens - started.cached_tokens)
         self._cached["device"].inc(started.cached_tokens - started.from_host - started.from_storage)
         self._cached["host"].inc(started.from_host)
         self._cached["storage"].inc(started.from_storage)
         self._recent_prompts[rank].append((started.cached_tokens, prompt_tokens))
+
+    def count_stage(self, rank: int, stage: Stage, took_s: float) -> None:
+        self._stages[rank][stage].observe_many(took_s)
+
+    def count_output(self, tokens: int, retractions: int) -> None:
+        """At the end of a sequence that was admitted."""
+        self._output_length.observe_many(tokens)
+        self._retractions.observe_many(retractions)
 
     def count_first_token(self, waited_s: float, *, streaming: bool) -> None:
         self._first_token[streaming].observe(waited_s)
@@ -119,6 +152,11 @@ class Metrics(Collector):
         recent.append((now, output_tokens))
         while recent[0][0] < now - THROUGHPUT_WINDOW_S:
             recent.popleft()
+        retractions = self._recent_retractions[report.stats.dp_rank]
+        if report.stats.retractions != retractions[-1][1]:
+            retractions.append((now, report.stats.retractions))
+            while retractions[1][0] < now - THROUGHPUT_WINDOW_S:
+                retractions.popleft()
         if report.failed_bootstraps:
             self._bootstrap_failed.labels(**self._labels(report.stats.dp_rank)).inc(report.failed_bootstraps)
         for done in report.copied:
@@ -162,6 +200,7 @@ class Metrics(Collector):
             recent = [
                 ("sglang:gen_throughput", "Recent output tokens a second.", self.throughput(rank)),
                 ("sglang:cache_hit_rate", "Cached share of recent prompts.", self.hit_rate(rank)),
+                ("sglang:num_retracted_reqs", "Recent retractions.", self._lately_retracted(rank)),
             ]
             for name, meaning, value in (*readings(report, self._config, self._worker), *recent):
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
@@ -172,6 +211,10 @@ class Metrics(Collector):
         live = GaugeMetricFamily("ledgerserve:live_dp_ranks", "DP ranks in service.", labels=list(self._model))
         live.add_metric(list(self._model.values()), len(self._latest()))
         yield from (*families.values(), ledger, live)
+
+    def _lately_retracted(self, rank: int) -> int:
+        since, totals = time.monotonic() - THROUGHPUT_WINDOW_S, pairwise(self._recent_retractions[rank])
+        return sum(max(total - before, 0) for (_, before), (at, total) in totals if at >= since)  # A new replica has 0.
 
     def _labels(self, rank: int) -> dict[str, str]:
         labels = self._model | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}

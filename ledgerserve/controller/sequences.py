@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.metrics import Metrics
 from ledgerserve.protocol.errors import UnavailableError
-from ledgerserve.protocol.messages import Event, Finished, Report, SequenceRequest, Started, Token
+from ledgerserve.protocol.messages import Chunked, Event, Finished, Report, SequenceRequest, Started, Token
 
 Sink = Callable[[int, Event], None]
 RETRY_AFTER_S = 1
@@ -28,6 +28,10 @@ class _Open:
     output_tokens: int = 0
     aborted: bool = False
     complete: bool = False
+    dp_rank: int = 0
+    admitted_at: float | None = None
+    chunk_ended_at: float | None = None
+    prefilled_at: float | None = None
 
 
 class OpenSequences:
@@ -91,6 +95,7 @@ class OpenSequences:
                     last_token_times.append(sequence.last_token_at)
                 else:
                     metrics.count_first_token(now - sequence.last_token_at, streaming=sequence.streaming)
+                    self._end_prefill(sequence, now)
                 sequence.last_token_at = now
                 sequence.output_tokens += 1
                 tokens += 1
@@ -99,7 +104,10 @@ class OpenSequences:
                 continue
             elif isinstance(event, Started):
                 self._leave_queue(sequence)
+                sequence.dp_rank, sequence.admitted_at = event.dp_rank, now
                 metrics.count_admission(event.dp_rank, now - sequence.submitted_at, sequence.prompt_tokens, event)
+            elif isinstance(event, Chunked) and not sequence.output_tokens:
+                self._end_chunk(sequence, now)
             if not sequence.aborted:
                 sequence.sink(sequence.index, event)
         if last_token_times:
@@ -114,6 +122,12 @@ class OpenSequences:
         self._leave_queue(sequence)
         took_s = now - sequence.submitted_at
         self._metrics.count_end(took_s, prompt_tokens, sequence.output_tokens, streaming=sequence.streaming)
+        if sequence.admitted_at is not None:
+            self._metrics.count_output(sequence.output_tokens, event.retractions)
+        if sequence.prefilled_at is not None:
+            self._metrics.count_stage(sequence.dp_rank, "decode_forward", now - sequence.prefilled_at)
+        elif event.reason == "length":  # It wanted no output.
+            self._end_prefill(sequence, now)
         if event.reason == "error":
             self._metrics.failed.inc()
         elif event.reason == "abort" and not sequence.complete:
@@ -126,6 +140,16 @@ class OpenSequences:
     def fail_all(self, reason: str) -> None:
         for id in list(self._open):
             self.finish(Finished(id, "error", message=reason), time.monotonic())
+
+    def _end_chunk(self, sequence: _Open, now: float) -> None:
+        began_at, sequence.chunk_ended_at = sequence.chunk_ended_at or sequence.admitted_at or now, now
+        self._metrics.count_stage(sequence.dp_rank, "chunked_prefill", now - began_at)
+
+    def _end_prefill(self, sequence: _Open, now: float) -> None:
+        sequence.prefilled_at = now
+        self._metrics.count_stage(sequence.dp_rank, "prefill_forward", now - (sequence.admitted_at or now))
+        if sequence.chunk_ended_at is not None:
+            self._end_chunk(sequence, now)
 
     def _leave_queue(self, sequence: _Open) -> None:
         if sequence.queued:

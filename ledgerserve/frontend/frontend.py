@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import math
 import random
+import time
 from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,8 @@ from ledgerserve.frontend.quota import current_account
 from ledgerserve.frontend.stop_patterns import BYTES_PER_PART
 from ledgerserve.frontend.stream import Stream
 from ledgerserve.frontend.tokenizer import Tokenizer
+from ledgerserve.frontend.watched import WatchedStream
+from ledgerserve.observability.observer import Observer
 from ledgerserve.protocol.control import AbortSequences, Controller, SubmitRequest
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.protocol.inputs import Inputs
@@ -66,6 +69,7 @@ class Frontend:
         self._streams: dict[int, Stream] = {}
         self.adapters = AdapterChooser(config, controller)
         self._searches = Backlog()
+        self.observer = Observer(config, tokenizer.decode, self._number)
         self._image_prompts: ImagePrompts | None = None
         self.served_beside: Sequence[Frontend] = ()  # The server's other models.
         self._pooling = PoolingFrontend(self) if spec.pooling else None
@@ -96,6 +100,7 @@ class Frontend:
         return f"Its tokenizer lacks the token {vision.wording.token}." * lacks_token
 
     def close(self) -> None:
+        self.observer.close()
         if self._image_prompts:
             self._image_prompts.close()
 
@@ -163,14 +168,19 @@ class Frontend:
     async def _submit(self, requests: Sequence[Generation], *, streaming: bool) -> Stream:
         chosen = self.adapters.choose(requests[0].model, requests[0].lora_path, len(requests))
         adapters = [name for name, request in zip(chosen, requests, strict=True) for _ in range(request.n)]
+        began_s = time.monotonic()
         prompts = await self._prepare(requests)
         key, sequences = next(self._keys), [sequence for prompt in prompts for sequence in prompt.sequences()]
-        stream = self._streams[key] = Stream(
+        settings = self.controller.status().log_settings
+        stream = self._streams[key] = (WatchedStream if settings.watches_requests else Stream)(
             prompts, self.tokenizer, partial(self._abort, key), streaming=streaming, bounded=self.bounded
         )
         rids, ranks = [choice.prompt.rid for choice in stream.choices], None
         try:
-            ranks = await self.controller.submit(SubmitRequest(self._number, key, sequences, rids, streaming, adapters))
+            submitting = self.controller.submit(SubmitRequest(self._number, key, sequences, rids, streaming, adapters))
+            if isinstance(stream, WatchedStream):
+                submitting = stream.begin(self.observer, settings, began_s, chosen).submitted(submitting)
+            ranks = await submitting
         finally:
             if not ranks:
                 del self._streams[key]

@@ -11,6 +11,7 @@ from ledgerserve.protocol.errors import LedgerserveError
 class HttpContext:
     request_id: str
     headers: Sequence[tuple[bytes, bytes]]
+    began_s: float
     failure: LedgerserveError | None = None  # A stream's status does not tell of it.
 
     def header(self, name: str) -> str | None:

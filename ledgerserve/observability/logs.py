@@ -1,15 +1,18 @@
 """Where a process's log lines go."""
 
 import logging
+import math
 import os
 import select
 import stat
 
 from ledgerserve.config.settings import Config
+from ledgerserve.protocol.control import LogSettings
 
 ACCESS_LOGGER = "ledgerserve.access"
 STDOUT, STDERR = 1, 2
 STALL_S = 1.0
+TRACING_COMPLAINT_S = 60
 
 
 class LineHandler(logging.Handler):
@@ -38,12 +41,31 @@ class LineHandler(logging.Handler):
         return not rest
 
 
+class _FewTracingComplaints(logging.Filter):
+    """OpenTelemetry would log each retry and each dropped span for as long as its collector is away."""
+
+    _last_s = -math.inf
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not record.name.startswith("opentelemetry"):
+            return True
+        if is_due := record.created >= self._last_s + TRACING_COMPLAINT_S:
+            self._last_s = record.created
+        return is_due
+
+
 def configure_logging(config: Config) -> None:
     """Each process that serves calls this once."""
     handlers = [LineHandler(STDERR)]
+    handlers[0].addFilter(_FewTracingComplaints())
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S", handlers=handlers)
     set_log_level(config.log_level)
     logging.getLogger(ACCESS_LOGGER).setLevel((config.log_level_http or "notset").upper())
+
+
+def first_log_settings(config: Config) -> LogSettings:
+    requests = config.log_requests, config.log_requests_level, config.log_requests_format
+    return LogSettings(config.log_level, *requests, trace_level=3 if config.enable_trace else 0)
 
 
 def set_log_level(level: str) -> None:

@@ -38,6 +38,20 @@ class HttpReply(msgspec.Struct, frozen=True, gc=False):
 Observation = HttpReply  # What only a front end sees, for the metrics.
 
 
+class LogSettings(msgspec.Struct, frozen=True, gc=False):
+    """What an operator can change while the server runs."""
+
+    log_level: str
+    log_requests: bool
+    log_requests_level: int
+    log_requests_format: str
+    trace_level: int
+
+    @property
+    def watches_requests(self) -> bool:
+        return self.log_requests or self.trace_level > 0
+
+
 class ModelStatus(msgspec.Struct, gc=False):
     """What seldom changes. A front end in another process keeps a copy."""
 
@@ -45,6 +59,7 @@ class ModelStatus(msgspec.Struct, gc=False):
     model_path: str
     weight_version: str
     created_s: int
+    log_settings: LogSettings
     workers: list[WorkerInfo]  # These two are by DP rank.
     hosts: list[str]
     adapters: dict[str, LoadedAdapter] = {}  # By name.
@@ -83,6 +98,10 @@ class ReadHealth(Admin[Health]):
 
 class ReadLoads(Admin[list[RankLoad]]):
     """Of the live DP ranks."""
+
+
+class ChangeLogSettings(Admin[LogSettings]):
+    changes: dict[str, Any]
 
 
 class FlushCache(Admin[str | None]):

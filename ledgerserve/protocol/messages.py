@@ -129,6 +129,12 @@ class Started(msgspec.Struct, tag=0, array_like=True, gc=False):
     dp_rank: int = 0  # Not the rank that it was submitted to, if that one failed first.
 
 
+class Chunked(msgspec.Struct, tag=8, array_like=True, gc=False):
+    """A step has computed a chunk of its prompt, and more remain."""
+
+    id: int
+
+
 class PromptScores(msgspec.Struct, tag=1, array_like=True, gc=False):
     """Logprobs of the next prompt tokens. All of them come before the first `Token`, each once."""
 
@@ -178,7 +184,7 @@ class Routed(msgspec.Struct, tag=9, array_like=True, gc=False):
     choices: ExpertChoices
 
 
-Event = Started | PromptScores | Routed | Token | Pooled | Finished
+Event = Started | Chunked | PromptScores | Routed | Token | Pooled | Finished
 
 
 class Unblocker(Protocol):
@@ -254,6 +260,7 @@ class Report(msgspec.Struct, tag=True, gc=False):
     excused: list[int] = []
     # What the pools were given, at start or by the last `Resize`. Memory may have moved between them since.
     sizes: PoolSizes = PoolSizes(0)
+    retracted_tokens: tuple[int, int] = (0, 0)  # Since the start: the prompts and the output of retracted sequences.
 
 
 class WorkerInfo(msgspec.Struct, kw_only=True):

@@ -16,6 +16,7 @@ from ledgerserve.protocol.messages import (
     Acceptance,
     Answer,
     BlockReason,
+    Chunked,
     Event,
     Finished,
     FinishReason,
@@ -102,6 +103,7 @@ class Scheduler:
             self._pacer = Pacer(cost, config.target_itl_ms / 1000)
         self._arrivals = itertools.count()
         self._steps = self._computed_tokens = self._retractions = self._failed_bootstraps = 0
+        self._retracted_tokens = 0, 0
         self._limits: list[int] = []  # Of the unfinished requests, ascending.
         self._wait: Wait | None = None
         self._events: list[Event] = []
@@ -274,6 +276,7 @@ class Scheduler:
             self._failed_bootstraps,
             excused or [],
             self.sizes,
+            retracted_tokens=self._retracted_tokens,
         )
         self._events, self.transfers.ended, self._kv_events[:], self._failed_bootstraps = [], [], [], 0
         return report
@@ -444,6 +447,8 @@ class Scheduler:
                 self.images.advance(run)
             if run.computed >= run.prefill_end:
                 del self.prefilling[run]
+            else:
+                self._events.append(Chunked(request.id))
         if run.computed == request.limit and not request.finished:
             self.finish(request, "length")  # It wanted no output.
 
@@ -455,7 +460,9 @@ class Scheduler:
 
     def _retract(self, run: Run) -> None:
         self._retractions += 1
-        run.request.retractions += 1
+        request, (prompt, output) = run.request, self._retracted_tokens
+        request.retractions += 1
+        self._retracted_tokens = prompt + request.prompt_len, output + len(request.tokens) - request.prompt_len
         self._stop(run)
 
     def _stop(self, run: Run) -> None:

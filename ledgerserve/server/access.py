@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Collection
 from contextlib import suppress
 from urllib.parse import parse_qsl
 
@@ -15,8 +15,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ledgerserve.config.settings import Config
 from ledgerserve.observability.context import HTTP_CONTEXT, HttpContext
-from ledgerserve.observability.logs import ACCESS_LOGGER
-from ledgerserve.protocol.control import HttpReply
+from ledgerserve.observability.logs import ACCESS_LOGGER, set_log_level
+from ledgerserve.protocol.control import Controller, HttpReply
 from ledgerserve.protocol.errors import LedgerserveError
 from ledgerserve.server.wire import error_response, status_of
 
@@ -38,13 +38,14 @@ _QUOTATION = re.compile(r": |(?<!\w)['\"]")
 
 class AccessLog:
     def __init__(
-        self, app: ASGIApp, config: Config, admin_routes: AdminRoutes, record: Callable[[HttpReply], None]
+        self, app: ASGIApp, config: Config, admin_routes: AdminRoutes = (), controller: Controller | None = None
     ) -> None:
-        self._app, self._admin_routes, self._record = app, admin_routes, record
+        self._app, self._admin_routes, self._controller = app, admin_routes, controller
+        self._log_level: str = config.log_level
         self._unlogged = tuple(config.uvicorn_access_log_exclude_prefixes or ())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        began_s, context = time.monotonic(), HttpContext(_request_id(scope), scope["headers"])
+        context = HttpContext(_request_id(scope), scope["headers"], time.monotonic())
         # A route's pattern also matches its path with a line feed at the end.
         method, path = scope["method"], scope["path"].removesuffix("\n")
         is_admin, status, refusal, ended = (method, path) in self._admin_routes, 0, b"", False
@@ -71,11 +72,15 @@ class AccessLog:
             raise
         finally:
             status = status or 500
-            self._record(HttpReply(scope["route"].path if "route" in scope else "unrouted", method, status))
+            if self._controller:
+                self._controller.record(
+                    HttpReply(scope["route"].path if "route" in scope else "unrouted", method, status)
+                )
+                self._follow(self._controller.status().log_settings.log_level)
             outcome = max(status, status_of(context.failure)) if context.failure else status
             logger, level = admin_logger if is_admin else access_logger, _level(outcome)
             if logger.isEnabledFor(level) and (is_admin or outcome >= 400 or not path.startswith(self._unlogged)):
-                line = _line(scope, method, status, time.monotonic() - began_s, context.request_id)
+                line = _line(scope, method, status, time.monotonic() - context.began_s, context.request_id)
                 if is_admin:
                     line += f" admin={_arguments(scope)}"
                 if reason := str(context.failure or "") or _message_in(refusal):
@@ -83,6 +88,12 @@ class AccessLog:
                 elif not ended:
                     line += " (the client left)"
                 logger.log(level, line)
+
+    def _follow(self, log_level: str) -> None:
+        """Another front end's process may have taken the request that changed it."""
+        if log_level != self._log_level:
+            self._log_level = log_level
+            set_log_level(log_level)
 
 
 def refusal_of_connection(path: str, error: LedgerserveError) -> Response:

@@ -20,6 +20,7 @@ from ledgerserve.server.abilities import Abilities
 from ledgerserve.server.access import AccessLog, AdminRoutes
 from ledgerserve.server.admin.adapters import adapters_router
 from ledgerserve.server.admin.control import admin_router
+from ledgerserve.server.admin.logs import logs_router
 from ledgerserve.server.admin.memory import memory_admin_router, memory_router
 from ledgerserve.server.admin.monitoring import monitoring_router
 from ledgerserve.server.admin.profiling import profiling_router
@@ -103,7 +104,7 @@ def create_app(served: Sequence[Frontend]) -> ASGIApp:
     app = ModelRouter(apps, served, abilities.models_by_path) if len(apps) > 1 else apps[first.config.model_name]
     pool_tokens = max(one.controller.status().pool_tokens for one in served)
     app = with_cors(RequestMiddleware(app, first.config, pool_tokens, admin_routes), first.config, admin_routes)
-    return AccessLog(app, first.config, admin_routes, first.controller.record)
+    return AccessLog(app, first.config, admin_routes, first.controller)
 
 
 def _model_app(frontend: Frontend, served: Sequence[Frontend], abilities: Abilities) -> tuple[FastAPI, AdminRoutes]:
@@ -125,6 +126,7 @@ def _model_app(frontend: Frontend, served: Sequence[Frontend], abilities: Abilit
         memory_admin_router(controller),
         adapters_router(controller),
         profiling_router(controller),
+        logs_router(controller, frontend.config),
     )
     routers = (
         vectors_router(frontend),

@@ -17,6 +17,7 @@ from ledgerserve.server.wire import OLLAMA_PREFIX
 # Without a name, these go to every model, and these to the memory manager of all. Other reads go to the first model.
 _FOR_EACH = frozenset(
     {"/flush_cache", "/abort_request", "/pause_generation", "/continue_generation", "/health_generate"}
+    | {"/configure_logging", "/set_trace_level"}
 )
 _FOR_ALL = frozenset({"/memory_budget", "/release_memory_occupation", "/resume_memory_occupation"})
 

@@ -1,5 +1,6 @@
 """TP 2 as two nodes on loopback. test/manual/test_multi_node.py has a real network between them."""
 
+import re
 import socket
 
 import pytest
@@ -35,7 +36,14 @@ def test_it_matches_transformers_with_speculation(nodes, tiny_model):
     assert sum(reply["meta_info"]["spec_verify_ct"] for reply in replies) > 0
     assert 4096 < nodes[0].stats()["pools"]["kv"]["capacity"] < 4 * 2**20 // 256
     assert "sesame" not in nodes[0].http.get("/server_info").text + nodes[0].log + nodes[1].log
-    assert nodes[1].http.get("/health").status_code == 200
+
+
+def test_every_node_answers_probes_and_has_metrics(nodes):
+    for route in ("/health", "/health_generate", "/ready", "/ping", "/metrics"):
+        assert [node.http.get(route).status_code for node in nodes] == [200, 200]
+    metrics = dict(re.findall(r'^ledgerserve:(\w+)\{.*node_rank="1"} (.*)', nodes[1].http.get("/metrics").text, re.M))
+    assert metrics["node_ranks"] == metrics["node_live_ranks"] == "1.0" and float(metrics["node_resident_bytes"]) > 1e7
+    assert "Ask node 0" in nodes[1].http.post("/generate").text
 
 
 def test_each_rank_holds_a_sequence_to_its_grammar(nodes):

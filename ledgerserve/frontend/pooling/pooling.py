@@ -6,7 +6,7 @@ import logging
 import math
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -17,6 +17,8 @@ from ledgerserve.frontend.pooling.inputs import LANGCHAIN, InputReader, Tokenize
 from ledgerserve.frontend.pooling.request import PoolRequest, PoolResult, TokenIds
 from ledgerserve.frontend.prepare import check_size
 from ledgerserve.frontend.quota import current_account
+from ledgerserve.observability.observer import Watch
+from ledgerserve.observability.records import Record
 from ledgerserve.protocol.control import AbortSequences, SubmitRequest
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.protocol.messages import Event, Finished, Pooled, SequenceRequest, Started
@@ -37,6 +39,7 @@ class _Open:
     results: list[PoolResult]
     running: set[int]
     ended: "asyncio.Future[Finished | None]"  # With the first that did not succeed.
+    watch: Watch | None
 
 
 class PoolingFrontend:
@@ -48,6 +51,7 @@ class PoolingFrontend:
 
     async def pool(self, request: PoolRequest) -> list[PoolResult]:
         adapters = self._frontend.adapters.choose(request.model, request.lora_path, len(request.inputs))
+        began_s = time.monotonic()
         tokenized = await self._tokenize(request)
         in_bulk = len(tokenized) > 1 and sum(len(one.ids) for one in tokenized) > _BULK_TOKENS
         priority = self._frontend.config.default_priority_value if request.priority is None else request.priority
@@ -65,14 +69,21 @@ class PoolingFrontend:
         ]
         rids, key = list(request.rids or [uuid.uuid4().hex] * len(sequences)), next(self._keys)
         results = [PoolResult(rid, len(one.ids)) for rid, one in zip(rids, tokenized, strict=True)]
-        own = self._open[key] = _Open(results, set(range(len(results))), asyncio.get_running_loop().create_future())
+        watch = None
+        if (settings := self._controller.status().log_settings).watches_requests:
+            watch = Watch(self._frontend.observer, settings, _records(request, rids, sequences, adapters), began_s)
+        own = self._open[key] = _Open(
+            results, set(range(len(results))), asyncio.get_running_loop().create_future(), watch
+        )
         try:
-            submit = SubmitRequest(self._number, key, sequences, rids, False, adapters)
-            if await self._controller.submit(submit) is None:
+            submitting = self._controller.submit(SubmitRequest(self._number, key, sequences, rids, False, adapters))
+            if await (watch.submitted(submitting) if watch else submitting) is None:
                 return await self.pool(request)  # The pool has shrunk meanwhile.
             failed = await own.ended
         finally:
             del self._open[key]
+            if watch:
+                watch.end_all()
             if own.running:
                 self._controller.abort(AbortSequences(self._number, key, list(own.running)))
         if failed is None:
@@ -115,6 +126,8 @@ class PoolingFrontend:
     def _hear(self, key: int, index: int, event: Event) -> None:
         if (own := self._open.get(key)) is None:
             return
+        if own.watch:
+            own.watch.hear(index, event)
         if isinstance(event, Started):
             own.results[index].cached_tokens = event.cached_tokens
         elif isinstance(event, Pooled):
@@ -123,6 +136,13 @@ class PoolingFrontend:
             own.running.remove(index)
             if not own.ended.done() and (event.reason != "length" or not own.running):
                 own.ended.set_result(None if event.reason == "length" else event)
+
+
+def _records(
+    request: PoolRequest, rids: list[str], sequences: list[SequenceRequest], adapters: Sequence[str | None]
+) -> list[Record]:
+    texts = [None if isinstance(one, TokenIds) else one for one in request.inputs]
+    return list(map(Record, rids, texts, sequences, adapters))
 
 
 def _groups(reader: InputReader) -> Iterator[tuple[range, int]]:
