@@ -61,7 +61,7 @@ def _take_prompt(given: dict[str, Any]) -> str | None:
     if not words and given["prompt"] is None:
         return None
     piped = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig", "replace")
-    if not (prompt := "\n\n".join(filter(None, (given["prompt"] or " ".join(words), piped.strip())))).strip():
+    if not (prompt := "\n\n".join(filter(None, (given["prompt"] or " ".join(words), piped.strip("\r\n"))))).strip():
         raise ConfigError("The prompt is empty. Give some text, or leave it out to hold a conversation.")
     return prompt
 

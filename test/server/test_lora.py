@@ -4,6 +4,7 @@ import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import ollama
 import openai
 import pytest
 from support.adapters import peft_logprobs
@@ -84,6 +85,18 @@ def test_every_way_to_choose(lora, tiny_model, route):
     assert answer(f"{BASE}:a", lora_path="b") == answer("b", lora_path=["a"]) == answer("any", lora_path="a") == adapted
     for model in BASE, f"{BASE}:", "default", "", str(tiny_model):
         assert answer(model, lora_path="") == base
+
+
+def test_ollamas_client_lists_and_chooses_them(lora):
+    client, options = ollama.Client(lora.url), {"temperature": 0, "num_predict": 1}
+
+    def logprob(model):
+        return client.chat(model, HELLO, options=options, logprobs=True).logprobs[0].logprob
+
+    assert [one.model for one in client.list().models] == [BASE, "a", "b", "c"]
+    assert logprob("a") == logprob("a:latest") == logprob(f"{BASE}:a") != logprob(BASE)
+    with pytest.raises(ollama.ResponseError, match="'d'"):
+        logprob("d:latest")
 
 
 def test_the_other_dialects_choose_too(lora):
