@@ -22,10 +22,10 @@ _PR_SET_PDEATHSIG = 1
 COMPLAINT_DELAY_S = 1.0
 
 
-def main(address: str, rank: int) -> None:
+def main(channel_fd: int, rank: int) -> None:
     launches = _live_with_parent()
     threading.excepthook = _die_of
-    channel = RankEnd(address)
+    channel = RankEnd(channel_fd)
     channel.send(Loading(0, 0))
     gc.disable()  # Collections would slow the imports, and find next to nothing.
     # Imported before the launch is read, so that torch loads while the parent fetches the model.
@@ -77,4 +77,4 @@ def _die_of(failure: threading.ExceptHookArgs) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(int(sys.argv[1]), int(sys.argv[2]))

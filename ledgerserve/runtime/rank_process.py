@@ -25,11 +25,12 @@ class RankProcess:
         self._death: asyncio.Future[Failed] = self._loop.create_future()
         # The child must import what we imported, not a checkout that happens to be the working directory.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        command = [sys.executable, "-P", "-m", "ledgerserve.runtime.rank_main", self._channel.address, str(rank)]
+        channel_fd = self._channel.other_end.fileno()
+        command = [sys.executable, "-P", "-m", "ledgerserve.runtime.rank_main", str(channel_fd), str(rank)]
         self._stdin, its_end = socket.socketpair()
         self._stdin.settimeout(60)  # The event loop makes it non-blocking, and a launch may not fit its buffer.
-        with its_end:
-            self._process = subprocess.Popen(command, stdin=its_end.fileno(), env=environment)
+        with its_end, self._channel.other_end:
+            self._process = subprocess.Popen(command, stdin=its_end.fileno(), pass_fds=[channel_fd], env=environment)
         self._closed = False
         threading.Thread(target=self._await_exit, name="rank-exit", daemon=True).start()
 

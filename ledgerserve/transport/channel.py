@@ -1,26 +1,34 @@
-"""The ZMQ channel between a rank and the process that started it: typed msgpack over a Unix socket."""
+"""The channel between a rank and the process that started it: typed msgpack over a pair of Unix sockets.
+
+No thread stands between the two, as ZMQ's would: a round trip would wake four more, which a short request feels.
+"""
 
 import asyncio
 import contextlib
 import math
 import os
-import shutil
-import tempfile
+import select
+import socket
+import struct
+import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
-import zmq
 
 from ledgerserve.protocol.messages import Command, Notice, Submit
 from ledgerserve.protocol.packing import pack, unpack
 
 T = TypeVar("T")
 
-# A scheduler that outruns the front end must not keep the event loop from its other tasks.
-NOTICES_PER_TURN = 32
 _TOKENS_PER_MESSAGE = 2**19  # Each side makes passing copies of a message.
-_POLLIN = int(zmq.POLLIN)  # Arithmetic on the enum costs microseconds.
+_LENGTH = struct.Struct("<Q")  # It comes before each message.
+_READ_BYTES = 2**16  # A scheduler that outruns the front end must not keep the event loop from its other tasks.
+_BUFFER_BYTES = 2**22  # The system may grant less.
+_REST_S = 0.005  # How long a rank that has steps to run waits for the rest of a long message.
+_encoder = msgspec.msgpack.Encoder()
 
 
 class Offer(msgspec.Struct, tag=True):
@@ -70,56 +78,94 @@ def _packed(commands: list[Command]) -> list[Command]:
     return [Submit(command.id, next(sequences)) if isinstance(command, Submit) else command for command in commands]
 
 
+def _framed(message: object) -> bytearray:
+    frame = bytearray(_LENGTH.size)
+    _encoder.encode_into(message, frame, _LENGTH.size)
+    _LENGTH.pack_into(frame, 0, len(frame) - _LENGTH.size)
+    return frame
+
+
+class _Reader(Generic[T]):
+    def __init__(self, source: socket.socket, kind: Any) -> None:
+        self._source, self._decoder, self._buffer = source, msgspec.msgpack.Decoder(kind), bytearray()
+
+    @property
+    def in_message(self) -> bool:
+        return bool(self._buffer)
+
+    def read(self) -> bool:
+        """Takes some of what has arrived. False if the other end has gone."""
+        try:
+            data = self._source.recv(_READ_BYTES)
+        except BlockingIOError:
+            return True
+        except ConnectionError:
+            return False
+        self._buffer += data
+        return bool(data)
+
+    def messages(self) -> Iterator[T]:
+        buffer = self._buffer
+        while len(buffer) >= _LENGTH.size and len(buffer) >= (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
+            with memoryview(buffer) as view:
+                message = self._decoder.decode(view[_LENGTH.size : end])
+            del buffer[:end]
+            yield message
+
+
 class ParentEnd:
-    """Lives on one event loop. Binds in a folder that only this user may enter."""
+    """Lives on one event loop. The rank is to inherit `other_end`, which is then closed here."""
 
     def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._encoder, self._decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(Upward)
-        self._folder: str | None = _private_folder()
-        self.address = f"ipc://{self._folder}/channel"
-        self._context = zmq.Context()
-        self._socket = self._context.socket(zmq.PAIR)
-        # Never block the event loop. The request queue's own bound limits what can pile up here.
-        self._socket.setsockopt(zmq.SNDHWM, 0)
-        self._socket.bind(self.address)
+        self._loop, (self._socket, self.other_end) = asyncio.get_running_loop(), socket.socketpair()
+        for end in self._socket, self.other_end:
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+        self._socket.setblocking(False)
+        self._reader, self._is_open = _Reader[Upward](self._socket, Upward), True
+        self._unsent: deque[memoryview] = deque()  # The request queue's own bound limits what can pile up here.
 
     def send(self, message: Downward) -> bool:
-        """False if the rank has gone."""
-        if self._socket.closed:
-            return False
-        try:
-            self._socket.send(self._encoder.encode(message), zmq.NOBLOCK)
-        except zmq.Again:
-            return False
-        finally:
-            self._loop.call_soon(self._drain)  # Sending may have consumed the edge of a notice.
-        return True
+        """Never blocks. False if the rank has gone."""
+        if self._is_open:
+            self._unsent.append(memoryview(_framed(message)))
+            if len(self._unsent) == 1 and not self._write():
+                self._loop.add_writer(self._socket.fileno(), self._write_on)
+        return self._is_open
 
     def listen(self, receive: Callable[[Upward], object]) -> None:
         """Calls `receive` on the event loop with each notice."""
-        self._receive = receive
-        self._loop.add_reader(self._socket.fileno(), self._drain)
-        self._loop.call_soon(self._drain)
+        self._loop.add_reader(self._socket.fileno(), self._read, receive)
 
     def close(self) -> None:
+        self._is_open = False
         self._loop.remove_reader(self._socket.fileno())
-        self._context.destroy(linger=0)
-        self._remove_folder()
+        self._loop.remove_writer(self._socket.fileno())
+        self._socket.close()
 
-    def _drain(self) -> None:
-        # The descriptor signals edges only, so it stays silent until the socket has been read dry.
-        for _ in range(NOTICES_PER_TURN):
-            if self._socket.closed or not _readable(self._socket):
-                return
-            self._remove_folder()  # Connected. From here on, not even a kill leaves a file behind.
-            self._receive(self._decoder.decode(self._socket.recv()))
-        self._loop.call_soon(self._drain)
+    def _write(self) -> bool:
+        """False if some is left."""
+        try:
+            while self._unsent:
+                self._unsent[0] = self._unsent[0][self._socket.send(self._unsent[0]) :]
+                if not self._unsent[0]:
+                    self._unsent.popleft()
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            self._is_open = False
+            self._unsent.clear()
+        return True
 
-    def _remove_folder(self) -> None:
-        if self._folder is not None:
-            shutil.rmtree(self._folder, ignore_errors=True)
-            self._folder = None
+    def _write_on(self) -> None:
+        if self._write():
+            self._loop.remove_writer(self._socket.fileno())
+
+    def _read(self, receive: Callable[[Upward], object]) -> None:
+        if not self._reader.read():
+            self._loop.remove_reader(self._socket.fileno())
+        for notice in self._reader.messages():
+            if self._socket.fileno() >= 0:  # The one before may have ended the rank.
+                receive(notice)
 
 
 class Bell:
@@ -146,41 +192,42 @@ class Bell:
 class RankEnd:
     """Any thread may call `wake`, which makes the `drain` that waits, or else the next one to wait, return."""
 
-    def __init__(self, address: str) -> None:
-        self._encoder, self._decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(list[Command])
-        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
-        self._socket.connect(address)
-        self._bell, self._poller = Bell(), zmq.Poller()
+    def __init__(self, fd: int) -> None:
+        self._socket = socket.socket(fileno=fd)
+        self._socket.set_inheritable(False)
+        self._reader = _Reader[list[Command] | Gathered](self._socket, list[Command] | Gathered)
+        self._bell, self._arrivals, self._either = Bell(), select.poll(), select.poll()
         self.wake = self._bell.ring
-        for source in self._socket, self._bell.fd:
-            self._poller.register(source, zmq.POLLIN)
+        for poller, source in (self._arrivals, fd), (self._either, fd), (self._either, self._bell.fd):
+            poller.register(source, select.POLLIN)
 
     def gather(self, value: T, kind: type[T], /) -> list[T]:
         """A `topology.Gather`. The supervisor has the deadline."""
-        self.send(Offer(self._encoder.encode(value)))
-        gathered = msgspec.msgpack.decode(self._socket.recv(), type=Gathered)
+        self.send(Offer(_encoder.encode(value)))
+        while (gathered := next(self._reader.messages(), None)) is None:
+            self._read()
+        assert isinstance(gathered, Gathered)
         return [msgspec.msgpack.decode(one, type=kind) for one in gathered.values]
 
     def drain(self, timeout_s: float | None) -> list[Command]:
         """All commands that have arrived, after waiting up to `timeout_s` (None: for ever) for the first."""
-        commands: list[Command] = []
         if timeout_s != 0:
-            self._poller.poll(None if timeout_s is None else math.ceil(min(timeout_s, 3600) * 1000))
-            self._bell.silence()
-        while _readable(self._socket):
-            message = self._decoder.decode(self._socket.recv())
-            unpack(command.sequence for command in message if isinstance(command, Submit))
-            commands += message
+            ready = self._either.poll(None if timeout_s is None else math.ceil(min(timeout_s, 3600) * 1000))
+            if any(fd == self._bell.fd for fd, _ in ready):
+                self._bell.silence()
+        commands, patient_until = list[Command](), time.monotonic() + _REST_S
+        while self._arrivals.poll(1 if self._reader.in_message and time.monotonic() < patient_until else 0):
+            self._read()
+            for message in self._reader.messages():
+                assert isinstance(message, list)
+                unpack(command.sequence for command in message if isinstance(command, Submit))
+                commands += message
         return commands
 
     def send(self, notice: Upward) -> None:
-        self._socket.send(self._encoder.encode(notice))
+        with contextlib.suppress(ConnectionError):
+            self._socket.sendall(_framed(notice))
 
-
-def _readable(socket: "zmq.Socket[bytes]") -> bool:
-    return bool(int(socket.getsockopt(zmq.EVENTS)) & _POLLIN)
-
-
-def _private_folder() -> str:
-    # A socket's path is limited to about 100 bytes, which a deep TMPDIR would use up.
-    return tempfile.mkdtemp(prefix="ledgerserve-", dir=None if len(tempfile.gettempdir()) < 64 else "/tmp")
+    def _read(self) -> None:
+        if not self._reader.read():
+            threading.Event().wait()  # The parent has gone, which is about to end this process.
