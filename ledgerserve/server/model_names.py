@@ -45,4 +45,4 @@ def owner_of(model: str, served: Sequence[Frontend]) -> str:
 
 def untagged(model: str, served: Sequence[Frontend]) -> str:
     """Ollama's clients add `:latest` to a name."""
-    return model if model in listed_names(served) else model.removesuffix(":latest")
+    return model.removesuffix(":latest") if model.endswith(":latest") and model not in listed_names(served) else model

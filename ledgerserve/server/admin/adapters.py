@@ -6,9 +6,10 @@ from fastapi import APIRouter, Request, Response
 from ledgerserve.protocol.adapters import AdapterName, AdapterPath, AdapterSource
 from ledgerserve.protocol.control import Admin, Controller, LoadAdapter, UnloadAdapter
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.wire import json_response, read_body, takes
+from ledgerserve.server.wire import Json, json_response, read_body, takes
 
 ADAPTER_PATHS = [f"{prefix}/{verb}_lora_adapter" for prefix in ("", "/v1") for verb in ("load", "unload")]
+_REFUSAL: Json = {"description": "`success` is false, or the body is invalid.", "content": {"application/json": {}}}
 
 
 class LoadAdapterRequest(msgspec.Struct):
@@ -23,7 +24,7 @@ class UnloadAdapterRequest(msgspec.Struct):
 
 
 def adapters_router(controller: Controller) -> APIRouter:
-    router = APIRouter(tags=["admin"])
+    router = APIRouter(tags=["admin"], responses={400: _REFUSAL})
 
     def reply(refusal: str = "") -> Response:
         paths = {name: adapter.source.lora_path for name, adapter in controller.status().adapters.items()}
