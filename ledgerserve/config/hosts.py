@@ -1,4 +1,4 @@
-"""The hosts that the server may connect to: prefill servers, and those that have images."""
+"""The hosts that the server may connect to: prefill servers, trainers, and those that have images."""
 
 import ipaddress
 import re
@@ -32,7 +32,7 @@ def media_hosts(listed: list[str] | None) -> frozenset[str]:
 class AllowedHosts:
     """A name is allowed only if it is listed, so that whoever controls a name cannot point it at a listed network."""
 
-    def __init__(self, listed: str | None) -> None:
+    def __init__(self, listed: str | None, flag: str = "--disaggregation-allowed-hosts") -> None:
         self._all = listed is None
         self._names: set[str] = set()
         self._networks: list[ipaddress.IPv4Network | ipaddress.IPv6Network] = []
@@ -43,8 +43,7 @@ class AllowedHosts:
             except ValueError:
                 if name is None:
                     raise ConfigError(
-                        f"--disaggregation-allowed-hosts lists {entry!r}. Give names, addresses or networks, as in "
-                        "prefill-0,10.0.0.0/24."
+                        f"{flag} lists {entry!r}. Give names, addresses or networks, as in node-0,10.0.0.0/24."
                     ) from None
                 self._names.add(name)
 
@@ -56,3 +55,7 @@ class AllowedHosts:
         except ValueError:
             return self._all or name in self._names
         return self._all or any(address in network for network in self._networks)
+
+
+def trainer_hosts(listed: str | None) -> AllowedHosts:
+    return AllowedHosts(",".join(filter(None, ["localhost,127.0.0.0/8,::1", listed])), "--weight-update-allowed-hosts")

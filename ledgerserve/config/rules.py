@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ledgerserve.config.chat_templates import builtin_template
-from ledgerserve.config.hosts import AllowedHosts, media_hosts
+from ledgerserve.config.hosts import AllowedHosts, media_hosts, trainer_hosts
 from ledgerserve.config.lora import check_lora_flags
 from ledgerserve.config.network import check_network
 from ledgerserve.config.observability import check_observability
@@ -125,6 +125,7 @@ def _check_tiers(config: Config) -> None:
             "rank by its room. Drop it."
         )
     AllowedHosts(config.disaggregation_allowed_hosts)
+    trainer_hosts(config.weight_update_allowed_hosts)
 
 
 def _check_lone_flags(config: Config) -> None:

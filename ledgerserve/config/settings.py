@@ -208,7 +208,7 @@ class Config:
     dist_init_addr: str | None = setting(
         PARALLELISM, None, "where the nodes meet, on node 0", alias="--nccl-init-addr", unit="HOST:PORT"
     )
-    dist_timeout: Seconds = setting(PARALLELISM, 300.0, "how long a rank may be missing or silent", unit="SECONDS")
+    dist_timeout: Seconds = setting(PARALLELISM, 300.0, "how long a rank or trainer may be silent", unit="SECONDS")
     cluster_secret: str | None = setting(
         PARALLELISM, None, "shared by nodes, and by prefill and decode (or LEDGERSERVE_CLUSTER_SECRET)", unit="KEY"
     )
@@ -274,6 +274,14 @@ class Config:
     )
     enable_return_routed_experts: bool = setting(
         ROLLOUTS, False, "keep each token's experts beside its KV, for `return_routed_experts`"
+    )
+
+    weight_version: str = setting(ROLLOUTS, "default", "what replies call the first weights", unit="NAME")
+    weight_update_allowed_hosts: str | None = setting(
+        ROLLOUTS, None, "the hosts and networks, besides loopback, where a trainer may be", unit="HOST,CIDR"
+    )
+    enable_weights_cpu_backup: bool = setting(
+        ROLLOUTS, False, "releasing the weights keeps a copy to wake with: in host memory, or for a CPU in TMPDIR"
     )
 
     enable_multimodal: bool = setting(IMAGES, False, "refuse to start unless the model can take images")
@@ -447,6 +455,11 @@ class Config:
     def uses_copies(self) -> bool:
         tiers = self.enable_hierarchical_cache or self.hicache_storage_backend is not None
         return tiers or self.disaggregation_mode != "null"
+
+    @property
+    def names_kv(self) -> bool:
+        """Whether KV leaves the server, and so needs to be told apart by the weights that made it."""
+        return self.hicache_storage_backend is not None or self.disaggregation_mode != "null"
 
     @property
     def uses_mtp_head(self) -> bool:

@@ -12,13 +12,13 @@ from ledgerserve.controller.lora.registry import AdapterRegistry
 from ledgerserve.controller.memory_manager import MemoryManager
 from ledgerserve.controller.metrics import Metrics, render
 from ledgerserve.controller.model_memory import RELEASED, ModelMemory
-from ledgerserve.controller.weight_update import WeightUpdater
+from ledgerserve.controller.weights.updater import WeightUpdater
 from ledgerserve.observability.logs import first_log_settings, set_log_level
 from ledgerserve.protocol import control
 from ledgerserve.protocol.adapters import AdapterRef
 from ledgerserve.protocol.control import AbortSequences, Admin, ModelStatus, Observation, Receive, SubmitRequest
 from ledgerserve.protocol.errors import RequestError, UnavailableError
-from ledgerserve.protocol.messages import Event, Finished, ForgetAdapter, PauseMode
+from ledgerserve.protocol.messages import Event, Finished, ForgetAdapter, PauseMode, Token
 
 LEAVING = "The server is about to shut down. It still serves, but send new requests to another one."
 
@@ -32,6 +32,7 @@ class _Request:
     ids: list[int] = field(default_factory=list)  # Of its sequences. Empty while it is pending.
     aborted: set[int] = field(default_factory=set)  # The indices of those that were aborted meanwhile.
     adapters: dict[str, AdapterRef] = field(default_factory=dict)  # Those that it holds, by name.
+    untold: set[int] = field(default_factory=set)  # Those whose next token is the first of a weight version.
 
 
 class ModelController:
@@ -53,6 +54,7 @@ class ModelController:
         self._by_rid: dict[str, _Request] = {}
         self._created_s, self._log_settings = int(time.time()), first_log_settings(memory.config)
         self.is_leaving = False  # It is about to stop, and tells load balancers so.
+        weights.abort_all, weights.on_version = partial(self._abort_by_rid, None), self._note_version
 
     def attach(self, receive: Receive) -> int:
         self._frontends.append(receive)
@@ -66,6 +68,7 @@ class ModelController:
             raise RequestError(f"A request with the `rid` {used!r} is still running. Use another.", "rid")
         arrived_s = time.monotonic()
         request = _Request(message.frontend, message.key, message.rids, len(sequences))
+        request.untold = set(range(len(sequences)))
         self._requests[request.frontend, request.key] = request
         self._by_rid |= dict.fromkeys(request.rids, request)
         longest = max((len(sequence.tokens) + sequence.max_new_tokens for sequence in sequences), default=1)
@@ -112,8 +115,8 @@ class ModelController:
                 return await self.memory.jobs.profile(command.job)
             case control.PauseGeneration():
                 return await self._pause(command.mode)
-            case control.UpdateWeights():
-                return await self._weights.update(command, partial(self._abort_by_rid, None))
+            case _ if isinstance(command, control.WeightCommand):
+                return await self._weights.do(command)
             case control.LoadAdapter():
                 return await self._adapters.load(command.source, None, in_place=command.in_place)
             case control.UnloadAdapter():
@@ -146,7 +149,7 @@ class ModelController:
 
     def _health(self) -> control.Health:
         unhealthy = self.client.health()
-        unready = unhealthy or (RELEASED if self.memory.released_by_admin else None)
+        unready = unhealthy or (RELEASED if self.memory.released_by_admin else self._weights.obstacle)
         return control.Health(
             unhealthy, LEAVING if self.is_leaving else unready, next(iter(self.client.lost.values()), None)
         )
@@ -166,8 +169,11 @@ class ModelController:
 
     async def _pause(self, mode: PauseMode | None) -> None:
         if mode is None:
-            await self.memory.jobs.unpause("admin")
-            self.memory.reject_if_released()
+            try:
+                await self._weights.end_with_pause()
+            finally:
+                await self.memory.jobs.unpause("admin")
+                self.memory.reject_if_released()
             return
         for request in self._requests.values() if mode == "abort" else ():
             if not request.ids:  # The schedulers abort the others.
@@ -185,7 +191,14 @@ class ModelController:
         for index in indices if request.ids else ():
             self.client.abort(request.ids[index], complete=complete)
 
+    def _note_version(self) -> None:
+        for request in self._requests.values():
+            request.untold = set(range(len(request.rids)))
+
     def _deliver(self, request: _Request, index: int, event: Event) -> None:
+        if index in request.untold and isinstance(event, Token):
+            request.untold.remove(index)
+            event.weight_version = self._weights.version
         if isinstance(event, Finished):
             request.unfinished -= 1
             if not request.unfinished:

@@ -12,7 +12,7 @@ from ledgerserve.protocol.maintenance import Job, Measure, Outcome, Profile, joi
 from ledgerserve.protocol.messages import Answer, Maintain, Pause, PauseMode, Resize, Resume
 
 T = TypeVar("T")
-PauseReason = Literal["admin", "job", "sleep"]
+PauseReason = Literal["admin", "job", "sleep", "update", "weights"]  # The last: tensors are lost.
 
 
 class JobRunner:
@@ -88,6 +88,6 @@ class JobRunner:
 
     def outcome_of(self, answers: list[Answer]) -> Outcome:
         outcome = joined([answer.outcome or Outcome() for answer in answers])
-        if all(answer.outcome for answer in answers):
+        if outcome.footprints and all(answer.outcome for answer in answers):  # Otherwise nothing was measured.
             self.resident_bytes = outcome.resident_bytes
         return outcome

@@ -39,6 +39,7 @@ class ModelMemory:
         client.on_closed = self.pending.reject_all
         self.absent: frozenset[Part] = frozenset()
         self.released_by_admin = False  # Then no request may wake it.
+        self.lost_tensor: str | None = None  # One of those that must come before the model can run.
         self.transition: Transition | None = None
         self.promised_tokens: int | None = None  # Among several: the pool that it can get when a request needs it.
         self.open_requests, self.used_s, self.woke_s = 0, time.monotonic(), -math.inf
@@ -84,6 +85,14 @@ class ModelMemory:
         if self.refusal:
             self.pending.reject_all(self.refusal)
 
+    async def note_weights(self, outcome: Outcome) -> None:
+        """Requests wait for as long as the workers lack tensors."""
+        was_lost, self.lost_tensor = self.lost_tensor, outcome.tally.lost
+        if self.lost_tensor and not was_lost:
+            await self.jobs.pause("weights", "in_place")
+        elif was_lost and not self.lost_tensor:
+            await self.jobs.unpause("weights")
+
     async def measure(self) -> Outcome:
         return await self.jobs.exclusive(lambda: self.jobs.run(Measure()))
 
@@ -109,7 +118,10 @@ class ModelMemory:
             self.released_by_admin |= by_admin
             self.reject_if_released()
             await self.jobs.pause("sleep", "in_place")
-            await self.jobs.run(Release(parts), discard="kv_cache" in parts)
+            # Whoever releases a server's only model is expected to bring its next weights.
+            keep = not by_admin or self.promised_tokens is not None
+            loads = keep or self.config.enable_weights_cpu_backup
+            await self.jobs.run(Release(parts, keep), discard="kv_cache" in parts, loads=loads)
 
         await self.jobs.exclusive(job)
 
@@ -119,9 +131,11 @@ class ModelMemory:
         async def job() -> None:
             if not (missing := parts & self.absent) or (self.released_by_admin and not by_admin):
                 return
-            if refusal := (await self.jobs.run(Restore(missing), loads=True)).refusal:
-                await self.jobs.run(Release(missing))
-                raise RequestError(f"The model cannot wake. {refusal}")
+            outcome = await self.jobs.run(Restore(missing, may_lose=by_admin), loads=True)
+            if outcome.refusal:
+                await self.jobs.run(Release(missing, keep=True), loads=True)
+                raise RequestError(f"The model cannot wake. {outcome.refusal}")
+            await self.note_weights(outcome)
             self.absent -= missing
             self.note_use()
             if not self.absent:
@@ -133,7 +147,7 @@ class ModelMemory:
     def _lets_in(self, tokens: int) -> bool:
         """One that the pool has shrunk below is let in too, to be refused."""
         fits = tokens <= min(self.client.capacity_tokens, self._shrinking_to * self.config.page_size)
-        serves = not self.absent and self.transition != "draining" and "job" not in self.jobs.paused_for
+        serves = not self.absent and self.transition != "draining" and self.jobs.paused_for <= {"admin", "sleep"}
         return (fits and serves) or tokens > self.pool_tokens
 
     async def _fit_pools(self, budget_bytes: int, wanted: PoolSizes) -> Outcome:

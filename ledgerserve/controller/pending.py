@@ -43,7 +43,7 @@ class PendingQueue:
                         raise waiter.error
         except TimeoutError:
             waited = f"--pause-timeout ({self._timeout_s:g} s)"
-            raise UnavailableError(f"The model got no memory for this request within {waited}.") from None
+            raise UnavailableError(f"The model got no memory or weights for this request within {waited}.") from None
         finally:
             self.waiters.pop(waiter, None)
             self._on_change()

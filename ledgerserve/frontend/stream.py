@@ -37,6 +37,7 @@ class Choice:
         self.dp_rank = 0
         self.matched: int | str | None = None
         self.finish: Finish | None = None
+        self.weight_versions: list[tuple[int, str]] = []  # Each with the place of its first token in the output.
 
         request = prompt.request
         self._tokenizer = tokenizer
@@ -77,6 +78,11 @@ class Choice:
         if tokens * (self._expert_bytes or 1) > len(self._experts):
             return None
         return base64.b64encode(self._experts[: tokens * self._expert_bytes]).decode()
+
+    def note_version(self, version: str) -> None:
+        """That of the next token."""
+        if not self.weight_versions or self.weight_versions[-1][1] != version:
+            self.weight_versions.append((self.taken_tokens + len(self._token_ids), version))
 
     def add_token(self, token_id: int, logprobs: Logprobs | None) -> None:
         sampling = self.prompt.sampling
@@ -242,6 +248,8 @@ class Stream:
             self._announce(choice)
 
     def _hear_token(self, choice: Choice, event: Token) -> None:
+        if event.weight_version is not None:
+            choice.note_version(event.weight_version)
         try:
             choice.add_token(event.token, event.logprobs)
         except (TimeoutError, MemoryError):

@@ -42,6 +42,7 @@ class KvIdentity:
         self._config, self._layout, self._deterministic = config, layout, info.deterministic
         self._windows = "freed" if spec.window else "kept"
         self._settings = self._first = kv_settings(config, spec, info, folder, draft_folder)
+        self._checkpoint = self._settings["weights"]  # Its digest.
         self._v1 = RootV1(config, spec, info, folder, draft_folder)
         self._numerics = {"tp_size": str(spec.shard.mlp.size), "attention_tp_size": str(spec.shard.mixer.size)}
         if spec.shard.expert_groups > 1:
@@ -50,10 +51,27 @@ class KvIdentity:
 
     def weights_changed(self, folder: Path | None, *, cache_kept: bool) -> None:
         """None is dummy weights. A kept cache mixes old KV with new, so it is never shared."""
-        self._settings = self._first | {"weights": weights_digest(self._config, folder)}
+        self._checkpoint = weights_digest(self._config, folder)
+        self._settings = self._first | {"weights": self._checkpoint}
         if folder is not None and self._settings["model_impl"] == "native":  # Transformers' code keeps the first.
             self._settings["config"] = config_digest(folder, self._config.json_model_override_args)
         self._forget_probe(private=cache_kept)
+
+    def tensors_changed(self, digests: dict[str, str], *, whole: bool, cache_kept: bool) -> None:
+        """`digests` are of those that replace the checkpoint's. It no longer counts if they are the `whole` model."""
+        self._settings = self._settings | {"weights": json_digest([None if whole else self._checkpoint, digests])[:32]}
+        self._forget_probe(private=cache_kept)
+
+    @property
+    def lineage(self) -> dict[str, str]:
+        """What another replica needs in order to know a copy of these weights by the same name."""
+        return self._settings | {"checkpoint": self._checkpoint}
+
+    @lineage.setter
+    def lineage(self, lineage: dict[str, str]) -> None:
+        self._settings = dict(lineage)
+        self._checkpoint = self._settings.pop("checkpoint")
+        self._forget_probe(private=False)
 
     def take_probe(self, probe: Callable[[], dict[str, str]]) -> None:
         self._numerics["probe"] = json_digest(probe()) if self._deterministic else "none"

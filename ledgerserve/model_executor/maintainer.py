@@ -1,46 +1,32 @@
-"""Resizes a worker's pools, gives its memory back, and loads its weights again."""
+"""Resizes a worker's pools, gives its memory back, and passes on the jobs that change its weights."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-import msgspec
 import torch
 
-from ledgerserve.architectures.files import weight_files
-from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.host_store import total
 from ledgerserve.model_executor.host_memory import return_freed_memory
 from ledgerserve.model_executor.loading import constant_bytes, is_out_of_memory
-from ledgerserve.model_executor.model_source import open_model
+from ledgerserve.model_executor.updates.keeper import WeightKeeper, WeightListener
+from ledgerserve.model_executor.updates.trainer import TrainerLink
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol import maintenance
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.groups import FULL, STATE, WINDOW, Moves, PoolSizes
 from ledgerserve.protocol.maintenance import Footprint, Job, Outcome, Part, Reshape
+from ledgerserve.protocol.updates import TrainerJob
 
 
-class Listener(Protocol):
+class Listener(WeightListener, Protocol):
     def resizing(self, moves: Moves) -> AbstractContextManager[None]:
         """Around each change of the pools that copies may be using."""
 
-    def weights_changed(self, folder: Path | None, *, cache_kept: bool) -> None:
-        """None stands for dummy weights."""
-
     def after_load(self, *, can_run: bool) -> None:
         """Called on every rank after each job that may have read weights, even one that was refused."""
-
-
-class _Origin(NamedTuple):
-    """Where the weights can be read again."""
-
-    folder: Path
-    files: list[tuple[str, int, int]] | None  # Each one's name, size and time of change. None for dummy weights.
-    spec: ModelSpec  # The served one, with these files' scheme: equal encodings may be stored in unlike ways.
-    cache_kept: bool = False
 
 
 class WorkerMaintainer:
@@ -52,13 +38,16 @@ class WorkerMaintainer:
         worker: Worker,
         pools: PoolSizes,
         listener: Listener | None = None,
+        rank: int = 0,
     ) -> None:
         """The sizes are those that the group agreed on, which may be below this worker's."""
         self._config, self._spec, self._worker, self._listener = config, spec, worker, listener
         self._backend, self._backends = worker.backend, worker.backends
         info, topology = worker.info, config.topology
         self._neighbours = 1 if worker.backend.dedicated_memory else topology.ranks // topology.nodes
-        self._origin = self._previous = _Origin(folder, None if config.load_format == "dummy" else _files(folder), spec)
+        self._weights = WeightKeeper(config, spec, folder, worker, listener)
+        self._trainer = TrainerLink(config, topology.rank_info(rank), self._weights)
+        self._export_name = f"{rank % topology.replica_size}.weights"
         self._released: set[Part] = set()
         self._pools = pools
         self._allocate(self._pools)
@@ -68,22 +57,30 @@ class WorkerMaintainer:
         self._footprint = Footprint(weights, fixed, info.unit_bytes(config.page_size))
 
     def maintain(self, job: Job) -> Outcome:
-        before, refusal = self._resident_bytes(), None
+        if isinstance(job, TrainerJob):  # These come by the hundred, so nothing is measured.
+            return Outcome(self._try(job), tally=self._weights.tally(busy=self._trainer.is_busy(job)))
+        before, refusal = self._resident_bytes(), self._try(job)
+        if isinstance(job, maintenance.LoadingJob):
+            return_freed_memory()
+            if self._listener:
+                self._listener.after_load(can_run=self._weights.can_run and not (refusal or self._released))
+        after = before if isinstance(job, maintenance.Measure) else self._resident_bytes()
+        released = None if before is None or after is None else max(before - after, 0)
+        return Outcome(refusal, after, released, frozenset([self._footprint]), self._weights.tally())
+
+    def _try(self, job: Job) -> str | None:
+        """Gives the refusal, if any."""
         try:
             self._do(job)
         except ConfigError as error:
-            refusal = str(error)
+            return str(error)
+        except OSError as error:
+            return f"The system refused: {error}."
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
-            refusal = "The system refused the memory. Free some, or ask for a lower budget."
-        if self._listener and isinstance(
-            job, maintenance.LoadWeights | maintenance.RevertWeights | maintenance.Restore
-        ):
-            self._listener.after_load(can_run=not (refusal or self._released))
-        after = before if isinstance(job, maintenance.Measure) else self._resident_bytes()
-        released = None if before is None or after is None else max(before - after, 0)
-        return Outcome(refusal, after, released, frozenset([self._footprint]))
+            return "The system refused the memory. Free some, or ask for a lower budget."
+        return None
 
     def _do(self, job: Job) -> None:
         match job:
@@ -91,17 +88,26 @@ class WorkerMaintainer:
                 with self._listener.resizing(job.moves) if self._listener else nullcontext():
                     self._reshape(job)
             case maintenance.Release():
-                self._release(job.parts)
+                self._release(job.parts, keep=job.keep)
             case maintenance.Restore():
-                self._restore(job.parts & self._released)
+                self._restore(job.parts & self._released, may_lose=job.may_lose)
             case maintenance.CheckWeights():
-                self._previous = self._origin
-                self._check(Path(job.folder))
+                self._weights.check_folder(Path(job.folder))
             case maintenance.LoadWeights():
-                folder = Path(job.folder)
-                self._switch_to(_Origin(folder, _files(folder), self._spec_for(folder), job.cache_kept))
+                self._weights.load_folder(Path(job.folder), cache_kept=job.cache_kept)
             case maintenance.RevertWeights():
-                self._switch_to(self._previous)
+                self._weights.revert()
+            case maintenance.CommitWeights():
+                self._trainer.free_buffers()
+                self._weights.commit(cache_kept=job.cache_kept)
+            case maintenance.ForgetWeights():
+                self._weights.forget()
+            case maintenance.ExportWeights():
+                self._weights.export(Path(job.folder, self._export_name))
+            case maintenance.ImportWeights():
+                self._weights.adopt(Path(job.folder, self._export_name))
+            case _ if isinstance(job, TrainerJob):
+                self._trainer.do(job)
 
     def _resident_bytes(self) -> int | None:
         return total([backend.resident_bytes() for backend in self._backends])
@@ -156,82 +162,31 @@ class WorkerMaintainer:
                 "Free some memory, or ask for a lower budget."
             )
 
-    def _release(self, parts: frozenset[Part]) -> None:
+    def _release(self, parts: frozenset[Part], *, keep: bool) -> None:
         self._released |= parts
         if "kv_cache" in parts:
             self._allocate(PoolSizes(0))
             if self._worker.images:
                 self._worker.images.clear()
-        for backend in self._backends if "weights" in parts else ():
-            backend.release_weights()
+        if "weights" in parts:
+            self._weights.release(keep=keep)
+            for backend in self._backends[1:]:
+                backend.release_weights()
         torch.cuda.empty_cache()  # What past steps took. The graphs keep theirs.
         return_freed_memory()
 
-    def _restore(self, parts: frozenset[Part]) -> None:
+    def _restore(self, parts: frozenset[Part], *, may_lose: bool) -> None:
         """All of them or none."""
         absent = self._released - parts
         self._check_room(PoolSizes(0) if "kv_cache" in absent else self._pools, weights="weights" not in absent)
         try:
             if "weights" in parts:
-                self._load(self._origin)
+                self._weights.restore(may_lose=may_lose)
                 if self._worker.drafter:
                     self._worker.drafter.reload()
             if "kv_cache" in parts:
                 self._allocate(self._pools)
         except BaseException:
-            self._release(parts)
+            self._release(parts, keep=True)
             raise
         self._released = absent
-
-    def _spec_for(self, folder: Path) -> ModelSpec:
-        scheme = read_model_spec(folder, replace(self._config, dtype=self._spec.dtype)).scheme
-        return msgspec.structs.replace(self._spec, scheme=scheme)
-
-    def _check(self, folder: Path) -> None:
-        source = open_model(replace(self._config, load_format="auto"), self._spec_for(folder), folder)
-        ours, theirs = self._worker.encodings, source.encodings
-        if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
-            raise ConfigError(
-                f"{name} is quantized in another way in {folder} than in place. Start a new server for it."
-            )
-        if (size := source.weight_bytes(self._backend)) != (own := self._worker.weight_bytes):
-            raise ConfigError(
-                f"The weights in {folder} take {size} bytes, and those in place {own}: one of them "
-                "has a head of its own, or a vision tower. Start a new server for them."
-            )
-        source.check_finite()
-
-    def _switch_to(self, origin: _Origin) -> None:
-        if "weights" not in self._released:
-            self._load(origin)
-        self._origin = origin
-        if self._listener:
-            self._listener.weights_changed(
-                None if origin.files is None else origin.folder, cache_kept=origin.cache_kept
-            )
-
-    def _load(self, origin: _Origin) -> None:
-        """Into the addresses that the compiled passes point to, so the model that comes of it is not needed."""
-        _check_unchanged(origin)
-        config = replace(self._config, load_format="dummy" if origin.files is None else "auto")
-        source = open_model(config, origin.spec, origin.folder)
-        self._backend.release_weights()
-        source.load(self._backend, lambda done, total: None)
-        _check_unchanged(origin)
-        return_freed_memory()
-
-
-def _files(folder: Path) -> list[tuple[str, int, int]]:
-    try:
-        found = [(path.name, path.stat()) for path in weight_files(folder)]
-    except OSError as error:
-        raise ConfigError(f"Cannot read the weights in {folder}: {error.strerror}. Check the folder.") from error
-    return [(name, status.st_size, status.st_mtime_ns) for name, status in found]
-
-
-def _check_unchanged(origin: _Origin) -> None:
-    if origin.files is not None and _files(origin.folder) != origin.files:
-        raise ConfigError(
-            f"The weights in {origin.folder} have changed since they were loaded. To serve the new ones, name that "
-            "folder to /update_weights_from_disk."
-        )

@@ -7,6 +7,7 @@ from typing import Generic
 from ledgerserve.model_executor.backends.ops import A, M, RunPass
 from ledgerserve.model_executor.layers.mtp import MtpHead
 from ledgerserve.model_executor.vision.tower import Tower
+from ledgerserve.model_executor.weights.record import LoadRecord
 
 
 @dataclass(frozen=True)
@@ -27,3 +28,4 @@ class Model(Generic[A, M]):
     mtp: MtpHead[M] | None = None  # With the first stage, if the spec has one.
     stages: Callable[[], A] | None = None  # The pass from pooled vectors to results, if the spec has any.
     sight: Sight[A, M] | None = None  # With the first stage.
+    record: LoadRecord | None = None  # Unless it runs on transformers' code.

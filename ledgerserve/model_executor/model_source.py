@@ -1,7 +1,7 @@
 """The one way to a model, whatever its family."""
 
 from functools import partial
-from itertools import starmap
+from itertools import pairwise, starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -37,6 +37,7 @@ from ledgerserve.model_executor.weights.checkpoint import (
 from ledgerserve.model_executor.weights.loader import Loader, LoadPlanner, WeightLoader
 from ledgerserve.model_executor.weights.quantized_checkpoint import QuantizedCheckpoint
 from ledgerserve.model_executor.weights.random_codes import RandomCodes
+from ledgerserve.model_executor.weights.record import LoadRecord, observed
 from ledgerserve.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -102,8 +103,10 @@ class ModelSource:
         reading = self._weights, backend, TORCH_DTYPES[self._spec.dtype], progress, self._own.elements
         loader = AdaptingLoader(adapters, *reading) if adapters else WeightLoader(*reading)
         self.warnings += self._own.warnings_on(backend)
+        ends = [backend.weight_block_count]
         try:
-            body, mtp, stages, tower = _build(self._spec, loader)
+            noting = observed(loader, lambda call: ends.append(backend.weight_block_count))
+            body, mtp, stages, tower = build_model(self._spec, noting)
         finally:
             self._weights.unmap()
         if adapters and isinstance(body, Decoder):
@@ -117,7 +120,8 @@ class ModelSource:
         if tower and isinstance(body, Decoder):
             from_embeddings = partial(body.from_embeddings, backend, collectives, hooks or {})
             sight = Sight(tower, partial(body.embed, backend), from_embeddings)
-        return Model(partial(backend.compile, forward), forward, body.embedding, head, mtp, of_stages, sight)
+        record = LoadRecord(self._spec, frozenset(self.shapes), self.encodings, list(starmap(range, pairwise(ends))))
+        return Model(partial(backend.compile, forward), forward, body.embedding, head, mtp, of_stages, sight, record)
 
     def check_finite(self) -> None:
         for name, shape in self._own.shapes.items():
@@ -125,11 +129,11 @@ class ModelSource:
 
     def _plan(self, shard: Shard) -> LoadPlanner:
         planner = LoadPlanner(self._weights)
-        _build(replace(self._spec, shard=shard), planner)
+        build_model(replace(self._spec, shard=shard), planner)
         return planner
 
 
-def _build(
+def build_model(
     spec: ModelSpec, load: Loader[M]
 ) -> tuple[Decoder[M] | Encoder[M], MtpHead[M] | None, Stages[M] | None, Tower[M] | None]:
     """Heads and the tower are part of the model's weights, so they are checked, updated and released with them."""

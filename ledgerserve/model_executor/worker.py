@@ -55,6 +55,7 @@ class Worker:
         self.run_model, self._head, self._slice_rows = loaded.run, loaded.model.head, loaded.slice_rows
         self._slots, self._sampler, self._pooler = loaded.slots, loaded.sampler, loaded.pooler
         self.spec, self.images, self._experts = loaded.spec, loaded.images, loaded.experts
+        self.load_record = loaded.model.record
         self._verifier = Verifier(self.backend, self._logits, self._sampler, self._slice_rows)
         self._scored: dict[int, NewSequence] = {}  # By slot: the sequences that want prompt logprobs.
         self._in_flight: deque[LaunchedStep] = deque()

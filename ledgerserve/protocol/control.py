@@ -8,6 +8,7 @@ import msgspec
 from ledgerserve.protocol.adapters import AdapterSource, LoadedAdapter
 from ledgerserve.protocol.maintenance import Part, Profile
 from ledgerserve.protocol.messages import Event, PauseMode, Report, SequenceRequest, WorkerInfo
+from ledgerserve.protocol.updates import Rendezvous, TensorSpec
 
 R = TypeVar("R")
 Receive = Callable[[int, int, Event], None]  # Takes a request's key, a sequence's index in it, and its event.
@@ -121,13 +122,57 @@ class PauseGeneration(Admin[None]):
 
 
 class UpdateWeights(Admin[int]):
-    """Gives the number of paused sequences."""
+    """From a folder. Gives the number of paused sequences."""
 
     model_path: str
     version: str | None
     abort: bool
     flush: bool
     keep_pause: bool
+
+
+class Broadcasts(msgspec.Struct, tag=True):
+    group: str
+    tensors: list[TensorSpec]
+    flattened: bool
+
+
+class Safetensors(msgspec.Struct, tag=True):
+    data: bytes
+
+
+class UpdateTensors(Admin[str | None]):
+    """One bucket of an update. Gives why requests still wait, if they do."""
+
+    source: Broadcasts | Safetensors
+    version: str | None
+    abort: bool
+    flush: bool
+    last: bool | None = None  # None if the sender does not say whether more will come.
+
+
+class BeginUpdate(Admin[None]):
+    pass
+
+
+class EndUpdate(Admin[None]):
+    pass
+
+
+class SetWeightVersion(Admin[None]):
+    version: str
+    abort: bool
+
+
+class JoinTrainer(Admin[None]):
+    group: Rendezvous
+
+
+class LeaveTrainer(Admin[None]):
+    group: str
+
+
+WeightCommand = UpdateWeights | UpdateTensors | BeginUpdate | EndUpdate | SetWeightVersion | JoinTrainer | LeaveTrainer
 
 
 class LoadAdapter(Admin[None]):

@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 import msgspec
 
 from ledgerserve.protocol.groups import Moves, PoolSizes
+from ledgerserve.protocol.updates import Tally, TrainerJob, joined_tallies
 
 Part = Literal["weights", "kv_cache"]  # The second is every pool: KV, windows, the draft's KV and states.
 PARTS: frozenset[Part] = frozenset(("weights", "kv_cache"))
@@ -29,12 +30,14 @@ class Release(msgspec.Struct, tag=True):
     """Gives these parts' memory back. No step may run until all have been restored."""
 
     parts: frozenset[Part]
+    keep: bool = False  # Weights that could not be read again are copied aside first.
 
 
 class Restore(msgspec.Struct, tag=True):
     """Reads the weights again, and gives the pools their sizes, with anything in them."""
 
     parts: frozenset[Part]
+    may_lose: bool = False  # Files that are gone are no refusal: the tally then has their tensors as lost.
 
 
 class CheckWeights(msgspec.Struct, tag=True):
@@ -51,7 +54,7 @@ class LoadWeights(msgspec.Struct, tag=True):
 
 
 class RevertWeights(msgspec.Struct, tag=True):
-    """Goes back to the weights that were in place at the last `CheckWeights`."""
+    """Goes back to the weights that were in place at the last `CheckWeights`. Those that cannot be read are lost."""
 
 
 class Profile(msgspec.Struct, tag=True):
@@ -66,8 +69,32 @@ class Profile(msgspec.Struct, tag=True):
     record_shapes: bool = False
 
 
-Job = Measure | Profile | Reshape | Release | Restore | CheckWeights | LoadWeights | RevertWeights
-JobBesideCopies = Measure | Profile | Reshape | CheckWeights  # The others need all copies to have ended.
+class CommitWeights(msgspec.Struct, tag=True):
+    """Ends an update by tensors. Those that have not come keep their values."""
+
+    cache_kept: bool = False
+
+
+class ForgetWeights(msgspec.Struct, tag=True):
+    """Counts every tensor as lost."""
+
+
+class ExportWeights(msgspec.Struct, tag=True):
+    """Each rank writes its weights to a file of its own there."""
+
+    folder: str
+
+
+class ImportWeights(msgspec.Struct, tag=True):
+    """Takes what another replica has exported. After a refusal, every tensor is lost."""
+
+    folder: str
+
+
+LoadingJob = Restore | LoadWeights | RevertWeights | CommitWeights | ImportWeights
+# The others need all copies to have ended.
+JobBesideCopies = Measure | Profile | Reshape | CheckWeights | ExportWeights | TrainerJob
+Job = JobBesideCopies | LoadingJob | Release | ForgetWeights
 
 
 class Footprint(msgspec.Struct, frozen=True):
@@ -88,6 +115,7 @@ class Outcome(msgspec.Struct):
     resident_bytes: int | None = None  # On the fullest rank.
     released_bytes: int | None = None  # By all ranks together.
     footprints: frozenset[Footprint] = frozenset()
+    tally: Tally = Tally()
 
 
 def joined(outcomes: Sequence[Outcome]) -> Outcome:
@@ -99,6 +127,7 @@ def joined(outcomes: Sequence[Outcome]) -> Outcome:
         max(resident) if len(resident) == len(outcomes) else None,
         sum(released) if len(released) == len(outcomes) else None,
         frozenset(footprint for outcome in outcomes for footprint in outcome.footprints),
+        joined_tallies([outcome.tally for outcome in outcomes]),
     )
 
 

@@ -146,6 +146,7 @@ class Token(msgspec.Struct, tag=2, array_like=True, gc=False):
     id: int
     token: int
     logprobs: Logprobs | None = None
+    weight_version: str | None = None  # The controller puts it on the first token of each version.
 
 
 class Acceptance(msgspec.Struct, frozen=True, array_like=True, gc=False):

@@ -2,7 +2,7 @@
 
 import asyncio
 import atexit
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
 from typing import Any, Literal, Self, overload
 
 from rich.console import Console
@@ -11,9 +11,11 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from ledgerserve.config.parse import make_config
 from ledgerserve.frontend.body import convert
 from ledgerserve.frontend.grammar.checker import end_idle_checkers
+from ledgerserve.protocol import control
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.runtime.background import Background
 from ledgerserve.runtime.stack import running_models
+from ledgerserve.server.admin.memory import OccupationRequest
 from ledgerserve.server.native.generate import GenerateRequest, Json, Replies, SamplingParams, start
 
 Prompts = str | list[str] | None
@@ -25,6 +27,7 @@ _ONLY_FOR_SERVERS = (
     *("host", "port", "drain_timeout", "log_level", "tenant_dwell"),
     *("api_key", "api_key_file", "admin_api_key", "admin_api_key_file"),
 )
+_BUCKET_BYTES = 64 << 20
 
 
 class Engine:
@@ -87,6 +90,39 @@ class Engine:
         pull = self._pull_async(await asyncio.wrap_future(self._background.submit(start(self._frontend, body))))
         await anext(pull)
         return pull
+
+    def update_weights_from_disk(self, model_path: str, *, weight_version: str | None = None) -> None:
+        """Loads other weights of the same model, once the open requests have ended."""
+        self._admin(control.UpdateWeights(str(model_path), weight_version, abort=False, flush=True, keep_pause=False))
+
+    def update_weights_from_tensor(
+        self, named_tensors: Mapping[str, Any] | Iterable[tuple[str, Any]], *, weight_version: str | None = None
+    ) -> None:
+        """Takes torch tensors under their checkpoint's names, as `state_dict()` has them. The others stay."""
+        from safetensors.torch import save  # Only a caller who has tensors has imported torch.
+
+        def send(*, last: bool) -> None:
+            source = control.Safetensors(save(bucket))
+            self._admin(control.UpdateTensors(source, weight_version, abort=False, flush=True, last=last))
+            bucket.clear()
+
+        bucket: dict[str, Any] = {}
+        for name, tensor in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
+            if sum(one.nbytes for one in bucket.values()) > _BUCKET_BYTES:
+                send(last=False)
+            bucket[name] = tensor.detach().to("cpu", copy=True).contiguous()  # Tied ones may not share their memory.
+        send(last=True)
+
+    def release_memory_occupation(self, tags: list[str] | None = None) -> None:
+        """Gives back the memory of "weights", "kv_cache" or both."""
+        self._admin(control.ReleaseMemory(convert({"tags": tags}, OccupationRequest).parts, None))
+
+    def resume_memory_occupation(self, tags: list[str] | None = None) -> None:
+        """Takes it again. If the weights came as tensors, requests wait until all those have come anew."""
+        self._admin(control.RestoreMemory(convert({"tags": tags}, OccupationRequest).parts, None))
+
+    def _admin(self, command: control.Admin[Any]) -> None:
+        self._background.call(self._frontend.controller.admin(command))
 
     async def _whole(self, body: GenerateRequest, progress: bool | None) -> Json | list[Json]:
         replies = await start(self._frontend, body)

@@ -44,7 +44,7 @@ def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
         unblockers |= tiers.unblockers
         rank.info.warnings += tiers.warnings
     maintainer = Profiler(
-        rank.worker, number, WorkerMaintainer(config, rank.spec, folder, rank.worker, rank.info.pools, tiers)
+        rank.worker, number, WorkerMaintainer(config, rank.spec, folder, rank.worker, rank.info.pools, tiers, number)
     )
     gc.freeze()  # A full collection would otherwise walk all of torch's objects in the middle of a step.
     if group_worker:

@@ -16,7 +16,7 @@ from ledgerserve.controller.controller import ModelController
 from ledgerserve.controller.lora.registry import AdapterRegistry
 from ledgerserve.controller.memory_manager import MemoryManager
 from ledgerserve.controller.model_memory import ModelMemory
-from ledgerserve.controller.weight_update import WeightUpdater
+from ledgerserve.controller.weights.updater import WeightUpdater
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import ConfigError
@@ -58,7 +58,8 @@ async def running_models(
         manager, models = MemoryManager([memory for _, _, memory, _ in loaded]), []
         metrics = [memory.client.metrics for _, _, memory, _ in loaded]
         for launch, tokenizer, memory, adapters in loaded:
-            controller = ModelController(memory, manager, WeightUpdater(launch.spec, memory, _fetch), adapters, metrics)
+            weights = WeightUpdater(launch.spec, launch.model_folder, memory, _fetch)
+            controller = ModelController(memory, manager, weights, adapters, metrics)
             folder = Path(launch.model_folder)
             frontend = Frontend(launch.config, launch.spec, folder, tokenizer, controller, bounded=bounded)
             stack.callback(frontend.close)

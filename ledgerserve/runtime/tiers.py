@@ -94,18 +94,33 @@ class RankTiers:
             self._receiver = Receiver(config, copier.pools, team, self._stop_offloading)
             copier.handlers["receive"] = self._receiver.receive
         self._identity = None
-        if self._disk or config.disaggregation_mode != "null":
+        if config.names_kv:
             self._identity = KvIdentity(config, spec, worker.info, self._layout, folder, worker.draft_folder)
             self.after_load(can_run=True)
             self._announce(self._identity.for_peer)
 
     def weights_changed(self, folder: Path | None, *, cache_kept: bool) -> None:
-        """With no copy in flight."""
-        if self._disk:
-            self._disk.read_only = False
+        """With no copy in flight, as for the two below."""
         if self._identity:
             self._identity.weights_changed(folder, cache_kept=cache_kept)
-            self._announce(self._identity.for_peer)
+            self._identity_changed(self._identity)
+
+    def tensors_changed(self, digests: dict[str, str], *, whole: bool, cache_kept: bool) -> None:
+        if self._identity:
+            ranks = self._from_replica((digests, whole), tuple[dict[str, str], bool])
+            joint = {name: digest for own, _ in ranks for name, digest in own.items()}
+            self._identity.tensors_changed(joint, whole=all(whole for _, whole in ranks), cache_kept=cache_kept)
+            self._identity_changed(self._identity)
+
+    @property
+    def lineage(self) -> dict[str, str]:
+        return self._identity.lineage if self._identity else {}
+
+    @lineage.setter
+    def lineage(self, lineage: dict[str, str]) -> None:
+        if self._identity:
+            self._identity.lineage = lineage
+            self._identity_changed(self._identity)
 
     def after_load(self, *, can_run: bool) -> None:
         """The probe is a pass of the whole replica, so it waits until every rank has all its weights and pools."""
@@ -117,6 +132,11 @@ class RankTiers:
             self._disk.roots = identity.roots(self._disk.old_installs)
         if side := self._prefill.sender if self._prefill else self._receiver:
             side.numerics = identity.numerics
+
+    def _identity_changed(self, identity: KvIdentity) -> None:
+        if self._disk:
+            self._disk.read_only = False
+        self._announce(identity.for_peer)
 
     def _announce(self, identity: Identity) -> None:
         if self._prefill:

@@ -24,6 +24,7 @@ from ledgerserve.server.admin.logs import logs_router
 from ledgerserve.server.admin.memory import memory_admin_router, memory_router
 from ledgerserve.server.admin.monitoring import monitoring_router
 from ledgerserve.server.admin.profiling import profiling_router
+from ledgerserve.server.admin.weights import weights_router
 from ledgerserve.server.anthropic.messages import messages_router
 from ledgerserve.server.cors import with_cors
 from ledgerserve.server.keep_alive import KeepAlive
@@ -124,6 +125,7 @@ def _model_app(frontend: Frontend, served: Sequence[Frontend], abilities: Abilit
     admin = (
         admin_router(controller),
         memory_admin_router(controller),
+        weights_router(controller),
         adapters_router(controller),
         profiling_router(controller),
         logs_router(controller, frontend.config),

@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ledgerserve.config.settings import Config
-from ledgerserve.frontend.limits import MAX_BODY_BYTES
+from ledgerserve.frontend.limits import MAX_BODY_BYTES, MAX_TENSOR_BODY_BYTES
 from ledgerserve.frontend.quota import CURRENT_ACCOUNT, Account, Quotas, Share
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.server.access import ADMIN_BODY_KEY, AdminRoutes
@@ -37,9 +37,10 @@ class RequestMiddleware:
         send = _Sender(send, account, scope[CONNECTION_KEY]).send
         try:
             self._check_access(scope["method"], path, headers)
-            if (body := await _read_body(headers, receive, account.body)) is not None:
+            limit = MAX_TENSOR_BODY_BYTES if path == "/update_weights_from_tensor" else MAX_BODY_BYTES
+            if (body := await _read_body(headers, receive, account.body, limit)) is not None:
                 for recoding in recodings(headers):
-                    body = await _recode(body, recoding, account.body)
+                    body = await _recode(body, recoding, account.body, limit)
                 if (scope["method"], path) in self._admin_routes:
                     scope[ADMIN_BODY_KEY] = body
                 await self._run_while_connected(scope, body, send, account)
@@ -121,34 +122,34 @@ class _Sender:
         self._account.output.add(-len(body))
 
 
-async def _read_body(headers: Headers, receive: Receive, share: Share) -> bytes | None:
+async def _read_body(headers: Headers, receive: Receive, share: Share, limit: int) -> bytes | None:
     """None if the client left first. The connection has the deadline."""
     body = io.BytesIO()  # It grows in place, and `getvalue` makes no copy.
-    _check_size(int(headers.get("content-length", 0)))
+    _check_size(int(headers.get("content-length", 0)), limit)
     while True:
         message = await receive()
         if message["type"] == "http.disconnect":
             return None
-        _append(body, message.get("body", b""), share)
+        _append(body, message.get("body", b""), share, limit)
         if not message.get("more_body"):
             return body.getvalue()
 
 
-async def _recode(body: bytes, recoding: Recoding, share: Share) -> bytes:
+async def _recode(body: bytes, recoding: Recoding, share: Share, limit: int) -> bytes:
     plain = io.BytesIO()
     for piece in recoding(body):
-        _append(plain, piece, share)
+        _append(plain, piece, share, limit)
         await asyncio.sleep(0)
     share.add(-len(body))
     return plain.getvalue()
 
 
-def _append(body: io.BytesIO, piece: bytes, share: Share) -> None:
-    _check_size(body.tell() + len(piece))
+def _append(body: io.BytesIO, piece: bytes, share: Share, limit: int) -> None:
+    _check_size(body.tell() + len(piece), limit)
     share.reserve(len(piece))
     body.write(piece)
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise RequestError(f"The body is larger than the limit of {MAX_BODY_BYTES // 2**20} MiB. Split it.", status=413)
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise RequestError(f"The body is larger than the limit of {limit // 2**20} MiB. Split it.", status=413)

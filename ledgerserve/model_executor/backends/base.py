@@ -11,6 +11,7 @@ after a later `Mark` has been waited for. Those that it is given may be changed 
 import time
 from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -170,6 +171,18 @@ class Backend(Ops[A, M]):
     @abstractmethod
     def release_weights(self) -> None:
         """Gives that memory back. The same loading calls then fill the same addresses, so passes stay valid."""
+
+    @abstractmethod
+    def weight_blocks(self, which: range | None = None) -> list[torch.Tensor]:
+        """That memory as uint8 views, one for each allocation. Storing such bytes in turn fills it in the same way."""
+
+    @property
+    @abstractmethod
+    def weight_block_count(self) -> int: ...
+
+    @abstractmethod
+    def writing_over(self, blocks: range) -> AbstractContextManager[None]:
+        """Within it, the loading call that took these blocks may be made again, and fills them again."""
 
     @abstractmethod
     def constant_bytes(self) -> int:

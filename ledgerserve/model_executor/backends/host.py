@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from itertools import chain
 
 import torch
@@ -52,6 +53,16 @@ class HostBackend(Backend[A, M]):
 
     def release_weights(self) -> None:
         self._arena.release()
+
+    def weight_blocks(self, which: range | None = None) -> list[Tensor]:
+        return list(map(torch.from_numpy, self._arena.blocks.select(which)))
+
+    @property
+    def weight_block_count(self) -> int:
+        return len(self._arena.blocks.taken)
+
+    def writing_over(self, blocks: range) -> AbstractContextManager[None]:
+        return self._arena.blocks.reusing(blocks)
 
     def constant_bytes(self) -> int:
         return self._arena.size + self._adapter_arena.size + sum(pool.constant_bytes for pool in self._pools)

@@ -13,6 +13,8 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+from ledgerserve.model_executor.backends.blocks import Blocks
+
 Bytes = NDArray[np.uint8]
 
 _CHUNK = 128 << 20  # Only what is taken becomes resident.
@@ -64,6 +66,7 @@ class Arena:
     """Every step reads all the weights, so they lie in one stream, on huge pages."""
 
     def __init__(self) -> None:
+        self.blocks = Blocks[Bytes]()
         self._chunks: list[_Mapping] = []
         self._ends: list[int] = []  # Of what is taken from each chunk that is in use.
         self._toucher: threading.Thread | None = None
@@ -89,6 +92,10 @@ class Arena:
 
     def take(self, size: int) -> Bytes:
         """Zeros. After `release`, the same calls give the same addresses."""
+        if (block := self.blocks.reused()) is not None:
+            assert len(block) == size
+            block.fill(0)
+            return block
         padded = size + -size % _CACHE_LINE
         if not self._ends or self._ends[-1] + padded > len(self._chunks[len(self._ends) - 1].bytes):
             if len(self._ends) == len(self._chunks):
@@ -98,7 +105,8 @@ class Arena:
         self._ends[-1] += padded
         if self._ends[-1] > self._touched_from:
             self._await_toucher()
-        return self._chunks[len(self._ends) - 1].bytes[start : start + size]
+        self.blocks.taken.append(self._chunks[len(self._ends) - 1].bytes[start : start + size])
+        return self.blocks.taken[-1]
 
     def trim(self) -> None:
         """Gives back the unused part of each chunk's last huge page, for good."""
@@ -112,6 +120,7 @@ class Arena:
         for chunk in self._chunks:
             chunk.give_back(0, len(chunk.bytes))
         self._ends.clear()
+        self.blocks.taken.clear()
 
     def resident_bytes(self) -> int | None:
         return total([chunk.resident_bytes([(0, len(chunk.bytes))]) for chunk in self._chunks])

@@ -1,4 +1,4 @@
-"""The routes that move a model's memory and change its weights."""
+"""The routes that move a model's memory."""
 
 from typing import Annotated, Literal
 
@@ -6,16 +6,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta
 
-from ledgerserve.frontend.limits import Label
-from ledgerserve.protocol.control import (
-    Controller,
-    ListTenants,
-    MemoryBudget,
-    ReleaseMemory,
-    RestoreMemory,
-    UpdateWeights,
-)
-from ledgerserve.protocol.errors import RequestError
+from ledgerserve.protocol.control import Controller, ListTenants, MemoryBudget, ReleaseMemory, RestoreMemory
 from ledgerserve.protocol.maintenance import PARTS, Part
 from ledgerserve.server.wire import json_response, read_body, takes
 
@@ -32,15 +23,6 @@ class OccupationRequest(msgspec.Struct):
     def parts(self) -> frozenset[Part]:
         """Graphs stay valid through a sleep, so they are never dropped."""
         return frozenset(part for part in PARTS if not self.tags or part in self.tags)
-
-
-class UpdateRequest(msgspec.Struct):
-    model_path: Annotated[str, Meta(min_length=1, max_length=4096)]
-    load_format: Literal["auto", "safetensors", "gguf"] | None = None
-    weight_version: Label | None = None
-    abort_all_requests: bool | None = None
-    flush_cache: bool | None = None
-    keep_pause: bool | None = None
 
 
 def memory_router(controller: Controller) -> APIRouter:
@@ -85,17 +67,5 @@ def memory_admin_router(controller: Controller) -> APIRouter:
         body = await read_body(request, OccupationRequest)
         await controller.admin(RestoreMemory(body.parts, body.model or request.query_params.get("model")))
         return json_response(None)
-
-    @router.post("/update_weights_from_disk", openapi_extra=takes(UpdateRequest))
-    async def update_weights_from_disk(request: Request) -> Response:
-        """Loads other weights of the same model. If that fails, the old ones stay."""
-        body = await read_body(request, UpdateRequest)
-        options = bool(body.abort_all_requests), body.flush_cache is not False, bool(body.keep_pause)
-        try:
-            paused = await controller.admin(UpdateWeights(body.model_path, body.weight_version, *options))
-        except RequestError as error:
-            failure = {"success": False, "message": f"The old weights stay. {error}", "num_paused_requests": 0}
-            return json_response(failure, 400)
-        return json_response({"success": True, "message": "The weights are updated.", "num_paused_requests": paused})
 
     return router

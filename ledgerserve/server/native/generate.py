@@ -4,6 +4,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Annotated, Any
 
 import msgspec
@@ -261,6 +262,7 @@ class _ReplyWriter:
             self._text, self._token_ids, self._logprobs = "", [], {}
         # New lists each time: a caller in this process may keep the replies.
         self._text, self._token_ids = self._text + delta.text, self._token_ids + delta.token_ids
+        versions = self._weight_versions(delta.completion_tokens)
         meta: Json = {
             "id": self._prompt.rid,
             "finish_reason": None if delta.finish is None else _finish_reason(delta.finish, delta.completion_tokens),
@@ -269,7 +271,8 @@ class _ReplyWriter:
             "reasoning_tokens": 0,
             "cached_tokens": delta.cached_tokens,
             "cached_tokens_details": cache_sources(self._config, [self._choice]),
-            "weight_version": self._status().weight_version,
+            "weight_version": versions[-1]["version"],
+            "weight_versions": versions,
             "dp_rank": delta.dp_rank,
         }
         if delta.finish is not None:
@@ -292,6 +295,15 @@ class _ReplyWriter:
         if self._body.return_prompt_token_ids:
             return reply | {"prompt_token_ids": self._prompt.tokens if self._over_http else list(self._prompt.tokens)}
         return reply
+
+    def _weight_versions(self, tokens: int) -> list[Json]:
+        """The choice may be ahead of the delta that is being written."""
+        changes = [one for one in self._choice.weight_versions if one[0] < tokens]
+        changes = changes or [(0, self._status().weight_version)]
+        return [
+            {"version": version, "start": start, "end": end}
+            for (start, version), (end, _) in pairwise([*changes, (tokens, "")])
+        ]
 
     def _columns(self, side: str, scores: list[Score]) -> dict[str, Any]:
         request, entry, column = self._prompt.request, self._entry, partial(self._column, scores)

@@ -52,6 +52,10 @@ def info_router(frontend: Frontend, template: ChatTemplate, served: Sequence[Fro
     async def model_info() -> Response:
         return json_response(_model_info(frontend) | parsers)
 
+    @router.get("/get_weight_version")
+    async def get_weight_version() -> Response:
+        return json_response({"weight_version": frontend.controller.status().weight_version})
+
     @router.get("/server_info")
     @router.get("/get_server_info")
     async def server_info() -> Response:

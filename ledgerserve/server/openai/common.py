@@ -77,10 +77,9 @@ class Envelope:
 
         def render() -> Response:
             choices = [choice_of(delta) for delta in deltas]
-            tail = {
-                "usage": self._usage(),
-                "metadata": {"weight_version": self._frontend.controller.status().weight_version},
-            }
+            versions = self._stream.choices[0].weight_versions
+            version = versions[-1][1] if versions else self._frontend.controller.status().weight_version
+            tail = {"usage": self._usage(), "metadata": {"weight_version": version}}
             return json_response({"object": kind, **self._head, "choices": choices, **tail, **self._extension()})
 
         usage = self._stream.usage

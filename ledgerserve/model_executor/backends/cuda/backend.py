@@ -1,6 +1,7 @@
 """`base.Backend` on a GPU. Activations are contiguous tensors of the weights' type, and nothing here waits."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -147,6 +148,17 @@ class CudaBackend(Backend[Tensor, Matrix]):
 
     def release_weights(self) -> None:
         self.weights.resize(0)
+        self.weights.blocks.taken.clear()
+
+    def weight_blocks(self, which: range | None = None) -> list[Tensor]:
+        return self.weights.blocks.select(which)
+
+    @property
+    def weight_block_count(self) -> int:
+        return len(self.weights.blocks.taken)
+
+    def writing_over(self, blocks: range) -> AbstractContextManager[None]:
+        return self.weights.blocks.reusing(blocks)
 
     def constant_bytes(self) -> int:
         scratch = self._config.page_size * self.kv_bytes_per_token

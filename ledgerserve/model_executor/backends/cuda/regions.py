@@ -7,6 +7,7 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
+from ledgerserve.model_executor.backends.blocks import Blocks
 from ledgerserve.protocol.errors import ConfigError
 
 _PIECE_BYTES = 16 * 2**20  # A piece can be given back only whole.
@@ -19,7 +20,7 @@ class Region:
     slack_bytes = 0  # The most that it takes beyond its size.
 
     def __init__(self, memory: Tensor) -> None:
-        self.bytes, self.size = memory, 0
+        self.bytes, self.size, self.blocks = memory, 0, Blocks[Tensor]()
 
     @property
     def resident_bytes(self) -> int:
@@ -33,9 +34,11 @@ class Region:
 
     def append(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """The same calls after `resize(0)` give the same addresses."""
-        first = round_up(self.size, _ALIGNMENT)
-        self.resize(first + torch.Size(shape).numel() * dtype.itemsize)
-        return self.bytes[first : self.size].view(dtype).view(shape)
+        if (block := self.blocks.reused()) is None:
+            first = round_up(self.size, _ALIGNMENT)
+            self.resize(first + torch.Size(shape).numel() * dtype.itemsize)
+            self.blocks.taken.append(block := self.bytes[first : self.size])
+        return block.view(dtype).view(shape)
 
     def rows(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """All of it, as so many rows of this shape as it can ever hold."""

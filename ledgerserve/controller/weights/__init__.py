@@ -1,0 +1,1 @@
+"""Which weights a model serves, and how they are changed."""

@@ -1,0 +1,1 @@
+"""Changes the weights of a running worker: from a folder, from a trainer, and through sleep."""
