@@ -72,7 +72,8 @@ def test_one_of_the_models_templates_is_chosen_by_name_and_a_priority_has_its_de
     (named := shutil.copytree(tiny_model, tmp_path / "model") / "additional_chat_templates").mkdir()
     (named / "rag.jinja").write_text("Look up {{ messages[-1].content }}")
     config = Config(hf_chat_template_name="rag", default_priority_value=5)
-    assert (tokenizer := OurTokenizer(config, named.parent)).render_chat(CHAT) == "Look up Bye"
+    tokenizer = OurTokenizer(config, named.parent)
+    assert tokenizer.render_chat(CHAT) == "Look up Bye"
     preparer = Preparer(config, read_model_spec(tiny_model, config), tokenizer, SamplingDefaults(), 64)
     for given, expected in ((None, 5), (0, 0)):
         prepared = preparer.prepare(Generation(prompt=[1], priority=given), Inputs([1]), 0, Shared.of([]))
