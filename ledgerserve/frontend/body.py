@@ -4,9 +4,10 @@ import codecs
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -17,6 +18,7 @@ from ledgerserve.frontend.unread_ids import unread_ids
 from ledgerserve.protocol.errors import RequestError
 
 T = TypeVar("T")
+Getter = Callable[[object], tuple[Any, ...]]
 
 _LOCATION = re.compile(r"(?P<cause>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>[^`]*)`)?", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
@@ -116,7 +118,10 @@ def unsupported_type(param: str, kind: str, supported: str) -> RequestError:
 
 def refuse_unsupported(body: msgspec.Struct, within: str = "", /, **instead: object) -> None:
     """Refuses the body's `Unsupported` fields, unless they ask for nothing. `instead` overrules a field's value."""
-    for name, value in ({name: getattr(body, name) for name in _unsupported_fields(type(body))} | instead).items():
+    names, values_of = _unsupported_fields(type(body))
+    if not (any(values := values_of(body)) or any(instead.values())):
+        return
+    for name, value in (dict(zip(names, values, strict=True)) | instead).items():
         if value:
             raise RequestError(f"`{within}{name}` is not supported by this server. Leave it out.", within + name)
 
@@ -129,8 +134,14 @@ def refuse_stored(body: msgspec.Struct, *names: str) -> None:
 
 
 @cache
-def _unsupported_fields(kind: type[msgspec.Struct]) -> list[str]:
-    return [field.name for field in msgspec.structs.fields(kind) if field.type == Unsupported]
+def _unsupported_fields(kind: type[msgspec.Struct]) -> tuple[list[str], Getter]:
+    names = [field.name for field in msgspec.structs.fields(kind) if field.type == Unsupported]
+    return names, getter_of(names)
+
+
+def getter_of(names: Sequence[str]) -> Getter:
+    """Reads these fields in one call. Bodies have some hundred, and a loop over them costs more than decoding does."""
+    return attrgetter(*names) if len(names) > 1 else lambda body: tuple(getattr(body, name) for name in names)
 
 
 def _invalid(error: msgspec.ValidationError, within: str = "") -> RequestError:

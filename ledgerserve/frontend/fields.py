@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import msgspec
 
 from ledgerserve.frontend import limits
+from ledgerserve.frontend.body import Getter, getter_of
 from ledgerserve.frontend.foreign_fields import ForeignFields
 from ledgerserve.frontend.generation import Bootstrap, Generation
 from ledgerserve.frontend.grammar.builder import OutputFormat
@@ -86,11 +88,18 @@ def generation_of(body: SamplingFields, max_tokens: int | None, default_max_toke
     """With the fields that need no translation, and no prompt yet. Our spelling of a field wins over another's."""
     if max_tokens is None and body.n_predict is not None:
         max_tokens, default_max_tokens = None if body.n_predict < 0 else body.n_predict, None
-    fields = (*body.respelled().items(), *msgspec.structs.asdict(body).items())
-    given = {name: value for name, value in fields if value is not None and name in _SHARED}
+    names, values_of = _shared_fields(type(body))
+    fields = *body.respelled().items(), *zip(names, values_of(body), strict=True)
+    given = {name: value for name, value in fields if value is not None}
     return Generation(
         prompt="", max_tokens=max_tokens, default_max_tokens=default_max_tokens, bootstrap=bootstrap_of(body), **given
     )
+
+
+@cache
+def _shared_fields(kind: type[SamplingFields]) -> tuple[list[str], Getter]:
+    names = [name for name in kind.__struct_fields__ if name in _SHARED]
+    return names, getter_of(names)
 
 
 def bootstrap_of(body: msgspec.Struct) -> Bootstrap:

@@ -134,7 +134,11 @@ class ForeignFields(msgspec.Struct, kw_only=True):
     top_a: limits.Unsupported = None
 
     def refuse_unsupported(self, within: str = "", /, **instead: object) -> None:
-        asked = {name: getattr(self, name) not in (None, *neutral) for name, neutral in _NEUTRAL.items()}
+        asked = {
+            name: value not in neutral
+            for name, neutral in _NEUTRAL.items()
+            if (value := getattr(self, name)) is not None
+        }
         # Our penalty covers all tokens. Without a penalty, its window does not matter.
         asked["repeat_last_n"] = self.repeat_last_n not in (None, -1) and self.repeat_penalty not in (None, 1)
         refuse_unsupported(self, within, **asked, **instead)

@@ -183,7 +183,7 @@ class Frontend:
             ranks = await submitting
         finally:
             if not ranks:
-                del self._streams[key]
+                self._streams.pop(key, None)
         if ranks is None:  # The pool has shrunk meanwhile.
             return await self._submit(requests, streaming=streaming)
         for choice, rank in zip(stream.choices, ranks, strict=True):
@@ -252,19 +252,17 @@ class Frontend:
         self.controller.abort(AbortSequences(self._number, key, indices, complete))
 
     def _hear(self, key: int, index: int, event: Event) -> None:
-        stream = self._streams[key]
+        if (stream := self._streams.get(key)) is None:  # Its caller left while it was being submitted.
+            return
         if stream.has_patterns:
-            self._searches.add(key, partial(self._pass_on, key, index, event, stream.hold(event)))
+            self._searches.add(key, partial(self._pass_on, stream, key, index, event, stream.hold(event)))
         else:
-            self._pass_on(key, index, event)
+            self._pass_on(stream, key, index, event)
 
-    def _pass_on(self, key: int, index: int, event: Event, held: int = 0) -> None:
-        stream = self._streams[key]
+    def _pass_on(self, stream: Stream, key: int, index: int, event: Event, held: int = 0) -> None:
         stream.hear(index, event, held)
-        if not stream.running:
-            del self._streams[key]
-            if self._disaggregation is not None:
-                self._disaggregation.decline_unstarted(stream)
+        if not stream.running and self._streams.pop(key, None) is stream and self._disaggregation is not None:
+            self._disaggregation.decline_unstarted(stream)
 
 
 def _check_counts(requests: Sequence[Generation]) -> None:

@@ -24,11 +24,12 @@ class Bootstrap:
     prefill_rank: int | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class Generation:
     """One prompt and how to continue it. None means "not given".
 
     Numbers arrive within the ranges of `limits`. What depends on the model is checked by `Frontend.generate`.
+    Whoever made it fills it in, and from then on it is only read: copying so many fields at each step would be slow.
     """
 
     prompt: str | Sequence[int]

@@ -6,6 +6,7 @@ import codecs
 import math
 from array import array
 from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Protocol
 
 from ledgerserve.config.settings import Config
 from ledgerserve.frontend.generation import Delta, Finish, GenerationError, Score, Usage
@@ -22,9 +23,18 @@ from ledgerserve.protocol.sampling import ExpertChoices, Logprobs
 _TOKEN_BYTES, _SCORE_BYTES, _LOGPROB_BYTES, WRITTEN_LOGPROB_BYTES = 16, 256, 8, 48
 _WAITING_TOKEN_BYTES = 512
 _COPIES_OF_EXPERTS = 4  # As they came, as base64, and as JSON.
+_CREDIT_BYTES = 512  # Taken from the quota beyond what is needed, so that most tokens need not touch it.
 _DELTAS_PER_TURN = 16
 
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Outlet(Protocol):
+    """Does with a delta what the stream's reader would, but at once."""
+
+    def is_free(self) -> bool: ...
+
+    def put(self, delta: Delta) -> None: ...
 
 
 class Choice:
@@ -41,8 +51,9 @@ class Choice:
 
         request = prompt.request
         self._tokenizer = tokenizer
-        self._special = tokenizer.special_ids if request.skip_special_tokens else frozenset()
-        self._utf8 = Utf8Decoder(errors="replace")
+        self._skipped = tokenizer.special_ids if request.skip_special_tokens else frozenset()
+        self._shown, self._stop_token_ids = request.shown_token_ids, prompt.sampling.stop_token_ids
+        self._utf8 = Utf8Decoder(errors="replace")  # For the scanner. Without one, `take` decodes.
         self._scanner = StopScanner(prompt.stops, keep_match=request.no_stop_trim) if prompt.stops else None
         self._text, self._token_ids = bytearray(), array("i")
         self._scores: list[Score] = []
@@ -85,28 +96,29 @@ class Choice:
             self.weight_versions.append((self.taken_tokens + len(self._token_ids), version))
 
     def add_token(self, token_id: int, logprobs: Logprobs | None) -> None:
-        sampling = self.prompt.sampling
-        skipped = token_id in self._special and token_id not in self.prompt.request.shown_token_ids
+        skipped = token_id in self._skipped and token_id not in self._shown
         raw = b"" if skipped else self._tokenizer.token_bytes(token_id)
         self._token_ids.append(token_id)
         if logprobs is not None:
             self._scores.append(Score(token_id, raw, logprobs))
-        if token_id in sampling.stop_token_ids:
+        if token_id in self._stop_token_ids:
             self.matched = token_id
             if not self.prompt.request.no_stop_trim:
                 return
-        piece = self._utf8.decode(raw)
-        if self._scanner is not None and (text := self._tokenizer.token_text(token_id) if skipped else piece):
-            may_stop = self.matched is None and self.taken_tokens + len(self._token_ids) > sampling.min_new_tokens
+        if self._scanner is None:
+            self._text += raw
+            return
+        piece, least = self._utf8.decode(raw), self.prompt.sampling.min_new_tokens
+        if text := self._tokenizer.token_text(token_id) if skipped else piece:
+            may_stop = self.matched is None and self.taken_tokens + len(self._token_ids) > least
             piece = self._scanner.feed(text, may_stop=may_stop, skipped=skipped)
             if self._scanner.matched is not None:
                 self.matched = self._scanner.matched
         self._text += piece.encode()
 
     def end(self, event: Finished) -> None:
-        if not isinstance(self.matched, str):
-            withheld = "" if self._scanner is None else self._scanner.withheld
-            self._text += (withheld + self._utf8.decode(b"", final=True)).encode()
+        if self._scanner is not None and not isinstance(self.matched, str):
+            self._text += (self._scanner.withheld + self._utf8.decode(b"", final=True)).encode()
         if self.matched is not None:
             self.finish = Finish("stop", self.matched, event.retractions, acceptance=event.acceptance)
         else:
@@ -115,18 +127,20 @@ class Choice:
 
     def take(self) -> Delta:
         self.taken_tokens += len(self._token_ids)
+        text, decoded = codecs.utf_8_decode(self._text, "replace", self.finish is not None)
         delta = Delta(
             self.index,
-            self._text.decode(),
+            text,
             self._token_ids.tolist(),
             self._scores,
             self._prompt_scores,
             self.taken_tokens,
             self.cached_tokens,
             self.finish,
-            dp_rank=self.dp_rank,
+            self.dp_rank,
         )
-        self._text, self._token_ids, self._scores, self._prompt_scores = bytearray(), array("i"), [], []
+        del self._text[:decoded], self._token_ids[:]
+        self._scores, self._prompt_scores = [], []
         return delta
 
 
@@ -147,7 +161,7 @@ class Stream:
         bounded: bool,
     ) -> None:
         """`abort` takes the indices of choices, and whether their answers are complete. Raises UnavailableError."""
-        self._account, self._untaken_bytes = current_account(), 0
+        self._account, self._untaken_bytes, self._credit_bytes = current_account(), 0, 0
         # A prompt's scores go out in one event, which is held as text too.
         per_logprob = _LOGPROB_BYTES + WRITTEN_LOGPROB_BYTES * streaming
         self._account.output.reserve(
@@ -162,8 +176,11 @@ class Stream:
             self._first_choices.append(self.choices[start])
         self._abort, self._streaming, self.running = abort, streaming, set(range(len(self.choices)))
         self._ready: dict[int, Choice] = {}
-        self._wake = asyncio.Event()
-        self._failure: GenerationError | None = None
+        self._loop, self._wake, self._reader_waits = asyncio.get_running_loop(), asyncio.Event(), False
+        # Waking the reader costs more than all else that a chunk needs. This takes a lone choice's deltas while the
+        # reader waits, but for the last.
+        self.outlet: Outlet | None = None
+        self._failure: Exception | None = None
         self._unread_values = 0
         self._most_unread = (MAX_UNREAD_VALUES if streaming else MAX_LOGPROBS) if bounded else math.inf
         self._prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
@@ -184,7 +201,9 @@ class Stream:
                     raise self._failure
                 if not self._ready:
                     self._wake.clear()
+                    self._reader_waits = True
                     await self._wake.wait()
+                    self._reader_waits = False
                     continue
                 ready, self._ready = self._ready, {}
                 taken_bytes, self._untaken_bytes = self._untaken_bytes, 0
@@ -197,8 +216,9 @@ class Stream:
                     if count % _DELTAS_PER_TURN == 0:  # Sending lets others run only if the socket is full.
                         await asyncio.sleep(0)
                 if self._streaming:
-                    self._account.output.add(-taken_bytes)
+                    self._give_back(taken_bytes)
         finally:
+            self.outlet = None
             self.close()
 
     async def collect(self) -> list[Delta]:
@@ -227,7 +247,8 @@ class Stream:
         return size
 
     def hear(self, index: int, event: Event, held: int = 0) -> None:
-        self._account.output.add(-held)
+        if held:
+            self._account.output.add(-held)
         choice = self.choices[index]
         if isinstance(event, Token):
             if choice.matched is None and self._failure is None and self._account.is_open:
@@ -245,7 +266,8 @@ class Stream:
             if event.reason == "error" and choice.matched is None:
                 self._fail(GenerationError(event.message, event.status))
             choice.end(event)
-            self._announce(choice)
+            self._ready[index] = choice
+            self._wake.set()
 
     def _hear_token(self, choice: Choice, event: Token) -> None:
         if event.weight_version is not None:
@@ -258,24 +280,46 @@ class Stream:
         if isinstance(choice.matched, str):
             self._abort([choice.index], True)
         if self._streaming and choice.untaken_tokens >= choice.prompt.stream_interval:
-            self._announce(choice)
+            if self.outlet is None:
+                self._wake.set()
+            elif not self._ready:  # Not at once, since this turn may bring more tokens, or the end.
+                self._loop.call_soon(self._use_outlet)
+            self._ready[choice.index] = choice
         logprobs = event.logprobs.count if event.logprobs else 0
-        size = _TOKEN_BYTES + _SCORE_BYTES * bool(logprobs) + _LOGPROB_BYTES * logprobs
+        size = _TOKEN_BYTES + _SCORE_BYTES + _LOGPROB_BYTES * logprobs if logprobs else _TOKEN_BYTES
         self._untaken_bytes += size
+        self._credit_bytes -= size
         # While its connection takes bytes, it is the server that is behind.
-        if self._streaming and not self._account.is_blocked:
-            self._account.output.add(size)
-        else:
-            self.reserve(size)
+        is_kept = not self._streaming or self._account.is_blocked
+        if self._credit_bytes < 0:
+            more, self._credit_bytes = _CREDIT_BYTES - self._credit_bytes, _CREDIT_BYTES
+            (self.reserve if is_kept else self._account.output.add)(more)
+        if is_kept:
             self._unread_values += logprobs + self._streaming
             if self._unread_values > self._most_unread:
                 self._fail(_overflow(self._streaming))
 
-    def _announce(self, choice: Choice) -> None:
-        self._ready[choice.index] = choice
-        self._wake.set()
+    def _use_outlet(self) -> None:
+        outlet = self.outlet
+        if not (outlet and self._reader_waits and self.running and self._ready and outlet.is_free()) or self._failure:
+            self._wake.set()
+            return
+        delta = self._ready.popitem()[1].take()
+        self._completion_tokens += len(delta.token_ids)
+        self._give_back(self._untaken_bytes)
+        self._untaken_bytes = 0
+        try:
+            outlet.put(delta)
+        except Exception as error:  # noqa: BLE001 - The reader raises it.
+            self._fail(error)
 
-    def _fail(self, failure: GenerationError) -> None:
+    def _give_back(self, size: int) -> None:
+        self._credit_bytes += size
+        if self._credit_bytes > 2 * _CREDIT_BYTES:
+            self._account.output.add(_CREDIT_BYTES - self._credit_bytes)
+            self._credit_bytes = _CREDIT_BYTES
+
+    def _fail(self, failure: Exception) -> None:
         if self._failure is None:
             self._failure = failure
             for choice in self.choices:  # A client that does not read would else keep it here.

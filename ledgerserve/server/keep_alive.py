@@ -11,6 +11,7 @@ from ledgerserve.frontend.body import decode_body
 from ledgerserve.frontend.limits import SMALL_BODY_BYTES
 from ledgerserve.protocol.errors import LedgerserveError, RequestError
 from ledgerserve.server.wire import DONE, EVENT_STREAM_HEADERS, JSON_LINES_HEADERS, Json, error_response, json_line, sse
+from ledgerserve.transport.http.connection import CONNECTION_KEY, HttpConnection
 
 _MESSAGES, _RESPONSES = "/v1/messages", "/v1/responses"
 # SGLang's bench_serving fails on a comment, and a load tool may take a chunk without text for the first token.
@@ -36,7 +37,7 @@ class KeepAlive:
         if scope.get("path") not in _FILLERS:
             await self._app(scope, receive, send)
             return
-        reply = _Reply(scope["path"], receive, send, self._interval_s)
+        reply = _Reply(scope, receive, send, self._interval_s)
         try:
             await self._app(scope, receive, reply.send)
         finally:
@@ -46,12 +47,12 @@ class KeepAlive:
 class _Reply:
     """A route may wait before it answers, as for a sleeping model. Then the stream begins without it."""
 
-    def __init__(self, path: str, receive: Receive, send: Send, interval_s: float) -> None:
-        self._path, self._receive, self._send, self._interval_s = path, receive, send, interval_s
+    def __init__(self, scope: Scope, receive: Receive, send: Send, interval_s: float) -> None:
+        self._path, self._receive, self._send, self._interval_s = scope["path"], receive, send, interval_s
+        self._connection: HttpConnection = scope[CONNECTION_KEY]  # Some events go straight to it.
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(interval_s, self._watch)
         self._filling: asyncio.Task[None] | None = None
-        self._last_sent_s = time.monotonic()
         self._status: int | None = None  # The route's.
         self._streams: bool | None = None  # Most requests end before that is worth a second look at their bodies.
         self._is_sending = self._began_early = self._ended = False
@@ -69,7 +70,7 @@ class _Reply:
             if self._began_early and self._status != 200:
                 message = {**message, "body": _as_event(self._path, msgspec.json.decode(message["body"]))}
             await self._send(message)
-        self._is_sending, self._last_sent_s = False, time.monotonic()
+        self._is_sending = False
 
     def close(self) -> None:
         self._timer.cancel()
@@ -79,7 +80,7 @@ class _Reply:
     def _watch(self) -> None:
         if self._ended or self._streams is False or self._status not in (None, 200):
             return
-        left_s = self._last_sent_s + self._interval_s - time.monotonic()
+        left_s = self._connection.written_s + self._interval_s - time.monotonic()
         if left_s <= 0 and not (self._is_sending or self._filling):
             self._filling = self._loop.create_task(self._fill())
         self._timer = self._loop.call_later(left_s if left_s > 0 else self._interval_s, self._watch)
@@ -95,7 +96,6 @@ class _Reply:
                 headers = JSON_LINES_HEADERS if self._path in _OLLAMA else EVENT_STREAM_HEADERS
                 await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             await self._send({"type": "http.response.body", "body": _FILLERS[self._path], "more_body": True})
-            self._last_sent_s = time.monotonic()
         self._filling = None
 
 

@@ -35,6 +35,7 @@ EVENT_STREAM_HEADERS = (
 JSON_LINES_HEADERS = ((b"content-type", b"application/x-ndjson"), *EVENT_STREAM_HEADERS[1:])
 OLLAMA_PREFIX = "/api/"
 
+_ENCODER = msgspec.json.Encoder()
 _JSON = ("/json", "+json")
 _OPENAI_TYPES = {401: "authentication_error", 500: "server_error", 503: "server_error"}
 _ANTHROPIC_TYPES = {
@@ -58,9 +59,10 @@ async def read_body(request: Request, kind: type[T]) -> T:
     is_json = request.headers.get("content-type", "/json").partition(";")[0].strip().lower().endswith(_JSON)
     if data and not is_json and not _is_ollamas_curl(request):
         raise RequestError("The body must be JSON. Send the header `Content-Type: application/json`.")
-    body = await _run_for(data, lambda: Body(data, kind))
+    is_small = len(data) <= SMALL_BODY_BYTES
+    body = Body(data, kind) if is_small else await _off_the_loop(data, lambda: Body(data, kind))
     current_account().input.reserve(body.cost)
-    return await _run_for(data, body.decode)
+    return body.decode() if is_small else await _off_the_loop(data, body.decode)
 
 
 def _is_ollamas_curl(request: Request) -> bool:
@@ -68,9 +70,7 @@ def _is_ollamas_curl(request: Request) -> bool:
     return request.scope["route"].path.startswith(OLLAMA_PREFIX) and "origin" not in request.headers
 
 
-async def _run_for(data: bytes, job: Callable[[], T]) -> T:
-    if len(data) <= SMALL_BODY_BYTES:
-        return job()
+async def _off_the_loop(data: bytes, job: Callable[[], T]) -> T:
     return await asyncio.get_running_loop().run_in_executor(
         _large_bodies if len(data) > _LARGE_BODY_BYTES else None, job
     )
@@ -134,7 +134,10 @@ def json_line(payload: object) -> bytes:
 
 def _one_line(payload: object) -> bytes:
     # Some clients cut lines as str.splitlines does, which also cuts at these three characters.
-    data = _gather(json_pieces(payload), math.inf)
+    try:
+        data = _ENCODER.encode(payload)
+    except TypeError:  # It holds `Rows`, or an array.
+        data = _gather(json_pieces(payload), math.inf)
     if not data.isascii():
         data = data.replace(b"\xc2\x85", rb"\u0085").replace(b"\xe2\x80\xa8", rb"\u2028")
         data = data.replace(b"\xe2\x80\xa9", rb"\u2029")

@@ -38,7 +38,7 @@ def feed(structure, chunks, cut=False):
     parser, pieces = ReplyParser(structure), []
     for at, chunk in enumerate(chunks, 1):
         for piece in parser.feed(chunk, last=at == len(chunks), cut=cut and at == len(chunks)):
-            append(pieces, replace(piece, id="") if isinstance(piece, CallStart) else piece)
+            append(pieces, CallStart(piece.index, "", piece.name) if isinstance(piece, CallStart) else piece)
     return pieces, parser.made_calls
 
 

@@ -36,11 +36,13 @@ class ChatReply:
     def parse(self, delta: Delta) -> list[Piece]:
         """Each delta of `stream` must come here once, in order. Empty while the parser holds text back."""
         parser = self._parsers[delta.index]
-        # A stop string cuts a reply as the output limit does.
-        cut = delta.finish is not None and (delta.finish.reason != "stop" or isinstance(delta.finish.matched, str))
-        pieces = parser.feed(delta.text, last=delta.finish is not None, cut=cut)
         self._token_ids[delta.index] += delta.token_ids
-        if delta.finish and parser.has_reasoned:
+        if delta.finish is None:
+            return parser.feed(delta.text)
+        # A stop string cuts a reply as the output limit does.
+        cut = delta.finish.reason != "stop" or isinstance(delta.finish.matched, str)
+        pieces = parser.feed(delta.text, last=True, cut=cut)
+        if parser.has_reasoned:
             self.reasoning_tokens += self._count_reasoning(self._token_ids[delta.index])
         return pieces
 
@@ -88,23 +90,18 @@ class Chat:
     async def start(
         self, conversation: Conversation, generation: Generation, *, streaming: bool, earlier: str = ""
     ) -> ChatReply:
-        """Validates and submits. `generation` gives the sampling, and `earlier` goes before the rendered prompt."""
+        """Validates and submits. It fills in the prompt and grammar of `generation`. `earlier` precedes the prompt."""
         frontend, (prompt, images) = self._frontend, await self._render(conversation)
         structure = self.template.reply_structure(conversation, prompt)
         marker_ids = self.template.token_ids(structure.patterns)
         if (stops := frontend.tokenizer.chat_stops) and not generation.ignore_eos:
             own = [generation.stop] if isinstance(generation.stop, str) else generation.stop or ()
-            generation = replace(generation, stop=[*stops, *own])
-        generation = replace(
-            generation,
-            prompt=earlier + prompt,
-            images=images,
-            add_special_tokens=False,
-            use_model_defaults=True,
-            grammar=await _grammar(structure, marker_ids) if structure.is_enforced else None,
-            shown_token_ids=frozenset(marker_ids.values()),
-            names={"prompt": conversation.param, **generation.names},
-        )
+            generation.stop = [*stops, *own]
+        generation.prompt, generation.images = earlier + prompt, images
+        generation.add_special_tokens, generation.use_model_defaults = False, True
+        generation.grammar = await _grammar(structure, marker_ids) if structure.is_enforced else None
+        generation.shown_token_ids = frozenset(marker_ids.values())
+        generation.names = {"prompt": conversation.param, **generation.names}
         return ChatReply(await frontend.generate([generation], streaming=streaming), structure, frontend.tokenizer)
 
     async def _render(self, conversation: Conversation) -> tuple[str, list[ImageSource]]:

@@ -117,9 +117,10 @@ class ReplyParser:
 
     def feed(self, text: str, *, last: bool = False, cut: bool = False) -> list[Piece]:
         """`cut` says that the model did not itself end the reply with this last text."""
-        self._scanner.add(text)
-        self._scanner.ended, self._scanner.is_cut = last, cut
-        next(self._reading, None)
+        if last or not self._scanner.pass_on(text):
+            self._scanner.add(text)
+            self._scanner.ended, self._scanner.is_cut = last, cut
+            next(self._reading, None)
         return self._reply.drain()
 
     def _read(self) -> Reading[None]:

@@ -1,31 +1,29 @@
 """What a parser finds in the text, and the tidying of whitespace that every tool-call format shares."""
 
 import secrets
-from dataclasses import dataclass, replace
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ledgerserve.frontend.parsing.scanner import dump, load
 
 
-@dataclass(frozen=True)
-class Reasoning:
+class Reasoning(Struct, frozen=True, gc=False):
     text: str
 
 
-@dataclass(frozen=True)
-class Content:
+class Content(Struct, frozen=True, gc=False):
     text: str
 
 
-@dataclass(frozen=True)
-class CallStart:
+class CallStart(Struct, frozen=True, gc=False):
     index: int
     id: str
     name: str
 
 
-@dataclass(frozen=True)
-class Arguments:
+class Arguments(Struct, frozen=True, gc=False):
     """More JSON text for the call that started last."""
 
     index: int
@@ -65,8 +63,9 @@ class ReplyBuilder:
 
     def verbatim(self, text: str) -> None:
         """Content that no marker can follow."""
-        append(self._pieces, Content("".join(self._held_space) + text))
-        self._held_space = []
+        if self._held_space:
+            text, self._held_space = "".join(self._held_space) + text, []
+        append(self._pieces, Content(text))
 
     def start_call(self, name: str) -> None:
         self.calls += 1

@@ -27,12 +27,22 @@ class Scanner:
         self.at = 0  # A parser may set this back, to read the text again as something else.
         self.ended = False
         self.is_cut = False  # The model did not end the text itself, so nothing that is missing may be supplied.
+        self._waiting_until: tuple[re.Pattern[str], Emit] | None = None
 
     def add(self, piece: str) -> None:
         # CPython grows a string in place only if a local variable alone holds it. Otherwise each piece copies it all.
         text, self.text = self.text, ""
         text += piece
         self.text = text
+
+    def pass_on(self, piece: str) -> bool:
+        """Does what `until` would, if that is waiting and the piece cannot begin a marker. Most pieces are so."""
+        if not (piece and self._waiting_until and self._waiting_until[0].fullmatch(piece)):
+            return False
+        self.add(piece)
+        self.at += len(piece)
+        self._waiting_until[1](piece)
+        return True
 
     def more(self) -> Reading[bool]:
         """Waits for unread text. False if there will be none."""
@@ -70,7 +80,11 @@ class Scanner:
     def until(self, markers: Sequence[str], emit: Emit) -> Reading[str | None]:
         """Passes on the text before the first marker, and reads that marker. None if the text ends first."""
         plain = re.compile(f"[^{re.escape(''.join(marker[0] for marker in markers))}]*" if markers else "(?s).*")
-        while (yield from self.more()):
+        while True:
+            self._waiting_until = plain, emit
+            has_more, self._waiting_until = (yield from self.more()), None
+            if not has_more:
+                return None
             start = self.at
             self._skip(plain)
             if self.at == start:
@@ -78,7 +92,6 @@ class Scanner:
                     return marker
                 self.at += 1
             emit(self.text[start : self.at])
-        return None
 
     def stream(self, characters: re.Pattern[str], emit: Emit) -> Reading[None]:
         """Passes on what `run` would return, as it arrives."""

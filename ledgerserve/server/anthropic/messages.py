@@ -1,7 +1,7 @@
 """Anthropic's /v1/messages: the routes, and a reply as content blocks and events."""
 
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -15,7 +15,8 @@ from ledgerserve.frontend.parsing.reply import CallStart, Content, Reasoning
 from ledgerserve.frontend.parsing.scanner import load
 from ledgerserve.server.anthropic.body import CountTokensBody, MessagesBody
 from ledgerserve.server.anthropic.context_edits import ContextEdits
-from ledgerserve.server.wire import EventStream, Json, anthropic_error, json_response, read_body, sse, takes
+from ledgerserve.server.delta_stream import DeltaStream
+from ledgerserve.server.wire import Json, anthropic_error, json_response, read_body, sse, takes
 
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 # The type of a block's deltas, and the field that holds their text.
@@ -43,7 +44,7 @@ def messages_router(frontend: Frontend, chat: Chat) -> APIRouter:
         head = {"id": id, "type": "message", "role": "assistant", "model": body.model or frontend.config.model_name}
         tail = {"context_management": {"applied_edits": edits}} if edits else {}
         if body.stream:
-            return EventStream(_events(reply, head, tail), reply.stream.close, _failure)
+            return DeltaStream(frontend, reply.stream, _writer(reply, head, tail), failure=_failure)
         (delta,) = await reply.stream.collect()
         content = [_content(block) for change, block in BlockSplitter(reply).feed(delta) if change == "close"]
         return json_response({**head, "content": content, **_stop(reply, delta), "usage": _usage(reply), **tail})
@@ -59,9 +60,11 @@ def messages_router(frontend: Frontend, chat: Chat) -> APIRouter:
     return router
 
 
-async def _events(reply: ChatReply, head: Json, tail: Json) -> AsyncGenerator[bytes, None]:
+def _writer(reply: ChatReply, head: Json, tail: Json) -> Callable[[Delta], bytes]:
     blocks, has_started = BlockSplitter(reply), False
-    async for delta in reply.stream:
+
+    def write(delta: Delta) -> bytes:
+        nonlocal has_started
         events = []
         if not has_started:  # Not sooner: its usage tells how much of the prompt was cached.
             usage = _usage(reply) | {"output_tokens": 0}
@@ -72,8 +75,9 @@ async def _events(reply: ChatReply, head: Json, tail: Json) -> AsyncGenerator[by
         if delta.finish:
             events.append(_event("message_delta", delta=_stop(reply, delta), usage=_usage(reply), **tail))
             events.append(_event("message_stop"))
-        if events:
-            yield b"".join(events)
+        return b"".join(events)
+
+    return write
 
 
 def _block_event(change: Change, block: ReplyBlock) -> bytes:

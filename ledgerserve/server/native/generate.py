@@ -127,16 +127,20 @@ class Replies:
         """Yields choices as they grow or, if the request is not streaming, as they end."""
         try:
             async for delta in self.stream:
-                if not self._frontend.config.incremental_streaming_output:  # The writer keeps it for every later event.
-                    # The prompt's logprobs were reserved before they were computed.
-                    logprobs = sum(score.logprobs.count for score in delta.scores if score.logprobs)
-                    self.stream.reserve(WRITTEN_LOGPROB_BYTES * (len(delta.token_ids) + logprobs))
-                reply = await self._frontend.run_sized(
-                    delta.logprob_count(), partial(self._writers[delta.index].write, delta)
-                )
-                yield reply | {"index": delta.index} if self._many else reply
+                self.reserve(delta)
+                yield await self._frontend.run_sized(delta.logprob_count(), partial(self.write, delta))
         finally:
             self.stream.close()
+
+    def reserve(self, delta: Delta) -> None:
+        """For what its writer keeps for every later event. The prompt's logprobs were reserved before."""
+        if not self._frontend.config.incremental_streaming_output:
+            logprobs = sum(score.logprobs.count for score in delta.scores if score.logprobs) if delta.scores else 0
+            self.stream.reserve(WRITTEN_LOGPROB_BYTES * (len(delta.token_ids) + logprobs))
+
+    def write(self, delta: Delta) -> Json:
+        reply = self._writers[delta.index].write(delta)
+        return reply | {"index": delta.index} if self._many else reply
 
 
 async def start(frontend: Frontend, body: GenerateRequest) -> Replies:
@@ -237,12 +241,13 @@ async def _sampled(params: SamplingParams) -> Generation:
             raise RequestError(f"`{_WITHIN}{name}` is OpenAI's name. Use `{_NAMES[name]}`.", _WITHIN + name)
     params.refuse_unsupported(_WITHIN, beam_width=(params.beam_width or 1) > 1)
     output, limit = params.one_format(within=_WITHIN), params.max_new_tokens
-    return replace(
-        generation_of(params, None, DEFAULT_MAX_NEW_TOKENS) if limit is msgspec.UNSET else generation_of(params, limit),
-        min_tokens=params.min_new_tokens,
-        seed=params.random_seed if params.sampling_seed is None else params.sampling_seed,
-        grammar=None if output is None else await output_grammar(output),
+    generation = (
+        generation_of(params, None, DEFAULT_MAX_NEW_TOKENS) if limit is msgspec.UNSET else generation_of(params, limit)
     )
+    generation.min_tokens = params.min_new_tokens
+    generation.seed = params.random_seed if params.sampling_seed is None else params.sampling_seed
+    generation.grammar = None if output is None else await output_grammar(output)
+    return generation
 
 
 class _ReplyWriter:

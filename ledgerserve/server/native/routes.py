@@ -1,6 +1,5 @@
 """SGLang's routes that compute: generate, tokenize and detokenize."""
 
-from collections.abc import AsyncGenerator
 from typing import Any
 
 import msgspec
@@ -11,9 +10,10 @@ from ledgerserve.frontend.chat.chat import Chat
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.unread_ids import UnreadIds
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.native.generate import GenerateRequest, Replies, start
+from ledgerserve.server.delta_stream import DeltaStream
+from ledgerserve.server.native.generate import GenerateRequest, start
 from ledgerserve.server.openai.chat_body import ChatMessage, ChatRequest, ChatTool
-from ledgerserve.server.wire import DONE, EventStream, json_response, read_body, sse, takes
+from ledgerserve.server.wire import DONE, json_response, read_body, sse, takes
 
 
 class TokenizeRequest(msgspec.Struct):
@@ -44,7 +44,13 @@ def native_router(frontend: Frontend, chat: Chat) -> APIRouter:
         body = await read_body(request, GenerateRequest)
         replies = await start(frontend, body)
         if body.stream:
-            return EventStream(_events(replies), replies.stream.close)
+            return DeltaStream(
+                frontend,
+                replies.stream,
+                lambda delta: sse(replies.write(delta)),
+                last=lambda: DONE,
+                reserve=replies.reserve,
+            )
         return json_response(await replies.whole())
 
     @router.post("/tokenize", openapi_extra=takes(TokenizeRequest))
@@ -72,12 +78,6 @@ def native_router(frontend: Frontend, chat: Chat) -> APIRouter:
         return json_response({"text": await frontend.run_sized(size // 8, lambda: _detokenize(frontend, body))})
 
     return router
-
-
-async def _events(replies: Replies) -> AsyncGenerator[bytes, None]:
-    async for reply in replies:
-        yield sse(reply)
-    yield DONE
 
 
 def _detokenize(frontend: Frontend, body: DetokenizeRequest) -> str | list[str]:

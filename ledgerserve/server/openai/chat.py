@@ -41,6 +41,9 @@ class _ChatWriter:
     def __init__(self, body: ChatRequest, reply: ChatReply, tokenizer: Tokenizer) -> None:
         self._body, self._reply, self._tokenizer = body, reply, tokenizer
         self._token_names = token_names(tokenizer, as_ids=body.return_tokens_as_token_ids)
+        self._shows_reasoning = body.shows_reasoning
+        # Then most chunks hold a text and nothing else.
+        self._is_plain = not (body.logprobs or body.return_token_ids or body.stream_reasoning is False)
         self._begun: set[int] = set()
         self._held_reasoning: dict[int, str] = {}
         self._custom = {tool.custom.name for tool in body.tools or () if tool.custom}
@@ -66,6 +69,11 @@ class _ChatWriter:
     def chunks(self, delta: Delta) -> list[Json]:
         """The role, each piece and the finish reason get a chunk each."""
         pieces = self._parse(delta)
+        if self._is_plain and len(pieces) == 1 and delta.finish is None and delta.index in self._begun:
+            if isinstance(piece := pieces[0], Content):
+                return [_chunk(delta.index, {"content": piece.text})]
+            if isinstance(piece, Reasoning):
+                return [_chunk(delta.index, {"reasoning_content": piece.text})]
         if self._body.stream_reasoning is False:
             pieces = self._gather_reasoning(delta, pieces)
         chunks = [_chunk(delta.index, change) for change in self._changes(delta, pieces)]
@@ -82,7 +90,7 @@ class _ChatWriter:
 
     def _parse(self, delta: Delta) -> list[Piece]:
         pieces = self._reply.parse(delta)
-        return pieces if self._body.shows_reasoning else [piece for piece in pieces if not isinstance(piece, Reasoning)]
+        return pieces if self._shows_reasoning else [piece for piece in pieces if not isinstance(piece, Reasoning)]
 
     def _changes(self, delta: Delta, pieces: list[Piece]) -> Iterator[Json]:
         for piece in pieces:

@@ -1,7 +1,6 @@
 """The body of a chat completion, and its translation into a `Conversation`."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, Literal
 
 import msgspec
@@ -173,7 +172,8 @@ class ChatRequest(OpenAIFields, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
         generation = self.openai_generation("chatcmpl-", "messages")
-        return replace(generation, logprobs=bool(self.logprobs), top_logprobs=self.top_logprobs or 0)
+        generation.logprobs, generation.top_logprobs = bool(self.logprobs), self.top_logprobs or 0
+        return generation
 
     def conversation(self) -> Conversation:
         (tools, choice), (thinking, effort) = self._tools(), self._reasoning()

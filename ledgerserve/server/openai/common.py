@@ -2,8 +2,7 @@
 
 import time
 import uuid
-from collections.abc import AsyncGenerator, Callable
-from dataclasses import replace
+from collections.abc import Callable
 
 import msgspec
 from starlette.responses import Response
@@ -15,7 +14,8 @@ from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import Delta, Generation
 from ledgerserve.frontend.grammar.builder import OutputFormat
 from ledgerserve.frontend.stream import Stream
-from ledgerserve.server.wire import DONE, EventStream, Json, json_response, sse
+from ledgerserve.server.delta_stream import DeltaStream
+from ledgerserve.server.wire import DONE, Json, json_response, sse
 
 
 class StreamOptions(msgspec.Struct):
@@ -44,14 +44,13 @@ class OpenAIFields(TopLevelFields, kw_only=True):
         """All but the prompt, the grammar and the logprobs."""
         dp_rank, its_name = pinned_rank(self.routed_dp_rank, self.data_parallel_rank)
         newer = self.max_completion_tokens is not None
-        return replace(
-            generation_of(self, self.max_completion_tokens if newer else self.max_tokens, default_max_tokens),
-            rid=self.rid or id_prefix + uuid.uuid4().hex,
-            cache_salt=cache_namespace(self.cache_salt, self.extra_key),
-            dp_rank=dp_rank,
-            experts_from=(self.routed_experts_start_len or 0) if self.return_routed_experts else None,
-            names={"prompt": prompt_name, "max_tokens": "max_completion_tokens" if newer else "max_tokens"} | its_name,
-        )
+        generation = generation_of(self, self.max_completion_tokens if newer else self.max_tokens, default_max_tokens)
+        generation.rid, generation.dp_rank = self.rid or id_prefix + uuid.uuid4().hex, dp_rank
+        generation.cache_salt = cache_namespace(self.cache_salt, self.extra_key)
+        generation.experts_from = (self.routed_experts_start_len or 0) if self.return_routed_experts else None
+        limit_name = "max_completion_tokens" if newer else "max_tokens"
+        generation.names = {"prompt": prompt_name, "max_tokens": limit_name} | its_name
+        return generation
 
     def asked_format(self) -> OutputFormat | None:
         return self.one_format(self.response_format.output_format() if self.response_format else None)
@@ -88,23 +87,23 @@ class Envelope:
 
     def streamed(self, kind: str, choices_of: Callable[[Delta], list[Json]]) -> Response:
         """Each choice that `choices_of` returns is sent as a chunk of its own."""
-        return EventStream(self._events({"object": kind, **self._head}, choices_of), self._stream.close)
+        head, options = {"object": kind, **self._head}, self._options
+        chunk: Json = {**head, "choices": [], **({"usage": None} if self._ends_with_usage else {})}
 
-    async def _events(self, head: Json, choices_of: Callable[[Delta], list[Json]]) -> AsyncGenerator[bytes, None]:
-        def render() -> bytes:
-            choices = choices_of(delta)
-            tail: Json = {"usage": None} if self._ends_with_usage else {}
-            if self._options.continuous_usage_stats:
-                tail = {"usage": self._usage()}
-            return b"".join([sse({**head, "choices": [choice], **tail}) for choice in choices])
+        def write(delta: Delta) -> bytes:
+            choices, events = choices_of(delta), b""
+            if options.continuous_usage_stats:
+                chunk["usage"] = self._usage()
+            for choice in choices:
+                chunk["choices"] = (choice,)
+                events += sse(chunk)
+            return events
 
-        async for delta in self._stream:
-            if chunks := await self._frontend.run_sized(delta.logprob_count(), render):
-                yield chunks
-        if extension := self._extension():
-            yield sse({**head, "choices": [], **extension})
-        usage = sse({**head, "choices": [], "usage": self._usage()}) if self._ends_with_usage else b""
-        yield usage + DONE
+        def last() -> bytes:
+            tails = self._extension(), {"usage": self._usage()} if self._ends_with_usage else {}
+            return b"".join(sse({**head, "choices": [], **tail}) for tail in tails if tail) + DONE
+
+        return DeltaStream(self._frontend, self._stream, write, last=last)
 
     def _extension(self) -> Json:
         extension: Json = {}

@@ -62,14 +62,11 @@ async def _generations(body: CompletionRequest) -> list[Generation]:
     )
     limits.check_prompt_count(len(prompts), "prompt")
     output = body.asked_format()
-    common = replace(
-        common,
-        grammar=None if output is None else await output_grammar(output),
-        logprobs=body.logprobs is not None,
-        top_logprobs=body.logprobs or 0,
-        score_from=0 if body.echo and body.logprobs is not None else None,
-    )
-    return [replace(common, prompt=prompt) for prompt in prompts]
+    common.grammar = None if output is None else await output_grammar(output)
+    common.logprobs, common.top_logprobs = body.logprobs is not None, body.logprobs or 0
+    common.score_from = 0 if body.echo and body.logprobs is not None else None
+    common.prompt = prompts[0]
+    return [common, *(replace(common, prompt=prompt) for prompt in prompts[1:])]
 
 
 class _CompletionWriter:

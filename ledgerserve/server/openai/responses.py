@@ -4,7 +4,7 @@ import itertools
 import time
 import uuid
 from collections import deque
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -16,11 +16,12 @@ from ledgerserve.frontend.chat.conversation import Conversation
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.generation import Delta, GenerationError, Score
 from ledgerserve.frontend.parsing.reply import CallStart, Content, Reasoning
+from ledgerserve.server.delta_stream import DeltaStream
 from ledgerserve.server.openai.custom_tools import InputReader, input_of
 from ledgerserve.server.openai.logprobs import TextScores, logprob_rows, token_names
 from ledgerserve.server.openai.responses_body import ResponsesBody
 from ledgerserve.server.openai.responses_tools import Offered
-from ledgerserve.server.wire import EventStream, Json, json_response, read_body, sse, takes
+from ledgerserve.server.wire import Json, json_response, read_body, sse, takes
 
 ID_PREFIXES = {Reasoning: "rs", Content: "msg", CallStart: "fc"}
 GROWING = {Reasoning: "reasoning_text", Content: "output_text"}
@@ -40,7 +41,7 @@ def responses_router(frontend: Frontend, chat: Chat) -> APIRouter:
         reply = await chat.start(conversation, body.as_generation(id), streaming=bool(body.stream))
         writer = _ResponseWriter(frontend, body, reply, offered, id)
         if body.stream:
-            return EventStream(writer.events(), reply.stream.close, writer.failure)
+            return DeltaStream(frontend, reply.stream, writer.events, first=writer.opening(), failure=writer.failure)
         return await writer.whole()
 
     return router
@@ -96,14 +97,11 @@ class _ResponseWriter:
         (delta,) = await self._reply.stream.collect()
         return await self._frontend.run_sized(delta.logprob_count(), render)
 
-    async def events(self) -> AsyncGenerator[bytes, None]:
-        def render() -> bytes:
-            return b"".join(self._event(kind, fields) for kind, fields in self._advance(delta))
+    def opening(self) -> bytes:
+        return b"".join(self._event(kind, {"response": self._response}) for kind in ("created", "in_progress"))
 
-        yield b"".join(self._event(kind, {"response": self._response}) for kind in ("created", "in_progress"))
-        async for delta in self._reply.stream:
-            if events := await self._frontend.run_sized(delta.logprob_count(), render):
-                yield events
+    def events(self, delta: Delta) -> bytes:
+        return b"".join([self._event(kind, fields) for kind, fields in self._advance(delta)])
 
     def failure(self, error: GenerationError) -> bytes:
         code = "invalid_prompt" if error.status == 400 else "server_error"

@@ -32,6 +32,7 @@ TIMEOUTS_S: dict[Wait, float] = {
     "close": 15,
 }
 MIN_BODY_BYTES_PER_S = 2**10
+_GATHERED_BYTES, _GATHERED_PIECES = 2**14, 4
 _REQUEST_BYTES, _HEADER_BYTES = 2**10, 2**7  # Roughly, what Python's objects add to the text.
 _LAST_DATA_SENT_MS = struct.Struct("44xI")  # In Linux's tcp_info.
 CONNECTION_KEY = "ledgerserve.connection"  # In a request's scope,
@@ -69,7 +70,8 @@ class HttpConnection(HttpParser):
         self._unparsed = b""
         self._refusal: bytes | None = None  # It follows the replies to earlier requests. No more is parsed.
         self._last_event, self._between_events = b"", False
-        self.in_head = True
+        self._gathered: list[bytes] = []
+        self.in_head, self.written_s = True, time.monotonic()
 
     @property
     def is_replying(self) -> bool:
@@ -125,6 +127,7 @@ class HttpConnection(HttpParser):
     def on_response_complete(self) -> None:
         if self.is_closing():
             return
+        self._send_gathered()
         for cycle in self._heads:
             if cycle.response_complete:
                 cycle.body = bytearray()  # What a refusal has left unread.
@@ -180,11 +183,25 @@ class HttpConnection(HttpParser):
             self._end_stream()
 
     def write(self, data: bytes) -> None:
+        """Small pieces of one turn leave together, as a head and its body do. Each write wakes the client."""
         if data and not self.is_closing():
-            self._send(data)
+            self._gathered.append(data)
+            if len(data) > _GATHERED_BYTES or len(self._gathered) == _GATHERED_PIECES:
+                self._send_gathered()
+            elif len(self._gathered) == 1:
+                self.loop.call_soon(self._send_gathered)
             begins_stream = data.startswith(b"HTTP/") and b"text/event-stream" in data
             self._between_events = begins_stream or data.endswith((b"\n\n", b"\n\n\r\n"))
             self._end_stream()
+
+    def takes_events(self) -> bool:
+        """Whether `write_events` may be called now, by a route that has begun a stream and is not sending."""
+        return not (self.flow.write_paused or self._gathered or self._last_event or self.is_closing())
+
+    def write_events(self, events: bytes, *, chunked: bool) -> None:
+        """Whole events, past the layers of the app."""
+        self._send(b"%x\r\n%b\r\n" % (len(events), events) if chunked else events)
+        self.written_s = time.monotonic()
 
     def is_closing(self) -> bool:
         return self._wait == "close" or self.transport.is_closing()
@@ -193,6 +210,7 @@ class HttpConnection(HttpParser):
         """Reads on until the client closes too. Closing with bytes unread is a reset, which may destroy the reply."""
         if self.is_closing():
             return
+        self._send_gathered()
         self._drop_requests()
         self._begin("close")
         self._capacity.note_held(self, 0)
@@ -204,6 +222,12 @@ class HttpConnection(HttpParser):
     def abort(self) -> None:
         self.transport.abort()
 
+    def _send_gathered(self) -> None:
+        pieces, self._gathered = self._gathered, []
+        if pieces and not self.is_closing():
+            self._send(b"".join(pieces))
+            self.written_s = time.monotonic()
+
     def _send(self, data: bytes) -> None:
         self.transport.write(data)
 
@@ -213,7 +237,7 @@ class HttpConnection(HttpParser):
 
     def _end_stream(self) -> None:
         if self._last_event and self._between_events and not self.is_closing():
-            self._send(self._last_event)
+            self._gathered.append(self._last_event)
             self.close()
 
     def _take(self, data: bytes) -> None:
@@ -275,7 +299,7 @@ class HttpConnection(HttpParser):
 
     def _has_unsent_bytes(self) -> bool:
         """The kernel's count too: a container's network ends with its process."""
-        if self.transport.get_write_buffer_size():
+        if self._gathered or self.transport.get_write_buffer_size():
             return True
         if sys.platform != "linux" or self.transport.is_closing():
             return False
