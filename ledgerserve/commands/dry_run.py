@@ -21,6 +21,7 @@ from ledgerserve.model_executor.model_source import Folders
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.runtime.adapters import with_slot_size
 from ledgerserve.runtime.gguf_files import fetch_gguf
+from ledgerserve.runtime.http import certificates_of
 from ledgerserve.runtime.launch import describe_model
 from ledgerserve.runtime.model_files import fetch_draft
 from ledgerserve.runtime.progress import format_size
@@ -32,6 +33,7 @@ _TOKENIZER_FILES = "tokenizer.*", "*.model", "*.tiktoken", "vocab.*"
 
 def dry_run(configs: Sequence[Config]) -> int:
     """0 if every model fits, and 1 if one does not. What no memory would mend is raised."""
+    certificates_of(configs[0])
     refusals = []
     for config in configs:
         with TemporaryDirectory(prefix="ledgerserve-") as headers:
