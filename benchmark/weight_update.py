@@ -22,6 +22,7 @@ from ledgerserve.model_executor.worker import Worker
 
 Tensors = dict[str, torch.Tensor]
 GROUP, BUCKET_BYTES = "benchmark", 32 << 20
+JOINING = {"master_address": "127.0.0.1", "rank_offset": 1, "world_size": 2, "group_name": GROUP, "backend": "gloo"}
 
 
 def gloo_group(port: int, listener: socket.socket | None = None) -> Any:
@@ -98,9 +99,9 @@ def main() -> None:
     args = script_parser("weight_update", __doc__, rounds=7).parse_args()
     tensors, process = read_weights(args.model), multiprocessing.get_context("spawn").Process
     with ledgerserve(args.model) as server, ThreadPoolExecutor(1) as threads:
-        joining = {"master_address": "127.0.0.1", "rank_offset": 1, "world_size": 2, "group_name": GROUP}
-        join = partial(threads.submit, server.call, "/init_weights_update_group")
-        ours = host_group(lambda port: join(joining | {"master_port": port, "backend": "gloo"}))
+        ours = host_group(
+            lambda port: threads.submit(server.call, "/init_weights_update_group", JOINING | {"master_port": port})
+        )
         bare = host_group(
             lambda port: process(target=bare_receiver, args=(args.model, port, args.rounds + 1), daemon=True).start()
         )
