@@ -100,6 +100,8 @@ async def log_status(client: SchedulerClient, prefix: str = "") -> None:
         await asyncio.sleep(STATUS_INTERVAL_S)
         for now in client.reports:
             rank, stats, kv = now.stats.dp_rank, now.stats, now.stats.pools["kv"]
+            if rank not in last or now.steps < last[rank].steps:  # It has restarted.
+                continue
             if now.steps != last[rank].steps or client.open_by_rank[rank]:
                 logger.info(
                     "%srunning %d, waiting %d | %.0f tokens/s computed, %.0f out | hit rate %.0f%% | "

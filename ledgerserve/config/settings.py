@@ -200,6 +200,9 @@ class Config:
     load_balance_method: Literal[
         "auto", "cache_aware", "round_robin", "total_requests", "total_tokens", "follow_bootstrap_room"
     ] = setting(PARALLELISM, "auto", "which rank gets a request; auto is cache_aware")
+    max_replica_restarts: Annotated[int, Meta(ge=0, le=10**6)] = setting(
+        PARALLELISM, 25, "of each failed replica within 10 minutes; 0 never restarts one", unit="N"
+    )
     replica_wait_timeout: Seconds = setting(
         PARALLELISM, 300.0, "how long a request may wait for a replica to restart", unit="SECONDS"
     )

@@ -9,8 +9,12 @@ LOOPBACK = "127.0.0.1"
 
 
 class Gather(Protocol):
-    def __call__(self, value: T, kind: type[T], /) -> list[T]:
-        """The value of every rank of the server, by rank. Only at start, and all ranks call it in the same order."""
+    def __call__(self, value: T, kind: type[T], /, *, once: bool = False) -> list[T]:
+        """The value of every rank of the server, by rank. Only at start, and all ranks call it in the same order.
+
+        A replica that restarts gets what the others gave at their last start. For a reading that is taken `once`, such
+        as of the memory that is free before anyone has loaded, it gets its own first value too.
+        """
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ledgerserve.controller.client import NO_REPLICA
 from ledgerserve.controller.lora.registry import AdapterRegistry
 from ledgerserve.controller.memory_manager import MemoryManager
 from ledgerserve.controller.metrics import Metrics, render
 from ledgerserve.controller.model_memory import RELEASED, ModelMemory
+from ledgerserve.controller.replicas.restarts import Restarter
 from ledgerserve.controller.weights.updater import WeightUpdater
 from ledgerserve.observability.logs import first_log_settings, set_log_level
 from ledgerserve.protocol import control
@@ -44,9 +46,10 @@ class ModelController:
         manager: MemoryManager,
         weights: WeightUpdater,
         adapters: AdapterRegistry,
+        restarter: Restarter,
         all_metrics: Sequence[Metrics],
     ) -> None:
-        self._all_metrics, self._adapters = all_metrics, adapters
+        self._all_metrics, self._adapters, self._restarter = all_metrics, adapters, restarter
         adapters.on_unused = lambda digest: memory.client.tell_all(ForgetAdapter(digest))
         self.client, self.memory, self._manager, self._weights = memory.client, memory, manager, weights
         self._frontends: list[Receive] = []
@@ -103,6 +106,8 @@ class ModelController:
                 return self._health()
             case control.ReadLoads():
                 return self._loads()
+            case control.ReadReplicas():
+                return list(map(replace, self._restarter.replicas))
             case control.RenderMetrics():
                 return render(self._all_metrics)
             case control.ChangeLogSettings():
@@ -139,7 +144,8 @@ class ModelController:
     def status(self) -> ModelStatus:
         client, weights = self.client, self._weights
         identity = weights.model_path, weights.version, self._created_s, self._log_settings
-        return ModelStatus(self.memory.pool_tokens, *identity, client.workers, client.hosts, self._adapters.loaded)
+        ranks = client.workers, client.hosts, client.sizes
+        return ModelStatus(self.memory.pool_tokens, *identity, *ranks, self._adapters.loaded)
 
     def _change_log_settings(self, changes: dict[str, Any]) -> control.LogSettings:
         self._log_settings = replace(self._log_settings, **changes)
@@ -150,9 +156,8 @@ class ModelController:
     def _health(self) -> control.Health:
         unhealthy = self.client.health()
         unready = unhealthy or (RELEASED if self.memory.released_by_admin else self._weights.obstacle)
-        return control.Health(
-            unhealthy, LEAVING if self.is_leaving else unready, next(iter(self.client.lost.values()), None)
-        )
+        unready = LEAVING if self.is_leaving else unready or (None if self.client.reports else NO_REPLICA)
+        return control.Health(unhealthy, unready, *map(self._restarter.notice, ("failed", "restarting")))
 
     def _loads(self) -> list[control.RankLoad]:
         metrics, reports = self.client.metrics, {report.stats.dp_rank: report for report in self.client.reports}

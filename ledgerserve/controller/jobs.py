@@ -1,12 +1,12 @@
 """Runs jobs on a model's workers, one at a time, and keeps its schedulers paused for as long as anything needs that."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from typing import Any, Literal, TypeVar
 
 from ledgerserve.config.settings import Config
-from ledgerserve.controller.client import SchedulerClient
+from ledgerserve.controller.client import NO_REPLICA, SchedulerClient
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.protocol.maintenance import Job, Measure, Outcome, Profile, joined
 from ledgerserve.protocol.messages import Answer, Maintain, Pause, PauseMode, Resize, Resume
@@ -43,7 +43,7 @@ class JobRunner:
 
         await self.exclusive(on_all_or_none)
 
-    async def exclusive(self, job: Callable[[], Awaitable[T]]) -> T:
+    async def exclusive(self, job: Callable[[], Awaitable[T]], *, needs_replica: bool = True) -> T:
         """Once begun, it runs to its end, even if whoever asked has gone. The methods below are for such jobs."""
 
         def end(task: "asyncio.Future[T]") -> None:
@@ -52,6 +52,10 @@ class JobRunner:
                 task.exception()  # Seen, in case no one waits for it any more.
 
         await self._lock.acquire()
+        while needs_replica and not self._client.reports:
+            self._lock.release()  # A replica's return is such a job too.
+            await self._client.wait_for_replica()
+            await self._lock.acquire()
         self._task = task = asyncio.ensure_future(job())
         task.add_done_callback(end)
         return await asyncio.shield(task)
@@ -75,6 +79,15 @@ class JobRunner:
         return self.outcome_of(await self.ask(lambda ticket: Maintain(ticket, job, discard), loads=loads))
 
     async def ask(self, question: Callable[[int], Maintain | Resize], *, loads: bool = False) -> list[Answer]:
+        with self.deadline(loads=loads):
+            answers = await self._client.ask_all(question)
+        if not answers:
+            raise RequestError(f"{NO_REPLICA} Try again when one has restarted.", status=503)
+        return answers
+
+    @contextmanager
+    def deadline(self, *, loads: bool) -> Iterator[None]:
+        """A replica that has not answered by then is dropped."""
         config = self._config
         flag, limit_s = (
             ("--load-timeout", config.load_timeout) if loads else ("--watchdog-timeout", config.watchdog_timeout)
@@ -82,7 +95,7 @@ class JobRunner:
         reason = f"A job on the model's memory has not finished within {flag} ({limit_s:g} s)."
         deadline = asyncio.get_running_loop().call_later(limit_s, self._client.drop_late, reason)
         try:
-            return await self._client.ask_all(question)
+            yield
         finally:
             deadline.cancel()
 

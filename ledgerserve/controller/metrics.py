@@ -58,7 +58,10 @@ class Metrics(Collector):
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         side = config.disaggregation_mode
-        self._model = model = {"model_name": config.model_name, "engine_type": "unified" if side == "null" else side}
+        self.model_labels = model = {
+            "model_name": config.model_name,
+            "engine_type": "unified" if side == "null" else side,
+        }
         rank = list(self._labels(0))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -208,8 +211,8 @@ class Metrics(Collector):
             for pool, accounts in real_pools(report.stats, self._worker).items():
                 for account, size in msgspec.structs.asdict(accounts).items():
                     ledger.add_metric([*values, pool, account], size)
-        live = GaugeMetricFamily("ledgerserve:live_dp_ranks", "DP ranks in service.", labels=list(self._model))
-        live.add_metric(list(self._model.values()), len(self._latest()))
+        live = GaugeMetricFamily("ledgerserve:live_dp_ranks", "DP ranks in service.", labels=list(self.model_labels))
+        live.add_metric(list(self.model_labels.values()), len(self._latest()))
         yield from (*families.values(), ledger, live)
 
     def _lately_retracted(self, rank: int) -> int:
@@ -217,7 +220,7 @@ class Metrics(Collector):
         return sum(max(total - before, 0) for (_, before), (at, total) in totals if at >= since)  # A new replica has 0.
 
     def _labels(self, rank: int) -> dict[str, str]:
-        labels = self._model | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
+        labels = self.model_labels | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
         return labels | {"dp_rank": str(rank)} if len(self._ranks) > 1 else labels
 
 

@@ -6,7 +6,6 @@ Sizes are read from the schedulers' reports, and measurements from the workers' 
 import math
 import time
 from collections.abc import Callable
-from functools import reduce
 from typing import Literal
 
 from ledgerserve.config.settings import Config
@@ -43,6 +42,7 @@ class ModelMemory:
         self.transition: Transition | None = None
         self.promised_tokens: int | None = None  # Among several: the pool that it can get when a request needs it.
         self.open_requests, self.used_s, self.woke_s = 0, time.monotonic(), -math.inf
+        self.resized = False  # Until then, each DP rank has the pools that it planned for itself.
         self._shrinking_to = _MOST_UNITS
 
     async def start(self) -> None:
@@ -60,11 +60,13 @@ class ModelMemory:
 
     @property
     def sizes(self) -> PoolSizes:
-        return reduce(PoolSizes.at_most, (report.sizes for report in self.client.reports))
+        return self.client.sizes
 
     @property
     def floor(self) -> Floor:
-        return joint_floor(report.floor for report in self.client.reports)
+        longest = max((len(one.tokens) + one.max_new_tokens for one in self.client.failover.held), default=0)
+        pages = -(-longest // self.config.page_size)  # For a sequence that is between two schedulers.
+        return joint_floor([Floor(PoolSizes(pages), 0, pages), *(report.floor for report in self.client.reports)])
 
     @property
     def pool_tokens(self) -> int:
@@ -166,7 +168,7 @@ class ModelMemory:
         raise RequestError(cost.explain(budget_bytes, self.floor), "budget_bytes", code="below_floor")
 
     async def _resize(self, sizes: PoolSizes) -> list[Answer]:
-        self._shrinking_to = sizes.pages
+        self._shrinking_to, self.resized = sizes.pages, True
         try:
             return await self.jobs.ask(
                 lambda ticket: Resize(ticket, PoolSizes(*(min(size, _MOST_UNITS) for size in sizes)))

@@ -85,7 +85,9 @@ class Tenant:
             "weight_bytes": memory.cost.weight_bytes,
             "resident_bytes": memory.jobs.resident_bytes,
             "running": sum(rank.running for rank in ranks),
-            "waiting": sum(rank.waiting for rank in ranks) + len(memory.pending.waiters),
+            "waiting": sum(rank.waiting for rank in ranks)
+            + len(memory.pending.waiters)
+            + len(memory.client.failover.held),
         }
 
     def drain(self, draining: bool) -> None:
@@ -175,10 +177,12 @@ class Tenant:
 
     async def _recover(self) -> None:
         with suppress(UnavailableError):
-            await self.memory.measure()
-            while not self._is_within_its_share():
+            while True:
+                with suppress(RequestError):  # Its last replica has died.
+                    await self.memory.measure()
+                    if self._is_within_its_share():
+                        break
                 await asyncio.sleep(REPORT_TIMEOUT_S)
-                await self.memory.measure()
             self.memory.transition, self._moving_bytes = None, 0
             logger.info("%s has reported its memory.", self.name)
             self.memory.on_change()

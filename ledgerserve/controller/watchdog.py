@@ -43,6 +43,11 @@ class Watchdog:
         return self._unanswered_s >= LONG_FROZEN_AFTER_S
 
     @property
+    def pause_is_overdue(self) -> bool:
+        """Work has waited for a pause that excuses it no longer, which is no fault of this rank's."""
+        return self._stalled_s >= self._timeout_s and self._paused_s > self._pause_timeout_s
+
+    @property
     def slow(self) -> bool:
         """Frozen, hanging in a step, or in a step that is unusually long: no place for new work."""
         return self.frozen or self._silent_s >= max(SLOW_AFTER_S, 2 * self._last_step_s)
@@ -74,7 +79,7 @@ class Watchdog:
             self._count_stall(report)
         if self._unanswered_s + self.tick_s >= self._timeout_s:  # It may have frozen a tick before the ping.
             return f"{unanswered} is frozen: it has not answered {self._within}."
-        if self._stalled_s >= self._timeout_s and self._paused_s > self._pause_timeout_s:
+        if self.pause_is_overdue:
             return f"Work is pending, and a pause has outlasted --pause-timeout ({self._pause_timeout_s:g} s)."
         if max(self._stalled_s, self._silent_s) >= self._timeout_s:
             return f"Work is pending, and no step has finished {self._within}."

@@ -1,11 +1,12 @@
 """What a front end and a model's controller say to each other. All of it is data, so they need not share a process."""
 
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
 from ledgerserve.protocol.adapters import AdapterSource, LoadedAdapter
+from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.maintenance import Part, Profile
 from ledgerserve.protocol.messages import Event, PauseMode, Report, SequenceRequest, WorkerInfo
 from ledgerserve.protocol.updates import Rendezvous, TensorSpec
@@ -63,13 +64,22 @@ class ModelStatus(msgspec.Struct, gc=False):
     log_settings: LogSettings
     workers: list[WorkerInfo]  # These two are by DP rank.
     hosts: list[str]
+    sizes: PoolSizes  # Of each rank's pools.
     adapters: dict[str, LoadedAdapter] = {}  # By name.
 
 
 class Health(NamedTuple):
     unhealthy: str | None
     unready: str | None
-    degraded: str | None  # A replica is lost, and the others serve.
+    degraded: str | None  # A replica is lost for good, and the others serve.
+    restarting: str | None
+
+
+class ReplicaStatus(msgspec.Struct, gc=False):
+    dp_rank: int
+    state: Literal["serving", "restarting", "failed"] = "serving"
+    restarts: int = 0
+    last_failure: str | None = None
 
 
 class RankLoad(NamedTuple):
@@ -103,6 +113,10 @@ class ReadLoads(Admin[list[RankLoad]]):
 
 class ChangeLogSettings(Admin[LogSettings]):
     changes: dict[str, Any]
+
+
+class ReadReplicas(Admin[list[ReplicaStatus]]):
+    """By DP rank."""
 
 
 class FlushCache(Admin[str | None]):

@@ -54,7 +54,7 @@ class LoadWeights(msgspec.Struct, tag=True):
 
 
 class RevertWeights(msgspec.Struct, tag=True):
-    """Goes back to the weights that were in place at the last `CheckWeights`. Those that cannot be read are lost."""
+    """Goes back to the weights that were in place before `LoadWeights`. Those that cannot be read are lost."""
 
 
 class Profile(msgspec.Struct, tag=True):

@@ -1,4 +1,4 @@
-"""A node's handle on one rank's process."""
+"""A node's handles on the processes of its ranks."""
 
 import asyncio
 import contextlib
@@ -15,12 +15,12 @@ import msgspec
 
 from ledgerserve.config.topology import Topology
 from ledgerserve.runtime.launch import Launch
-from ledgerserve.transport.channel import Downward, Failed, Kill, ParentEnd, Ping, Upward
+from ledgerserve.transport.channel import Downward, Failed, Kill, ParentEnd, Ping, Restart, Upward
 
 
 class RankProcess:
     def __init__(self, rank: int, name: str) -> None:
-        self._rank, self._name, self._loop = rank, name, asyncio.get_running_loop()
+        self._name, self._loop = name, asyncio.get_running_loop()
         self._channel = ParentEnd()
         self._death: asyncio.Future[Failed] = self._loop.create_future()
         # The child must import what we imported, not a checkout that happens to be the working directory.
@@ -34,11 +34,14 @@ class RankProcess:
         self._closed = False
         threading.Thread(target=self._await_exit, name="rank-exit", daemon=True).start()
 
-    def listen(self, hear: Callable[[int, Upward], object]) -> None:
-        """`hear` gets the rank and each notice, and `Failed` if the process ends, or has ended, before `close`."""
-        self._channel.listen(partial(hear, self._rank))
+    def listen(self, hear: Callable[[Upward], object]) -> None:
+        """`hear` gets each notice, and `Failed` if the process ends, or has ended, before `close`."""
+        self._channel.listen(hear)
         self._loop.add_reader(self._stdin.fileno(), self._hear_ping, hear)
-        self._death.add_done_callback(lambda death: hear(self._rank, death.result()))
+        self._death.add_done_callback(lambda death: hear(death.result()))
+
+    async def ended(self) -> None:
+        await asyncio.shield(self._death)
 
     def launch(self, launch: Launch) -> None:
         self._write_line(msgspec.json.encode(launch))
@@ -65,10 +68,10 @@ class RankProcess:
             return True
         return False
 
-    def _hear_ping(self, hear: Callable[[int, Upward], object]) -> None:
+    def _hear_ping(self, hear: Callable[[Upward], object]) -> None:
         with contextlib.suppress(OSError):
             if self._stdin.recv(1):
-                hear(self._rank, Ping())
+                hear(Ping())
                 return
         self._loop.remove_reader(self._stdin.fileno())
 
@@ -83,7 +86,53 @@ class RankProcess:
             self._loop.call_soon_threadsafe(self._death.set_result, death)
 
 
-def start_ranks(topology: Topology, node: int, stack: contextlib.ExitStack) -> dict[int, RankProcess]:
+class NodeRanks:
     """They import torch at once, and then wait for their `Launch`."""
-    ranks = [rank_info.rank for rank_info in topology.rank_infos if rank_info.node == node]
-    return {rank: stack.enter_context(contextlib.closing(RankProcess(rank, topology.describe(rank)))) for rank in ranks}
+
+    def __init__(self, topology: Topology, node: int) -> None:
+        self._topology = topology
+        self._processes: dict[int, RankProcess] = {}
+        self._restarts: dict[int, asyncio.Task[None]] = {}
+        try:
+            for rank in (rank_info.rank for rank_info in topology.rank_infos if rank_info.node == node):
+                self._processes[rank] = RankProcess(rank, topology.describe(rank))
+        except BaseException:
+            self.close()
+            raise
+
+    def listen(self, hear: Callable[[int, int, Upward], object]) -> None:
+        """`hear` gets a rank, its epoch and its notice."""
+        self._hear = hear
+        for rank, process in self._processes.items():
+            process.listen(partial(hear, rank, 0))
+
+    def launch(self, launch: Launch) -> None:
+        self._launch = launch
+        for process in self._processes.values():
+            process.launch(launch)
+
+    def send(self, rank: int, message: Downward) -> bool:
+        if isinstance(message, Kill | Restart) and (restart := self._restarts.pop(rank, None)):
+            restart.cancel()
+        if not isinstance(message, Restart):
+            return self._processes[rank].send(message)
+        self._restarts[rank] = asyncio.create_task(self._restart(rank, message.epoch))
+        return True
+
+    def close(self) -> None:
+        for restart in self._restarts.values():
+            restart.cancel()
+        for process in self._processes.values():
+            process.close()
+
+    async def _restart(self, rank: int, epoch: int) -> None:
+        old, name = self._processes[rank], self._topology.describe(rank)
+        await old.ended()  # Until then it has its memory and its ports.
+        try:
+            self._processes[rank] = new = RankProcess(rank, name)
+        except OSError as error:
+            self._hear(rank, epoch, Failed(f"{name} cannot be started: {error.strerror}."))
+            return
+        old.close()
+        new.listen(partial(self._hear, rank, epoch))
+        new.launch(self._launch)

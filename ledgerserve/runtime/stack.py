@@ -16,6 +16,7 @@ from ledgerserve.controller.controller import ModelController
 from ledgerserve.controller.lora.registry import AdapterRegistry
 from ledgerserve.controller.memory_manager import MemoryManager
 from ledgerserve.controller.model_memory import ModelMemory
+from ledgerserve.controller.replicas.restarts import Restarter
 from ledgerserve.controller.weights.updater import WeightUpdater
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.tokenizer import Tokenizer
@@ -59,7 +60,8 @@ async def running_models(
         metrics = [memory.client.metrics for _, _, memory, _ in loaded]
         for launch, tokenizer, memory, adapters in loaded:
             weights = WeightUpdater(launch.spec, launch.model_folder, memory, _fetch)
-            controller = ModelController(memory, manager, weights, adapters, metrics)
+            restarter = stack.enter_context(closing(Restarter(memory, weights)))
+            controller = ModelController(memory, manager, weights, adapters, restarter, metrics)
             folder = Path(launch.model_folder)
             frontend = Frontend(launch.config, launch.spec, folder, tokenizer, controller, bounded=bounded)
             stack.callback(frontend.close)
@@ -83,9 +85,10 @@ async def _load(
     meanwhile()
     if config.disaggregation_mode == "prefill":
         # Its imports would slow every other start.
-        from ledgerserve.kv_transfer.disaggregation.bootstrap_server import bootstrap_server
+        from ledgerserve.kv_transfer.disaggregation.bootstrap_server import Registry, bootstrap_server
 
-        config = await stack.enter_async_context(bootstrap_server(config))
+        config = await stack.enter_async_context(bootstrap_server(config, registry := Registry()))
+        supervisor.before_restart = registry.vacate
     launch = await describe_model(config)
     tokenizer = asyncio.ensure_future(asyncio.to_thread(Tokenizer, config, Path(launch.tokenizer_folder)))
     try:

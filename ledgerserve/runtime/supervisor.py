@@ -1,8 +1,9 @@
 """All the ranks of one server, as node 0 sees them."""
 
 import asyncio
+import itertools
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -18,8 +19,8 @@ from ledgerserve.protocol.messages import Command, Loading, Ready, Refused, Repo
 from ledgerserve.runtime.launch import Launch
 from ledgerserve.runtime.nodes.agreement import facts
 from ledgerserve.runtime.nodes.meeting import await_nodes
-from ledgerserve.runtime.rank_process import start_ranks
-from ledgerserve.transport.channel import Downward, Failed, Gathered, Kill, Offer, Ping, Upward, messages_of
+from ledgerserve.runtime.rank_process import NodeRanks
+from ledgerserve.transport.channel import Downward, Failed, Gathered, Kill, Offer, Ping, Restart, Upward, messages_of
 from ledgerserve.transport.node_link import Bye, Down, NodeLink, Up, Welcome
 
 MIN_LOAD_TIMEOUT_S = 300.0
@@ -27,13 +28,16 @@ MIN_BUILD_TIMEOUT_S = 1800.0  # A first start on a GPU builds kernels, and says 
 _SETTLED_BY_NODE_0 = "disaggregation_bootstrap_port", "enable_lora", "max_lora_rank", "lora_target_modules"
 GPU_DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # The second is WSL's.
 
+_Notices = asyncio.Queue[tuple[int, Upward]]  # Of ranks that are starting.
+
 
 @dataclass(eq=False)
 class _Replica:
     """Ranks that step together, and so fail together."""
 
     ranks: range
-    state: Literal["loading", "serving", "dead"] = "loading"
+    notices: _Notices
+    state: Literal["loading", "serving", "dead", "restarting"] = "loading"
     epoch: int = 0  # It ends when their processes are killed, and what those have yet to say is then dropped.
     pinged: set[int] = field(default_factory=set)  # And yet to answer.
 
@@ -45,18 +49,17 @@ class RankSupervisor:
         self._config, self._topology = config, config.topology
         self._leaders = [rank_info.rank for rank_info in self._topology.rank_infos if rank_info.leads]
         ranks, size = range(self._topology.ranks), self._topology.replica_size
-        self._replicas = [_Replica(ranks[first:][:size]) for first in ranks[::size]]
+        self._starting = _Notices()
+        self._replicas = [_Replica(ranks[first:][:size], self._starting) for first in ranks[::size]]
         self._hosts = [LOOPBACK] * self._topology.nodes
         self._links: list[NodeLink] = []
-        self._starting: asyncio.Queue[tuple[int, Upward]] = asyncio.Queue()
+        self._gathered: list[list[bytes]] = []  # The last value of each rank, in each round of a start.
         self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        with ExitStack() as stack:
-            self._processes = start_ranks(self._topology, 0, stack)
-            self._stack = stack.pop_all()
-        self._senders: dict[int, Callable[[Downward], bool]] = {}
-        for rank, process in self._processes.items():
-            process.listen(partial(self._hear, self._replica_of(rank).epoch))
-            self._senders[rank] = process.send
+        self.before_restart: Callable[[int], None] = lambda dp_rank: None
+        self._stack = ExitStack()
+        self._own = self._stack.enter_context(closing(NodeRanks(self._topology, 0)))
+        self._own.listen(self._hear)
+        self._senders: list[Callable[[Downward], bool]] = [partial(self._own.send, rank) for rank in ranks]
 
     def __enter__(self) -> Self:
         return self
@@ -79,32 +82,23 @@ class RankSupervisor:
         """Gives what each DP rank is ready with."""
         if self._topology.nodes > 1:
             await self._meet(launch)
-        for process in self._processes.values():
-            process.launch(replace(launch, host=self._hosts[0]))
-        loading: dict[int, Loading] = {}
-        offers: dict[int, bytes] = {}
-        ready: dict[int, Ready] = {}
-        while len(ready) < len(self._leaders):
-            rank, notice = await self._next_notice()
-            match notice:
-                case Loading():
-                    loading[rank] = notice
-                    parts = loading.values()
-                    progress(Loading(sum(part.done_bytes for part in parts), sum(part.total_bytes for part in parts)))
-                case Offer():
-                    offers[rank] = notice.value
-                    if len(offers) == self._topology.ranks:
-                        gathered = Gathered([offers.pop(rank) for rank in range(self._topology.ranks)])
-                        for send in self._senders.values():
-                            send(gathered)
-                case Ready():
-                    ready[rank] = notice
-                case Refused():
-                    where = f"{self._topology.describe(rank)} cannot start. " * (self._topology.ranks > 1)
-                    raise ConfigError(where + notice.message)
-                case Failed():
-                    raise UnavailableError(notice.message)
-        return [ready[rank] for rank in self._leaders]
+        self._own.launch(replace(launch, host=self._hosts[0]))
+        return await self._await_ready(range(self._topology.ranks), self._starting, progress)
+
+    async def restart(self, dp_rank: int) -> Ready:
+        replica = self._replica_of(self._leaders[dp_rank])
+        assert replica.state == "dead"
+        replica.state, replica.notices = "restarting", _Notices()
+        self.before_restart(dp_rank)
+        for rank in replica.ranks:
+            self._senders[rank](Restart(replica.epoch))
+        try:
+            [ready] = await self._await_ready(replica.ranks, replica.notices, lambda loading: None)
+        except LedgerserveError:
+            self._kill(replica)
+            raise
+        replica.state = "serving"
+        return ready
 
     def send(self, dp_rank: int, commands: list[Command]) -> bool:
         return all(map(self._senders[self._leaders[dp_rank]], messages_of(commands)))
@@ -129,23 +123,64 @@ class RankSupervisor:
 
     def drop(self, dp_rank: int, reason: str, killed: bool = False) -> None:
         replica = self._replica_of(self._leaders[dp_rank])
-        if self._failure.done() or not any(one.state == "serving" for one in self._replicas if one is not replica):
+        if self._failure.done() or replica.state == "loading" or len(self._replicas) == 1:
             self.fail(reason)
-            return
-        replica.state, replica.epoch = "dead", replica.epoch + 1
-        for rank in replica.ranks:
-            self._senders[rank](Kill())
-        self._on_loss(dp_rank, reason, killed)  # Where there are several replicas, each is one DP rank.
+        elif replica.state == "serving":
+            self._kill(replica)
+            self._on_loss(dp_rank, reason, killed)  # Where there are several replicas, each is one DP rank.
 
     def fail(self, reason: str) -> None:
         if not self._failure.done():
             self._failure.set_result(reason)
             self._starting.put_nowait((0, Failed(reason)))
 
-    async def _next_notice(self) -> tuple[int, Upward]:
+    def _kill(self, replica: _Replica) -> None:
+        replica.state, replica.epoch = "dead", replica.epoch + 1
+        replica.pinged.clear()
+        for rank in replica.ranks:
+            self._senders[rank](Kill())
+
+    async def _await_ready(self, ranks: range, notices: _Notices, progress: Callable[[Loading], None]) -> list[Ready]:
+        leaders, rounds = [rank for rank in self._leaders if rank in ranks], itertools.count()
+        loading: dict[int, Loading] = {}
+        offers: dict[int, Offer] = {}
+        ready: dict[int, Ready] = {}
+        while len(ready) < len(leaders) or not notices.empty():
+            rank, notice = await self._next_notice(notices)
+            match notice:
+                case Loading():
+                    loading[rank] = notice
+                    parts = loading.values()
+                    progress(Loading(sum(part.done_bytes for part in parts), sum(part.total_bytes for part in parts)))
+                case Offer():
+                    offers[rank] = notice
+                    if len(offers) == len(ranks):
+                        self._gather(next(rounds), offers)
+                        offers.clear()
+                case Ready():
+                    ready[rank] = notice
+                case Refused():
+                    where = f"{self._topology.describe(rank)} cannot start. " * (self._topology.ranks > 1)
+                    raise ConfigError(where + notice.message)
+                case Failed():
+                    raise UnavailableError(notice.message)
+        return [ready[rank] for rank in leaders]
+
+    def _gather(self, turn: int, offers: dict[int, Offer]) -> None:
+        if turn == len(self._gathered):
+            self._gathered.append([offers[rank].value for rank in sorted(offers)])
+        values = self._gathered[turn]
+        for rank, offer in offers.items():
+            if not offer.once:
+                values[rank] = offer.value
+        for rank in offers:
+            self._senders[rank](Gathered(values))
+
+    async def _next_notice(self, notices: _Notices) -> tuple[int, Upward]:
         timeout_s, cause = start_patience(self._config)
         try:
-            return await asyncio.wait_for(self._starting.get(), timeout_s)
+            async with asyncio.timeout(timeout_s):
+                return await notices.get()
         except TimeoutError:
             stalled = f"Loading made no progress for {timeout_s:g} s. If {cause} is slow, raise --watchdog-timeout."
             raise UnavailableError(stalled) from None
@@ -153,7 +188,7 @@ class RankSupervisor:
     def _replica_of(self, rank: int) -> _Replica:
         return self._replicas[rank // self._topology.replica_size]
 
-    def _hear(self, epoch: int, rank: int, notice: Upward) -> None:
+    def _hear(self, rank: int, epoch: int, notice: Upward) -> None:
         if (replica := self._replica_of(rank)).epoch != epoch:
             return
         if isinstance(notice, Report):
@@ -161,10 +196,10 @@ class RankSupervisor:
                 self._receive(notice)
         elif isinstance(notice, Ping):
             replica.pinged.discard(rank)
-        elif isinstance(notice, Failed):
+        elif isinstance(notice, Failed) and replica.state != "restarting":
             self.drop(self._topology.rank_info(rank).dp_rank, notice.message, notice.killed)
         else:
-            self._starting.put_nowait((rank, notice))
+            replica.notices.put_nowait((rank, notice))
 
     async def _meet(self, launch: Launch) -> None:
         own_facts = await asyncio.to_thread(facts, replace(launch, config=self._config))
@@ -180,7 +215,7 @@ class RankSupervisor:
     async def _hear_node(self, link: NodeLink) -> None:
         try:
             while isinstance(message := await link.receive(), Up):
-                self._hear(0, message.rank, message.notice)  # A node starts its ranks once.
+                self._hear(message.rank, message.epoch, message.notice)
             self.fail(f"{link.peer} sent a {type(message).__name__} out of turn.")
         except UnavailableError as error:
             self.fail(str(error))

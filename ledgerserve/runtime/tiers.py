@@ -36,7 +36,6 @@ MAX_HOST_RECORDS = 2**31 - 1
 
 class _Member(msgspec.Struct):
     dp_rank: int
-    claim: Claim
     layout: KvLayout
     first_ticket: int
 
@@ -72,10 +71,12 @@ class RankTiers:
         pool_bytes = rank.info.pools.times(PoolSizes(*(pool.width for pool in copier.pools)))
         machine, dedicated = socket.gethostname(), backend.dedicated_memory
         claim = Claim(machine, available_bytes(), pool_bytes, dedicated, models, earlier_models)
-        everyone = gather(_Member(rank_info.dp_rank, claim, self._layout, secrets.randbits(62)), _Member)
+        claims = gather(claim, Claim, once=True)
+        everyone = gather(_Member(rank_info.dp_rank, self._layout, secrets.randbits(62)), _Member)
         group = [member for member in everyone if member.dp_rank == rank_info.dp_rank]
         if config.enable_hierarchical_cache:
-            self._open_host_tier([m.claim for m in group], [m.claim for m in everyone], rank.info.pools)
+            own_claims = [claims[one.rank] for one in config.topology.group(rank_info.dp_rank)]
+            self._open_host_tier(own_claims, claims, rank.info.pools)
         self._disk = None
         if config.hicache_storage_backend:
             self._disk = DiskTier(config, backend.name, copier.pools, self._layout, spec.window)

@@ -1,7 +1,7 @@
 """A copier that delays, reorders and fails copies, with a fake host pool, disk and peer behind it."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ledgerserve.protocol.copies import Copy, CopyDone, Units
@@ -23,7 +23,7 @@ class CheckingCopier:
     """A target holds garbage until its copy ends, and a source is read only then, so a hold let go too early shows."""
 
     def __init__(
-        self, clock: Clock, device: Memory, host: Memory, sequences: Sequence[SequenceRequest], rng: random.Random
+        self, clock: Clock, device: Memory, host: Memory, sequences: Mapping[int, SequenceRequest], rng: random.Random
     ) -> None:
         self.failure_rate = 0.0
         self.hang_rate = 0.0  # Of copies that take minutes, like one whose peer never comes.

@@ -46,7 +46,8 @@ def run_seed(seed: int) -> Counter[str]:
 
 def _run(scenario: Scenario, rng: random.Random) -> Counter[str]:
     config, pools, clients = scenario.config, scenario.pools, _Clients(scenario)
-    bench = Testbed(config, pools, scenario.sequences, scenario.script, clients.hear, rng, depth=scenario.depth)
+    sequences = dict(enumerate(scenario.sequences))
+    bench = Testbed(config, pools, sequences, scenario.script, clients.hear, rng, depth=scenario.depth)
     scheduler, clock, mailbox = bench.scheduler, bench.clock, bench.mailbox
     if config.admission == "ledger":
         scheduler.promise = partial(promise_prompt, headroom_tokens=scenario.headroom_tokens)

@@ -1,7 +1,7 @@
 """The real scheduler and loop, wired to all the fakes that check them."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, get_args
 
 from ledgerserve.config.settings import Config
@@ -52,13 +52,14 @@ class Testbed:
         self,
         config: Config,
         pools: Pools,
-        sequences: Sequence[SequenceRequest],
+        sequences: Mapping[int, SequenceRequest],
         script: Script,
         hear: Callable[[Report], None],
         rng: random.Random,
         *,
         depth: int = 1,
         cost: StepCost = COST,
+        dp_rank: int = 0,
     ) -> None:
         """`sequences` are by id."""
         self.clock, self._hear = Clock(), hear
@@ -73,6 +74,7 @@ class Testbed:
             host=pools.host,
             window=pools.window,
             tower=pools.tower,
+            dp_rank=dp_rank,
             stages=config.topology.stages,
         )
         device, host = pools.memory(config, pools.device), pools.memory(config, pools.host or PoolSizes(0))

@@ -2,7 +2,7 @@
 
 import heapq
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from ledgerserve.protocol.messages import Abort, BlockReason, Command, Finished, SequenceRequest, Submit, Unblock
 from ledgerserve.simulator.executor import Clock
@@ -13,7 +13,7 @@ class CheckingUnblocker:
     """`sequences` are by id, with their KV transfers as decode asks for them."""
 
     def __init__(
-        self, reason: BlockReason, clock: Clock, sequences: Sequence[SequenceRequest], rng: random.Random
+        self, reason: BlockReason, clock: Clock, sequences: Mapping[int, SequenceRequest], rng: random.Random
     ) -> None:
         self.failure_rate = 0.0
         self.open: set[int] = set()

@@ -35,6 +35,7 @@ class Offer(msgspec.Struct, tag=True):
     """A rank's part in a start-up exchange."""
 
     value: bytes
+    once: bool = False
 
 
 class Gathered(msgspec.Struct, tag=True):
@@ -56,8 +57,14 @@ class Kill(msgspec.Struct, tag=True):
     """For the parent of a rank whose replica has failed."""
 
 
+class Restart(msgspec.Struct, tag=True):
+    """For the parent of a rank that it has killed. What the new process says bears this epoch."""
+
+    epoch: int
+
+
 Upward = Notice | Offer | Failed | Ping
-Downward = list[Command] | Gathered | Ping | Kill
+Downward = list[Command] | Gathered | Ping | Kill | Restart
 
 
 def messages_of(commands: list[Command]) -> Iterator[list[Command]]:
@@ -201,9 +208,9 @@ class RankEnd:
         for poller, source in (self._arrivals, fd), (self._either, fd), (self._either, self._bell.fd):
             poller.register(source, select.POLLIN)
 
-    def gather(self, value: T, kind: type[T], /) -> list[T]:
+    def gather(self, value: T, kind: type[T], /, *, once: bool = False) -> list[T]:
         """A `topology.Gather`. The supervisor has the deadline."""
-        self.send(Offer(_encoder.encode(value)))
+        self.send(Offer(_encoder.encode(value), once))
         while (gathered := next(self._reader.messages(), None)) is None:
             self._read()
         assert isinstance(gathered, Gathered)

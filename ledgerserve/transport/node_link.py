@@ -24,6 +24,7 @@ class Welcome(msgspec.Struct, tag=True):
 
 class Up(msgspec.Struct, tag=True):
     rank: int
+    epoch: int
     notice: Upward
 
 

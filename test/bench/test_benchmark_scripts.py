@@ -127,3 +127,4 @@ def test_the_soak_fails_on_a_fault_and_names_it():
     assert faults(0, 0, memory_growth=0.001, idle_core_share=0.002) == []
     assert faults(1, 0, memory_growth=0.05, idle_core_share=0) == ["lost requests", "leaked memory"]
     assert faults(0, 16, memory_growth=0, idle_core_share=1) == ["leaked pages", "spins while idle"]
+    assert faults(0, 0, memory_growth=0, idle_core_share=0, changed=1) == ["changed replies"]

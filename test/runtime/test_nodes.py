@@ -9,6 +9,7 @@ from support.checkpoints import tiny_checkpoint
 from support.elastic import set_budget
 from support.operations import ISAS
 from support.ranks import assert_near_transformers, on_rank
+from support.replicas import replicas
 from support.server import wait_until
 from support.workers import random_tokens
 
@@ -63,15 +64,16 @@ def test_a_frozen_rank_ends_both_nodes(nodes):
     assert "--dist-timeout" in nodes[1].log
 
 
-def test_a_replica_that_freezes_on_another_node_is_ended_alone(launch, tiny_model):
+def test_a_replica_that_freezes_on_another_node_is_restarted_with_the_budget_that_it_missed(launch, tiny_model):
     flags = *node_flags(ranks.free_ports(1), "--dp"), "--watchdog-timeout", 4, "--memory-budget", "8MiB"
     started = [launch(*flags, "--node-rank", node, model=tiny_model, wait=False) for node in (0, 1)]
     first, second = (server.wait_for_start() for server in started)
     (frozen := second.rank(1)).suspend()
     assert set_budget(first, 4 * 2**20)["budget_bytes"] <= 4 * 2**20  # A job goes on without it.
     wait_until(lambda: ranks.is_gone(frozen))
-    assert "DP rank 1 is out of service" in first.http.get("/health").text
-    assert on_rank(first, None, [5], 3)["meta_info"]["dp_rank"] == 0
+    assert on_rank(first, 0, [5], 3)["output_ids"] == on_rank(first, 1, [5], 3)["output_ids"]
+    assert len({stats["pools"]["kv"]["capacity"] for stats in first.ledger()}) == 1
+    assert [one["restarts"] for one in replicas(first)] == [0, 1]
 
 
 def test_nodes_that_disagree_both_name_what_differs(launch, tiny_model, tmp_path):

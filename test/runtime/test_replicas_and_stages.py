@@ -1,4 +1,4 @@
-"""The real model as two replicas of two stages each. The last tests end one, and then the other."""
+"""The real model as two replicas of two stages each. The last tests end one, and then the other, with no restart."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +16,7 @@ LOAD = [(prompt, params | {"max_new_tokens": 60}) for prompt, params in make_loa
 @pytest.fixture(scope="module")
 def split(launch_for_module, tmp_path_factory):
     flags = "--dp", 2, "--pp", 2, "--max-total-tokens", 320, "--chunked-prefill-size", 48, "--cpu-threads", 1
+    flags += "--max-replica-restarts", 0
     faults = ranks.with_faults_on(2, tmp_path_factory.mktemp("faults"))
     return launch_for_module(*flags, *ranks.event_flags(2, buffer_steps=4), env=faults)
 

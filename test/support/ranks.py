@@ -105,8 +105,11 @@ def prefixes_in(mirror):
     return [path for block, path in paths.items() if block not in parents]
 
 
-def assert_mirrored(server, mirrors):
-    """Each holds as many tokens as its rank has cached, and just what a subscriber that starts now gets."""
+def assert_mirrored(server, mirrors, with_adapters=()):
+    """Each holds as many tokens as its rank has cached, and just what a subscriber that starts now gets.
+
+    On the ranks `with_adapters`, the hashes do not follow from the tokens.
+    """
     server.assert_balanced()
     with mirrors_of(server) as fresh:
         for rank, (mirror, late, stats) in enumerate(zip(mirrors, fresh, server.ledger(), strict=True)):
@@ -119,7 +122,8 @@ def assert_mirrored(server, mirrors):
 
             wait_until(agree, what=f"the events of rank {rank}")
             assert mirror.dp_rank == late.dp_rank == rank
-            prefixes_in(mirror)
+            if rank not in with_adapters:
+                prefixes_in(mirror)
 
 
 def on_rank(server, rank, prompt, new_tokens=1, **fields):

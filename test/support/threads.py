@@ -24,7 +24,7 @@ def start_ranks(threads, config, topology, folder):
         return Worker(config, spec, folder, folder, lambda done, total: None, parallel=parallel, draft_folder=draft)
 
     def start_one(rank):
-        def gather(value, kind):
+        def gather(value, kind, once=False):
             offers[rank] = value
             barrier.wait()
             values = [offers[other] for other in range(topology.ranks)]

@@ -28,8 +28,6 @@ from ledgerserve.protocol.messages import (
     Token,
 )
 
-TRIAL_STEPS = 4  # More than one, since a crash may take the last reports with it.
-
 
 @dataclass(slots=True, eq=False)
 class _Request:
@@ -58,7 +56,9 @@ class _Rank:
     number: int
     report: Report
     open: dict[int, _Sequence] = field(default_factory=dict)  # By alias.
-    on_trial: dict[_Sequence, int] = field(default_factory=dict)  # Of one request, with the steps that each has to go.
+    on_trial: dict[_Sequence, int] = field(
+        default_factory=dict
+    )  # Of one request, with the output that each must reach.
 
 
 class Failover:
@@ -72,13 +72,15 @@ class Failover:
         self._send, self._size, self._wait_s = send, len(reports), config.replica_wait_timeout
         self._ranks = {number: _Rank(number, report) for number, report in enumerate(reports)}  # The live.
         self._dispatch = Dispatcher(config, len(reports)) if len(reports) > 1 else None
+        self._trial_tokens = config.decode_lead  # The step that killed was at most so far past what had been heard.
         self._ids = itertools.count()
         self._open: dict[int, _Sequence] = {}
-        self._unplaced: dict[_Sequence, None] = {}  # New ones, whose ranks are restarting.
+        self._unplaced: dict[_Sequence, None] = {}  # New ones, which wait for a restart or for trials.
         self._suspects: dict[_Request, dict[_Sequence, None]] = {}  # What is held of each, in the order of trial.
+        self._seeks_culprit = False  # Then no new request may come near a trial: its crash would convict the other.
         self._gone: dict[int, str] = {}  # What became of the ranks that will not come back.
         self._ended: list[Finished] = []
-        self.moves = 0
+        self.moves = self.convicted = 0
 
     @property
     def held(self) -> list[SequenceRequest]:
@@ -87,7 +89,7 @@ class Failover:
 
     def open_on(self, number: int) -> Set[int]:
         """By the ids that its scheduler knows."""
-        return self._ranks[number].open.keys()
+        return self._ranks[number].open.keys() if number in self._ranks else frozenset()
 
     def rank_of(self, id: int) -> int:
         """For one that is held, a guess. Its `Started` has the truth."""
@@ -99,10 +101,14 @@ class Failover:
         return ended
 
     def check(self, sequences: Sequence[SequenceRequest]) -> None:
-        """Refuses those that could never be placed."""
-        for pinned in map(self._pinned_to, sequences) if self._gone else ():
-            if pinned in self._gone:
+        """Refuses those that cannot wait for their lost ranks."""
+        if self._dispatch is None or len(self._ranks) == self._size:
+            return
+        for sequence in sequences:
+            if (pinned := self._dispatch.pinned_to(sequence)) in self._gone:
                 raise UnavailableError(self._only_on(pinned))
+            if self._dispatch.room_rank(sequence) is not None and pinned not in self._ranks:  # Decode would not wait.
+                raise UnavailableError(f"DP rank {pinned} is restarting. Try again with another `bootstrap_room`.", 1)
 
     def submit(self, sequences: Sequence[SequenceRequest]) -> list[int]:
         request = _Request()
@@ -138,12 +144,13 @@ class Failover:
             return report.events
         events = [event for event in report.events if event.id in rank.open]  # The others have left it.
         self._dispatch.hear(rank.number, events)
-        if rank.on_trial:
-            self._advance_trial(rank, events)
         news = [event for event in events if self._record(rank, event)]
+        if rank.on_trial:
+            rank.on_trial = {one: goal for one, goal in rank.on_trial.items() if len(one.output) < goal}
         # Only now is it known to have outlived the other. Replicas that die together must not convict anyone.
         if self._suspects and self._may_try(rank):
             self._begin_trial(rank)
+        self._end_search()
         return news
 
     def forget_cache(self, number: int) -> None:
@@ -181,6 +188,7 @@ class Failover:
         for one in list(rank.open.values()):
             if one.aborted or self._dispatch.room_rank(one.submitted) is not None:
                 self._end(one, Failure(reason, 503))
+        self._seeks_culprit |= bool(rank.open) and not killed
         self._suspect(rank, list(rank.open.values()))
 
     def join(self, report: Report) -> None:
@@ -192,8 +200,8 @@ class Failover:
         self._dispatch.avoided.discard(number)
         if self._suspects:
             self._begin_trial(rank)
-        unplaced, self._unplaced = list(self._unplaced), {}
-        self._place(unplaced)
+        self._end_search()
+        self._place_waiting()
 
     def give_up(self, number: int, reason: str) -> None:
         """A lost rank will not come back."""
@@ -207,8 +215,9 @@ class Failover:
         for one in list(itertools.chain(self._unplaced, *(() if self._ranks else self._suspects.values()))):
             one.held_s += seconds
             if one.held_s >= self._wait_s:
-                self._end(one, Failure(f"No replica for this request has restarted within {limit}. Try again.", 503))
+                self._end(one, Failure(f"No replica has been able to take this request within {limit}.", 503))
         self._call_for_trials()
+        self._end_search()
 
     def _pinned_to(self, submitted: SequenceRequest) -> int | None:
         return self._dispatch.pinned_to(submitted) if self._dispatch else None
@@ -220,13 +229,17 @@ class Failover:
         by_rank, cache_tokens = dict[int, list[Command]](), self._cache_tokens()
         for sequence in sequences:
             pinned = self._pinned_to(sequence.submitted)
-            if self._ranks and (pinned is None or pinned in self._ranks):
+            if self._ranks and (pinned is None or pinned in self._ranks) and not self._seeks_culprit:
                 number = self._assign(sequence, sequence.submitted, cache_tokens)
                 by_rank.setdefault(number, []).append(Submit(sequence.alias, sequence.submitted))
             else:
                 self._unplaced[sequence] = None
         for number, commands in by_rank.items():
             self._send(number, commands)
+
+    def _place_waiting(self) -> None:
+        unplaced, self._unplaced = list(self._unplaced), {}
+        self._place(unplaced)
 
     def _assign(self, sequence: _Sequence, sent: SequenceRequest, cache_tokens: list[int]) -> int:
         rank = self._ranks[self._dispatch.place(sequence.alias, sent, cache_tokens) if self._dispatch else 0]
@@ -281,7 +294,8 @@ class Failover:
             return
         commands, cache_tokens = list[Command](), self._cache_tokens()
         for one in self._suspects.pop(request):
-            first, one.alias, rank.on_trial[one] = one.submitted.score_from, next(self._ids), TRIAL_STEPS
+            first, one.alias = one.submitted.score_from, next(self._ids)
+            rank.on_trial[one] = len(one.output) + self._trial_tokens
             score_from = None if first is None else first + one.scored
             sent = replace(one.submitted, output=one.output[:], score_from=score_from, moved=True, dp_rank=rank.number)
             self._assign(one, sent, cache_tokens)
@@ -289,11 +303,10 @@ class Failover:
         self.moves += len(commands)
         self._send(rank.number, commands)
 
-    def _advance_trial(self, rank: _Rank, events: list[Event]) -> None:
-        for one in {rank.open[event.id] for event in events if isinstance(event, Token)} & rank.on_trial.keys():
-            rank.on_trial[one] -= 1
-            if not rank.on_trial[one]:
-                del rank.on_trial[one]
+    def _end_search(self) -> None:
+        if self._seeks_culprit and not (self._suspects or any(rank.on_trial for rank in self._ranks.values())):
+            self._seeks_culprit = False
+            self._place_waiting()
 
     def _judge(self, rank: _Rank, reason: str, *, killed: bool) -> None:
         """A request on trial has been on a failed replica before, so one crash is its second."""
@@ -303,6 +316,7 @@ class Failover:
         [request] = candidates
         request.singled_out += 1
         if request.singled_out >= 2 or (rank.on_trial and not killed):
+            self.convicted += 1
             # Not a status that clients and routers retry.
             failure = Failure(f"Two replicas have failed on this request, so it is not tried again. {reason}", 400)
             for one in list(request.sequences):

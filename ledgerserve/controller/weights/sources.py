@@ -6,6 +6,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, deserialize
 
+from ledgerserve.architectures.origin import Origin, files_in
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
@@ -18,13 +19,13 @@ _MAY_DIFFER = ("eos_token_ids", "warnings")
 _TORCH_NAMES = {stored: name for name, (stored, _) in DTYPES.items()}
 
 
-def find_checkpoint(config: Config, own: ModelSpec, fetch: Fetch, model_path: str) -> Path:
+def find_checkpoint(config: Config, own: ModelSpec, fetch: Fetch, model_path: str) -> Origin:
     config = replace(
         config, model_path=model_path, tokenizer_path=None, revision=None, load_format="auto", dtype=own.dtype
     )
     try:
         folder = fetch(config)
-        given = read_model_spec(folder, config).facts()
+        given, origin = read_model_spec(folder, config).facts(), Origin(str(folder), files_in(folder))
     except ConfigError as error:
         raise RequestError(str(error), "model_path") from error
     except (OSError, RuntimeError, ValueError) as error:  # Such as a name that is too long to be a path.
@@ -36,7 +37,7 @@ def find_checkpoint(config: Config, own: ModelSpec, fetch: Fetch, model_path: st
                 "differ. Start a new server for it.",
                 "model_path",
             )
-    return folder
+    return origin
 
 
 def read_safetensors(data: bytes) -> WriteTensors:

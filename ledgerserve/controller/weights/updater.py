@@ -10,8 +10,10 @@ import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
+from ledgerserve.architectures.origin import Origin, first_origin
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.controller.model_memory import ModelMemory
 from ledgerserve.controller.weights.drain import load_deadline, when_drained
@@ -56,7 +58,8 @@ class WeightUpdater:
         self._config, self._spec, self._fetch = memory.config, spec, fetch
         self._memory, self._jobs, self._groups = memory, memory.jobs, TrainerGroups(memory, self._run)
         self.model_path, self.version = memory.config.model_path, memory.config.weight_version
-        self.folder: str | None = folder  # Where just these weights were read from, if anywhere.
+        self.first_origin = first_origin(memory.config, Path(folder))
+        self.origin: Origin | None = self.first_origin  # Where just these weights were read from, if anywhere.
         self.abort_all: Callable[[], None] = lambda: None
         self.on_version: Callable[[], None] = lambda: None
         self._update: _Update | None = None
@@ -74,6 +77,10 @@ class WeightUpdater:
         if self._update and len(self._tally.embedding) > 1:
             return "The embedding has come to only one of the pipeline stages that hold it. Send it to both."
         return None
+
+    @property
+    def is_half_updated(self) -> bool:
+        return self._tally.begun
 
     async def do(self, command: control.WeightCommand) -> Any:
         match command:
@@ -127,7 +134,7 @@ class WeightUpdater:
         outcome = await self._jobs.run(job, discard=discard, loads=True)
         self._tally = outcome.tally
         if outcome.tally.begun:
-            self.folder = None
+            self.origin = None
         await self._memory.note_weights(outcome)
         return outcome
 
@@ -151,7 +158,7 @@ class WeightUpdater:
         async def switch() -> int:
             async with jobs.paused():
                 await self._load(LoadWeights(folder, cache_kept=not command.flush))
-                self.model_path, self.folder, self._update = command.model_path, folder, None
+                self.model_path, self.origin, self._update = command.model_path, found, None
                 self._set_version(command.version)
                 jobs.paused_for.discard("update")
                 if command.keep_pause:
@@ -163,7 +170,7 @@ class WeightUpdater:
                 found = await asyncio.to_thread(
                     find_checkpoint, self._config, self._spec, self._fetch, command.model_path
                 )
-            folder = str(found)
+            folder = found.folder
             await jobs.exclusive(check)
             return await when_drained(memory, self.abort_all if command.abort else None, switch)
         except RequestError as error:
@@ -179,7 +186,7 @@ class WeightUpdater:
             raise UnavailableError(reason)
         if reverted.tally.lost:
             self._jobs.paused_for.add("update")
-            self._update, self.folder = _Update(flush=True, failure=refusal), None
+            self._update, self.origin = _Update(flush=True, failure=refusal), None
         raise RequestError(refusal, "model_path")
 
     def _explained(self, error: RequestError) -> RequestError:

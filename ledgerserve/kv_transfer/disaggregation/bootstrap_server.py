@@ -29,6 +29,11 @@ MAX_BODY_BYTES, MAX_BODIES_BYTES = 2**20, 32 * 2**20
 class Registry:
     def __init__(self) -> None:
         self._ranks: dict[tuple[int, int, int], PrefillRank] = {}
+        self._vacated: set[tuple[int, int, int]] = set()
+
+    def vacate(self, dp_rank: int) -> None:
+        """Its ranks are restarting, and will register from other ports."""
+        self._vacated.update(place for place in self._ranks if place[0] == dp_rank)
 
     def put(self, body: bytes) -> None:
         try:
@@ -40,6 +45,7 @@ class Registry:
         known = self._ranks.get(rank.place)
         # A rank registers again when its weights change. Until all have, decode refuses those that differ from it.
         again = known is not None and (known.rank_ip, known.rank_port) == (rank.rank_ip, rank.rank_port)
+        again |= rank.place in self._vacated
         if (other := known or next(iter(self._ranks.values()), None)) is not None:
             theirs = msgspec.structs.replace(other, model=rank.model) if again else other
             if wrong := difference(_terms(rank), _terms(theirs), "this rank", "the others"):
@@ -47,6 +53,7 @@ class Registry:
         if known is not None and not again:
             raise RequestError(f"The rank {rank.place} has registered already, from another address.", status=409)
         self._ranks[rank.place] = rank
+        self._vacated.discard(rank.place)
 
     def get(self, query: Mapping[str, str]) -> Route:
         first = next(iter(self._ranks.values()), None)
@@ -59,6 +66,8 @@ class Registry:
         dp_rank = room % first.system_dp_size if dp_rank == -1 else dp_rank
         if not (ranks := [self._ranks[place] for place in sorted(self._ranks) if place[0] == dp_rank]):
             raise RequestError("There is no such DP rank.", status=404)
+        if any(rank.place in self._vacated for rank in ranks):
+            raise RequestError("That DP rank is restarting.", status=503)
         return Route(
             dp_size=first.system_dp_size,
             pp_size=first.pp_size,
@@ -74,8 +83,8 @@ def _terms(rank: PrefillRank) -> Identity:
 
 
 class _RouteEndpoint:
-    def __init__(self, secret: str | None) -> None:
-        self._registry, self._verifier = Registry(), Verifier(secret)
+    def __init__(self, secret: str | None, registry: Registry) -> None:
+        self._registry, self._verifier = registry, Verifier(secret)
         self._held_bytes = 0
 
     async def serve(self, request: Request) -> Response:
@@ -123,12 +132,13 @@ class _RouteEndpoint:
 
 
 @asynccontextmanager
-async def bootstrap_server(config: Config) -> AsyncIterator[Config]:
+async def bootstrap_server(config: Config, registry: Registry | None = None) -> AsyncIterator[Config]:
     """Runs it, if this is node 0 of a prefill server. Gives the config with the port in use."""
     if config.disaggregation_mode != "prefill" or config.node_rank:
         yield config
         return
-    route = HttpRoute("/route", _RouteEndpoint(config.cluster_secret).serve, methods=["GET", "PUT"])
+    endpoint = _RouteEndpoint(config.cluster_secret, registry or Registry())
+    route = HttpRoute("/route", endpoint.serve, methods=["GET", "PUT"])
     app = Starlette(routes=[route, HttpRoute("/health", PlainTextResponse("OK"), methods=["GET"])])
     with listen(config.host, config.disaggregation_bootstrap_port) as listener:
         port = listener.getsockname()[1]

@@ -57,8 +57,9 @@ def start_rank(
     threads = config.cpu_threads or max(usable_cpus() * topology.nodes // topology.ranks, 1)
     config = dataclasses.replace(config, base_gpu_id=config.base_gpu_id + rank_info.local, cpu_threads=threads)
     # Everybody reads the available memory before anybody takes some.
-    own_name, available = socket.gethostname(), available_bytes()
-    host_bytes = available // gather(own_name, str).count(own_name)
+    machines = gather((socket.gethostname(), available_bytes()), tuple[str, int], once=True)
+    own_name, available = machines[rank]
+    host_bytes = available // sum(name == own_name for name, _ in machines)
     if topology.ranks == topology.replicas:
         worker = load(config, spec, ParallelContext(host_bytes))
         check_alike(gather(_hardware(worker.backend, spec), Hardware), sharded=False)
@@ -95,7 +96,7 @@ def _connect(
     network = Network(config, topology, rank_info, host, device, gather)
     if topology.stages == 1 or topology.stage_layers:
         return network, list(topology.stage_layers) or [len(spec.layers)]
-    offers = gather(make_offer(config, spec, folders, backend, host_bytes), Offer)
+    offers = gather(make_offer(config, spec, folders, backend, host_bytes), Offer, once=True)
     replica = [other for other in topology.rank_infos if other.replica == rank_info.replica]
     rooms = [min(offers[one.rank].room for one in replica if one.stage == stage) for stage in range(topology.stages)]
     return network, split_layers(config, spec, offers[replica[0].rank], rooms)

@@ -17,10 +17,11 @@ import torch
 from torch import Tensor
 
 from ledgerserve.architectures.gguf.names import is_gguf
+from ledgerserve.architectures.origin import Origin, files_in
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.updates.names import NamedTensors, TensorNames
-from ledgerserve.model_executor.updates.origin import CheckpointReader, Origin, files_in
+from ledgerserve.model_executor.updates.reader import CheckpointReader
 from ledgerserve.model_executor.updates.repacker import Repacker
 from ledgerserve.model_executor.updates.snapshot import read_snapshot, write_snapshot
 from ledgerserve.model_executor.weights.checkpoint import EMBEDDING, check_finite
@@ -80,10 +81,10 @@ class WeightKeeper:
     # From a folder.
 
     def check_folder(self, folder: Path) -> None:
-        self._previous = _History(self._history.origin, dict(self._history.sent))
         self._reader.check(folder)
 
     def load_folder(self, folder: Path, *, cache_kept: bool) -> None:
+        self._previous = _History(self._history.origin, dict(self._history.sent))
         origin = Origin(str(folder), files_in(folder), cache_kept)
         if not self._released:
             self._reader.load(origin)
@@ -91,7 +92,7 @@ class WeightKeeper:
         self._announce_origin()
 
     def revert(self) -> None:
-        """To what was in place at `check_folder`, as far as that can be read."""
+        """To what was in place before `load_folder`, as far as that can be read."""
         self._start_over(self._previous)
         if not self._released:
             self._reload(may_lose=True)

@@ -12,7 +12,7 @@ from ledgerserve.protocol.errors import ConfigError, LedgerserveError, Unavailab
 from ledgerserve.runtime.launch import complete_model, describe_model
 from ledgerserve.runtime.nodes.agreement import facts
 from ledgerserve.runtime.nodes.meeting import join_node_0
-from ledgerserve.runtime.rank_process import RankProcess, start_ranks
+from ledgerserve.runtime.rank_process import NodeRanks
 from ledgerserve.transport.node_link import Bye, Down, NodeLink, NodeMessage, Up, Welcome
 
 
@@ -20,23 +20,22 @@ from ledgerserve.transport.node_link import Bye, Down, NodeLink, NodeMessage, Up
 async def joined_node(config: Config) -> AsyncIterator["asyncio.Task[None]"]:
     """Gives a task that ends when the server does, and raises if that is a failure."""
     with ExitStack() as stack:
-        processes = start_ranks(config.topology, config.node_rank, stack)
+        ranks = stack.enter_context(closing(NodeRanks(config.topology, config.node_rank)))
         launch = await complete_model(await describe_model(config))
         link = stack.enter_context(closing(await join_node_0(config, await asyncio.to_thread(facts, launch))))
         if not isinstance(welcome := await link.receive(), Welcome):
             raise _error(welcome)
         config = dataclasses.replace(launch.config, **welcome.settings)
-        for process in processes.values():
-            process.listen(lambda rank, notice: link.send(Up(rank, notice)))
-            process.launch(replace(launch, config=config, host=link.own_host))
-        relaying = asyncio.create_task(_relay(link, processes))
+        ranks.listen(lambda rank, epoch, notice: link.send(Up(rank, epoch, notice)))
+        ranks.launch(replace(launch, config=config, host=link.own_host))
+        relaying = asyncio.create_task(_relay(link, ranks))
         stack.callback(relaying.cancel)
         yield relaying
 
 
-async def _relay(link: NodeLink, processes: dict[int, RankProcess]) -> None:
+async def _relay(link: NodeLink, ranks: NodeRanks) -> None:
     while isinstance(message := await link.receive(), Down):
-        processes[message.rank].send(message.message)
+        ranks.send(message.rank, message.message)
     if message != Bye(None):
         raise _error(message)
 

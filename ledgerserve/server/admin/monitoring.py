@@ -33,16 +33,16 @@ def monitoring_router(controller: Controller, served: Sequence[Frontend]) -> API
 
     @router.get("/health", response_class=PlainTextResponse)
     async def health() -> Response:
-        """200 while every replica finishes steps or has nothing pending; else 503 with the reason."""
-        unhealthy, _, degraded = zip(*await healths(), strict=True)
-        return _verdict(*unhealthy, *degraded)
+        """200 while every replica finishes steps, has nothing pending or is restarting; else 503 with the reason."""
+        unhealthy, _, degraded, restarting = zip(*await healths(), strict=True)
+        return _verdict(*unhealthy, *degraded, notice=" ".join(filter(None, restarting)))
 
     @router.get("/ready", response_class=PlainTextResponse)
     @router.get("/ping", response_class=PlainTextResponse)
     @router.post("/ping", response_class=PlainTextResponse)
     async def ready() -> Response:
         """As /health, but 200 while some replica serves, and 503 while an operator has released every model."""
-        unhealthy, unready, _ = zip(*await healths(), strict=True)
+        unhealthy, unready, *_ = zip(*await healths(), strict=True)
         return _verdict(*unhealthy, unready[0] if all(unready) else None)
 
     @router.get("/health_generate", response_class=PlainTextResponse)
@@ -73,6 +73,6 @@ def monitoring_router(controller: Controller, served: Sequence[Frontend]) -> API
     return router
 
 
-def _verdict(*problems: str | None) -> Response:
+def _verdict(*problems: str | None, notice: str = "") -> Response:
     problem = next(filter(None, problems), None)
-    return PlainTextResponse(problem or "", 503 if problem else 200)
+    return PlainTextResponse(problem or notice, 503 if problem else 200)

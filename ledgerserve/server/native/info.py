@@ -15,7 +15,7 @@ from ledgerserve.config.settings import Config
 from ledgerserve.controller.gauges import accept_length, usage
 from ledgerserve.frontend.chat.template import ChatTemplate
 from ledgerserve.frontend.frontend import Frontend
-from ledgerserve.protocol.control import ModelStatus, RankLoad, ReadLoads
+from ledgerserve.protocol.control import ModelStatus, RankLoad, ReadLoads, ReadReplicas
 from ledgerserve.protocol.errors import RequestError, unknown_model
 from ledgerserve.protocol.messages import Report
 from ledgerserve.protocol.version import VERSION
@@ -60,7 +60,8 @@ def info_router(frontend: Frontend, template: ChatTemplate, served: Sequence[Fro
     @router.get("/get_server_info")
     async def server_info() -> Response:
         """Every setting as it was resolved, but for the keys."""
-        return json_response(_server_info(frontend, await frontend.controller.admin(ReadLoads()), parsers))
+        loads, replicas = await frontend.controller.admin(ReadLoads()), await frontend.controller.admin(ReadReplicas())
+        return json_response(_server_info(frontend, loads, parsers) | {"replicas": msgspec.to_builtins(replicas)})
 
     @router.get("/v1/loads")
     async def loads(
@@ -123,7 +124,7 @@ def _model_info(frontend: Frontend) -> Json:
     }
 
 
-def _settings(frontend: Frontend, status: ModelStatus, reports: list[Report]) -> Json:
+def _settings(frontend: Frontend, status: ModelStatus) -> Json:
     config, worker, topology = frontend.config, status.workers[0], frontend.config.topology
     scheme = frontend.spec.scheme
     return {
@@ -134,7 +135,7 @@ def _settings(frontend: Frontend, status: ModelStatus, reports: list[Report]) ->
         "served_model_name": config.model_name,
         "context_length": frontend.spec.context_length,
         "model_impl": frontend.spec.implementation,
-        "max_total_tokens": min(report.sizes.pages for report in reports) * config.page_size,
+        "max_total_tokens": status.sizes.pages * config.page_size,
         "max_prefill_tokens": config.chunk_tokens(frontend.spec.context_length),
         "device": worker.device,
         "dtype": worker.dtype,
@@ -146,7 +147,7 @@ def _settings(frontend: Frontend, status: ModelStatus, reports: list[Report]) ->
         "deterministic": worker.deterministic,
         "attention_backend": worker.attention_backend,
         "disable_overlap_schedule": worker.steps_in_flight == 1,
-        "max_mamba_cache_size": reports[0].stats.pools["state"].capacity if worker.state_bytes else None,
+        "max_mamba_cache_size": status.sizes.states if worker.state_bytes else None,
         "dp_size": topology.dp_ranks,  # Routers make one worker of each, so attention groups count.
         "attn_dp_size": topology.attention_groups,
         "pp_layer_partition": ",".join(map(str, worker.stage_layers)) or None,
@@ -158,7 +159,7 @@ def _settings(frontend: Frontend, status: ModelStatus, reports: list[Report]) ->
 
 def _server_info(frontend: Frontend, loads: list[RankLoad], parsers: Json) -> Json:
     config, status = frontend.config, frontend.controller.status()
-    settings = _settings(frontend, status, [load.report for load in loads]) | parsers
+    settings = _settings(frontend, status) | parsers
     return settings | {
         "status": "ready",
         "version": VERSION,

@@ -21,7 +21,7 @@ from ledgerserve.kv_transfer.disaggregation.bootstrap_server import Registry
 from ledgerserve.kv_transfer.disaggregation.signing import Reply, Verifier, call_signed
 from ledgerserve.kv_transfer.records import Block, CopyError, KvLayout, Span, resplit, width_of
 from ledgerserve.protocol.errors import ConfigError, RequestError, UnavailableError
-from ledgerserve.transport import node_link
+from ledgerserve.transport import channel, node_link
 from ledgerserve.transport.handshake import MAGIC, SecretError, demand_proof, prove
 from ledgerserve.transport.http.server import HttpServer
 
@@ -31,6 +31,7 @@ KV_MESSAGES = [
     *(link.Decline(1, "No."), link.Pages(2), link.End(0, 16, "cpu"), link.Offer(4096)),
 ]
 NODE_MESSAGES = [node_link.Hello(1, {"tp_size": "2"}), node_link.Welcome({"a": [1, {"b": 0.5}]}), node_link.Bye("No.")]
+NODE_MESSAGES += [node_link.Down(1, channel.Restart(2)), node_link.Up(1, 2, channel.Failed("It died.", killed=True))]
 BLOCKS = Block("k", 0, 2, 8), Block("v", 0, 2, 8)
 LAYOUT = KvLayout((Block("draft", 0, 1, 4), *BLOCKS))
 RANK = PrefillRank(rank_ip="", rank_port=1, page_size=16, kv_cache_dtype="auto", layout=LAYOUT, card=b"c")

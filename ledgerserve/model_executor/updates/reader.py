@@ -1,11 +1,11 @@
-"""The checkpoint that a worker's weights were read from, and can be read from again."""
+"""Checks a checkpoint against a worker's weights, and reads it into their place."""
 
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
-from ledgerserve.architectures.files import weight_files
+from ledgerserve.architectures.origin import Origin, first_origin
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
@@ -13,41 +13,11 @@ from ledgerserve.model_executor.model_source import open_model
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.errors import ConfigError
 
-Files = list[tuple[str, int, int]]  # Each one's name, size and time of change.
-
-
-class Origin(msgspec.Struct, frozen=True):
-    folder: str
-    files: Files | None  # None for dummy weights.
-    cache_kept: bool = False
-
-    def check_unchanged(self) -> None:
-        if self.files is not None and files_in(Path(self.folder)) != self.files:
-            raise ConfigError(
-                f"The weights in {self.folder} have changed since they were loaded. To serve the new ones, name that "
-                "folder to /update_weights_from_disk."
-            )
-
-    def is_readable(self) -> bool:
-        try:
-            self.check_unchanged()
-        except ConfigError:
-            return False
-        return True
-
-
-def files_in(folder: Path) -> Files:
-    try:
-        found = [(path.name, path.stat()) for path in weight_files(folder)]
-    except OSError as error:
-        raise ConfigError(f"Cannot read the weights in {folder}: {error.strerror}. Check the folder.") from error
-    return [(name, status.st_size, status.st_mtime_ns) for name, status in found]
-
 
 class CheckpointReader:
     def __init__(self, config: Config, spec: ModelSpec, folder: Path, worker: Worker) -> None:
         self._config, self._spec, self._worker = config, spec, worker
-        self.first = Origin(str(folder), None if config.load_format == "dummy" else files_in(folder))
+        self.first = first_origin(config, folder)
 
     def check(self, folder: Path) -> None:
         """Refuses a checkpoint that could not take the place of the weights."""
