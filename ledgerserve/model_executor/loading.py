@@ -89,7 +89,6 @@ class Outline(NamedTuple):
 
 def outline_worker(config: Config, spec: ModelSpec, folders: Folders, parallel: ParallelContext) -> Outline:
     backend, warnings = choose_backend(config, spec)
-    adapters = AdapterSlots(config, spec, backend) if config.enable_lora else None
     source = open_model(config, spec, folders.model)
     spec = msgspec.structs.replace(spec, vision=source.vision, no_vision=source.no_vision)
     drafter, captured_layers = choose_drafter(config, spec, backend.name, folders, parallel)
@@ -102,8 +101,8 @@ def outline_worker(config: Config, spec: ModelSpec, folders: Folders, parallel: 
         RoutedExperts(config, spec, backend, parallel.collectives) if config.enable_return_routed_experts else None
     )
     needs = experts.beside(needs) if experts else needs
-    adapter_bytes = adapters.bytes_for(source.pieces) if adapters else 0
-    needs = replace(needs, fixed_bytes=constant_bytes(backends), adapter_bytes=adapter_bytes)
+    adapters = AdapterSlots(config, spec, backend, source.pieces) if config.enable_lora else None
+    needs = replace(needs, fixed_bytes=constant_bytes(backends), adapter_bytes=adapters.nbytes if adapters else 0)
     if spec.vision and not config.image_flag:
         text = without_vision(spec, _NO_ROOM_FOR_TOWER, config)
         tower = weight_bytes - open_model(config, text, folders.model).weight_bytes(backend)

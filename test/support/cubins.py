@@ -21,7 +21,7 @@ from ledgerserve.architectures.layers import Routing
 from ledgerserve.model_executor.backends.cuda.backend import CudaBackend
 from ledgerserve.model_executor.backends.cuda.device import Device
 from ledgerserve.model_executor.backends.cuda.kernels import rows
-from ledgerserve.model_executor.backends.low_rank import LowRank
+from ledgerserve.model_executor.backends.low_rank import SlotMemory
 from ledgerserve.model_executor.backends.ops import Experts
 from ledgerserve.model_executor.doctor.checks import adapters
 from ledgerserve.model_executor.doctor.checks.operations import OPERATIONS, Trial
@@ -132,7 +132,9 @@ def run_options(doctor, device, seen):
 def run_adapters(doctor, device):
     setup = CUDA.but(dtype="bfloat16", disable_cuda_graph=True, **adapters.SETTINGS)
     backend = CudaBackend(setup.config, doctor.spec(setup, LLAMA), device)
-    own = LowRank.empty(backend.reserve, backend.adapter_dtype, 0, (4096, 4096), 3, 64)
+    memory = SlotMemory([(4096, 4096)], 3, 64, backend.adapter_dtype)
+    memory.allocate(backend.reserve)
+    own = memory.take(0, (4096, 4096))
     matrix = backend.adapted(backend.matrix(torch.empty(4096, 4096, device="meta"), None), [own])
     backend.rehearse(lambda: backend.linear(backend.embed(matrix), matrix), matrix, 8)
 

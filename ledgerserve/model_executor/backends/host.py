@@ -22,7 +22,6 @@ class HostBackend(Backend[A, M]):
 
     def __init__(self, spec: ModelSpec, kv: HostKv) -> None:
         self._arena, self._adapter_arena, self._host_kv = Arena(), Arena(), kv
-        self.adapter_dtype = torch.float32 if spec.dtype == "float32" else torch.float16
         self.kv_shapes, self.kv_row_bytes = spec.kv, kv.row_bytes
         self._paged = [kv.of_group(group) for group in spec.groups]
         self._page_rows: list[tuple[Callable[[], Tensor], int]] = []

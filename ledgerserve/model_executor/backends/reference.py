@@ -63,6 +63,7 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
         torch.set_num_threads(config.cpu_threads or usable_cpus())
         self._spec, self._page_size = spec, config.page_size
         self._dtype = TORCH_DTYPES[spec.dtype]
+        self.adapter_dtype = torch.float32 if spec.dtype == "float32" else torch.float16
         self.detail = f"PyTorch, {torch.get_num_threads()} threads"
         auto = "float32" if spec.dtype == "float32" else "float16"
         self.kv_dtype = {"auto": auto, "bf16": "bfloat16"}.get(config.kv_cache_dtype, config.kv_cache_dtype)

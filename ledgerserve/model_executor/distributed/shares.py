@@ -16,6 +16,7 @@ from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.distributed.context import SINGLE_RANK
 from ledgerserve.model_executor.distributed.partition import LayerNeeds, plan_partition
 from ledgerserve.model_executor.drafters.choice import choose_drafter
+from ledgerserve.model_executor.lora.slots import AdapterSlots
 from ledgerserve.model_executor.memory_plan import image_bytes, step_bytes, window_ratio
 from ledgerserve.model_executor.model_source import Folders, ModelSource
 from ledgerserve.protocol.errors import ConfigError
@@ -76,11 +77,13 @@ def _layer_needs(config: Config, spec: ModelSpec, folders: Folders, backend: Bac
     for shape, size in zip(backend.kv_shapes, backend.kv_row_bytes, strict=True):
         kv_bytes[shape.layer] += math.ceil(size * ratio) if shape.group == WINDOW else size
     state_bytes = 4 * spec.state.slot_floats // spec.state.layers if spec.state else 0
-    recurrent, buffers = spec.recurrent_layers, backend.constant_bytes() // len(spec.layers)
+    source = ModelSource(config, spec, folders.model)
+    adapters = AdapterSlots(config, spec, backend, source.pieces).nbytes if config.enable_lora else 0
+    recurrent, buffers = spec.recurrent_layers, (backend.constant_bytes() + adapters) // len(spec.layers)
     starts = spec.stage_starts
     needs = [
         LayerNeeds(size, size + buffers + state_bytes * (index in recurrent), kv_bytes[index], index in starts)
-        for index, size in enumerate(ModelSource(config, spec, folders.model).layer_bytes(backend))
+        for index, size in enumerate(source.layer_bytes(backend))
     ]
     # A step reads all of the head, but only a few rows of the embedding.
     needs[0] = needs[0]._replace(read=needs[0].read - backend.matrix_bytes(spec.vocab_size, spec.hidden_size))

@@ -11,6 +11,7 @@ class AdaptingLoader(WeightLoader[M]):
     def __init__(self, slots: AdapterSlots[Any, M], *arguments: Any) -> None:
         super().__init__(*arguments)
         self._slots = slots
+        slots.allocate()
 
     def matrix(self, *pieces: TensorSlice, bias: bool = False, qkv: bool = False) -> M:
         return self._slots.attach(super().matrix(*pieces, bias=bias, qkv=qkv), pieces)

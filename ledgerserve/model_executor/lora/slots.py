@@ -20,7 +20,7 @@ from ledgerserve.architectures.lora.modules import (
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
-from ledgerserve.model_executor.backends.low_rank import BASE, LowRank
+from ledgerserve.model_executor.backends.low_rank import BASE, LowRank, SlotMemory
 from ledgerserve.model_executor.backends.ops import A, Ints, M
 from ledgerserve.model_executor.weights.loader import Pieces, TensorSlice
 from ledgerserve.protocol.adapters import AdapterRef
@@ -47,7 +47,8 @@ class _Share(NamedTuple):
 class AdapterSlots(Generic[A, M]):
     """Their memory is apart from the weights', so they keep their content through sleep and weight updates."""
 
-    def __init__(self, config: Config, spec: ModelSpec, backend: Backend[A, M]) -> None:
+    def __init__(self, config: Config, spec: ModelSpec, backend: Backend[A, M], pieces: Pieces) -> None:
+        """`pieces` are all that this rank will load. It allocates nothing large."""
         check_lora(config, spec)
         assert config.max_lora_rank and config.lora_target_modules, "--lora-paths has given them by now"
         self._backend, self._most_rank = backend, config.max_lora_rank
@@ -57,6 +58,10 @@ class AdapterSlots(Generic[A, M]):
         self._in_layers = {f"{name}.weight": name for name in self._modules.keys() - {EMBEDDING, HEAD}}
         here = {EMBEDDING: spec.own_layers.start == 0, HEAD: spec.own_layers.stop == len(spec.layers)}
         self._ends = [name for name in here if here[name] and name in self._modules]
+        shapes = [piece.matrix_shape for piece in pieces if piece.name in self._in_layers]
+        shapes += [self._modules[name] for name in self._ends]
+        self._memory = SlotMemory(shapes, config.max_loras_per_batch, self._most_rank, backend.adapter_dtype)
+        self.nbytes = self._memory.nbytes
         self._shares: dict[str, list[_Share]] = defaultdict(list)
         self._digests: list[bytes | None] = [None] * config.max_loras_per_batch
         # These two are by a sequence's slot.
@@ -65,12 +70,8 @@ class AdapterSlots(Generic[A, M]):
 
     # While the model loads.
 
-    def bytes_for(self, pieces: Pieces) -> int:
-        """From all that this rank will load."""
-        shapes = [piece.matrix_shape for piece in pieces if piece.name in self._in_layers]
-        shapes += [self._modules[name] for name in self._ends]
-        elements = sum(LowRank.slot_elements(shape, self._most_rank) for shape in shapes)
-        return len(self._digests) * elements * self._backend.adapter_dtype.itemsize
+    def allocate(self) -> None:
+        self._memory.allocate(self._backend.reserve)
 
     def attach(self, matrix: M, pieces: Pieces) -> M:
         """`pieces` give its outputs side by side."""
@@ -90,8 +91,7 @@ class AdapterSlots(Generic[A, M]):
         return attach(embedding, EMBEDDING), attach(head, HEAD)
 
     def _add_share(self, module: str, first: int, piece: TensorSlice) -> LowRank:
-        backend, sizes = self._backend, (piece.matrix_shape, len(self._digests), self._most_rank)
-        low_rank = LowRank.empty(backend.reserve, backend.adapter_dtype, first, *sizes)
+        low_rank = self._memory.take(first, piece.matrix_shape)
         kept = np.concatenate([np.array(part, np.intp) for part in piece.ranges]) if piece.is_cut else None
         self._shares[module].append(_Share(low_rank, piece.axis, kept))
         return low_rank

@@ -5,6 +5,7 @@ from ctypes import addressof
 from functools import partial
 
 import numpy as np
+import torch
 from msgspec.structs import asdict
 from torch import Tensor
 
@@ -60,6 +61,7 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         self._kv = StripPool(spec.kv, self.kv_dtype, config.page_size)
         super().__init__(spec, self._kv)
         self._packer = Packer(self._engine, self._arena, precise=spec.dtype == "float32" or _magnifies_rounding(spec))
+        self.adapter_dtype = torch.float32 if spec.dtype == "float32" else torch.int16
         self._buffers = Buffers(SLICE_TOKENS)
         self._kept: list[object] = []  # What operations point to.
         self._logits: dict[int, Results] = {}  # By the head's width.
@@ -98,6 +100,7 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         return self._packer.pack(self._format, count, weights, ups, *(half.flatten() for half in halves))
 
     def adapted(self, matrix: Matrix, low_ranks: Sequence[LowRank]) -> Matrix:
+        assert len(low_ranks) <= native.MOST_LOW_RANKS
         table, copy = (native.LowRank * len(low_ranks))(*map(described, low_ranks)), Matrix.from_buffer_copy(matrix)
         self._kept.append(table)
         copy.low_ranks, copy.low_rank_count = addressof(table), len(table)

@@ -18,6 +18,7 @@ from ledgerserve.protocol.errors import ConfigError
 
 ISAS = ("avx512", "avx2", "portable")  # Fastest first.
 MAX_HEAD_DIM = 512
+MOST_LOW_RANKS = 4
 STRIP = 16  # Tokens whose KV is stored together.
 PADDING = 32  # Kernels read and write rows up to the next multiple of this many elements.
 

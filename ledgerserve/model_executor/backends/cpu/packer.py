@@ -83,8 +83,8 @@ class Packer:
 
 def described(own: LowRank) -> native.LowRank:
     pointers = (tensor.data_ptr() for tensor in (own.ranks, own.scales, own.a, own.b))
-    sizes = own.a[0].nbytes, own.b[0].nbytes, own.first, own.outputs, *own.a.shape[1:]
-    return native.LowRank(*pointers, *sizes, FORMATS[own.a.dtype])
+    sizes = own.a.stride(0) * own.a.itemsize, own.first, own.outputs, *own.a.shape[1:]
+    return native.LowRank(*pointers, *sizes, Format.INT16 if own.a.dtype == torch.int16 else Format.FLOAT32)
 
 
 def all_outputs(matrix: Matrix) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ledgerserve.model_executor.backends.low_rank import BASE, LowRank
+from ledgerserve.model_executor.backends.low_rank import BASE, SlotMemory
 from ledgerserve.model_executor.doctor.checks.operations import Trial, compare
 from ledgerserve.model_executor.doctor.context import DoctorContext, Finding
 
@@ -41,8 +41,10 @@ def adapted_layers(trial: Trial) -> Tensor:
 
 def _adapted(trial: Trial, matrix: Any, inputs: int, *outputs: int) -> Any:
     ops, low_ranks = trial.ops, []
+    memory = SlotMemory([(count, inputs) for count in outputs], len(_RANKS), max(_RANKS), ops.adapter_dtype)
+    memory.allocate(ops.reserve)
     for count, end in zip(outputs, accumulate(outputs), strict=True):
-        own = LowRank.empty(ops.reserve, ops.adapter_dtype, end - count, (count, inputs), len(_RANKS), max(_RANKS))
+        own = memory.take(end - count, (count, inputs))
         for slot, rank in enumerate(filter(None, _RANKS)):
             own.fill(slot, trial.weight(rank, inputs), trial.weight(count, rank), 0.5 + slot)
         low_ranks.append(own)

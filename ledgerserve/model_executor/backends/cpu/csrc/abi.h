@@ -6,7 +6,7 @@
 namespace ledgerserve {
 
 // Raised with every change to this file or to the functions of api.cpp: a clone may hold a library that is out of date.
-constexpr int kAbiVersion = 11;
+constexpr int kAbiVersion = 12;
 
 // Checkpoints come in the first three or kCodes. Matrices are stored in kFloat32, kInt16, kInt8 or kCodes, KV in
 // kFloat32, kInt16 or kFloat8, and a Part in any but kInt16 and kCodes.
@@ -66,15 +66,17 @@ struct Source {
   Format format;
 };
 
+constexpr int kMostLowRanks = 4;  // Of one matrix.
+
 // backends/low_rank.py defines it. Those of one matrix agree in the last three.
 struct LowRank {
   const int32_t* ranks;
   const float* scales;
   const char *a, *b;
-  int64_t a_bytes, b_bytes;  // Of a slot.
+  int64_t slot_bytes;
   int32_t first, outputs;
   int32_t most_rank, width;  // The shape of a slot's a.
-  Format format;
+  Format format;             // kFloat32 or kInt16
 };
 
 // A packed matrix: see kernels/weights.h. Each bias is padded to a multiple of 32 floats, or is null.

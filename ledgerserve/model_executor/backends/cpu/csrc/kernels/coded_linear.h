@@ -229,7 +229,10 @@ class CodedProduct {
         for (int r = first; last && r < first + count; ++r) {
           prefetch_to_write(op_.result[r] + output, panel_outputs(matrix_) * sizeof(float));
         }
+        const Expansion gains(op_, first, last ? count : 0, totals, output);
+        gains.prefetch_all();
         routines_.multiply(chunk, tile_in(staged, i, tile), twice_in(staged, i, tile), i == 0, totals, ahead);
+        gains.add();
         if (last) write(first, count, totals, output);
       }
     }
@@ -244,8 +247,7 @@ class CodedProduct {
     return {matrix_.data + panel * panel_bytes_ + lead_, end, then, step_};
   }
 
-  void write(int first, int count, Floats (*sums)[2], int output) const {
-    if (op_.adapters) expand(op_, first, count, sums, output);
+  void write(int first, int count, const Floats (*sums)[2], int output) const {
     if (!multiplies_) return finish(op_, first, count, sums, output, false);
     for (int i = 0; i < 2 * count; ++i) {
       const int at = output + i % 2 * kLanes;

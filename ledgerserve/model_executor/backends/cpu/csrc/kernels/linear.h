@@ -107,9 +107,10 @@ class Product {
       for (int r = first; r < end; ++r)
         prefetch_to_write(op_.result[r] + output, panel_outputs(matrix_) * sizeof(float));
       TileSums sums;
-      with_rows<N::kTileRows>(end - first,
-                              [&](auto rows) { multiply<rows()>(staged_ + first * groups_, weights, sums, ahead); });
-      if (op_.adapters && first_input_ == 0) expand(op_, first, end - first, sums, output);
+      const Expansion gains(op_, first, first_input_ ? 0 : end - first, sums, output);
+      with_rows<N::kTileRows>(
+          end - first, [&](auto rows) { multiply<rows()>(staged_ + first * groups_, weights, sums, ahead, gains); });
+      gains.add();
       finish(op_, first, end - first, sums, output, first_input_ > 0);
     }
   }
@@ -129,9 +130,11 @@ class Product {
   }
 
   template <int kRows>
-  LS_NOINLINE void multiply(const Staged<N>* x, const char* weights, TileSums& sums, Prefetcher& shared) const {
+  LS_NOINLINE void multiply(const Staged<N>* x, const char* weights, TileSums& sums, Prefetcher& shared,
+                            const Expansion& gains) const {
     constexpr int kLines = kUnrolled * kStepBytes / kCacheLine;
     Prefetcher ahead = shared;  // A copy can live in registers.
+    GainPrefetcher factors(gains);
     LS_UNROLL
     for (int r = 0; r < kRows; ++r) sums[r][0] = sums[r][1] = Floats{};
     for (int first = 0, inputs = inputs_; first < inputs; first += N::kGroup, x += kRows) {
@@ -151,7 +154,7 @@ class Product {
           for (int line = i * kLines / kUnrolled; line < (i + 1) * kLines / kUnrolled; ++line) ahead.fetch(line);
           tile.template step<sizeof *x>(word, weights, weights + sizeof(Words));
         }
-        ahead.advance();
+        ahead.advance(), factors.advance();
       } while (word != end);
       LS_UNROLL
       for (int r = 0; r < kRows; ++r) {

@@ -34,7 +34,7 @@ void embed(Pool& pool, const Op& op, const int32_t* ids, int rows) {
                    ? with_codes(op.matrix.layout, [](auto codes, auto) { return &read_coded_row<decltype(codes)>; })
                    : with_numbers(op.matrix.format, [](auto n) { return &read_row<decltype(n)>; });
   for_each_row(pool, rows, [&](int row) { read(op.matrix, ids[row], op.scale, op.result[row]); });
-  if (op.adapters) adapt_embeddings(pool, op, ids, rows);
+  if (op.adapters) with_factors(op.matrix, [&](auto n) { adapt_embeddings<decltype(n)>(pool, op, ids, rows); });
 }
 
 void multiply_parts(Pool& pool, const Op& op, int rows, const Matrix* next) {
@@ -61,6 +61,6 @@ void multiply_parts(Pool& pool, const Op& op, int rows, const Matrix* next) {
 void linear(Pool& pool, const Op& op, int rows, const Matrix* next) {
   if (!op.adapters) return multiply_parts(pool, op, rows, next);
   Op adapted = op;
-  adapted.shrunk = Shrinker(pool, op, rows).run();
+  adapted.shrunk = with_factors(op.matrix, [&](auto n) { return Shrinker<decltype(n)>(pool, op, rows).run(); });
   multiply_parts(pool, adapted, rows, next);
 }
