@@ -19,7 +19,7 @@ from ledgerserve.model_executor.drafters.base import Drafter
 from ledgerserve.model_executor.drafters.capture import Capture
 from ledgerserve.model_executor.drafters.choice import choose_drafter
 from ledgerserve.model_executor.host_memory import return_freed_memory
-from ledgerserve.model_executor.lora.slots import AdapterSlots
+from ledgerserve.model_executor.lora.slots import WorkerAdapters
 from ledgerserve.model_executor.memory_plan import (
     Needs,
     image_bytes,
@@ -80,7 +80,7 @@ class Outline(NamedTuple):
     source: "ModelSource | TransformersSource"
     drafter: Drafter | None
     capture: Capture
-    adapters: AdapterSlots[Any, Any] | None
+    adapters: WorkerAdapters[Any, Any] | None
     experts: RoutedExperts | None
     needs: Needs  # Only the loaded model shows how its weights are padded and, on a GPU, what a step takes.
     available: int
@@ -101,7 +101,7 @@ def outline_worker(config: Config, spec: ModelSpec, folders: Folders, parallel: 
         RoutedExperts(config, spec, backend, parallel.collectives) if config.enable_return_routed_experts else None
     )
     needs = experts.beside(needs) if experts else needs
-    adapters = AdapterSlots(config, spec, backend, source.pieces) if config.enable_lora else None
+    adapters = WorkerAdapters(config, spec, backend, source.pieces) if config.enable_lora else None
     needs = replace(needs, fixed_bytes=constant_bytes(backends), adapter_bytes=adapters.nbytes if adapters else 0)
     if spec.vision and not config.image_flag:
         text = without_vision(spec, _NO_ROOM_FOR_TOWER, config)

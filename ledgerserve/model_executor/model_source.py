@@ -22,7 +22,7 @@ from ledgerserve.model_executor.layers.decoder import Decoder, HiddenStateHooks
 from ledgerserve.model_executor.layers.encoder import Encoder
 from ledgerserve.model_executor.layers.mtp import MtpHead
 from ledgerserve.model_executor.lora.loader import AdaptingLoader
-from ledgerserve.model_executor.lora.slots import AdapterSlots
+from ledgerserve.model_executor.lora.slots import WorkerAdapters
 from ledgerserve.model_executor.model import Model, Sight
 from ledgerserve.model_executor.pooling.stages import Stages, WithStageFiles
 from ledgerserve.model_executor.vision.tower import Tower
@@ -97,7 +97,7 @@ class ModelSource:
         progress: Progress,
         collectives: Collectives | None = None,
         hooks: HiddenStateHooks | None = None,
-        adapters: AdapterSlots[A, M] | None = None,
+        adapters: WorkerAdapters[A, M] | None = None,
     ) -> Model[A, M]:
         backend.expect_weights(self.weight_bytes(backend))
         reading = self._weights, backend, TORCH_DTYPES[self._spec.dtype], progress, self._own.elements

@@ -6,7 +6,7 @@ import numpy as np
 
 from ledgerserve.model_executor.backends.ops import Batch, Ints
 from ledgerserve.model_executor.host_memory import lazy_zeros
-from ledgerserve.model_executor.lora.slots import AdapterSlots
+from ledgerserve.model_executor.lora.slots import WorkerAdapters
 from ledgerserve.model_executor.vision.placement import Placement
 from ledgerserve.protocol.step import NewSequence, PageRun, StepPlan
 
@@ -21,7 +21,7 @@ class Slots:
         *,
         states: bool,
         images: Placement | None = None,
-        adapters: AdapterSlots[Any, Any] | None = None,
+        adapters: WorkerAdapters[Any, Any] | None = None,
     ) -> None:
         # One more, for the token that the last position samples.
         self.tokens = lazy_zeros((slots, longest + 1), np.int32)

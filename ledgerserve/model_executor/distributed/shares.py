@@ -16,7 +16,7 @@ from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.distributed.context import SINGLE_RANK
 from ledgerserve.model_executor.distributed.partition import LayerNeeds, plan_partition
 from ledgerserve.model_executor.drafters.choice import choose_drafter
-from ledgerserve.model_executor.lora.slots import AdapterSlots
+from ledgerserve.model_executor.lora.slots import WorkerAdapters
 from ledgerserve.model_executor.memory_plan import image_bytes, step_bytes, window_ratio
 from ledgerserve.model_executor.model_source import Folders, ModelSource
 from ledgerserve.protocol.errors import ConfigError
@@ -78,7 +78,7 @@ def _layer_needs(config: Config, spec: ModelSpec, folders: Folders, backend: Bac
         kv_bytes[shape.layer] += math.ceil(size * ratio) if shape.group == WINDOW else size
     state_bytes = 4 * spec.state.slot_floats // spec.state.layers if spec.state else 0
     source = ModelSource(config, spec, folders.model)
-    adapters = AdapterSlots(config, spec, backend, source.pieces).nbytes if config.enable_lora else 0
+    adapters = WorkerAdapters(config, spec, backend, source.pieces).nbytes if config.enable_lora else 0
     recurrent, buffers = spec.recurrent_layers, (backend.constant_bytes() + adapters) // len(spec.layers)
     starts = spec.stage_starts
     needs = [

@@ -3,12 +3,12 @@
 from typing import Any
 
 from ledgerserve.model_executor.backends.ops import M
-from ledgerserve.model_executor.lora.slots import AdapterSlots
+from ledgerserve.model_executor.lora.slots import WorkerAdapters
 from ledgerserve.model_executor.weights.loader import TensorSlice, WeightLoader
 
 
 class AdaptingLoader(WeightLoader[M]):
-    def __init__(self, slots: AdapterSlots[Any, M], *arguments: Any) -> None:
+    def __init__(self, slots: WorkerAdapters[Any, M], *arguments: Any) -> None:
         super().__init__(*arguments)
         self._slots = slots
         slots.allocate()

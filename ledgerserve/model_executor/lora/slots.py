@@ -44,7 +44,7 @@ class _Share(NamedTuple):
         self.low_rank.fill(slot, torch.from_numpy(a), torch.from_numpy(b), factors.scale)
 
 
-class AdapterSlots(Generic[A, M]):
+class WorkerAdapters(Generic[A, M]):
     """Their memory is apart from the weights', so they keep their content through sleep and weight updates."""
 
     def __init__(self, config: Config, spec: ModelSpec, backend: Backend[A, M], pieces: Pieces) -> None:
@@ -60,10 +60,10 @@ class AdapterSlots(Generic[A, M]):
         self._ends = [name for name in here if here[name] and name in self._modules]
         shapes = [piece.matrix_shape for piece in pieces if piece.name in self._in_layers]
         shapes += [self._modules[name] for name in self._ends]
-        self._memory = SlotMemory(shapes, config.max_loras_per_batch, self._most_rank, backend.adapter_dtype)
+        self._memory = SlotMemory(shapes, config.adapter_slots, self._most_rank, backend.adapter_dtype)
         self.nbytes = self._memory.nbytes
         self._shares: dict[str, list[_Share]] = defaultdict(list)
-        self._digests: list[bytes | None] = [None] * config.max_loras_per_batch
+        self._digests: list[bytes | None] = [None] * config.adapter_slots
         # These two are by a sequence's slot.
         self._chosen = np.full(config.max_running_requests, BASE, np.int32)
         self._failures: dict[int, Failure] = {}

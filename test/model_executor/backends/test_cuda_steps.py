@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from support.adapters import WITH_SLOTS
 from support.checkpoints import EOS, tiny_checkpoint
 from support.cuda import CUDA, HAS_GPU, NARROW, RandomQuantizedWeights, assert_passed, worker_on
 from support.workers import Inbox, Job, load_worker, random_tokens, run_jobs
@@ -168,7 +169,7 @@ class NoWaiting(TorchDispatchMode):
         return op(*args, **kwargs)
 
 
-@pytest.mark.parametrize("quantized", [False, True], ids=["floats", "quantized"])
+@pytest.mark.parametrize("quantized", [False, True], ids=["floats", "quantized, with adapter slots"])
 @pytest.mark.parametrize("model", [DENSE, HYBRID | EXPERTS], ids=["dense", "hybrid"])
 def test_a_step_neither_waits_for_the_device_nor_uses_a_host_tensor(doctor, monkeypatch, model, quantized):
     if quantized:
@@ -180,7 +181,7 @@ def test_a_step_neither_waits_for_the_device_nor_uses_a_host_tensor(doctor, monk
         assert all(arg.is_meta for arg in args if isinstance(arg, torch.Tensor)), kernel
 
     monkeypatch.setattr(jit.JITFunction if HAS_GPU else interpreter.InterpretedFunction, "run", launch)
-    worker = worker_on("meta", doctor, CUDA.but(dtype="bfloat16"), model)
+    worker = worker_on("meta", doctor, CUDA.but(dtype="bfloat16", **WITH_SLOTS if quantized else {}), model)
     rules = {"logit_bias": pack_biases({3: 1.0}), "min_new_tokens": 2, "stop_token_ids": frozenset({4})}
     jobs = [
         driver.GenerationJob([1] * 20, 4, Sampling(temperature=1.0, top_p=0.5, logprobs=True, top_logprobs=3, **rules)),

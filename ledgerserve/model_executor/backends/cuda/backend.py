@@ -70,7 +70,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
         self.device, self.dedicated_memory = device.torch.type, device.torch.type == "cuda"
         self.deterministic = config.enable_deterministic_inference
         self.weights = device.region()
-        self.adapter_dtype, self._adapter_slots = self._dtype, config.max_loras_per_batch * config.enable_lora
+        self.adapter_dtype, self._adapter_slots = self._dtype, config.adapter_slots
         self._adapters = [device.region()] if config.enable_lora else []
         self.kv = KvPool(device, spec.kv, config.page_size, kv_dtype)
         self.states = None if spec.state is None else StatePool(device, spec.state)

@@ -200,7 +200,7 @@ struct Op {
   const int32_t* adapters;  // Each row's slot in the matrix's LowRanks, or -1. Null if they add to no row.
   Rows shrunk;              // See kernels/low_rank.h.
   int32_t first_output;     // Where `matrix` begins, if it is a part of the one that has the LowRanks.
-  Activation activation;  // Of kLinear, and of the first products of kExperts.
+  Activation activation;    // Of kLinear, and of the first products of kExperts.
   Attention attention;
   Latent latent;
   Recurrence recurrence;

@@ -43,7 +43,11 @@ class Shrinker {
 
  public:
   Shrinker(Pool& pool, const Op& op, int rows)
-      : pool_(pool), op_(op), matrix_(op.matrix), width_(matrix_.low_ranks->width), most_(matrix_.low_ranks->most_rank) {
+      : pool_(pool),
+        op_(op),
+        matrix_(op.matrix),
+        width_(matrix_.low_ranks->width),
+        most_(matrix_.low_ranks->most_rank) {
     shrunk_ = shrunk_rows(pool, matrix_, rows, sizeof(Span) * rows);
     tiles_ = reinterpret_cast<Span*>(shrunk_[rows]);
     for (int first = 0, count; first < rows; first += count) {
