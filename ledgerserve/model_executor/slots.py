@@ -79,6 +79,8 @@ class Slots:
         ends = counts.cumsum(dtype=np.int32)
         if ends[-1] == len(slots):
             tokens = self.tokens[slots, starts]
+        elif len(slots) == 1:
+            tokens = self.tokens[slots[0], starts[0] : starts[0] + counts[0]].copy()
         else:
             positions = np.arange(ends[-1]) + (starts + counts - ends).repeat(counts)
             tokens = self.tokens[slots.repeat(counts), positions]

@@ -48,7 +48,7 @@ class Pooler:
         starts, counts = batch.starts.tolist(), batch.counts.tolist()
         wanted, outputs, offset = list(map(self._wanted, sequences, starts, counts)), [], 0
         for positions, start, count in zip(wanted, starts, counts, strict=True):
-            outputs.append(np.arange(positions.start, positions.stop, dtype=np.int32) + (offset - start))
+            outputs.append(np.arange(positions.start + offset - start, positions.stop + offset - start, dtype=np.int32))
             offset += count
         types = [one.pool.types if one else b"" for one in sequences]
         hidden = _on_host(self._run, self._with_positions(batch._replace(outputs=np.concatenate(outputs)), types))
@@ -72,9 +72,8 @@ class Pooler:
 
     def _finish(self, ended: dict[int, _Sequence], result: StepResult) -> None:
         modes = self._pooling.modes
-        vectors = np.stack(
-            [np.concatenate([one.so_far[mode] / _divisor(mode, one) for mode in modes]) for one in ended.values()]
-        )
+        parts = [one.so_far[mode] / _divisor(mode, one) for one in ended.values() for mode in modes]
+        vectors = np.concatenate(parts).reshape(len(ended), -1)
         if self._run_stages is not None:
             rows = whole_rows(np.zeros(len(ended), np.int32), np.ones(len(ended), np.int32))
             vectors = _on_host(self._run_stages, rows._replace(fed=self._backend.upload(vectors)))
@@ -88,7 +87,7 @@ class Pooler:
 
 
 def _on_host(run: RunPass, batch: Batch) -> Floats:
-    return run(batch).float().cpu().numpy()
+    return run(batch).float().numpy(force=True)
 
 
 def _advance(mode: Mode, before: Floats | None, states: Floats, positions: range) -> Floats:

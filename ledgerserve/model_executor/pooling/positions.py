@@ -23,7 +23,7 @@ def with_positions(spec: ModelSpec) -> Callable[[Batch, list[bytes]], Batch]:
 
 def _with_indices(encoder: EncoderSpec, batch: Batch, types: list[bytes]) -> Batch:
     if (padding := encoder.padding_id) is None:
-        positions = _counted(batch, np.ones_like(batch.tokens)) - 1
+        positions = _positions(batch)
     else:
         real = (batch.tokens != padding).astype(np.int32)
         positions = _counted(batch, real) * real + padding
@@ -32,8 +32,11 @@ def _with_indices(encoder: EncoderSpec, batch: Batch, types: list[bytes]) -> Bat
 
 
 def _with_angles(frequencies: Floats, batch: Batch, types: list[bytes]) -> Batch:
-    positions = _counted(batch, np.ones_like(batch.tokens)) - 1
-    return batch._replace(angles=positions.astype(np.float32)[:, None] * frequencies)
+    return batch._replace(angles=_positions(batch).astype(np.float32)[:, None] * frequencies)
+
+
+def _positions(batch: Batch) -> Ints:
+    return np.concatenate([np.arange(count, dtype=np.int32) for count in batch.counts.tolist()])
 
 
 def _counted(batch: Batch, marks: Ints) -> Ints:
