@@ -178,7 +178,7 @@ class SchedulerClient:
 
     def tell_all(self, command: Command) -> None:
         """One that gets no answer, and that a scheduler which starts later can do without."""
-        for number in () if self._has_ended else self._ranks:
+        for number in () if self.has_ended else self._ranks:
             self._schedulers.send(number, [command])
 
     async def ask_all(self, question: Callable[[int], Question]) -> list[Answer]:
@@ -349,7 +349,8 @@ class SchedulerClient:
             await asyncio.sleep(tick_s)
             for rank in list(self._running.values()):
                 if (wrong := self._tick(rank)) and rank.watchdog.pause_is_overdue:
-                    return self.fail(wrong)  # A restarted replica would only be paused again.
+                    self.fail(wrong)  # A restarted replica would only be paused again.
+                    return
                 if wrong:
                     reason = f"DP rank {rank.number} is stuck. {wrong}" if len(self.workers) > 1 else wrong
                     self._schedulers.drop(rank.number, reason)
