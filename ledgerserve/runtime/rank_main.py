@@ -1,11 +1,9 @@
 """One rank's process. It loads its share of the model, then schedules or obeys until it is killed."""
 
 import contextlib
-import ctypes
 import gc
 import os
 import queue
-import signal
 import sys
 import threading
 import time
@@ -15,9 +13,9 @@ import msgspec
 
 from ledgerserve.protocol.errors import ConfigError, UnavailableError
 from ledgerserve.protocol.messages import Loading, Refused
+from ledgerserve.runtime.children import leave_signals_to_parent
 from ledgerserve.transport.channel import Failed, RankEnd
 
-_PR_SET_PDEATHSIG = 1
 # A rank that loses touch with another holds its complaint back, so that the other's death is named as the cause.
 COMPLAINT_DELAY_S = 1.0
 
@@ -50,11 +48,7 @@ def _live_with_parent() -> "queue.SimpleQueue[bytes]":
 
     That is a socket, and an empty line is a ping, which goes back.
     """
-    # A terminal or a service manager signals the whole group, but the parent drains first, and needs us for that.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Works even if this process is frozen.
+    leave_signals_to_parent()
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def read_until_parent_ends() -> None:

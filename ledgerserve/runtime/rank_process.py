@@ -2,11 +2,8 @@
 
 import asyncio
 import contextlib
-import os
 import signal
 import socket
-import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +11,7 @@ from functools import partial
 import msgspec
 
 from ledgerserve.config.topology import Topology
+from ledgerserve.runtime.children import how_it_ended, start_child
 from ledgerserve.runtime.launch import Launch
 from ledgerserve.transport.channel import Downward, Failed, Kill, ParentEnd, Ping, Restart, Upward
 
@@ -23,14 +21,13 @@ class RankProcess:
         self._name, self._loop = name, asyncio.get_running_loop()
         self._channel = ParentEnd()
         self._death: asyncio.Future[Failed] = self._loop.create_future()
-        # The child must import what we imported, not a checkout that happens to be the working directory.
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         channel_fd = self._channel.other_end.fileno()
-        command = [sys.executable, "-P", "-m", "ledgerserve.runtime.rank_main", str(channel_fd), str(rank)]
         self._stdin, its_end = socket.socketpair()
         self._stdin.settimeout(60)  # The event loop makes it non-blocking, and a launch may not fit its buffer.
         with its_end, self._channel.other_end:
-            self._process = subprocess.Popen(command, stdin=its_end.fileno(), pass_fds=[channel_fd], env=environment)
+            self._process = start_child(
+                "ledgerserve.runtime.rank_main", channel_fd, rank, stdin=its_end.fileno(), pass_fds=[channel_fd]
+            )
         self._closed = False
         threading.Thread(target=self._await_exit, name="rank-exit", daemon=True).start()
 
@@ -77,12 +74,8 @@ class RankProcess:
 
     def _await_exit(self) -> None:
         status = self._process.wait()
-        if status == -signal.SIGKILL:
-            how = "was killed. If memory ran out, lower --memory-budget"
-        else:
-            how = f"ended with status {status}. The log has the cause" if status >= 0 else f"died of signal {-status}"
         if not self._closed:
-            death = Failed(f"{self._name} {how}.", killed=status == -signal.SIGKILL)
+            death = Failed(f"{self._name} {how_it_ended(status)}.", killed=status == -signal.SIGKILL)
             self._loop.call_soon_threadsafe(self._death.set_result, death)
 
 

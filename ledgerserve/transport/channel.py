@@ -1,34 +1,25 @@
-"""The channel between a rank and the process that started it: typed msgpack over a pair of Unix sockets.
+"""The channel between a rank and the process that started it."""
 
-No thread stands between the two, as ZMQ's would: a round trip would wake four more, which a short request feels.
-"""
-
-import asyncio
 import contextlib
 import math
 import os
 import select
 import socket
-import struct
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterator
+from typing import TypeVar
 
 import msgspec
 
 from ledgerserve.protocol.messages import Command, Notice, Submit
 from ledgerserve.protocol.packing import pack, unpack
+from ledgerserve.transport.link import Link, Reader, framed, socket_pair
 
 T = TypeVar("T")
 
 _TOKENS_PER_MESSAGE = 2**19  # Each side makes passing copies of a message.
-_LENGTH = struct.Struct("<Q")  # It comes before each message.
-_READ_BYTES = 2**16  # A scheduler that outruns the front end must not keep the event loop from its other tasks.
-_BUFFER_BYTES = 2**22  # The system may grant less.
 _REST_S = 0.005  # How long a rank that has steps to run waits for the rest of a long message.
-_encoder = msgspec.msgpack.Encoder()
 
 
 class Offer(msgspec.Struct, tag=True):
@@ -85,94 +76,12 @@ def _packed(commands: list[Command]) -> list[Command]:
     return [Submit(command.id, next(sequences)) if isinstance(command, Submit) else command for command in commands]
 
 
-def _framed(message: object) -> bytearray:
-    frame = bytearray(_LENGTH.size)
-    _encoder.encode_into(message, frame, _LENGTH.size)
-    _LENGTH.pack_into(frame, 0, len(frame) - _LENGTH.size)
-    return frame
-
-
-class _Reader(Generic[T]):
-    def __init__(self, source: socket.socket, kind: Any) -> None:
-        self._source, self._decoder, self._buffer = source, msgspec.msgpack.Decoder(kind), bytearray()
-
-    @property
-    def in_message(self) -> bool:
-        return bool(self._buffer)
-
-    def read(self) -> bool:
-        """Takes some of what has arrived. False if the other end has gone."""
-        try:
-            data = self._source.recv(_READ_BYTES)
-        except BlockingIOError:
-            return True
-        except ConnectionError:
-            return False
-        self._buffer += data
-        return bool(data)
-
-    def messages(self) -> Iterator[T]:
-        buffer = self._buffer
-        while len(buffer) >= _LENGTH.size and len(buffer) >= (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
-            with memoryview(buffer) as view:
-                message = self._decoder.decode(view[_LENGTH.size : end])
-            del buffer[:end]
-            yield message
-
-
-class ParentEnd:
-    """Lives on one event loop. The rank is to inherit `other_end`, which is then closed here."""
+class ParentEnd(Link[Upward, Downward]):
+    """The rank is to inherit `other_end`, which is then closed here. The request queue bounds what can be unsent."""
 
     def __init__(self) -> None:
-        self._loop, (self._socket, self.other_end) = asyncio.get_running_loop(), socket.socketpair()
-        for end in self._socket, self.other_end:
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-        self._socket.setblocking(False)
-        self._reader, self._is_open = _Reader[Upward](self._socket, Upward), True
-        self._unsent: deque[memoryview] = deque()  # The request queue's own bound limits what can pile up here.
-
-    def send(self, message: Downward) -> bool:
-        """Never blocks. False if the rank has gone."""
-        if self._is_open:
-            self._unsent.append(memoryview(_framed(message)))
-            if len(self._unsent) == 1 and not self._write():
-                self._loop.add_writer(self._socket.fileno(), self._write_on)
-        return self._is_open
-
-    def listen(self, receive: Callable[[Upward], object]) -> None:
-        """Calls `receive` on the event loop with each notice."""
-        self._loop.add_reader(self._socket.fileno(), self._read, receive)
-
-    def close(self) -> None:
-        self._is_open = False
-        self._loop.remove_reader(self._socket.fileno())
-        self._loop.remove_writer(self._socket.fileno())
-        self._socket.close()
-
-    def _write(self) -> bool:
-        """False if some is left."""
-        try:
-            while self._unsent:
-                self._unsent[0] = self._unsent[0][self._socket.send(self._unsent[0]) :]
-                if not self._unsent[0]:
-                    self._unsent.popleft()
-        except BlockingIOError:
-            return False
-        except ConnectionError:
-            self._is_open = False
-            self._unsent.clear()
-        return True
-
-    def _write_on(self) -> None:
-        if self._write():
-            self._loop.remove_writer(self._socket.fileno())
-
-    def _read(self, receive: Callable[[Upward], object]) -> None:
-        if not self._reader.read():
-            self._loop.remove_reader(self._socket.fileno())
-        for notice in self._reader.messages():
-            if self._socket.fileno() >= 0:  # The one before may have ended the rank.
-                receive(notice)
+        own_end, self.other_end = socket_pair()
+        super().__init__(own_end, Upward)
 
 
 class Bell:
@@ -202,7 +111,7 @@ class RankEnd:
     def __init__(self, fd: int) -> None:
         self._socket = socket.socket(fileno=fd)
         self._socket.set_inheritable(False)
-        self._reader = _Reader[list[Command] | Gathered](self._socket, list[Command] | Gathered)
+        self._reader = Reader[list[Command] | Gathered](self._socket, list[Command] | Gathered)
         self._bell, self._arrivals, self._either = Bell(), select.poll(), select.poll()
         self.wake = self._bell.ring
         for poller, source in (self._arrivals, fd), (self._either, fd), (self._either, self._bell.fd):
@@ -210,7 +119,7 @@ class RankEnd:
 
     def gather(self, value: T, kind: type[T], /, *, once: bool = False) -> list[T]:
         """A `topology.Gather`. The supervisor has the deadline."""
-        self.send(Offer(_encoder.encode(value), once))
+        self.send(Offer(msgspec.msgpack.encode(value), once))
         while (gathered := next(self._reader.messages(), None)) is None:
             self._read()
         assert isinstance(gathered, Gathered)
@@ -233,7 +142,7 @@ class RankEnd:
 
     def send(self, notice: Upward) -> None:
         with contextlib.suppress(ConnectionError):
-            self._socket.sendall(_framed(notice))
+            self._socket.sendall(framed(notice))
 
     def _read(self) -> None:
         if not self._reader.read():
