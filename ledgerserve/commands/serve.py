@@ -17,6 +17,7 @@ from ledgerserve.observability.logs import configure_logging
 from ledgerserve.runtime.http import bind, certificates_of, listening, serving, url_of
 from ledgerserve.runtime.nodes.node import joined_node
 from ledgerserve.runtime.stack import ServedModel
+from ledgerserve.runtime.tokenizer_workers.pool import WorkerPool
 from ledgerserve.server.node import node_app
 from ledgerserve.transport.http.server import LINGER_S, HttpServer
 
@@ -105,7 +106,7 @@ async def _warn_balancers(models: list[ServedModel], signals: "asyncio.Queue[int
 
 
 async def _drain(
-    clients: list[SchedulerClient], server: HttpServer, signals: "asyncio.Queue[int]", timeout_s: float
+    clients: list[SchedulerClient], server: HttpServer | WorkerPool, signals: "asyncio.Queue[int]", timeout_s: float
 ) -> None:
     """The port stays open, so that health checks and new requests get a 503."""
     for client in clients:

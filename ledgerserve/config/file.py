@@ -24,6 +24,7 @@ _OF_THE_SERVER = {
     *(
         "host",
         "port",
+        "tokenizer_worker_num",
         "stream_keep_alive",
         "max_queued_tokens",
         "max_queued_image_bytes",

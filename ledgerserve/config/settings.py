@@ -309,6 +309,9 @@ class Config:
 
     host: str = setting(API, "127.0.0.1", "the address to listen on", unit="HOST")
     port: Annotated[int, Meta(ge=0, le=65535)] = setting(API, 30000, "0 picks a free one", unit="PORT")
+    tokenizer_worker_num: Annotated[int, Meta(ge=1, le=256)] = setting(
+        API, 1, "processes that serve HTTP, tokenize and detokenize", unit="N"
+    )
     api_key: str | None = setting(
         API, None, "required on every route but health and metrics (or LEDGERSERVE_API_KEY)", unit="KEY"
     )

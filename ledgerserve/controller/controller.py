@@ -63,6 +63,12 @@ class ModelController:
         self._frontends.append(receive)
         return len(self._frontends) - 1
 
+    def detach(self, frontend: int) -> None:
+        """Its process has ended, so its requests are aborted."""
+        self._frontends[frontend] = lambda key, index, event: None
+        for request in [request for request in self._requests.values() if request.frontend == frontend]:
+            self._abort(request, list(range(len(request.rids))))
+
     async def submit(self, message: SubmitRequest) -> list[int] | None:
         client, memory, sequences = self.client, self.memory, message.sequences
         if reason := memory.refusal or client.unhealthy():

@@ -9,7 +9,6 @@ from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from ledgerserve.architectures.spec import ModelSpec
@@ -22,7 +21,7 @@ from ledgerserve.frontend.long_text import LongText, TooManyTokensError
 from ledgerserve.frontend.lora.choice import AdapterChooser
 from ledgerserve.frontend.pooling.pooling import PoolingFrontend
 from ledgerserve.frontend.pooling.request import PoolRequest, PoolResult
-from ledgerserve.frontend.prepare import Prepared, Preparer, Shared, check_size, read_sampling_defaults
+from ledgerserve.frontend.prepare import Prepared, Preparer, SamplingDefaults, Shared, check_size
 from ledgerserve.frontend.quota import current_account
 from ledgerserve.frontend.stop_patterns import BYTES_PER_PART
 from ledgerserve.frontend.stream import Stream
@@ -50,21 +49,15 @@ class Frontend:
         self,
         config: Config,
         spec: ModelSpec,
-        model_folder: Path,
+        sampling_defaults: SamplingDefaults,
         tokenizer: Tokenizer,
         controller: Controller,
         *,
         bounded: bool = True,
     ) -> None:
         """`bounded` False lifts the limits on a request's size, which only protect one client from another."""
-        self.config, self.spec, self.tokenizer, self.controller, self.bounded = (
-            config,
-            spec,
-            tokenizer,
-            controller,
-            bounded,
-        )
-        self.sampling_defaults = read_sampling_defaults(config, model_folder)
+        self.config, self.spec, self.sampling_defaults = config, spec, sampling_defaults
+        self.tokenizer, self.controller, self.bounded = tokenizer, controller, bounded
         self._number, self._keys = controller.attach(self._hear), itertools.count()
         self._streams: dict[int, Stream] = {}
         self.adapters = AdapterChooser(config, controller)
@@ -263,6 +256,12 @@ class Frontend:
         stream.hear(index, event, held)
         if not stream.running and self._streams.pop(key, None) is stream and self._disaggregation is not None:
             self._disaggregation.decline_unstarted(stream)
+
+
+def introduce(frontends: Sequence[Frontend]) -> None:
+    """Those of one server, so that each can say which other takes what it cannot."""
+    for frontend in frontends:
+        frontend.served_beside = [other for other in frontends if other is not frontend]
 
 
 def _check_counts(requests: Sequence[Generation]) -> None:

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Protocol
@@ -38,17 +38,28 @@ class Quota:
         self.held += new - old
         self.held_by_small += new * (new <= self.small) - old * (old <= self.small)
 
+    def refusal(self) -> UnavailableError:
+        return UnavailableError(
+            f"Open requests already hold {int(self.most) // 2**20} MiB of {self.what}, the most that "
+            f"{self.flag} allows. Try again shortly."
+        )
+
+
+MakeQuota = Callable[[str, str, float, int], Quota]
+
 
 class Quotas:
     """A server's. They are apart so that unread output, for one, cannot keep new requests out."""
 
-    def __init__(self, queue_tokens: float, pool_tokens: float, image_bytes: float = math.inf) -> None:
+    def __init__(
+        self, queue_tokens: float, pool_tokens: float, image_bytes: float = math.inf, make: MakeQuota = Quota
+    ) -> None:
         bodies = limits.BODY_QUOTA_BYTES + limits.BODY_BYTES_PER_TOKEN * (queue_tokens + pool_tokens)
         output = limits.OUTPUT_QUOTA_BYTES + limits.OUTPUT_BYTES_PER_TOKEN * pool_tokens
-        self.bodies = Quota("bodies", "--max-queued-tokens", bodies, limits.SMALL_BODY_BYTES)
-        self.input = Quota("decoded input", "--max-queued-tokens", 2 * bodies, limits.SMALL_SHARE_BYTES)
-        self.output = Quota("output", "--max-total-tokens", output, limits.SMALL_SHARE_BYTES)
-        self.images = Quota("images", "--max-queued-image-bytes", image_bytes, limits.SMALL_SHARE_BYTES)
+        self.bodies = make("bodies", "--max-queued-tokens", bodies, limits.SMALL_BODY_BYTES)
+        self.input = make("decoded input", "--max-queued-tokens", 2 * bodies, limits.SMALL_SHARE_BYTES)
+        self.output = make("output", "--max-total-tokens", output, limits.SMALL_SHARE_BYTES)
+        self.images = make("images", "--max-queued-image-bytes", image_bytes, limits.SMALL_SHARE_BYTES)
         self.blocked: dict[Account, float] = {}  # Whose writes wait for their clients, and since when. Longest first.
 
 
@@ -73,10 +84,7 @@ class Share:
         quota = self._quota
         while size and self._account.is_open and not quota.has_room(self.held, size):
             if not self._account.drop_stalled_holder(quota):
-                raise UnavailableError(
-                    f"Open requests already hold {int(quota.most) // 2**20} MiB of {quota.what}, the most that "
-                    f"{quota.flag} allows. Try again shortly."
-                )
+                raise quota.refusal()
 
     def add(self, size: int) -> None:
         """Counts what may not be refused. A negative size gives bytes back."""

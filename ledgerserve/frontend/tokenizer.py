@@ -42,7 +42,7 @@ _RESERVED = frozenset(
 )
 
 
-class _Export(msgspec.Struct):
+class TokenizerExport(msgspec.Struct):
     backend: str
     split_special_tokens: bool
     chat_templates: dict[str, str]
@@ -57,11 +57,10 @@ class _Export(msgspec.Struct):
 class Tokenizer:
     """Every method may be called from any thread."""
 
-    def __init__(self, config: Config, tokenizer_folder: Path) -> None:
-        builtin, override = builtin_template(config.chat_template), None
-        if config.chat_template is not None:
-            override = builtin.jinja() if builtin else _read_template(Path(config.chat_template))
-        export = _from_gguf(tokenizer_folder) if is_gguf(tokenizer_folder) else _export(tokenizer_folder, config)
+    def __init__(self, config: Config, source: Path | TokenizerExport) -> None:
+        """From its files, or from the `export` of one in another process."""
+        export = _read(source, config) if isinstance(source, Path) else source
+        self._export, builtin = msgspec.structs.replace(export, backend=""), builtin_template(config.chat_template)
         self.backend = tokenizers.Tokenizer.from_str(export.backend)
         self.backend.no_padding()
         self.backend.no_truncation()
@@ -78,7 +77,7 @@ class Tokenizer:
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
 
-        self._templates = _chosen(export.chat_templates, config) if override is None else {"default": override}
+        self._templates = export.chat_templates
         # A built-in template leaves the token that opens a text to the tokenizer, and has its own ends of turn.
         self._chat_opening = self._opening() if builtin else export.chat_opening
         self.chat_stops = builtin.stops if builtin else ()
@@ -87,6 +86,9 @@ class Tokenizer:
         self._byte_level, self._byte_fallback = "ByteLevel(" in decoding, "ByteFallback(" in decoding
         self.token_bytes = cache(self._token_bytes)
         self._check_template(config)
+
+    def export(self) -> TokenizerExport:
+        return msgspec.structs.replace(self._export, backend=self.backend.to_str())
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         # Of the library's calls, only those for batches release the GIL.
@@ -181,6 +183,17 @@ class Tokenizer:
                 ) from error
 
 
+def _read(folder: Path, config: Config) -> TokenizerExport:
+    """With the templates that the flags choose."""
+    override = None
+    if config.chat_template is not None:
+        builtin = builtin_template(config.chat_template)
+        override = {"default": builtin.jinja() if builtin else _read_template(Path(config.chat_template))}
+    export = _from_gguf(folder) if is_gguf(folder) else _export(folder, config)
+    export.chat_templates = override or _chosen(export.chat_templates, config)
+    return export
+
+
 def _chosen(templates: dict[str, str], config: Config) -> dict[str, str]:
     if (name := config.hf_chat_template_name) is None:
         return templates
@@ -192,7 +205,7 @@ def _chosen(templates: dict[str, str], config: Config) -> dict[str, str]:
     return {"default": templates[name]}
 
 
-def _export(folder: Path, config: Config) -> _Export:
+def _export(folder: Path, config: Config) -> TokenizerExport:
     try:
         return _from_tiktoken(folder) if TiktokenFolder.fits(folder) else _from_transformers(folder, config)
     except ConfigError as error:
@@ -211,7 +224,7 @@ def _own_class(folder: Path) -> str | None:
     return next((str(name) for name in reversed(named) if name), None) if isinstance(named, list) else None
 
 
-def _from_transformers(folder: Path, config: Config, *own_class: str) -> _Export:
+def _from_transformers(folder: Path, config: Config, *own_class: str) -> TokenizerExport:
     timeout_s = min(config.load_timeout, _LONGEST_WAIT_S)
     # -P keeps the script's folder, with its tokenizer.py, off the import path.
     command = [sys.executable, "-P", str(Path(__file__).with_name("tokenizer_export.py")), str(folder), *own_class]
@@ -228,12 +241,12 @@ def _from_transformers(folder: Path, config: Config, *own_class: str) -> _Export
             f"The tokenizer in {folder} cannot be loaded: {cause.rstrip('.')}. "
             "Name a model or folder that has a tokenizer.json with --tokenizer-path."
         )
-    return msgspec.json.decode(done.stdout, type=_Export)
+    return msgspec.json.decode(done.stdout, type=TokenizerExport)
 
 
-def _from_gguf(path: Path) -> _Export:
+def _from_gguf(path: Path) -> TokenizerExport:
     vocabulary = Vocabulary.of(header := read_header(path))
-    return _Export(
+    return TokenizerExport(
         backend=msgspec.json.encode(vocabulary.tokenizer_json()).decode(),
         split_special_tokens=False,
         chat_templates=chat_templates(header),
@@ -245,11 +258,11 @@ def _from_gguf(path: Path) -> _Export:
     )
 
 
-def _from_tiktoken(folder: Path) -> _Export:
+def _from_tiktoken(folder: Path) -> TokenizerExport:
     settings, file = TiktokenFolder.read(folder), folder / "chat_template.jinja"
     backend, special = settings.tokenizer_json(folder), settings.special_tokens()
     template, vocab = _read_template(file) if file.exists() else settings.chat_template, backend["model"]["vocab"]
-    return _Export(
+    return TokenizerExport(
         backend=msgspec.json.encode(backend).decode(),
         split_special_tokens=False,
         chat_templates={"default": template} if template else {},

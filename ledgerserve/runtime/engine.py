@@ -8,7 +8,8 @@ from typing import Any, Literal, Self, overload
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from ledgerserve.config.parse import make_config
+from ledgerserve.config.parse import FIELDS, make_config
+from ledgerserve.config.settings import NETWORK
 from ledgerserve.frontend.body import convert
 from ledgerserve.frontend.grammar.checker import end_idle_checkers
 from ledgerserve.protocol import control
@@ -25,6 +26,8 @@ Params = Json | list[Json] | None
 _DEFAULTS = {"max_queued_requests": 2**31 - 1, "max_queued_tokens": 2**31 - 1}
 _ONLY_FOR_SERVERS = (
     *("host", "port", "drain_timeout", "log_level", "tenant_dwell"),
+    *("drain_delay", "stream_keep_alive", "tokenizer_worker_num"),
+    *(name for name, field in FIELDS.items() if field.metadata["group"] == NETWORK),
     *("api_key", "api_key_file", "admin_api_key", "admin_api_key_file"),
 )
 _BUCKET_BYTES = 64 << 20

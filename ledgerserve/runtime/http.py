@@ -6,7 +6,7 @@ import errno
 import gc
 import importlib
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
 from starlette.types import ASGIApp
@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 from ledgerserve.config.settings import Config
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.runtime.stack import ServedModel, running_models
+from ledgerserve.runtime.tokenizer_workers.pool import WorkerPool, running_workers
 from ledgerserve.server.access import refusal_of_connection
 from ledgerserve.server.keep_alive import error_event
 from ledgerserve.transport.http.connection import ErrorFormat
@@ -26,7 +27,7 @@ SPARE_CONNECTIONS = 8192  # Besides one for each request that may be queued or r
 
 class Listening(NamedTuple):
     models: list[ServedModel]
-    server: HttpServer
+    server: HttpServer | WorkerPool
     url: str
 
 
@@ -36,11 +37,17 @@ async def listening(*configs: Config) -> AsyncIterator[Listening]:
         certificates_of(configs[0])  # A wrong file should not wait for the model to load.
         listener = stack.enter_context(bind(configs[0].host, configs[0].port))
         bound = [dataclasses.replace(config, port=listener.getsockname()[1]) for config in configs]
-        models = await stack.enter_async_context(running_models(bound, meanwhile=_import_app))
-        from ledgerserve.server.app import create_app
+        if bound[0].tokenizer_worker_num > 1:
+            models = await stack.enter_async_context(running_models(bound))
+            _listen(listener, bound[0])
+            server: HttpServer | WorkerPool = await stack.enter_async_context(running_workers(models, listener))
+        else:
+            models = await stack.enter_async_context(running_models(bound, meanwhile=_import_app))
+            from ledgerserve.server.app import create_app, quotas_of
 
-        app = create_app([model.frontend for model in models])
-        server = await stack.enter_async_context(serving(app, listener, *bound))
+            frontends = [model.frontend for model in models]
+            app = create_app(frontends, quotas_of(frontends))
+            server = await stack.enter_async_context(serving(app, listener, *bound))
         for _, controller in models:
             stack.callback(controller.client.close)  # First, so that open requests get an error, not a cut connection.
         yield Listening(models, server, url_of(bound[0]))
@@ -54,13 +61,16 @@ def _import_app() -> None:
 @contextlib.asynccontextmanager
 async def serving(app: ASGIApp, listener: socket.socket, *configs: Config) -> AsyncIterator[HttpServer]:
     _listen(listener, configs[0])
+    async with (server := http_server(app, configs)).serving(listener):
+        gc.freeze()  # Keeps full collections, which stall every stream, short.
+        yield server
+
+
+def http_server(app: ASGIApp, configs: Sequence[Config]) -> HttpServer:
     requests = sum(c.max_queued_requests + c.max_running_requests * c.topology.dp_ranks for c in configs)
     most = within_file_limit(requests + SPARE_CONNECTIONS, 3 / 4)
     errors, root_path = ErrorFormat(refusal_of_connection, error_event), configs[0].fastapi_root_path
-    server = HttpServer(app, most, errors, certificates=certificates_of(configs[0]), root_path=root_path)
-    async with server.serving(listener):
-        gc.freeze()  # Keeps full collections, which stall every stream, short.
-        yield server
+    return HttpServer(app, most, errors, certificates=certificates_of(configs[0]), root_path=root_path)
 
 
 def certificates_of(config: Config) -> Certificates | None:

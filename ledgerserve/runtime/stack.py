@@ -18,7 +18,8 @@ from ledgerserve.controller.memory_manager import MemoryManager
 from ledgerserve.controller.model_memory import ModelMemory
 from ledgerserve.controller.replicas.restarts import Restarter
 from ledgerserve.controller.weights.updater import WeightUpdater
-from ledgerserve.frontend.frontend import Frontend
+from ledgerserve.frontend.frontend import Frontend, introduce
+from ledgerserve.frontend.prepare import read_sampling_defaults
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.maintenance import PARTS
@@ -62,12 +63,11 @@ async def running_models(
             weights = WeightUpdater(launch.spec, launch.model_folder, memory, _fetch)
             restarter = stack.enter_context(closing(Restarter(memory, weights)))
             controller = ModelController(memory, manager, weights, adapters, restarter, metrics)
-            folder = Path(launch.model_folder)
-            frontend = Frontend(launch.config, launch.spec, folder, tokenizer, controller, bounded=bounded)
+            defaults = read_sampling_defaults(launch.config, Path(launch.model_folder))
+            frontend = Frontend(launch.config, launch.spec, defaults, tokenizer, controller, bounded=bounded)
             stack.callback(frontend.close)
             models.append(ServedModel(frontend, controller))
-        for frontend, _ in models:
-            frontend.served_beside = [other for other, _ in models if other is not frontend]
+        introduce([model.frontend for model in models])
         await manager.start()
         stack.callback(_keep_running(manager, models[0].controller.client).cancel)
         yield models

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ledgerserve.frontend.chat.chat import Chat
 from ledgerserve.frontend.frontend import Frontend
+from ledgerserve.frontend.quota import MakeQuota, Quota, Quotas
 from ledgerserve.observability.context import note_failure
 from ledgerserve.protocol.errors import LedgerserveError, RequestError
 from ledgerserve.protocol.version import VERSION
@@ -97,14 +98,18 @@ class _App(FastAPI):
         return self.openapi_schema
 
 
-def create_app(served: Sequence[Frontend]) -> ASGIApp:
+def quotas_of(served: Sequence[Frontend], make: MakeQuota = Quota) -> Quotas:
+    config, pool_tokens = served[0].config, max(one.controller.status().pool_tokens for one in served)
+    return Quotas(config.max_queued_tokens, pool_tokens, config.max_queued_image_bytes, make)
+
+
+def create_app(served: Sequence[Frontend], quotas: Quotas) -> ASGIApp:
     first, abilities, apps = served[0], Abilities(served), {}
     for frontend in served:
         (routes, admin_routes), name = _model_app(frontend, served, abilities), frontend.config.model_name
         apps[name] = abilities.guarding(name, KeepAlive(routes, first.config.stream_keep_alive))
     app = ModelRouter(apps, served, abilities.models_by_path) if len(apps) > 1 else apps[first.config.model_name]
-    pool_tokens = max(one.controller.status().pool_tokens for one in served)
-    app = with_cors(RequestMiddleware(app, first.config, pool_tokens, admin_routes), first.config, admin_routes)
+    app = with_cors(RequestMiddleware(app, first.config, quotas, admin_routes), first.config, admin_routes)
     return AccessLog(app, first.config, admin_routes, first.controller)
 
 

@@ -26,9 +26,8 @@ _SLICE_BYTES = 2**16
 class RequestMiddleware:
     """Plain ASGI middleware: Starlette's BaseHTTPMiddleware hides disconnects and copies every chunk."""
 
-    def __init__(self, app: ASGIApp, config: Config, pool_tokens: int, admin_routes: AdminRoutes) -> None:
-        self._app, self._config, self._admin_routes = app, config, admin_routes
-        self._quotas = Quotas(config.max_queued_tokens, pool_tokens, config.max_queued_image_bytes)
+    def __init__(self, app: ASGIApp, config: Config, quotas: Quotas, admin_routes: AdminRoutes) -> None:
+        self._app, self._config, self._quotas, self._admin_routes = app, config, quotas, admin_routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A route's pattern also matches its path with a line feed at the end.

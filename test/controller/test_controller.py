@@ -53,7 +53,8 @@ class Pair:
         self.config = make_config(settings | {"model_path": folder})
         self.background = Background(lambda: running_models([self.config]))
         [(first, self.controller)] = self.background.value
-        self.frontends = first, Frontend(first.config, first.spec, folder, first.tokenizer, Wire(self.controller))
+        second = Frontend(first.config, first.spec, first.sampling_defaults, first.tokenizer, Wire(self.controller))
+        self.frontends = first, second
 
     def ask(self, at, rid=None, **params):
         """Gives a future of the reply."""

@@ -5,7 +5,7 @@ import socket
 import sys
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from email.utils import formatdate
 from typing import cast
 
@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 from uvicorn.server import ServerState
 
 from ledgerserve.protocol.errors import LedgerserveError, RequestError, UnavailableError
+from ledgerserve.transport.http.acceptor import taking
 from ledgerserve.transport.http.capacity import Capacity
 from ledgerserve.transport.http.connection import ErrorFormat, HttpConnection
 from ledgerserve.transport.http.tls import Certificates, TlsConnection
@@ -56,17 +57,23 @@ class HttpServer:
 
     @asynccontextmanager
     async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
-        if sys.platform == "linux":
-            # Connections inherit this. Without it, a client that never reads again would keep its socket for ever.
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(UNREAD_TIMEOUT_S * 1000))
-        ticking = asyncio.create_task(self._tick())
+        _set_options(listener)
         port = await asyncio.get_running_loop().create_server(self._connect, sock=listener, backlog=socket.SOMAXCONN)
-        try:
-            yield
-        finally:
-            ticking.cancel()
-            port.close()
-            await self._stop()
+        async with self._running():
+            with closing(port):
+                yield
+
+    @asynccontextmanager
+    async def serving_passed(self, channel: socket.socket) -> AsyncIterator[None]:
+        """Serves the connections that another process's `Acceptor` passes on."""
+
+        def serve(connection: socket.socket) -> None:
+            self._state.tasks.add(task := asyncio.create_task(self._take_over(connection)))
+            task.add_done_callback(self._state.tasks.discard)
+
+        async with self._running():
+            with taking(channel, serve):
+                yield
 
     def open_replies(self) -> Callable[[], int]:
         """Gives a count of the replies that are open now, which falls as their clients receive the last byte."""
@@ -77,6 +84,22 @@ class HttpServer:
             return len(replying)
 
         return count
+
+    @asynccontextmanager
+    async def _running(self) -> AsyncIterator[None]:
+        ticking = asyncio.create_task(self._tick())
+        try:
+            yield
+        finally:
+            ticking.cancel()
+            await self._stop()
+
+    async def _take_over(self, connection: socket.socket) -> None:
+        try:
+            _set_options(connection)
+            await asyncio.get_running_loop().connect_accepted_socket(self._connect, connection)
+        except OSError:  # Its client has left already.
+            connection.close()
 
     def _connect(self) -> HttpConnection:
         common = self._config, self._state, self._capacity, self._errors
@@ -100,6 +123,13 @@ class HttpServer:
         for connection in list(self._connections):
             connection.abort()
         await _until_none(lambda: len(self._connections) + len(self._state.tasks), LINGER_S)
+
+
+def _set_options(port: socket.socket) -> None:
+    """A listener's connections inherit them."""
+    port.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if sys.platform == "linux":  # Without this, a client that never reads again would keep its socket for ever.
+        port.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(UNREAD_TIMEOUT_S * 1000))
 
 
 async def _until_none(count: Callable[[], int], timeout_s: float) -> None:
