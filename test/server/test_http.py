@@ -155,6 +155,7 @@ def test_a_body_that_cannot_be_decoded(tiny_server, headers, body, status, said)
 
 def test_head_is_get_without_a_body_unless_get_changes_something(tiny_server):
     changing = {"/flush_cache", "/release_memory_occupation", "/resume_memory_occupation"}
+    changing |= {"/configure_logging", "/set_trace_level", "/start_profile", "/stop_profile"}
     paths = {
         path for path, methods in tiny_server.http.get("/openapi.json").json()["paths"].items() if "get" in methods
     }

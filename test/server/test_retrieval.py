@@ -302,7 +302,8 @@ def test_the_server_describes_each_model(stack):
 
 def test_the_manual_names_every_route_and_field(stack):
     spec = stack.http.get("/openapi.json").json()
-    manual = set(re.findall(r"[\w/{}]+", (Path(__file__).parents[2] / "docs/reference/http-api.md").read_text()))
+    pages = [Path(__file__).parents[2] / "docs/reference" / name for name in ("http-api.md", "ollama.md")]
+    manual = set(re.findall(r"[\w/{}]+", "\n".join(page.read_text() for page in pages)))
     kinds = [f"{kind}Request" for kind in ("Embedding", "Encode", "Classify", "Rerank", "Score")]
     fields = {field for kind in kinds for field in spec["components"]["schemas"][f"{kind}.{kind}"]["properties"]}
     assert (fields | spec["paths"].keys()) - manual == set()

@@ -210,7 +210,7 @@ BUGS = {
     ),
     "waiting earns nothing": (
         "waited too long",
-        (waiting, "return now_s - request.arrived_s >= self._aging_s", "return False"),
+        (waiting, "now_s - request.arrived_s >= self._aging_s", "False"),
     ),
 }
 

@@ -69,6 +69,10 @@ class Reply:
         return self.finished.message
 
 
+def _alone(own, kind, once=False):
+    return [own]
+
+
 class Local:
     def __init__(self, folder, **settings):
         config = Config(**{"max_total_tokens": 1024, "cpu_threads": 1, "chunked_prefill_size": 48} | settings)
@@ -93,7 +97,7 @@ class Local:
         self.worker = make_worker(folder, config, spec=spec)
         spec, info, rank_info = self.worker.spec, self.worker.info, config.topology.rank_info(0)
         rank = LoadedRank(self.worker, spec, info, None)
-        self.tiers = tiers = RankTiers(config, rank, folder, rank_info, "127.0.0.1", lambda own, kind: [own], self.post)
+        self.tiers = tiers = RankTiers(config, rank, folder, rank_info, "127.0.0.1", _alone, self.post)
         unblockers = {"grammar": GrammarUnblocker(self.worker.grammars, self.post)} | tiers.unblockers
         scheduler = Scheduler(
             config, info.pools, spec.context_length, host=tiers.host, window=info.window, tower=info.tower

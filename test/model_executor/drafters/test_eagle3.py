@@ -62,8 +62,8 @@ def test_the_draft_kv_is_written_at_depth_zero_too(target, drafts):
 def test_the_draft_kv_has_all_the_bytes_that_are_planned_for_it(target, drafts):
     worker, alone = Engine(target, "EAGLE3", drafts["EAGLE3"]).worker, Engine(target).worker
     draft_bytes = 16 * (worker.info.kv_bytes_per_token - alone.info.kv_bytes_per_token)
-    assert sum(pool[0].numel() for pool, _ in worker.draft_kv_pools()) == draft_bytes
-    assert all(len(pool) >= worker.info.kv_pages for pool, _ in worker.draft_kv_pools())
+    assert sum(pool[0].numel() for pool, _ in worker.drafter.draft_kv_pools()) == draft_bytes
+    assert all(len(pool) >= worker.info.kv_pages for pool, _ in worker.drafter.draft_kv_pools())
 
 
 @pytest.mark.parametrize(

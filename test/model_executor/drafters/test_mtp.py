@@ -125,7 +125,7 @@ def test_it_takes_only_the_memory_of_its_own_tensors(checkpoint):
     plain, speculating = Engine(folder, **settings).worker, start(folder, **settings).worker
     assert speculating.weight_bytes == plain.weight_bytes + own
     draft_bytes = 16 * (speculating.info.kv_bytes_per_token - plain.info.kv_bytes_per_token)
-    assert sum(pool[0].numel() for pool, _ in speculating.draft_kv_pools()) == draft_bytes
+    assert sum(pool[0].numel() for pool, _ in speculating.drafter.draft_kv_pools()) == draft_bytes
 
 
 @pytest.mark.parametrize("recipe", ["block fp8", "modelopt nvfp4, plain head"])

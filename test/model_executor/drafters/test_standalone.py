@@ -74,7 +74,7 @@ def test_the_drafts_weights_and_kv_are_in_the_plan(target):
     both, page_bytes = worker.info, 16 * worker.info.kv_bytes_per_token
     assert (both.weight_bytes, both.kv_bytes_per_token) == (2 * alone.weight_bytes, 2 * alone.kv_bytes_per_token)
     assert 0 <= 4 * 2**20 - constant_bytes(worker.backends) - both.kv_pages * page_bytes < page_bytes
-    assert sum(pool[0].numel() for pool, _ in worker.draft_kv_pools()) == page_bytes // 2
+    assert sum(pool[0].numel() for pool, _ in worker.drafter.draft_kv_pools()) == page_bytes // 2
 
 
 def test_a_draft_that_cannot_work_is_refused(target, tmp_path):

@@ -46,6 +46,6 @@ def _adapted(trial: Trial, matrix: Any, inputs: int, *outputs: int) -> Any:
     for count, end in zip(outputs, accumulate(outputs), strict=True):
         own = memory.take(end - count, (count, inputs))
         for slot, rank in enumerate(filter(None, _RANKS)):
-            own.fill(slot, trial.weight(rank, inputs), trial.weight(count, rank), 0.5 + slot)
+            own.fill(slot, trial.weight(rank, inputs).float(), trial.weight(count, rank).float(), 0.5 + slot)
         low_ranks.append(own)
     return ops.adapted(matrix, low_ranks)
