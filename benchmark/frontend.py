@@ -41,7 +41,8 @@ FLAGS = ["--load-format", "dummy", "--json-model-override-args", json.dumps(SHAP
 FLAGS += ["--cpu-threads", "1", "--max-total-tokens", "128k", "--chunked-prefill-size", "32k"]
 SHORT = Workload("short", concurrency=32, requests=1024, own_tokens=16, output_tokens=1)
 PROMPTS = Workload("prompts", concurrency=32, requests=128, own_tokens=512, output_tokens=1)
-LONG = Workload("long", concurrency=128, requests=128, own_tokens=16, output_tokens=256)
+LONG = Workload("long", concurrency=512, requests=512, own_tokens=16, output_tokens=512)  # 256 rows a step.
+STEP_S = 0.02
 MAIN, WORKERS, RANKS = "main", "tokenizer workers", "ranks"
 
 
@@ -115,10 +116,10 @@ def one_round(server: Server, seed: int) -> list[Run]:
 
 
 @contextmanager
-def simulated(model: str, checkout: Path, flags: Sequence[str]) -> Iterator[Server]:
+def simulated(model: str, checkout: Path, flags: Sequence[str], step_s: float = STEP_S) -> Iterator[Server]:
     path = os.pathsep.join(map(str, (ROOT / "benchmark" / "simulated", checkout)))
-    command = ["env", f"PYTHONPATH={path}", sys.executable, "-P", "-m", "ledgerserve.launch_server"]
-    with http_server([*command, "--model-path", model, *FLAGS, *flags], model) as server:
+    command = ["env", f"PYTHONPATH={path}", f"SIMULATED_STEP_S={step_s}", sys.executable, "-P", "-m"]
+    with http_server([*command, "ledgerserve.launch_server", "--model-path", model, *FLAGS, *flags], model) as server:
         run(server, SHORT.one_wave(), seed=0, stream=True)
         yield server
 
@@ -136,16 +137,23 @@ def checked_out(revision: str) -> Iterator[Path]:
 def rows_of(name: str, rounds: list[list[Run]]) -> Iterator[list[str]]:
     for process in rounds[0][0].cpu_s:
         costs = zip(*(unit_costs(runs, process) for runs in rounds), strict=True)
-        rates = [runs[-1].work.tokens / runs[-1].cpu_s[process] for runs in rounds]
         cells = [median_and_range([1e6 * cost for cost in one], digits=1) for one in costs]
-        yield [name, process, *cells, median_and_range(rates)]
+        yield [name, process, *cells]
+
+
+def flat_out(model: str, flags: Sequence[str], rounds: int) -> Iterator[list[str]]:
+    """Steps take no time. A process near its limit never sleeps, so its caches stay warm and each token costs less."""
+    with simulated(model, ROOT, flags, step_s=0) as server:
+        runs = [run(server, LONG, seed, stream=True) for seed in range(1, rounds + 1)]
+    for process in runs[0].cpu_s:
+        yield [process, median_and_range([one.work.tokens / one.cpu_s[process] for one in runs])]
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = script_parser("frontend", __doc__, rounds=3)
     parser.add_argument("--against", metavar="REV", help="also measure this git revision, in turns")
     parser.add_argument("--workers", type=positive, nargs="+", default=[1, 2], help="--tokenizer-worker-num to try")
-    parser.add_argument("--dp", type=positive, default=1, help="replicas of each server (default: 1)")
+    parser.add_argument("--dp", type=positive, default=2, help="replicas of each server (default: 2)")
     return parser.parse_args()
 
 
@@ -160,8 +168,10 @@ def main() -> None:
             for name, (checkout, flags) in setups.items()
         }
         rounds = [{name: one_round(one, seed) for name, one in servers.items()} for seed in range(1, args.rounds + 1)]
-    header = "Server", "Process", "Request, µs", "Prompt token", "Output token", "Chunk", "Streamed tokens/CPU second"
+    header = "Server", "Process", "Request, µs", "Prompt token", "Output token", "Chunk"
     print(table(header, [row for name in servers for row in rows_of(name, [one[name] for one in rounds])]))
+    flags = ["--tokenizer-worker-num", str(max(args.workers)), "--dp-size", str(args.dp)]
+    print(table(["Process, flat out", "Output tokens a CPU second"], list(flat_out(args.model, flags, args.rounds))))
 
 
 if __name__ == "__main__":

@@ -3,11 +3,12 @@
 Python runs it at the start of every process, so it works on the real command, and on earlier releases too.
 """
 
+import os
 import random
 import sys
 import time
 
-STEP_S = 0.02
+STEP_S = float(os.environ["SIMULATED_STEP_S"])
 WORDS = range(1000, 20_000)
 
 

@@ -151,7 +151,7 @@ class SchedulerClient:
     def submit(
         self, sequences: Sequence[SequenceRequest], sink: Sink, *, streaming: bool, queued: bool = True
     ) -> list[int]:
-        """Takes all or none. `sink` gets each one's index and events. Only `queued` ones count against the bound."""
+        """Takes all or none. Only `queued` ones count against the bound."""
         if reason := self.unhealthy():
             raise UnavailableError(reason, RETRY_AFTER_S)
         self.failover.check(sequences)
@@ -160,6 +160,10 @@ class SchedulerClient:
         ids = self.failover.submit(sequences)
         self._sequences.add(ids, sequences, sink, streaming=streaming, queued=queued)
         return ids
+
+    def name_weights(self, version: str) -> None:
+        """The next token of each sequence bears it."""
+        self._sequences.weight_version = version
 
     def rank_of(self, id: int) -> int:
         """Of a sequence that has just been submitted."""
@@ -255,7 +259,7 @@ class SchedulerClient:
                 probes = [
                     SequenceRequest(tokens=[0], max_new_tokens=int(self.worker.generates), dp_rank=at) for at in idle
                 ]
-                for id in self.submit(probes, lambda index, event: None, streaming=False, queued=False):
+                for id in self.submit(probes, Sink(), streaming=False, queued=False):
                     sent.callback(self.abort, id, complete=True)
                 await asyncio.sleep(_PROBE_POLL_S)
         return self.unhealthy()

@@ -14,13 +14,14 @@ from ledgerserve.controller.memory_manager import MemoryManager
 from ledgerserve.controller.metrics import Metrics, render
 from ledgerserve.controller.model_memory import RELEASED, ModelMemory
 from ledgerserve.controller.replicas.restarts import Restarter
+from ledgerserve.controller.sequences import Sink
 from ledgerserve.controller.weights.updater import WeightUpdater
 from ledgerserve.observability.logs import first_log_settings, set_log_level
 from ledgerserve.protocol import control
 from ledgerserve.protocol.adapters import AdapterRef
 from ledgerserve.protocol.control import AbortSequences, Admin, ModelStatus, Observation, Receive, SubmitRequest
 from ledgerserve.protocol.errors import RequestError, UnavailableError
-from ledgerserve.protocol.messages import Event, Finished, ForgetAdapter, PauseMode, Token
+from ledgerserve.protocol.messages import ForgetAdapter, PauseMode
 
 LEAVING = "The server is about to shut down. It still serves, but send new requests to another one."
 
@@ -34,7 +35,6 @@ class _Request:
     ids: list[int] = field(default_factory=list)  # Of its sequences. Empty while it is pending.
     aborted: set[int] = field(default_factory=set)  # The indices of those that were aborted meanwhile.
     adapters: dict[str, AdapterRef] = field(default_factory=dict)  # Those that it holds, by name.
-    untold: set[int] = field(default_factory=set)  # Those whose next token is the first of a weight version.
 
 
 class ModelController:
@@ -57,7 +57,7 @@ class ModelController:
         self._by_rid: dict[str, _Request] = {}
         self._created_s, self._log_settings = int(time.time()), first_log_settings(memory.config)
         self.is_leaving = False  # It is about to stop, and tells load balancers so.
-        weights.abort_all, weights.on_version = partial(self._abort_by_rid, None), self._note_version
+        weights.abort_all = partial(self._abort_by_rid, None)
 
     def attach(self, receive: Receive) -> int:
         self._frontends.append(receive)
@@ -77,7 +77,6 @@ class ModelController:
             raise RequestError(f"A request with the `rid` {used!r} is still running. Use another.", "rid")
         arrived_s = time.monotonic()
         request = _Request(message.frontend, message.key, message.rids, len(sequences))
-        request.untold = set(range(len(sequences)))
         self._requests[request.frontend, request.key] = request
         self._by_rid |= dict.fromkeys(request.rids, request)
         longest = max((len(sequence.tokens) + sequence.max_new_tokens for sequence in sequences), default=1)
@@ -89,7 +88,8 @@ class ModelController:
                     await memory.pending.wait(longest, lambda: 0 < len(request.aborted) == len(sequences))
             if longest > memory.pool_tokens:
                 return None
-            request.ids = client.submit(sequences, partial(self._deliver, request), streaming=message.streaming)
+            sink = Sink(partial(self._frontends[request.frontend], request.key), partial(self._note_end, request))
+            request.ids = client.submit(sequences, sink, streaming=message.streaming)
         finally:
             if not request.ids:
                 self._forget(request)
@@ -202,20 +202,11 @@ class ModelController:
         for index in indices if request.ids else ():
             self.client.abort(request.ids[index], complete=complete)
 
-    def _note_version(self) -> None:
-        for request in self._requests.values():
-            request.untold = set(range(len(request.rids)))
-
-    def _deliver(self, request: _Request, index: int, event: Event) -> None:
-        if index in request.untold and isinstance(event, Token):
-            request.untold.remove(index)
-            event.weight_version = self._weights.version
-        if isinstance(event, Finished):
-            request.unfinished -= 1
-            if not request.unfinished:
-                self._forget(request)
-                self.memory.note_use(opened=-1)
-        self._frontends[request.frontend](request.key, index, event)
+    def _note_end(self, request: _Request) -> None:
+        request.unfinished -= 1
+        if not request.unfinished:
+            self._forget(request)
+            self.memory.note_use(opened=-1)
 
     def _forget(self, request: _Request) -> None:
         del self._requests[request.frontend, request.key]

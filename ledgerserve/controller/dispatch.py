@@ -81,15 +81,17 @@ class Dispatcher:
         return rank
 
     def hear(self, rank: int, events: Iterable[Event]) -> None:
-        load = self._loads[rank]
+        load, tokens = self._loads[rank], 0
         for event in events:
             if isinstance(event, Token):
                 own = self._open[event.id]
-                load.backlog -= own.backlog
-                load.tokens += 1
-                own.backlog, own.tokens = 0, own.tokens + 1
+                own.tokens += 1
+                tokens += 1
+                if own.backlog:
+                    load.backlog, own.backlog = load.backlog - own.backlog, 0
             elif isinstance(event, Finished):
                 load.add(self._open.pop(event.id), -1)
+        load.tokens += tokens
 
     def forget(self, rank: int) -> None:
         """Its cache has been emptied."""

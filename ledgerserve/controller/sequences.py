@@ -10,8 +10,15 @@ from ledgerserve.controller.metrics import Metrics
 from ledgerserve.protocol.errors import UnavailableError
 from ledgerserve.protocol.messages import Chunked, Event, Finished, Report, SequenceRequest, Started, Token
 
-Sink = Callable[[int, Event], None]
 RETRY_AFTER_S = 1
+
+
+@dataclass(slots=True)
+class Sink:
+    """Where the events of a request's sequences go."""
+
+    hear: Callable[[int, Event], None] = lambda index, event: None
+    on_end: Callable[[], None] = lambda: None  # Of each sequence, just before its `Finished` is heard.
 
 
 @dataclass(slots=True)
@@ -26,6 +33,7 @@ class _Open:
     last_token_at: float
     queued: bool
     output_tokens: int = 0
+    weight_version: str | None = None  # Of its last token.
     aborted: bool = False
     complete: bool = False
     dp_rank: int = 0
@@ -41,6 +49,7 @@ class OpenSequences:
         self._config, self._metrics = config, metrics
         self._open: dict[int, _Open] = {}
         self.queued = self._queued_tokens = 0
+        self.weight_version = config.weight_version
 
     def __len__(self) -> int:
         return len(self._open)
@@ -86,7 +95,7 @@ class OpenSequences:
         return True
 
     def hear(self, report: Report, events: list[Event]) -> None:
-        metrics, now, tokens = self._metrics, time.monotonic(), 0
+        metrics, now, first_tokens, version = self._metrics, time.monotonic(), 0, self.weight_version
         last_token_times = list[float]()
         for event in events:
             sequence = self._open[event.id]
@@ -96,9 +105,11 @@ class OpenSequences:
                 else:
                     metrics.count_first_token(now - sequence.last_token_at, streaming=sequence.streaming)
                     self._end_prefill(sequence, now)
+                    first_tokens += 1
+                if sequence.weight_version is not version:
+                    sequence.weight_version = event.weight_version = version
                 sequence.last_token_at = now
                 sequence.output_tokens += 1
-                tokens += 1
             elif isinstance(event, Finished):
                 self.finish(event, now)
                 continue
@@ -109,10 +120,10 @@ class OpenSequences:
             elif isinstance(event, Chunked) and not sequence.output_tokens:
                 self._end_chunk(sequence, now)
             if not sequence.aborted:
-                sequence.sink(sequence.index, event)
+                sequence.sink.hear(sequence.index, event)
         if last_token_times:
             metrics.count_gaps(now, last_token_times)
-        metrics.count_step(report, now, tokens)
+        metrics.count_step(report, now, first_tokens + len(last_token_times))
 
     def finish(self, event: Finished, now: float) -> None:
         sequence = self._open.pop(event.id)
@@ -135,7 +146,8 @@ class OpenSequences:
         if sequence.aborted and event.reason in ("stop", "length"):
             # It ended by itself before the abort arrived, but its last tokens were withheld.
             event = Finished(event.id, "abort", event.retractions, acceptance=event.acceptance)
-        sequence.sink(sequence.index, event)
+        sequence.sink.on_end()
+        sequence.sink.hear(sequence.index, event)
 
     def fail_all(self, reason: str) -> None:
         for id in list(self._open):

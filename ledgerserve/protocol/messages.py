@@ -40,7 +40,7 @@ class SequenceRequest(msgspec.Struct, kw_only=True, gc=False):
     kv_transfer: KvTransfer | None = None
     dp_rank: int | None = None  # Pins it to a rank.
     moved: bool = False  # It comes from a replica that failed. It has waited there, so it goes first,
-    output: Sequence[int] = ()  # and resumes after what it was given there.
+    output: tuple[int, ...] = ()  # and resumes after what it was given there.
     packed: Packed | None = None  # Only on its way to another process.
 
     @property

@@ -56,9 +56,8 @@ class _Rank:
     number: int
     report: Report
     open: dict[int, _Sequence] = field(default_factory=dict)  # By alias.
-    on_trial: dict[_Sequence, int] = field(
-        default_factory=dict
-    )  # Of one request, with the output that each must reach.
+    # Of one request, with the output that each must reach.
+    on_trial: dict[_Sequence, int] = field(default_factory=dict)
 
 
 class Failover:
@@ -144,7 +143,15 @@ class Failover:
             return report.events
         events = [event for event in report.events if event.id in rank.open]  # The others have left it.
         self._dispatch.hear(rank.number, events)
-        news = [event for event in events if self._record(rank, event)]
+        news = []
+        for event in events:
+            sequence = rank.open[event.id]
+            event.id = sequence.id
+            if isinstance(event, Token):
+                sequence.output.append(event.token)
+            elif not self._record(rank, sequence, event):
+                continue
+            news.append(event)
         if rank.on_trial:
             rank.on_trial = {one: goal for one, goal in rank.on_trial.items() if len(one.output) < goal}
         # Only now is it known to have outlived the other. Replicas that die together must not convict anyone.
@@ -254,13 +261,9 @@ class Failover:
             tokens[number] = max(pools[tier].capacity for tier in ("kv", "host") if tier in pools)
         return tokens
 
-    def _record(self, rank: _Rank, event: Event) -> bool:
+    def _record(self, rank: _Rank, sequence: _Sequence, event: Event) -> bool:
         """Notes what it takes to resume after the event. False for one that has been told before."""
-        sequence = rank.open[event.id]
-        event.id = sequence.id
-        if isinstance(event, Token):
-            sequence.output.append(event.token)
-        elif isinstance(event, PromptScores):
+        if isinstance(event, PromptScores):
             sequence.scored += len(event.logprobs)
         elif isinstance(event, Finished):
             rank.on_trial.pop(sequence, None)
@@ -297,7 +300,9 @@ class Failover:
             first, one.alias = one.submitted.score_from, next(self._ids)
             rank.on_trial[one] = len(one.output) + self._trial_tokens
             score_from = None if first is None else first + one.scored
-            sent = replace(one.submitted, output=one.output[:], score_from=score_from, moved=True, dp_rank=rank.number)
+            sent = replace(
+                one.submitted, output=tuple(one.output), score_from=score_from, moved=True, dp_rank=rank.number
+            )
             self._assign(one, sent, cache_tokens)
             commands.append(Submit(one.alias, sent))
         self.moves += len(commands)

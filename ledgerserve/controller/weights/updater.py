@@ -61,7 +61,6 @@ class WeightUpdater:
         self.first_origin = first_origin(memory.config, Path(folder))
         self.origin: Origin | None = self.first_origin  # Where just these weights were read from, if anywhere.
         self.abort_all: Callable[[], None] = lambda: None
-        self.on_version: Callable[[], None] = lambda: None
         self._update: _Update | None = None
         self._tally, self._lock = Tally(), asyncio.Lock()
         self._timer: asyncio.TimerHandle | None = None
@@ -141,7 +140,7 @@ class WeightUpdater:
     def _set_version(self, version: str | None) -> None:
         if version and version != self.version:
             self.version = version
-            self.on_version()
+            self._memory.client.name_weights(version)
 
     # From a folder.
 

@@ -4,13 +4,12 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from msgspec import msgpack
 
 from ledgerserve.controller.controller import ModelController
-from ledgerserve.protocol.control import AbortSequences, Admin, SubmitRequest
+from ledgerserve.protocol.control import AbortSequences, Admin, Receive, SubmitRequest
 from ledgerserve.protocol.errors import LedgerserveError
 from ledgerserve.protocol.messages import Event
 from ledgerserve.protocol.packing import unpack
@@ -54,7 +53,7 @@ class Relay:
         self.unheard: deque[asyncio.Future[None]] = deque()  # For each `Statuses` that it has yet to answer.
         self._numbers: dict[tuple[int, int], int] = {}  # By model and the worker's number: the controller's number.
         self._calls: dict[int, asyncio.Task[None]] = {}
-        self._events: dict[tuple[int, int], list[tuple[int, int, Event]]] = {}  # By the same, until the next flush.
+        self._unsent: list[messages.Deliveries] = []  # One for each front end, which fills until the next flush.
 
     def open(self) -> None:
         self._publisher.publish()
@@ -89,9 +88,10 @@ class Relay:
 
     def flush(self) -> None:
         self._publisher.publish()
-        unsent, self._events = self._events, {}
-        for (model, frontend), events in unsent.items():
-            self._send(messages.Deliveries(model, frontend, events))
+        for deliveries in self._unsent:
+            if deliveries.events:
+                self._send(deliveries)
+                deliveries.events.clear()
 
     async def _answer(self, call: SubmitCall | AdminCall) -> None:
         try:
@@ -115,11 +115,15 @@ class Relay:
 
     def _renumber(self, model: int, message: SubmitRequest | AbortSequences) -> None:
         if (own := (model, message.frontend)) not in self._numbers:
-            self._numbers[own] = self._controllers[model].attach(partial(self._deliver, own))
+            self._numbers[own] = self._controllers[model].attach(self._receiver(*own))
         message.frontend = self._numbers[own]
 
-    def _deliver(self, frontend: tuple[int, int], key: int, index: int, event: Event) -> None:
-        if (events := self._events.get(frontend)) is None:
-            events = self._events[frontend] = []
-            self._loop.call_soon(self.flush)
-        events.append((key, index, event))
+    def _receiver(self, model: int, frontend: int) -> Receive:
+        def receive(key: int, index: int, event: Event) -> None:
+            if not events:
+                self._loop.call_soon(self.flush)
+            events.append((key, index, event))
+
+        events: list[tuple[int, int, Event]] = []
+        self._unsent.append(messages.Deliveries(model, frontend, events))
+        return receive
