@@ -30,7 +30,8 @@ _NOT_ASCII = re.compile(r"[^ -~]")
 class RequestLog:
     def __init__(self, config: Config, decode: Callable[[Sequence[int]], str], number: int) -> None:
         self._model, self._decode = config.model_name, decode
-        self._handlers = {_handler(target, number) for target in config.log_requests_target or ["stdout"]}
+        shared = config.tokenizer_worker_num > 1
+        self._handlers = {_handler(target, number, shared) for target in config.log_requests_target or ["stdout"]}
 
     def received(self, record: Record, settings: LogSettings) -> None:
         self._write("request.received", record, settings, {})
@@ -114,9 +115,9 @@ def _escaped(value: object) -> str:
 
 
 @cache  # The models of a server share a file, which only one handler may rotate.
-def _handler(target: str, number: int) -> logging.Handler:
+def _handler(target: str, number: int, shared: bool) -> logging.Handler:
     if target.lower() == "stdout":
-        return LineHandler(STDOUT)
+        return LineHandler(STDOUT, shared=shared)
     try:
         (folder := Path(target).expanduser()).mkdir(parents=True, exist_ok=True)
         return TimedRotatingFileHandler(folder / f"{socket.gethostname()}_{number}.log", when="H", encoding="utf-8")

@@ -1,5 +1,9 @@
 import logging
 import os
+import sys
+import time
+from collections import Counter
+from subprocess import PIPE, Popen
 
 from ledgerserve.observability import logs
 
@@ -17,3 +21,21 @@ def test_a_pipe_that_nobody_reads_costs_lines_and_says_how_many(monkeypatch):
     os.close(reading)
     handler.emit(logging.makeLogRecord({"msg": "to nobody"}))
     os.close(writing)
+
+
+def test_long_lines_of_several_processes_stay_whole():
+    script = (
+        "import logging, sys; from ledgerserve.observability import logs; logs.STALL_S = 60\n"
+        "handler = logs.LineHandler(1, shared=True); sys.stdin.read()\n"
+        "for _ in range(40): handler.emit(logging.makeLogRecord({'msg': sys.argv[1] * 100_000}))"
+    )
+    reading, writing = os.pipe()
+    writers = [Popen([sys.executable, "-c", script, letter], stdin=PIPE, stdout=writing) for letter in "ab"]
+    os.close(writing)
+    time.sleep(1)  # So that both are ready, and fill the pipe together.
+    for writer in writers:
+        writer.stdin.close()
+    time.sleep(0.2)
+    with open(reading) as pipe:
+        assert Counter(pipe) == {letter * 100_000 + "\n": 40 for letter in "ab"}
+    assert [writer.wait() for writer in writers] == [0, 0]
