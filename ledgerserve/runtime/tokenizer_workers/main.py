@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 import socket
 import sys
@@ -16,6 +17,7 @@ import uvloop
 from ledgerserve.frontend.frontend import Frontend, introduce
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.observability.logs import configure_logging
+from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.runtime.children import leave_signals_to_parent
 from ledgerserve.runtime.http import http_server
 from ledgerserve.runtime.tokenizer_workers import messages
@@ -81,6 +83,9 @@ async def main(link_end: int, channel: int, quota_file: int, _number: int) -> No
     """The number is for `ps`. It exits within the event loop: once the link closes, the main process kills it."""
     try:
         await _Worker(socket.socket(fileno=link_end)).run(socket.socket(fileno=channel), quota_file)
+    except ConfigError as error:  # Such as a certificate that has changed since the start.
+        logging.getLogger("ledgerserve").error("%s", error)
+        os._exit(1)
     except Exception:  # noqa: BLE001
         traceback.print_exc()
         os._exit(1)

@@ -19,7 +19,7 @@ from ledgerserve.transport.http.server import LINGER_S
 
 logger = logging.getLogger(__name__)
 
-START_ATTEMPTS = 3  # Of a replacement.
+START_ATTEMPTS, RETRY_S = 3, 10.0  # A replacement is tried so often at once, and then at this interval.
 TICK_S = 0.5
 _STOP_WITHIN_S = 5 * LINGER_S
 
@@ -94,14 +94,15 @@ class WorkerPool:
         while True:
             await asyncio.wait([self._workers[number].ended])
             logger.error("%s Its requests are aborted, and it is being replaced.", self._forget(number))
-            for _ in range(START_ATTEMPTS):
+            for attempt in itertools.count(1):
                 if (failure := await self._start_worker(number)) is None:
                     logger.info("Tokenizer worker %d serves again.", number)
                     break
                 logger.error("%s", failure)
-            else:
-                self._models[0].controller.client.fail(f"{START_ATTEMPTS} replacements have failed to start. {failure}")
-                return
+                if attempt >= START_ATTEMPTS and not self._serving():
+                    self._models[0].controller.client.fail(f"No tokenizer worker is left. {failure}")
+                    return
+                await asyncio.sleep(RETRY_S * (attempt >= START_ATTEMPTS))
 
     async def _watch(self) -> None:
         while True:

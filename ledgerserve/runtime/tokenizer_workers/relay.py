@@ -108,7 +108,12 @@ class Relay:
     async def _make(self, call: SubmitCall | AdminCall) -> Any:
         if isinstance(call, AdminCall):
             command, call.command = msgpack.decode(call.command, type=admin_kinds()[call.kind][0]), b""
-            return await self._publisher.admin(call.model, command)
+            try:
+                return await self._publisher.admin(call.model, command)
+            except asyncio.CancelledError:
+                if self not in self._publisher.relays:  # Its line in the admin log is the worker's to write.
+                    logger.warning("A tokenizer worker ended during %s, which may still take effect.", call.kind)
+                raise
         unpack(call.request.sequences)
         self._renumber(call.model, call.request)
         return await self._controllers[call.model].submit(call.request)
