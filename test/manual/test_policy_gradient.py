@@ -11,7 +11,7 @@ from support.trainer import Trainer, buckets
 from support.workers import random_tokens
 from transformers import AutoModelForCausalLM
 
-PROMPTS = ["The answer is", "Yesterday I saw", "It was in", "She counted the"]
+PROMPTS = ["The answer is", "Then I saw", "It was in", "She counted the"]  # Three tokens each, so none is padded.
 STEPS, SAMPLES, NEW_TOKENS, LEARNING_RATE, SEED = 8, 6, 6, 5e-5, 1
 MOST_OTHER_REQUESTS = 400
 
@@ -79,14 +79,15 @@ def train(server, load):
                 (mean(map(reward_of, replies)), [one["meta_info"]["output_token_logprobs"] for one in replies])
             )
             print(f"load {load}, step {step}: reward {curve[-1][0]:.4f}, logprobs {gap:.3f} from the trainer's")
-            assert gap < 0.1
-            for bucket in buckets({name: one.bfloat16() for name, one in model.state_dict().items()}, 50):
+            assert gap < 0.01
+            for bucket in buckets(model.state_dict(), 50):
                 trainer.send(bucket, weight_version=str(step + 1))
     return curve
 
 
 def test_the_reward_rises_and_does_not_depend_on_load(launch):
-    idle = train(launch("--weight-version", 0, "--cpu-threads", 2), load=0)
-    busy = train(launch("--weight-version", 0, "--cpu-threads", 1, "--chunked-prefill-size", 16), load=3)
+    flags = "--weight-version", 0, "--dtype", "float32"  # Rounding to 16 bits would lose most of so small a step.
+    idle = train(launch(*flags, "--cpu-threads", 2), load=0)
+    busy = train(launch(*flags, "--cpu-threads", 1, "--chunked-prefill-size", 16), load=3)
     assert idle[-1][0] > idle[0][0] + 0.3
     assert busy == idle

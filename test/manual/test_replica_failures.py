@@ -78,9 +78,10 @@ def test_images(launch, faults, tmp_path):
     assert_undisturbed(server, faults, list(map(chat, range(4))), 30)
 
 
-def test_embeddings(launch, faults, tmp_path):
+def test_embeddings(launch, faults, tmp_path, tiny_model):
     load = [("/v1/embeddings", {"input": [[5 + first + at] * 30 for at in range(20)]}) for first in (0, 50)]
-    assert_undisturbed(launch(*PAIR, model=tiny_encoder(tmp_path), env=faults.env), faults, load, 3)
+    tiny_encoder(tmp_path)
+    assert_undisturbed(launch(*PAIR, "--tokenizer-path", tiny_model, model=tmp_path, env=faults.env), faults, load, 3)
 
 
 def test_requests_without_a_seed_keep_the_one_that_the_server_drew(launch, faults, tiny_model):
