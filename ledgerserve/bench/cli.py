@@ -104,18 +104,18 @@ class _Bench:
         args, admin = self.args, _key_header(self.args, "admin_api_key")
         fields = {name: vars(args)[f"profile_{name}"] for name in ("activities", "start_step", "output_dir")}
         fields |= {"num_steps": args.profile_steps, "profile_prefix": args.profile_prefix}
+        named = {"model": name} if (name := args.served_model_name or args.model) else {}
 
         async def stop(target: Target) -> None:
             try:
-                await target.profile("/stop_profile", {}, admin)
-            except (
-                ConfigError
-            ) as error:  # SGLang refuses it once the profile has ended by itself. The run still counts.
+                await target.profile("/stop_profile", named, admin)
+            except ConfigError as error:
+                # SGLang refuses it once the profile has ended by itself. The run still counts.
                 _note(str(error))
 
         async with AsyncExitStack() as started:
             for target in map(self.target.at, args.profile_urls or [args.base_url]):
-                _note(await target.profile("/start_profile", fields, admin))
+                _note(await target.profile("/start_profile", fields | named, admin))
                 started.push_async_callback(stop, target)
             yield
 

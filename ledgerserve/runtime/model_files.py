@@ -1,6 +1,7 @@
 """Finds a model's files: on this machine, or on the Hugging Face hub."""
 
 import logging
+import os
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -121,14 +122,14 @@ def _downloads(config: Config, model: str) -> bool:
 
 
 def _is_local(name: str) -> bool:
-    return Path(name).expanduser().is_dir()
+    return os.path.isdir(os.path.expanduser(name))  # Unlike pathlib, it does not raise for a name that is too long.
 
 
 def _find(config: Config, name: str, revision: str | None, flag: str, gguf: FetchGguf) -> Path:
     """A folder, or the first file of a GGUF model."""
     only_gguf = flag == _MODEL_FLAG and config.load_format == "gguf"
-    place, tag = (name, None) if Path(name).expanduser().exists() else split_tag(name)
-    if (path := Path(place).expanduser()).exists():
+    place, tag = (name, None) if os.path.exists(os.path.expanduser(name)) else split_tag(name)
+    if os.path.exists(path := Path(place).expanduser()):
         if revision is not None:
             raise ConfigError(f"--revision picks a version on the hub, but {flag} {name} is on this machine. Drop one.")
         if not (path.is_file() or tag or only_gguf) and _is_complete(path, flag):

@@ -39,7 +39,9 @@ def owner_of(model: str, served: Sequence[Frontend]) -> str:
     if bases := [one.config.model_name for one in served if one.adapters.is_prefix_of(model)]:
         return bases[0]
     if any(one.config.enable_lora for one in served):
-        raise unknown_adapter(model, "model")
+        models = ", ".join(repr(one.config.model_name) for one in served)
+        message = f"{unknown_adapter(model, 'model')} Without an adapter, this server has {models}."
+        raise RequestError(message, "model", code="model_not_found")
     raise unknown_model(model, (one.config.model_name for one in served))
 
 

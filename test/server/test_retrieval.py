@@ -300,6 +300,13 @@ def test_the_server_describes_each_model(stack):
         assert httpx.post(words[1], json=json.loads(words[-1])).status_code == 401
 
 
+def test_the_load_generator_profiles_the_model_that_it_loads(stack, tmp_path, monkeypatch):
+    monkeypatch.setenv("LEDGERSERVE_API_KEY", "k")
+    flags = "--backend sglang-embedding --model embed --num-prompts 2 --random-input-len 16 --profile"
+    flags += f" --profile-output-dir {tmp_path} --base-url {stack.url} --output-file {tmp_path}/result"
+    assert bench(flags.split()) == 0 and len(list(tmp_path.glob("*.trace.json.gz"))) == 1
+
+
 def test_the_manual_names_every_route_and_field(stack):
     spec = stack.http.get("/openapi.json").json()
     pages = [Path(__file__).parents[2] / "docs/reference" / name for name in ("http-api.md", "ollama.md")]
