@@ -92,7 +92,8 @@ class SchedulerClient:
         self._ranks = {at: _DpRank(at, rank.report, Watchdog(config)) for at, rank in enumerate(ready)}  # In service.
         self.lost: dict[int, str] = {}  # What has become of the others.
         self._joining: dict[int, _DpRank] = {}  # Those of them that have restarted. They get only what `ask` sends.
-        self._last_sizes, self._changed = PoolSizes(0), asyncio.Event()
+        self._changed, self.sizes = asyncio.Event(), PoolSizes(0)
+        self._note_sizes()
         self.metrics = Metrics(config, self.worker, lambda: self.reports)
         self.failure: str | None = None
         self.failed = asyncio.Event()
@@ -115,11 +116,6 @@ class SchedulerClient:
     def open_by_rank(self) -> dict[int, Set[int]]:
         """By the ids that the schedulers know."""
         return {number: self.failover.open_on(number) for number in self._ranks}
-
-    @property
-    def sizes(self) -> PoolSizes:
-        """What the pools of every rank have."""
-        return reduce(PoolSizes.at_most, [report.sizes for report in self.reports] or [self._last_sizes])
 
     @property
     def capacity_tokens(self) -> int:
@@ -209,6 +205,7 @@ class SchedulerClient:
     def admit(self, number: int) -> None:
         self._ranks = dict(sorted({**self._ranks, number: self._joining.pop(number)}.items()))
         del self.lost[number]
+        self._note_sizes()
         self.failover.join(self._ranks[number].report)
         self._changed.set()
 
@@ -287,11 +284,16 @@ class SchedulerClient:
     def _running(self) -> dict[int, _DpRank]:
         return self._ranks | self._joining if self._joining else self._ranks
 
+    def _note_sizes(self) -> None:
+        """What the pools of every rank have. While all are restarting, what they had."""
+        self.sizes = reduce(PoolSizes.at_most, [report.sizes for report in self.reports] or [self.sizes])
+
     def _lose(self, number: int, reason: str, killed: bool) -> None:
         if self.has_ended:
             return
         if (rank := self._joining.pop(number, None)) is None:
-            self._last_sizes, rank = self.sizes, self._ranks.pop(number)
+            rank = self._ranks.pop(number)
+            self._note_sizes()
             self._log_end(f"DP rank {number} is lost. {reason}", [rank.report])
             self.failover.lose(number, reason, killed=killed)
             self._pass_on_ended()
@@ -326,7 +328,9 @@ class SchedulerClient:
         if self.has_ended:
             return
         rank = self._running[report.stats.dp_rank]
-        rank.report, rank.polled = report, False
+        before, rank.report, rank.polled = rank.report, report, False
+        if report.sizes != before.sizes:
+            self._note_sizes()
         if rank.number in self._ranks:
             self._sequences.hear(report, self.failover.hear(report))
         for answer in report.answers:

@@ -36,13 +36,15 @@ class InputForm:
         written, numbers = [], count()
         sent: dict[str, ToolCall] = {}  # By the client's id.
         for message in messages:
-            calls = tuple(replace(c, id=self._id(c.id, c.name, next(numbers))) for c in message.tool_calls)
-            sent.update(zip((call.id for call in message.tool_calls), calls, strict=True))
+            if message.tool_calls:
+                calls = tuple(replace(c, id=self._id(c.id, c.name, next(numbers))) for c in message.tool_calls)
+                sent.update(zip((call.id for call in message.tool_calls), calls, strict=True))
+                message = replace(message, tool_calls=calls)
             if message.role == "tool":
                 call = sent.get(message.tool_call_id) or ToolCall(self._id(message.tool_call_id), "", "")
                 name = message.name or (call.name if self.named_results else None)
                 message = replace(message, tool_call_id=call.id, name=name)
-            written.append(self._message(replace(message, tool_calls=calls)))
+            written.append(self._message(message))
         return written
 
     def tools(self, tools: Sequence[Tool]) -> list[dict[str, Any]]:
