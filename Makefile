@@ -5,7 +5,7 @@ FLAGS ?=
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 # The GPU code and the NIXL transport are checked against these. With their dependencies, they would bring CUDA's torch.
-CHECKED_AGAINST := triton "flashinfer-python<0.8" apache-tvm-ffi nvidia-ml-py cuda-bindings cuda-pathfinder nixl nixl-cu13
+CHECKED_AGAINST := triton "flashinfer-python<0.8" apache-tvm-ffi nvidia-ml-py cuda-bindings cuda-pathfinder ninja nixl nixl-cu13
 
 BIN := .venv/bin
 BUILT_FROM := pyproject.toml setup.py $(shell find ledgerserve -path '*/csrc/*' -type f)
@@ -13,13 +13,18 @@ BUILT_FROM := pyproject.toml setup.py $(shell find ledgerserve -path '*/csrc/*' 
 # The tests import little of what they install, so bytecode is left to be written on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lint docs record-release
+.PHONY: serve test test-gpu lint docs record-release
 
 serve: .venv/installed
 	$(BIN)/ledgerserve serve "$(MODEL)" $(FLAGS)
 
+# Without the cards, of which each server that names no device would take most.
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 --dist loadfile $(FLAGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist loadfile $(FLAGS)
+
+# One at a time, since some compare the card's free memory.
+test-gpu: .venv/installed-dev
+	$(BIN)/pytest -k "gpu or test_cuda_" test/model_executor $(FLAGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

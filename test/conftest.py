@@ -12,7 +12,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 for name in ("API_KEY", "ADMIN_API_KEY", "CLUSTER_SECRET"):
     os.environ.pop(f"LEDGERSERVE_{name}", None)
 # Triton reads this when it is first imported, which transformers may do while tests are collected.
-if not Path("/dev/nvidiactl").exists():
+if not Path("/dev/nvidiactl").exists() or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
     os.environ["TRITON_INTERPRET"] = "1"
 
 

@@ -55,6 +55,16 @@ def test_the_doctor_finds_a_wrong_kernel(run_doctor, monkeypatch):
         run_doctor("sped")
 
 
+@no_gpu
+def test_the_doctor_reports_a_compilers_error_and_goes_on(run_doctor, monkeypatch):
+    def too_large(*_):
+        raise pytest.importorskip("triton.runtime.errors").OutOfResources(2**20, 2**17, "shared memory")
+
+    monkeypatch.setattr(CpuBackend, "adapted", too_large)
+    status, report = run_doctor("adapters", "copies")
+    assert status == 1 and "FAILED could not finish: OutOfResources" in report and re.search("ok +cpu: copies", report)
+
+
 def test_the_speed_check_runs_at_a_small_size(doctor):
     findings = speed.measure(doctor, CUDA.reference, DENSE, speed.Sizes(32, 4, 2**16, 32), torch.device("cpu"))
     report = "\n".join(f"{finding.subject}: {finding.text}" for finding in findings)

@@ -12,7 +12,6 @@ import torch
 from ledgerserve.model_executor.doctor import checks
 from ledgerserve.model_executor.doctor.context import DoctorContext, Finding, find_setups
 from ledgerserve.model_executor.host_memory import available_bytes, usable_cpus
-from ledgerserve.protocol.errors import LedgerserveError
 
 CHECKS = [module.name for module in pkgutil.iter_modules(checks.__path__)]
 _PACKAGES = ("ledgerserve", "torch", "transformers", "triton", "flashinfer-python", "cuda-bindings")
@@ -30,7 +29,7 @@ def examine(names: list[str], gpu: int) -> Iterator[tuple[str, Finding]]:
             try:
                 for finding in check(doctor):
                     yield name, finding
-            except (LedgerserveError, RuntimeError, MemoryError) as error:
+            except Exception as error:  # noqa: BLE001 - Triton's errors have no narrower base.
                 yield name, Finding("could not finish", f"{type(error).__name__}: {error}", passed=False)
             gc.collect()  # Gives the last check's device memory back.
 

@@ -1,7 +1,5 @@
 """Which layers FlashInfer serves. It is tried at start, because it builds its kernels on first use."""
 
-import os
-import sysconfig
 from subprocess import SubprocessError
 from typing import TYPE_CHECKING
 
@@ -12,6 +10,7 @@ from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.cuda.passes import Stager
 from ledgerserve.model_executor.backends.cuda.pools import KvPool
+from ledgerserve.model_executor.backends.cuda.toolkit import prepare_builds
 from ledgerserve.model_executor.backends.ops import Attention, Rotary
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
 from ledgerserve.protocol.errors import ConfigError
@@ -52,6 +51,7 @@ def choose_flashinfer(
     elif not served:
         obstacle = lacking
     else:
+        flaw = prepare_builds()  # Before the import, which reads the environment.
         try:
             warnings = [] if served == layers else [f"{some} on our Triton kernels and not on FlashInfer: {lacking}."]
             return _start(spec, served, stager, pool), warnings
@@ -60,7 +60,8 @@ def choose_flashinfer(
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, OSError, SubprocessError) as error:
-            obstacle = f"it could not build or run its kernels, for which it needs nvcc ({str(error).strip()[-300:]})"
+            obstacle = f"it could not build or run its kernels ({str(error).strip()[-300:]})"
+            obstacle += f": {flaw}" if flaw else ""
     if asked:
         raise ConfigError(f"--attention-backend flashinfer cannot be used: {obstacle}. Or give triton.")
     return None, [f"Attention runs on our Triton kernels and not on FlashInfer: {obstacle}."]
@@ -69,10 +70,6 @@ def choose_flashinfer(
 def _start(spec: ModelSpec, layers: dict[int, AttentionSpec], stager: Stager, pool: KvPool) -> "FlashInferAttention":
     from ledgerserve.model_executor.backends.cuda.flashinfer_attention import FlashInferAttention
 
-    # It runs the ninja that was installed with it, which is on the path only in an activated environment.
-    paths, scripts = os.get_exec_path(), sysconfig.get_path("scripts")
-    if scripts not in paths:
-        os.environ["PATH"] = os.pathsep.join([*paths, scripts])
     dtype, no_rotary, stored = TORCH_DTYPES[spec.dtype], Rotary(torch.empty(0), 1.0), spec.kv
     rows = {  # One of each kind.
         (spec.heads(stored[row].layer), stored[row].kv_heads, layer.head_dim, layer.window, layer.cap): row

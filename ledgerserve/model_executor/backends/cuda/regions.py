@@ -15,7 +15,10 @@ _ALIGNMENT = 256
 
 
 class Region:
-    """`bytes` spans all that it can ever hold. Only the first `size` may be touched."""
+    """`bytes` spans all that it can ever hold. Only the first `size` may be touched.
+
+    Never print a pool on a GPU: its repr reads the last rows, and that illegal access spoils the process's context.
+    """
 
     slack_bytes = 0  # The most that it takes beyond its size.
 
