@@ -8,11 +8,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ledgerserve.architectures.spec import Task
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.protocol.errors import RequestError
-from ledgerserve.server.admin.adapters import ADAPTER_PATHS
 
 Ability = Task | Literal["rerank"]
 
 # A route takes a model with any of these. What /v1/score needs depends on its body.
+_ADAPTER_PATHS = [f"{prefix}/{verb}_lora_adapter" for prefix in ("", "/v1") for verb in ("load", "unload")]
 _NEEDS: dict[str, tuple[Ability, ...]] = {
     **dict.fromkeys(("/generate", "/v1/completions", "/v1/chat/completions", "/v1/responses"), ("generate",)),
     **dict.fromkeys(("/v1/messages", "/v1/messages/count_tokens", "/api/chat", "/api/generate"), ("generate",)),
@@ -45,7 +45,7 @@ class Abilities:
         self._by_name = {one.config.model_name: abilities_of(one) for one in served}
         self.models_by_path = {path: self._able(needs) for path, needs in _NEEDS.items()}
         if with_lora := [one.config.model_name for one in served if one.config.enable_lora]:
-            self.models_by_path |= dict.fromkeys(ADAPTER_PATHS, with_lora)
+            self.models_by_path |= dict.fromkeys(_ADAPTER_PATHS, with_lora)
 
     def require(self, model: str, needs: Sequence[Ability], hint: str = "") -> None:
         if model in (able := self._able(needs)):

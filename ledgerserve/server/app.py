@@ -48,7 +48,8 @@ _ERROR_SCHEMA = {
     "required": ["error"],
     "properties": {
         "error": {
-            "type": "object",
+            "anyOf": [{"type": "object"}, {"type": "string"}],
+            "description": "Ollama's routes give only the message.",
             "required": ["message", "type"],
             "properties": {
                 "message": {"type": "string"},

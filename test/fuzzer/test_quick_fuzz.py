@@ -20,8 +20,9 @@ def test_a_body_brings_no_5xx(tiny_server):
 def test_every_route_with_a_body_is_fuzzed_from_a_valid_one(tiny_server):
     paths = tiny_server.http.get("/openapi.json").json()["paths"]
     routes = {path: methods["post"] for path, methods in paths.items() if "requestBody" in methods.get("post", ())}
-    # A mutated path would be looked up on the hub.
-    assert routes.keys() - dict(VALID).keys() == {"/update_weights_from_disk"}
+    # Mutated, these would look a path up on the hub, dial an address, and write to any folder.
+    reaching_out = {"/update_weights_from_disk", "/init_weights_update_group", "/start_profile"}
+    assert routes.keys() - dict(VALID).keys() == reaching_out
     for route, body in VALID:
         if routes[route]["tags"] != ["admin"]:
             assert (reply := tiny_server.http.post(route, json=body)).is_success, reply.text

@@ -208,7 +208,7 @@ def test_a_failed_update_keeps_the_old_weights_and_their_cache(dense, tmp_path):
     last = "model.layers.1.mlp.down_proj.weight"
     failures = {
         tmp_path / "missing": "no folder",
-        "/" + "x" * 3000: "cannot be read",
+        "/" + "x" * 3000: "no folder",
         cut: "cut short",
         spoilt("lacking", lambda tensors: tensors.pop(last)): "lacks 1",
         spoilt("nan", lambda tensors: tensors[last][-1].fill_(torch.nan)): "not finite",

@@ -34,6 +34,7 @@ def test_generate_reports_on_the_request(tiny_server):
         "cached_tokens": 32,
         "cached_tokens_details": {"device": 32, "host": 0},
         "weight_version": "default",
+        "weight_versions": [{"version": "default", "start": 0, "end": 3}],
         "num_retractions": 0,
         "dp_rank": 0,
     }
@@ -112,7 +113,8 @@ def test_the_openapi_spec_describes_the_real_bodies(spec, route):
 
 
 def test_the_manual_names_every_route_and_field(spec):
-    manual = set(re.findall(r"[\w/{}]+", (DOCS / "reference/http-api.md").read_text()))
+    pages = [(DOCS / "reference" / name).read_text() for name in ("http-api.md", "ollama.md")]
+    manual = set(re.findall(r"[\w/{}]+", "\n".join(pages)))
     assert set(spec["paths"]) - manual == set()
     for name in ("ChatRequest", "CompletionRequest", "GenerateRequest", "GenerateRequest.SamplingParams"):
         fields = spec["components"]["schemas"][name if "." in name else f"{name}.{name}"]["properties"]

@@ -76,6 +76,7 @@ def fuzz(server, folder, *options, plausible):
     del spec["paths"]["/load_lora_adapter"], spec["paths"]["/v1/load_lora_adapter"]
     del spec["paths"]["/memory_budget"]["post"]
     del spec["paths"]["/start_profile"]  # It would make folders anywhere.
+    del spec["paths"]["/init_weights_update_group"]  # It would dial any port of this machine.
     if plausible:
         for name, schema in spec["components"]["schemas"].items():
             narrow(name, schema)

@@ -8,7 +8,6 @@ from ledgerserve.protocol.control import Admin, Controller, LoadAdapter, UnloadA
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.server.wire import Json, json_response, read_body, takes
 
-ADAPTER_PATHS = [f"{prefix}/{verb}_lora_adapter" for prefix in ("", "/v1") for verb in ("load", "unload")]
 _REFUSAL: Json = {"description": "`success` is false, or the body is invalid.", "content": {"application/json": {}}}
 
 

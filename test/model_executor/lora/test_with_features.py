@@ -28,7 +28,8 @@ def merged(folder, model, adapter):
 @pytest.mark.parametrize(("algorithm", "stages"), [("NGRAM", 1), ("STANDALONE", 1), ("NEXTN", 1), ("NEXTN", 2)])
 def test_speculation_changes_no_bit(tmp_path, algorithm, stages):
     """Drafters propose without the adapter. With two tokens to choose from, they are often right."""
-    model = tiny_checkpoint(tmp_path / "model", "qwen3_5_text", mtp="random", tie_word_embeddings=algorithm == "NEXTN")
+    hybrid = {"architecture": "qwen3_5_text", "mtp": "random", "tie_word_embeddings": algorithm == "NEXTN"}
+    model = tiny_checkpoint(tmp_path / "model", **{} if algorithm == "STANDALONE" else hybrid)  # A draft has no state.
     adapter = registered(random_adapter(tmp_path / "adapter", model, target_modules=EVERYTHING), model)
     draft = blurred_copy(model, tmp_path / "draft") if algorithm == "STANDALONE" else None
     sampling = Sampling(temperature=1.0, seed=1, logprobs=True, logit_bias=pack_biases({5: 20.0, 6: 20.0}))

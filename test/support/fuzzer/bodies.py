@@ -93,6 +93,17 @@ VALID = [
     ("/v1/tokenize", {"prompt": ["Hi", ""], "add_special_tokens": False}),
     ("/detokenize", {"tokens": [[5, 200], []], "skip_special_tokens": False}),
     ("/v1/detokenize", {"tokens": [5, 200]}),
+    ("/api/chat", {"messages": [{"role": "user", "content": "Hi"}], "format": "json", "options": {"num_predict": 3}}),
+    ("/api/generate", {"prompt": "Hi", "system": "a", "logprobs": True, "options": {"num_predict": 3, "stop": ["é"]}}),
+    ("/api/show", {"model": "a"}),
+    ("/configure_logging", {"log_requests": False, "log_requests_level": 1, "log_requests_format": "json"}),
+    ("/update_weight_version", {"new_version": "a", "abort_all_requests": False}),
+    ("/begin_weight_update", {}),
+    ("/end_weight_update", {}),
+    # No group has been made, and these are no tensors, so the weights stay.
+    ("/update_weights_from_distributed", {"names": ["a"], "dtypes": ["float32"], "shapes": [[2]], "group_name": "a"}),
+    ("/update_weights_from_tensor", {"serialized_named_tensors": ["YQ=="], "load_format": "safetensors"}),
+    ("/destroy_weights_update_group", {"group_name": "a"}),
     ("/abort_request", {"rid": "a", "abort_all": False}),
     ("/pause_generation", {"mode": "retract"}),
     ("/release_memory_occupation", {"tags": ["kv_cache"]}),
@@ -125,10 +136,14 @@ def bodies_of(server, valid_bodies=VALID):
     listed = [(name, one) for name, schema in fields if "bootstrap" not in name for one in _values(schema)]
     donors, budget = mutations.members([body for _, body in valid_bodies]), server.http.get("/memory_budget").json()
     words = [*SCHEMA_WORDS, *(one for _, one in listed + donors if isinstance(one, str))]
+    logging = server.http.get("/configure_logging").json()
     undoing = {
         "/pause_generation": ("/continue_generation", {}),
         "/release_memory_occupation": ("/resume_memory_occupation", {}),
         "/memory_budget": ("/memory_budget", {"budget_bytes": budget["budget_bytes"]}),
+        "/configure_logging": ("/configure_logging", logging),
+        "/update_weight_version": ("/update_weight_version", {"new_version": "default"}),
+        "/begin_weight_update": ("/end_weight_update", {}),
     }
 
     def bodies(rng):
