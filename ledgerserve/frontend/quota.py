@@ -28,11 +28,16 @@ class Quota:
         self.what, self.flag, self.most, self.small = what, flag, most, small
         self.held = self.held_by_small = 0
 
+    def totals(self) -> tuple[int, int]:
+        """What all the server's requests hold, and what its small ones do."""
+        return self.held, self.held_by_small
+
     def has_room(self, own: int, more: int) -> bool:
+        held, held_by_small = self.totals()
         if own + more <= self.small:
-            return self.held_by_small + more <= self.most
+            return held_by_small + more <= self.most
         # One request may exceed the quota, within its own limits. Refusing it would invite retries for ever.
-        return self.held - own + min(own + more, self.most / 2) <= self.most
+        return held - own + min(own + more, self.most / 2) <= self.most
 
     def change(self, old: int, new: int) -> None:
         self.held += new - old

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+UNEXPECTED = "The server failed on this request. Its log has the details."  # All that a client hears of a bug.
+
 
 class Failure(NamedTuple):
     """Why an accepted sequence failed, as processes tell each other."""

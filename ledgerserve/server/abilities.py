@@ -11,8 +11,8 @@ from ledgerserve.protocol.errors import RequestError
 
 Ability = Task | Literal["rerank"]
 
-# A route takes a model with any of these. What /v1/score needs depends on its body.
 _ADAPTER_PATHS = [f"{prefix}/{verb}_lora_adapter" for prefix in ("", "/v1") for verb in ("load", "unload")]
+# A route takes a model with any of these. What /v1/score needs depends on its body.
 _NEEDS: dict[str, tuple[Ability, ...]] = {
     **dict.fromkeys(("/generate", "/v1/completions", "/v1/chat/completions", "/v1/responses"), ("generate",)),
     **dict.fromkeys(("/v1/messages", "/v1/messages/count_tokens", "/api/chat", "/api/generate"), ("generate",)),

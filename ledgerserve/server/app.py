@@ -15,7 +15,7 @@ from ledgerserve.frontend.chat.chat import Chat
 from ledgerserve.frontend.frontend import Frontend
 from ledgerserve.frontend.quota import MakeQuota, Quota, Quotas
 from ledgerserve.observability.context import note_failure
-from ledgerserve.protocol.errors import LedgerserveError, RequestError
+from ledgerserve.protocol.errors import UNEXPECTED, LedgerserveError, RequestError
 from ledgerserve.protocol.version import VERSION
 from ledgerserve.server.abilities import Abilities
 from ledgerserve.server.access import AccessLog, AdminRoutes
@@ -184,4 +184,4 @@ async def _answer(request: Request, error: Exception) -> Response:
         response.headers.update(error.headers or {})
         return response
     # It is raised again after this answer, so the traceback reaches the log.
-    return error_response(path, LedgerserveError("The server failed on this request. Its log has the details."))
+    return error_response(path, LedgerserveError(UNEXPECTED))

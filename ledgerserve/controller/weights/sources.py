@@ -28,7 +28,7 @@ def find_checkpoint(config: Config, own: ModelSpec, fetch: Fetch, model_path: st
         given, origin = read_model_spec(folder, config).facts(), Origin(str(folder), files_in(folder))
     except ConfigError as error:
         raise RequestError(str(error), "model_path") from error
-    except (OSError, RuntimeError, ValueError) as error:  # Such as a name that is too long to be a path.
+    except (OSError, RuntimeError, ValueError) as error:
         raise RequestError(f"`model_path` cannot be read: {str(error)[:200]}.", "model_path") from error
     for name, value in own.facts().items():
         if name not in _MAY_DIFFER and (other := given.get(name)) != value:

@@ -45,8 +45,9 @@ class WorkerPool:
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        numbers = range(self._config.tokenizer_worker_num)
-        if failure := next(filter(None, await asyncio.gather(*map(self._start_worker, numbers))), None):
+        numbers, models = range(self._config.tokenizer_worker_num), self._loaded_models()
+        failures = await asyncio.gather(*(self._start_worker(number, models) for number in numbers))
+        if failure := next(filter(None, failures), None):
             raise UnavailableError(failure)
         self._tasks = [asyncio.create_task(job) for job in (self._watch(), *map(self._keep, numbers))]
 
@@ -69,14 +70,17 @@ class WorkerPool:
     def _serving(self) -> list[WorkerProcess]:
         return [worker for worker in self._workers.values() if worker.is_serving]
 
-    async def _start_worker(self, number: int) -> str | None:
+    def _loaded_models(self) -> list[LoadedModel]:
+        """Not kept, since a tokenizer's export takes megabytes."""
+        frontends = [model.frontend for model in self._models]
+        return [LoadedModel(one.config, one.spec, one.sampling_defaults, one.tokenizer.export()) for one in frontends]
+
+    async def _start_worker(self, number: int, models: list[LoadedModel]) -> str | None:
         """Gives why it could not start, if so."""
         try:
             worker = self._workers[number] = WorkerProcess(self._publisher, self._quota_file, number)
         except OSError as error:
             return f"Tokenizer worker {number} cannot be started: {error}."
-        frontends = [model.frontend for model in self._models]
-        models = [LoadedModel(one.config, one.spec, one.sampling_defaults, one.tokenizer.export()) for one in frontends]
         await worker.start(Start(number, next(self._serials), models), self._config.load_timeout)
         if worker.ended.done():
             return self._forget(number)
@@ -95,7 +99,7 @@ class WorkerPool:
             await asyncio.wait([self._workers[number].ended])
             logger.error("%s Its requests are aborted, and it is being replaced.", self._forget(number))
             for attempt in itertools.count(1):
-                if (failure := await self._start_worker(number)) is None:
+                if (failure := await self._start_worker(number, self._loaded_models())) is None:
                     logger.info("Tokenizer worker %d serves again.", number)
                     break
                 logger.error("%s", failure)

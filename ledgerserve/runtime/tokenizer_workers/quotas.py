@@ -49,13 +49,12 @@ class _SharedQuota(Quota):
     own: memoryview
     columns: list[memoryview]
 
-    def has_room(self, own: int, more: int) -> bool:
-        self.held, self.held_by_small = sum(self.columns[_HELD]), sum(self.columns[_HELD_BY_SMALL])
-        return super().has_room(own, more)
+    def totals(self) -> tuple[int, int]:
+        return sum(self.columns[_HELD]), sum(self.columns[_HELD_BY_SMALL])
 
     def change(self, old: int, new: int) -> None:
-        self.own[_HELD] += new - old
-        self.own[_HELD_BY_SMALL] += new * (new <= self.small) - old * (old <= self.small)
+        super().change(old, new)
+        self.own[_HELD], self.own[_HELD_BY_SMALL] = self.held, self.held_by_small
 
     def refusal(self) -> UnavailableError:
         self.own[_REFUSALS] += 1

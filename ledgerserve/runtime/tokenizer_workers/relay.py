@@ -10,7 +10,7 @@ from msgspec import msgpack
 
 from ledgerserve.controller.controller import ModelController
 from ledgerserve.protocol.control import AbortSequences, Admin, Receive, SubmitRequest
-from ledgerserve.protocol.errors import LedgerserveError
+from ledgerserve.protocol.errors import UNEXPECTED, LedgerserveError
 from ledgerserve.protocol.messages import Event
 from ledgerserve.protocol.packing import unpack
 from ledgerserve.runtime.tokenizer_workers import messages
@@ -100,7 +100,7 @@ class Relay:
             reply = Return(call.ticket, b"", Refusal.of(error))
         except Exception:
             logger.exception("The controller failed on a tokenizer worker's call.")
-            reply = Return(call.ticket, b"", Refusal("The server failed on this request. Its log has the details."))
+            reply = Return(call.ticket, b"", Refusal(UNEXPECTED))
         self._calls.pop(call.ticket, None)
         self.flush()
         self._send(reply)
