@@ -41,15 +41,14 @@ from ledgerserve.server.openai.responses import responses_router
 from ledgerserve.server.retrieval.rerank import rerank_router
 from ledgerserve.server.retrieval.score import score_router
 from ledgerserve.server.retrieval.vectors import vectors_router
-from ledgerserve.server.wire import SCHEMAS_KEY, error_response
+from ledgerserve.server.wire import OLLAMA_PREFIX, SCHEMAS_KEY, error_response
 
 _ERROR_SCHEMA = {
     "type": "object",
     "required": ["error"],
     "properties": {
         "error": {
-            "anyOf": [{"type": "object"}, {"type": "string"}],
-            "description": "Ollama's routes give only the message.",
+            "type": "object",
             "required": ["message", "type"],
             "properties": {
                 "message": {"type": "string"},
@@ -64,6 +63,9 @@ _FAILURE = {
     "description": "An error. The health routes and a refused flush give it as plain text.",
     "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}, "text/plain": {}},
 }
+
+_OLLAMA_ERROR_SCHEMA = {"type": "object", "required": ["error"], "properties": {"error": {"type": "string"}}}
+_OLLAMA_FAILURE = {"description": "An error.", "content": {"application/json": {"schema": _OLLAMA_ERROR_SCHEMA}}}
 
 
 class _App(FastAPI):
@@ -92,9 +94,11 @@ class _App(FastAPI):
                 del spec["paths"][path]
             schemas = spec.setdefault("components", {}).setdefault("schemas", {})
             schemas["Error"] = _ERROR_SCHEMA
-            for operations in spec["paths"].values():
+            for path, operations in spec["paths"].items():
                 for operation in operations.values():
                     schemas |= operation.pop(SCHEMAS_KEY, {})
+                    if path.startswith(OLLAMA_PREFIX):
+                        operation["responses"] |= dict.fromkeys(("4XX", "5XX"), _OLLAMA_FAILURE)
             self.openapi_schema = spec
         return self.openapi_schema
 
