@@ -122,14 +122,14 @@ def child(command: Sequence[str | Path], *, piped: bool = False) -> Iterator[Chi
 
 
 @contextmanager
-def http_server(command: Sequence[str | Path], model: str) -> Iterator[Server]:
+def http_server(command: Sequence[str | Path], model: str, start_s: float = TIMEOUT_S) -> Iterator[Server]:
     """Runs `command` on a free port of loopback, and yields when it is healthy."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     with child([*command, "--host", "127.0.0.1", "--port", str(port)]) as started:
         server = Server(f"http://127.0.0.1:{port}", model, started.process.pid)
-        deadline = time.monotonic() + TIMEOUT_S
+        deadline = time.monotonic() + start_s
         while not _is_healthy(server):
             if started.process.poll() is not None or time.monotonic() > deadline:
                 raise started.failure(f"{' '.join(map(str, command))} did not start")

@@ -22,10 +22,11 @@ HEADER = ("Admission", "Retractions", "Tokens computed", "Hit rate", "Output tok
 
 def forecast(trace: Sequence[TraceRequest], admission: str, pool_tokens: int) -> Forecast:
     config = Config(admission="strict" if admission == "strict" else "ledger")
+    chunk = config.chunk_tokens(pool_tokens)
     scheduler = Scheduler(config, PoolSizes(pool_tokens // config.page_size), pool_tokens, DEFAULT_COST)
     if admission == "first chunk":
         # Later chunks take what is available then, and retract the youngest request when nothing is.
-        scheduler.promise = lambda request, cached: min(len(request.tokens) - cached, config.chunked_prefill_size)
+        scheduler.promise = lambda request, cached: min(len(request.tokens) - cached, chunk)
     auditor = Auditor(scheduler, config.max_running_requests, whole_prompts=admission != "first chunk")
     result = replay(trace, scheduler, DEFAULT_COST, auditor, lambda: None)
     if result.completed != len(trace):

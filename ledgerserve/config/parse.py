@@ -77,12 +77,12 @@ def _convert(name: str, value: Any) -> Any:
             parsed = lora_entries(value)
         elif isinstance(value, Path):
             parsed = str(value)
+        elif isinstance(value, str) and any(get_origin(kind) is list for kind in get_args(field.type)):
+            parsed = value.split()
         elif isinstance(value, str) and choices:  # SGLang takes --log-level INFO, and `eagle` for EAGLE.
             parsed = next((choice for choice in choices if str(choice).lower() == value.lower()), value)
         elif isinstance(value, str) and unit == "JSON":
             parsed = json.loads(value)
-        elif isinstance(value, str) and field.type == list[str] | None:
-            parsed = value.split()
         elif isinstance(value, str) and unit in ("TOKENS", "BYTES") and (size := _SIZE.fullmatch(value)):
             power = "kmgt".index(size[2].lower()) + 1 if size[2] else 0
             parsed = math.floor(float(size[1]) * (1024 if size[3] else 1000) ** power)

@@ -7,11 +7,13 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from ledgerserve.config.fast_paths import FastPath
 from ledgerserve.config.parser_names import ReasoningParser, ToolCallParser
 from ledgerserve.config.topology import Topology
 from ledgerserve.protocol.adapters import AdapterSource
 
 MAX_DRAFT_DEPTH = 32
+CPU_CHUNK_TOKENS = 512
 DEFAULT_MOST_IMAGES = 256
 DRAFT_FLAG = "--speculative-draft-model-path"
 _MOST_ADAPTIVE_PROPOSALS = 512  # In so large a step, a proposal costs as much as any other token, even on a GPU.
@@ -105,7 +107,10 @@ class Config:
     attention_backend: Literal["auto", "flashinfer", "triton"] = setting(
         COMPUTE, "auto", "the cuda back end's attention; auto is flashinfer where it has the model's shape"
     )
-    disable_cuda_graph: bool = setting(COMPUTE, False, "launch each kernel of a decode step, instead of a graph")
+    disable_cuda_graph: bool = setting(COMPUTE, False, "launch each kernel of a step, instead of graphs")
+    disable_fast_paths: list[FastPath] | None = setting(
+        COMPUTE, None, "on a GPU, take the plain path instead of these, which /server_info names", unit="NAME"
+    )
     disable_overlap_schedule: bool = setting(COMPUTE, False, "plan a step only once the last one has finished")
     cpu_threads: Annotated[int, Meta(ge=1, le=1024)] | None = setting(
         COMPUTE, None, "compute threads (default: the CPUs that this process may use)", unit="N"
@@ -142,8 +147,11 @@ class Config:
     )
     disable_radix_cache: bool = setting(MEMORY, False, "never reuse a prefix")
 
-    chunked_prefill_size: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = setting(
-        SCHEDULING, 512, "prompt tokens in one step; -1 is the context length", unit="TOKENS"
+    chunked_prefill_size: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = setting(
+        SCHEDULING,
+        None,
+        "prompt tokens in one step; -1 is the context length (default: 512, and 2048 to 8192 on a GPU)",
+        unit="TOKENS",
     )
     target_itl_ms: Seconds | None = setting(
         SCHEDULING, None, "shrink prefill chunks to keep this gap between streamed tokens", unit="MS"
@@ -506,4 +514,4 @@ class Config:
 
     def chunk_tokens(self, context_length: int) -> int:
         """The most prompt tokens in one step. Each running sequence may add one more token."""
-        return context_length if self.chunked_prefill_size < 0 else self.chunked_prefill_size
+        return context_length if self.chunked_prefill_size == -1 else self.chunked_prefill_size or CPU_CHUNK_TOKENS

@@ -101,7 +101,10 @@ def translate(given: Mapping[str, Any]) -> Translation:
         else:
             settings[name] = value
     refusals = [f"{', '.join(flags)}: not supported. {instead}" for instead, flags in refused.items()]
-    return Translation(settings | implied, notices, refusals)
+    for name, value in implied.items():
+        own = settings.get(name) or []
+        settings[name] = [*(own.split() if isinstance(own, str) else own), *value] if isinstance(value, list) else value
+    return Translation(settings, notices, refusals)
 
 
 def notice(flag: str, instead: str) -> str:

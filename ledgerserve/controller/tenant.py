@@ -6,6 +6,7 @@ import math
 import operator
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, get_args
 
 from ledgerserve.controller.memory_policy import TenantView
@@ -163,7 +164,8 @@ class Tenant:
 
     def _wanted_bytes(self, queueing: bool) -> int:
         memory, more = self.memory, PoolSizes(0)
-        spare = _SPARE_CHUNKS * min(self._config.chunk_tokens(memory.context_length), memory.pool_tokens)
+        config = replace(self._config, chunked_prefill_size=memory.client.worker.chunked_prefill_size)
+        spare = _SPARE_CHUNKS * min(config.chunk_tokens(memory.context_length), memory.pool_tokens)
         for report in memory.client.reports:
             tokens, states = spare + queueing * report.waiting_tokens, _SPARE_STATES + queueing * report.stats.waiting
             kv, window, slots = map(report.stats.pools.get, get_args(PoolName))

@@ -5,7 +5,7 @@ import hashlib
 from array import array
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
-from typing import Annotated, NamedTuple, Protocol
+from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
@@ -59,6 +59,15 @@ class Span(NamedTuple):
     size: int
 
 
+class Staging(NamedTuple):
+    """Memory that a pool gathers into and scatters from, and that a network card can read."""
+
+    kind: Literal["DRAM", "VRAM"]
+    device: int
+    address: int
+    bytes: Any  # A flat array or tensor. A part of it, in the shape of records, serves as `Records`.
+
+
 class Pool(Protocol):
     """A rank's records of one cache group."""
 
@@ -69,6 +78,9 @@ class Pool(Protocol):
 
     def reserve(self, count: int) -> Records:
         """For records that stay. Raises MemoryError."""
+
+    def staging(self, size: int, *, on_device: bool) -> Staging | None:
+        """None if the pool is on no device. Raises MemoryError."""
 
     async def gather(self, ids: Sequence[int], records: Records, rows: Sequence[int]) -> None: ...
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.choice import choose_backend
-from ledgerserve.model_executor.backends.cuda.opening import check_base_gpu
+from ledgerserve.model_executor.backends.cuda.opening import check_base_gpu, chunk_size
 from ledgerserve.model_executor.distributed.context import ParallelContext
 from ledgerserve.model_executor.distributed.shares import for_stage, make_offer, sharded, split_layers
 from ledgerserve.model_executor.host_memory import available_bytes
@@ -36,6 +36,7 @@ def plan_stages(config: Config, spec: ModelSpec, folders: Folders) -> list[RankP
     topology, spec = config.topology, spec.in_groups(config)
     neighbours = topology.ranks // topology.nodes
     config = replace(config, base_gpu_id=config.base_gpu_id + neighbours - 1)  # The last that this node needs.
+    config = replace(config, chunked_prefill_size=chunk_size(config))
     spec, host_bytes = sharded(spec, topology, topology.rank_info(0)), available_bytes() // neighbours
     if topology.stages == 1:
         return [_plan(config, spec, folders, host_bytes)]

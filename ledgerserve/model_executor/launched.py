@@ -26,13 +26,16 @@ class LaunchedStep:
         self.failure: str | None = None  # Of the whole step.
         self.proposals: Proposals = {}  # Without the rows that got none.
         self.drafted: Mark | None = None  # When the drafter was done.
+        self.verified: Mark | None = None  # When its proposals had been judged, which was waited for.
         self.encoding: Mark | None = None  # When the vision tower began.
         self.result = StepResult([0] * len(plan.slots), 0.0)  # Complete only once it has been read.
         self._is_read = False
         self._start = self._end = backend.mark()
 
     def close(self) -> None:
-        self._end = self._backend.mark()
+        """What a device does after verifying gives the host nothing to wait for."""
+        reached = self.verified if self._backend.asynchronous and not self.encoding else None
+        self._end = reached or self._backend.mark()
         self._in_flight.append(self)
 
     def wait(self) -> StepResult:
@@ -42,7 +45,8 @@ class LaunchedStep:
         return self.result
 
     def _read(self) -> None:
-        self._end.wait()
+        if self._end is not self.verified:
+            self._end.wait()
         result, self._is_read = self.result, True
         result.seconds = (self.encoding or self._end).seconds_since(self._start)
         if self.encoding:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
-import torch
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.architectures.vision.reader import without_vision
-from ledgerserve.config.settings import Config
-from ledgerserve.model_executor.backends.base import Backend
+from ledgerserve.config.fast_paths import fallback_warning
+from ledgerserve.config.settings import CPU_CHUNK_TOKENS, Config
+from ledgerserve.model_executor.backends.base import Backend, is_out_of_memory
 from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.backends.ops import RunPass
 from ledgerserve.model_executor.distributed.context import ParallelContext
@@ -119,6 +119,8 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
         backend = backends[0]
         slice_rows = logits_slice_rows(spec.vocab_size, dedicated=backend.dedicated_memory)
         plan_pools(config, needs, available, spec.context_length)  # To refuse early.
+        if parallel.collectives:
+            backend.work_with(parallel.collectives)
         grammars = Grammars(folders.tokenizer, spec)
         model = source.load(backend, progress, parallel.collectives, capture.allocate(backend), adapters)
         drafting = drafter.load(model, progress) if drafter else 0
@@ -174,12 +176,6 @@ def constant_bytes(backends: list[Backend[Any, Any]]) -> int:
     return sum(backend.constant_bytes() for backend in backends)
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    # Torch's CPU allocator, cuBLAS, the CUDA runtime and Triton raise a plain RuntimeError.
-    named = any(sign in str(error) for sign in ("DefaultCPUAllocator", "CUBLAS_STATUS_ALLOC_FAILED", "out of memory"))
-    return named or isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-
 def _needs(
     config: Config, spec: ModelSpec, backend: Backend[Any, Any], weight_bytes: int, drafter: Drafter | None
 ) -> Needs:
@@ -208,6 +204,8 @@ def _info(
 ) -> WorkerInfo:
     backend = backends[0]
     native = spec.implementation == "native"  # Transformers' code varies with the batch, and reads no placeholders.
+    taken, given_up = zip(*(one.fast_paths() for one in backends), strict=True)
+    failed = {path: reason for failures in given_up for path, reason in failures.items()}
     return WorkerInfo(
         device=backend.device,
         kernel_backend=backend.name,
@@ -228,7 +226,10 @@ def _info(
         state_bytes=needs.state_bytes,
         state_slots=pools.states,
         steps_in_flight=2 if backend.asynchronous and native and not config.disable_overlap_schedule else 1,
-        warnings=warnings,
+        chunked_prefill_size=config.chunked_prefill_size or CPU_CHUNK_TOKENS,
+        fast_paths=sorted(set().union(*taken) - {*failed}),
+        failed_fast_paths=failed,
+        warnings=warnings + [fallback_warning(*failure) for failure in failed.items()],
     )
 
 

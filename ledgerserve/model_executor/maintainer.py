@@ -8,9 +8,10 @@ import torch
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
+from ledgerserve.model_executor.backends.base import is_out_of_memory
 from ledgerserve.model_executor.backends.host_store import total
 from ledgerserve.model_executor.host_memory import return_freed_memory
-from ledgerserve.model_executor.loading import constant_bytes, is_out_of_memory
+from ledgerserve.model_executor.loading import constant_bytes
 from ledgerserve.model_executor.updates.keeper import WeightKeeper, WeightListener
 from ledgerserve.model_executor.updates.trainer import TrainerLink
 from ledgerserve.model_executor.worker import Worker

@@ -11,11 +11,12 @@ import torch
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
+from ledgerserve.model_executor.backends.base import is_out_of_memory
 from ledgerserve.model_executor.backends.ops import Batch, Ints
 from ledgerserve.model_executor.distributed.context import SINGLE_RANK, ParallelContext
 from ledgerserve.model_executor.drafters.base import Drafter, Proposals, known_tokens
 from ledgerserve.model_executor.launched import LaunchedStep
-from ledgerserve.model_executor.loading import is_out_of_memory, load
+from ledgerserve.model_executor.loading import load
 from ledgerserve.model_executor.model_source import Folders
 from ledgerserve.model_executor.sampling.scoring import Scoring
 from ledgerserve.model_executor.sampling.verifier import Verifier
@@ -166,6 +167,9 @@ class Worker:
         if drafter and plan.drafts:
             step.proposals = {row: tokens for row, tokens in drafter.propose(plan).items() if tokens}
             step.drafted = self.backend.mark()
+            if self._head is None:  # A later stage needs the tokens themselves.
+                step.drafted.wait()
+                self._sampler.read_guesses(step.proposals.values())
         proposals, verdicts = step.proposals, step.result.verdicts
         verdicts |= {one.row: Verdict(len(proposals.get(one.row, ())), [], []) for one in plan.drafts if one.depth}
         batch = self._slots.batch(plan, proposals)
@@ -186,15 +190,11 @@ class Worker:
             self._in_flight[-1].wait()
             self._sampler.start_masks(slots, positions)
         if proposals:
-            self._verifier.verify(plan, proposals, hidden, step.result)
+            step.verified = self._verifier.verify(plan, proposals, hidden, step.result)
         else:
             self._sample(step, rows, slots, positions, hidden)
         if drafter is None:
             return
-        if drafter.follows_tokens and self.backend.asynchronous and not proposals:
-            if self._in_flight:  # Only the target's back end knows what its placeholder tokens mean.
-                self._in_flight[-1].wait()
-            batch = self._slots.batch(plan, {})
         accepted = {row: len(verdicts[row].tokens) for row in proposals}
         self._let_follow(drafter, step, batch, accepted, self.capture.states(len(batch.tokens)))
 

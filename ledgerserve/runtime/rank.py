@@ -2,6 +2,7 @@
 
 import gc
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -33,7 +34,7 @@ def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
     # Before the model loads, so that a busy port costs no wait, and subscribers have time to connect.
     publisher = Publisher(config.kv_events, rank_info.dp_rank) if config.kv_events and rank_info.leads else None
     rank = _load(launch, number, channel)
-    folder = Path(launch.model_folder)
+    config, folder = replace(config, chunked_prefill_size=rank.info.chunked_prefill_size), Path(launch.model_folder)
     mailbox, group_worker, tiers = ChannelMailbox(channel, publisher), rank.group_worker, None
     unblockers: dict[BlockReason, Unblocker] = {"grammar": GrammarUnblocker(rank.worker.grammars, mailbox.post)}
     if config.uses_copies:

@@ -10,8 +10,11 @@ from typing import TypeVar
 
 import msgspec
 
+from ledgerserve.config.fast_paths import fallback_warning
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import Gather, RankInfo
+from ledgerserve.kv_transfer.disaggregation.backend import TransferBackend
+from ledgerserve.kv_transfer.disaggregation.nixl_backend import open_backend
 from ledgerserve.kv_transfer.disaggregation.prefill import PrefillSide
 from ledgerserve.kv_transfer.disaggregation.receiver import Receiver, Team
 from ledgerserve.kv_transfer.disk_tier import DiskTier
@@ -85,14 +88,19 @@ class RankTiers:
             copier.handlers |= {"store": self._disk.store, "fetch": self._disk.fetch}
         self._prefill: PrefillSide | None = None
         self._receiver: Receiver | None = None
+        transfers = open_backend(config, copier.pools) if config.disaggregation_mode != "null" else TransferBackend()
+        taken, failed = transfers.fast_paths()
+        rank.info.fast_paths += taken
+        rank.info.failed_fast_paths.update(failed.items())
+        self.warnings += [fallback_warning(*failure) for failure in failed.items()]
         if config.disaggregation_mode == "prefill":
-            self._prefill = side = PrefillSide(config, copier.pools, copier.loop, rank_info, host, post)
+            self._prefill = side = PrefillSide(config, copier.pools, transfers, copier.loop, rank_info, host, post)
             copier.handlers["send"] = side.sender.send
             self.unblockers = {"peer": side.rooms} if side.rooms else {}
         elif config.disaggregation_mode == "decode":
             own = sum(member.dp_rank == rank_info.dp_rank for member in everyone[: rank_info.rank])
             team = Team(tuple(member.layout for member in group), own, group[0].first_ticket)
-            self._receiver = Receiver(config, copier.pools, team, self._stop_offloading)
+            self._receiver = Receiver(config, copier.pools, transfers, team, self._stop_offloading)
             copier.handlers["receive"] = self._receiver.receive
         self._identity = None
         if config.names_kv:

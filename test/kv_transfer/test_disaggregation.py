@@ -6,6 +6,7 @@ import sys
 import httpx
 import msgspec
 import pytest
+import torch
 from support.local import DECODE, PREFILL, hand_over, new_kv_transfer
 from support.server import wait_until
 from support.workers import random_tokens
@@ -15,6 +16,8 @@ from ledgerserve.kv_transfer.disaggregation import nixl_backend
 from ledgerserve.kv_transfer.disaggregation.bootstrap import decline, look_up
 from ledgerserve.kv_transfer.disaggregation.link import Ask, End, connect
 from ledgerserve.kv_transfer.records import CopyError, Span
+from ledgerserve.model_executor.copies.copier import DevicePool
+from ledgerserve.model_executor.copies.ports import Port
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.messages import Abort
@@ -315,7 +318,7 @@ def test_a_prefill_server_that_has_gone_is_an_error(local):
 def test_nixl_gives_the_same_bits_and_notices_a_mismatch_and_an_abort(local, monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
-    monkeypatch.setattr(nixl_backend, "SLOTS", 2)  # So that hand-offs wait for slots, and take several.
+    monkeypatch.setattr(nixl_backend, "STAGING_BYTES", 0)  # So that hand-offs wait for slots, and take several.
     monkeypatch.setattr(nixl_backend, "SLOT_BYTES", 10_000)
     nixl, model = {"disaggregation_transfer_backend": "nixl"}, "qwen3_5_text"
     alone, prefill, decode = local(model), local(model, **nixl, **PREFILL), local(model, **nixl, **DECODE)
@@ -329,3 +332,21 @@ def test_nixl_gives_the_same_bits_and_notices_a_mismatch_and_an_abort(local, mon
     decode.assert_balanced()
     error = local(model, **DECODE).submit(PROMPT, kv_transfer=new_kv_transfer(prefill)).error
     assert "(--disaggregation-transfer-backend) is nixl on prefill and tcp on decode" in error
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="NIXL is for Linux")
+@pytest.mark.parametrize("kind", ["DRAM", "VRAM"], ids=["that works", "that cannot be registered"])
+def test_nixl_tries_a_devices_memory(monkeypatch, kind):
+    def staging(port, size, on_device):
+        memory = of_the_host(port, size, on_device=False)
+        return memory._replace(kind=kind, bytes=torch.from_numpy(memory.bytes)) if on_device else memory
+
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    monkeypatch.setattr(nixl_backend, "STAGING_BYTES", 0)
+    monkeypatch.setattr(nixl_backend, "SLOT_BYTES", 10_000)
+    of_the_host = Port.staging
+    monkeypatch.setattr(Port, "staging", staging)
+    pool = DevicePool(lambda: [torch.zeros(1, 8, dtype=torch.uint8)], Port(), None, None)
+    taken, failed = nixl_backend.NixlBackend([pool], on_device=True).fast_paths()
+    assert (taken, {*failed}) == (({"device_transfer"}, set()) if kind == "DRAM" else (set(), {"device_transfer"}))

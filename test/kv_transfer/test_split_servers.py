@@ -1,5 +1,6 @@
 """Tiers and hand-offs of a hybrid and its MTP head on servers with several ranks, whose splits differ."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -77,6 +78,26 @@ def test_one_rank_hands_over_to_a_pipeline_of_pairs(decode, local, model):
     prefill.submit(PROMPT, 1, kv_transfer=KvTransfer(room=20))
     reply = ask(decode, prefill.config.disaggregation_bootstrap_port, 20)
     assert_close(bits(reply), local(model).generate(PROMPT).bits)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="NIXL is for Linux")
+@pytest.mark.parametrize("split_side", ["prefill", "decode"])
+def test_nixl_reads_each_ranks_heads_from_whole_records(launch, local, checkpoint, monkeypatch, split_side):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    model, nixl = checkpoint("qwen3_5_text"), {"disaggregation_transfer_backend": "nixl"}
+    flags = "--disaggregation-mode", split_side, "--disaggregation-transfer-backend", "nixl", "--tp", 2
+    if split_side == "prefill":
+        prefill = launch(*flags, "--disaggregation-bootstrap-port", 0, model=model)
+        kv_transfer = KvTransfer(room=1, host="127.0.0.1", port=port_of(prefill))
+        reply = local(model, **nixl, **DECODE).submit(PROMPT, kv_transfer=kv_transfer)
+        ask(prefill, kv_transfer.port, 1)
+        got = reply.bits
+    else:
+        prefill = local(model, **nixl, **PREFILL)
+        prefill.submit(PROMPT, 1, kv_transfer=KvTransfer(room=1))
+        got = bits(ask(launch(*flags, model=model), prefill.config.disaggregation_bootstrap_port, 1))
+    assert_close(got, local(model).generate(PROMPT).bits)
 
 
 def test_with_equal_tp_sizes_every_tier_gives_the_same_bits(prefill, decode):

@@ -3,8 +3,10 @@
 import gc
 import os
 import re
+import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from support.workers import load_worker
 from ledgerserve.commands import main as commands
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.cpu import CpuBackend
+from ledgerserve.model_executor.backends.cuda import opening
 from ledgerserve.model_executor.backends.cuda.opening import check_base_gpu
 from ledgerserve.model_executor.distributed.start import start_rank
 from ledgerserve.model_executor.doctor import driver
@@ -63,6 +66,30 @@ def test_the_doctor_reports_a_compilers_error_and_goes_on(run_doctor, monkeypatc
     monkeypatch.setattr(CpuBackend, "adapted", too_large)
     status, report = run_doctor("adapters", "copies")
     assert status == 1 and "FAILED could not finish: OutOfResources" in report and re.search("ok +cpu: copies", report)
+
+
+@no_gpu
+def test_a_check_that_kills_its_process_spoils_no_other(run_doctor, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "adapted", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    status, report = run_doctor("adapters", "copies")
+    assert status == 1 and "its process was ended by SIGKILL" in report and re.search("ok +cpu: copies", report)
+
+
+@pytest.mark.parametrize(
+    ("gib", "settings", "tokens"),
+    [
+        (80, {}, 8192),
+        (24, {}, 2048),
+        (80, {"device": "cpu"}, 512),
+        (80, {"chunked_prefill_size": 512}, 512),
+        (80, {"tp_size": 4, "dp_size": 4, "enable_dp_attention": True}, 2048),
+    ],
+)
+def test_the_chunk_follows_the_card(monkeypatch, gib, settings, tokens):
+    monkeypatch.setattr(opening, "cuda_obstacle", lambda config: None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(total_memory=gib << 30))
+    assert opening.chunk_size(Config(**settings)) == tokens
 
 
 def test_the_speed_check_runs_at_a_small_size(doctor):

@@ -12,7 +12,6 @@ from support.workers import Inbox, Job, load_worker, random_tokens, run_job, run
 from tokenizers import Tokenizer
 
 from ledgerserve.config.settings import Config
-from ledgerserve.model_executor.sampling.masks import apply_masks
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.messages import Finished, SequenceRequest, Submit, Token
@@ -74,9 +73,7 @@ def test_forced_text_gets_the_tokens_that_the_model_knows_it_by(worker, tokenize
     assert all(outcome.tokens == [*tokenizer.encode(text).ids, EOS] for outcome in outcomes)
 
 
-@pytest.mark.parametrize("as_on_a_device", [False, True])
-def test_masks_are_added_to_their_rows_and_hide_no_nan(worker, monkeypatch, as_on_a_device):
-    monkeypatch.setattr(worker.backend, "asynchronous", as_on_a_device)
+def test_masks_are_added_to_their_rows_and_hide_no_nan(worker):
     rng, vocab_size = np.random.default_rng(0), 1_000_003
     logits = torch.from_numpy(rng.standard_normal((9, vocab_size), np.float32))
     logits[:, ::7] = torch.nan
@@ -84,7 +81,7 @@ def test_masks_are_added_to_their_rows_and_hide_no_nan(worker, monkeypatch, as_o
     expected = logits.clone()
     for row, mask in allowed.items():
         expected[row] += torch.where(torch.from_numpy(mask), 0.0, -torch.inf)
-    apply_masks(worker.backend, logits, {row: np.packbits(mask, bitorder="little") for row, mask in allowed.items()})
+    worker.backend.mask(logits, {row: np.packbits(mask, bitorder="little") for row, mask in allowed.items()})
     assert np.array_equal(logits, expected, equal_nan=True)
 
 

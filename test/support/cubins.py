@@ -6,25 +6,28 @@ and one more for each of a few quantized encodings and of the options that only 
 """
 
 import json
+import re
+import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import torch
 import triton
-from support.cuda import CUDA
+from support.cuda import CUDA, backend_on
 from support.encodings import ENCODINGS, random_quantized
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from ledgerserve.architectures.layers import Routing
-from ledgerserve.model_executor.backends.cuda.backend import CudaBackend
 from ledgerserve.model_executor.backends.cuda.device import Device
 from ledgerserve.model_executor.backends.cuda.kernels import rows
 from ledgerserve.model_executor.backends.low_rank import SlotMemory
 from ledgerserve.model_executor.backends.ops import Experts
-from ledgerserve.model_executor.doctor.checks import adapters
-from ledgerserve.model_executor.doctor.checks.operations import OPERATIONS, Trial
+from ledgerserve.model_executor.backends.trials import adapters
+from ledgerserve.model_executor.backends.trials.operations import OPERATIONS
+from ledgerserve.model_executor.backends.trials.trial import Trial
 from ledgerserve.model_executor.doctor.checks.speed import LLAMA_8B
 from ledgerserve.model_executor.doctor.context import DENSE, DoctorContext
 from ledgerserve.model_executor.model_source import ModelSource
@@ -71,6 +74,7 @@ DEEPSEEK_V32 = {
 }
 USUAL = [
     (QWEN3_NEXT, {"dtype": "bfloat16", "kv_cache_dtype": "fp8_e4m3", "enable_deterministic_inference": True}),
+    (QWEN3_NEXT, {"dtype": "bfloat16", "kv_cache_dtype": "fp8_e4m3", "chunked_prefill_size": 8192}),
     (LLAMA, {"dtype": "bfloat16"}),
     (MAMBA2, {"dtype": "bfloat16"}),
     (DEEPSEEK_V32, {"dtype": "bfloat16"}),
@@ -80,8 +84,18 @@ OTHERS += [
     (DEEPSEEK_V32 | {"architectures": ["DeepseekV3ForCausalLM"]}, {"dtype": dtype, "kv_cache_dtype": kv})
     for dtype, kv in (("float32", "auto"), ("bfloat16", "auto"), ("bfloat16", "fp8_e4m3"))
 ]
-TWICE = ("_attend", "_rotate_and_store", "_scan")  # Their variants differ in more than a line.
-QUANTIZED = {"_linear": ["q5_k", "w4 act-order"], "_product": ["nvfp4"], "_embed": ["iq4_xs"]}
+TWICE = (
+    "_attend",
+    "_rotate_and_store",
+    "_scan",
+    "_scan_chunks",
+    "_product",
+)  # Their variants differ much.
+QUANTIZED = {  # With rows for each size of tile.
+    "_linear": [("q5_k", 8), ("w4 act-order", 64), ("fp8 by row", 512)],
+    "_product": [("nvfp4", 512)],
+    "_embed": [("iq4_xs", 8)],
+}
 OPTIONS = {
     "attention with sinks, in chunks": ["_attend", "_rotate_and_store"],
     "experts in groups, with biases": ["_route", "_product", "_activate"],
@@ -106,13 +120,20 @@ class NoCard:
         return 0
 
 
-def run_quantized(backend, kernel, encoding):
+def spilled_bytes(cubin):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(cubin)
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def run_quantized(backend, kernel, encoding, count):
     weight = random_quantized(encoding, 64, 2048)
-    x, matrix = torch.empty(8, 2048, dtype=torch.bfloat16, device="meta"), backend.matrix(weight, None)
+    x, matrix = torch.empty(count, 2048, dtype=torch.bfloat16, device="meta"), backend.matrix(weight, None)
     if kernel == "_linear":
         backend.linear(x, matrix)
     elif kernel == "_embed":
-        tokens = x.new_empty(8, dtype=torch.int32)
+        tokens = x.new_empty(count, dtype=torch.int32)
         rows.embed(matrix.weight, tokens, tokens, 1.0, x.dtype)
     else:
         backend.experts(x, x, Experts(2, 1, Routing(), matrix, matrix), None, None)
@@ -122,7 +143,7 @@ def run_options(doctor, device, seen):
     """The doctor's checks of what only some families use, with the widest heads."""
     setup = CUDA.but(dtype="bfloat16", disable_cuda_graph=True)
     spec = doctor.spec(setup, DENSE | {"num_attention_heads": 16, "head_dim": 512})
-    trial = Trial(CudaBackend(setup.config, spec, device), spec)
+    trial = Trial(backend_on(device, setup.config, spec)[0], spec)
     trial.run = trial.run_whole = lambda forward, *sizes, **given: trial.ops.rehearse(forward, None, 0)
     for name, kernels in OPTIONS.items():
         seen -= {key for key in seen if key[0] in kernels}
@@ -131,7 +152,7 @@ def run_options(doctor, device, seen):
 
 def run_adapters(doctor, device):
     setup = CUDA.but(dtype="bfloat16", disable_cuda_graph=True, **adapters.SETTINGS)
-    backend = CudaBackend(setup.config, doctor.spec(setup, LLAMA), device)
+    backend = backend_on(device, setup.config, doctor.spec(setup, LLAMA))[0]
     memory = SlotMemory([(4096, 4096)], 3, 64, backend.adapter_dtype)
     memory.allocate(backend.reserve)
     own = memory.take(0, (4096, 4096))
@@ -142,21 +163,28 @@ def run_adapters(doctor, device):
 def main(capability, everything):
     triton.runtime.driver.set_active(NoCard(capability))
     launch, built, seen = JITFunction.run, {}, set()
+    real_size = True
 
     def build(kernel, *args, grid, warmup, **options):
         name = kernel.__name__
         assert grid[0] < 2**31 and all(size < 2**16 for size in grid[1:])
-        first = (name, name in TWICE and model["architectures"][0])
+        variant = model["architectures"][0], options.get("num_warps"), name == "_attend" and args[1] is None
+        first = (name, name in TWICE and variant)
         if everything or first not in seen:
             seen.add(first)
             binary = launch(kernel, *args, grid=grid, warmup=True, **options)
             rough = "cos.approx" in binary.asm["ptx"] or "tf32" in binary.asm["ptx"]
             built[binary.hash] = {
                 "name": name,
+                "real_size": real_size,
                 "cubin": len(binary.asm["cubin"]),
                 "shared": binary.metadata.shared,
                 "rough": rough,
                 "tensor_cores": "mma" in binary.asm["ptx"],
+                "warp_groups": "wgmma" in binary.asm["ptx"],
+                "fetches_ahead": "cp.async" in binary.asm["ptx"],
+                "spilled": spilled_bytes(binary.asm["cubin"]),
+                "warps": binary.metadata.num_warps,
             }
 
     JITFunction.run = build
@@ -165,16 +193,17 @@ def main(capability, everything):
         doctor, device = DoctorContext(Path(folder), []), Device("meta")
         device.processors = 132
         for model, settings in OTHERS * everything + USUAL:
-            setup = CUDA.but(max_running_requests=256, disable_cuda_graph=True, **settings)
+            setup = CUDA.but(max_running_requests=256, max_total_tokens=None, disable_cuda_graph=True, **settings)
             spec = doctor.spec(setup, model)
-            backend = CudaBackend(setup.config, spec, device)
+            backend = backend_on(device, setup.config, spec)[0]
             loaded = ModelSource(setup.config, spec, doctor.folder(model)).load(backend, lambda done, total: None)
             loaded.compile()
             backend.rehearse(loaded.forward, loaded.head, 8)
         for kernel, names in QUANTIZED.items():
-            for name in ENCODINGS if everything else names:
-                seen.remove((kernel, False))
-                run_quantized(backend, kernel, ENCODINGS[name])
+            for name, count in product(ENCODINGS, (8, 64, 512)) if everything else names:
+                seen -= {key for key in seen if key[0] == kernel}
+                run_quantized(backend, kernel, ENCODINGS[name], count)
+        real_size = False
         run_options(doctor, device, seen)
         run_adapters(doctor, device)
     print(json.dumps(list(built.values())))

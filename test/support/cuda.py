@@ -1,6 +1,8 @@
 """The cuda back end where tests can reach it: on a GPU if there is one, and else under Triton's interpreter."""
 
 import zlib
+from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import torch
@@ -9,6 +11,7 @@ from support.encodings import ENCODINGS, random_quantized
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor import loading
 from ledgerserve.model_executor.doctor.context import Setup
+from ledgerserve.model_executor.drafters import chain
 from ledgerserve.model_executor.weights.checkpoint import RandomWeights
 
 HAS_GPU = torch.cuda.is_available()
@@ -45,15 +48,23 @@ class RandomQuantizedWeights(RandomWeights):
         return super().read(name, shape, lazily=lazily)
 
 
-def worker_on(kind, doctor, setup, model):
-    """On a device that the flags do not offer, or with settings that they refuse for it."""
-    from ledgerserve.model_executor.backends.cuda.backend import CudaBackend
-    from ledgerserve.model_executor.backends.cuda.device import Device
+def backend_on(device, config, spec):
+    """On a device that the flags do not offer, or with settings that they refuse for it. Also gives its warnings."""
+    from ledgerserve.model_executor.backends.cuda.proving import proved_backend
 
-    def choose(config, spec):
-        return CudaBackend(config, spec, Device(kind)), []
+    return proved_backend(config, spec, device)
 
-    with mock.patch.object(loading, "choose_backend", choose):
+
+@contextmanager
+def running_on(device):
+    """Workers that are made meanwhile get such back ends, for their drafts too."""
+    choose = partial(backend_on, device)
+    with mock.patch.object(loading, "choose_backend", choose), mock.patch.object(chain, "choose_backend", choose):
+        yield
+
+
+def worker_on(device, doctor, setup, model):
+    with running_on(device):
         return doctor.worker(setup, model)
 
 

@@ -8,12 +8,12 @@ import socket
 import struct
 import sys
 from contextlib import suppress
-from typing import Annotated, Protocol, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
 from ledgerserve.kv_transfer.disaggregation.signing import CALLER, LISTENER
-from ledgerserve.kv_transfer.records import CopyError, Records, Span
+from ledgerserve.kv_transfer.records import CopyError, Span
 from ledgerserve.protocol.groups import GROUPS
 from ledgerserve.transport.handshake import SecretError, demand_proof, prove
 
@@ -71,6 +71,10 @@ class Want(msgspec.Struct, tag=True):
 
 
 class Offer(msgspec.Struct, tag=True):
+    """Where the announced records lie, whole."""
+
+    kind: Literal["DRAM", "VRAM"]
+    device: Natural
     address: Natural
 
 
@@ -219,23 +223,3 @@ async def _dial(host: str, port: int) -> Link:
 def _frame(message: Message) -> bytes:
     body = msgspec.msgpack.encode(message)
     return _LENGTH.pack(len(body)) + body
-
-
-class TransferBackend(Protocol):
-    """Moves the bytes that a message has announced. They are contiguous, and there may be none."""
-
-    card: bytes  # What the other side needs to know of this one.
-
-    async def send(self, link: Link, data: Records) -> None: ...
-
-    async def receive(self, link: Link, card: bytes, into: Records) -> None: ...
-
-
-class TcpBackend:
-    card = b""
-
-    async def send(self, link: Link, data: Records) -> None:
-        await link.write(data.reshape(-1).data)
-
-    async def receive(self, link: Link, card: bytes, into: Records) -> None:
-        await link.read(into.reshape(-1).data)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import RankInfo
+from ledgerserve.kv_transfer.disaggregation.backend import TransferBackend
 from ledgerserve.kv_transfer.disaggregation.bootstrap import PrefillRank, listen, register
-from ledgerserve.kv_transfer.disaggregation.nixl_backend import open_backend
 from ledgerserve.kv_transfer.disaggregation.rooms import Rooms
 from ledgerserve.kv_transfer.disaggregation.sender import Sender
 from ledgerserve.kv_transfer.records import KV_DTYPE, Identity, KvLayout, Pool
@@ -21,12 +21,13 @@ class PrefillSide:
         self,
         config: Config,
         pools: Sequence[Pool],
+        backend: TransferBackend,
         loop: asyncio.AbstractEventLoop,
         rank_info: RankInfo,
         host: str,
         post: Callable[[Command], None],
     ) -> None:
-        self._config, self._loop, self._rank_info, self._backend = config, loop, rank_info, open_backend(config)
+        self._config, self._loop, self._rank_info, self._backend = config, loop, rank_info, backend
         self._host = host if config.node_rank else ""
         listener = listen(self._host or config.host, 0)
         self._port = listener.getsockname()[1]

@@ -6,25 +6,23 @@ from contextlib import ExitStack
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
 from ledgerserve.config.hosts import AllowedHosts
 from ledgerserve.config.settings import Config
+from ledgerserve.kv_transfer.disaggregation.backend import Source, TransferBackend
 from ledgerserve.kv_transfer.disaggregation.bootstrap import look_up
 from ledgerserve.kv_transfer.disaggregation.link import Ask, End, Link, Pages, connect
-from ledgerserve.kv_transfer.disaggregation.nixl_backend import open_backend
 from ledgerserve.kv_transfer.records import (
     BootstrapError,
     CopyError,
     Identity,
     KvLayout,
     Pool,
-    Records,
     Span,
     deadline,
     difference,
     prefix_keys,
     resplit,
+    width_of,
 )
 from ledgerserve.protocol.copies import Copy, CopyDone
 from ledgerserve.protocol.groups import GROUPS
@@ -44,17 +42,25 @@ _Part = list[list[Span]]  # By group: what one decode rank takes from one prefil
 class _Source(NamedTuple):
     link: Link
     card: bytes
+    layout: KvLayout
     part: _Part
 
 
 class Receiver:
     """`on_other_bits` is called before a copy ends that took KV from a prefill server with other numerics."""
 
-    def __init__(self, config: Config, pools: Sequence[Pool], team: Team, on_other_bits: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        pools: Sequence[Pool],
+        backend: TransferBackend,
+        team: Team,
+        on_other_bits: Callable[[], None],
+    ) -> None:
         self.identity: Identity = {}
         self.numerics, self._on_other_bits = "", on_other_bits
         self._config, self._pools, self._team = config, pools, team
-        self._backend = open_backend(config)
+        self._backend = backend
         self._allowed = AllowedHosts(config.disaggregation_allowed_hosts)
         self._too_slow = (
             f"The prefill server did not hand over the prompt within --disaggregation-timeout "
@@ -79,6 +85,11 @@ class Receiver:
             if wrong := difference(rank.identity, self.identity, "prefill", "decode"):
                 raise CopyError(f"The two sides cannot exchange KV: {wrong}. Start both with the same.")
         prefix, sources = prefix_keys(b"", copy.inputs, self._config.page_size)[-1], []
+        layouts = [*(rank.layout for rank in ranks), *team.layouts]  # Prefill cuts the pages as the first of us asks.
+        at_once = [
+            self._backend.at_once(pool, [width_of(layout.of(group)) for layout in layouts])
+            for group, pool in enumerate(self._pools)
+        ]
         for rank, parts in zip(ranks, _plan(tuple(rank.layout for rank in ranks), team.layouts), strict=True):
             if (part := parts.get(team.rank)) is not None:
                 link = await connect(rank.rank_ip, rank.rank_port, secret)
@@ -92,11 +103,11 @@ class Receiver:
                     prefix=prefix,
                     receiver=team.rank,
                     receivers=len(parts),
-                    at_once=[pool.at_once for pool in self._pools],
+                    at_once=at_once,
                     spans=part,
                 )
                 await link.say(ask)
-                sources.append(_Source(link, rank.card, part))
+                sources.append(_Source(link, rank.card, rank.layout, part))
         return sources
 
     async def _take(self, copy: Copy, sources: list[_Source], done: CopyDone) -> None:
@@ -116,23 +127,12 @@ class Receiver:
 
     async def _fill(self, group: int, ids: list[int], sources: list[_Source], done: CopyDone) -> None:
         began_s, pool = time.perf_counter(), self._pools[group]
-        records = pool.buffer(len(ids))
+        own = [Source(one.link, one.card, width_of(one.layout.of(group)), one.part[group]) for one in sources]
         try:
-            for source in sources:
-                await self._read_spans(source, source.part[group], records)
-            await pool.write(ids, records)
+            await self._backend.receive(pool, ids, own)
         finally:
             done.seconds += time.perf_counter() - began_s  # Without the waits for prefill to compute.
-        done.moved_bytes += records.size
-
-    async def _read_spans(self, source: _Source, spans: list[Span], records: Records) -> None:
-        if [span.size for span in spans] == [records.shape[1]]:
-            await self._backend.receive(source.link, source.card, records)
-            return
-        packed, offset = np.empty((len(records), sum(span.size for span in spans)), np.uint8), 0
-        await self._backend.receive(source.link, source.card, packed)
-        for span in spans:
-            records[:, span.target : span.target + span.size] = packed[:, offset : (offset := offset + span.size)]
+        done.moved_bytes += len(ids) * pool.width
 
 
 @lru_cache(maxsize=16)

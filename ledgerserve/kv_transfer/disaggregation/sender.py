@@ -8,11 +8,11 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 from msgspec.structs import replace
 
-from ledgerserve.kv_transfer.disaggregation.link import Ask, Decline, End, Link, Pages, TransferBackend
-from ledgerserve.kv_transfer.records import CopyError, Pool, Records, Span, deadline, slices
+from ledgerserve.kv_transfer.disaggregation.backend import TransferBackend
+from ledgerserve.kv_transfer.disaggregation.link import Ask, Decline, End, Link
+from ledgerserve.kv_transfer.records import CopyError, Pool, Span, deadline, slices
 from ledgerserve.protocol.copies import Copy, CopyDone
 from ledgerserve.transport.strangers import Strangers
 
@@ -104,10 +104,10 @@ class Sender:
             for group, ids in copy.units.items()
         }
         for group, ids in replace(copy, units=lacking).ids().items():
+            receivers = [(link, ask.spans[group]) for link, ask in links]
             for part in slices(len(ids), first.at_once[group]):
-                records = await self._pools[group].read(ids[part])
-                for link, ask in links:
-                    moved += await self._carry(link, records, ask.spans[group])
+                await self._backend.send(self._pools[group], ids[part], receivers)
+            moved += len(ids) * sum(span.size for _, spans in receivers for span in spans)
         if outgoing.drafted in (None, copy.first_page):
             outgoing.drafted = copy.drafted
         if copy.last:
@@ -120,14 +120,6 @@ class Sender:
         for link, _ in links:
             await link.say(end)
         self._open.pop(links[0][1].ticket, None)
-
-    async def _carry(self, link: Link, records: Records, spans: list[Span]) -> int:
-        if [span.size for span in spans] != [records.shape[1]]:
-            parts = [records[:, span.source : span.source + span.size] for span in spans]
-            records = np.concatenate([records[:, :0], *parts], axis=1)
-        await link.say(Pages(len(records)))
-        await self._backend.send(link, records)
-        return records.size
 
     async def _greet(self, link: Link, secret: str | None) -> None:
         with closing(link), suppress(CopyError, TimeoutError):

@@ -19,19 +19,31 @@ import torch
 from numpy.typing import NDArray
 
 from ledgerserve.architectures.parts import KvShape
+from ledgerserve.config.fast_paths import FastPath
 from ledgerserve.model_executor.backends.low_rank import LowRank
-from ledgerserve.model_executor.backends.ops import A, Floats, Ints, M, Ops, RunPass
+from ledgerserve.model_executor.backends.ops import A, Extent, Floats, Ints, M, Ops, RunPass
 from ledgerserve.model_executor.host_memory import available_bytes
+from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.groups import FULL
 
 FAILED = -1  # What `sample` gives for a row that has no distribution.
 _MOVED_AT_ONCE = 4 << 20
 MOST_TOKENS = 2**31 - 2**11  # Back ends index the pool with 32 bits, and may add a page of their own.
+# For each byte of a mask, what its eight logits get.
+_ADDENDS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
+
+Bits = NDArray[np.uint8]  # One for each token, the lowest first.
 
 
 class BackendUnavailableError(ConfigError):
     """Raised by the constructor of a back end that this installation lacks."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # Torch's CPU allocator, cuBLAS, the CUDA runtime and Triton raise a plain RuntimeError.
+    named = any(sign in str(error) for sign in ("DefaultCPUAllocator", "CUBLAS_STATUS_ALLOC_FAILED", "out of memory"))
+    return named or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 class PlainMatrix(NamedTuple):
@@ -138,6 +150,13 @@ class Backend(Ops[A, M]):
     kv_dtype: str
     kv_shapes: tuple[KvShape, ...]  # `ModelSpec.kv`
     kv_row_bytes: list[int]  # What each of them takes for a token, with any padding.
+
+    def fast_paths(self) -> tuple[set[FastPath], dict[FastPath, str]]:
+        """Those that it takes, and why it gave others up."""
+        return set(), {}
+
+    def work_with(self, collectives: Collectives) -> None:
+        """Before it compiles a pass that exchanges. From then on, the stage's ranks make the same calls at start."""
 
     # Memory.
 
@@ -255,6 +274,10 @@ class Backend(Ops[A, M]):
         """For a pass that is no decode step. It may use up `Batch.fed`, and put a result of that shape in its place."""
         return self.compile(forward)
 
+    def padded_tokens(self, extent: Extent) -> int | None:
+        """If a pass of a model pads such a batch for a graph: to how many."""
+        return None
+
     # From hidden states to tokens. Logits are float32 [rows >= 1, vocab_size]; only their rows need be contiguous.
 
     @abstractmethod
@@ -263,6 +286,12 @@ class Backend(Ops[A, M]):
 
         `adapters` has a slot for each of them, as in `Batch`. The caller may edit the logits until the next call.
         """
+
+    def mask(self, logits: torch.Tensor, masks: dict[int, Bits]) -> None:
+        """By row. A token without its bit gets -inf added, not assigned, so that a NaN there still fails the row."""
+        values = logits.numpy()
+        for row, mask in masks.items():  # A row at a time stays in the cache.
+            values[row] += _ADDENDS.take(mask, axis=0).ravel()[: values.shape[1]]
 
     @abstractmethod
     def sample(self, logits: torch.Tensor, draws: Draws) -> Ints:

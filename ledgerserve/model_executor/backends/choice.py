@@ -36,6 +36,7 @@ def _idle_on_cpu(config: Config) -> list[str]:
     given = {
         f"--attention-backend {config.attention_backend}": config.attention_backend != "auto",
         "--disable-cuda-graph": config.disable_cuda_graph,
+        "--disable-fast-paths": config.disable_fast_paths,
         "--disable-overlap-schedule": config.disable_overlap_schedule,
     }
     return [f"{flag} changes nothing on a CPU." for flag, on in given.items() if on]

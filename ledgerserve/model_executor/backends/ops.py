@@ -24,6 +24,19 @@ A = TypeVar("A")  # Activations, one row for each token. Models pass them along 
 M = TypeVar("M")  # A matrix and its bias, in the back end's own layout.
 
 
+class Extent(NamedTuple):
+    """As much of a batch as decides which graph holds it."""
+
+    tokens: int
+    longest_row: int
+    outputs: int
+    unusual: int  # 1 if no graph does.
+
+    @classmethod
+    def of(cls, batch: "Batch") -> "Extent":
+        return cls(len(batch.tokens), int(batch.counts.max(initial=0)), len(batch.outputs), batch.last_seen is not None)
+
+
 class Batch(NamedTuple):
     """Row i holds positions `starts[i]` to `starts[i] + counts[i] - 1` of `slots[i]`. All arrays are contiguous.
 
@@ -51,6 +64,7 @@ class Batch(NamedTuple):
     places: Ints | None = None  # [len(tokens), 3]: each one's position along each axis of a `Rotary` that has axes.
     last_seen: Ints | None = None  # For each token, in place of its own position. It lies in the row, and never falls.
     adapters: Ints | None = None  # Each row's adapter slot, or BASE. It may be left out if all are BASE.
+    common: Extent | None = None  # Under DP attention: the most among the groups that make this pass together.
 
 
 def whole_rows(tokens: Ints, counts: Ints, outputs: Ints | None = None) -> Batch:
@@ -378,15 +392,20 @@ class Ops(ABC, Generic[A, M]):
 
     @abstractmethod
     def exchange(self, x: A, function: Callable[[torch.Tensor], torch.Tensor], *, same_rows: bool = True) -> A:
-        """Leaves the back end, for a collective or to record `x`. Each pass calls `function` once, with all of `x`.
+        """Leaves the back end, to reach other ranks or to record `x`. Each pass calls `function` once, with all of `x`.
 
         `x` has a row for each token, never only the outputs. It is used up: `function` gets it as float32 [rows, width]
         on the device, perhaps with a stride, and gives as wide a tensor, which may be the same one. With `same_rows` it
         does only device work, row by row, so it may be captured in a graph and handed rows of padding at the end.
 
         Without `same_rows` it may give any number of rows, even none. Only operations that know no positions
-        follow, on those rows alone, until another exchange gives the batch's own rows again.
+        follow, on those rows alone, until another exchange gives the batch's own rows again. Such a function is
+        captured too, for groups that all have as many rows.
         """
+
+    def collective(self, x: A, function: Callable[[torch.Tensor], torch.Tensor], *, same_rows: bool = True) -> A:
+        """An `exchange` whose function takes any type of float, and keeps nothing of what it gives."""
+        return self.exchange(x, function, same_rows=same_rows)
 
     @abstractmethod
     def outputs(self, x: A) -> A:

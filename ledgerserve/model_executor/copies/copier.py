@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ledgerserve.kv_transfer.records import BootstrapError, CopyError, Records, slices
+from ledgerserve.kv_transfer.records import BootstrapError, CopyError, Records, Staging, slices
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.copies.ports import Numbers, Port, open_port, row_bytes
 from ledgerserve.protocol.copies import Copy, CopyDone, CopyKind
@@ -44,6 +44,9 @@ class DevicePool:
 
     def reserve(self, count: int) -> Records:
         return self._port.reserve(count, self.width)
+
+    def staging(self, size: int, *, on_device: bool) -> Staging | None:
+        return self._port.staging(size, on_device=on_device)
 
     async def read(self, ids: Sequence[int]) -> Records:
         records = self.buffer(len(ids))

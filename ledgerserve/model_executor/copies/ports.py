@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ledgerserve.kv_transfer.records import Records
+from ledgerserve.kv_transfer.records import Records, Staging
 
 Numbers = Sequence[int]
 
@@ -29,6 +29,12 @@ class Port:
         """For records that stay. Raises MemoryError."""
         return np.empty((count, width), np.uint8)
 
+    def staging(self, size: int, *, on_device: bool) -> Staging | None:
+        if on_device:
+            return None
+        (memory,) = self.reserve(1, size)
+        return Staging("DRAM", 0, memory.ctypes.data, memory)
+
     def gather(self, pools: list[Tensor], ids: Numbers, records: Records, rows: Numbers) -> None:
         sources, targets = np.array(ids), np.array(rows)
         for pool, columns in _columns(pools):
@@ -41,7 +47,10 @@ class Port:
 
 
 class CudaPort(Port):
-    """Records are put together on the device, on a stream of their own, and cross the bus to or from pinned memory."""
+    """Records are put together on the device, on a stream of their own, and cross the bus to or from pinned memory.
+
+    Those of a staging on the device stay there. Their rows are consecutive.
+    """
 
     slice_bytes = 16 << 20
 
@@ -64,20 +73,32 @@ class CudaPort(Port):
             weakref.finalize(records, runtime.cudaHostUnregister, records.ctypes.data).atexit = False
         return records
 
-    def gather(self, pools: list[Tensor], ids: Numbers, records: Records, rows: Numbers) -> None:
+    def staging(self, size: int, *, on_device: bool) -> Staging | None:
+        if not on_device:
+            return super().staging(size, on_device=False)
+        memory = torch.empty(size, dtype=torch.uint8, device=self._device)
+        return Staging("VRAM", self._device.index, memory.data_ptr(), memory)
+
+    def gather(self, pools: list[Tensor], ids: Numbers, records: Records | Tensor, rows: Numbers) -> None:
         with torch.cuda.stream(self._stream):
             index = torch.tensor(ids).to(self._device)
-            staged = torch.cat([pool.index_select(0, index).flatten(1) for pool in pools], dim=1)
-            for record, row in zip(staged, rows, strict=True):
-                torch.from_numpy(records[row]).copy_(record, non_blocking=True)
+            parts = [pool.index_select(0, index).flatten(1) for pool in pools]
+            if isinstance(records, Tensor):
+                torch.cat(parts, dim=1, out=records[rows[0] : rows[-1] + 1])
+            else:
+                for record, row in zip(torch.cat(parts, dim=1), rows, strict=True):
+                    torch.from_numpy(records[row]).copy_(record, non_blocking=True)
             self._stream.synchronize()
 
-    def scatter(self, pools: list[Tensor], ids: Numbers, records: Records, rows: Numbers) -> None:
+    def scatter(self, pools: list[Tensor], ids: Numbers, records: Records | Tensor, rows: Numbers) -> None:
         with torch.cuda.stream(self._stream):
             index = torch.tensor(ids).to(self._device)
-            staged = torch.empty((len(ids), records.shape[1]), dtype=torch.uint8, device=self._device)
-            for record, row in zip(staged, rows, strict=True):
-                record.copy_(torch.from_numpy(records[row]), non_blocking=True)
+            if isinstance(records, Tensor):
+                staged = records[rows[0] : rows[-1] + 1]
+            else:
+                staged = torch.empty((len(ids), records.shape[1]), dtype=torch.uint8, device=self._device)
+                for record, row in zip(staged, rows, strict=True):
+                    record.copy_(torch.from_numpy(records[row]), non_blocking=True)
             for pool, columns in _columns(pools):
                 pool.index_copy_(0, index, staged[:, columns].unflatten(1, pool.shape[1:]))  # type: ignore[no-untyped-call]
             self._stream.synchronize()

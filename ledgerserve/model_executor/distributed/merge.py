@@ -71,8 +71,11 @@ def merge_infos(parts: list[WorkerInfo]) -> WorkerInfo:
     with_windows = [part for part in with_kv if part.window_bytes_per_token or not part.exchange]
     kv_pages = min(part.kv_pages for part in with_kv)
     blindest = next((part for part in parts if part.tower is None), parts[0])
+    failed = {path: reason for part in parts for path, reason in part.failed_fast_paths.items()}
     return replace(
         with_kv[0],
+        fast_paths=sorted({path for part in parts for path in part.fast_paths} - {*failed}),
+        failed_fast_paths=failed,
         deterministic=all(part.deterministic for part in parts),
         weight_bytes=sum(part.weight_bytes for part in parts),
         kv_bytes_per_token=sum(part.kv_bytes_per_token for part in parts),

@@ -1,12 +1,12 @@
 """The tensors that the ranks of one replica exchange, on torch.distributed: NCCL on GPUs, and gloo on CPUs."""
 
-import itertools
 import os
 import socket
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import count, starmap
 from typing import Any, TypeVar
 
 import msgspec
@@ -17,12 +17,16 @@ from torch import Tensor
 
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import LOOPBACK, Gather, RankInfo, Topology
+from ledgerserve.model_executor.backends.ops import Extent
 from ledgerserve.protocol.errors import ConfigError, UnavailableError
 
 T = TypeVar("T")
 Group = Any  # A `ProcessGroupGloo` or `ProcessGroupNCCL`. Torch's stubs lack their collectives.
 
 _TAG = 0
+_WARM_UP_FLOATS = 2**22  # NCCL connects the paths for large messages only when it first needs them.
+# As in SGLang. Each takes memory that no plan counts, and some drivers and containers cannot start with it.
+_NCCL_DEFAULTS = {"NCCL_NVLS_ENABLE": "0", "NCCL_CUMEM_ENABLE": "0"}
 
 
 class Network:
@@ -32,17 +36,24 @@ class Network:
     """
 
     def __init__(
-        self, config: Config, topology: Topology, rank_info: RankInfo, host: str, device: torch.device, gather: Gather
+        self,
+        config: Config,
+        topology: Topology,
+        rank_info: RankInfo,
+        host: str,
+        device: torch.device,
+        gather: Gather,
+        *,
+        ordered: bool,
     ) -> None:
+        """With `ordered`, sums are in float32 and in rank order."""
         self._topology, self._device, self._timeout = topology, device, timedelta(seconds=config.dist_timeout)
         tp, size, on_gpu = topology.tp_size, topology.attention_tp_size, device.type == "cuda"
         self._rank, self._attention_group = rank_info.stage * tp + rank_info.tp_rank, rank_info.tp_rank // size
-        self._stage_index = rank_info.stage
-        # NCCL's own sum moves less data, but its order depends on the size of the batch.
-        self._ordered = not on_gpu or config.enable_deterministic_inference
+        self._stage_index, self._ordered = rank_info.stage, ordered
         self.first_row = 0
         self._rows: list[int] | None = None
-        self._rounds = itertools.count()
+        self._rounds = count()
         self._sending: deque[list[tuple[dist.Work, Tensor]]] = deque()
         self._groups: dict[str, Group] = {}
         replica = range(topology.replica_size)
@@ -62,28 +73,29 @@ class Network:
             self._warm_up()
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        x, size = x.contiguous(), self._topology.attention_tp_size
         if len(x) == 0:  # All of an attention group have the same rows.
             return x
+        if self._ordered:
+            return _sum_in_order(self._all_gather(self._attention, x))
+        x = x.contiguous()
         with self._losing_touch():
-            if not self._ordered:
-                self._attention.allreduce([x]).wait()
-                return x
-            parts = x.new_empty((size, *x.shape))
-            self._attention.allgather([list(parts)], [x]).wait()
-        return _sum_in_order(parts)
+            self._attention.allreduce([x]).wait()
+        return x
 
     def gather(self, x: Tensor) -> Tensor:
-        rows = self._rows or [len(x)] * self._topology.attention_groups
-        own, parts = x.new_zeros((max(rows), x.shape[1])), x.new_empty((len(rows), max(rows), x.shape[1]))
-        own[: len(x)] = x
-        with self._losing_touch():
-            self._across.allgather([list(parts)], [own]).wait()
-        return torch.cat([part[:count] for part, count in zip(parts, rows, strict=True)])
+        if self._rows is None or len(set(self._rows)) == 1:
+            return self._all_gather(self._across, x).flatten(0, 1)
+        parts = self._all_gather(self._across, torch.nn.functional.pad(x, (0, 0, 0, max(self._rows) - len(x))))
+        return torch.cat([part[:rows] for part, rows in zip(parts, self._rows, strict=True)])
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         tp, groups = self._topology.tp_size, self._topology.attention_groups
         rows = self._rows or [len(x) // groups] * groups
+        if not self._ordered and len(set(rows)) == 1:
+            own = x.new_empty((rows[0], x.shape[1]))
+            with self._losing_touch():
+                self._across._reduce_scatter_base(own, x.contiguous()).wait()
+            return own if tp == groups else self.all_reduce(own)
         wanted = [part for part in torch.split(x, rows) for _ in range(tp // groups)]  # By each rank.
         parts = x.new_empty((tp, rows[self._attention_group], x.shape[1]))
         with self._losing_touch():
@@ -91,14 +103,17 @@ class Network:
             self._stage.alltoall_base(parts.flatten(0, 1), torch.cat(wanted), *sizes).wait()
         return _sum_in_order(parts)
 
-    def tell_rows(self, rows: int) -> list[int]:
+    def gather_columns(self, x: Tensor) -> Tensor:
+        return self._all_gather(self._attention, x).transpose(0, 1).flatten(1)
+
+    def all_agree(self, verdict: bool) -> bool:
+        return bool(self._all_gather(self._stage, torch.tensor([int(verdict)], device=self._device)).all())
+
+    def tell(self, extent: Extent) -> list[Extent]:
         """Gives what each attention group has told, before a pass that they make together."""
         if self._counting is None:
-            return [rows]
-        counts = torch.zeros((self._topology.attention_groups, 1), dtype=torch.int64)
-        with self._losing_touch():
-            self._counting.allgather([list(counts)], [torch.tensor([rows])]).wait()
-        return counts[:, 0].tolist()
+            return [extent]
+        return list(starmap(Extent, self._all_gather(self._counting, torch.tensor(extent)).tolist()))
 
     @contextmanager
     def pass_of(self, rows: list[int]) -> Iterator[None]:
@@ -140,7 +155,7 @@ class Network:
         del self._pipeline, self._back, self._stage, self._attention, self._across, self._counting, self._store
 
     def _connect(self, rank_info: RankInfo, host: str, gather: Gather) -> None:
-        _choose_interface(host)
+        prepare_libraries(host)
         listener = None
         if self._rank == 0:  # Left to itself, the store would listen on every interface.
             listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -163,8 +178,16 @@ class Network:
         if len(ranks) > 1 and name not in self._groups:
             make: Any = dist.ProcessGroupNCCL if on_gpu else dist.ProcessGroupGloo
             store = dist.PrefixStore(name, self._store)  # type: ignore[attr-defined]
-            self._groups[name] = make(store, ranks.index(self._rank), len(ranks), self._timeout)
+            # At its own limit, torch aborts a process that uses NCCL. A step's wait ends first, and says why.
+            self._groups[name] = make(store, ranks.index(self._rank), len(ranks), self._timeout * (1 + on_gpu))
         return self._groups.get(name)
+
+    def _all_gather(self, group: Group, x: Tensor) -> Tensor:
+        """[ranks, *x.shape]"""
+        parts = x.new_empty((group.size(), *x.shape))
+        with self._losing_touch():
+            group._allgather_base(parts.flatten(0, 1), x.contiguous()).wait()
+        return parts
 
     def _group_into(self, stage: int) -> Group:
         return self._pipeline if stage else self._back
@@ -176,7 +199,7 @@ class Network:
 
     def _warm_up(self) -> None:
         """NCCL takes its buffers at first use, which must come before memory is measured or a graph is captured."""
-        x, stage = torch.zeros((1, 256), device=self._device), self._stage_index
+        x, stage = torch.zeros((1, _WARM_UP_FLOATS), device=self._device), self._stage_index
         if self._attention is not None:
             self.all_reduce(x)
         if self._across is not None:
@@ -202,14 +225,16 @@ class Network:
 
 
 def _sum_in_order(parts: Tensor) -> Tensor:
-    total = parts[0]
+    total = parts[0].float()
     for part in parts[1:]:
         total += part
-    return total
+    return total.to(parts.dtype)
 
 
-def _choose_interface(host: str) -> None:
+def prepare_libraries(host: str) -> None:
     """Both libraries listen on the interface that the environment names. Between nodes, the operator's choice holds."""
+    for variable, value in _NCCL_DEFAULTS.items():
+        os.environ.setdefault(variable, value)
     interfaces = psutil.net_if_addrs().items()
     name = next((name for name, found in interfaces if any(one.address == host for one in found)), None)
     for variable, exactly in ("GLOO_SOCKET_IFNAME", ""), ("NCCL_SOCKET_IFNAME", "="):

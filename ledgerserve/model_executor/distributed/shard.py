@@ -6,7 +6,7 @@ captured for a head. The last stage hands the captured ones back to the first, w
 
 from collections import deque
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ledgerserve.architectures.spec import ModelSpec
-from ledgerserve.model_executor.backends.ops import Batch, RunPass
+from ledgerserve.model_executor.backends.base import Backend
+from ledgerserve.model_executor.backends.ops import Batch, Extent, RunPass
 from ledgerserve.model_executor.distributed.context import ParallelContext
 from ledgerserve.model_executor.distributed.network import Network
 from ledgerserve.model_executor.drafters.base import Proposals
@@ -56,8 +57,8 @@ class ShardRunner:
         proposals, captured = ({}, []) if self._first else self._receive(plan)
         self._result = None
         step = self.worker.launch(plan, proposals)
-        if self._result is None and self._shares_layers:
-            # The others are inside a collective, and would take our next step's for it.
+        if self._shares_layers and (self._result is None or (step.failure and self.worker.backend.asynchronous)):
+            # The others are inside a collective of a layer or the head, and would take our next step's for it.
             raise UnavailableError(
                 f"It ran out of memory in a step of {sum(plan.counts)} tokens, which the other ranks cannot finish "
                 "without it. Lower --chunked-prefill-size or --max-total-tokens."
@@ -88,10 +89,12 @@ class ShardRunner:
         self._pass(_NO_ROWS._replace(states=_NONE, kept=_NONE) if self._recurrent else _NO_ROWS)
 
     def _receive(self, plan: StepPlan) -> tuple[Proposals, list[Tensor]]:
-        table = self._network.receive(len(plan.drafts), _deepest(plan), torch.int32).tolist()
+        table = self._network.receive(len(plan.drafts), _deepest(plan), torch.int32)
+        if plan.drafts:
+            self.worker.backend.mark().wait()  # Unlike reading the table, it has a deadline.
         proposals = {
             draft.row: tokens
-            for draft, padded in zip(plan.drafts, table, strict=True)
+            for draft, padded in zip(plan.drafts, table.tolist(), strict=True)
             if (tokens := [token for token in padded if token >= 0])
         }
         self._fed = self._network.receive(_tokens(plan, proposals), self._spec.hidden_size)
@@ -122,20 +125,28 @@ class ShardRunner:
         return self._draft_pass
 
     def _pass(self, batch: Batch) -> Tensor:
-        """Attention groups tell a head's rows as negative. While any has such, the others lend it their MLPs."""
-        while min(told := self._network.tell_rows(len(batch.tokens))) < 0:
+        """Attention groups tell a head's tokens as negative. While any has such, the others lend it their MLPs."""
+        extent = Extent.of(batch) if batch.fed is None else Extent.of(batch)._replace(unusual=1)  # It has an image.
+        while min(told := self._network.tell(extent)).tokens < 0:
             nothing = self.worker.backend.upload(np.zeros((0, self._spec.hidden_size), np.float32))
             self._draft_with(told, _NO_ROWS._replace(fed=nothing))
-        with self._network.pass_of(told):
-            self._result = self._run(batch if self._first else batch._replace(fed=self._fed))
+        batch = batch if self._first else batch._replace(fed=self._fed)
+        self._result = self._together(self.worker.backend, self._run, told, batch)
         return self._result
 
     def _draft_pass(self, batch: Batch) -> Tensor:
-        return self._draft_with(self._network.tell_rows(-len(batch.tokens)), batch)
+        return self._draft_with(self._network.tell(Extent.of(batch)._replace(tokens=-len(batch.tokens))), batch)
 
-    def _draft_with(self, told: list[int], batch: Batch) -> Tensor:
-        with self._network.pass_of([max(-rows, 0) for rows in told]):
-            return self._run_draft(batch)
+    def _draft_with(self, told: list[Extent], batch: Batch) -> Tensor:
+        drafts = [one._replace(tokens=-one.tokens) if one.tokens < 0 else Extent.of(_NO_ROWS) for one in told]
+        return self._together(self.worker.backends[-1], self._run_draft, drafts, batch)
+
+    def _together(self, backend: Backend[Any, Any], run: RunPass, told: list[Extent], batch: Batch) -> Tensor:
+        """A graph's collectives match only those of the same graph, so all groups take the one that holds any."""
+        common = Extent(*map(max, zip(*told, strict=True)))
+        padded = backend.padded_tokens(common)
+        with self._network.pass_of([padded or one.tokens for one in told]):
+            return run(batch._replace(common=common))
 
     def _own_part(self, plan: StepPlan) -> StepPlan:
         if not self._recurrent and (plan.restores or plan.snapshots):

@@ -13,7 +13,7 @@ from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import LOOPBACK, Gather, RankInfo, Topology
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.choice import choose_backend
-from ledgerserve.model_executor.backends.cuda.opening import check_base_gpu
+from ledgerserve.model_executor.backends.cuda.opening import check_base_gpu, chunk_size
 from ledgerserve.model_executor.distributed.context import SINGLE_RANK, ParallelContext
 from ledgerserve.model_executor.distributed.group_worker import GroupWorker
 from ledgerserve.model_executor.distributed.merge import Hardware, check_alike, merge_infos
@@ -51,11 +51,13 @@ def start_rank(
     check_base_gpu(config)
     spec = spec.in_groups(config)
     if topology.ranks == 1:
+        config = dataclasses.replace(config, chunked_prefill_size=chunk_size(config))
         worker = load(config, spec, SINGLE_RANK)
         return LoadedRank(worker, worker.spec, worker.info, None)
     rank_info = topology.rank_info(rank)
     threads = config.cpu_threads or max(usable_cpus() * topology.nodes // topology.ranks, 1)
     config = dataclasses.replace(config, base_gpu_id=config.base_gpu_id + rank_info.local, cpu_threads=threads)
+    config = dataclasses.replace(config, chunked_prefill_size=min(gather(chunk_size(config), int)))
     # Everybody reads the available memory before anybody takes some.
     machines = gather((socket.gethostname(), available_bytes()), tuple[str, int], once=True)
     own_name, available = machines[rank]
@@ -93,7 +95,9 @@ def _connect(
     backend, _ = choose_backend(config, spec)
     check_alike(gather(_hardware(backend, spec), Hardware), sharded=True)
     device = torch.device(backend.device, config.base_gpu_id if backend.device == "cuda" else 0)
-    network = Network(config, topology, rank_info, host, device, gather)
+    # A library's own sum moves less data, but its order depends on the size of the batch.
+    ordered = backend.deterministic or backend.name != "cuda"
+    network = Network(config, topology, rank_info, host, device, gather, ordered=ordered)
     if topology.stages == 1 or topology.stage_layers:
         return network, list(topology.stage_layers) or [len(spec.layers)]
     offers = gather(make_offer(config, spec, folders, backend, host_bytes), Offer, once=True)

@@ -1,7 +1,7 @@
 """What checks share: the back ends that this machine can run, and small models with random weights."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +14,7 @@ from ledgerserve.model_executor.backends.base import Backend, BackendUnavailable
 from ledgerserve.model_executor.backends.choice import choose_backend
 from ledgerserve.model_executor.backends.cpu.native import library
 from ledgerserve.model_executor.backends.cuda.opening import check_base_gpu, cuda_obstacle
+from ledgerserve.model_executor.backends.trials.trial import Operation, Trial, worst_row
 from ledgerserve.model_executor.worker import Worker
 
 VOCAB_SIZE = 500
@@ -40,6 +41,7 @@ HYBRID = _SMALL | {
     "linear_conv_kernel_dim": 4,
     "mlp_only_layers": [0, 1],
 }
+_LIMITS, _FP8_LIMIT = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}, 0.15
 _SETTINGS = Config(load_format="dummy", max_running_requests=4, max_total_tokens=2048, cpu_threads=1)
 
 
@@ -51,6 +53,11 @@ class Finding(NamedTuple):
 
 def same_bits(subject: str, same: bool) -> Finding:
     return Finding(subject, "the same bits" if same else "tokens or logprobs differ", same)
+
+
+def given_up(subject: str, failed: Mapping[Any, str]) -> Finding | None:
+    text = "; ".join(f"{path} failed its trial: {reason}" for path, reason in failed.items())
+    return Finding(subject, text, passed=False) if failed else None
 
 
 @dataclass(frozen=True)
@@ -120,6 +127,15 @@ class DoctorContext:
         folder, draft = self.folder(model), setup.config.speculative_draft_model_path
         spec, draft_folder = self.spec(setup, model), Path(draft) if draft else None
         return Worker(setup.config, spec, folder, folder, lambda done, total: None, draft_folder=draft_folder)
+
+    def compare(self, setup: Setup, operation: Operation, model: dict[str, Any] = HYBRID) -> Finding:
+        """Against `reference`. A fast path that was given up at start does not pass for the plain one."""
+        backend, spec = self.backend(setup, model), self.spec(setup, model)
+        ours = operation(Trial(backend, spec, setup.config.page_size))
+        error = worst_row(ours, operation(Trial(self.backend(setup.reference, model), spec)))
+        limit = _FP8_LIMIT if backend.kv_dtype == "fp8_e4m3" else _LIMITS[spec.dtype]
+        text = f"the worst row is off by {error:.1e} of its size; {limit:g} is allowed"
+        return given_up(setup.name, backend.fast_paths()[1]) or Finding(setup.name, text, error < limit)
 
     def each_model(self, check: Callable[[Self, Setup, dict[str, Any]], Iterator[Finding]]) -> Iterator[Finding]:
         for setup in self.setups:

@@ -34,7 +34,6 @@ class Drafter:
     def __init__(self) -> None:
         self.backend: Backend[Any, Any] | None = None  # Its own, if it has a model.
         self.needs = Needs(0, 0, 0)
-        self.follows_tokens = False  # Whether `follow` reads `Batch.tokens`, which then holds no placeholder tokens.
         self.warnings: list[str] = []
 
     def load(self, target: Model[Any, Any], progress: Progress) -> int:
@@ -61,7 +60,7 @@ class Drafter:
     def propose(self, plan: StepPlan) -> Proposals:
         """Up to `depth` tokens for each of `plan.drafts` that has a depth. No earlier step is in flight.
 
-        It may overwrite a slot's tokens beyond those that are known.
+        They may be placeholders from `Sampler.guess_unread`. It may overwrite a slot's tokens beyond the known ones.
         """
         raise NotImplementedError
 

@@ -72,24 +72,30 @@ class ChainDrafter(Drafter):
             if draft.depth
         }
         chains = list(by_row.values())
-        going = self._extend(chains, hidden)
+        # A device would idle while the host read each proposal, which costs more than a chain that ends early saves.
+        unread = self.backend.asynchronous and not self._sampler.reads_tokens([chain.slot for chain in chains])
+        going = self._extend(chains, hidden, unread=unread)
         with self._sampler.supposing([chains[index].slot for index in going]):
             while going:
                 chains = [chains[index] for index in going]
                 slots, starts = np.array([(c.slot, c.known + len(c.tokens) - 1) for c in chains], np.int32).T.copy()
                 batch = self._slots.batch_of(slots, starts, np.ones_like(slots))
-                going = self._extend(chains, self._advance(batch, np.array(going, np.int32)))
+                going = self._extend(chains, self._advance(batch, np.array(going, np.int32)), unread=unread)
         return {row: chain.tokens for row, chain in by_row.items()}
 
-    def _extend(self, chains: list[_Chain], hidden: Tensor) -> list[int]:
+    def _extend(self, chains: list[_Chain], hidden: Tensor, *, unread: bool) -> list[int]:
         """Adds a proposal to each, and gives the places of those that go on."""
         going = []
         for first in range(0, len(chains), self._slice_rows):
             part = slice(first, first + self._slice_rows)
             slots, positions = np.array([(c.slot, c.known + len(c.tokens)) for c in chains[part]], np.int32).T.copy()
-            guesses = self._sampler.guess(self._logits(hidden[part]), slots, positions)
+            drawn = self._logits(hidden[part]), slots, positions
+            if unread:
+                guesses = [(placeholder, 0.0) for placeholder in self._sampler.guess_unread(*drawn)]
+            else:
+                guesses = self._sampler.guess(*drawn)
             for index, (token, logprob) in enumerate(guesses, first):
-                if token == FAILED:
+                if token == FAILED and not unread:
                     continue
                 chain = chains[index]
                 chain.tokens.append(token)

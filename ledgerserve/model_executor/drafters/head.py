@@ -33,7 +33,6 @@ class HeadDrafter(ChainDrafter):
 
     def __init__(self, config: Config, target: ModelSpec, own: ModelSpec) -> None:
         super().__init__(config, target, own)
-        self.follows_tokens = True
         self._page_size, slots, row_bytes = config.page_size, config.max_running_requests, 4 * own.hidden_size
         # Row 0 stays zero. Each slot has the state at its last verified position, and then that before its cursor.
         # Each page has the state at its last position, for whoever resumes after it.

@@ -21,6 +21,8 @@ class MtpDrafter(HeadDrafter):
     def load(self, target: Model[Any, Any], progress: Progress) -> int:
         assert target.mtp is not None
         self._head = head = target.mtp
+        if self._parallel.collectives:
+            self.backend.work_with(self._parallel.collectives)
         self._passes = [partial(one, self.backend, self._parallel.collectives) for one in (head.store, head.forward)]
         return self.backend.measure_step(self._passes[1], head.logits, self._slice_rows) or 0
 

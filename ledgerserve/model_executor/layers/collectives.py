@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Collectives(Protocol):
-    """Each is a function for `Ops.exchange`. Sums go in rank order, and every rank gets the same bits."""
+    """The first three are functions for `Ops.collective`. Every rank gets the same bits."""
 
     first_row: int  # Where this rank's attention group began among the rows that the last pass gathered.
 
@@ -18,3 +18,9 @@ class Collectives(Protocol):
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """Sums such rows over the whole group, and gives those of this rank's attention group."""
+
+    def gather_columns(self, x: Tensor) -> Tensor:
+        """Those of each rank of the attention group, side by side."""
+
+    def all_agree(self, verdict: bool) -> bool:
+        """Whether it is true on every rank of the group. It waits, so it is for the start."""

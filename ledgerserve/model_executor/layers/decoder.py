@@ -176,7 +176,7 @@ class DecoderLayer(Generic[M]):
         x = ops.outputs(x) if outputs_only else x
         y = ops.linear(mixed, self._mixer.output, x if mixer.rank == 0 and not output_norm else None)
         if collectives is not None and mixer.size > 1:
-            y = ops.exchange(y, collectives.all_reduce)
+            y = ops.collective(y, collectives.all_reduce)
         return ops.add(x, ops.rms_norm(y, *output_norm)) if output_norm else y
 
     def _run_mlp(self, ops: Ops[A, M], x: A, collectives: Collectives | None, *, residual: bool) -> A:
@@ -184,12 +184,14 @@ class DecoderLayer(Generic[M]):
         mixer, mlp = self._shard.mixer, self._shard.mlp
         one_group = mixer.size == mlp.size
         if collectives is not None and not one_group:
-            x = ops.exchange(x, collectives.gather, same_rows=False)
+            x = ops.collective(x, collectives.gather, same_rows=False)
         y = self._mlp.forward(ops, ops.rms_norm(x, *self._mlp_norm), x if residual and mlp.rank == 0 else None)
         y = self._beside.join(ops, x, y) if self._beside else y
         if collectives is None:
             return y
-        return ops.exchange(y, collectives.all_reduce if one_group else collectives.reduce_scatter, same_rows=one_group)
+        return ops.collective(
+            y, collectives.all_reduce if one_group else collectives.reduce_scatter, same_rows=one_group
+        )
 
 
 def _norm(

@@ -1,28 +1,21 @@
-"""The tokens that grammars allow next: computed for a batch at a time, kept as bits, and added to the logits."""
+"""The tokens that grammars allow next: computed for a batch at a time, and kept as bits."""
 
 import copy
 import os
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-import torch
 from llguidance import LLExecutor
 from llguidance.numpy import fill_next_token_bitmask_par, get_bitmask_shape
-from numpy.typing import NDArray
 
-from ledgerserve.model_executor.backends.base import Backend
+from ledgerserve.model_executor.backends.base import Bits
 from ledgerserve.model_executor.backends.ops import Ints
 from ledgerserve.model_executor.sampling.grammars import CompiledGrammar, refusal_of
 from ledgerserve.protocol.errors import Failure
 from ledgerserve.protocol.sampling import Sampling
 
-Bits = NDArray[np.uint8]  # One for each token, the lowest first.
-
-# For each byte of a mask, what its eight logits get. Added, not assigned, so that a NaN under it still fails the row.
-_ADDENDS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
-_PART_BYTES = 2**24  # Of addends on a device at once.
 _NO_TOKEN = Failure("The grammar cannot go on: the model has no token that it allows.", 400)
 
 
@@ -89,22 +82,6 @@ class Matcher:
             # End tokens are being ignored. With nothing else to stop at, they pad the output and leave its text valid.
             allowed[self._stops or self._model_ends] = True
         return np.packbits(allowed, bitorder="little") if allowed.any() else _NO_TOKEN
-
-
-def apply_masks(backend: Backend[Any, Any], logits: torch.Tensor, masks: dict[int, Bits]) -> None:
-    """`masks` is keyed by row. Only the bits go to the device."""
-    vocab_size = logits.shape[1]
-    if logits.is_cpu and not backend.asynchronous:  # A row at a time stays in the cache, and takes half as long.
-        values = logits.numpy()
-        for row, mask in masks.items():
-            values[row] += _ADDENDS.take(mask, axis=0).ravel()[:vocab_size]
-        return
-    part_rows = max(_PART_BYTES // (4 * vocab_size), 1)
-    table, bits = backend.upload(_ADDENDS), backend.upload(np.stack(list(masks.values())))
-    rows = backend.upload(np.array(list(masks)))
-    for some_rows, some_bits in zip(torch.split(rows, part_rows), torch.split(bits, part_rows), strict=True):
-        addends = table.index_select(0, some_bits.flatten().int()).view(len(some_rows), -1)
-        logits.index_add_(0, some_rows, addends[:, :vocab_size])
 
 
 @cache

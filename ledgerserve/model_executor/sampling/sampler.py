@@ -1,6 +1,6 @@
 """From logits to each sequence's next token. Only sequences with rules or logprobs cost any Python of their own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -10,12 +10,12 @@ import msgspec
 import numpy as np
 import torch
 
-from ledgerserve.model_executor.backends.base import FAILED, Backend, Draws, noise_keys, noise_stream
+from ledgerserve.model_executor.backends.base import FAILED, Backend, Bits, Draws, noise_keys, noise_stream
 from ledgerserve.model_executor.backends.ops import Ints
 from ledgerserve.model_executor.host_memory import lazy_zeros
 from ledgerserve.model_executor.sampling.grammars import Grammars
-from ledgerserve.model_executor.sampling.logit_rules import Biases, LogitRules, edits_logits, reads_tokens
-from ledgerserve.model_executor.sampling.masks import Bits, Matcher, apply_masks
+from ledgerserve.model_executor.sampling.logit_rules import Biases, LogitRules, apply_rules, edits_logits, reads_tokens
+from ledgerserve.model_executor.sampling.masks import Matcher
 from ledgerserve.model_executor.sampling.scoring import NOT_FINITE, Scoring
 from ledgerserve.protocol.errors import Failure, RequestError
 from ledgerserve.protocol.sampling import Logprobs, Sampling
@@ -73,6 +73,7 @@ class Sampler:
         self._mask_thread = ThreadPoolExecutor(1, thread_name_prefix="masks")
         self._masking: Future[None] | None = None
         self._copied_logits = torch.empty(0)
+        self._unread_guesses: list[tuple[Ints, Ints]] = []  # Placeholders, and where their tokens will arrive.
 
     def add(self, new: NewSequence) -> None:
         slot, sampling = new.slot, new.sampling
@@ -88,7 +89,7 @@ class Sampler:
                 biases = self._biases[sampling.logit_bias] = Biases(sampling.logit_bias)
             # A worker in another process gets a new copy with each step that admits one of the choices.
             sampling = msgspec.structs.replace(sampling, logit_bias=biases.packed)
-            self._rules[slot] = LogitRules(sampling, biases, new.prompt_len, self._backend)
+            self._rules[slot] = LogitRules(sampling, biases, new.prompt_len)
         if reads_tokens(sampling):
             self._reading.add(slot)
         if sampling.grammar is not None:
@@ -156,6 +157,21 @@ class Sampler:
             tokens[list(failures)] = FAILED
         return list(zip(tokens.tolist(), scores.of_ids[:, 0].tolist(), strict=True))
 
+    def guess_unread(self, logits: torch.Tensor, slots: Ints, positions: Ints) -> list[int]:
+        """As `guess`, for slots that read no tokens, but it does not wait. Gives placeholders, for `read_guesses`."""
+        self._apply_rules(logits, slots, positions)
+        tokens = self._backend.sample(logits, self._draws(slots, positions))
+        self._histories[slots, positions] = placeholders = self._backend.placeholder_tokens(tokens)
+        self._unread_guesses.append((placeholders, tokens))
+        return list(placeholders.tolist())
+
+    def read_guesses(self, proposals: Iterable[list[int]]) -> None:
+        """Once the device has got this far: puts the tokens in their placeholders' places."""
+        unread, self._unread_guesses = self._unread_guesses, []
+        read = {at: max(token, 0) for own in unread for at, token in zip(*(x.tolist() for x in own), strict=True)}
+        for tokens in proposals if read else ():
+            tokens[:] = [read.get(token, token) for token in tokens]
+
     @contextmanager
     def supposing(self, slots: list[int]) -> Iterator[None]:
         """Within it, these slots' grammars may read tokens that will turn out to be wrong."""
@@ -194,8 +210,9 @@ class Sampler:
 
     def _apply_rules(self, logits: torch.Tensor, slots: Ints, positions: Ints) -> dict[int, Failure]:
         """Penalties and biases, then grammars. Gives the rows that fail."""
-        for row in _rows_in(self._rules, slots):
-            self._rules[slots[row]].apply(logits[row], self._histories[slots[row], : positions[row]])
+        if ruled := _rows_in(self._rules, slots):
+            own = {row: (self._rules[slots[row]], self._histories[slots[row], : positions[row]]) for row in ruled}
+            apply_rules(self._backend, logits, own)
         failures = {row: self._bad_grammars[slots[row]] for row in _rows_in(self._bad_grammars, slots)}
         if not (rows := _rows_in(self._matchers, slots)):
             return failures
@@ -209,7 +226,7 @@ class Sampler:
             else:
                 masks[row] = matcher.mask
         if masks:
-            apply_masks(self._backend, logits, masks)
+            self._backend.mask(logits, masks)
         return failures
 
     def _outputs(self, slots: Ints, positions: Ints) -> list[tuple[Matcher, Ints]]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ledgerserve.model_executor.backends.base import Backend
+from ledgerserve.model_executor.backends.base import Backend, Mark
 from ledgerserve.model_executor.backends.ops import Ints
 from ledgerserve.model_executor.drafters.base import Proposals, known_tokens
 from ledgerserve.model_executor.sampling.sampler import Sampled, Sampler
@@ -49,8 +49,8 @@ class Verifier:
         """`logits` takes hidden states, and the slot of each one's sequence."""
         self._backend, self._logits, self._sampler, self._slice_rows = backend, logits, sampler, slice_rows
 
-    def verify(self, plan: StepPlan, proposals: Proposals, hidden: Tensor, result: StepResult) -> None:
-        """Fills in every row that samples, so that they all share one reading of the head. Waits for the device."""
+    def verify(self, plan: StepPlan, proposals: Proposals, hidden: Tensor, result: StepResult) -> Mark:
+        """Fills in every row that samples, so that they all share one reading of the head. Gives what it waited for."""
         done = 0
         for rows, count in self._slices(plan, proposals):
             slots = np.array([row.slot for row in rows], np.int32).repeat([len(row.proposals) + 1 for row in rows])
@@ -58,9 +58,10 @@ class Verifier:
             done += count
             waiting = rows
             while waiting:
-                waiting = self._sample(waiting, logits)
+                waiting, reached = self._sample(waiting, logits, proposals)
             for row in rows:
                 _record(row, result)
+        return reached
 
     def _slices(self, plan: StepPlan, proposals: Proposals) -> Iterator[tuple[list[_Row], int]]:
         """Whole rows, and how many logits they have."""
@@ -75,7 +76,7 @@ class Verifier:
             count += len(proposed) + 1
         yield rows, count
 
-    def _sample(self, rows: list[_Row], logits: Tensor) -> list[_Row]:
+    def _sample(self, rows: list[_Row], logits: Tensor, proposals: Proposals) -> tuple[list[_Row], Mark]:
         """Gives the rows that are not done. Penalties and grammars advance by one verified token at a time."""
         wanted: list[tuple[int, int, int]] = []
         spans = []
@@ -87,9 +88,10 @@ class Verifier:
         indices, slots, positions = np.array(wanted, np.int32).T.copy()
         own = logits if len(indices) == len(logits) else logits[self._backend.upload(indices)]
         drawing = self._sampler.draw(own, slots, positions)
-        self._backend.mark().wait()
+        (reached := self._backend.mark()).wait()
+        self._sampler.read_guesses(proposals.values())
         sampled = self._sampler.read(drawing)
-        return [row for row, span in zip(rows, spans, strict=True) if row.take(sampled, span)]
+        return [row for row, span in zip(rows, spans, strict=True) if row.take(sampled, span)], reached
 
 
 def _record(row: _Row, result: StepResult) -> None:

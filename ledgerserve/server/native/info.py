@@ -125,7 +125,8 @@ def _model_info(frontend: Frontend) -> Json:
 
 
 def _settings(frontend: Frontend, status: ModelStatus) -> Json:
-    config, worker, topology = frontend.config, status.workers[0], frontend.config.topology
+    worker, topology = status.workers[0], frontend.config.topology
+    config = dataclasses.replace(frontend.config, chunked_prefill_size=worker.chunked_prefill_size)
     scheme = frontend.spec.scheme
     return {
         **dataclasses.asdict(config),
@@ -146,6 +147,8 @@ def _settings(frontend: Frontend, status: ModelStatus) -> Json:
         "kernel_detail": worker.kernel_detail,
         "deterministic": worker.deterministic,
         "attention_backend": worker.attention_backend,
+        "fast_paths": worker.fast_paths,
+        "failed_fast_paths": {path: why for one in status.workers for path, why in one.failed_fast_paths.items()},
         "disable_overlap_schedule": worker.steps_in_flight == 1,
         "max_mamba_cache_size": status.sizes.states if worker.state_bytes else None,
         "dp_size": topology.dp_ranks,  # Routers make one worker of each, so attention groups count.

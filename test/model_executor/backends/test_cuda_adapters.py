@@ -9,14 +9,13 @@ from support.workers import Job, load_worker, run_job, run_jobs
 
 from ledgerserve.model_executor.backends.cuda.tables import ADAPTER_TILE, adapter_tiles
 from ledgerserve.model_executor.backends.low_rank import BASE
-from ledgerserve.model_executor.doctor.checks import adapters
-from ledgerserve.model_executor.doctor.checks.operations import compare
+from ledgerserve.model_executor.backends.trials import adapters
 from ledgerserve.protocol.sampling import Sampling
 
 
 def test_the_operation(doctor):
     setup = CUDA.but(disable_cuda_graph=True, **adapters.SETTINGS)
-    assert_passed([compare(doctor, setup, adapters.adapted_layers)])
+    assert_passed([doctor.compare(setup, adapters.adapted_layers)])
 
 
 def test_tiles_hold_each_adapted_row_once():
@@ -37,7 +36,7 @@ def test_padded_steps_give_the_bits_of_a_row_alone(tmp_path, doctor, even_produc
     base, adapted = (Job([5, 6, 7], 2, Sampling(logprobs=True), adapter=one) for one in ({}, in_slot(adapter, 1)))
     worker = load_worker(model, "cuda", max_running_requests=4, **on_cuda | WITH_SLOTS | {"max_loras_per_batch": 2})
     of_base, *ours = run_jobs(worker, [base, adapted, adapted])
-    assert worker.backend._step.fixed
+    assert worker.backend.passes.step.whole
     eager = on_cuda | {"max_running_requests": 1, "disable_cuda_graph": True}
     assert of_base == run_job(load_worker(model, "cuda", **eager), base)
     assert ours == 2 * [run_job(load_worker(model, "cuda", **eager | WITH_SLOTS | {"max_lora_rank": 40}), adapted)]

@@ -18,8 +18,11 @@ from ledgerserve.architectures.layers import Routing
 from ledgerserve.model_executor.backends.base import FAILED, Draws
 from ledgerserve.model_executor.backends.cuda import kernels
 from ledgerserve.model_executor.backends.ops import Attention, Batch, Rotary
-from ledgerserve.model_executor.doctor.checks import operations
-from ledgerserve.model_executor.doctor.checks.operations import OPERATIONS, Trial, compare
+from ledgerserve.model_executor.backends.trials import latent, operations
+from ledgerserve.model_executor.backends.trials.operations import OPERATIONS
+from ledgerserve.model_executor.backends.trials.trial import Trial
+from ledgerserve.model_executor.doctor.checks import long_batches
+from ledgerserve.model_executor.doctor.checks.latent import LATENT
 from ledgerserve.model_executor.doctor.context import DENSE, HYBRID
 
 EAGER = CUDA.but(disable_cuda_graph=True)
@@ -30,45 +33,78 @@ ONE_KV_HEAD = {"num_key_value_heads": 1}
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_each_operation(doctor, name):
-    assert_passed([compare(doctor, EAGER.but(page_size=10), OPERATIONS[name], ODD)])
+    assert_passed([doctor.compare(EAGER.but(page_size=10), OPERATIONS[name], ODD)])
 
 
 @pytest.mark.parametrize("name", ["embedding, norm and products", "attention"])
 def test_the_deterministic_kernels_in_16_bits(doctor, name):
     setup = EAGER.but(enable_deterministic_inference=True, dtype="float16")
-    assert_passed([compare(doctor, setup, OPERATIONS[name], HYBRID | NARROW | ONE_KV_HEAD)])
+    assert_passed([doctor.compare(setup, OPERATIONS[name], HYBRID | NARROW | ONE_KV_HEAD)])
 
 
 def test_many_query_heads_on_one_kv_head(doctor):
     attention = partial(operations.attention, steps=((34, 1, 2), (1, 1, 1)))
-    assert_passed([compare(doctor, EAGER, attention, DENSE | ONE_KV_HEAD | {"num_attention_heads": 20})])
+    assert_passed([doctor.compare(EAGER, attention, DENSE | ONE_KV_HEAD | {"num_attention_heads": 20})])
 
 
 def test_heads_of_512(doctor):
     attention = partial(operations.attention, variant=True, steps=((18, 1, 2), (1, 1, 1)))
-    assert_passed([compare(doctor, EAGER, attention, DENSE | ONE_KV_HEAD | {"head_dim": 512})])
+    assert_passed([doctor.compare(EAGER, attention, DENSE | ONE_KV_HEAD | {"head_dim": 512})])
 
 
 def test_experts_with_more_pairs_than_a_tile(doctor):
-    assert_passed([compare(doctor, EAGER, partial(operations.experts, routing=Routing(), steps=((120, 1, 1),)))])
+    assert_passed([doctor.compare(EAGER, partial(operations.experts, routing=Routing(), steps=((120, 1, 1),)))])
 
 
+def test_experts_in_large_tiles(doctor):
+    crowded = partial(operations.experts, routing=Routing(), variant=True, steps=((430, 1, 1),))
+    assert_passed([doctor.compare(EAGER.but(dtype="float16"), crowded)])
+
+
+@pytest.mark.parametrize("scale", [1, 45], ids=["token by token", "in chunks"])
 @pytest.mark.parametrize("delta", [True, False])
-def test_only_kept_tokens_advance_a_state(doctor, delta):
+def test_only_kept_tokens_advance_a_state(doctor, delta, scale):
     class Rewinding(Trial):
-        def run(self, forward, width):
+        def run(self, forward, width, steps):
             run, slots, results = self.ops.compile(forward), ints([0, 1]), []
             for starts, counts, kept in (([0, 0], [4, 1], [3, 0]), ([3, 1], [2, 2], [1, 0]), ([4, 1], [1, 1], [1, 1])):
+                starts, counts, kept = (scale * ints(one) for one in (starts, counts, kept))
                 tokens, fed = ints([0] * sum(counts)), self.ops.upload(self.randn(sum(counts), width).numpy())
-                rows = slots, ints(starts), ints(counts)
-                batch = Batch(tokens, *rows, ints([]), np.zeros((1, 2, 1), np.int32), slots, ints(kept), fed)
+                batch = Batch(tokens, slots, starts, counts, ints([]), np.zeros((1, 2, 16), np.int32), slots, kept, fed)
                 results.append(run(batch).cpu())
             return torch.cat(results)
 
     def operation(trial):
         return operations.recurrent(Rewinding(trial.ops, trial.spec), delta=delta)
 
-    assert_passed([compare(doctor, EAGER, operation, HYBRID | {"linear_num_value_heads": 1})])
+    assert_passed([doctor.compare(EAGER, operation, HYBRID | {"linear_num_value_heads": 1})])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_chunked_scan_holds_for_keys_that_hardly_change_and_never_fade(doctor, dtype):
+    class Repeating(Trial):
+        def randn(self, *shape, scale=1.0):
+            x = super().randn(*shape, scale=scale)
+            return x[:1] + 0.05 * x if shape[0] == 130 else x
+
+        def weight(self, *shape):
+            return 1e-3 * super().weight(*shape)
+
+    def operation(trial):
+        return operations.recurrent(Repeating(trial.ops, trial.spec), delta=True, steps=((130,), (1,)))
+
+    assert_passed([doctor.compare(EAGER.but(dtype=dtype), operation)])
+
+
+def test_the_doctors_long_batches(doctor):
+    model = DENSE | NARROW | ONE_KV_HEAD
+    assert_passed([long_batches.crowded_attention(doctor, CUDA, model, long_row=400, rows=3)])
+    assert_passed(long_batches.other_layers(doctor, EAGER, HYBRID | {"linear_num_value_heads": 1}, long_row=70))
+
+
+def test_latent_attention_in_splits(doctor):
+    sizes = {"num_attention_heads": 3, "kv_lora_rank": 40, "qk_nope_head_dim": 20, "qk_rope_head_dim": 6}
+    assert_passed([doctor.compare(EAGER, partial(latent.attention, steps=((400, 1), (3, 1))), LATENT | sizes)])
 
 
 def test_fp8_is_stored_as_torch_rounds_it_and_read_back(doctor):
@@ -103,10 +139,12 @@ def test_ties_masks_and_rows_without_a_distribution(doctor):
     settings = [(1, 0, 0.5, 0)] * 5 + [(0, 0, 1, 0), (1e30, 2, 1, 0), (1e-5, 0, 1, 0), (3, 0, 1e-9, 0), (2, 0, 1, 1)]
     temperature, top_k, top_p, min_p = np.array([*settings, (5, 9, 1, 0), (4, 0, 0.2, 0)], np.float32).T.copy()
     draws = Draws(temperature, top_k.astype(np.int32), top_p, min_p, np.arange(12, dtype=np.uint32) * 357_913_941)
-    results = []
+    results, masks = [], {row: np.full(38, 0b10110110, np.uint8) for row in (0, 6, 11)}
+    logits[0, 7], logits[0, 8] = 1, torch.nan  # Under the mask.
     for setup in (EAGER, EAGER.reference):
         ops = doctor.backend(setup, DENSE)
-        on_device = ops.upload(logits.numpy())
+        on_device = ops.upload(logits.numpy().copy())
+        ops.mask(on_device, masks)
         tokens = ops.sample(on_device, draws)
         results.append((tokens, ops.logprobs(on_device, ops.placeholder_tokens(tokens)[:, None], 20)))
         ops.mark().wait()
@@ -125,7 +163,14 @@ def test_every_kernel_compiles(capability, tmp_path):
     source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
     launched = set(re.findall(r"^ +(_\w+)\[", source, re.MULTILINE))
     assert {kernel["name"] for kernel in built} == launched and len(launched) > 15
+    multiplying = ("_linear", "_product", "_attend", "_attend_latent", "_head_products")
     for kernel in built:
         # The least shared memory of any such card. A rough cosine or a TF32 product would lose digits only on a GPU.
-        assert kernel["cubin"] and kernel["shared"] <= 99 * 1024 and not kernel["rough"], kernel
-        assert kernel["tensor_cores"] or kernel["name"] not in ("_linear", "_product"), kernel
+        assert kernel["cubin"] and kernel["shared"] <= {80: 99, 90: 227}[capability] * 1024 and not kernel["rough"], (
+            kernel
+        )
+        assert kernel["spilled"] <= 64, kernel  # Bytes for each thread.
+        assert kernel["tensor_cores"] or kernel["name"] not in (*multiplying, "_invert", "_scan_chunks"), kernel
+        assert kernel["fetches_ahead"] or not (kernel["name"] in multiplying and kernel["real_size"]), kernel
+    large = [kernel for kernel in built if kernel["name"] in ("_linear", "_product") and kernel["warps"] == 8]
+    assert len(large) >= 3 and all(kernel["warp_groups"] == (capability == 90) for kernel in large)

@@ -10,14 +10,14 @@ from support.operations import batch_of, ints, randn
 from ledgerserve.model_executor.backends.cuda import kernels
 from ledgerserve.model_executor.backends.cuda.kernels import indexer
 from ledgerserve.model_executor.backends.ops import Batch, Indexer, Rotary
-from ledgerserve.model_executor.doctor.checks import latent
-from ledgerserve.model_executor.doctor.checks.operations import compare
+from ledgerserve.model_executor.backends.trials import latent
+from ledgerserve.model_executor.doctor.checks.latent import INDEXED, LATENT
 from ledgerserve.model_executor.doctor.driver import GenerationJob, generate, judged_by
 from ledgerserve.protocol.sampling import Sampling
 
 EAGER = CUDA.but(disable_cuda_graph=True)
 # Nothing is a power of two.
-ODD = latent.INDEXED | {"num_attention_heads": 3, "kv_lora_rank": 40, "qk_nope_head_dim": 20, "qk_rope_head_dim": 6}
+ODD = INDEXED | {"num_attention_heads": 3, "kv_lora_rank": 40, "qk_nope_head_dim": 20, "qk_rope_head_dim": 6}
 ODD |= {"v_head_dim": 24, "index_n_heads": 19, "index_head_dim": 14, "index_topk": 7}
 
 
@@ -34,7 +34,7 @@ ODD |= {"v_head_dim": 24, "index_n_heads": 19, "index_head_dim": 14, "index_topk
 def test_against_the_reference(doctor, monkeypatch, settings, sizes, options):
     if sizes:  # As for DeepSeek's rows, which are slow in the interpreter.
         monkeypatch.setattr(kernels.latent, "lanes_of", lambda rank, dtype: 16)
-    assert_passed([compare(doctor, EAGER.but(**settings), partial(latent.attention, **options), ODD | sizes)])
+    assert_passed([doctor.compare(EAGER.but(**settings), partial(latent.attention, **options), ODD | sizes)])
 
 
 def test_fp8_rows(doctor):
@@ -68,7 +68,7 @@ def test_choices_over_several_blocks_and_launches(doctor, monkeypatch):
     assert results[0] == results[1]
 
 
-@pytest.mark.parametrize("model", [latent.LATENT, ODD], ids=["dense", "sparse"])
+@pytest.mark.parametrize("model", [LATENT, ODD], ids=["dense", "sparse"])
 def test_an_idle_attention_group_has_no_rows(doctor, model):
     none = ints([])
     assert len(doctor.worker(EAGER, model).run_model(Batch(none, none, none, none, none, ints([[[0]]])))) == 0

@@ -13,7 +13,6 @@ from ledgerserve.architectures.layers import Routing
 from ledgerserve.model_executor.backends.cuda.kernels import rows
 from ledgerserve.model_executor.backends.ops import Experts
 from ledgerserve.model_executor.doctor.checks import quantized
-from ledgerserve.model_executor.doctor.checks.operations import compare
 from ledgerserve.model_executor.doctor.context import DENSE, DoctorContext
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
 from ledgerserve.model_executor.weights.weight import Encoding, Part, widen
@@ -107,7 +106,7 @@ def test_mixed_and_gated_matrices(doctor, dtype):
             48, ((5, 1, 2),),
         )  # fmt: skip
 
-    assert_passed([compare(doctor, EAGER.but(dtype=dtype), operation, DENSE)])
+    assert_passed([doctor.compare(EAGER.but(dtype=dtype), operation, DENSE)])
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
@@ -122,7 +121,7 @@ def test_experts(doctor, dtype):
             lambda: ops.experts(x := ops.fed(136), ops.linear(x, router), layer, None, None), 136, ((5, 1, 2),)
         )
 
-    assert_passed([compare(doctor, EAGER.but(dtype=dtype), operation, DENSE)])
+    assert_passed([doctor.compare(EAGER.but(dtype=dtype), operation, DENSE)])
 
 
 @pytest.mark.parametrize("dtype", DTYPES[::2])
@@ -142,4 +141,4 @@ def test_waking_refills_the_same_addresses(doctor):
 
 
 def test_the_doctors_check(tmp_path):
-    assert_passed(quantized.check(DoctorContext(tmp_path, [EAGER])))
+    assert_passed(quantized.check(DoctorContext(tmp_path, [EAGER]), ((5, 1, 2), (17, 1, 1))))

@@ -13,8 +13,8 @@ from triton.runtime import interpreter, jit
 
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor import model_source
+from ledgerserve.model_executor.backends.cuda.device import Device
 from ledgerserve.model_executor.backends.cuda.kernels import rows
-from ledgerserve.model_executor.backends.cuda.passes import graph_sizes
 from ledgerserve.model_executor.doctor import driver
 from ledgerserve.model_executor.doctor.checks.generation import check_determinism
 from ledgerserve.model_executor.doctor.context import DENSE, HYBRID
@@ -34,6 +34,7 @@ def test_a_served_model_matches_transformers(launch, tiny_model):
     from transformers import AutoModelForCausalLM
 
     flags = ["--device", CUDA.config.device, "--dtype", "float32", "--attention-backend", "triton"]
+    flags += ["--disable-fast-paths", "prefill_graphs"]
     server = launch(*flags, "--max-running-requests", 1, "--chunked-prefill-size", 16, model=tiny_model)
     prompt, sampling = random_tokens(20), {"temperature": 0, "max_new_tokens": 3, "ignore_eos": True}
     body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True, "logprob_start_len": 0}
@@ -45,6 +46,7 @@ def test_a_served_model_matches_transformers(launch, tiny_model):
     assert list(tokens[-3:]) == logits[-3:].argmax(1).tolist()
     info = server.http.get("/server_info").json()
     assert (info["kernel_backend"], info["attention_backend"]) == ("cuda", "triton")
+    assert (info["fast_paths"], info["failed_fast_paths"]) == (["decode_graphs", "sized_tiles", "split_attention"], {})
     server.assert_balanced()
 
 
@@ -75,16 +77,9 @@ def test_padding_changes_no_bit_and_writes_only_to_scratch(doctor):
             pool.fill_(255)
         outcomes.append((driver.generate(worker, jobs), [pool.tolist() for pool in pools]))
         assert all((pool[3] == 255).all() and (pool[:3] != 255).any() for pool in pools)
-        assert worker.backend._step.fixed != eager and len(worker.backend._step.host.tokens) == (3 if eager else 4)
+        step = worker.backend.passes.step
+        assert step.whole != eager and len(step.host.tokens) == (3 if eager else 4)
     assert outcomes[0] == outcomes[1]
-
-
-@pytest.mark.parametrize("most", [1, 3, 100, 256, 4096])
-def test_every_decode_batch_has_a_graph_not_much_larger(most):
-    sizes = graph_sizes(most)
-    for count in range(1, min(most, 512) + 1):
-        size = min(size for size in sizes if size >= count)
-        assert size <= 1.6 * count and (size - 1).bit_length() == (count - 1).bit_length()
 
 
 def test_deterministic_inference(doctor, even_products):
@@ -181,7 +176,7 @@ def test_a_step_neither_waits_for_the_device_nor_uses_a_host_tensor(doctor, monk
         assert all(arg.is_meta for arg in args if isinstance(arg, torch.Tensor)), kernel
 
     monkeypatch.setattr(jit.JITFunction if HAS_GPU else interpreter.InterpretedFunction, "run", launch)
-    worker = worker_on("meta", doctor, CUDA.but(dtype="bfloat16", **WITH_SLOTS if quantized else {}), model)
+    worker = worker_on(Device("meta"), doctor, CUDA.but(dtype="bfloat16", **WITH_SLOTS if quantized else {}), model)
     rules = {"logit_bias": pack_biases({3: 1.0}), "min_new_tokens": 2, "stop_token_ids": frozenset({4})}
     jobs = [
         driver.GenerationJob([1] * 20, 4, Sampling(temperature=1.0, top_p=0.5, logprobs=True, top_logprobs=3, **rules)),
@@ -195,7 +190,7 @@ def test_a_step_neither_waits_for_the_device_nor_uses_a_host_tensor(doctor, monk
         for plan in driver.plans(jobs, 16, states=model is not DENSE):
             plan.snapshots = [StateCopy(0, 1)] * (model is not DENSE)
             worker.launch(plan)
-        assert worker.backend._step.fixed and len(launches) > 60
+        assert worker.backend.passes.step.whole and len(launches) > 60
         x = worker.backend.upload(np.zeros(2))
         for mistake in (x.tolist, x.cpu, lambda: x[torch.tensor([0])], lambda: torch.ones(1).to("meta")):
             with pytest.raises((AssertionError, NotImplementedError, RuntimeError)):

@@ -28,7 +28,7 @@ from ledgerserve.transport.http.server import HttpServer
 _ASK = {"room": 1, "ticket": 2, "generation": 0, "first_page": 0, "end_page": 2, "prefix": bytes(32), "receiver": 0}
 KV_MESSAGES = [
     link.Ask(**_ASK, receivers=1, at_once=[4, 4, 1], spans=[[Span(0, 0, 8)], [], []]),
-    *(link.Decline(1, "No."), link.Pages(2), link.End(0, 16, "cpu"), link.Offer(4096)),
+    *(link.Decline(1, "No."), link.Pages(2), link.End(0, 16, "cpu"), link.Offer("DRAM", 0, 4096)),
 ]
 NODE_MESSAGES = [node_link.Hello(1, {"tp_size": "2"}), node_link.Welcome({"a": [1, {"b": 0.5}]}), node_link.Bye("No.")]
 NODE_MESSAGES += [node_link.Down(1, channel.Restart(2)), node_link.Up(1, 2, channel.Failed("It died.", killed=True))]

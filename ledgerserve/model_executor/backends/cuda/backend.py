@@ -4,21 +4,23 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ledgerserve.architectures.layers import SILU, Activation, LatentSpec
-from ledgerserve.architectures.parts import KvShape
+from ledgerserve.architectures.layers import SILU, Activation
 from ledgerserve.architectures.spec import ModelSpec
+from ledgerserve.config.fast_paths import FastPath
 from ledgerserve.config.settings import Config
-from ledgerserve.model_executor.backends.base import MOST_TOKENS, Backend, Draws, Mark, Scores, move_rows
-from ledgerserve.model_executor.backends.cuda.attention_choice import choose_flashinfer, flashinfer_lacks
+from ledgerserve.model_executor.backends.base import MOST_TOKENS, Backend, Bits, Draws, Mark, Scores, move_rows
 from ledgerserve.model_executor.backends.cuda.device import Device
+from ledgerserve.model_executor.backends.cuda.fast_paths import FastPaths, TrialError, nearly_equal
+from ledgerserve.model_executor.backends.cuda.head import Head
 from ledgerserve.model_executor.backends.cuda.kernels import (
+    attention,
     bidirectional,
     experts,
     indexer,
@@ -30,45 +32,57 @@ from ledgerserve.model_executor.backends.cuda.kernels import (
     rows,
     sampling,
 )
-from ledgerserve.model_executor.backends.cuda.kernels.attention import TritonAttention, tiling
 from ledgerserve.model_executor.backends.cuda.packing import Matrix, StoredWeight, can_pack, packed_bytes, store_weights
-from ledgerserve.model_executor.backends.cuda.passes import Pass, PassTraits, Stager, graph_sizes
+from ledgerserve.model_executor.backends.cuda.passes import Passes
+from ledgerserve.model_executor.backends.cuda.path_choice import flashinfer_lacks, flashinfer_layers
 from ledgerserve.model_executor.backends.cuda.pools import KvPool, StatePool
 from ledgerserve.model_executor.backends.cuda.regions import Region
-from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch, Paging, adapter_tiles
+from ledgerserve.model_executor.backends.cuda.staging import Stager
+from ledgerserve.model_executor.backends.cuda.tables import adapter_tiles
 from ledgerserve.model_executor.backends.low_rank import BASE, LowRank
 from ledgerserve.model_executor.backends.ops import (
     Attention,
     Bidirectional,
     DeltaNet,
     Experts,
+    Extent,
     Indexer,
     Ints,
     Latent,
     Mamba2,
     RunPass,
 )
+from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.model_executor.memory_plan import step_tokens
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
 from ledgerserve.model_executor.weights.weight import Encoding, Weight
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.groups import FULL, WINDOW
+from ledgerserve.protocol.groups import FULL
 
-_RECENT_TOKENS = 2**20  # Far more than the steps in flight can sample.
+if TYPE_CHECKING:
+    from ledgerserve.model_executor.backends.cuda.flashinfer_attention import FlashInferAttention
+
 _HEADROOM_BYTES = 256 * 2**20  # For kernels that load late, and for batches that fragment memory in other ways.
 
 
 class CudaBackend(Backend[Tensor, Matrix]):
     name, asynchronous = "cuda", True
-    _step: DeviceBatch
-    _adapter_tiles: Tensor  # Of the rows that the pass has come to: all tokens, and at its end only the outputs.
 
-    def __init__(self, config: Config, spec: ModelSpec, device: Device) -> None:
+    def __init__(
+        self,
+        config: Config,
+        spec: ModelSpec,
+        device: Device,
+        paths: FastPaths,
+        is_sound: Callable[[Encoding], bool] = lambda encoding: True,
+    ) -> None:
+        """`is_sound` says whether packed weights of an encoding pass their trial."""
         self._config, self._spec, self.kv_shapes, self._device = config, spec, spec.kv, device
+        self._paths, self._is_sound, self._recent = paths, is_sound, device.recent
         self._dtype, self.kv_dtype = TORCH_DTYPES[spec.dtype], _kv_dtype(config, spec)
         kv_dtype = torch.uint8 if self.kv_dtype == "fp8_e4m3" else self._dtype
         self.device, self.dedicated_memory = device.torch.type, device.torch.type == "cuda"
-        self.deterministic = config.enable_deterministic_inference
+        self.deterministic, self.processor = config.enable_deterministic_inference, device.name
         self.weights = device.region()
         self.adapter_dtype, self._adapter_slots = self._dtype, config.adapter_slots
         self._adapters = [device.region()] if config.enable_lora else []
@@ -77,29 +91,48 @@ class CudaBackend(Backend[Tensor, Matrix]):
         self.kv_row_bytes = self.kv.row_bytes
         self._peak_bytes = 0  # What torch held after the largest step.
         self._page_rows: list[tuple[Region, Tensor, int]] = []
-        sizes = [] if config.disable_cuda_graph else graph_sizes(config.max_running_requests)
-        self._tiles = tiles = [_tile_tokens(spec, group) for group in spec.groups]
-        self._triton = TritonAttention(tiles, device.processors, deterministic=self.deterministic)
-        has = bool(spec.rotary_axes), self._adapter_slots
-        paging = [
-            Paging(group, config.page_size, tiles[group], spec.window if group == WINDOW else None, *has)
-            for group in spec.groups
-        ]
-        self._stager = Stager(device, paging, sizes, spec.context_length)
-        self._flashinfer, self.warnings = choose_flashinfer(config, spec, self._stager, self.kv)
-        self.attention_backend = "triton" if self._flashinfer is None else "flashinfer"
-        self.detail = f"{device.name}, {self.attention_backend} attention, {len(sizes) or 'no'} graphs"
-        self.processor = device.name
-        self._passes: dict[Callable[[], Tensor], Pass] = {}
-        self._traits: PassTraits | None = None  # While a pass is tried on scratch memory.
-        # A ring of the tokens sampled last. Placeholder token ~i means entry i.
-        self._recent = torch.zeros(_RECENT_TOKENS, dtype=torch.int32, device=device.torch)
-        self._recent_end = 0
+        self._stager = stager = Stager(config, spec, device, paths)
+        self._flashinfer = flashinfer = self._open_flashinfer(kv_dtype) if "flashinfer" in paths else None
+        self.passes = Passes(stager, paths, flashinfer.plan_replay if flashinfer else lambda step: None)
+        self._head = Head(paths, spec.shard.mixer, deterministic=self.deterministic)
+        self.attention_backend = "flashinfer" if flashinfer else "triton"
+
+    @property
+    def detail(self) -> str:  # type: ignore[override]
+        shapes, paths = self._stager.shapes, self._paths
+        graphs = len(shapes.decode) * ("decode_graphs" in paths) + len(shapes.prefill) * ("prefill_graphs" in paths)
+        return f"{self._device.name}, {self.attention_backend} attention, {graphs or 'no'} graphs"
+
+    def fast_paths(self) -> tuple[set[FastPath], dict[FastPath, str]]:
+        return self._paths.on, self._paths.failed
+
+    def work_with(self, collectives: Collectives) -> None:
+        self._head.collectives, self._paths.all_agree = collectives, collectives.all_agree
+        if "narrow_collectives" in self._paths:
+            self._paths.keep_if("narrow_collectives", partial(self._compare_sums, collectives))
+
+    def _compare_sums(self, collectives: Collectives) -> None:
+        x = torch.arange(4096, device=self._device.torch).view(4, -1).add(self._spec.shard.mlp.rank).sin()
+        one_group = self._spec.shard.mixer.size == self._spec.shard.mlp.size
+        narrow, wide = (
+            collectives.all_reduce(own) if one_group else collectives.reduce_scatter(collectives.gather(own))
+            for own in (x.to(self._dtype), x)
+        )
+        if not nearly_equal(narrow, wide):
+            raise TrialError(f"their sums in {self._spec.dtype} are wrong")
+
+    def _open_flashinfer(self, kv_dtype: torch.dtype) -> "FlashInferAttention":
+        from ledgerserve.model_executor.backends.cuda.flashinfer_attention import FlashInferAttention
+
+        spec, tokens = self._spec, self._stager.shapes.decode[-1].tokens
+        stored = [spec.kv[row] for row in flashinfer_layers(spec)]
+        shapes = [(spec.heads(one.layer), one.kv_heads, one.head_dim) for one in stored]
+        return FlashInferAttention(self._device, shapes, self._dtype, kv_dtype, tokens, fa3="fa3" in self._paths)
 
     # Loading and memory.
 
     def keeps(self, encoding: Encoding) -> bool:
-        return can_pack(encoding)
+        return can_pack(encoding) and self._is_sound(encoding)
 
     def matrix_bytes(self, outputs: int, inputs: int, encoding: Encoding | None = None) -> int:
         return packed_bytes(outputs, inputs, encoding) if encoding else outputs * inputs * self._dtype.itemsize
@@ -190,14 +223,17 @@ class CudaBackend(Backend[Tensor, Matrix]):
         return max(before - self._device.free_bytes(), 0) + _HEADROOM_BYTES
 
     def rehearse(self, forward: Callable[[], Tensor], head: Matrix | None, logit_rows: int) -> None:
-        """Runs the largest step on scratch memory, with every kernel that a step can need."""
+        """Runs the largest step on scratch memory, with every kernel that a step can need, and with its exchanges."""
         tokens = step_tokens(self._config, self._spec)
         decodes = min(self._config.max_running_requests, tokens) - 1
-        hidden, _ = self._try(forward, [1] * decodes + [tokens - decodes])
+        self.passes.attempt(forward, [min(self._stager.shapes.short_row + 1, tokens)])  # For the middling tiles.
+        hidden, _ = self.passes.attempt(forward, [1] * decodes + [tokens - decodes])
         if head is not None:
+            self._head.prove(hidden[:1], head)
             hidden = hidden[:logit_rows]
             logits = self.logits(hidden, head, np.full(len(hidden), BASE, np.int32))
             untouched, zeros = logits.clone(), np.zeros(len(logits), np.float32)
+            self.mask(logits, {0: np.ones(-(-logits.shape[1] // 8), np.uint8)})
             self.sample(logits, Draws(zeros, zeros.view(np.int32), zeros + 1, zeros, zeros.view(np.uint32)))
             for top in (0, 1):
                 self.logprobs(untouched, zeros.view(np.int32)[:, None], top)
@@ -240,53 +276,37 @@ class CudaBackend(Backend[Tensor, Matrix]):
     # The forward pass.
 
     def compile(self, forward: Callable[[], Tensor]) -> RunPass:
-        if forward not in self._passes:
-            _, traits = self._try(forward, [1])
-            self._passes[forward] = Pass(partial(self._run, forward), traits, self._stager, self._plan_replay)
-        return self._passes[forward]
+        return self.passes.compile(forward)
 
     def compile_fed(self, forward: Callable[[], Tensor]) -> RunPass:
-        return lambda batch: self._run(forward, self._stager.loose(batch))
+        return partial(self.passes.run, forward)
 
-    def _run(self, forward: Callable[[], Tensor], step: DeviceBatch) -> Tensor:
-        self._step, self._adapter_tiles = step, step.tables.token_adapters
-        return forward()
-
-    def _try(self, forward: Callable[[], Tensor], counts: list[int]) -> tuple[Tensor, PassTraits]:
-        """Makes no exchange, so it needs nothing of other ranks."""
-        batch = self._stager.scratch(counts)
-        self._traits = traits = PassTraits()
-        try:
-            return self._run(forward, self._stager.loose(batch)), traits
-        finally:
-            self._traits = None
-
-    def _plan_replay(self, step: DeviceBatch) -> None:
-        if self._flashinfer is not None:
-            self._flashinfer.plan_replay(step)
+    def padded_tokens(self, extent: Extent) -> int | None:
+        shape = self.passes.shape_for(extent)
+        return shape.tokens if shape else None
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
-        tokens = self._step.tables.tokens
-        x = rows.embed(table.weight, tokens, self._recent, scale, self._dtype)
+        tables, recent = self.passes.step.tables, self._recent.tokens
+        x = rows.embed(table.weight, tables.tokens, recent, scale, self._dtype)
         for own in table.low_ranks:
-            low_rank.add_to_embeddings(x, tokens, self._recent, scale, own, self._step.tables.token_adapters)
+            low_rank.add_to_embeddings(x, tables.tokens, recent, scale, own, tables.token_adapters)
         return x
 
     def look_up(self, table: Matrix, which: int) -> Tensor:
-        if self._traits:
-            self._traits.encodes = True
+        if self.passes.traits:
+            self.passes.traits.encodes = True
             return self.embed(table)
-        assert self._step.indices is not None
+        assert self.passes.step.indices is not None
         # A copy is aligned, as the kernel was compiled to expect.
-        return rows.embed(table.weight, self._step.indices[which].clone(), self._recent, 1.0, self._dtype)
+        return rows.embed(table.weight, self.passes.step.indices[which].clone(), self._recent.tokens, 1.0, self._dtype)
 
     def fed(self, width: int) -> Tensor:
-        x = self._recent.new_empty(len(self._step.host.tokens), width, dtype=self._dtype)
-        if self._traits:
-            self._traits.fed_width = width
+        x = self._recent.tokens.new_empty(len(self.passes.step.host.tokens), width, dtype=self._dtype)
+        if self.passes.traits:
+            self.passes.traits.fed_width = width
             return x.zero_()
-        assert self._step.fed is not None
-        return x.copy_(self._step.fed)
+        assert self.passes.step.fed is not None
+        return x.copy_(self.passes.step.fed)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rows.rms_norm(x, weight, eps)
@@ -295,20 +315,20 @@ class CudaBackend(Backend[Tensor, Matrix]):
         return rows.rms_norm(x, weight, eps, bias)
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        if self._traits:
-            self._traits.multiplies = True
+        if self.passes.traits:
+            self.passes.traits.multiplies = True
         if residual is x:  # The result would overwrite inputs that are still to be read.
             residual = x.clone()
         y = self._product(x, matrix, residual)
         if matrix.low_ranks:
-            low_rank.add_to_product(y, x, matrix.low_ranks, self._adapter_tiles)
+            low_rank.add_to_product(y, x, matrix.low_ranks, self.passes.adapter_tiles)
         return y
 
     def _product(self, x: Tensor, matrix: Matrix, residual: Tensor | None) -> Tensor:
         if matrix.is_plain:
             x = x.to(matrix.weight.rows.dtype)  # A router's may be wider.
         if self.deterministic or not matrix.is_plain:
-            return linear.linear(x, matrix, residual, x.dtype)
+            return linear.linear(x, matrix, residual, x.dtype, sized_tiles="sized_tiles" in self._paths)
         if residual is None:
             return torch.nn.functional.linear(x, matrix.weight.rows, matrix.bias)
         residual.addmm_(x, matrix.weight.rows.T)
@@ -330,20 +350,26 @@ class CudaBackend(Backend[Tensor, Matrix]):
         return torch.cat(parts, dim=1)
 
     def attention(self, qkv: Tensor, layer: Attention, *, outputs_only: bool = False) -> Tensor:
-        step, pool = self._step.of_group(self.kv_shapes[layer.layer].group), self.kv.layers[layer.layer]
-        queries = kv.rotate_and_store(qkv, pool, step.tables, layer)
-        lacks = flashinfer_lacks(queries.shape[2], layer.chunk, sinks=layer.sinks is not None)
-        masked = layer.first_position or step.last_seen is not None  # Nor has FlashInfer these masks.
-        kernels = self._triton if self._flashinfer is None or lacks or masked else self._flashinfer
-        mixed = kernels.attend(queries, pool, step, layer).flatten(1)
+        tables = self.passes.step.of_group(self.kv_shapes[layer.layer].group).tables
+        queries = kv.rotate_and_store(qkv, self.kv.layers[layer.layer], tables, layer)
+        mixed = torch.empty_like(queries)
+        self.passes.by_rows(partial(self._attend, layer), mixed, queries)
+        mixed = mixed.flatten(1)
         if layer.gated:
             mixed = rows.gate(mixed, qkv[:, -mixed.shape[1] :])
         return self.outputs(mixed) if outputs_only else mixed
 
+    def _attend(self, layer: Attention, out: Tensor, queries: Tensor) -> None:
+        step = self.passes.step.of_group(self.kv_shapes[layer.layer].group)
+        lacks = flashinfer_lacks(queries.shape[2], layer.chunk, sinks=layer.sinks is not None)
+        masked = layer.first_position or step.last_seen is not None  # Nor has FlashInfer these masks.
+        attend = attention.attend if self._flashinfer is None or lacks or masked else self._flashinfer.attend
+        attend(out, queries, self.kv.layers[layer.layer], step, layer)
+
     def bidirectional_attention(self, qkv: Tensor, layer: Bidirectional) -> Tensor:
-        step = self._step
-        if self._traits:
-            self._traits.encodes = True
+        step = self.passes.step
+        if self.passes.traits:
+            self.passes.traits.encodes = True
             zeros = qkv.new_zeros(len(qkv), layer.rotary_pairs, dtype=torch.float32)
             step = step._replace(angles=zeros, span_firsts=step.tables.firsts)
         firsts, longest = step.span_firsts if layer.in_spans else step.tables.firsts, np.diff(step.host.firsts).max()
@@ -359,71 +385,82 @@ class CudaBackend(Backend[Tensor, Matrix]):
         *,
         outputs_only: bool = False,
     ) -> Tensor:
-        pools, programs = self.kv.layers[layer.layer :][:2], 0 if self.deterministic else 2 * self._device.processors
-        mixed = latent.latent_attention(queries, keys, pools, self._step, layer, chosen, self._tiles[FULL], programs)
+        pools, passes = self.kv.layers[layer.layer :][:2], self.passes
+        absorbed, turned = latent.absorb_and_store(queries, keys, pools, passes.step.tables, layer)
+
+        def attend(out: Tensor, absorbed: Tensor, turned: Tensor, chosen: Tensor | None = None) -> None:
+            latent.attend(out, absorbed, turned, chosen, pools, passes.step, layer)
+
+        mixed = torch.empty_like(absorbed)
+        passes.by_rows(attend, mixed, absorbed, turned, *([] if chosen is None else [chosen]))
+        mixed = linear.head_products(mixed, layer.expand).flatten(1)
         return self.outputs(mixed) if outputs_only else mixed
 
     def choose_positions(self, queries: Tensor, keys: Tensor, layer: Indexer) -> Tensor:
         pool, longest, programs = self.kv.layers[layer.layer], self._spec.context_length, 4 * self._device.processors
-        return indexer.choose_positions(queries, keys, pool, self._step.tables, layer, longest, programs)
+
+        def choose(out: Tensor, queries: Tensor, keys: Tensor) -> None:
+            indexer.choose_positions(out, queries, keys, pool, self.passes.step.tables, layer, longest, programs)
+
+        chosen = queries.new_empty(len(queries), layer.budget, dtype=torch.int32)
+        self.passes.by_rows(choose, chosen, queries, keys)
+        return chosen
 
     def recurrent(self, x: Tensor, layer: DeltaNet | Mamba2) -> Tensor:
-        states = self.states
-        assert states is not None
-        inputs, matrices = states.inputs[layer.layer], states.matrices[layer.layer]
-        return recurrent.recurrent(x, inputs, matrices, self._step.tables, layer, states.shape)
+        assert self.states is not None
+        inputs, matrices, shape = self.states.inputs[layer.layer], self.states.matrices[layer.layer], self.states.shape
+
+        def scan(out: Tensor, x: Tensor) -> None:
+            recurrent.recurrent(out, x, inputs, matrices, self.passes.step, layer, shape)
+
+        mixed = x.new_empty(len(x), shape.values)
+        self.passes.by_rows(scan, mixed, x)
+        return mixed
 
     def experts(
         self, x: Tensor, scores: Tensor, layer: Experts[Matrix], residual: Tensor | None, shared: Tensor | None
     ) -> Tensor:
-        return experts.experts(x, scores, layer, residual, shared, self.expert_choices.get(layer.index))
+        record = self.expert_choices.get(layer.index)
+        return experts.experts(x, scores, layer, residual, shared, record, sized_tiles="sized_tiles" in self._paths)
 
     def exchange(self, x: Tensor, function: Callable[[Tensor], Tensor], *, same_rows: bool = True) -> Tensor:
-        if self._traits:
-            self._traits.changes_rows |= not same_rows
-            return x.float().to(self._dtype)
         # Always a copy: the function may have kept what it gives, and a residual is overwritten.
         return function(x.float()).to(self._dtype, memory_format=torch.contiguous_format, copy=True)
 
+    def collective(self, x: Tensor, function: Callable[[Tensor], Tensor], *, same_rows: bool = True) -> Tensor:
+        return function(x if "narrow_collectives" in self._paths else x.float()).to(self._dtype)
+
     def outputs(self, x: Tensor) -> Tensor:
-        if self._traits:
-            self._traits.narrows = True
-        self._adapter_tiles = self._step.tables.output_adapters
-        return x.index_select(0, self._step.tables.outputs)
+        if self.passes.traits:
+            self.passes.traits.narrows = True
+        self.passes.adapter_tiles = self.passes.step.tables.output_adapters
+        return x.index_select(0, self.passes.step.tables.outputs)
 
     # From hidden states to tokens.
 
     def logits(self, hidden: Tensor, head: Matrix, adapters: Ints | None = None) -> Tensor:
         hidden, cap = hidden.to(self._dtype), self._spec.logits_cap
-        logits = self._uncapped_logits(hidden, head)
+        logits = self._head.logits(hidden, head)
         if head.low_ranks and adapters is not None:
             low_rank.add_to_product(
                 logits, hidden, head.low_ranks, self.upload(adapter_tiles(adapters, self._adapter_slots))
             )
         return rows.activate(logits, Activation("capped", cap), gated=False) if cap else logits
 
-    def _uncapped_logits(self, hidden: Tensor, head: Matrix) -> Tensor:
-        if self.deterministic or not head.is_plain:
-            return linear.linear(hidden, head, None, torch.float32)
-        if self._dtype == torch.float32 or self.device == "cpu":  # Only on a GPU can torch widen a product's result.
-            logits = hidden.float() @ head.weight.rows.float().T
-        else:
-            logits = torch.mm(hidden, head.weight.rows.T, out_dtype=torch.float32)
-        return logits if head.bias is None else logits.add_(head.bias)
+    def mask(self, logits: Tensor, masks: dict[int, Bits]) -> None:
+        sampling.mask(logits, self.upload(np.array(list(masks), np.int32)), self.upload(np.stack([*masks.values()])))
 
     def sample(self, logits: Tensor, draws: Draws) -> Ints:
-        first = self._recent_end if self._recent_end + len(logits) <= _RECENT_TOKENS else 0
         settings = self.upload(np.stack([field.view(np.int32) for field in draws], axis=1))
-        tokens = sampling.sample(logits, settings, self._recent, first)
-        self._recent_end = first + len(logits)
+        tokens = sampling.sample(logits, settings, self._recent.tokens, self._recent.take(len(logits)))
         return self._device.download(tokens)
 
     def placeholder_tokens(self, sampled: Ints) -> Ints:
-        return ~np.arange(self._recent_end - len(sampled), self._recent_end, dtype=np.int32)
+        return ~np.arange(self._recent.end - len(sampled), self._recent.end, dtype=np.int32)
 
     def logprobs(self, logits: Tensor, ids: Ints, top: int) -> Scores:
         given = self.upload(ids)
-        real = torch.where(given < 0, self._recent[(~given).clamp_min(0)], given)
+        real = torch.where(given < 0, self._recent.tokens[(~given).clamp_min(0)], given)
         return Scores(*map(self._device.download, sampling.logprobs(logits, real, top)))
 
     def upload(self, values: NDArray[Any]) -> Tensor:
@@ -431,19 +468,6 @@ class CudaBackend(Backend[Tensor, Matrix]):
 
     def mark(self) -> Mark:
         return self._device.mark()
-
-
-def _tile_tokens(spec: ModelSpec, group: int) -> int:
-    """As many as fit in a tile of each of the group's layers."""
-    shapes, dtype = [shape for shape in spec.kv if shape.group == group], TORCH_DTYPES[spec.dtype]
-
-    def tokens(shape: KvShape) -> int:
-        layer, heads = spec.attention_layers[shape.layer], spec.heads(shape.layer)
-        if isinstance(layer, LatentSpec):
-            return max(latent.lanes_of(layer.rank, dtype) // heads, 1)
-        return tiling(heads, shape.kv_heads, shape.head_dim, dtype).tokens
-
-    return min(map(tokens, shapes), default=64)
 
 
 def _kv_dtype(config: Config, spec: ModelSpec) -> str:

@@ -2,10 +2,12 @@
 
 import gc
 import threading
+import time
 from collections import deque
-from collections.abc import Callable
-from functools import partial
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -15,9 +17,32 @@ from torch import Tensor
 from ledgerserve.model_executor.backends.base import Mark
 from ledgerserve.model_executor.backends.cuda.regions import MappedRegion, Region
 from ledgerserve.model_executor.host_memory import available_bytes, lazy_zeros
+from ledgerserve.protocol.errors import UnavailableError
 
-RunGraph = Callable[[], Tensor]
 _NOT_THERE_YET = -(2**30)
+_RECENT_TOKENS = 2**20  # Far more than the steps in flight can sample.
+_POLL_S = 2e-5
+
+
+class Captured(Protocol):
+    """As `torch.cuda.CUDAGraph`."""
+
+    def capture_end(self) -> None: ...
+
+    def replay(self) -> None: ...
+
+
+class RecentTokens:
+    """A ring of the tokens that were sampled last. Placeholder token ~i means entry i, to any model on the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.tokens, self.end = torch.zeros(_RECENT_TOKENS, dtype=torch.int32, device=device), 0
+
+    def take(self, count: int) -> int:
+        """Gives the first of so many entries."""
+        first = self.end if self.end + count <= _RECENT_TOKENS else 0
+        self.end = first + count
+        return first
 
 
 class Device:
@@ -26,11 +51,13 @@ class Device:
     As on a GPU, a download arrives only when a mark is waited for, so whoever reads it early is wrong here too.
     """
 
-    processors = 4
+    processors, capability = 4, (0, 0)
+    is_unproved = False  # Whether graphs are real, and fast paths must pass a trial. Tests prove them on the others.
+    patience_s: float | None = None  # How long a mark is waited for, if other ranks can hold it up.
 
     def __init__(self, kind: str) -> None:
         self.torch = torch.device(kind)
-        self.name = "Triton's interpreter"
+        self.name, self.recent = "Triton's interpreter", RecentTokens(self.torch)
         self._on_the_way: deque[tuple[NDArray[Any], Tensor]] = deque()
         self._arrived, self._lock = 0, threading.Lock()
 
@@ -66,9 +93,9 @@ class Device:
                 array[...] = tensor.numpy()
                 self._arrived += 1
 
-    def capture(self, runs: list[RunGraph]) -> list[RunGraph]:
-        """Each run has been made once already, and reads only memory that stays where it is."""
-        return runs
+    def capturing(self) -> AbstractContextManager[Callable[[], Captured]]:
+        """Gives what begins the capture of a graph. Those graphs share their working memory."""
+        raise NotImplementedError
 
 
 class _Delivery(Mark):
@@ -86,12 +113,15 @@ class Gpu(Device):
     Torch lends out a pinned buffer again only once every copy that used it has ended, so each copy takes its own.
     """
 
+    is_unproved = True
+
     def __init__(self, index: int) -> None:
         torch.cuda.set_device(index)
         properties = torch.cuda.get_device_properties(index)
         self.torch = torch.device("cuda", index)
         self.name, self.processors = properties.name, properties.multi_processor_count
         self._total_bytes: int = torch.cuda.mem_get_info(index)[1]  # This also makes the context that regions need.
+        self.capability, self.recent = (properties.major, properties.minor), RecentTokens(self.torch)
 
     def free_bytes(self) -> int:
         return int(torch.cuda.mem_get_info(self.torch)[0])
@@ -109,43 +139,55 @@ class Gpu(Device):
         return target.copy_(tensor.contiguous(), non_blocking=True).numpy()
 
     def mark(self) -> Mark:
-        return _Event()
+        return _Event(self.patience_s)
 
-    def capture(self, runs: list[RunGraph]) -> list[RunGraph]:
-        """The graphs share their working memory, so the largest should come first."""
-        pool = torch.cuda.graph_pool_handle()
+    @contextmanager
+    def capturing(self) -> Iterator[Callable[[], Captured]]:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # It cannot give memory back during a capture.
         # Else cuBLAS would reuse a workspace in the pool of older graphs, which torch frees when those are dropped.
         torch._C._cuda_clearCublasWorkspaces()
         # A collection could free some older graph or region, and those calls would spoil the capture.
         collecting = gc.isenabled()
         gc.disable()
         try:
-            return [_graph(run, pool) for run in runs]
+            with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+                yield partial(_begin_capture, torch.cuda.graph_pool_handle())
         finally:
             if collecting:
                 gc.enable()
 
 
-def _graph(run: RunGraph, pool: Any) -> RunGraph:
+@cache
+def open_device(gpu: int | None) -> Device:
+    """One for the model and its draft. None is the CPU."""
+    return Device("cpu") if gpu is None else Gpu(gpu)
+
+
+def _begin_capture(pool: Any) -> Captured:
     graph = torch.cuda.CUDAGraph()
     # Other threads, such as NCCL's watchdog, may call CUDA meanwhile.
-    with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-        result = run()
-
-    def replay() -> Tensor:
-        graph.replay()
-        return result
-
-    return replay
+    graph.capture_begin(pool, capture_error_mode="thread_local")
+    return graph
 
 
 class _Event(Mark):
-    def __init__(self) -> None:
+    def __init__(self, patience_s: float | None) -> None:
         self._event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        self._patience_s = patience_s
         self._event.record()
 
     def wait(self) -> None:
-        self._event.synchronize()
+        """A collective returns once it is queued, and torch's watchdog does not see those in a graph."""
+        if self._patience_s is None:
+            self._event.synchronize()
+            return
+        give_up_s = time.monotonic() + self._patience_s
+        while not self._event.query():  # type: ignore[no-untyped-call]
+            if time.monotonic() > give_up_s:
+                limit = f"--dist-timeout {self._patience_s:g}"
+                raise UnavailableError(f"Another rank is dead, out of reach, or silent past {limit}: a step hangs.")
+            time.sleep(_POLL_S)
 
     def seconds_since(self, earlier: Self) -> float:
         return float(earlier._event.elapsed_time(self._event)) / 1000

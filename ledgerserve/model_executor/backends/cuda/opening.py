@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ledgerserve.architectures.spec import ModelSpec
-from ledgerserve.config.settings import Config
+from ledgerserve.config.settings import CPU_CHUNK_TOKENS, Config
 from ledgerserve.model_executor.backends.base import Backend, BackendUnavailableError
 from ledgerserve.protocol.errors import ConfigError
 
@@ -21,14 +21,17 @@ def open_cuda(config: Config, spec: ModelSpec) -> tuple[Backend[Any, Any], list[
     _refuse_settings(config, spec)
     import triton
 
-    from ledgerserve.model_executor.backends.cuda.backend import CudaBackend
-    from ledgerserve.model_executor.backends.cuda.device import Device, Gpu
+    from ledgerserve.model_executor.backends.cuda.device import open_device
+    from ledgerserve.model_executor.backends.cuda.proving import proved_backend
 
     triton.knobs.language.default_fp_fusion = True  # Otherwise it would vary with the version, and so would the bits.
     if config.cpu_threads:
         torch.set_num_threads(config.cpu_threads)
     try:
-        backend = CudaBackend(config, spec, Device("cpu") if config.device == "cpu" else Gpu(config.base_gpu_id))
+        device = open_device(None if config.device == "cpu" else config.base_gpu_id)
+        if config.topology.replica_size > 1:
+            device.patience_s = config.dist_timeout
+        return proved_backend(config, spec, device)
     except (MemoryError, RuntimeError) as error:
         if "out of memory" not in str(error):
             raise
@@ -36,7 +39,18 @@ def open_cuda(config: Config, spec: ModelSpec) -> tuple[Backend[Any, Any], list[
             f"GPU {config.base_gpu_id} is out of memory before any weight is loaded. See in nvidia-smi what holds it, "
             "or choose another with --base-gpu-id."
         ) from error
-    return backend, backend.warnings
+
+
+def chunk_size(config: Config) -> int:
+    """A step reads all weights and launches all kernels, however few tokens it has. A GPU needs many to repay that."""
+    if config.chunked_prefill_size is not None:
+        return config.chunked_prefill_size
+    on_gpu = config.device != "cpu" and config.kernel_backend in ("auto", "cuda") and torch.cuda.is_available()
+    if not on_gpu or cuda_obstacle(config):
+        return CPU_CHUNK_TOKENS
+    gib = torch.cuda.get_device_properties(config.base_gpu_id).total_memory / 2**30
+    tokens = 2048 if gib < 35 else 4096 if gib < 60 else 8192
+    return max(tokens // config.topology.attention_groups, CPU_CHUNK_TOKENS)  # An MLP gets the tokens of all groups.
 
 
 def check_base_gpu(config: Config) -> None:

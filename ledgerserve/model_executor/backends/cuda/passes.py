@@ -1,6 +1,5 @@
-"""Runs a forward pass on a batch: a decode batch from a graph, and any other kernel by kernel."""
+"""Runs forward passes: from a graph if one holds the batch, and else kernel by kernel."""
 
-from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,21 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ledgerserve.model_executor.backends.cuda.device import Device, RunGraph
-from ledgerserve.model_executor.backends.cuda.tables import (
-    ADAPTER_TILE,
-    DeviceBatch,
-    Paging,
-    Tables,
-    firsts_of,
-    look_up,
-    pack,
-    scratch_batch,
-    unpack,
-)
-from ledgerserve.model_executor.backends.ops import Batch, Ints
+from ledgerserve.config.fast_paths import FastPath
+from ledgerserve.model_executor.backends.cuda.fast_paths import FastPaths, TrialError, nearly_equal, on_trial
+from ledgerserve.model_executor.backends.cuda.graphs import Graph, Shape
+from ledgerserve.model_executor.backends.cuda.staging import Stager
+from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch
+from ledgerserve.model_executor.backends.ops import Batch, Extent, RunPass
 
-_MOST_GRAPH_ROWS = 512  # Beyond this, launches are a small part of a step.
+Forward = Callable[[], Tensor]
 
 
 @dataclass
@@ -33,90 +25,114 @@ class PassTraits:
     fed_width: int = 0
     narrows: bool = False  # To the rows of the outputs.
     multiplies: bool = False  # A pass without any matrix product is too short to gain from a graph.
-    changes_rows: bool = False  # In an exchange, which no graph can hold.
-    encodes: bool = False  # It reads indices or attends both ways, so it has no decode batches.
+    encodes: bool = False  # It reads indices or attends both ways, for which there are no graphs.
 
 
-def graph_sizes(most_rows: int) -> list[int]:
-    """Padding never crosses a power of two, by which attention decides how to split a batch."""
-    most = min(most_rows, _MOST_GRAPH_ROWS)
-    sizes = [1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, *range(128, _MOST_GRAPH_ROWS, 32)]
-    return [*(size for size in sizes if size < most), most]
+@dataclass
+class _Pass:
+    forward: Forward
+    narrows: bool
+    fed: Tensor | None
+    replays: dict[Shape, Forward]
 
 
-class Stager:
-    """Takes batches to the device."""
+class Passes:
+    """A back end's operations read the running pass's batch here."""
 
-    def __init__(self, device: Device, groups: list[Paging], sizes: list[int], longest: int) -> None:
-        """`sizes` are those of the graphs, and `longest` is the most tokens in a sequence."""
-        self.device, self.sizes, self.page_size, self._groups = device, sizes, groups[0].page_size, groups
-        rows = max(sizes, default=0)
-        # All graphs read these buffers. They are refilled on their stream, so never under a graph that still runs.
-        room = len(Tables._fields) * (rows + 4) + rows * (2 + longest // self.page_size + 1)
-        room += 2 * rows * (1 + ADAPTER_TILE) if groups[0].adapter_slots else 0
-        self._fixed = [torch.zeros(room, dtype=torch.int32, device=device.torch) for _ in groups]
+    step: DeviceBatch
+    adapter_tiles: Tensor  # Of the rows that the pass has come to: all tokens, and at its end only the outputs.
 
-    def scratch(self, counts: list[int]) -> Batch:
-        return scratch_batch(counts, self.page_size, len(self._groups))
+    def __init__(self, stager: Stager, paths: FastPaths, plan_replay: Callable[[DeviceBatch], None]) -> None:
+        self.traits: PassTraits | None = None  # While a pass is tried.
+        self._stager, self._paths, self._plan_replay = stager, paths, plan_replay
+        self._compiled: dict[Forward, RunPass] = {}
+        self._in_pieces: Graph | None = None  # While it is captured.
 
-    def loose(self, batch: Batch) -> DeviceBatch:
-        decodes, steps = int(np.append(batch.counts > 1, True).argmax()), []
-        last_seen = None if batch.last_seen is None else self.device.upload(batch.last_seen)
-        for paging in self._groups:
-            host = look_up(batch, paging)
-            packed, offsets = pack(host)
-            tables = unpack(self.device.upload(packed), offsets, host)
-            steps.append(
-                DeviceBatch(host, tables, decodes, batch.fed, fixed=False, group=paging.group, last_seen=last_seen)
-            )
-        given = batch.indices, batch.angles, None if batch.spans is None else firsts_of(batch.spans)
-        indices, angles, span_firsts = (None if one is None else self.device.upload(one) for one in given)
-        return steps[0]._replace(others=tuple(steps[1:]), indices=indices, angles=angles, span_firsts=span_firsts)
+    def compile(self, forward: Forward) -> RunPass:
+        """The ranks that exchange in it compile it together."""
+        if forward not in self._compiled:
+            _, traits = self.attempt(forward, [1])
+            has_graphs = traits.multiplies and not traits.encodes
+            self._compiled[forward] = self._with_graphs(forward, traits) if has_graphs else partial(self.run, forward)
+        return self._compiled[forward]
 
-    def fixed(self, batch: Batch, rows: int, fed: Tensor | None) -> DeviceBatch:
-        """Pads a decode batch to `rows`. Its tables then lie where those of every other such batch do."""
-        outputs: Ints = np.zeros(rows, np.int32)
-        outputs[: len(batch.outputs)] = batch.outputs
-        if fed is not None and batch.fed is not None:
-            fed[: len(batch.fed)] = batch.fed
-        steps, fed = [], None if fed is None else fed[:rows]
-        for paging, buffer in zip(self._groups, self._fixed, strict=True):
-            host = look_up(batch._replace(outputs=outputs), paging, rows - len(batch.slots))
-            packed, offsets = pack(host)
-            buffer[: len(packed)].copy_(self.device.pinned(packed), non_blocking=True)
-            steps.append(DeviceBatch(host, unpack(buffer, offsets, host), rows, fed, fixed=True, group=paging.group))
-        return steps[0]._replace(others=tuple(steps[1:]))
+    def attempt(self, forward: Forward, counts: list[int]) -> tuple[Tensor, PassTraits]:
+        self.traits = traits = PassTraits()
+        try:
+            return self.run(forward, self._stager.scratch(counts)), traits
+        finally:
+            self.traits = None
 
+    def run(self, forward: Forward, batch: Batch) -> Tensor:
+        return self._run(forward, self._stager.loose(batch))
 
-class Pass:
-    def __init__(
-        self,
-        run: Callable[[DeviceBatch], Tensor],
-        traits: PassTraits,
-        stager: Stager,
-        plan_replay: Callable[[DeviceBatch], None],
-    ) -> None:
-        self._run, self._narrows, self._stager, self._plan_replay = run, traits.narrows, stager, plan_replay
-        self._sizes = stager.sizes if traits.multiplies and not (traits.changes_rows or traits.encodes) else []
-        self._fed = None
-        if traits.fed_width and self._sizes:
-            self._fed = torch.zeros(self._sizes[-1], traits.fed_width, device=stager.device.torch)
-        runs: list[RunGraph] = []
-        for rows in reversed(self._sizes):
-            step = self._stage(stager.scratch([1] * rows), rows)
-            runs.append(partial(run, step))
-            run(step)  # Whatever compiles or sets itself up on first use must not do so during a capture.
-        self._graphs = dict(zip(reversed(self._sizes), stager.device.capture(runs), strict=True))
+    def shape_for(self, extent: Extent) -> Shape | None:
+        return self._stager.shapes.holding(extent, self._paths.on)
 
-    def __call__(self, batch: Batch) -> Tensor:
-        rows = len(batch.slots)
-        if len(batch.tokens) != rows or not 0 < rows <= max(self._sizes, default=0):
-            return self._run(self._stager.loose(batch))
-        size = self._sizes[bisect_left(self._sizes, rows)]
-        self._stage(batch, size)
-        return self._graphs[size]()[: len(batch.outputs) if self._narrows else rows]
+    def by_rows(self, launch: Callable[..., None], *tensors: Tensor) -> None:
+        """For kernels that read more than the tables by token. `launch` must hold no activation of its own."""
+        if self._in_pieces:
+            self._in_pieces.leave_out(launch, *tensors)
+        else:
+            launch(*tensors)
 
-    def _stage(self, batch: Batch, rows: int) -> DeviceBatch:
-        step = self._stager.fixed(batch, rows, self._fed)
-        self._plan_replay(step)
-        return step
+    def _run(self, forward: Forward, step: DeviceBatch) -> Tensor:
+        self.step, self.adapter_tiles = step, step.tables.token_adapters
+        return forward()
+
+    def _replay(self, own: _Pass, batch: Batch) -> Tensor:
+        if (shape := self.shape_for(batch.common or Extent.of(batch))) is None:
+            return self.run(own.forward, batch)
+        self._stage(own, batch, shape)
+        return own.replays[shape]()[: len(batch.outputs if own.narrows else batch.tokens)]
+
+    def _stage(self, own: _Pass, batch: Batch, shape: Shape) -> DeviceBatch:
+        self.step = self._stager.fixed(batch, shape, own.fed)
+        if shape.whole:
+            self._plan_replay(self.step)
+        return self.step
+
+    def _with_graphs(self, forward: Forward, traits: PassTraits) -> RunPass:
+        shapes, device = self._stager.shapes, self._stager.device
+        families: dict[FastPath, list[Shape]] = {"decode_graphs": shapes.decode, "prefill_graphs": shapes.prefill}
+        families = {path: family for path, family in families.items() if path in self._paths}
+        most = max((family[-1].tokens for family in families.values()), default=0)
+        fed = torch.zeros(most, traits.fed_width, device=device.torch) if traits.fed_width else None
+        own = _Pass(forward, traits.narrows, fed, {})
+        for path, family in families.items():
+            if device.is_unproved:
+                self._paths.keep_if(path, partial(self._capture, own, family), partial(self._check, own, family))
+            else:
+                own.replays |= dict.fromkeys(family, lambda: self._run(forward, self.step))
+        return partial(self._replay, own)
+
+    def _capture(self, own: _Pass, shapes: list[Shape]) -> None:
+        """The graphs share their working memory, so the largest comes first."""
+        steps = {}
+        for shape in reversed(shapes):
+            steps[shape] = self._stage(own, self._scratch(shape, 1 if shape.whole else shape.tokens), shape)
+            self._run(own.forward, steps[shape])  # What compiles or sets itself up at first use cannot in a capture.
+        with on_trial(), self._stager.device.capturing() as begin:
+            for shape, step in steps.items():
+                graph = Graph(begin)
+                self._in_pieces = None if shape.whole else graph
+                try:
+                    graph.capture(partial(self._run, own.forward, step))
+                finally:
+                    self._in_pieces = None
+                own.replays[shape] = graph.replay
+
+    def _check(self, own: _Pass, shapes: list[Shape]) -> None:
+        """With other tokens and rows than were captured. Rows that are alike may share the scratch page."""
+        for shape in shapes:
+            batch = self._scratch(shape, min(self._stager.page_size, 3))
+            tokens = 1 + np.concatenate([np.arange(count, dtype=np.int32) for count in batch.counts])
+            fed = None if own.fed is None else self._stager.device.upload(tokens[:, None]).expand(-1, own.fed.shape[1])
+            step = self._stage(own, batch._replace(tokens=tokens, fed=fed), shape)
+            replayed = own.replays[shape]().clone()
+            if not nearly_equal(replayed, self._run(own.forward, step)):
+                raise TrialError(f"the graph for {shape.tokens} tokens gave other results than its kernels do")
+
+    def _scratch(self, shape: Shape, row: int) -> Batch:
+        batch = self._stager.scratch([min(shape.tokens - first, row) for first in range(0, shape.tokens, row)])
+        return batch._replace(outputs=batch.outputs[: shape.outputs])

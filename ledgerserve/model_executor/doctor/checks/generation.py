@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ledgerserve.model_executor.doctor.context import DoctorContext, Finding, Setup, same_bits
+from ledgerserve.model_executor.doctor.context import DoctorContext, Finding, Setup, given_up, same_bits
 from ledgerserve.model_executor.doctor.driver import generate, judged_by, mixed_jobs
 
 
@@ -14,6 +14,7 @@ def check(doctor: DoctorContext) -> Iterator[Finding]:
 def check_model(doctor: DoctorContext, setup: Setup, model: dict[str, Any]) -> Iterator[Finding]:
     jobs, worker = mixed_jobs(), doctor.worker(setup, model)
     answers = generate(worker, jobs)
+    yield from filter(None, [given_up("fast paths", worker.info.failed_fast_paths)])
     yield judged_by(doctor.worker(setup.reference, model), "against reference", jobs, answers)
     if setup.config.kernel_backend != "cuda":
         return

@@ -55,7 +55,7 @@ def check_case(doctor: DoctorContext, setup: Setup, case: Case) -> Iterator[Find
     # The interpreter multiplies with numpy, where a row's bits depend on its place in the tile.
     if setup.config.attention_backend == "triton" and setup.config.device != "cpu":
         setup = setup.but(enable_deterministic_inference=True)
-    worker = _worker(doctor, setup, case)
+    worker = drafting_worker(doctor, setup, case)
     answers, acceptance = _speculate(worker, _JOBS, catches_up=case.algorithm == "STANDALONE")
     exact, wide = worker.info.deterministic, worker.info.dtype == "float32"
     if exact:
@@ -67,7 +67,7 @@ def check_case(doctor: DoctorContext, setup: Setup, case: Case) -> Iterator[Find
     yield Finding("proposals", text, acceptance.proposed > 0 and acceptance.accepted >= share * acceptance.proposed)
 
 
-def _worker(doctor: DoctorContext, setup: Setup, case: Case) -> Worker:
+def drafting_worker(doctor: DoctorContext, setup: Setup, case: Case) -> Worker:
     draft = str(doctor.folder(case.draft)) if case.draft else None
     setup = setup.but(speculative_algorithm=case.algorithm, speculative_draft_model_path=draft)
     return doctor.worker(setup.but(speculative_num_steps=DEPTH), case.target)

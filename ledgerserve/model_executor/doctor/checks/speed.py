@@ -48,7 +48,7 @@ def measure(
     doctor: DoctorContext, setup: Setup, model: dict[str, Any], sizes: Sizes, device: torch.device
 ) -> Iterator[Finding]:
     spec = doctor.spec(setup, model)
-    bandwidth, flops = _limits(sizes, spec, device)
+    bandwidth, flops = measure_limits(sizes, TORCH_DTYPES[spec.dtype], device)
     yield Finding(
         "device", f"copies {bandwidth / 1e9:,.0f} GB/s, read and written, and multiplies at {flops / 1e12:,.1f} TFLOP/s"
     )
@@ -72,10 +72,11 @@ def measure(
     )
 
 
-def _limits(sizes: Sizes, spec: ModelSpec, device: torch.device) -> tuple[float, float]:
+def measure_limits(sizes: Sizes, dtype: torch.dtype, device: torch.device) -> tuple[float, float]:
+    """Bytes read and written in a second, and FLOP/s."""
     source, target = torch.zeros(2, sizes.copy_bytes, dtype=torch.uint8, device=device)
     # Random, because a card multiplies zeros faster.
-    square = torch.randn(sizes.square, sizes.square, dtype=TORCH_DTYPES[spec.dtype], device=device)
+    square = torch.randn(sizes.square, sizes.square, dtype=dtype, device=device)
     bandwidth = 20 * sizes.copy_bytes / _seconds(lambda: [target.copy_(source) for _ in range(10)], device)
     return bandwidth, 20 * sizes.square**3 / _seconds(lambda: [square @ square for _ in range(10)], device)
 

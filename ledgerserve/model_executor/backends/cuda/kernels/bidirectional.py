@@ -19,7 +19,7 @@ def attend(qkv: Tensor, firsts: Tensor, longest: int, angles: Tensor | None, lay
         turned = torch.unflatten(qkv, 1, (-1, dim))[:, : heads + kv_heads, : 2 * pairs]
         a, b = turned.float().chunk(2, dim=2)
         turned.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2))
-    out, sizes = qkv.new_empty(len(qkv), heads * dim), tiling(1, 1, dim, qkv.dtype)
+    out, sizes = qkv.new_empty(len(qkv), heads * dim), tiling(1, dim, qkv.dtype)
     _attend_spans[len(firsts) - 1, triton.cdiv(longest, sizes.block), heads](
         out, qkv, firsts, layer.scale * math.log2(math.e), heads, kv_heads, dim, sizes.block, sizes.columns
     )
@@ -40,8 +40,8 @@ def _attend_spans(
         keys = qkv + (HEADS + head // (HEADS // KV_HEADS)) * DIM + column
         largest = tl.full((BLOCK,), -1e30, tl.float32)
         total, mixed = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK, COLUMNS), tl.float32)
-        while first < end:
-            key = (first + tl.arange(0, BLOCK)).to(tl.int64)
+        for block in range(first, end, BLOCK):
+            key = (block + tl.arange(0, BLOCK)).to(tl.int64)
             inside = (key < end)[:, None] & (column < DIM)
             k = tl.load(keys + key[:, None] * width, inside, 0.0)
             v = tl.load(keys + key[:, None] * width + KV_HEADS * DIM, inside, 0.0)
@@ -52,5 +52,4 @@ def _attend_spans(
             total = total * fade + tl.sum(p, 1)
             mixed = tl.dot(p.to(q.dtype), v, mixed * fade[:, None], input_precision="ieee")
             largest = raised
-            first += BLOCK
         tl.store(out + (token * HEADS + head) * DIM + column, mixed / total[:, None], real)

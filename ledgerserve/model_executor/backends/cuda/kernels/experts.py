@@ -5,18 +5,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ledgerserve.model_executor.backends.cuda.kernels.linear import TILE_OUTPUTS, product, tile_inputs
+from ledgerserve.model_executor.backends.cuda.kernels.linear import LARGE_TILE, Tile, product, tile_inputs
 from ledgerserve.model_executor.backends.cuda.kernels.routing import route
 from ledgerserve.model_executor.backends.cuda.kernels.rows import activate, own_rows, sigmoid, tile
 from ledgerserve.model_executor.backends.cuda.packing import Matrix
 from ledgerserve.model_executor.backends.ops import Experts
 
-_TILE_PAIRS = 32
+_PLAIN_TILE = Tile(32, 64, 4, 4)
+LARGE_TILE_PAIRS = 64  # For each expert, on average.
 
 
 def experts(
     x: Tensor, scores: Tensor, layer: Experts[Matrix], residual: Tensor | None, shared: Tensor | None,
-    record: Tensor | None,
+    record: Tensor | None, *, sized_tiles: bool,
 ) -> Tensor:  # fmt: skip
     (tokens, width), chosen, own = x.shape, layer.chosen, layer.own or range(layer.count)
     ids, weights = route(scores, layer)
@@ -26,9 +27,11 @@ def experts(
     # Each expert's pairs. No token has an expert twice, so there are at most `tokens` of them.
     members, sizes = ids.new_empty(len(own), tokens), ids.new_empty(len(own))
     _group[(len(own),)](members, sizes, ids, tokens, own.start, chosen, 1024)
-    inner = _products(x, layer.gate_up, members, sizes, before, layer, pairs_per_row=chosen)
+    is_large = sized_tiles and x.element_size() == 2 and tokens * chosen >= LARGE_TILE_PAIRS * layer.count
+    shape = LARGE_TILE if is_large else _PLAIN_TILE
+    inner = _products(x, layer.gate_up, members, sizes, before, layer, shape, pairs_per_row=chosen)
     inner = activate(inner, layer.activation, gated=layer.gate_up.gated)
-    results = _products(inner, layer.down, members, sizes, None, layer, pairs_per_row=1)
+    results = _products(inner, layer.down, members, sizes, None, layer, shape, pairs_per_row=1)
     out, (rows, columns) = torch.empty_like(x), tile(width, 1024)
     _combine[triton.cdiv(tokens, rows), triton.cdiv(width, columns)](
         out, results, after, scores, shared, residual, tokens, scores.shape[1], layer.count, chosen, width,
@@ -39,16 +42,17 @@ def experts(
 
 def _products(
     x: Tensor, matrix: Matrix, members: Tensor, sizes: Tensor, scales: Tensor | None, layer: Experts[Matrix],
-    *, pairs_per_row: int,
+    shape: Tile, *, pairs_per_row: int,
 ) -> Tensor:  # fmt: skip
     """`scales` multiply the pairs' inputs. Pairs whose experts are not here get zeros."""
     (count, tokens), weight = members.shape, matrix.weight
     pairs, outputs = tokens * layer.chosen, len(weight.rows) // count
     out = (x.new_empty if count == layer.count else x.new_zeros)(pairs, outputs)
-    most_tiles = min(count, pairs) + pairs // _TILE_PAIRS  # Each expert in use may have one that is not full.
-    _product[most_tiles, triton.cdiv(outputs, TILE_OUTPUTS)](
+    most_tiles = min(count, pairs) + pairs // shape.rows  # Each expert in use may have one that is not full.
+    _product[(most_tiles * triton.cdiv(outputs, shape.outputs),)](
         out, x, weight.rows, weight.groups, matrix.bias, scales, members, sizes, tokens, pairs_per_row, count,
-        triton.next_power_of_2(count), outputs, weight.layout, _TILE_PAIRS, TILE_OUTPUTS, tile_inputs(x), num_stages=4,
+        triton.next_power_of_2(count), outputs, weight.layout, shape.rows, shape.outputs, tile_inputs(x),
+        num_warps=shape.warps, num_stages=shape.stages,
     )  # fmt: skip
     return out
 
@@ -76,15 +80,17 @@ def _product(
     EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr, LAYOUT: tl.constexpr, PAIRS: tl.constexpr, COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    every = tl.arange(0, EXPERTS)
+    """Neighbouring programs have the same pairs, whose inputs then stay in the cache."""
+    BLOCKS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    own, every = tl.program_id(0) // BLOCKS, tl.arange(0, EXPERTS)
     tiles = (tl.load(sizes + every, every < COUNT, 0) + PAIRS - 1) // PAIRS
-    before = tl.cumsum(tiles, 0) <= tl.program_id(0)
+    before = tl.cumsum(tiles, 0) <= own
     expert = tl.sum(before.to(tl.int32), 0).to(tl.int64)
     if expert < COUNT:
-        place = (tl.program_id(0) - tl.sum(tl.where(before, tiles, 0), 0)) * PAIRS + tl.arange(0, PAIRS)[:, None]
+        place = (own - tl.sum(tl.where(before, tiles, 0), 0)) * PAIRS + tl.arange(0, PAIRS)[:, None]
         real = place < tl.load(sizes + expert)
         pair = tl.load(members + expert * tokens + place, real, 0).to(tl.int64)
-        outputs = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        outputs = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         x_rows, exist = x + pair // PAIRS_PER_ROW * LAYOUT.inputs, outputs < OUTPUTS
         total = product(x_rows, real, weight, groups, expert * OUTPUTS + outputs, exist, LAYOUT, DEPTH)
         if scales is not None:

@@ -15,13 +15,13 @@ _BLOCK, _SCANNED = 64, 2048  # Keys that are scored at once, and scores that are
 
 
 def choose_positions(
-    queries: Tensor, keys: Tensor, pool: Tensor, tables: Tables[Tensor], layer: Indexer, longest: int, programs: int
-) -> Tensor:
-    """Gives int32 [tokens, budget], ascending. `longest` is the most tokens in a sequence, which a graph must allow."""
+    chosen: Tensor, queries: Tensor, keys: Tensor, pool: Tensor, tables: Tables[Tensor], layer: Indexer, longest: int,
+    programs: int,
+) -> None:  # fmt: skip
+    """Fills int32 [tokens, budget], ascending. `longest` is the most tokens in a sequence, which a graph must allow."""
     count, (page_size, _, dim) = len(queries), pool.shape[2:]
     turn(keys[:, None, :dim], tables, layer.rotary, pool, layer.norm, layer.norm_bias, layer.norm_eps)
     turned = turn(torch.unflatten(queries, 1, (layer.heads, dim)), tables, layer.rotary)
-    chosen = queries.new_empty(count, layer.budget, dtype=torch.int32)
     ranks = chosen.new_empty(min(max(_SCORES_AT_ONCE // longest, 1), count), longest)
     for first in range(0, count, max(len(ranks), 1)):
         tokens = min(len(ranks), count - first)
@@ -33,7 +33,6 @@ def choose_positions(
         _choose[(tokens,)](
             chosen, ranks, tables.positions, first, layer.first_position, longest, layer.budget, _SCANNED, num_warps=8
         )
-    return chosen
 
 
 @triton.jit(do_not_specialize=["first_token", "oldest"])

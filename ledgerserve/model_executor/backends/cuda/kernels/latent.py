@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ledgerserve.model_executor.backends.cuda.kernels.attention import MOST_SPLITS, merge
 from ledgerserve.model_executor.backends.cuda.kernels.kv import load_kv, to_fp8
 from ledgerserve.model_executor.backends.cuda.kernels.linear import head_products
+from ledgerserve.model_executor.backends.cuda.kernels.splits import launch_over_tiles, own_tile
 from ledgerserve.model_executor.backends.cuda.packing import Matrix
 from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch, Tables
 from ledgerserve.model_executor.backends.ops import Latent, Rotary
@@ -77,58 +77,53 @@ def _turn(
     tl.store(out + head * DIM + column, own, inside)
 
 
-def latent_attention(
-    queries: Tensor, keys: Tensor, pools: list[Tensor], step: DeviceBatch, layer: Latent[Matrix], chosen: Tensor | None,
-    tile_tokens: int, programs: int,
-) -> Tensor:  # fmt: skip
-    """`pools` hold the vectors and the keys that turn. A batch is split until it makes about so many `programs`."""
-    tables, heads, page_size = step.tables, layer.heads, pools[0].shape[2]
+def absorb_and_store(
+    queries: Tensor, keys: Tensor, pools: list[Tensor], tables: Tables[Tensor], layer: Latent[Matrix]
+) -> tuple[Tensor, Tensor]:
+    """`pools` hold the vectors and the keys that turn. Gives each query's part for either."""
     rank, dim = (pool.shape[4] for pool in pools)
     turn(keys[:, None, :rank], tables, None, pools[0], layer.norm, eps=layer.norm_eps)
     turn(keys[:, None, rank:], tables, layer.rotary, pools[1])
-    queries = torch.unflatten(queries, 1, (heads, -1))
-    absorbed = head_products(queries[:, :, :-dim], layer.absorb)
-    turned = turn(queries[:, :, -dim:], tables, layer.rotary)
-    # Each token has a choice of its own, so it shares a tile with no other.
-    tiles, tile_tokens = (len(tables.tile_rows), tile_tokens) if chosen is None else (len(queries), 1)
-    block = lanes_of(rank, queries.dtype)
-    lanes = min(block, columns_of(tile_tokens * heads))
-    parts = triton.cdiv(tile_tokens * heads, lanes)
-    # Rounded up, so that padding a batch does not change how it is split.
-    splits = max(min(programs // (triton.next_power_of_2(tiles or 1) * parts), MOST_SPLITS), 1)
-    out = mixed = torch.empty_like(absorbed)
-    weights, scaling = None, layer.query_scaling
-    if splits > 1:
-        out = absorbed.new_empty(len(queries), heads, splits, rank, dtype=torch.float32)
-        weights = out.new_empty(out.shape[:3])
-    _attend_latent[tiles, parts, splits](
-        out, weights, absorbed, turned, *pools, chosen, tables.token_rows, tables.tile_tokens, tables.firsts,
-        tables.positions, tables.page_origins, tables.pages, layer.first_position, layer.scale * math.log2(math.e),
-        *((scaling.strength, scaling.period, scaling.offset) if scaling else (0.0, 0, 0)),
-        0 if chosen is None else chosen.shape[1], heads, rank, dim, page_size, tile_tokens, lanes, block,
-        columns_of(rank), columns_of(dim), num_warps=8 if lanes * rank > 2**13 else 4,
-    )  # fmt: skip
-    if weights is not None:
-        merge(mixed, out, weights)
-    return head_products(mixed, layer.expand).flatten(1)
+    queries = torch.unflatten(queries, 1, (layer.heads, -1))
+    return head_products(queries[:, :, :-dim], layer.absorb), turn(queries[:, :, -dim:], tables, layer.rotary)
 
 
-@triton.jit(do_not_specialize=["oldest"])
+def attend(
+    out: Tensor, absorbed: Tensor, turned: Tensor, chosen: Tensor | None, pools: list[Tensor], step: DeviceBatch,
+    layer: Latent[Matrix],
+) -> None:  # fmt: skip
+    """With `chosen`, each token has a tile of its own."""
+    tables, scaling, (rank, dim) = step.tables, layer.query_scaling, (pool.shape[4] for pool in pools)
+    block, in_tile = lanes_of(rank, absorbed.dtype), step.paging.tile_tokens * layer.heads
+    lanes = min(block, columns_of(in_tile))
+
+    def launch(results: Tensor, weights: Tensor | None, programs: range) -> None:
+        _attend_latent[len(programs), triton.cdiv(in_tile, lanes)](
+            results, weights, absorbed, turned, *pools, chosen, tables.tile_firsts, tables.splits, tables.token_splits,
+            tables.token_rows, tables.positions, tables.page_origins, tables.pages, programs.start,
+            layer.first_position, layer.scale * math.log2(math.e),
+            *((scaling.strength, scaling.period, scaling.offset) if scaling else (0.0, 0, 0)),
+            0 if chosen is None else chosen.shape[1], layer.heads, rank, dim, pools[0].shape[2], lanes, block,
+            columns_of(rank), columns_of(dim), num_warps=8 if lanes * rank > 2**13 else 4, num_stages=2,
+        )  # fmt: skip
+
+    launch_over_tiles(out, step, launch)
+
+
+@triton.jit(do_not_specialize=["first_program", "oldest"])
 def _attend_latent(
     out: tl.tensor, weights: tl.tensor, absorbed: tl.tensor, turned: tl.tensor, vectors: tl.tensor, keys: tl.tensor,
-    chosen: tl.tensor, token_rows: tl.tensor, tile_tokens: tl.tensor, firsts: tl.tensor, positions: tl.tensor,
-    page_origins: tl.tensor, pages: tl.tensor, oldest: tl.tensor, scale: tl.tensor,
-    STRENGTH: tl.constexpr, PERIOD: tl.constexpr, OFFSET: tl.constexpr, BUDGET: tl.constexpr, HEADS: tl.constexpr,
-    RANK: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr,
+    chosen: tl.tensor, tile_firsts: tl.tensor, splits: tl.tensor, token_splits: tl.tensor, token_rows: tl.tensor,
+    positions: tl.tensor, page_origins: tl.tensor, pages: tl.tensor, first_program: tl.tensor, oldest: tl.tensor,
+    scale: tl.tensor, STRENGTH: tl.constexpr, PERIOD: tl.constexpr, OFFSET: tl.constexpr, BUDGET: tl.constexpr,
+    HEADS: tl.constexpr, RANK: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, LANES: tl.constexpr,
     BLOCK: tl.constexpr, RANK_COLUMNS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With `weights`, it takes one split of the keys, and also gives the log2 of that split's share of the softmax."""
-    first_token, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
-    if chosen is None:
-        first_token = tl.load(tile_tokens + first_token)
-    row = tl.load(token_rows + first_token)
-    tokens = tl.minimum(tl.load(firsts + row + 1) - first_token, TILE)
-    start, table = tl.load(positions + first_token), pages + tl.load(page_origins + row)
+    """With `weights`, it takes one split of the keys."""
+    first_token, tokens, split = own_tile(tile_firsts, splits, first_program, weights is not None)
+    if tokens == 0:
+        return
+    start, table = tl.load(positions + first_token), pages + tl.load(page_origins + tl.load(token_rows + first_token))
     lane = tl.program_id(1) * LANES + tl.arange(0, LANES)
     wide, narrow = tl.arange(0, RANK_COLUMNS)[None, :], tl.arange(0, COLUMNS)[None, :]
     real, position, head = lane // HEADS < tokens, start + lane // HEADS, first_token.to(tl.int64) * HEADS + lane
@@ -142,12 +137,17 @@ def _attend_latent(
     end = tl.maximum(start + tokens - oldest, 0)
     if chosen is not None:
         end = tl.minimum(end, BUDGET)
-    share = tl.cdiv(tl.cdiv(end, BLOCK), splits) * BLOCK
-    first, stop = split * share, tl.minimum((split + 1) * share, end)
+    begin, stop = 0, end
+    if weights is not None:
+        first_split = tl.load(token_splits + first_token)
+        count = tl.load(token_splits + first_token + 1) - first_split
+        share = tl.cdiv(tl.cdiv(end, BLOCK), count) * BLOCK
+        begin, stop = split * share, tl.minimum((split + 1) * share, end)
+        head = (first_split + lane // HEADS * count + split).to(tl.int64) * HEADS + lane % HEADS
     # Finite, so that a lane that has seen nothing yet gets no NaN from the difference of two infinities.
     largest = tl.full((LANES,), -1e30, tl.float32)
     total, mixed = tl.zeros((LANES,), tl.float32), tl.zeros((LANES, RANK_COLUMNS), tl.float32)
-    while first < stop:
+    for first in range(begin, stop, BLOCK):
         index = first + tl.arange(0, BLOCK)
         written, key = index < end, oldest + index
         if chosen is not None:
@@ -163,10 +163,8 @@ def _attend_latent(
         total = total * fade + tl.sum(p, 1)
         mixed = tl.dot(p.to(q.dtype), c, mixed * fade[:, None], input_precision="ieee")
         largest = raised
-        first += BLOCK
 
     total = tl.where(total == 0, 1.0, total)
     if weights is not None:
-        head = head * splits + split
         tl.store(weights + head, largest + tl.log2(total), real)
     tl.store(out + head[:, None] * RANK + wide, mixed / total[:, None], real[:, None] & (wide < RANK))

@@ -1,5 +1,7 @@
 """A matrix product that sums in one order. cuBLAS picks its order by the number of rows, and takes only floats."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -8,8 +10,24 @@ from torch import Tensor
 from ledgerserve.model_executor.backends.cuda.kernels.weights import load_weights
 from ledgerserve.model_executor.backends.cuda.packing import Matrix
 
-TILE_OUTPUTS = 64
-_TILE_ROWS = 64
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    warps: int
+    stages: int
+
+
+PLAIN_TILE = Tile(64, 64, 4, 4)
+LARGE_TILE = Tile(128, 128, 8, 3)  # Each byte that it loads does twice the work.
+LARGE_TILE_ROWS = 512  # The fewest that fill a device with such.
+_NARROW_TILE = Tile(16, 32, 4, 4)  # A few rows are bound by memory, so every processor must have weights to read.
+
+
+def _sized_tile(x: Tensor) -> Tile:
+    if len(x) <= _NARROW_TILE.rows:
+        return _NARROW_TILE
+    return LARGE_TILE if len(x) >= LARGE_TILE_ROWS and x.element_size() == 2 else PLAIN_TILE
 
 
 def tile_inputs(x: Tensor) -> int:
@@ -31,15 +49,16 @@ def product(
     return total
 
 
-def linear(x: Tensor, matrix: Matrix, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
+def linear(x: Tensor, matrix: Matrix, residual: Tensor | None, dtype: torch.dtype, *, sized_tiles: bool) -> Tensor:
     """The result takes the place of the residual."""
     count, width, first = len(x), sum(len(weight.rows) for weight in matrix.weights), 0
     out = x.new_empty(count, width, dtype=dtype) if residual is None else residual
+    tile = _sized_tile(x) if sized_tiles else PLAIN_TILE
     for weight in matrix.weights:
         outputs = len(weight.rows)
-        _linear[triton.cdiv(count, _TILE_ROWS), triton.cdiv(outputs, TILE_OUTPUTS)](
+        _linear[triton.cdiv(count, tile.rows), triton.cdiv(outputs, tile.outputs)](
             out, x, weight.rows, weight.groups, matrix.bias, count, residual is not None, width, first, outputs,
-            weight.layout, _TILE_ROWS, TILE_OUTPUTS, tile_inputs(x), num_stages=4,
+            weight.layout, tile.rows, tile.outputs, tile_inputs(x), num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         first += outputs
     return out
@@ -67,11 +86,11 @@ def _linear(
 def head_products(x: Tensor, stack: Matrix) -> Tensor:
     """Multiplies each head of [tokens, heads, inputs], whose rows may have strides, by its own weight."""
     (count, heads, _), weight = x.shape, stack.weight
-    outputs = len(weight.rows) // heads
+    outputs, tile = len(weight.rows) // heads, PLAIN_TILE
     out = x.new_empty(count, heads, outputs)
-    _head_products[triton.cdiv(count, _TILE_ROWS), triton.cdiv(outputs, TILE_OUTPUTS), heads](
-        out, x, weight.rows, weight.groups, count, x.stride(0), x.stride(1), outputs, weight.layout, _TILE_ROWS,
-        TILE_OUTPUTS, tile_inputs(x),
+    _head_products[triton.cdiv(count, tile.rows), triton.cdiv(outputs, tile.outputs), heads](
+        out, x, weight.rows, weight.groups, count, x.stride(0), x.stride(1), outputs, weight.layout, tile.rows,
+        tile.outputs, tile_inputs(x),
     )  # fmt: skip
     return out
 

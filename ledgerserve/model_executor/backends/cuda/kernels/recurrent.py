@@ -6,15 +6,18 @@ import triton.language as tl
 from torch import Tensor
 
 from ledgerserve.architectures.parts import StateShape
-from ledgerserve.model_executor.backends.cuda.kernels.rows import log1p, own_rows, sigmoid, tile
-from ledgerserve.model_executor.backends.cuda.tables import Tables
+from ledgerserve.model_executor.backends.cuda.kernels.rows import own_rows, sigmoid, softplus, tile
+from ledgerserve.model_executor.backends.cuda.kernels.scan_chunks import scan_chunks
+from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch
 from ledgerserve.model_executor.backends.ops import DeltaNet, Mamba2
 
 
 def recurrent(
-    x: Tensor, inputs: Tensor, matrices: Tensor, tables: Tables[Tensor], layer: DeltaNet | Mamba2, shape: StateShape
-) -> Tensor:
+    out: Tensor, x: Tensor, inputs: Tensor, matrices: Tensor, step: DeviceBatch, layer: DeltaNet | Mamba2,
+    shape: StateShape,
+) -> None:  # fmt: skip
     """`inputs` and `matrices` are this layer's part of every state slot, indexed by slot first."""
+    tables = step.tables
     (count, width), batch_rows, delta = x.shape, len(tables.states), isinstance(layer, DeltaNet)
     state = tables.firsts, tables.positions, tables.states
     convolved = x.new_empty(count, shape.channels, dtype=torch.float32)
@@ -28,19 +31,21 @@ def recurrent(
     y = convolved.new_empty(count, shape.values)
     keys = triton.next_power_of_2(shape.key_dim)
     values = min(triton.next_power_of_2(shape.value_dim), max(4096 // keys, 1))
-    _scan[batch_rows, shape.value_heads, triton.cdiv(shape.value_dim, values)](
-        y, convolved, x, matrices, layer.dt_bias, layer.rate, layer.skip if isinstance(layer, Mamba2) else None,
-        *state, tables.kept, matrices.stride(0), width, shape.key_heads, shape.value_heads, shape.key_dim,
-        shape.value_dim, keys, values,
-    )  # fmt: skip
+    if plain_rows := step.short_rows if step.paging.scan_chunk else batch_rows:
+        _scan[plain_rows, shape.value_heads, triton.cdiv(shape.value_dim, values)](
+            y, convolved, x, matrices, layer.dt_bias, layer.rate, layer.skip if isinstance(layer, Mamba2) else None,
+            *state, tables.kept, matrices.stride(0), width, shape.key_heads, shape.value_heads, shape.key_dim,
+            shape.value_dim, keys, values,
+        )  # fmt: skip
+    if plain_rows < batch_rows:
+        scan_chunks(y, convolved, x, matrices, step, layer, shape)
 
-    out, groups = x.new_empty(count, shape.values), shape.value_heads if delta else shape.key_heads
+    groups = shape.value_heads if delta else shape.key_heads
     rows, columns = tile(shape.values // groups)
     _gate_and_norm[triton.cdiv(count, rows), groups](
         out, y, x, layer.norm, count, layer.norm_eps, delta, width, shape.channels, shape.values,
         shape.values // groups, rows, columns, num_warps=8 if columns >= 4096 else 4,
     )  # fmt: skip
-    return out
 
 
 @triton.jit
@@ -81,6 +86,8 @@ def _keep_inputs(
 ) -> None:  # fmt: skip
     row, channel = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     first, oldest = tl.load(firsts + row), tl.load(kept + row) - (TAPS - 1) + tl.zeros_like(channel)
+    if first == tl.load(firsts + row + 1):
+        return
     stored = inputs + tl.load(states + row).to(tl.int64) * SLOT + channel
     fresh = tl.load(positions + first) == 0
     for tap in tl.static_range(TAPS - 1):
@@ -103,6 +110,8 @@ def _scan(
     is_key, is_value = key < KEY_DIM, value < VALUE_DIM
     inside = is_key[:, None] & is_value[None, :]
     token, end = tl.load(firsts + row).to(tl.int64), tl.load(firsts + row + 1)
+    if token == end:
+        return
     kept_end = token + tl.load(kept + row)
     stored = matrices + tl.load(states + row).to(tl.int64) * SLOT + (head * KEY_DIM + key[:, None]) * VALUE_DIM + value
     state = tl.where(tl.load(positions + token) == 0, 0.0, tl.load(stored, inside, 0.0))
@@ -117,8 +126,7 @@ def _scan(
         q = tl.load(channels + key, is_key, 0.0)
         k = tl.load(channels + KEY_HEADS * KEY_DIM + key, is_key, 0.0)
         v = tl.load(channels + 2 * KEY_HEADS * KEY_DIM + value, is_value, 0.0)
-        a = tl.load(scalars).to(tl.float32) + dt_bias
-        dt = tl.where(a > 20, a, log1p(tl.exp(tl.minimum(a, 20.0))))
+        dt = softplus(tl.load(scalars).to(tl.float32) + dt_bias)
         state *= tl.exp(rate * dt)
         if skips is None:
             q *= tl.rsqrt(tl.sum(q * q, 0) + 1e-6) * KEY_DIM**-0.5

@@ -43,6 +43,11 @@ def log1p(x: tl.tensor) -> tl.tensor:
     return tl.where(gained == 0, x, tl.log(rounded) * (x / tl.where(gained == 0, 1.0, gained)))
 
 
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    return tl.where(x > 20, x, log1p(tl.exp(tl.minimum(x, 20.0))))
+
+
 def embed(table: StoredWeight, tokens: Tensor, sampled: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
     """A negative token t stands for `sampled[~t]`."""
     count, width = len(tokens), table.layout.inputs

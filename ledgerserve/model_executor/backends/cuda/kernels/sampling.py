@@ -98,6 +98,22 @@ def _gumbel(key: tl.tensor, ids: tl.tensor) -> tl.tensor:
     return -tl.log(-log1p(-v))
 
 
+def mask(logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+    """As `Backend.mask`."""
+    vocab = logits.shape[1]
+    _mask[len(rows), triton.cdiv(vocab, _block(vocab))](logits, rows, bits, logits.stride(0), vocab, _block(vocab))
+
+
+@triton.jit
+def _mask(
+    logits: tl.tensor, rows: tl.tensor, bits: tl.tensor, stride: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    own, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    byte = tl.load(bits + own * ((VOCAB + 7) // 8) + ids // 8, ids < VOCAB, 0xFF).to(tl.int32)
+    where, barred = logits + tl.load(rows + own).to(tl.int64) * stride + ids, (byte >> (ids % 8)) & 1 == 0
+    tl.store(where, tl.load(where, barred, 0.0) - float("inf"), barred)
+
+
 def logprobs(logits: Tensor, ids: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
     """The fields of `base.Scores`."""
     rows, vocab = logits.shape
