@@ -1,6 +1,9 @@
 """The parts of benchmark/ that could publish a wrong figure. Nothing here is timed."""
 
+import json
 import math
+import re
+import sys
 from dataclasses import replace
 
 import gguf
@@ -8,6 +11,7 @@ import numpy as np
 import pytest
 from support.server import MODEL
 
+from benchmark import gpu
 from benchmark.harness import BenchmarkError, Server, checked_rate, load_tokenizer
 from benchmark.limits import Machine, limit
 from benchmark.random_gguf import SHAPES, random_tensor, write_gguf
@@ -128,3 +132,26 @@ def test_the_soak_fails_on_a_fault_and_names_it():
     assert faults(1, 0, memory_growth=0.05, idle_core_share=0) == ["lost requests", "leaked memory"]
     assert faults(0, 16, memory_growth=0, idle_core_share=1) == ["leaked pages", "spins while idle"]
     assert faults(0, 0, memory_growth=0, idle_core_share=0, changed=1) == ["changed replies"]
+
+
+def test_the_gpu_benchmark_at_a_small_size_names_what_it_could_not_measure():
+    small = {"vocab_size": 300, "hidden_size": 64, "num_hidden_layers": 1, "num_experts": 16}
+    ours = [sys.executable, "-m", "ledgerserve.launch_server", "--device", "cpu"]
+    engines, sizes = (
+        {gpu.OURS: ours, gpu.PEER: [sys.executable, "-c", "exit('no peer')"]},
+        gpu.Sizes((1, 3), 8, 200, 64),
+    )
+    report = gpu.measure({"small": gpu.MODELS["Qwen3-30B-A3B"] | small}, engines, sizes, (1e11, 1e12), 200)
+    assert len(re.findall(r"\| small \| (?:decode, . at once|prefill of 64) \| [\d,]+ \| \d+% \|", report)) == 3, report
+    assert "sglang on small was not measured" in report and "no peer" in report
+    assert "No time was left" in gpu.measure({"small": gpu.MODELS["Qwen3.5-9B"] | small}, engines, sizes, (1, 1), 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "read_gb", "gflop"),
+    [("Llama-3.1-8B", 15.0, 16.1), ("Qwen3-30B-A3B", 6.1, 8.7), ("Qwen3.5-9B", 16.0, 14.4)],
+)
+def test_the_gpu_benchmarks_models_have_their_real_sizes(tmp_path, name, read_gb, gflop):
+    (tmp_path / "config.json").write_text(json.dumps(gpu.MODELS[name]))
+    one, *_, prefill = gpu.limits(tmp_path, gpu.Sizes(), 1e9, 1e9)
+    assert (1 / one, 1 / prefill) == pytest.approx((read_gb, gflop), rel=0.01)
