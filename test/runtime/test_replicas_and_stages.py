@@ -89,6 +89,7 @@ def test_requests_leave_a_frozen_replica_unless_they_are_pinned_and_return_when_
     with ThreadPoolExecutor(6) as pool:
         split.rank(process).suspend()
         try:
+            wait_until(lambda: split.rank(process).status() == "stopped")
             pinned, resize = pool.submit(ask, 1), pool.submit(set_budget, split, whole)
             assert {*pool.map(ask, [None] * 4, timeout=30), *pool.map(ask, [None] * 2, timeout=30)} == {0}
             assert not (pinned.done() or resize.done()) and split.http.get("/health").status_code == 200

@@ -246,8 +246,8 @@ class ReferenceBackend(HostBackend[Tensor, PlainMatrix]):
         q = _rotate(torch.unflatten(queries, 1, (layer.heads, dim)), positions, layer.rotary)
         chosen = positions[:, None].repeat(1, layer.budget) + 1
         for tokens, cells, seen in self._causal_blocks(layer.first_position):
-            products = q[tokens] @ self._kv(layer.layer)[0, cells, 0].float().T
-            scores = (keys[tokens, dim:, None] * products.relu()).sum(1).masked_fill(~seen, -torch.inf)
+            products = q[tokens].double() @ self._kv(layer.layer)[0, cells, 0].double().T  # So that equal keys tie.
+            scores = (keys[tokens, dim:, None] * products.relu()).sum(1).float().masked_fill(~seen, -torch.inf)
             best = scores.argsort(dim=1, descending=True, stable=True)[:, : layer.budget]
             chosen[tokens, : best.shape[1]] = best + layer.first_position
         return chosen

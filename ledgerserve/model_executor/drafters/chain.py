@@ -40,6 +40,9 @@ class ChainDrafter(Drafter):
         super().__init__()
         self.backend, _ = choose_backend(config, own)
         self._vocab_size = target.vocab_size
+        # A device would idle while the host read each proposal, which costs more than a chain that ends early saves.
+        # But transformers' code needs the tokens themselves.
+        self._leaves_unread = self.backend.asynchronous and target.implementation == "native"
         self._slice_rows = logits_slice_rows(target.vocab_size, dedicated=self.backend.dedicated_memory)
         self._least_chance = 0.0 if config.speculative_num_steps else _LEAST_CHANCE
 
@@ -72,8 +75,7 @@ class ChainDrafter(Drafter):
             if draft.depth
         }
         chains = list(by_row.values())
-        # A device would idle while the host read each proposal, which costs more than a chain that ends early saves.
-        unread = self.backend.asynchronous and not self._sampler.reads_tokens([chain.slot for chain in chains])
+        unread = self._leaves_unread and not self._sampler.reads_tokens([chain.slot for chain in chains])
         going = self._extend(chains, hidden, unread=unread)
         with self._sampler.supposing([chains[index].slot for index in going]):
             while going:

@@ -103,7 +103,8 @@ def test_rules_and_masks_cost_the_same_for_any_number_of_rows(tmp_path, device):
 )
 def test_a_verification_is_one_replay_beside_the_drafts_and_one_wait(doctor, device, case, replays):
     setup = SMALL.but(max_running_requests=1, chunked_prefill_size=8, disable_fast_paths=["prefill_graphs"])
-    thin = case._replace(target=case.target | THIN | EXPERTS, draft=case.draft and case.draft | THIN)
+    target = case.target | THIN | EXPERTS
+    thin = case._replace(target=target, draft=target if case.draft == case.target else case.draft and case.draft | THIN)
     with running_on(device):
         worker = speculation.drafting_worker(doctor, setup, thin)
     job = driver.GenerationJob([7] * 5, 9, Sampling(logit_bias=pack_biases({7: 99})))

@@ -14,6 +14,7 @@ from ledgerserve.model_executor.backends.cuda.graphs import Graph, Shape
 from ledgerserve.model_executor.backends.cuda.staging import Stager
 from ledgerserve.model_executor.backends.cuda.tables import DeviceBatch
 from ledgerserve.model_executor.backends.ops import Batch, Extent, RunPass
+from ledgerserve.protocol.errors import UnavailableError
 
 Forward = Callable[[], Tensor]
 
@@ -118,6 +119,8 @@ class Passes:
                 self._in_pieces = None if shape.whole else graph
                 try:
                     graph.capture(partial(self._run, own.forward, step))
+                except UnavailableError as error:  # Nothing is sent in a capture, so no rank was missed.
+                    raise TrialError(f"a collective could not be captured ({error.__cause__})") from error
                 finally:
                     self._in_pieces = None
                 own.replays[shape] = graph.replay

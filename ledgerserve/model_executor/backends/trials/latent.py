@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ledgerserve.architectures.layers import LatentSpec, QueryScaling
 from ledgerserve.model_executor.backends.ops import Indexer, Latent, Rotary
@@ -45,15 +46,19 @@ def _chooser(trial: Trial, spec: LatentSpec, first_position: int) -> Callable[[]
     """There is one query, five keys and no rotation. So scores tie or lie far apart, and rounding changes no choice."""
     assert spec.indexer is not None
     ops, heads, dim, tokens = trial.ops, spec.indexer.heads, spec.indexer.head_dim, 1000
-    queries = ops.matrix(trial.randn(1, heads * dim).repeat(tokens, 1), None)
-    keys = torch.cat([trial.randn(5, dim).repeat(tokens // 5, 1), trial.randn(1, heads).repeat(tokens, 1)], dim=1)
-    table = ops.matrix(keys, None)
+    query, weights, norm, bias = trial.randn(heads, dim), trial.randn(1, heads), trial.randn(dim), trial.randn(dim)
+    keys = trial.randn(200, dim)
+    normed = functional.layer_norm(keys.float(), [dim], norm.float(), bias.float())
+    scores = (weights.float() @ (query.float() @ normed.T).relu())[0]
+    keys = keys[(scores - torch.linspace(scores.min(), scores.max(), 5)[[2, 0, 4, 1, 3], None]).abs().argmin(1)]
+    queries = ops.matrix(query.flatten().repeat(tokens, 1), None)
+    table = ops.matrix(torch.cat([keys.repeat(tokens // 5, 1), weights.repeat(tokens, 1)], dim=1), None)
     layer = Indexer(
         layer=2,
         heads=heads,
         rotary=Rotary(ops.vector(torch.zeros(spec.head_dim // 2)), 1.0),
-        norm=trial.vector(dim),
-        norm_bias=trial.vector(dim),
+        norm=ops.vector(norm),
+        norm_bias=ops.vector(bias),
         norm_eps=1e-3,
         budget=spec.budget,
         first_position=first_position,

@@ -93,6 +93,20 @@ def packed(trial: Trial, encoding: Encoding, steps: Steps = SHORT) -> Tensor:
     return trial.run(lambda: ops.join(ops.linear(ops.fed(width), matrix), ops.embed(matrix)), width, steps)
 
 
+def packed_experts(trial: Trial, encoding: Encoding, steps: Steps = SHORT) -> Tensor:
+    """Each token goes to two of three."""
+    ops, width = trial.ops, max(256, *(part.group for part in encoding.parts))
+    gates, ups, downs = ([trial.quantized(encoding, width, width) for _ in range(3)] for _ in range(3))
+    layer = Experts(3, 2, Routing(), ops.expert_matrix(3, gates, ups), ops.expert_matrix(3, downs, None))
+    router = ops.router_matrix(torch.eye(3, width, dtype=TORCH_DTYPES[trial.spec.dtype]))
+
+    def forward() -> Any:
+        x = ops.exchange(ops.fed(width), lambda x: x / width)  # The weights are of size 1, and float16 is narrow.
+        return ops.experts(x, ops.linear(x, router), layer, None, None)
+
+    return trial.run(forward, width, steps)
+
+
 def served_attention(trial: Trial, steps: Steps) -> Tensor:
     """As the first layer of the trial's model has it. A product beside it makes it a pass that has graphs."""
     ops, shape, own, heads = trial.ops, trial.spec.kv[0], trial.spec.attention_layers[0], trial.spec.heads(0)
@@ -177,9 +191,9 @@ def recurrent(trial: Trial, *, delta: bool, steps: Steps = ((5, 1, 37), (1, 1, 3
     return trial.run(lambda: ops.recurrent(ops.fed(width), layer), width, steps)
 
 
-def experts(trial: Trial, routing: Routing, *, variant: bool = False, steps: Steps = SHORT) -> Tensor:
+def experts(trial: Trial, routing: Routing, *, variant: bool = False, steps: Steps = SHORT, width: int = 48) -> Tensor:
     """The variant is ungated, has biases and scales, and holds only some of its experts."""
-    ops, width, inner, count = trial.ops, 48, 32, 9
+    ops, inner, count = trial.ops, 32, 9
     own = range(2, 7) if variant else range(count)
     here = len(own)
     ups = None if variant else trial.weight(here, inner, width)
