@@ -9,9 +9,7 @@ from benchmark.harness import BenchmarkError, positive, run_script, table
 from ledgerserve.bench.traces import TraceRequest, read_trace
 from ledgerserve.commands.simulate import DEFAULT_COST
 from ledgerserve.config.settings import Config
-from ledgerserve.protocol.groups import PoolSizes
-from ledgerserve.scheduler.scheduler import Scheduler
-from ledgerserve.simulator.audit import Auditor
+from ledgerserve.scheduler.request import Request
 from ledgerserve.simulator.fuzz import run_seed
 from ledgerserve.simulator.planner import Forecast, replay
 
@@ -21,14 +19,15 @@ HEADER = ("Admission", "Retractions", "Tokens computed", "Hit rate", "Output tok
 
 
 def forecast(trace: Sequence[TraceRequest], admission: str, pool_tokens: int) -> Forecast:
-    config = Config(admission="strict" if admission == "strict" else "ledger")
-    chunk = config.chunk_tokens(pool_tokens)
-    scheduler = Scheduler(config, PoolSizes(pool_tokens // config.page_size), pool_tokens, DEFAULT_COST)
-    if admission == "first chunk":
-        # Later chunks take what is available then, and retract the youngest request when nothing is.
-        scheduler.promise = lambda request, cached: min(len(request.tokens) - cached, chunk)
-    auditor = Auditor(scheduler, config.max_running_requests, whole_prompts=admission != "first chunk")
-    result = replay(trace, scheduler, DEFAULT_COST, auditor, lambda: None)
+    config = Config(admission="strict" if admission == "strict" else "ledger", max_total_tokens=pool_tokens)
+
+    def first_chunk(request: Request, cached: int) -> int:
+        """Later chunks take what is available then, and retract the youngest request when nothing is."""
+        return min(len(request.tokens) - cached, config.chunk_tokens(pool_tokens))
+
+    result = replay(
+        trace, config, pool_tokens, DEFAULT_COST, promise=first_chunk if admission == "first chunk" else None
+    )
     if result.completed != len(trace):
         raise BenchmarkError(f"{result.completed} of {len(trace)} requests completed. Raise --pool-tokens.")
     return result

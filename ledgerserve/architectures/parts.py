@@ -2,6 +2,7 @@
 
 import msgspec
 
+from ledgerserve.architectures.grid import Grid
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.groups import FULL
 
@@ -31,7 +32,8 @@ class KvShape(msgspec.Struct, frozen=True):
     head_dim: int
     values: bool = True  # Without them, only keys are stored.
     first_head: int = 0  # Among the whole model's.
-    layer: int = 0  # The decoder layer that writes it.
+    layer: int = 0  # The decoder layer that writes it,
+    shard: int = 0  # and which of its shards.
     group: int = FULL
 
     @property
@@ -76,11 +78,34 @@ class StateShape(msgspec.Struct, frozen=True):
 class Shard(msgspec.Struct, frozen=True, kw_only=True):
     """What one worker holds. The embedding goes with the first layer and the head with the last, both whole."""
 
-    mlp: Split = Split()  # Its place in the TP group.
+    mlp: Split = Split()  # Its first shard's place among all.
     mixer: Split = Split()  # Its place in its attention group: the same, except under DP attention.
+    count: int = 1  # Its shards, which are neighbours.
     expert_groups: int = 1  # So many runs of neighbours in the TP group each hold a share of the experts.
     first_layer: int = 0
     end_layer: int | None = None
+    grid: Grid | None = None  # With the phase flip, in which the fields above are those of TP,
+    grid_rank: int = 0  # and this is its rank.
+
+    @property
+    def numbers(self) -> range:
+        return range(self.mlp.rank, self.mlp.rank + self.count)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has every shard of its layers."""
+        return self.count == self.mlp.size
+
+    @property
+    def piped(self) -> "Shard":
+        """What it holds in the flip's other layout."""
+        assert self.grid is not None
+        layers, first = self.grid.layers(self.grid_rank, "pp"), self.only(0)
+        return msgspec.structs.replace(first, count=self.mlp.size, first_layer=layers.start, end_layer=layers.stop)
+
+    def only(self, number: int) -> "Shard":
+        mixer = Split(self.mixer.rank + number - self.mlp.rank, self.mixer.size)
+        return msgspec.structs.replace(self, mlp=Split(number, self.mlp.size), mixer=mixer, count=1, grid=None)
 
     @property
     def expert_group(self) -> Split:

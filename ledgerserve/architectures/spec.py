@@ -1,10 +1,12 @@
 """A model, as the rest of the server knows it, whatever its family."""
 
+from collections.abc import Hashable
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from ledgerserve.architectures.grid import Cell
 from ledgerserve.architectures.layers import (
     AttentionSpec,
     ExpertsSpec,
@@ -27,6 +29,11 @@ DType = Literal["bfloat16", "float16", "float32"]
 Task = Literal["generate", "embed", "classify"]
 Rounding = Literal["int8", "fp8"]
 ROUNDINGS: dict[str | None, Rounding] = {"int8": "int8", "fp8": "fp8"}
+
+
+class PoolPlace(NamedTuple):
+    rows: range  # Of `ModelSpec.kv`.
+    state: int | None  # Among the layers of `ModelSpec.state`.
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -85,16 +92,45 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         return any(isinstance(layer.mixer, RecurrentSpec) for layer in self.layers)
 
     @property
+    def pool_cells(self) -> list[Cell]:
+        """A cell for each slot of the worker's pools. With the phase flip, some slots are only for the other layout."""
+        if grid := self.shard.grid:
+            return grid.pool_slots(self.shard.grid_rank, self._pool_kind)[0]
+        return [(layer, shard) for layer in self.own_layers for shard in self.shard.numbers]
+
+    @property
+    def pool_places(self) -> list[PoolPlace]:
+        """By slot."""
+        places, rows, states = [], 0, 0
+        for layer, shard in self.pool_cells:
+            count, is_recurrent = len(self._stored(layer, shard)), isinstance(self.layers[layer].mixer, RecurrentSpec)
+            places.append(PoolPlace(range(rows, rows + count), states if is_recurrent else None))
+            rows, states = rows + count, states + is_recurrent
+        return places
+
+    def pool_slots(self, *, piped: bool = False) -> dict[Cell, int]:
+        """Of each cell that the worker holds."""
+        if piped and (grid := self.shard.grid):
+            return grid.pool_slots(self.shard.grid_rank, self._pool_kind)[1]
+        return {cell: slot for slot, cell in enumerate(self.pool_cells[: len(self.own_layers) * self.shard.count])}
+
+    @property
     def kv(self) -> tuple[KvShape, ...]:
-        """The rows that the shard stores, in the order of the layers. A layer may have several, or none."""
-        return tuple(
-            msgspec.structs.replace(shape, layer=index, group=WINDOW if self.window and layer.reach else FULL)
-            for index, layer in self.attention_layers.items()
-            for shape in layer.stored(self.shard.mixer)
-        )
+        """The rows that the worker stores, slot by slot. A cell may have several, or none."""
+        return tuple(shape for cell in self.pool_cells for shape in self._stored(*cell))
+
+    def _stored(self, layer: int, shard: int) -> list[KvShape]:
+        if not isinstance(mixer := self.layers[layer].mixer, AttentionSpec):
+            return []
+        group, shapes = WINDOW if self.window and mixer.reach else FULL, mixer.stored(self.shard.only(shard).mixer)
+        return [msgspec.structs.replace(shape, layer=layer, shard=shard, group=group) for shape in shapes]
+
+    def _pool_kind(self, layer: int) -> Hashable:
+        shapes = [(one.kv_heads, one.head_dim, one.values, one.group) for one in self._stored(layer, 0)]
+        return isinstance(self.layers[layer].mixer, RecurrentSpec), *shapes
 
     def heads(self, layer: int) -> int:
-        """The shard's query heads in an attention layer."""
+        """One shard's query heads in an attention layer."""
         return len(self.attention_layers[layer].own_heads(self.shard.mixer)[0])
 
     @property
@@ -116,7 +152,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
             return None
         (whole,) = set(layers.values())  # The pool has one shape for all layers.
         keys, values = whole.own_heads(self.shard.mixer)
-        return msgspec.structs.replace(whole, layers=len(layers), key_heads=len(keys), value_heads=len(values))
+        cells = sum(layer in layers for layer, _ in self.pool_cells)
+        return msgspec.structs.replace(whole, layers=cells, key_heads=len(keys), value_heads=len(values))
 
     @property
     def stacking(self) -> Stacking:
@@ -136,7 +173,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     def mtp_head(self) -> "ModelSpec":
         """The head as a model of one layer, which the ranks of a stage share as they do any other."""
         assert self.mtp_layer is not None
-        shard = msgspec.structs.replace(self.shard, first_layer=0, end_layer=None)
+        shard = msgspec.structs.replace(self.shard, first_layer=0, end_layer=None, grid=None)
         return msgspec.structs.replace(self, layers=(self.mtp_layer,), mtp_layer=None, shard=shard, window=None)
 
     @property
@@ -193,41 +230,52 @@ def check_model(config: Config, spec: ModelSpec) -> None:
         lacks = "generates nothing" if spec.pooling else "has none, or runs on transformers' code (--model-impl)"
         raise ConfigError(f"--enable-return-routed-experts reports a model's experts, and this one {lacks}. Drop it.")
     layers, topology = len(spec.layers), config.topology
-    if topology.stages > layers:
-        raise ConfigError(f"--pp-size {topology.stages} is more than the model's {layers} layers. Lower it.")
-    if topology.stages > 1 and any(map(_needs_earlier_layers, spec.layers)):
+    stages = topology.pipeline_length
+    piped = f"--enable-phase-flip with --tp-size {stages}" if topology.flips else f"--pp-size {stages}"
+    if stages > layers:
+        raise ConfigError(f"{piped} is more than the model's {layers} layers. Lower it.")
+    if stages > 1 and any(map(_needs_earlier_layers, spec.layers)):
         raise ConfigError(
-            f"--pp-size {topology.stages} cannot go with a model that has per-layer embeddings, or layers that "
-            "reuse KV. Give --tp-size instead."
+            f"{piped} cannot go with a model that has per-layer embeddings, or layers that reuse KV. "
+            f"Give --tp-size {'alone' if topology.flips else 'instead'}."
+        )
+    if topology.flips and spec.pooling:
+        raise ConfigError(
+            "--enable-phase-flip cannot go with --is-embedding or any model that only prefills. Give --pp-size."
         )
     if (partition := topology.stage_layers) and sum(partition) != layers:
         raise ConfigError(
             f"--pp-layer-partition adds up to {sum(partition)} layers, and the model has {layers}. Mend it."
         )
     starts = spec.stage_starts
-    if topology.stages > len(starts) or not {*accumulate(partition[:-1])} <= {*starts}:
-        flag = "--pp-layer-partition" if partition else f"--pp-size {topology.stages}"
+    if stages > len(starts) or not {*accumulate(partition[:-1])} <= {*starts}:
+        flag = "--pp-layer-partition" if partition else piped
         raise ConfigError(
             f"{flag} would begin a stage with a layer that is only an MLP, that shares an earlier layer's indexer, or "
             f"that the vision tower adds to. Begin stages only with the layers {', '.join(map(str, starts))}."
         )
-    _check_splits(topology, set(spec.layers))
-    _check_experts(topology, {layer.mlp for layer in spec.layers if isinstance(layer.mlp, ExpertsSpec)})
+    try:
+        if topology.shards or not config.rank_tp_ratio:  # Otherwise the ranks choose a number that suits.
+            check_shards(spec, topology.shards or topology.tp_size, topology)
+    except ConfigError as error:
+        if not topology.shards:
+            raise
+        raise ConfigError(str(error).replace("--tp-size", "--tp-shards").replace(" ranks", " shards")) from None
 
 
-def _check_splits(topology: Topology, layers: set[Layer]) -> None:
+def check_shards(spec: ModelSpec, shards: int, topology: Topology) -> None:
     """As each rank will when it loads."""
-    for layer in layers:
+    for layer in set(spec.layers):
         if layer.mixer is not None:
             heads = layer.mixer if isinstance(layer.mixer, AttentionSpec) else layer.mixer.shape
-            heads.own_heads(Split(0, topology.attention_tp_size))
+            heads.own_heads(Split(0, shards // topology.attention_groups))
         for mlp in (layer.beside, layer.mlp.shared if isinstance(layer.mlp, ExpertsSpec) else layer.mlp):
             if mlp is not None:
-                Split(0, topology.tp_size).part(mlp.size, "intermediate size")
+                Split(0, shards).part(mlp.size, "intermediate size")
+    _check_experts(shards, topology.expert_groups, {one.mlp for one in spec.layers if isinstance(one.mlp, ExpertsSpec)})
 
 
-def _check_experts(topology: Topology, mixtures: set[ExpertsSpec]) -> None:
-    tp, ep = topology.tp_size, topology.expert_groups
+def _check_experts(tp: int, ep: int, mixtures: set[ExpertsSpec]) -> None:
     if ep > 1 and not mixtures:
         raise ConfigError(f"--ep-size {ep} shares out experts, and this model has none. Drop it, and keep --tp-size.")
     divisors = [size for size in range(1, tp + 1) if tp % size == 0]

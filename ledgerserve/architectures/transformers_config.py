@@ -146,6 +146,7 @@ def _refuse_settings(config: Config, architecture: str) -> None:
         f"--speculative-algorithm {config.speculative_algorithm}": config.drafts_with_head,
         f"--ep-size {config.topology.expert_groups}": config.topology.expert_groups > 1,
         f"--tp-size {config.topology.tp_size}": config.topology.tp_size > 1,
+        f"--tp-shards {config.topology.shards}": config.topology.shards > 1,
         f"--pp-size {config.topology.stages}": config.topology.stages > 1,
     }.items():
         if given:

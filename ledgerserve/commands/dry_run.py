@@ -14,7 +14,7 @@ from ledgerserve.commands.terminal import describe_ranks
 from ledgerserve.config.settings import Config
 from ledgerserve.frontend.tokenizer import Tokenizer
 from ledgerserve.kv_transfer.host_tier import Claim, host_bytes
-from ledgerserve.model_executor.dry_run import RankPlan, plan_stages
+from ledgerserve.model_executor.dry_run import Plan, RankPlan, plan_ranks
 from ledgerserve.model_executor.host_memory import available_bytes
 from ledgerserve.model_executor.memory_plan import one_sequence_bytes
 from ledgerserve.model_executor.model_source import Folders
@@ -37,14 +37,13 @@ def dry_run(configs: Sequence[Config]) -> int:
     refusals = []
     for config in configs:
         with TemporaryDirectory(prefix="ledgerserve-") as headers:
-            plans = _plan(config, Path(headers))
-        for warning in dict.fromkeys(warning for plan in plans for warning in plan.warnings):
+            whole = _plan(config, Path(headers))
+        for warning in dict.fromkeys(warning for plan in whole.ranks for warning in plan.warnings):
             logger.warning("%s", warning)
-        counts = [len(plan.spec.own_layers) for plan in plans if len(plans) > 1]
         print(f"Memory plan of {config.model_name}, for each rank")
-        _print_rows(_model_rows(config, plans[0], counts))
-        for stage, plan in enumerate(plans):
-            print(f"Stage {stage}\n" if counts else "", end="")
+        _print_rows(_model_rows(config, whole))
+        for plan in whole.ranks:
+            print(plan.title, end="\n" if plan.title else "")
             try:
                 _print_rows(_memory_rows(config, plan, len(configs)))
             except ConfigError as error:
@@ -57,7 +56,7 @@ def dry_run(configs: Sequence[Config]) -> int:
     return int(bool(refusals))
 
 
-def _plan(config: Config, headers: Path) -> list[RankPlan]:
+def _plan(config: Config, headers: Path) -> Plan:
     only_headers, without_weights = partial(fetch_gguf, headers_in=headers), replace(config, load_format="dummy")
     launch, draft = asyncio.run(describe_model(config, only_headers)), fetch_draft(without_weights, only_headers)
     folders = Folders(Path(launch.model_folder), Path(launch.tokenizer_folder), draft)
@@ -67,7 +66,7 @@ def _plan(config: Config, headers: Path) -> list[RankPlan]:
     else:
         logger.warning("%s has no tokenizer, which a start needs. The chat template is not checked.", folders.tokenizer)
     config = asyncio.run(with_slot_size(launch.config, launch.spec, launch.model_folder))
-    return plan_stages(config if is_whole else replace(config, load_format="dummy"), launch.spec, folders)
+    return plan_ranks(config if is_whole else replace(config, load_format="dummy"), launch.spec, folders)
 
 
 def _has_weights(folder: Path) -> bool:
@@ -77,11 +76,12 @@ def _has_weights(folder: Path) -> bool:
         return False
 
 
-def _model_rows(config: Config, plan: RankPlan, counts: list[int]) -> Iterator[tuple[str, str]]:
+def _model_rows(config: Config, whole: Plan) -> Iterator[tuple[str, str]]:
+    plan = whole.ranks[0]
     yield "Model", f"{plan.spec.architecture}, {plan.spec.weight_format(config)}"
     yield "Context", f"{plan.spec.context_length:,} tokens"
     yield "Back end", plan.backend
-    yield "Ranks", describe_ranks(config.topology, counts) or "1"
+    yield "Ranks", describe_ranks(config.topology, whole.shares, whole.stage_layers) or "1"
 
 
 def _memory_rows(config: Config, plan: RankPlan, models: int) -> Iterator[tuple[str, str]]:

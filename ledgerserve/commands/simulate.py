@@ -9,12 +9,10 @@ from rich.progress import Progress
 
 from ledgerserve.bench.traces import read_trace
 from ledgerserve.commands.flags import Parser, add_settings
+from ledgerserve.commands.simulate_cards import add_card_flags, comparison, layouts_of, read_cards
 from ledgerserve.config.parse import make_config, number_flag
 from ledgerserve.protocol.errors import ConfigError
-from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.scheduler.pacing import StepCost
-from ledgerserve.scheduler.scheduler import Scheduler
-from ledgerserve.simulator.audit import Auditor
 from ledgerserve.simulator.planner import PERCENTILES, Forecast, replay
 
 DEFAULT_POOL_TOKENS = 400_000
@@ -34,6 +32,9 @@ _SETTINGS = (
     "admission",
     "schedule_policy",
     "schedule_aging_timeout",
+    "tp_size",
+    "rank_tp_ratio",
+    "enable_phase_flip",
 )
 _COSTS = {
     "per_step": ("--step-ms", 1e-3, "of any step: reading the weights"),
@@ -54,19 +55,25 @@ def main(argv: list[str], prog: str) -> int:
         )
     cost = StepCost(**{name: given[name] * unit for name, (_, unit, _) in _COSTS.items()})
     trace = [dataclasses.replace(r, arrival_s=r.arrival_s / given["speedup"]) for r in read_trace(given["trace"])]
-    scheduler = Scheduler(config, PoolSizes(pages), config.context_length or config.max_total_tokens, cost)
-    console = Console(stderr=True)
+    context, cards = config.context_length or config.max_total_tokens, read_cards(given, config)
+    configs, console = layouts_of(config) if cards else {"tp": config}, Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Replaying", total=len(trace))
-        auditor = Auditor(scheduler, config.max_running_requests)
-        forecast = replay(trace, scheduler, cost, auditor, lambda: bar.advance(task))
+        task, costs = bar.add_task("Replaying", total=len(trace) * len(configs)), cards.layouts(cost) if cards else cost
+        forecasts = {
+            name: replay(trace, one, context, costs, lambda: bar.advance(task)) for name, one in configs.items()
+        }
+    forecast = forecasts["flip" if config.enable_phase_flip else "tp"]
     if not forecast.completed:
         raise ConfigError(
-            f"No request of {given['trace']} fits in {scheduler.max_tokens} tokens. "
+            f"No request of {given['trace']} fits in {min(context, pages * config.page_size)} tokens. "
             "Raise --max-total-tokens or --context-length."
         )
-    table = _table(forecast, pages * config.page_size, trace[-1].arrival_s)
-    print(json.dumps(dataclasses.asdict(forecast), indent=2) if given["json"] else table)
+    if given["json"]:
+        others = {"layouts": {name: dataclasses.asdict(one) for name, one in forecasts.items()}} if cards else {}
+        print(json.dumps(dataclasses.asdict(forecast) | others, indent=2))
+    else:
+        print(_table(forecast, pages * config.page_size, trace[-1].arrival_s))
+        print(f"\n{comparison(forecasts)}\n" if cards else "", end="")
     return 0
 
 
@@ -81,6 +88,7 @@ def _parser(prog: str) -> Parser:
         default = dataclasses.asdict(DEFAULT_COST)[name] / unit
         help = f"the cost {meaning} (default: {default:g})"
         costs.add_argument(flag, dest=name, type=_POSITIVE, default=default, metavar="TIME", help=help)
+    add_card_flags(parser)
     add_settings(parser, _SETTINGS)
     return parser
 

@@ -38,7 +38,7 @@ def summary(models: Sequence[ServedModel], url: str) -> str:
             ("Context", f"{frontend.preparer.max_tokens:,} tokens"),
         ]
     each = "; weights and pool are those of each DP rank" * (config.topology.dp_ranks > 1)
-    rows += [("Ranks", describe_ranks(config.topology, worker.stage_layers) + each), ("URL", url)]
+    rows += [("Ranks", describe_ranks(config.topology, worker.shares, worker.stage_layers) + each), ("URL", url)]
     table = "".join(f"  {name:10}{text}\n" for name, text in rows if text)
     curls: dict[str, str] = {}
     for model in models:
@@ -83,11 +83,16 @@ def _result(frontend: Frontend) -> str:
     return "a score" if pooling.width == 1 else f"scores for {pooling.width} labels"
 
 
-def describe_ranks(topology: Topology, layers: list[int]) -> str:
+def describe_ranks(topology: Topology, shares: Sequence[int], layers: list[int]) -> str:
     """Empty for one."""
     names = "DP", "TP", "EP", "attention DP", "PP"
     sizes = topology.replicas, topology.tp_size, topology.expert_groups, topology.attention_groups, topology.stages
-    shape = ", ".join(f"{name} {size}" for name, size in zip(names, sizes, strict=True) if size > 1)
+    shards = f" ({' + '.join(map(str, shares))} shards)" if max(shares) > 1 else ""
+    parts = {name: f"{name} {size}" + shards * (name == "TP") for name, size in zip(names, sizes, strict=True)}
+    shape = ", ".join(
+        parts[name] for name, size in zip(names, sizes, strict=True) if size > 1 or (name == "TP" and shards)
+    )
+    shape += f", flipping to PP {topology.tp_size}" * topology.flips
     split = f" ({' + '.join(map(str, layers))} layers)" if layers else ""
     nodes = f" on {topology.nodes} nodes" if topology.nodes > 1 else ""
     return f"{topology.ranks}{nodes}: {shape}{split}" if shape else ""

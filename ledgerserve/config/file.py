@@ -31,7 +31,7 @@ _OF_THE_SERVER = {
         "drain_delay",
         "drain_timeout",
     ),
-    *("memory_budget", "mem_fraction_static", "sleep_after_idle", "tenant_dwell"),
+    *("memory_budget", "mem_fraction_static", "min_free_memory", "sleep_after_idle", "tenant_dwell"),
     *("nnodes", "node_rank", "dist_init_addr"),
     *(name for name, field in FIELDS.items() if field.metadata["group"] in (DISAGGREGATION, NETWORK, LOGS)),
 }

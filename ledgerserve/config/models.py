@@ -16,7 +16,7 @@ _NOT_FOR_ALL = (
     *("served_model_name", "tokenizer_path", "revision", "json_model_override_args", "speculative_draft_model_path"),
     *("pp_layer_partition", "kv_events_config", "lora_paths"),
 )
-_NOT_FOR_SEVERAL = "max_total_tokens", "max_mamba_cache_size", "nnodes", "disaggregation_mode"
+_NOT_FOR_SEVERAL = "max_total_tokens", "max_mamba_cache_size", "nnodes", "disaggregation_mode", "rank_gpu_memory_mib"
 
 
 def make_configs(flags: Mapping[str, Any], others: Sequence[str], file: ConfigFile) -> list[Config]:

@@ -75,6 +75,8 @@ def _convert(name: str, value: Any) -> Any:
     try:
         if unit == "ADAPTER":
             parsed = lora_entries(value)
+        elif unit == "N,N" and isinstance(value, int | list | tuple):
+            parsed = ",".join(map(str, [value] if isinstance(value, int) else value))
         elif isinstance(value, Path):
             parsed = str(value)
         elif isinstance(value, str) and any(get_origin(kind) is list for kind in get_args(field.type)):

@@ -1,7 +1,6 @@
 """Every setting, once. Flags, `--config` keys, `Engine` arguments and `/server_info` all come from these fields."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -9,7 +8,7 @@ from msgspec import Meta
 
 from ledgerserve.config.fast_paths import FastPath
 from ledgerserve.config.parser_names import ReasoningParser, ToolCallParser
-from ledgerserve.config.topology import Topology
+from ledgerserve.config.topology import RankInfo, Topology, numbers_in
 from ledgerserve.protocol.adapters import AdapterSource
 
 MAX_DRAFT_DEPTH = 32
@@ -123,6 +122,9 @@ class Config:
     memory_budget: Bytes | None = setting(
         MEMORY, None, "weights + pools (default: pools get 25% of available memory, or 90% of a GPU's)", unit="BYTES"
     )
+    min_free_memory: Bytes | None = setting(
+        MEMORY, None, "keep so much of each device free for other programs, by shrinking the pools", unit="BYTES"
+    )
     mem_fraction_static: Annotated[float, Meta(gt=0, le=1)] | None = setting(
         MEMORY, None, "the same budget, as a share of the available memory", unit="SHARE"
     )
@@ -195,6 +197,21 @@ class Config:
     )
     tp_size: Ranks = setting(
         PARALLELISM, 1, "ranks that share each layer", alias="--tp --tensor-parallel-size", unit="N"
+    )
+    tp_shards: Ranks | None = setting(
+        PARALLELISM,
+        None,
+        "parts of each layer, which decide the bits; a rank may hold several (default: --tp-size)",
+        unit="N",
+    )
+    rank_tp_ratio: str | None = setting(
+        PARALLELISM, None, "each TP rank's share; or auto, by memory; or auto-performance, by speed", unit="N,N"
+    )
+    rank_gpu_id: str | None = setting(PARALLELISM, None, "each rank's GPU, on its node", unit="N,N")
+    rank_gpu_memory_mib: str | None = setting(PARALLELISM, None, "each rank's --memory-budget, in MiB", unit="N,N")
+    enable_phase_flip: bool = setting(PARALLELISM, False, "run the TP ranks as a pipeline while that is faster")
+    phase_flip_policy: Literal["auto", "manual"] = setting(
+        PARALLELISM, "auto", "auto flips by measured costs; manual only on POST /phase_flip"
     )
     ep_size: Ranks = setting(
         PARALLELISM, 1, "shares of the experts; it divides --tp-size", alias="--ep --expert-parallel-size", unit="N"
@@ -416,7 +433,12 @@ class Config:
     def model_name(self) -> str:
         return self.served_model_name or self.model_path
 
-    @cached_property
+    def gpu_of(self, rank_info: RankInfo) -> int:
+        """For the user's own config. A rank's has its GPU as `base_gpu_id`."""
+        gpus = numbers_in(self.rank_gpu_id)
+        return gpus[rank_info.rank] if gpus else self.base_gpu_id + rank_info.local
+
+    @property
     def topology(self) -> Topology:
         """Outside this package, it stands for the flags that it is made of."""
         replicas, groups = self.dp_size, self.attn_dp_size
@@ -429,7 +451,9 @@ class Config:
             attention_groups=groups,
             expert_groups=self.ep_size,
             nodes=self.nnodes,
-            stage_layers=tuple(map(int, self.pp_layer_partition.split(","))) if self.pp_layer_partition else (),
+            stage_layers=numbers_in(self.pp_layer_partition),
+            shards=self.tp_shards or 0,
+            flips=self.enable_phase_flip,
         )
 
     @property

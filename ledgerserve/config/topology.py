@@ -8,6 +8,11 @@ T = TypeVar("T")
 LOOPBACK = "127.0.0.1"
 
 
+def numbers_in(text: str | None) -> tuple[int, ...]:
+    """Of a flag that has a number for each rank or stage."""
+    return tuple(map(int, text.split(","))) if text else ()
+
+
 class Gather(Protocol):
     def __call__(self, value: T, kind: type[T], /, *, once: bool = False) -> list[T]:
         """The value of every rank of the server, by rank. Only at start, and all ranks call it in the same order.
@@ -47,6 +52,8 @@ class Topology:
     expert_groups: int = 1  # In each stage. One holds a share of the experts, and its ranks a part of each of those.
     nodes: int = 1
     stage_layers: tuple[int, ...] = ()  # If they are given, and not to be planned.
+    shards: int = 0  # If they are given. Otherwise there is one for each TP rank, or as many as suit --rank-tp-ratio.
+    flips: bool = False  # Whether the TP ranks are at times the stages of a pipeline.
 
     @property
     def ranks(self) -> int:
@@ -55,6 +62,11 @@ class Topology:
     @property
     def replica_size(self) -> int:
         return self.stages * self.tp_size
+
+    @property
+    def pipeline_length(self) -> int:
+        """Whenever it runs as one."""
+        return self.tp_size if self.flips else self.stages
 
     @property
     def dp_ranks(self) -> int:

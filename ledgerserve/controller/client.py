@@ -25,6 +25,7 @@ from ledgerserve.protocol.messages import (
     Answer,
     Command,
     Flush,
+    ForceLayout,
     Maintain,
     Poll,
     Question,
@@ -77,7 +78,7 @@ class _DpRank:
     report: Report
     watchdog: Watchdog
     tickets: dict[int, "asyncio.Future[Answer | None]"] = field(default_factory=dict)
-    jobs: set[int] = field(default_factory=set)  # The tickets of `Resize` and `Maintain`,
+    jobs: set[int] = field(default_factory=set)  # The tickets of `Resize`, `Maintain` and `ForceLayout`,
     readings: set[int] = field(default_factory=set)  # but for those that only measure.
     polled: bool = False
     loss: str | None = None
@@ -182,7 +183,7 @@ class SchedulerClient:
             self._schedulers.send(number, [command])
 
     async def ask_all(self, question: Callable[[int], Question]) -> list[Answer]:
-        """`question` makes the command from its ticket. The deadline of a `Resize` or `Maintain` is the caller's.
+        """`question` makes the command from its ticket. The deadline of a job is the caller's.
 
         A DP rank that is lost meanwhile gives no answer.
         """
@@ -229,7 +230,7 @@ class SchedulerClient:
             self._schedulers.drop(number, reason)
 
     def drop_late(self, reason: str) -> None:
-        """The replicas that have not answered a `Resize` or `Maintain`."""
+        """The replicas that have not answered a job."""
         for rank in [rank for rank in self._running.values() if rank.jobs or rank.readings]:
             self.drop(rank.number, reason)
 
@@ -304,7 +305,7 @@ class SchedulerClient:
                 asker.set_result(None)
 
     def _log_end(self, reason: str, reports: list[Report]) -> None:
-        rows = (msgspec.json.encode(ledger_row(report.stats, self.worker)).decode() for report in reports)
+        rows = (msgspec.json.encode(ledger_row(report, self.worker)).decode() for report in reports)
         logger.error("%s Last ledger: %s", reason, " ".join(rows))
 
     async def _ask(self, rank: _DpRank, question: Callable[[int], Question]) -> Answer | None:
@@ -314,7 +315,7 @@ class SchedulerClient:
             return None
         command = question(next(self._tickets))
         self._schedulers.send(rank.number, [command])
-        if isinstance(command, Resize | Maintain):
+        if isinstance(command, Resize | Maintain | ForceLayout):
             measures = isinstance(command, Maintain) and isinstance(command.job, Measure)
             (rank.readings if measures else rank.jobs).add(command.ticket)
         rank.tickets[command.ticket] = waiting = asyncio.get_running_loop().create_future()

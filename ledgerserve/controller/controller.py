@@ -124,6 +124,8 @@ class ModelController:
                 return await self.client.probe()
             case control.SetProfile():
                 return await self.memory.jobs.profile(command.job)
+            case control.SetLayout():
+                return await self.memory.jobs.flip(command.layout)
             case control.PauseGeneration():
                 return await self._pause(command.mode)
             case _ if isinstance(command, control.WeightCommand):

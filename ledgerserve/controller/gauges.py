@@ -50,6 +50,11 @@ def readings(report: Report, config: Config, worker: WorkerInfo) -> Iterator[Gau
     if host := pools.get("host"):
         yield "sglang:hicache_host_used_tokens", "Tokens in the host tier.", host.capacity - host.free
         yield "sglang:hicache_host_total_tokens", "The host tier's size.", host.capacity
+    if phase := report.phase:
+        yield "ledgerserve:phase_pipelined", "1 in the PP layout, and 0 in TP.", phase.layout == "pp"
+        yield "ledgerserve:phase_flips_total", "Flips, either way.", phase.flips
+        yield "ledgerserve:phase_flip_refusals_total", "Flips that a rank refused.", phase.refusals
+        yield "ledgerserve:phase_flip_seconds_total", "Time that flips took.", phase.seconds
     if config.speculative_algorithm:
         yield from _speculation(report.acceptance)
     if config.disaggregation_mode != "null":

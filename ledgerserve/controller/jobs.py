@@ -9,7 +9,8 @@ from ledgerserve.config.settings import Config
 from ledgerserve.controller.client import NO_REPLICA, SchedulerClient
 from ledgerserve.protocol.errors import RequestError
 from ledgerserve.protocol.maintenance import Job, Measure, Outcome, Profile, joined
-from ledgerserve.protocol.messages import Answer, Maintain, Pause, PauseMode, Resize, Resume
+from ledgerserve.protocol.messages import Answer, ForceLayout, Maintain, Pause, PauseMode, Resize, Resume
+from ledgerserve.protocol.phase import Layout
 
 T = TypeVar("T")
 PauseReason = Literal["admin", "job", "sleep", "update", "weights"]  # The last: tensors are lost.
@@ -42,6 +43,13 @@ class JobRunner:
                 raise RequestError(refusal)
 
         await self.exclusive(on_all_or_none)
+
+    async def flip(self, layout: Layout) -> None:
+        if not self._config.enable_phase_flip:
+            raise RequestError("This server has one layout. Start it with --tp-size and --enable-phase-flip.")
+        answers = await self.exclusive(lambda: self.ask(lambda ticket: ForceLayout(ticket, layout)))
+        if refusal := next(filter(None, (answer.refusal for answer in answers)), None):
+            raise RequestError(f"The flip was refused. {refusal}", status=409)
 
     async def exclusive(self, job: Callable[[], Awaitable[T]], *, needs_replica: bool = True) -> T:
         """Once begun, it runs to its end, even if whoever asked has gone. The methods below are for such jobs."""
@@ -78,7 +86,9 @@ class JobRunner:
         """On every rank."""
         return self.outcome_of(await self.ask(lambda ticket: Maintain(ticket, job, discard), loads=loads))
 
-    async def ask(self, question: Callable[[int], Maintain | Resize], *, loads: bool = False) -> list[Answer]:
+    async def ask(
+        self, question: Callable[[int], Maintain | Resize | ForceLayout], *, loads: bool = False
+    ) -> list[Answer]:
         with self.deadline(loads=loads):
             answers = await self._client.ask_all(question)
         if not answers:

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from ledgerserve.protocol.messages import LedgerStats, PoolStats, WaitReason, WorkerInfo
+from ledgerserve.protocol.messages import LedgerStats, PoolStats, Report, WaitReason, WorkerInfo
 
 _SENTENCES: dict[WaitReason, str] = {
     "slots": "slots: --max-running-requests are running",
@@ -31,8 +31,9 @@ def real_pools(stats: LedgerStats, worker: WorkerInfo) -> dict[str, PoolStats]:
     return {name: pool for name, pool in stats.pools.items() if worker.has_kv or name.endswith(("state", "adapter"))}
 
 
-def ledger_row(stats: LedgerStats, worker: WorkerInfo) -> dict[str, Any]:
+def ledger_row(report: Report, worker: WorkerInfo) -> dict[str, Any]:
     """One rank of `GET /ledger`."""
+    stats = report.stats
     row = msgspec.structs.asdict(stats) | {"pools": real_pools(stats, worker), "waiting_for": describe_wait(stats)}
     del row["wait"]
-    return row
+    return row | ({"phase": msgspec.structs.asdict(report.phase)} if report.phase else {})

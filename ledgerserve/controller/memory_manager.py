@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
+from ledgerserve.controller.corridor import Corridor
 from ledgerserve.controller.memory_policy import Move, Policy
 from ledgerserve.controller.model_memory import ModelMemory
 from ledgerserve.controller.tenant import Tenant
@@ -35,6 +36,9 @@ class MemoryManager:
             )
         for model in models if config.sleep_after_idle or not self._only else ():  # Else nothing ever moves unasked.
             model.on_change = self._changed.set
+        self.corridor = None
+        if config.min_free_memory:
+            self.corridor = Corridor(models, self._budget_bytes(), self._floor_bytes, self._set_budget)
 
     async def start(self) -> None:
         """Wakes as many as fit together, in their order. None of them has a dwell to serve."""
@@ -62,9 +66,25 @@ class MemoryManager:
 
     async def measure(self) -> MemoryStatus:
         async with self._lock:  # Or memory that moved meanwhile would be counted twice.
-            return await self._measure()
+            return self._with_corridor(await self._measure())
 
     async def set_budget(self, budget_bytes: int) -> MemoryStatus:
+        if (corridor := self.corridor) is None:
+            return await self._set_budget(budget_bytes)
+
+        async def both() -> MemoryStatus:
+            async with corridor.lock:
+                status = await self._set_budget(budget_bytes)
+                corridor.want(budget_bytes)
+            return self._with_corridor(status)
+
+        return await asyncio.shield(both())
+
+    def _with_corridor(self, status: MemoryStatus) -> MemoryStatus:
+        own = self.corridor
+        return status._replace(wanted_bytes=own.wanted_bytes, short_bytes=own.short_bytes) if own else status
+
+    async def _set_budget(self, budget_bytes: int) -> MemoryStatus:
         if self._only:
             outcome = await self._only.set_budget(budget_bytes)
             return MemoryStatus(

@@ -55,6 +55,7 @@ class Metrics(Collector):
         self._recent_tokens = [deque[tuple[float, int]]() for _ in self._ranks]
         self._recent_prompts = [deque[tuple[int, int]](maxlen=HIT_RATE_WINDOW_SEQUENCES) for _ in self._ranks]
         self._recent_retractions = [deque([(-math.inf, 0)]) for _ in self._ranks]  # Times, and totals until then.
+        self.short_of_free_bytes = 0
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         side = config.disaggregation_mode
@@ -205,6 +206,9 @@ class Metrics(Collector):
                 ("sglang:cache_hit_rate", "Cached share of recent prompts.", self.hit_rate(rank)),
                 ("sglang:num_retracted_reqs", "Recent retractions.", self._lately_retracted(rank)),
             ]
+            if self._config.min_free_memory:
+                missing = "What --min-free-memory is missed by."
+                recent.append(("ledgerserve:free_memory_short_bytes", missing, self.short_of_free_bytes))
             for name, meaning, value in (*readings(report, self._config, self._worker), *recent):
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
                 families.setdefault(name, kind(name, meaning, labels=names)).add_metric(values, value)

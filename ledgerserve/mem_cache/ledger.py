@@ -69,8 +69,16 @@ class Ledger:
         return self._by_group(self.pool.capacity, lambda group: group.pool.capacity)
 
     @property
+    def in_use(self) -> PoolSizes:
+        """Held or cached."""
+        return self._by_group(self.pool.used, lambda group: group.pool.used)
+
+    @property
     def needs_step(self) -> bool:
         return any(group.needs_step for group in self.groups.values()) if self.groups else False
+
+    def ids_in_use(self) -> dict[int, list[int]]:
+        return {FULL: self.pool.used_pages()} | {key: group.pool.used_pages() for key, group in self.groups.items()}
 
     def floor(self, pages: int) -> PoolSizes:
         """The smallest sizes with so many full pages: what the other groups have promised, and room for a sequence."""

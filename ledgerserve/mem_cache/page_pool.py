@@ -14,6 +14,10 @@ class PagePool:
     def free(self) -> int:
         return len(self._returned) + self.capacity - self._untouched_from
 
+    @property
+    def used(self) -> int:
+        return self.capacity - self.free
+
     def take(self, count: int) -> list[int]:
         assert count <= self.free, f"{count} pages were taken from {self.free} free ones"
         kept = max(len(self._returned) - count, 0)
@@ -37,6 +41,9 @@ class PagePool:
         moves = dict(zip(stranded, self.take(len(stranded)), strict=True))
         self.drafted = {moves.get(page, page) for page in self.drafted}
         return moves
+
+    def used_pages(self) -> list[int]:
+        return sorted(set(range(self._untouched_from)).difference(self._returned))
 
     def free_pages(self) -> list[int]:
         """Every free id. For audits."""

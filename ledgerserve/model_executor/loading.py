@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
+from torch import Tensor
 
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.architectures.vision.reader import without_vision
@@ -18,6 +19,8 @@ from ledgerserve.model_executor.distributed.context import ParallelContext
 from ledgerserve.model_executor.drafters.base import Drafter
 from ledgerserve.model_executor.drafters.capture import Capture
 from ledgerserve.model_executor.drafters.choice import choose_drafter
+from ledgerserve.model_executor.flip.area import Areas
+from ledgerserve.model_executor.flip.transit import Transit
 from ledgerserve.model_executor.host_memory import return_freed_memory
 from ledgerserve.model_executor.lora.slots import WorkerAdapters
 from ledgerserve.model_executor.memory_plan import (
@@ -35,7 +38,7 @@ from ledgerserve.model_executor.routed_experts import RoutedExperts
 from ledgerserve.model_executor.sampling.grammars import Grammars
 from ledgerserve.model_executor.sampling.sampler import Sampler
 from ledgerserve.model_executor.slots import Slots
-from ledgerserve.model_executor.vision.encoder import ImageEncoder
+from ledgerserve.model_executor.vision.encoder import ImageEncoder, compile_model
 from ledgerserve.model_executor.vision.placement import Placement
 from ledgerserve.model_executor.weights.checkpoint import Progress
 from ledgerserve.model_executor.weights.weight import Encoding
@@ -52,14 +55,28 @@ _NO_ROOM_FOR_TOWER = (
 )
 
 
+class Role(NamedTuple):
+    """A worker's part in a step. With the phase flip, it has one for each layout."""
+
+    run: RunPass
+    head: Any  # Unless a later stage goes on.
+    capture: Capture
+    is_first: bool
+
+
+class FlipParts(NamedTuple):
+    role: Role  # In PP, which is the layout that loading leaves.
+    memory: tuple[Areas, Tensor, Transit]
+
+
 @dataclass(frozen=True)
 class Loaded:
     spec: ModelSpec  # Without the vision tower, if that was left out.
     backends: list[Backend[Any, Any]]  # The target's, then the draft model's if there is one.
     model: Model[Any, Any]
-    run: RunPass
+    role: Role
+    flipping: FlipParts | None
     drafter: Drafter | None
-    capture: Capture
     grammars: Grammars
     slots: Slots
     sampler: Sampler
@@ -79,7 +96,7 @@ class Outline(NamedTuple):
     backends: list[Backend[Any, Any]]
     source: "ModelSource | TransformersSource"
     drafter: Drafter | None
-    capture: Capture
+    captures: list[Capture]  # For each layout.
     adapters: WorkerAdapters[Any, Any] | None
     experts: RoutedExperts | None
     needs: Needs  # Only the loaded model shows how its weights are padded and, on a GPU, what a step takes.
@@ -92,11 +109,13 @@ def outline_worker(config: Config, spec: ModelSpec, folders: Folders, parallel: 
     source = open_model(config, spec, folders.model)
     spec = msgspec.structs.replace(spec, vision=source.vision, no_vision=source.no_vision)
     drafter, captured_layers = choose_drafter(config, spec, backend.name, folders, parallel)
-    capture, weight_bytes = Capture(config, spec, captured_layers), source.weight_bytes(backend)
+    shards = [spec.shard, spec.shard.piped] if spec.shard.grid else [spec.shard]
+    captures = [Capture(config, msgspec.structs.replace(spec, shard=shard), captured_layers) for shard in shards]
+    weight_bytes = source.weight_bytes(backend)
     share = None if backend.dedicated_memory else parallel.host_bytes
-    available = backend.available_bytes() if share is None else share
+    available = backend.available_bytes() - (config.min_free_memory or 0) if share is None else share
     backends = [backend, *([drafter.backend] if drafter and drafter.backend else [])]
-    needs = _needs(config, spec, backend, weight_bytes + capture.bytes, drafter)
+    needs = _needs(config, spec, backend, weight_bytes + sum(capture.bytes for capture in captures), drafter)
     experts = (
         RoutedExperts(config, spec, backend, parallel.collectives) if config.enable_return_routed_experts else None
     )
@@ -108,12 +127,12 @@ def outline_worker(config: Config, spec: ModelSpec, folders: Folders, parallel: 
         tower = weight_bytes - open_model(config, text, folders.model).weight_bytes(backend)
         if tower_crowds_out_text(config, spec, needs, tower, available):
             return outline_worker(config, text, folders, parallel)
-    return Outline(spec, backends, source, drafter, capture, adapters, experts, needs, available, warnings)
+    return Outline(spec, backends, source, drafter, captures, adapters, experts, needs, available, warnings)
 
 
 def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, parallel: ParallelContext) -> Loaded:
     with _refusing_if_out_of_memory():
-        spec, backends, source, drafter, capture, adapters, experts, needs, available, warnings = outline_worker(
+        spec, backends, source, drafter, captures, adapters, experts, needs, available, warnings = outline_worker(
             config, spec, folders, parallel
         )
         backend = backends[0]
@@ -122,9 +141,15 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
         if parallel.collectives:
             backend.work_with(parallel.collectives)
         grammars = Grammars(folders.tokenizer, spec)
-        model = source.load(backend, progress, parallel.collectives, capture.allocate(backend), adapters)
+        model = source.load(backend, progress, parallel.collectives, captures[0].allocate(backend), adapters)
         drafting = drafter.load(model, progress) if drafter else 0
         measured = backend.measure_step(model.forward, model.head, slice_rows) if model.forward else None
+        piped = transit = None
+        if model.flipping:
+            piped = model.flipping.load_piped(captures[1].allocate(backend))
+            transit = Transit.reserve(backend, spec, config.page_size)
+            if piped.forward and (more := backend.measure_step(piped.forward, None, 0)):
+                measured = (measured or 0) + more
         if measured is not None:
             needs = replace(needs, step_bytes=measured + drafting + image_bytes(spec)[1])
         needs = replace(needs, fixed_bytes=max(constant_bytes(backends) - needs.weight_bytes - needs.adapter_bytes, 0))
@@ -133,9 +158,13 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
             backend.allocate_kv(pools[group], group)
         if pools.states:
             backend.allocate_states(pools.states)
-        run = model.compile()
-        images = ImageEncoder(spec, model.sight, backend, run) if model.sight else None
-        run = parallel.around(images.run if images else run)
+        run, flipping = parallel.around(compile_model(model, backend)), None
+        images = ImageEncoder(spec, model.sight, backend) if model.sight else None
+        if model.flipping and piped and transit:
+            role = Role(
+                parallel.around(compile_model(piped, backend)), piped.head, captures[1], spec.shard.grid_rank == 0
+            )
+            flipping = FlipParts(role, (model.flipping.areas, model.flipping.area, transit))
         longest = min(spec.context_length, backend.most_pages() * config.page_size)  # The pool may grow.
         sizes = config.max_running_requests, longest, config.page_size, len(spec.groups)
         placement = Placement(spec.vision) if spec.vision else None
@@ -156,9 +185,9 @@ def load(config: Config, spec: ModelSpec, folders: Folders, progress: Progress, 
         spec,
         backends,
         model,
-        run,
+        Role(run, model.head, captures[0], spec.own_layers.start == 0),
+        flipping,
         drafter,
-        capture,
         grammars,
         slots,
         sampler,

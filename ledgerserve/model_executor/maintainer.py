@@ -18,7 +18,7 @@ from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol import maintenance
 from ledgerserve.protocol.errors import ConfigError
 from ledgerserve.protocol.groups import FULL, STATE, WINDOW, Moves, PoolSizes
-from ledgerserve.protocol.maintenance import Footprint, Job, Outcome, Part, Reshape
+from ledgerserve.protocol.maintenance import Footprint, Job, Outcome, Part, Reshape, Spare
 from ledgerserve.protocol.updates import TrainerJob
 
 
@@ -57,6 +57,13 @@ class WorkerMaintainer:
         fixed = max(constant_bytes(self._backends), info.weight_bytes) - weights
         self._footprint = Footprint(weights, fixed, info.unit_bytes(config.page_size))
 
+    @property
+    def obstacle(self) -> str | None:
+        """Why its weights and pools are not whole, if so."""
+        if self._released:
+            return "The model's memory is released. Wake it first."
+        return None if self._weights.can_run else "A weight update is under way. End it first."
+
     def maintain(self, job: Job) -> Outcome:
         if isinstance(job, TrainerJob):  # These come by the hundred, so nothing is measured.
             return Outcome(self._try(job), tally=self._weights.tally(busy=self._trainer.is_busy(job)))
@@ -67,7 +74,8 @@ class WorkerMaintainer:
                 self._listener.after_load(can_run=self._weights.can_run and not (refusal or self._released))
         after = before if isinstance(job, maintenance.Measure) else self._resident_bytes()
         released = None if before is None or after is None else max(before - after, 0)
-        return Outcome(refusal, after, released, frozenset([self._footprint]), self._weights.tally())
+        spare = [Spare(self._footprint, after or 0, self._spare_bytes())] if self._config.min_free_memory else []
+        return Outcome(refusal, after, released, frozenset([self._footprint]), self._weights.tally(), frozenset(spare))
 
     def _try(self, job: Job) -> str | None:
         """Gives the refusal, if any."""
@@ -113,6 +121,9 @@ class WorkerMaintainer:
     def _resident_bytes(self) -> int | None:
         return total([backend.resident_bytes() for backend in self._backends])
 
+    def _spare_bytes(self) -> int:
+        return (self._backend.available_bytes() - (self._config.min_free_memory or 0)) // self._neighbours
+
     def _allocate(self, pools: PoolSizes) -> None:
         for backend in self._backends:
             backend.allocate_kv(pools.pages)
@@ -156,7 +167,7 @@ class WorkerMaintainer:
         """A CPU would hand out the addresses, and kill us when they are used."""
         size = self._footprint
         wanted = weights * size.weight_bytes + pools.times(size.unit_bytes)
-        more, available = wanted - (self._resident_bytes() or 0), self._backend.available_bytes() // self._neighbours
+        more, available = wanted - (self._resident_bytes() or 0), max(self._spare_bytes(), 0)
         if more > available:
             raise ConfigError(
                 f"That would take {more >> 20} MiB more than is resident, and {available >> 20} MiB are available. "

@@ -169,8 +169,9 @@ def _limits(config: Config, needs: Needs, available: int, least: int) -> tuple[_
     fixed = {"adapter slots": needs.adapter_bytes, "fixed buffers": needs.fixed_bytes}
     buffers = "".join(f", {name} {_size(size)}" for name, size in fixed.items() if size)
     room, held = available - taken - needs.step_bytes, _size(needs.weight_bytes) + buffers
+    beyond, step = " beyond --min-free-memory" * bool(config.min_free_memory), _size(needs.step_bytes)
     machine = (
-        f"{_size(available)} of memory is available, the weights take {held} and a step up to {_size(needs.step_bytes)}"
+        f"{_size(max(available, 0))} of memory is available{beyond}, the weights take {held} and a step up to {step}"
     )
     if room < least:
         step_flag = "--chunked-prefill-size" if least else "--context-length"  # An encoder's step holds a whole input.
@@ -184,10 +185,11 @@ def _limits(config: Config, needs: Needs, available: int, least: int) -> tuple[_
         budget, flag = int(config.mem_fraction_static * available), "--mem-fraction-static"
         source = f" ({config.mem_fraction_static:g} of the {_size(available)} available)"
     elif config.memory_budget is not None:
-        budget, flag, source = config.memory_budget, "--memory-budget", ""
+        budget, source = config.memory_budget, ""
+        flag = "--rank-gpu-memory-mib" if config.rank_gpu_memory_mib else "--memory-budget"
         if budget > available - needs.step_bytes and config.max_total_tokens is None:
             raise ConfigError(
-                f"--memory-budget {_size(budget)} does not fit: {machine}. "
+                f"{flag} {_size(budget)} does not fit: {machine}. "
                 f"Lower it to {(available - needs.step_bytes) >> 20}MiB or less, or free some memory."
             )
     else:

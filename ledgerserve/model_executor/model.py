@@ -4,7 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic
 
+from torch import Tensor
+
 from ledgerserve.model_executor.backends.ops import A, M, RunPass
+from ledgerserve.model_executor.flip.area import Areas
+from ledgerserve.model_executor.layers.decoder import HiddenStateHooks
 from ledgerserve.model_executor.layers.mtp import MtpHead
 from ledgerserve.model_executor.vision.tower import Tower
 from ledgerserve.model_executor.weights.record import LoadRecord
@@ -29,3 +33,13 @@ class Model(Generic[A, M]):
     stages: Callable[[], A] | None = None  # The pass from pooled vectors to results, if the spec has any.
     sight: Sight[A, M] | None = None  # With the first stage.
     record: LoadRecord | None = None  # Unless it runs on transformers' code.
+    flipping: "Flipping[A, M] | None" = None
+
+
+@dataclass(frozen=True)
+class Flipping(Generic[A, M]):
+    """What a model has for the phase flip."""
+
+    areas: Areas
+    area: Tensor  # This rank's.
+    load_piped: Callable[[HiddenStateHooks], Model[A, M]]  # Over the cells of TP, which only a flip brings back.

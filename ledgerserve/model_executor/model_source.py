@@ -1,14 +1,19 @@
 """The one way to a model, whatever its family."""
 
+import dataclasses
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import pairwise, starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
+from torch import Tensor
 
 from ledgerserve.architectures.files import is_pickled, weight_files
 from ledgerserve.architectures.gguf.names import is_gguf
+from ledgerserve.architectures.grid import Cell
 from ledgerserve.architectures.layers import ExpertsSpec, Layer, Stacking
 from ledgerserve.architectures.parts import Shard
 from ledgerserve.architectures.scheme import FP8_AT_LOAD
@@ -17,13 +22,14 @@ from ledgerserve.architectures.vision.reader import without_vision
 from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.ops import A, M, Ops
+from ledgerserve.model_executor.flip.area import Areas
 from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.model_executor.layers.decoder import Decoder, HiddenStateHooks
 from ledgerserve.model_executor.layers.encoder import Encoder
 from ledgerserve.model_executor.layers.mtp import MtpHead
 from ledgerserve.model_executor.lora.loader import AdaptingLoader
 from ledgerserve.model_executor.lora.slots import WorkerAdapters
-from ledgerserve.model_executor.model import Model, Sight
+from ledgerserve.model_executor.model import Flipping, Model, Sight
 from ledgerserve.model_executor.pooling.stages import Stages, WithStageFiles
 from ledgerserve.model_executor.vision.tower import Tower
 from ledgerserve.model_executor.weights.checkpoint import (
@@ -39,6 +45,7 @@ from ledgerserve.model_executor.weights.quantized_checkpoint import QuantizedChe
 from ledgerserve.model_executor.weights.random_codes import RandomCodes
 from ledgerserve.model_executor.weights.record import LoadRecord, observed
 from ledgerserve.protocol.errors import ConfigError
+from ledgerserve.protocol.phase import Layout
 
 if TYPE_CHECKING:
     from ledgerserve.model_executor.fallback.source import TransformersSource
@@ -77,14 +84,24 @@ class ModelSource:
             self._weights = WithStageFiles(self._weights, folder, spec.pooling.folders)
         self._spec = replace(spec, tied_head=spec.tied_head and not self._weights.has_own_head())
         self._own = self._plan(spec.shard)
-        self.pieces = self._own.pieces
+        self.pieces, self._all_cells = self._own.pieces, None
+        if spec.shard.grid:
+            self.pieces = self.pieces + self._plan(spec.shard.piped).pieces
+            self._all_cells = self._plan(replace(spec.shard.only(0), count=spec.shard.mlp.size))
         self.shapes = (self._own if spec.shard == Shard() else self._plan(Shard())).shapes
         self.warnings = self._weights.check(self.shapes)
         matrices = (name for name, shape in self.shapes.items() if len(shape) == 2)
         self.encodings = {name: encoding for name in matrices if (encoding := self._weights.encoding(name))}
 
     def weight_bytes(self, ops: Ops[Any, Any]) -> int:
-        return self._own.bytes_on(ops)
+        if (areas := self._areas(ops)) is None:
+            return self._own.bytes_on(ops)
+        return self._own.bytes_on(ops, cells=False) + areas.block_bytes * areas.blocks(self._spec.shard.grid_rank)
+
+    def cell_bytes(self, ops: Ops[Any, Any]) -> list[int]:
+        """By layer, for this rank's shards."""
+        sizes = self._own.cell_bytes(ops)
+        return [sum(sizes[layer, shard] for shard in self._spec.shard.numbers) for layer in self._spec.own_layers]
 
     def layer_bytes(self, ops: Ops[Any, Any]) -> list[int]:
         """What each of the model's layers would take on this rank as a stage of a pipeline, with embedding or head."""
@@ -103,6 +120,9 @@ class ModelSource:
         reading = self._weights, backend, TORCH_DTYPES[self._spec.dtype], progress, self._own.elements
         loader = AdaptingLoader(adapters, *reading) if adapters else WeightLoader(*reading)
         self.warnings += self._own.warnings_on(backend)
+        if areas := self._areas(backend):
+            area = backend.take_weights(areas.block_bytes * areas.blocks(self._spec.shard.grid_rank))
+            loader.placing = self._placing(backend, areas, area, "tp")
         ends = [backend.weight_block_count]
         try:
             noting = observed(loader, lambda call: ends.append(backend.weight_block_count))
@@ -111,26 +131,57 @@ class ModelSource:
             self._weights.unmap()
         if adapters and isinstance(body, Decoder):
             body.embedding, body.head = adapters.attach_ends(body.embedding, body.head)
-        if isinstance(body, Encoder):
-            forward, head = partial(body.forward, backend), None
-        else:
-            forward, head = partial(body.forward, backend, collectives, hooks or {}), body.head
-        of_stages = partial(stages.forward, backend) if stages else None
-        sight = None
-        if tower and isinstance(body, Decoder):
-            from_embeddings = partial(body.from_embeddings, backend, collectives, hooks or {})
-            sight = Sight(tower, partial(body.embed, backend), from_embeddings)
         record = LoadRecord(self._spec, frozenset(self.shapes), self.encodings, list(starmap(range, pairwise(ends))))
-        return Model(partial(backend.compile, forward), forward, body.embedding, head, mtp, of_stages, sight, record)
+        of_stages = partial(stages.forward, backend) if stages else None
+        if isinstance(body, Encoder):
+            forward = partial(body.forward, backend)
+            return Model(
+                partial(backend.compile, forward), forward, body.embedding, None, None, of_stages, None, record
+            )
+
+        def load_piped(hooks: HiddenStateHooks) -> Model[A, M]:
+            assert areas is not None
+            loader.placing = self._placing(backend, areas, area, "pp")
+            try:
+                return _decoder_model(backend, body.piped(), tower, None, hooks)
+            finally:
+                self._weights.unmap()
+
+        model = _decoder_model(backend, body, tower, collectives, hooks or {})
+        flipping = Flipping(areas, area, load_piped) if areas else None
+        return dataclasses.replace(model, mtp=mtp, stages=of_stages, record=record, flipping=flipping)
 
     def check_finite(self) -> None:
         for name, shape in self._own.shapes.items():
             check_finite(name, self._weights.read(name, shape, lazily=False), self._spec.dtype)
 
+    def _areas(self, ops: Ops[Any, Any]) -> Areas | None:
+        grid = self._spec.shard.grid
+        return Areas(grid, self._all_cells.cell_bytes(ops)) if grid and self._all_cells else None
+
+    def _placing(
+        self, backend: Backend[Any, Any], areas: Areas, area: Tensor, layout: Layout
+    ) -> Callable[[Cell], AbstractContextManager[None]]:
+        extents, blocks = areas.extents(self._spec.shard.grid_rank, layout), area.view(-1, areas.block_bytes)
+        return lambda cell: backend.storing_in(blocks[extents[cell].start : extents[cell].stop].flatten())
+
     def _plan(self, shard: Shard) -> LoadPlanner:
         planner = LoadPlanner(self._weights)
         build_model(replace(self._spec, shard=shard), planner)
         return planner
+
+
+def _decoder_model(
+    backend: Backend[A, M],
+    body: Decoder[M],
+    tower: Tower[M] | None,
+    collectives: Collectives | None,
+    hooks: HiddenStateHooks,
+) -> Model[A, M]:
+    forward, sight = partial(body.forward, backend, collectives, hooks), None
+    if tower and body.embedding is not None:
+        sight = Sight(tower, partial(body.embed, backend), partial(body.from_embeddings, backend, collectives, hooks))
+    return Model(partial(backend.compile, forward), forward, body.embedding, body.head, sight=sight)
 
 
 def build_model(

@@ -23,6 +23,7 @@ from ledgerserve.model_executor.sampling.verifier import Verifier
 from ledgerserve.model_executor.vision.encoder import ImageEncoder
 from ledgerserve.model_executor.weights.checkpoint import Progress
 from ledgerserve.protocol.errors import Failure
+from ledgerserve.protocol.phase import Layout
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.protocol.step import NewSequence, StepPlan, Verdict, advances
 
@@ -51,9 +52,10 @@ class Worker:
         loaded = load(config, spec, Folders(model_folder, tokenizer_folder, draft_folder), progress, parallel)
         self.backend, self.backends = loaded.backends[0], loaded.backends
         self.grammars, self.info, self.encodings = loaded.grammars, loaded.info, loaded.encodings
-        self.drafter, self.capture, self.draft_folder = loaded.drafter, loaded.capture, draft_folder
+        self.drafter, self.draft_folder, self.flipping = loaded.drafter, draft_folder, loaded.flipping
         self.weight_bytes, self._recurrent = loaded.weight_bytes, spec.is_recurrent
-        self.run_model, self._head, self._slice_rows = loaded.run, loaded.model.head, loaded.slice_rows
+        self._slice_rows, self._own_role = loaded.slice_rows, loaded.role
+        self.take_layout("tp")
         self._slots, self._sampler, self._pooler = loaded.slots, loaded.sampler, loaded.pooler
         self.spec, self.images, self._experts = loaded.spec, loaded.images, loaded.experts
         self.load_record = loaded.model.record
@@ -61,6 +63,12 @@ class Worker:
         self._scored: dict[int, NewSequence] = {}  # By slot: the sequences that want prompt logprobs.
         self._in_flight: deque[LaunchedStep] = deque()
         self.around_step: Callable[[StepPlan], AbstractContextManager[object]] = nullcontext  # For the profiler.
+
+    def take_layout(self, layout: Layout) -> None:
+        """In either, it knows every sequence whole. As a stage, it learns what was sampled in `end_step`."""
+        self._is_flipped = self.backend.is_alone = layout == "pp"
+        role = self.flipping.role if self.flipping and self._is_flipped else self._own_role
+        self.run_model, self._head, self.capture, self._is_first = role
 
     def launch(self, plan: StepPlan, proposals: Proposals | None = None) -> LaunchedStep:
         """Waits for this step's own work on the device only if it has drafts. `proposals` are a first stage's."""
@@ -108,7 +116,7 @@ class Worker:
                 self.drafter.free_slot(slot)
 
     def end_step(self, step: LaunchedStep, sampled: dict[int, list[int]], captured: torch.Tensor | None) -> None:
-        """On the first stage of a pipeline, with each row's tokens from the last, and the states from all."""
+        """On a pipeline's stage that has the drafter, with each row's tokens from the last, and the states from all."""
         plan = step.plan
         if self.drafter:
             accepted = {row: len(sampled[row]) - 1 for row in step.proposals}
@@ -193,7 +201,7 @@ class Worker:
             step.verified = self._verifier.verify(plan, proposals, hidden, step.result)
         else:
             self._sample(step, rows, slots, positions, hidden)
-        if drafter is None:
+        if drafter is None or self._is_flipped:
             return
         accepted = {row: len(verdicts[row].tokens) for row in proposals}
         self._let_follow(drafter, step, batch, accepted, self.capture.states(len(batch.tokens)))
@@ -210,9 +218,9 @@ class Worker:
 
     def _forward(self, step: LaunchedStep, batch: Batch) -> torch.Tensor:
         """The half that needs no earlier result on the host. Gives a hidden state for each of `batch.outputs`."""
-        if self.images and self._slots.images:
+        if self.images and self._slots.images and self._is_first:
             batch = self.images.feed(batch, self._slots.images)
-        prompt_tokens = self._prompt_tokens(batch) if self._scored else []
+        prompt_tokens = self._prompt_tokens(batch) if self._scored and self._head is not None else []
         if not prompt_tokens:
             return self.run_model(batch)
         predictors = np.array([token.output for token in prompt_tokens], np.int32)

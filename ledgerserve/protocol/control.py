@@ -9,6 +9,7 @@ from ledgerserve.protocol.adapters import AdapterSource, LoadedAdapter
 from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.maintenance import Part, Profile
 from ledgerserve.protocol.messages import Event, PauseMode, Report, SequenceRequest, WorkerInfo
+from ledgerserve.protocol.phase import Layout
 from ledgerserve.protocol.updates import Rendezvous, TensorSpec
 
 R = TypeVar("R")
@@ -93,6 +94,8 @@ class MemoryStatus(NamedTuple):
     floor_bytes: int
     resident_bytes: int | None
     released_bytes: int | None = None
+    wanted_bytes: int | None = None  # With --min-free-memory: the budget that it grows back to,
+    short_bytes: int | None = None  # and what the floor keeps it from giving.
 
 
 class Admin(msgspec.Struct, Generic[R]):
@@ -129,6 +132,10 @@ class ProbeHealth(Admin[str | None]):
 
 class SetProfile(Admin[None]):
     job: Profile
+
+
+class SetLayout(Admin[None]):
+    layout: Layout
 
 
 class PauseGeneration(Admin[None]):

@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 import msgspec
 
 from ledgerserve.protocol.groups import Moves, PoolSizes
+from ledgerserve.protocol.phase import Layout
 from ledgerserve.protocol.updates import Tally, TrainerJob, joined_tallies
 
 Part = Literal["weights", "kv_cache"]  # The second is every pool: KV, windows, the draft's KV and states.
@@ -24,6 +25,13 @@ class Reshape(msgspec.Struct, tag=True):
 
     sizes: PoolSizes
     moves: Moves = {}
+
+
+class Flip(msgspec.Struct, tag=True):
+    """Moves the weights, and these pages and states of each group, to the other layout. All keep their ids."""
+
+    to: Layout
+    in_use: dict[int, list[int]] = {}
 
 
 class Release(msgspec.Struct, tag=True):
@@ -92,8 +100,9 @@ class ImportWeights(msgspec.Struct, tag=True):
 
 
 LoadingJob = Restore | LoadWeights | RevertWeights | CommitWeights | ImportWeights
+JobInAnyLayout = Measure | Profile | Reshape | CheckWeights | Flip  # The others need TP.
 # The others need all copies to have ended.
-JobBesideCopies = Measure | Profile | Reshape | CheckWeights | ExportWeights | TrainerJob
+JobBesideCopies = JobInAnyLayout | ExportWeights | TrainerJob
 Job = JobBesideCopies | LoadingJob | Release | ForgetWeights
 
 
@@ -108,6 +117,14 @@ class Footprint(msgspec.Struct, frozen=True):
         return self.weight_bytes + self.fixed_bytes + sizes.times(self.unit_bytes)
 
 
+class Spare(msgspec.Struct, frozen=True):
+    """What one rank could take beyond its resident bytes, and leave --min-free-memory. Negative if it must give."""
+
+    footprint: Footprint
+    resident_bytes: int
+    spare_bytes: int
+
+
 class Outcome(msgspec.Struct):
     """Sizes are those of weights and pools. They are measured, and None where they could not be."""
 
@@ -116,6 +133,8 @@ class Outcome(msgspec.Struct):
     released_bytes: int | None = None  # By all ranks together.
     footprints: frozenset[Footprint] = frozenset()
     tally: Tally = Tally()
+    spare: frozenset[Spare] = frozenset()  # With --min-free-memory.
+    seconds: float = 0.0  # Of a flip.
 
 
 def joined(outcomes: Sequence[Outcome]) -> Outcome:
@@ -128,6 +147,8 @@ def joined(outcomes: Sequence[Outcome]) -> Outcome:
         sum(released) if len(released) == len(outcomes) else None,
         frozenset(footprint for outcome in outcomes for footprint in outcome.footprints),
         joined_tallies([outcome.tally for outcome in outcomes]),
+        frozenset(spare for outcome in outcomes for spare in outcome.spare),
+        max((outcome.seconds for outcome in outcomes), default=0.0),
     )
 
 

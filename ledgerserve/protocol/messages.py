@@ -12,6 +12,7 @@ from ledgerserve.protocol.inputs import Image, Inputs
 from ledgerserve.protocol.kv_events import KvEvent
 from ledgerserve.protocol.maintenance import Job, Outcome
 from ledgerserve.protocol.packing import Packed
+from ledgerserve.protocol.phase import Layout, PhaseStats
 from ledgerserve.protocol.sampling import ExpertChoices, Logprobs, Pool, Sampling
 from ledgerserve.protocol.step import TowerShape
 
@@ -115,7 +116,14 @@ class Maintain(msgspec.Struct, tag=True):
     discard: bool = False
 
 
-Question = Flush | Pause | Resume | Resize | Maintain  # Each gets an `Answer`.
+class ForceLayout(msgspec.Struct, tag=True):
+    """Answered once the ranks have it."""
+
+    ticket: int
+    layout: Layout
+
+
+Question = Flush | Pause | Resume | Resize | Maintain | ForceLayout  # Each gets an `Answer`.
 Command = Submit | Unblock | Abort | CopyDone | ForgetAdapter | Poll | Question
 
 
@@ -262,6 +270,7 @@ class Report(msgspec.Struct, tag=True, gc=False):
     # What the pools were given, at start or by the last `Resize`. Memory may have moved between them since.
     sizes: PoolSizes = PoolSizes(0)
     retracted_tokens: tuple[int, int] = (0, 0)  # Since the start: the prompts and the output of retracted sequences.
+    phase: PhaseStats | None = None
 
 
 class WorkerInfo(msgspec.Struct, kw_only=True):
@@ -289,7 +298,8 @@ class WorkerInfo(msgspec.Struct, kw_only=True):
     failed_fast_paths: dict[str, str] = {}  # Why each was given up.
     chunked_prefill_size: int = 0  # The flag's value, or the back end's default.
     steps_in_flight: int = 1  # 2 if `launch` returns while the step runs.
-    stage_layers: list[int] = []  # A pipeline's split.
+    stage_layers: list[int] = []  # A pipeline's split, be it only at times one.
+    shares: tuple[int, ...] = (1,)  # The shards of each TP rank.
     tower: TowerShape | None = None
     no_tower: str = ""  # Why the model takes no images, if so.
     warnings: list[str] = []

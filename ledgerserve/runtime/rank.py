@@ -11,6 +11,7 @@ from ledgerserve.config.settings import Config
 from ledgerserve.model_executor.distributed.context import ParallelContext
 from ledgerserve.model_executor.distributed.group_executor import GroupExecutor
 from ledgerserve.model_executor.distributed.start import LoadedRank, start_rank
+from ledgerserve.model_executor.flip.flipper import Flipper
 from ledgerserve.model_executor.maintainer import WorkerMaintainer
 from ledgerserve.model_executor.model_source import Folders
 from ledgerserve.model_executor.profiler import Profiler
@@ -23,6 +24,9 @@ from ledgerserve.runtime.launch import Launch
 from ledgerserve.runtime.mailbox import ChannelMailbox
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.pacing import measure_step_cost
+from ledgerserve.scheduler.phase.costs import FlipCost
+from ledgerserve.scheduler.phase.start import settle_in_tp
+from ledgerserve.scheduler.phase.state import Phase
 from ledgerserve.scheduler.scheduler import Scheduler
 from ledgerserve.scheduler.split import Split
 from ledgerserve.transport.channel import RankEnd
@@ -44,9 +48,9 @@ def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
         tiers = RankTiers(config, rank, folder, rank_info, launch.host, channel.gather, mailbox.post, *models)
         unblockers |= tiers.unblockers
         rank.info.warnings += tiers.warnings
-    maintainer = Profiler(
-        rank.worker, number, WorkerMaintainer(config, rank.spec, folder, rank.worker, rank.info.pools, tiers, number)
-    )
+    own = WorkerMaintainer(config, rank.spec, folder, rank.worker, rank.info.pools, tiers, number)
+    flips = group_worker and config.topology.flips
+    maintainer = Profiler(rank.worker, number, Flipper(group_worker.shard, own) if group_worker and flips else own)
     gc.freeze()  # A full collection would otherwise walk all of torch's objects in the middle of a step.
     if group_worker:
         group_worker.copier, group_worker.maintainer = tiers, maintainer
@@ -55,6 +59,9 @@ def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
 
     group = GroupExecutor(group_worker, config.dist_timeout, mailbox.post, channel.wake) if group_worker else None
     executor = group or rank.worker
+    cost, policy = FlipCost(rank.info.weight_bytes, rank.info.unit_bytes(config.page_size)), None
+    if group and flips:
+        policy = settle_in_tp(config, group, group, time.monotonic, cost, *_probe_sizes(config, rank))
     scheduler = _scheduler(config, rank, executor, rank_info.dp_rank, tiers.host if tiers else None)
     depth, copier = rank.info.steps_in_flight, group or tiers
     loop = StepLoop(
@@ -67,6 +74,7 @@ def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
         maintainer=group or maintainer,
         unblockers=unblockers,
         split=Split.of(config, scheduler, rank.info.exchange),
+        phase=Phase(scheduler, group, config.tp_size, cost, policy) if group and flips else None,
     )
     report = scheduler.report()
     if publisher:
@@ -93,13 +101,17 @@ def _load(launch: Launch, number: int, channel: RankEnd) -> LoadedRank:
     )
 
 
+def _probe_sizes(config: Config, rank: LoadedRank) -> tuple[int, int]:
+    """The longest sequence, and a chunk."""
+    context = rank.spec.context_length
+    return min(context, rank.info.kv_pages * config.page_size), config.chunk_tokens(context)
+
+
 def _scheduler(config: Config, rank: LoadedRank, executor: Executor, dp_rank: int, host: PoolSizes | None) -> Scheduler:
     info, context, cost = rank.info, rank.spec.context_length, None
     if config.target_itl_ms is not None:
-        max_tokens = min(context, info.kv_pages * config.page_size)
-        cost = measure_step_cost(
-            executor, max_tokens=max_tokens, chunk_tokens=config.chunk_tokens(context), page_size=config.page_size
-        )
+        max_tokens, chunk_tokens = _probe_sizes(config, rank)
+        cost = measure_step_cost(executor, max_tokens=max_tokens, chunk_tokens=chunk_tokens, page_size=config.page_size)
     return Scheduler(
         config,
         info.pools,
@@ -109,5 +121,5 @@ def _scheduler(config: Config, rank: LoadedRank, executor: Executor, dp_rank: in
         window=info.window,
         tower=info.tower,
         dp_rank=dp_rank,
-        stages=len(info.stage_layers) or 1,
+        stages=config.topology.stages,
     )

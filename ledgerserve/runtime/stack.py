@@ -13,6 +13,7 @@ from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
 from ledgerserve.controller.client import SchedulerClient
 from ledgerserve.controller.controller import ModelController
+from ledgerserve.controller.corridor import Corridor
 from ledgerserve.controller.lora.registry import AdapterRegistry
 from ledgerserve.controller.memory_manager import MemoryManager
 from ledgerserve.controller.model_memory import ModelMemory
@@ -70,6 +71,8 @@ async def running_models(
         introduce([model.frontend for model in models])
         await manager.start()
         stack.callback(_keep_running(manager, models[0].controller.client).cancel)
+        if manager.corridor:
+            stack.callback(_keep_running(manager.corridor, models[0].controller.client).cancel)
         yield models
 
 
@@ -107,7 +110,7 @@ async def _load(
     return launch, tokenizer.result(), memory, adapters
 
 
-def _keep_running(manager: MemoryManager, client: SchedulerClient) -> "asyncio.Task[None]":
+def _keep_running(keeper: MemoryManager | Corridor, client: SchedulerClient) -> "asyncio.Task[None]":
     """Requests depend on it to be woken. If a bug ends it, the server fails instead of hanging."""
 
     def end(task: "asyncio.Task[None]") -> None:
@@ -115,7 +118,7 @@ def _keep_running(manager: MemoryManager, client: SchedulerClient) -> "asyncio.T
             logger.error("Memory can no longer be moved.", exc_info=error)
             client.fail("The server's memory management has failed. The log has the cause.")
 
-    task = asyncio.create_task(manager.run())
+    task = asyncio.create_task(keeper.run())
     task.add_done_callback(end)
     return task
 

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 
 from ledgerserve.protocol.copies import CopyDone
 from ledgerserve.protocol.groups import PoolSizes
-from ledgerserve.protocol.maintenance import JobBesideCopies, Maintainer, Outcome, Reshape
+from ledgerserve.protocol.maintenance import JobBesideCopies, JobInAnyLayout, Maintainer, Outcome, Reshape
 from ledgerserve.protocol.messages import (
     Abort,
     Answer,
     BlockReason,
     Command,
     Flush,
+    ForceLayout,
     ForgetAdapter,
     Maintain,
     Pause,
@@ -21,6 +22,7 @@ from ledgerserve.protocol.messages import (
     Unblock,
     Unblocker,
 )
+from ledgerserve.scheduler.phase.state import Phase
 from ledgerserve.scheduler.scheduler import Scheduler
 from ledgerserve.scheduler.split import Split
 
@@ -29,27 +31,41 @@ Unblockers = Mapping[BlockReason, Unblocker]
 
 class Control:
     def __init__(
-        self, scheduler: Scheduler, maintainer: Maintainer | None, unblockers: Unblockers, split: Split | None
+        self,
+        scheduler: Scheduler,
+        maintainer: Maintainer | None,
+        unblockers: Unblockers,
+        split: Split | None,
+        phase: Phase | None,
     ) -> None:
-        self._split = split
+        self._split, self._phase = split, phase
         self._scheduler, self._maintainer, self._unblockers = scheduler, maintainer, unblockers
         self._unanswered: list[Flush | Pause | Resume] = []
-        self._after_steps: deque[Resize | Maintain] = deque()
+        self._after_steps: deque[Resize | Maintain | ForceLayout] = deque()
         self._after_copies: deque[tuple[float, Maintain]] = deque()  # Each with the end of its patience.
         self._answers: list[Answer] = []
 
     @property
     def has_news(self) -> bool:
-        return bool(self._answers)
+        return bool(self._answers) or self._is_flipping
 
     @property
     def has_work(self) -> bool:
         """Whether `run_jobs` would do something with no command."""
-        return bool(self._split and self._split.wanted())
+        return bool(self._split and self._split.wanted()) or self._is_flipping
 
     @property
     def deadline_s(self) -> float | None:
-        """When `run_jobs` will cancel copies."""
+        """When `run_jobs` will have something to do."""
+        deadlines = self._copies_deadline_s, self._phase.deadline_s if self._phase else None
+        return min((at for at in deadlines if at is not None), default=None)
+
+    @property
+    def _is_flipping(self) -> bool:
+        return self._phase is not None and self._phase.is_flipping
+
+    @property
+    def _copies_deadline_s(self) -> float | None:
         flights = self._scheduler.transfers.in_flight.values()
         return self._after_copies[0][0] if self._after_copies and not all(one.cancelled for one in flights) else None
 
@@ -81,24 +97,28 @@ class Control:
             case Maintain() if not isinstance(command.job, JobBesideCopies):
                 scheduler.settling = True
                 self._after_copies.append((now_s + scheduler.copy_patience_s, command))
-            case Resize() | Maintain():
+            case Resize() | Maintain() | ForceLayout():
                 self._after_steps.append(command)
 
     def run_jobs(self, now_s: float) -> None:
         """A job that needs copies to end holds back new ones, and steps only once they have."""
         scheduler, flights = self._scheduler, self._scheduler.transfers.in_flight
-        if (deadline_s := self.deadline_s) is not None and deadline_s <= now_s:
+        if (deadline_s := self._copies_deadline_s) is not None and deadline_s <= now_s:
             scheduler.cancel_copies()
-        while self._after_steps and scheduler.is_between_steps:
-            job = self._after_steps.popleft()
-            self._answers.append(self._resize(job) if isinstance(job, Resize) else self._maintain(job))
-        while self._after_copies and scheduler.is_between_steps and not flights:
-            self._answers.append(self._maintain(self._after_copies.popleft()[1]))
+        if self._phase:
+            self._phase.tend(now_s)
+        while self._after_steps and scheduler.is_between_steps and self._try(self._after_steps[0], now_s):
+            self._after_steps.popleft()
+        may_go_on = scheduler.is_between_steps and not (flights or self._after_steps)
+        while self._after_copies and may_go_on and self._try(self._after_copies[0][1], now_s):
+            self._after_copies.popleft()
         if (sizes := self._split and self._split.wanted()) and scheduler.is_between_steps:
             self._reshape(sizes)
             sizes = None
         scheduler.settling = bool(self._after_copies)
-        scheduler.held_back = bool(self._after_steps or sizes) or (scheduler.settling and not flights)
+        scheduler.held_back = bool(self._after_steps or sizes or self._is_flipping) or (
+            scheduler.settling and not flights
+        )
 
     def take_answers(self) -> list[Answer]:
         answers, self._answers = self._answers, []
@@ -129,6 +149,20 @@ class Control:
                 return None
             scheduler.flush()
         return Answer(command.ticket)
+
+    def _try(self, command: Resize | Maintain | ForceLayout, now_s: float) -> bool:
+        """Does and answers it, unless it must wait for a flip."""
+        layout = command.layout if isinstance(command, ForceLayout) else None
+        if isinstance(command, Maintain) and not isinstance(command.job, JobInAnyLayout):
+            layout = "tp"
+        is_over, refusal = self._phase.reach(layout, now_s) if self._phase and layout else (True, None)
+        if not is_over:
+            return False
+        if refusal or isinstance(command, ForceLayout):
+            self._answers.append(Answer(command.ticket, refusal, Outcome(refusal)))
+        else:
+            self._answers.append(self._resize(command) if isinstance(command, Resize) else self._maintain(command))
+        return True
 
     def _maintain(self, command: Maintain) -> Answer:
         assert self._maintainer is not None

@@ -9,6 +9,7 @@ from ledgerserve.protocol.maintenance import Maintainer
 from ledgerserve.protocol.messages import Command, Report
 from ledgerserve.protocol.step import Executor, PendingStep, StepPlan
 from ledgerserve.scheduler.control import Control, Unblockers
+from ledgerserve.scheduler.phase.state import Phase
 from ledgerserve.scheduler.scheduler import Scheduler
 from ledgerserve.scheduler.split import Split
 
@@ -37,10 +38,11 @@ class StepLoop:
         maintainer: Maintainer | None = None,
         unblockers: Unblockers | None = None,
         split: Split | None = None,
+        phase: Phase | None = None,
     ) -> None:
         self._scheduler, self._executor, self._mailbox, self._clock = scheduler, executor, mailbox, clock
         self._depth, self._copier, self._unblockers = depth, copier, unblockers or {}
-        self._control = Control(scheduler, maintainer, self._unblockers, split)
+        self._control, self._phase = Control(scheduler, maintainer, self._unblockers, split, phase), phase
         self._in_flight: deque[PendingStep] = deque()
         self.idle = True
 
@@ -65,8 +67,12 @@ class StepLoop:
             self._in_flight.append(self._executor.launch(plan))
             self._start_copies()
         self.idle = not (self._in_flight or self._control.has_work)
-        if self._in_flight and (plan is None or len(self._in_flight) == self._depth):
-            scheduler.commit(self._in_flight.popleft().wait())
+        depth = scheduler.stages if self._phase and scheduler.stages > 1 else self._depth
+        if self._in_flight and (plan is None or len(self._in_flight) == depth):
+            step, result = scheduler.in_flight[0], self._in_flight.popleft().wait()
+            scheduler.commit(result)
+            if self._phase:
+                self._phase.observe(step, result, self._clock())
             self._report([])
 
     def _sleep_s(self) -> float | None:

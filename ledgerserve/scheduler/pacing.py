@@ -32,14 +32,20 @@ class StepCost:
         return self.per_step + sum(map(self.of_row, starts, counts))
 
 
-def measure_step_cost(executor: Executor, *, max_tokens: int, chunk_tokens: int, page_size: int) -> StepCost:
-    """Times five steps on slot 0, state 0 and the first pages, before any request has them."""
-    context = min(max_tokens, PROBE_CONTEXT_TOKENS)
-    large = max(min(PROBE_CHUNK_TOKENS, chunk_tokens, context // 2), 1)
-    small = max(large // 4, 1)
+def probe_plan(context: int, tokens: int, page_size: int) -> StepPlan:
+    """The first step of a sequence on slot 0, state 0 and the first pages."""
     new = NewSequence(0, [0] * context, context, Sampling(), score_from=context, state=0)
-    pages = PageRun(0, 0, list(range(-(-context // page_size))))
-    executor.launch(StepPlan([new], [pages], [0], [0], [large], [False])).wait()
+    return StepPlan([new], [PageRun(0, 0, list(range(-(-context // page_size))))], [0], [0], [tokens], [False])
+
+
+def measure_step_cost(
+    executor: Executor, *, max_tokens: int, chunk_tokens: int, page_size: int, probe_tokens: int = PROBE_CHUNK_TOKENS
+) -> StepCost:
+    """Times five steps, before any request has a slot or a page."""
+    context = min(max_tokens, PROBE_CONTEXT_TOKENS)
+    large = max(min(probe_tokens, chunk_tokens, context // 2), 1)
+    small = max(large // 4, 1)
+    executor.launch(probe_plan(context, large, page_size)).wait()
 
     def seconds(start: int, count: int) -> float:
         plan = StepPlan([], [], [0], [start], [count], [False])

@@ -3,6 +3,7 @@
 import itertools
 from bisect import bisect_left, insort
 from collections import deque
+from collections.abc import Callable
 
 from ledgerserve.config.settings import Config
 from ledgerserve.mem_cache.adapter_slots import AdapterSlots
@@ -32,6 +33,7 @@ from ledgerserve.protocol.messages import (
     Unblock,
     Wait,
 )
+from ledgerserve.protocol.phase import PhaseStats
 from ledgerserve.protocol.sampling import Logprobs
 from ledgerserve.protocol.step import Encode, StepPlan, StepResult, TowerShape, advances
 from ledgerserve.scheduler.adder import PROMISES, PrefillAdder, share_budget
@@ -71,9 +73,11 @@ class Scheduler:
         stages: int = 1,
     ) -> None:
         """`cost` is needed for `--target-itl-ms`. `stages` are those of the executor's pipeline."""
-        self._stages = stages
+        self.stages, self._is_flipped = stages, False
+        self.phase: PhaseStats | None = None
+        self.gives_way: Callable[[float], bool] | None = None  # Asked after admission: whether a flip comes first.
         self._config, self._context_length, self._dp_rank = config, context_length, dp_rank
-        self._chunk_tokens = config.chunk_tokens(context_length)
+        self.chunk_tokens = config.chunk_tokens(context_length)
         self._kv_events: list[KvEvent] = []
         self.sizes = pools  # As they were given. Memory may move between them.
         self.refused_price = _NO_PRICE  # Of the last request that found no room.
@@ -81,9 +85,7 @@ class Scheduler:
         self.ledger = self._open_ledger(pools, window, "GPU", adapters)
         self.host = self._open_ledger(host, window, "CPU_PINNED") if host else None
         self.transfers = Transfers(config, self.ledger, self.host)
-        self.speculation = (
-            Speculation(config, self.ledger, self._chunk_tokens) if config.speculative_algorithm else None
-        )
+        self.speculation = Speculation(config, self.ledger, self.chunk_tokens) if config.speculative_algorithm else None
         self.images = Images(tower) if tower else None
         self.promise = PROMISES[config.admission]
         self.requests: dict[int, Request] = {}  # Every unfinished one.
@@ -102,7 +104,7 @@ class Scheduler:
             assert cost is not None
             self._pacer = Pacer(cost, config.target_itl_ms / 1000)
         self._arrivals = itertools.count()
-        self._steps = self._computed_tokens = self._retractions = self._failed_bootstraps = 0
+        self.steps = self._computed_tokens = self._retractions = self._failed_bootstraps = 0
         self._retracted_tokens = 0, 0
         self._limits: list[int] = []  # Of the unfinished requests, ascending.
         self._wait: Wait | None = None
@@ -121,6 +123,11 @@ class Scheduler:
     @property
     def has_news(self) -> bool:
         return bool(self._events or self._kv_events or self.transfers.unstarted)
+
+    @property
+    def waits_for_turn(self) -> bool:
+        """Whether only the prompts ahead of it keep the next request out."""
+        return self._wait is not None and self._wait.reason == "compute"
 
     @property
     def floor(self) -> Floor:
@@ -153,7 +160,7 @@ class Scheduler:
         rows = self._choose_rows(now_s) if self._may_step() else Rows([], {}, [])
         if not (rows.decodes or rows.chunks or rows.encodes or self.ledger.needs_step):
             return None
-        self.in_flight.append(make_step(self._steps + len(self.in_flight), rows, self.ledger))
+        self.in_flight.append(make_step(self.steps + len(self.in_flight), rows, self.ledger))
         if self.images:
             self.in_flight[-1].plan.dropped_images = self.images.take_dropped()
         return self.in_flight[-1].plan
@@ -161,7 +168,7 @@ class Scheduler:
     def commit(self, result: StepResult) -> None:
         """Takes the result of the oldest step in flight."""
         number, plan, runs, decodes = self.in_flight.popleft()
-        assert number == self._steps
+        assert number == self.steps
         self._computed_tokens += sum(plan.counts)
         for row, failure in result.failures.items():
             self._computed_tokens -= plan.counts[row]
@@ -183,10 +190,10 @@ class Scheduler:
                 assert result.encode_failure is not None
                 if not run.request.finished:
                     self.finish(run.request, "error", *result.encode_failure)
-        if self.speculation:
+        if self.speculation and not self._is_flipped:
             self.speculation.commit(plan, runs, result)
         self._advance(plan, runs, result)
-        self._steps += 1  # Only now, so that no run is released before its cursors are final.
+        self.steps += 1  # Only now, so that no run is released before its cursors are final.
         for run in runs[decodes:]:
             self._end_chunk(run)
         for run in [run for run in self.draining if run.last_step == number]:
@@ -230,6 +237,10 @@ class Scheduler:
         else:
             self._stop(request.run)
 
+    def take_layout(self, stages: int) -> None:
+        """After a phase flip. As a pipeline, those ranks verify no proposals."""
+        self.stages, self._is_flipped = stages, stages > 1
+
     def retract_all(self) -> None:
         for run in list(self.running):
             self._retract(run)
@@ -264,7 +275,7 @@ class Scheduler:
             answers or [],
             self.stats(),
             self.floor,
-            self._steps,
+            self.steps,
             self._computed_tokens,
             self.waiting.tokens + self.blocked.tokens,
             self.paused,
@@ -277,6 +288,7 @@ class Scheduler:
             excused or [],
             self.sizes,
             retracted_tokens=self._retracted_tokens,
+            phase=self.phase,
         )
         self._events, self.transfers.ended, self._kv_events[:], self._failed_bootstraps = [], [], [], 0
         return report
@@ -299,7 +311,9 @@ class Scheduler:
     ) -> Ledger:
         config = self._config
         log = EventLog(self._kv_events, medium, config.kv_events.format == "dynamo") if config.kv_events else None
-        groups = make_groups(config, sizes, window, max(self._stages, 2) * self._chunk_tokens)
+        groups = make_groups(
+            config, sizes, window, max(config.topology.pipeline_length, self.stages, 2) * self.chunk_tokens
+        )
         return Ledger(sizes.pages, config.page_size, groups, log, adapters)
 
     def _may_step(self) -> bool:
@@ -307,7 +321,7 @@ class Scheduler:
             self._wait = Wait("pause")
             return False
         # In a pipeline no sequence decodes while it has a step in flight, so nothing needs to be foreseen.
-        return not self.held_back and (self._stages > 1 or all(step.foreseeable for step in self.in_flight))
+        return not self.held_back and (self.stages > 1 or all(step.foreseeable for step in self.in_flight))
 
     def _choose_rows(self, now_s: float) -> Rows:
         decodes, retractions = self._next_decodes(), self._retractions
@@ -318,6 +332,8 @@ class Scheduler:
             self._wait = Wait("maintenance")
         elif self.waiting:
             self._admit(now_s)
+        if self.gives_way and self.gives_way(now_s):
+            return Rows([], {}, [])
         chunks = self._chunks(decodes) if self.prefilling else {}
         short.update(run for run, count in chunks.items() if not self._grow(run, run.scheduled + count))
         if short or self._retractions > retractions:
@@ -325,20 +341,20 @@ class Scheduler:
             chunks = {run: count for run, count in chunks.items() if not run.stopped and run not in short}
         if self._retractions > retractions and not (decodes or chunks):
             return self._choose_rows(now_s)  # A pipeline's whole share was retracted, and no step would wake the loop.
-        if not (self.speculation and decodes):
+        if not (self.speculation and decodes) or self._is_flipped:
             return Rows(decodes, chunks, [], self._encodes(decodes, chunks))
         depths = self.speculation.policy.choose(decodes, sum(chunks.values()))
-        if any(run.last_step >= self._steps for run in depths):
+        if any(run.last_step >= self.steps for run in depths):
             return Rows([], {}, [])  # Proposals follow a token that is known.
         return Rows(decodes, chunks, self.speculation.drafts(decodes, depths), self._encodes(decodes, chunks))
 
     def _next_decodes(self) -> list[Run]:
         decodes = [run for run in self.running if run.prefill_end <= run.scheduled < run.request.span]
-        if self._stages == 1:
+        if self.stages == 1:
             return decodes
         # The first stage cannot go on until the last has sampled, so each step takes a share, and they take turns.
-        ready = sorted((run for run in decodes if run.last_step < self._steps), key=lambda run: run.last_step)
-        return ready[: -(-len(decodes) // self._stages)]
+        ready = sorted((run for run in decodes if run.last_step < self.steps), key=lambda run: run.last_step)
+        return ready[: -(-len(decodes) // self.stages)]
 
     def _admit(self, now_s: float) -> None:
         adder = PrefillAdder(
@@ -346,7 +362,7 @@ class Scheduler:
             self.promise,
             self.prefilling,
             self.transfers.awaiting_peer(),
-            self._chunk_tokens,
+            self.chunk_tokens,
             use_cache=self._config.uses_radix_cache,
             adapter_patience_s=self._config.lora_drain_wait_threshold,
         )
@@ -376,7 +392,7 @@ class Scheduler:
             if self._pacer and decodes and self.images.has_turn:
                 return {}
         wanted = {run: count for run in self.prefilling if (count := run.longest_chunk(self.ledger.page_size))}
-        budget = self._chunk_tokens
+        budget = self.chunk_tokens
         if self._pacer and decodes and wanted:
             furthest = max(run.scheduled for run in wanted)
             budget = self._pacer.budget([run.scheduled for run in decodes], furthest, budget)
@@ -453,7 +469,7 @@ class Scheduler:
             self.finish(request, "length")  # It wanted no output.
 
     def _publish(self, run: Run) -> None:
-        in_use = run.last_step >= self._steps or run.copies > 0
+        in_use = run.last_step >= self.steps or run.copies > 0
         cached = self._config.uses_radix_cache and not run.request.whole
         if cached and self.ledger.publish(run.lease, run.request.inputs, run.confirmed, in_use=in_use):
             run.mapped = 0
@@ -477,7 +493,7 @@ class Scheduler:
         """The one way out. What was computed goes to the cache, so a retracted request resumes from it."""
         self._publish(run)  # At once: the next turn may arrive while the last step is in flight.
         # Released under a step or a copy, its pages could be given to another request and overwritten.
-        if run.last_step >= self._steps or run.copies:
+        if run.last_step >= self.steps or run.copies:
             return
         if not (run.saved or self.settling):
             run.saved = True

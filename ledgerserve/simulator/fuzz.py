@@ -10,6 +10,7 @@ from ledgerserve.protocol.messages import (
     Abort,
     Command,
     Finished,
+    ForceLayout,
     Maintain,
     Pause,
     Pooled,
@@ -21,6 +22,7 @@ from ledgerserve.protocol.messages import (
     Started,
     Token,
 )
+from ledgerserve.protocol.phase import other_than
 from ledgerserve.scheduler.adder import promise_prompt
 from ledgerserve.scheduler.request import Request
 from ledgerserve.scheduler.scheduler import SEND_CANCELLED, Scheduler
@@ -51,7 +53,7 @@ def _run(scenario: Scenario, rng: random.Random) -> Counter[str]:
     scheduler, clock, mailbox = bench.scheduler, bench.clock, bench.mailbox
     if config.admission == "ledger":
         scheduler.promise = partial(promise_prompt, headroom_tokens=scenario.headroom_tokens)
-    bench.copier.loss_rate = 0.3
+    bench.copier.loss_rate, bench.executor.refusal_rate = 0.3, scenario.refusal_rate
     fairness = _Fairness(scheduler, scenario, clients.seen)
     for turn in turns(bench.loop, scheduler, mailbox):
         bench.check()
@@ -67,6 +69,12 @@ def _run(scenario: Scenario, rng: random.Random) -> Counter[str]:
             mailbox.injected.append(clients.abort_one(scheduler, rng))
         if stormy and scheduler.transfers.unstarted and rng.random() < 0.1:  # A moment that the script seldom hits.
             mailbox.injected.append(clients.resize(turn, rng))
+        if stormy and scenario.flip_rate and scheduler.requests and rng.random() < scenario.flip_rate:
+            mailbox.injected += clients.flip(scheduler, turn)
+    if phase := scheduler.phase:
+        clients.seen.update(
+            {"flips" if scenario.flip_rate else "flips by the policy": phase.flips, "refused flips": phase.refusals}
+        )
     clients.check_all_ended(bench.copier.sent)
     bench.check_all_returned()
     return clients.seen + Counter(steps=scheduler.report().steps)
@@ -89,6 +97,7 @@ class _Clients:
         self._abortable = set(self._outputs if aborts_all else ())
         self._loads_weights = any(isinstance(command, Maintain) and command.discard for command in commands)
         self._completed: list[int] = []
+        self._flipped_at = -1
         self._page_size = scenario.config.page_size
         self._capacity = self._earlier_capacity = scenario.pools.device.pages * self._page_size
 
@@ -105,6 +114,15 @@ class _Clients:
     def resize(self, turn: int, rng: random.Random) -> Resize:
         self._tickets.add(ticket := ~turn)
         return Resize(ticket, other_sizes(rng, self._scenario.pools.device))
+
+    def flip(self, scheduler: Scheduler, turn: int) -> list[Command]:
+        """At most one between two steps, or no request would end."""
+        assert scheduler.phase is not None
+        if (steps := scheduler.steps + len(scheduler.in_flight)) == self._flipped_at:
+            return []
+        self._flipped_at = steps
+        self._tickets.add(ticket := ~(MAX_TURNS + turn))
+        return [ForceLayout(ticket, other_than(scheduler.phase.layout))]
 
     def hear(self, report: Report) -> None:
         self._earlier_capacity, self._capacity = self._capacity, report.sizes.pages * self._page_size

@@ -5,7 +5,7 @@ Its KV for a position is a hash of all that leads there. Its recurrent state, it
 
 from collections.abc import Sequence
 
-from ledgerserve.protocol.groups import PoolSizes
+from ledgerserve.protocol.groups import FULL, PoolSizes
 from ledgerserve.protocol.inputs import Inputs
 from ledgerserve.protocol.messages import SequenceRequest
 from ledgerserve.protocol.sampling import Sampling
@@ -65,6 +65,12 @@ class Memory:
         sizes = self.sizes
         self.resize(PoolSizes(0))
         self.resize(sizes)
+
+    def keep_only(self, in_use: dict[int, list[int]]) -> None:
+        """As after a flip, which leaves the draft's KV alone."""
+        for key, units in ({FULL: self.kv} | {key: group.units for key, group in self.groups.items()}).items():
+            for id in set(range(len(units))).difference(in_use[key]):
+                units[id] = [None] * len(units[id])
 
     def write(self, pool: list[list[Cell]], pages: list[int], start: int, cells: Sequence[Cell]) -> None:
         for position, cell in enumerate(cells, start):

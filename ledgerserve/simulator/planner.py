@@ -7,16 +7,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from ledgerserve.bench.traces import BLOCK_TOKENS, TraceRequest
+from ledgerserve.config.settings import Config
+from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.messages import Command, Finished, Report, SequenceRequest, Started, Submit, Token
+from ledgerserve.protocol.sampling import Sampling
+from ledgerserve.scheduler.adder import Promise
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.pacing import StepCost
 from ledgerserve.scheduler.scheduler import Scheduler
 from ledgerserve.simulator.audit import Auditor
+from ledgerserve.simulator.cards import Layouts
 from ledgerserve.simulator.executor import Clock, TimedExecutor
 from ledgerserve.simulator.world import ScriptedMailbox, turns
 
 AUDIT_EVERY_TURNS = 2000
 PERCENTILES = 50, 90, 99
+_MAY_STOP = Sampling(stop_token_ids=frozenset([1]))  # It never does, but the scheduler must not count on that.
 
 Percentiles = dict[str, float] | None  # None where nothing was measured.
 
@@ -37,16 +43,36 @@ class Forecast:
     ttft_s: Percentiles
     tpot_s: Percentiles
     e2e_s: Percentiles
+    mean_e2e_s: float | None
+    flips: int
+    flip_s: float
 
 
 def replay(
-    trace: Sequence[TraceRequest], scheduler: Scheduler, cost: StepCost, auditor: Auditor, ended: Callable[[], None]
+    trace: Sequence[TraceRequest],
+    config: Config,
+    context_length: int,
+    costs: StepCost | Layouts,
+    ended: Callable[[], None] = lambda: None,
+    promise: Promise | None = None,
 ) -> Forecast:
-    """`ended` is called for each request that ends."""
-    clock = Clock()
+    """`ended` is called for each request that ends. With `Layouts`, the config's topology says which are used."""
+    assert config.max_total_tokens is not None
+    clock, topology, phase = Clock(), config.topology, None
+    cost = costs if isinstance(costs, StepCost) else costs.pp.cost if topology.stages > 1 else costs.tp
+    pools = PoolSizes(config.max_total_tokens // config.page_size)
+    scheduler, executor = (
+        Scheduler(config, pools, context_length, cost, stages=topology.stages),
+        TimedExecutor(clock, cost),
+    )
+    if isinstance(costs, Layouts) and topology.pipeline_length > 1:
+        executor = TimedExecutor(clock, cost, costs.pp, costs.flip if topology.flips else None)
+        phase = costs.phase(config, scheduler, executor) if topology.flips else None
+    scheduler.promise = promise or scheduler.promise
+    auditor = Auditor(scheduler, config.max_running_requests, whole_prompts=promise is None)
     tally = _Tally(trace, clock, ended)
     mailbox = ScriptedMailbox(trace_script(trace), clock, tally.hear)
-    loop = StepLoop(scheduler, TimedExecutor(clock, cost), mailbox, lambda: clock.now_s)
+    loop = StepLoop(scheduler, executor, mailbox, lambda: clock.now_s, topology.stages, phase=phase)
     for turn in turns(loop, scheduler, mailbox):
         if turn % AUDIT_EVERY_TURNS == 0:
             auditor.check()
@@ -63,6 +89,7 @@ def trace_script(trace: Sequence[TraceRequest]) -> Iterator[tuple[float, Command
         for block in blocks:
             tokens += array("i", [tokens_of.setdefault(block, len(tokens_of) + 1)]) * BLOCK_TOKENS
         sequence = SequenceRequest(tokens=tokens[: request.prompt_tokens], max_new_tokens=request.output_tokens)
+        sequence.sampling = _MAY_STOP
         yield request.arrival_s, Submit(id, sequence)
 
 
@@ -108,6 +135,9 @@ class _Tally:
             ttft_s=_percentiles([first - r.arrival_s for r, first, _ in done]),
             tpot_s=_percentiles([(end - at) / (r.output_tokens - 1) for r, at, end in done if r.output_tokens > 1]),
             e2e_s=_percentiles([end - r.arrival_s for r, _, end in done]),
+            mean_e2e_s=_ratio(sum(end - r.arrival_s for r, _, end in done), len(done)),
+            flips=last.phase.flips if last.phase else 0,
+            flip_s=last.phase.seconds if last.phase else 0.0,
         )
 
 

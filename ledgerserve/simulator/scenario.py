@@ -1,6 +1,7 @@
 """What a seed stands for: a configuration, a load, and the faults that strike it."""
 
 import copy
+import dataclasses
 import itertools
 import math
 import random
@@ -41,8 +42,10 @@ class Scenario:
     pools: Pools
     depth: int
     headroom_tokens: int  # Mostly less than the server's, so that short answers already cause retractions.
-    abort_rate: float  # These two are chances in each turn.
+    abort_rate: float  # These three are chances in each turn.
     failure_rate: float
+    flip_rate: float
+    refusal_rate: float  # Of flips, to the very end.
     calm_from_s: float  # No fault strikes from here on.
     sequences: list[SequenceRequest]  # By id.
     script: list[tuple[float, Command]]
@@ -51,6 +54,7 @@ class Scenario:
 def make_scenario(rng: random.Random) -> Scenario:
     of_images = random.Random(copy.copy(rng).random())  # Apart, so that they change no other seed's choices.
     of_adapters = random.Random(str(copy.copy(rng).random()))
+    of_flips = random.Random(f"flips {copy.copy(rng).random()}")
     config = _make_config(rng)
     pages = max(rng.choice([20, 48, 64, 100, 240]) // config.page_size, 1)
     states = rng.choice([1, 2, 4, 4, 8, 40]) if rng.random() < 0.4 else 0
@@ -81,6 +85,12 @@ def make_scenario(rng: random.Random) -> Scenario:
         choose_adapters(of_adapters, sequences)
     script += [(at, _submit(id, sequences[id])) for id, at in enumerate(arrivals)]
     script += _make_faults(rng, calm_from_s, device)
+    flips = config.pp_size == 1 and not (tiered or config.uses_copies or any(one.pool for one in sequences))
+    if flips := flips and of_flips.random() < 0.3:
+        policy: Any = of_flips.choice(["auto", "auto", "manual"])
+        config = dataclasses.replace(
+            config, tp_size=of_flips.choice([2, 3]), enable_phase_flip=True, phase_flip_policy=policy
+        )
     script.sort(key=lambda entry: entry[0])
     host = PoolSizes(*(math.ceil(count * rng.choice([0.5, 2, 4])) for count in device))
     return Scenario(
@@ -90,6 +100,8 @@ def make_scenario(rng: random.Random) -> Scenario:
         headroom_tokens=rng.choice([0, 0, 1, 4, DECODE_HEADROOM_TOKENS]),
         abort_rate=rng.choice([0, 0.03, 0.15]),
         failure_rate=rng.choice([0, 0, 0.01, 0.05]),
+        flip_rate=of_flips.choice([0, 0.05, 0.5, 1]) * flips,
+        refusal_rate=of_flips.choice([0, 0, 0.3, 1]),
         calm_from_s=calm_from_s,
         sequences=sequences,
         script=script,

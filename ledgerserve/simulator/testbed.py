@@ -11,11 +11,13 @@ from ledgerserve.protocol.messages import BlockReason, Report, Resize, SequenceR
 from ledgerserve.protocol.step import TowerShape
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.pacing import StepCost
+from ledgerserve.scheduler.phase.costs import FlipCost
 from ledgerserve.scheduler.scheduler import Scheduler
 from ledgerserve.scheduler.split import Split
 from ledgerserve.simulator.audit import Auditor
+from ledgerserve.simulator.cards import Layouts
 from ledgerserve.simulator.copier import CheckingCopier
-from ledgerserve.simulator.executor import Clock
+from ledgerserve.simulator.executor import Clock, Link, Pipeline
 from ledgerserve.simulator.groups.base import FakeGroup
 from ledgerserve.simulator.groups.state import FakeStates
 from ledgerserve.simulator.groups.window import FakeWindow
@@ -47,6 +49,13 @@ class Pools(NamedTuple):
         return Memory(config.page_size, sizes, groups)
 
 
+def _layouts(cost: StepCost, stages: int) -> Layouts:
+    """A pipeline takes prompts faster, and a flip takes about a step."""
+    piped = StepCost(2 * cost.per_step, cost.per_token / 4, cost.per_context_token, cost.per_pair)
+    pipeline = Pipeline(piped, (1 / stages,) * stages, Link(1000, 0.01), 1)
+    return Layouts(cost, pipeline, FlipCost(100, PoolSizes(1, 1, 1), cost.per_step / 500))
+
+
 class Testbed:
     def __init__(
         self,
@@ -60,6 +69,7 @@ class Testbed:
         depth: int = 1,
         cost: StepCost = COST,
         dp_rank: int = 0,
+        layouts: Layouts | None = None,
     ) -> None:
         """`sequences` are by id."""
         self.clock, self._hear = Clock(), hear
@@ -78,8 +88,17 @@ class Testbed:
             stages=config.topology.stages,
         )
         device, host = pools.memory(config, pools.device), pools.memory(config, pools.host or PoolSizes(0))
-        tower, stages = FakeTower(pools.tower) if pools.tower else None, config.topology.stages
-        self.executor = executor = CheckingExecutor(self.clock, cost, device, rng, stages=stages, tower=tower)
+        tower, topology = FakeTower(pools.tower) if pools.tower else None, config.topology
+        layouts = layouts or _layouts(cost, topology.pipeline_length)
+        self.executor = executor = CheckingExecutor(
+            self.clock,
+            cost,
+            device,
+            rng,
+            pipeline=layouts.pp if topology.pipeline_length > 1 else None,
+            flip=layouts.flip if topology.flips else None,
+            tower=tower,
+        )
         self.copier = CheckingCopier(self.clock, device, host, sequences, rng)
         self.unblockers = {
             reason: CheckingUnblocker(reason, self.clock, sequences, rng) for reason in get_args(BlockReason)
@@ -87,6 +106,8 @@ class Testbed:
         self.mailbox = ScriptedMailbox(script, self.clock, self._pass_on, self.copier, *self.unblockers.values())
         fakes: dict[str, Any] = {"copier": self.copier, "maintainer": self, "unblockers": self.unblockers}
         fakes["split"], self._exchange = Split.of(config, scheduler, pools.exchange), pools.exchange
+        if topology.flips:
+            fakes["phase"] = layouts.phase(config, scheduler, self)
         self.loop = StepLoop(scheduler, executor, self.mailbox, lambda: self.clock.now_s, depth, **fakes)
         self._auditor = Auditor(scheduler, config.max_running_requests, device.groups)
         events = config.kv_events

@@ -9,11 +9,12 @@ from typing import NamedTuple
 from ledgerserve.protocol.copies import Units
 from ledgerserve.protocol.errors import Failure
 from ledgerserve.protocol.groups import FULL
-from ledgerserve.protocol.maintenance import CheckWeights, Job, Measure, Outcome, Reshape
+from ledgerserve.protocol.maintenance import CheckWeights, Flip, Job, Measure, Outcome, Reshape
 from ledgerserve.protocol.sampling import ExpertChoices, Logprobs
 from ledgerserve.protocol.step import Draft, NewSequence, StepPlan, StepResult, Verdict
 from ledgerserve.scheduler.pacing import StepCost
-from ledgerserve.simulator.executor import Clock, TimedExecutor
+from ledgerserve.scheduler.phase.costs import FlipCost
+from ledgerserve.simulator.executor import Clock, Pipeline, TimedExecutor
 from ledgerserve.simulator.groups.base import Row
 from ledgerserve.simulator.model import VOCAB_SIZE, Memory, extend_kv, pooled, sample
 from ledgerserve.simulator.tower import FakeTower
@@ -47,13 +48,15 @@ class CheckingExecutor(TimedExecutor):
         memory: Memory,
         rng: random.Random,
         *,
-        stages: int = 1,
+        pipeline: Pipeline | None = None,
+        flip: FlipCost | None = None,
         tower: FakeTower | None = None,
     ) -> None:
-        super().__init__(clock, cost)
+        super().__init__(clock, cost, pipeline, flip)
         self.failure_rate = 0.0  # Of steps. Half of the failures take one row, and half take all.
+        self.refusal_rate = 0.0  # Of flips.
         self.slots: dict[int, _Slot] = {}
-        self._memory, self._rng, self._stages = memory, rng, stages
+        self._memory, self._rng = memory, rng
         self.tower = tower
         self._adapters: dict[int | None, bytes] = {}  # By adapter slot. None stands for the base model.
         self._in_flight: deque[list[Use]] = deque()
@@ -95,6 +98,13 @@ class CheckingExecutor(TimedExecutor):
         require(not self._in_flight, "maintenance began under a step in flight")
         if isinstance(job, Measure | CheckWeights):
             return Outcome()
+        if isinstance(job, Flip):
+            require((job.to == "pp") == (self.stages == 1), "a flip was to the layout that the ranks have")
+            if self._rng.random() < self.refusal_rate:
+                return Outcome("injected")
+            self._memory.keep_only(job.in_use)
+            return super().maintain(job)
+        require(isinstance(job, Reshape) or not (self.flip and self.stages > 1), "a job that needs TP ran in PP")
         memory, fails = self._memory, self._rng.random() < 0.2
         if not isinstance(job, Reshape):
             if not fails:
@@ -131,11 +141,12 @@ class CheckingExecutor(TimedExecutor):
         require(set(plan.slots) <= self.slots.keys(), "an empty slot was given a row")
         beyond = (page >= len(self._memory.kv) for slot in plan.slots for page in self.slots[slot].pages)
         require(not any(beyond), "a row has a page beyond the pool")
+        require(not (plan.drafts and self.flip and self.stages > 1), "flipped ranks were asked for proposals")
         busy = {use.slot for use in self.in_use()}
         require(not any(plan.slots[draft.row] in busy for draft in plan.drafts), "a draft was planned ahead")
         for slot, start in zip(plan.slots, plan.starts, strict=True):
             fed_back = slot in busy and start >= len(self.slots[slot].new.tokens)
-            require(not (fed_back and self._stages > 1), "a pipeline was fed a token that is still in it")
+            require(not (fed_back and self.stages > 1), "a pipeline was fed a token that is still in it")
 
     def _propose(self, draft: Draft, plan: StepPlan) -> list[int]:
         """Mostly right. A draft with a cursor computes its known tokens, and all of its proposals but the last."""

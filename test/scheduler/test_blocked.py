@@ -32,7 +32,7 @@ def test_it_is_in_the_ledger_and_the_floor_holds_nothing_and_is_in_nobodys_way(b
     waiting = server.submit([5] * 300, 20, grammar=DIGITS)
     assert server.submit([6] * 10).bits
     wait_until(lambda: server.report.stats.running == 0)
-    row = ledger_row(server.report.stats, server.worker.info)
+    row = ledger_row(server.report, server.worker.info)
     assert (row["waiting"], row["waiting_for"]) == (1, "grammar: the next request's grammar is being compiled")
     assert (row["pools"]["kv"].held, row["pools"]["kv"].committed, server.report.waiting_tokens) == (0, 0, 300)
     assert server.report.floor.largest_request_pages == 20

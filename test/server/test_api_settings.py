@@ -31,7 +31,7 @@ from ledgerserve.frontend import limits
 
 KEY, ADMIN_KEY, NAME, POOL = "user-secret", "admin-secret", "org/tiny model", 256
 OPEN = {"/health", "/health_generate", "/ready", "/ping", "/metrics"}
-ADMIN = {"/flush_cache", "/abort_request", "/pause_generation", "/continue_generation"}
+ADMIN = {"/flush_cache", "/abort_request", "/pause_generation", "/continue_generation", "/phase_flip"}
 TEMPLATE = """\
 {% for message in messages %}
 {% if message.content == 'Bye' %}{{ raise_exception('It is too early to leave.') }}{% endif %}

@@ -28,3 +28,19 @@ def test_the_planner_gives_the_figures_that_arithmetic_does(tmp_path, capsys):
 def test_the_planner_says_when_nothing_fits(tmp_path, capsys):
     with pytest.raises(ConfigError, match="Raise --max-total-tokens"):
         simulate(tmp_path, capsys, [(0, 600, 1, [])], "--max-total-tokens", "512")
+
+
+def test_it_says_whether_a_flip_would_pay_on_these_cards(tmp_path, capsys):
+    records = [(60_000 * at, 30_000, 500, []) for at in range(2)]
+    cards = "--tp-size", "3", "--card-speeds", "2,1,1", "--rank-tp-ratio", "2,1,1", "--step-ms", "100"
+    assert "The phase flip would pay" in simulate(tmp_path, capsys, records, *cards, "--link-gb-s", "2")
+    assert "would not pay. Give --tp-size alone" in simulate(tmp_path, capsys, records, *cards, "--link-gb-s", "400")
+    found = json.loads(simulate(tmp_path, capsys, records, *cards, "--link-gb-s", "2", "--enable-phase-flip", "--json"))
+    tp, pp = (found["layouts"][name] for name in ("tp", "pp"))
+    assert (
+        found["flips"] == 4
+        and tp["ttft_s"]["p50"] > 3 * pp["ttft_s"]["p50"]
+        and tp["tpot_s"]["p50"] < pp["tpot_s"]["p50"]
+    )
+    with pytest.raises(ConfigError, match=r"--link-gb-s is for several cards.*--tp-size"):
+        simulate(tmp_path, capsys, records, "--link-gb-s", "2")

@@ -94,11 +94,11 @@ BUGS = {
     ),
     "a page freed under a step in flight": (
         "in flight",
-        (scheduler, "if run.last_step >= self._steps or run.copies:", "if run.copies:"),
+        (scheduler, "if run.last_step >= self.steps or run.copies:", "if run.copies:"),
     ),
     "a page freed under a copy": (
         "a copy in flight uses a page that was let go",
-        (scheduler, "if run.last_step >= self._steps or run.copies:", "if run.last_step >= self._steps:"),
+        (scheduler, "if run.last_step >= self.steps or run.copies:", "if run.last_step >= self.steps:"),
     ),
     "a tombstone leaf is not reclaimed": (
         "tombstone leaf",

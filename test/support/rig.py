@@ -27,13 +27,16 @@ class Rig:
         exchange=None,
         host_tokens=0,
         tower=None,
+        layouts=None,
         **settings,
     ):
         config, self.sequences = Config(**settings), []
         device = PoolSizes(pool_tokens // config.page_size, window_tokens // config.page_size, states)
         host = PoolSizes(host_tokens // config.page_size, 4 * device.window_pages, 4 * states)
         pools = Pools(device, host if host_tokens else None, window, exchange, tower)
-        self._bed = Testbed(config, pools, self.sequences, [], self._hear, random.Random(0), depth=depth, cost=cost)
+        self._bed = Testbed(
+            config, pools, self.sequences, [], self._hear, random.Random(0), depth=depth, cost=cost, layouts=layouts
+        )
         self.clock, self.scheduler, self.executor = self._bed.clock, self._bed.scheduler, self._bed.executor
         self.copier, self.floor = self._bed.copier, None
         self.cached, self.started, self.ended, self.answers = {}, {}, {}, {}  # In order of start and end.

@@ -57,9 +57,10 @@ class Engine(ExitStack):
             self.worker = self._executor = make_worker(folder, self.config)
             info = self.worker.info
         else:
-            (self.worker, _, info, _), self._executor = self.enter_context(group_of_threads(self.config, folder))
+            self.ranks, self._executor = self.enter_context(group_of_threads(self.config, folder))
+            self.worker, _, info, _ = self.ranks[0]
         self._in_flight = max(in_flight, stages)
-        self.scheduler = Scheduler(self.config, info.pools, 4096, window=info.window, stages=stages)
+        self.scheduler = Scheduler(self.config, info.pools, 4096, window=info.window, tower=info.tower, stages=stages)
         self.scheduler.promise = partial(promise_prompt, headroom_tokens=1)  # So short answers get retracted too.
         self._ids, self._replies, self.most_drafting_steps = itertools.count(), {}, 0
         if algorithm:
@@ -69,11 +70,19 @@ class Engine(ExitStack):
         submits = [Submit(next(self._ids), sequence) for sequence in sequences]
         self._replies = {submit.id: Reply() for submit in submits}
         mailbox = ScriptedMailbox([(0.0, submit) for submit in submits], Clock(), self._hear)
-        loop = StepLoop(self.scheduler, self._executor, mailbox, lambda: 0.0, self._in_flight)
+        loop = StepLoop(self.scheduler, self._executor, mailbox, lambda: 0.0, self._in_flight, **self._loop_parts())
         for turn in turns(loop, self.scheduler, mailbox):
             assert turn < 20_000
+            mailbox.injected += self._commands()
         assert all(pool.held == pool.committed == 0 for pool in self.scheduler.stats().pools.values())
         return list(self._replies.values())
+
+    def _loop_parts(self):
+        return {}
+
+    def _commands(self):
+        """For the next turn."""
+        return []
 
     def _listen_in(self, plan):
         proposals, drafting = self._propose(plan), sum(bool(step.plan.drafts) for step in self.scheduler.in_flight)

@@ -39,12 +39,12 @@ def start_ranks(threads, config, topology, folder):
 
 @contextlib.contextmanager
 def group_of_threads(config, folder):
-    """Gives the first rank, and the executor of all."""
+    """Gives the ranks, and the executor of all."""
     with ThreadPoolExecutor(config.topology.ranks) as threads:
         first, *others = ranks = start_ranks(threads, config, config.topology, folder)
         following = [threads.submit(rank.group_worker.follow) for rank in others]
         try:
-            yield first, GroupExecutor(first.group_worker, config.dist_timeout, None, None)
+            yield ranks, GroupExecutor(first.group_worker, config.dist_timeout, None, None)
         finally:
             first.group_worker.mesh.send(range(1, len(ranks)), PassWanted(0))
             assert all("cannot obey a PassWanted" in str(one.exception()) for one in following), following

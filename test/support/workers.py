@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.config.settings import Config
+from ledgerserve.model_executor.distributed.shares import sharded
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.protocol.step import NewSequence, PageRun, StepPlan
@@ -21,7 +22,9 @@ def load_worker(folder, backend="auto", progress=lambda done, total: None, **set
 
 def make_worker(folder, config, progress=lambda done, total: None, spec=None):
     draft = config.speculative_draft_model_path and Path(config.speculative_draft_model_path)
-    return Worker(config, spec or read_model_spec(folder, config), folder, folder, progress, draft_folder=draft)
+    spec, topology = spec or read_model_spec(folder, config), config.topology
+    spec = sharded(spec, topology, topology.rank_info(0), (config.tp_shards,)) if config.tp_shards else spec
+    return Worker(config, spec, folder, folder, progress, draft_folder=draft)
 
 
 def random_tokens(count, seed=0, below=300):

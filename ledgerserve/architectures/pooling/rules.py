@@ -19,6 +19,7 @@ def check_pooling(config: Config, spec: ModelSpec) -> None:
     if not spec.is_bidirectional:
         return
     splits = {"--tp-size": config.topology.tp_size > 1, "--pp-size": config.topology.stages > 1}
+    splits["--tp-shards"] = config.topology.shards > 1
     if flag := next(filter(splits.get, splits), None):
         raise ConfigError(f"{flag} cannot go with {model}: an encoder is not split. Give --dp-size instead.")
     for_kv = {

@@ -146,6 +146,7 @@ class Backend(Ops[A, M]):
     asynchronous = False  # Whether calls return before they have taken effect.
     dedicated_memory = False  # Whether the device's memory is there for us to fill, unlike the host's.
     processor = ""  # The instruction set or the GPU's name. Another one gives other bits.
+    is_alone = False  # Whether the other ranks of its group do not call `logits` when it does.
     adapter_dtype: torch.dtype  # Of the factors in a `LowRank`.
     kv_dtype: str
     kv_shapes: tuple[KvShape, ...]  # `ModelSpec.kv`
@@ -182,7 +183,7 @@ class Backend(Ops[A, M]):
 
     @abstractmethod
     def reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Zeros for adapter slots. They count as constant bytes, and stay when the weights are released."""
+        """Zeros for adapter slots and buffers. They count as constant bytes, and stay when the weights are released."""
 
     def expect_weights(self, size: int) -> None:
         """A hint, before the first weight is loaded, of the bytes that all will take."""
@@ -202,6 +203,14 @@ class Backend(Ops[A, M]):
     @abstractmethod
     def writing_over(self, blocks: range) -> AbstractContextManager[None]:
         """Within it, the loading call that took these blocks may be made again, and fills them again."""
+
+    @abstractmethod
+    def take_weights(self, size: int) -> torch.Tensor:
+        """So many bytes of that memory, as one block with anything in it."""
+
+    @abstractmethod
+    def storing_in(self, memory: torch.Tensor) -> AbstractContextManager[None]:
+        """Within it, weights go into this part of such a block. They hold no address, so their bytes can be moved."""
 
     @abstractmethod
     def constant_bytes(self) -> int:
@@ -241,6 +250,10 @@ class Backend(Ops[A, M]):
     def kv_pools(self, group: int = FULL) -> list[torch.Tensor]:
         """The views of all of a group's rows, in order."""
         return [view for row, shape in enumerate(self.kv_shapes) if shape.group == group for view in self.kv_views(row)]
+
+    @abstractmethod
+    def state_views(self, at: int) -> list[torch.Tensor]:
+        """One of the state's layers, as uint8 views [slots, ...]."""
 
     @abstractmethod
     def state_pools(self) -> list[torch.Tensor]:

@@ -58,10 +58,16 @@ class HostBackend(Backend[A, M]):
 
     @property
     def weight_block_count(self) -> int:
-        return len(self._arena.blocks.taken)
+        return len(self._arena.blocks.handed)
 
     def writing_over(self, blocks: range) -> AbstractContextManager[None]:
         return self._arena.blocks.reusing(blocks)
+
+    def take_weights(self, size: int) -> Tensor:
+        return torch.from_numpy(self._arena.take(size))
+
+    def storing_in(self, memory: Tensor) -> AbstractContextManager[None]:
+        return self._arena.blocks.carving(memory.numpy())
 
     def constant_bytes(self) -> int:
         return self._arena.size + self._adapter_arena.size + sum(pool.constant_bytes for pool in self._pools)
@@ -103,6 +109,10 @@ class HostBackend(Backend[A, M]):
     def copy_state(self, source: int, target: int) -> None:
         self._states.copy(source, target)
 
+    def state_views(self, at: int) -> list[Tensor]:
+        return [pool[at].view(torch.uint8) for pool in (self._states.inputs, self._states.matrices)]
+
     def state_pools(self) -> list[Tensor]:
-        layers = zip(self._states.inputs, self._states.matrices, strict=True) if self._state_pool else ()
-        return [pool.view(torch.uint8) for layer in layers for pool in layer]
+        return [
+            view for at in range(len(self._states.inputs) if self._state_pool else 0) for view in self.state_views(at)
+        ]

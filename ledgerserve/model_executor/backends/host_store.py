@@ -92,7 +92,7 @@ class Arena:
 
     def take(self, size: int) -> Bytes:
         """Zeros. After `release`, the same calls give the same addresses."""
-        if (block := self.blocks.reused()) is not None:
+        if (block := self.blocks.given(size)) is not None:
             assert len(block) == size
             block.fill(0)
             return block
@@ -105,8 +105,7 @@ class Arena:
         self._ends[-1] += padded
         if self._ends[-1] > self._touched_from:
             self._await_toucher()
-        self.blocks.taken.append(self._chunks[len(self._ends) - 1].bytes[start : start + size])
-        return self.blocks.taken[-1]
+        return self.blocks.add(self._chunks[len(self._ends) - 1].bytes[start : start + size])
 
     def trim(self) -> None:
         """Gives back the unused part of each chunk's last huge page, for good."""
@@ -120,7 +119,7 @@ class Arena:
         for chunk in self._chunks:
             chunk.give_back(0, len(chunk.bytes))
         self._ends.clear()
-        self.blocks.taken.clear()
+        self.blocks.clear()
 
     def resident_bytes(self) -> int | None:
         return total([chunk.resident_bytes([(0, len(chunk.bytes))]) for chunk in self._chunks])

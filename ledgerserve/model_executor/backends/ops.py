@@ -6,6 +6,7 @@ Head counts and sizes are those of the worker's shard. Those of what is stored a
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from types import MappingProxyType
 from typing import Generic, NamedTuple, TypeVar
 
@@ -332,6 +333,10 @@ class Ops(ABC, Generic[A, M]):
     @abstractmethod
     def add(self, x: A, y: A, scale: torch.Tensor | None = None) -> A:
         """(x + y) * scale, which is one number from `Ops.vector`. Uses up `x`."""
+
+    def total(self, parts: Sequence[A]) -> A:
+        """Added in their order, in float32. Uses them up."""
+        return reduce(self.add, parts)
 
     @abstractmethod
     def multiply(self, x: A, y: A) -> A:

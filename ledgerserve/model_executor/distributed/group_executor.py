@@ -102,12 +102,13 @@ class GroupExecutor:
         return self._group_worker.obey(order)
 
     def _collect(self, plan: StepPlan) -> StepResult:
-        piped, stage_size = self._topology.stages > 1, self._topology.attention_tp_size
+        piped, flips = self._group_worker.shard.is_piped, self._topology.flips
+        stage_size = 1 if piped and flips else self._topology.attention_tp_size
         answers = self._all_answers(self._order(Collect(), [] if piped else None), Stepped)
         result = merge_results(plan, [answer.result for answer in answers], stage_size)
         if piped and plan.slots:
             sampled = {row: result.drawn(row) for row, samples in enumerate(plan.samples) if samples}
-            self._order(EndStep(sampled), self._others[: stage_size - 1])
+            self._order(EndStep(sampled), None if flips else self._others[: stage_size - 1])
         return result
 
     def _all_answers(self, own: object, kind: type[A]) -> list[A]:

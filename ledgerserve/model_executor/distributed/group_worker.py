@@ -39,7 +39,7 @@ class GroupWorker:
         while True:
             order = self.mesh.receive()
             answer = self.obey(order)
-            if isinstance(order, RunStep) and self.topology.stages > 1:
+            if isinstance(order, RunStep) and self.shard.is_piped:
                 answer = self.obey(Collect())  # Asked for, it would queue behind the next step.
             if answer is not None:
                 self.mesh.send(self._executor_rank, answer)

@@ -20,7 +20,7 @@ class EmptyPass(msgspec.Struct, tag=True):
 
 
 class EndStep(msgspec.Struct, tag=True):
-    """For the first stage of a pipeline: what the last has sampled in the oldest step with rows, by row."""
+    """What a pipeline's last stage has sampled in the oldest step with rows, by row. For those with the drafter."""
 
     sampled: dict[int, list[int]]
 

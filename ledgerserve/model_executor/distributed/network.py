@@ -15,9 +15,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ledgerserve.architectures.parts import Split
 from ledgerserve.config.settings import Config
 from ledgerserve.config.topology import LOOPBACK, Gather, RankInfo, Topology
 from ledgerserve.model_executor.backends.ops import Extent
+from ledgerserve.model_executor.layers.collectives import sum_in_order
 from ledgerserve.protocol.errors import ConfigError, UnavailableError
 
 T = TypeVar("T")
@@ -44,13 +46,16 @@ class Network:
         device: torch.device,
         gather: Gather,
         *,
+        shares: tuple[int, ...],
         ordered: bool,
     ) -> None:
-        """With `ordered`, sums are in float32 and in rank order."""
+        """`shares` are the TP ranks' shards. With `ordered`, sums are in float32 and in the order of the shards."""
         self._topology, self._device, self._timeout = topology, device, timedelta(seconds=config.dist_timeout)
         tp, size, on_gpu = topology.tp_size, topology.attention_tp_size, device.type == "cuda"
         self._rank, self._attention_group = rank_info.stage * tp + rank_info.tp_rank, rank_info.tp_rank // size
-        self._stage_index, self._ordered = rank_info.stage, ordered
+        self._stage_index = rank_info.tp_rank if topology.flips else rank_info.stage
+        self._stages, self._shares, self._ordered = topology.pipeline_length, shares, ordered
+        self.place = Split(rank_info.attention_rank, size)
         self.first_row = 0
         self._rows: list[int] | None = None
         self._rounds = count()
@@ -58,10 +63,13 @@ class Network:
         self._groups: dict[str, Group] = {}
         replica = range(topology.replica_size)
         stage = replica[rank_info.stage * tp :][:tp]
-        across, pipeline = stage[rank_info.attention_rank :: size], replica[rank_info.tp_rank :: tp]
+        across, pipeline = (
+            stage[rank_info.attention_rank :: size],
+            stage if topology.flips else replica[rank_info.tp_rank :: tp],
+        )
         with self._losing_touch():
             self._connect(rank_info, host, gather)
-            self._pipeline = self._group(pipeline, on_gpu=on_gpu)
+            self._pipeline = self._group(pipeline, on_gpu=on_gpu, use="on")
             # In one group, NCCL would queue what comes back to the first stage behind what that has sent since.
             self._back = self._group(pipeline, on_gpu=on_gpu, use="back") if config.drafts_with_head else None
             self._stage = self._group(stage, on_gpu=on_gpu)
@@ -72,15 +80,29 @@ class Network:
         if on_gpu:
             self._warm_up()
 
-    def all_reduce(self, x: Tensor) -> Tensor:
-        if len(x) == 0:  # All of an attention group have the same rows.
-            return x
+    def all_reduce(self, *parts: Tensor) -> Tensor:
+        if len(parts[0]) == 0:  # All of an attention group have the same rows.
+            return parts[0]
         if self._ordered:
-            return _sum_in_order(self._all_gather(self._attention, x))
-        x = x.contiguous()
+            return self._sum_by_shard(parts)
+        x = sum_in_order(parts).contiguous() if parts[1:] else parts[0].contiguous()
         with self._losing_touch():
             self._attention.allreduce([x]).wait()
         return x
+
+    def _sum_by_shard(self, parts: tuple[Tensor, ...]) -> Tensor:
+        """A rank sends a part for each shard. Only the first can add its own up beforehand and keep the order."""
+        counts = list(self._shares[: self.place.size])
+        if parts[0].dtype == torch.float32:
+            parts, counts[0] = (sum_in_order(parts),) if self.place.rank == 0 else parts, 1
+        own = torch.stack([*parts, *parts[:1] * (max(counts) - len(parts))]) if max(counts) > 1 else parts[0][None]
+        gathered = self._all_gather(self._attention, own)
+        return sum_in_order([part for sent, count in zip(gathered, counts, strict=True) for part in sent[:count]])
+
+    def all_to_all(self, incoming: Tensor, outgoing: Tensor, received: list[int], sent: list[int]) -> None:
+        """So many elements from and to each rank of the stage, at the start of these buffers."""
+        with self._losing_touch():
+            self._stage.alltoall_base(incoming[: sum(received)], outgoing[: sum(sent)], received, sent).wait()
 
     def gather(self, x: Tensor) -> Tensor:
         if self._rows is None or len(set(self._rows)) == 1:
@@ -101,7 +123,7 @@ class Network:
         with self._losing_touch():
             sizes = [parts.shape[1]] * tp, [len(part) for part in wanted]
             self._stage.alltoall_base(parts.flatten(0, 1), torch.cat(wanted), *sizes).wait()
-        return _sum_in_order(parts)
+        return sum_in_order(list(parts))
 
     def gather_columns(self, x: Tensor) -> Tensor:
         return self._all_gather(self._attention, x).transpose(0, 1).flatten(1)
@@ -122,21 +144,28 @@ class Network:
         yield
         self._rows = None
 
-    def receive(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """From the stage before, which for the first is the last."""
-        x, stage = torch.empty((rows, width), dtype=dtype, device=self._device), self._stage_index
+    def receive(self, rows: int, width: int, dtype: torch.dtype = torch.float32, *, back: bool = False) -> Tensor:
+        """From the stage before, or `back` from the last."""
+        x = torch.empty((rows, width), dtype=dtype, device=self._device)
+        group: Group
+        group, stage = (self._back, self._stages - 1) if back else (self._pipeline, self._stage_index - 1)
         if x.numel():
             with self._losing_touch():
-                self._group_into(stage).recv([x], (stage - 1) % self._topology.stages, _TAG).wait()
+                group.recv([x], stage, _TAG).wait()
         return x
 
     def pass_on(self, *tensors: Tensor) -> None:
-        """All of one step's, to the next stage, without waiting for it. They may be overwritten at once."""
-        stage = (self._stage_index + 1) % self._topology.stages
+        """All of one step's, without waiting, so they may be overwritten at once.
+
+        They go to the next stage, or from the last back to those that have the drafter.
+        """
+        group, stages = self._pipeline, [self._stage_index + 1]
+        if stages[0] == self._stages:
+            group, stages = self._back, list(range(self._stages - 1 if self._topology.flips else 1))
         copies = [x.to(self._device, copy=True, memory_format=torch.contiguous_format) for x in tensors if x.numel()]
         with self._losing_touch():
-            self._sending.append([(self._group_into(stage).send([x], stage, _TAG), x) for x in copies])
-            self._end_sends(keep=self._topology.stages)  # No more steps are in flight, so older ones have arrived.
+            self._sending.append([(group.send([x], stage, _TAG), x) for x in copies for stage in stages])
+            self._end_sends(keep=self._stages)  # No more steps are in flight, so older ones have arrived.
 
     def gather_values(self, value: T, kind: type[T]) -> list[T]:
         """The value of each rank of the replica. It goes through the store, so it needs no device."""
@@ -189,9 +218,6 @@ class Network:
             group._allgather_base(parts.flatten(0, 1), x.contiguous()).wait()
         return parts
 
-    def _group_into(self, stage: int) -> Group:
-        return self._pipeline if stage else self._back
-
     def _end_sends(self, *, keep: int) -> None:
         while len(self._sending) > keep:
             for work, _ in self._sending.popleft():
@@ -199,17 +225,20 @@ class Network:
 
     def _warm_up(self) -> None:
         """NCCL takes its buffers at first use, which must come before memory is measured or a graph is captured."""
-        x, stage = torch.zeros((1, _WARM_UP_FLOATS), device=self._device), self._stage_index
+        x, stage, last = torch.zeros((1, _WARM_UP_FLOATS), device=self._device), self._stage_index, self._stages - 1
         if self._attention is not None:
-            self.all_reduce(x)
+            self.all_reduce(*(x.clone() for _ in range(self._shares[self.place.rank])))
         if self._across is not None:
             self.reduce_scatter(self.gather(x))
+        if self._topology.flips:
+            sizes = [_WARM_UP_FLOATS // self._stages] * self._stages
+            self.all_to_all(torch.empty_like(x[0]), x[0], sizes, sizes)
         if stage > 0:
             self.receive(*x.shape)
-        if stage < self._topology.stages - 1 or self._back is not None:
+        if stage < last or self._back is not None:
             self.pass_on(x)
-        if stage == 0 and self._back is not None:
-            self.receive(*x.shape)
+        if self._back is not None and stage < (last if self._topology.flips else 1):
+            self.receive(*x.shape, back=True)
         torch.cuda.synchronize(self._device)
 
     @contextmanager
@@ -222,13 +251,6 @@ class Network:
             cause = str(error).strip().partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
             limit = f"--dist-timeout {self._timeout.total_seconds():g}"
             raise UnavailableError(f"Another rank is dead, out of reach, or silent past {limit}: {cause}.") from error
-
-
-def _sum_in_order(parts: Tensor) -> Tensor:
-    total = parts[0].float()
-    for part in parts[1:]:
-        total += part
-    return total.to(parts.dtype)
 
 
 def prepare_libraries(host: str) -> None:

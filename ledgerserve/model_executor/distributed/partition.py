@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ledgerserve.protocol.errors import ConfigError
@@ -17,13 +18,16 @@ class LayerNeeds(NamedTuple):
     may_begin: bool = True  # A stage.
 
 
-def plan_partition(layers: list[LayerNeeds], rooms: list[int], wanted_tokens: int, least_tokens: int) -> list[int]:
+def plan_partition(
+    layers: list[LayerNeeds], rooms: list[int], wanted_tokens: int, least_tokens: int, speeds: Sequence[float] = ()
+) -> list[int]:
     """The layers of each stage, so that the slowest is as fast as the stages' memory allows.
 
-    Each stage keeps room for the KV of `wanted_tokens`, or for as many as all stages can.
+    Each stage keeps room for the KV of `wanted_tokens`, or for as many as all stages can. Without
+    `speeds`, the stages are equally fast.
     """
     tokens = max(wanted_tokens, least_tokens)
-    while (counts := _balance(layers, rooms, tokens)) is None:
+    while (counts := _balance(layers, rooms, speeds or [1] * len(rooms), tokens)) is None:
         if tokens == least_tokens:
             sizes = ", ".join(f"{max(room, 0) >> 20:,}" for room in rooms)
             raise ConfigError(
@@ -34,7 +38,7 @@ def plan_partition(layers: list[LayerNeeds], rooms: list[int], wanted_tokens: in
     return counts
 
 
-def _balance(layers: list[LayerNeeds], rooms: list[int], tokens: int) -> list[int] | None:
+def _balance(layers: list[LayerNeeds], rooms: list[int], speeds: Sequence[float], tokens: int) -> list[int] | None:
     times = [0, *itertools.accumulate(layer.read for layer in layers)]
     sizes = [0, *itertools.accumulate(layer.fixed + tokens * layer.per_token for layer in layers)]
 
@@ -50,7 +54,7 @@ def _balance(layers: list[LayerNeeds], rooms: list[int], tokens: int) -> list[in
             if sizes[end] - sizes[first] > rooms[stage]:
                 break
             slowest, counts = best(stage + 1, end)
-            if (slowest := max(slowest, times[end] - times[first])) <= found[0]:
+            if (slowest := max(slowest, (times[end] - times[first]) / speeds[stage])) <= found[0]:
                 found = slowest, (end - first, *counts)
         return found
 

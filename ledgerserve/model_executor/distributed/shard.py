@@ -1,11 +1,13 @@
 """One rank's part in its group's steps.
 
 In a pipeline, a stage gets a step's proposals from the one before, then the hidden states, and then those that were
-captured for a head. The last stage hands the captured ones back to the first, which has the drafter.
+captured for a head. The last stage hands the captured ones back to the first, which has the drafter. With the phase
+flip every stage has it, and gets them.
 """
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +15,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from ledgerserve.architectures.parts import Shard
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.ops import Batch, Extent, RunPass
@@ -23,6 +26,7 @@ from ledgerserve.model_executor.launched import LaunchedStep
 from ledgerserve.model_executor.worker import Worker
 from ledgerserve.protocol.errors import UnavailableError
 from ledgerserve.protocol.groups import WINDOW
+from ledgerserve.protocol.phase import Layout
 from ledgerserve.protocol.sampling import Sampling
 from ledgerserve.protocol.step import PendingStep, StepPlan
 
@@ -35,20 +39,30 @@ _NO_ROWS = Batch(_NONE, _NONE, _NONE, _NONE, _NONE, np.zeros((WINDOW + 1, 1, 1),
 class ShardRunner:
     """Whatever happens on this rank alone, it makes the sends and collectives that the others count on, or raises."""
 
-    _run: RunPass
     _run_draft: RunPass
 
     def __init__(
         self, spec: ModelSpec, network: Network, host_bytes: int, load: Callable[[ParallelContext], Worker]
     ) -> None:
-        self._spec, self._network, self._shares_layers = spec, network, spec.shard.mlp.size > 1
-        self._first, self._last = spec.own_layers.start == 0, spec.own_layers.stop == len(spec.layers)
+        self._spec, self.network = spec, network
+        self._hold(spec.shard)
         self._recurrent = spec.state is not None
         self._fed: Tensor | None = None
         self._result: Tensor | None = None
-        self._in_later_stages: deque[LaunchedStep] = deque()  # On the first.
+        self._unended: deque[tuple[LaunchedStep, Tensor | None]] = deque()  # With what was captured, if it has all.
         collectives = network if self._shares_layers else None
         self.worker = load(ParallelContext(host_bytes, collectives, self._around, self._around_draft))
+        if self.worker.flipping:
+            self.take_layout("pp")
+
+    def take_layout(self, layout: Layout) -> None:
+        """Once its bytes are in place."""
+        self._hold(self._spec.shard.piped if layout == "pp" else self._spec.shard)
+        self.worker.take_layout(layout)
+
+    def _hold(self, shard: Shard) -> None:
+        self._first, self._last = shard.first_layer == 0, shard.end_layer in (None, len(self._spec.layers))
+        self._shares_layers, self.is_piped = not shard.is_whole, not (self._first and self._last)
 
     def launch(self, plan: StepPlan) -> PendingStep:
         plan = self._own_part(plan)
@@ -63,33 +77,35 @@ class ShardRunner:
                 f"It ran out of memory in a step of {sum(plan.counts)} tokens, which the other ranks cannot finish "
                 "without it. Lower --chunked-prefill-size or --max-total-tokens."
             )
-        if not (self._first and self._last):
+        if self.is_piped:
             self._pass_on(step, captured)
         return step
 
     def end_step(self, sampled: dict[int, list[int]]) -> None:
-        step = self._in_later_stages.popleft()
-        captured = self._network.receive(_tokens(step.plan, step.proposals), self.worker.capture.whole_width)
+        step, captured = self._unended.popleft()
+        if captured is None:
+            tokens = _tokens(step.plan, step.proposals)
+            captured = self.network.receive(tokens, self.worker.capture.whole_width, back=True)
         self.worker.end_step(step, sampled, captured)
 
     def run(self, batch: Batch) -> None:
         """A pass outside any step, which all ranks of the replica make together."""
-        self._fed = None if self._first else self._network.receive(len(batch.tokens), self._spec.hidden_size)
-        result = self._pass(batch)
+        self._fed = None if self._first else self.network.receive(len(batch.tokens), self._spec.hidden_size)
+        result = self.worker.run_model(batch)
         if not self._last:
-            self._network.pass_on(result.float())
+            self.network.pass_on(result.float())
 
     def gather(self, value: T, kind: type[T]) -> list[T]:
-        return self._network.gather_values(value, kind)
+        return self.network.gather_values(value, kind)
 
     def close(self) -> None:
-        self._network.close()
+        self.network.close()
 
     def empty_pass(self) -> None:
-        self._pass(_NO_ROWS._replace(states=_NONE, kept=_NONE) if self._recurrent else _NO_ROWS)
+        self.worker.run_model(_NO_ROWS._replace(states=_NONE, kept=_NONE) if self._recurrent else _NO_ROWS)
 
     def _receive(self, plan: StepPlan) -> tuple[Proposals, list[Tensor]]:
-        table = self._network.receive(len(plan.drafts), _deepest(plan), torch.int32)
+        table = self.network.receive(len(plan.drafts), _deepest(plan), torch.int32)
         if plan.drafts:
             self.worker.backend.mark().wait()  # Unlike reading the table, it has a deadline.
         proposals = {
@@ -97,14 +113,16 @@ class ShardRunner:
             for draft, padded in zip(plan.drafts, table.tolist(), strict=True)
             if (tokens := [token for token in padded if token >= 0])
         }
-        self._fed = self._network.receive(_tokens(plan, proposals), self._spec.hidden_size)
-        return proposals, [self._network.receive(len(self._fed), self.worker.capture.earlier_width)]
+        self._fed = self.network.receive(_tokens(plan, proposals), self._spec.hidden_size)
+        return proposals, [self.network.receive(len(self._fed), self.worker.capture.earlier_width)]
 
     def _pass_on(self, step: LaunchedStep, earlier: list[Tensor]) -> None:
         plan, tokens = step.plan, _tokens(step.plan, step.proposals)
         captured = torch.cat([*earlier, self.worker.capture.states(tokens)], dim=1)
+        if self._first or self.worker.flipping:
+            self._unended.append((step, captured if self._last else None))
         if self._last:
-            self._network.pass_on(captured)
+            self.network.pass_on(captured)
             return
         table = np.full((len(plan.drafts), _deepest(plan)), -1, np.int32)
         for padded, draft in zip(table, plan.drafts, strict=True):
@@ -112,30 +130,27 @@ class ShardRunner:
             padded[: len(proposed)] = proposed
         # After a failure, which this step's result reports, the next stage only needs something to take.
         hidden = torch.zeros(tokens, self._spec.hidden_size) if self._result is None else self._result.float()
-        self._network.pass_on(torch.from_numpy(table), hidden, captured)
-        if self._first:
-            self._in_later_stages.append(step)
+        self.network.pass_on(torch.from_numpy(table), hidden, captured)
 
     def _around(self, run: RunPass) -> RunPass:
-        self._run = run
-        return self._pass
+        return partial(self._pass, run)
 
     def _around_draft(self, run: RunPass) -> RunPass:
         self._run_draft = run
         return self._draft_pass
 
-    def _pass(self, batch: Batch) -> Tensor:
+    def _pass(self, run: RunPass, batch: Batch) -> Tensor:
         """Attention groups tell a head's tokens as negative. While any has such, the others lend it their MLPs."""
         extent = Extent.of(batch) if batch.fed is None else Extent.of(batch)._replace(unusual=1)  # It has an image.
-        while min(told := self._network.tell(extent)).tokens < 0:
+        while min(told := self.network.tell(extent)).tokens < 0:
             nothing = self.worker.backend.upload(np.zeros((0, self._spec.hidden_size), np.float32))
             self._draft_with(told, _NO_ROWS._replace(fed=nothing))
         batch = batch if self._first else batch._replace(fed=self._fed)
-        self._result = self._together(self.worker.backend, self._run, told, batch)
+        self._result = self._together(self.worker.backend, run, told, batch)
         return self._result
 
     def _draft_pass(self, batch: Batch) -> Tensor:
-        return self._draft_with(self._network.tell(Extent.of(batch)._replace(tokens=-len(batch.tokens))), batch)
+        return self._draft_with(self.network.tell(Extent.of(batch)._replace(tokens=-len(batch.tokens))), batch)
 
     def _draft_with(self, told: list[Extent], batch: Batch) -> Tensor:
         drafts = [one._replace(tokens=-one.tokens) if one.tokens < 0 else Extent.of(_NO_ROWS) for one in told]
@@ -145,7 +160,7 @@ class ShardRunner:
         """A graph's collectives match only those of the same graph, so all groups take the one that holds any."""
         common = Extent(*map(max, zip(*told, strict=True)))
         padded = backend.padded_tokens(common)
-        with self._network.pass_of([padded or one.tokens for one in told]):
+        with self.network.pass_of([padded or one.tokens for one in told]):
             return run(batch._replace(common=common))
 
     def _own_part(self, plan: StepPlan) -> StepPlan:
@@ -153,6 +168,8 @@ class ShardRunner:
             plan = replace(plan, restores=[], snapshots=[])
         if self._last:
             return plan
+        if self.worker.flipping:  # After the next flip it will sample, so it keeps the sequences whole.
+            return replace(plan, samples=[False] * len(plan.slots))
         draws = self.worker.drafter is not None and self.worker.drafter.backend is not None
         new_sequences = [
             replace(new, sampling=new.sampling if draws else _no_draws(new.sampling), score_from=new.prompt_len)

@@ -3,11 +3,13 @@
 import dataclasses
 import math
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from ledgerserve.architectures.grid import Grid
 from ledgerserve.architectures.parts import Shard, Split
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.config.settings import Config
@@ -28,27 +30,42 @@ _PLANNED_SHARE = 0.9  # Of a stage's memory. The worker plans it exactly, once i
 class Offer(NamedTuple):
     """What a rank knows towards the split of a pipeline, in bytes."""
 
-    room: int
     layers: list[LayerNeeds]
     tower: int
 
 
-def sharded(spec: ModelSpec, topology: Topology, rank_info: RankInfo) -> ModelSpec:
-    mlp, mixer = Split(rank_info.tp_rank, topology.tp_size), Split(rank_info.attention_rank, topology.attention_tp_size)
-    return replace(spec, shard=Shard(mlp=mlp, mixer=mixer, expert_groups=topology.expert_groups))
+def sharded(spec: ModelSpec, topology: Topology, rank_info: RankInfo, shares: tuple[int, ...]) -> ModelSpec:
+    mlp = Split(sum(shares[: rank_info.tp_rank]), sum(shares))
+    mixer = Split(rank_info.attention_rank, topology.attention_tp_size) if topology.attention_groups > 1 else mlp
+    shard = Shard(mlp=mlp, mixer=mixer, count=shares[rank_info.tp_rank], expert_groups=topology.expert_groups)
+    return replace(spec, shard=shard)
 
 
-def make_offer(config: Config, spec: ModelSpec, folders: Folders, backend: Backend[Any, Any], host_bytes: int) -> Offer:
+def with_grid(
+    config: Config, spec: ModelSpec, folders: Folders, backend: Backend[Any, Any], rank: int, shares: tuple[int, ...]
+) -> ModelSpec:
+    """For the phase flip. A stage gets as much of the model as its rank has in TP, so both need the same memory."""
+    if not (counts := config.topology.stage_layers):
+        first = replace(spec, vision=None, shard=spec.shard.only(0))
+        sizes, starts = ModelSource(config, first, folders.model).cell_bytes(backend), spec.stage_starts
+        layers = [LayerNeeds(size, 0, 0, index in starts) for index, size in enumerate(sizes)]
+        counts = tuple(plan_partition(layers, [0] * len(shares), 0, 0, shares))
+    return replace(spec, shard=replace(spec.shard, grid=Grid(shares, counts), grid_rank=rank))
+
+
+def make_offer(config: Config, spec: ModelSpec, folders: Folders, backend: Backend[Any, Any]) -> Offer:
     layers = _layer_needs(config, replace(spec, vision=None), folders, backend)
-    return Offer(_room(config, spec, backend, host_bytes), layers, _tower_bytes(config, spec, folders, backend))
+    return Offer(layers, _tower_bytes(config, spec, folders, backend))
 
 
-def split_layers(config: Config, spec: ModelSpec, first: Offer, rooms: list[int]) -> list[int]:
-    """The layers of each stage. `first` is of the replica's first rank."""
+def split_layers(
+    config: Config, spec: ModelSpec, offer: Offer, rooms: list[int], speeds: Sequence[float] = ()
+) -> list[int]:
+    """The layers of each stage. `offer` is of a rank with the most shards."""
     wanted = config.max_total_tokens or len(rooms) * spec.context_length  # A sequence for each step in flight.
     with suppress(ConfigError):  # The first stage may yet leave the tower out.
-        return plan_partition(first.layers, [rooms[0] - first.tower, *rooms[1:]], wanted, config.page_size)
-    return plan_partition(first.layers, rooms, wanted, config.page_size)
+        return plan_partition(offer.layers, [rooms[0] - offer.tower, *rooms[1:]], wanted, config.page_size, speeds)
+    return plan_partition(offer.layers, rooms, wanted, config.page_size, speeds)
 
 
 def for_stage(config: Config, spec: ModelSpec, counts: list[int], stage: int) -> tuple[Config, ModelSpec]:
@@ -57,9 +74,9 @@ def for_stage(config: Config, spec: ModelSpec, counts: list[int], stage: int) ->
     return _for_pools(config, spec, own), own
 
 
-def _room(config: Config, spec: ModelSpec, backend: Backend[Any, Any], host_bytes: int) -> int:
+def room_bytes(config: Config, spec: ModelSpec, backend: Backend[Any, Any], host_bytes: int) -> int:
     """For weights and pools."""
-    available = backend.available_bytes() if backend.dedicated_memory else host_bytes
+    available = backend.available_bytes() - (config.min_free_memory or 0) if backend.dedicated_memory else host_bytes
     if config.mem_fraction_static is not None:
         return int(config.mem_fraction_static * available)
     return config.memory_budget or int(_PLANNED_SHARE * (available - step_bytes(config, spec)))
@@ -76,7 +93,7 @@ def _layer_needs(config: Config, spec: ModelSpec, folders: Folders, backend: Bac
     kv_bytes, ratio = Counter[int](), window_ratio(config, spec.window, spec.context_length) if spec.window else 1
     for shape, size in zip(backend.kv_shapes, backend.kv_row_bytes, strict=True):
         kv_bytes[shape.layer] += math.ceil(size * ratio) if shape.group == WINDOW else size
-    state_bytes = 4 * spec.state.slot_floats // spec.state.layers if spec.state else 0
+    state_bytes = 4 * spec.state.slot_floats // len(spec.recurrent_layers) if spec.state else 0
     source = ModelSource(config, spec, folders.model)
     adapters = WorkerAdapters(config, spec, backend, source.pieces).nbytes if config.enable_lora else 0
     recurrent, buffers = spec.recurrent_layers, (backend.constant_bytes() + adapters) // len(spec.layers)

@@ -1,6 +1,5 @@
 """Attention. Like every mixer it holds its shard's heads, so its `output` gives a part of a sum."""
 
-from functools import partial
 from typing import Generic
 
 import torch
@@ -8,7 +7,6 @@ from torch import Tensor
 
 from ledgerserve.architectures.layers import AttentionSpec
 from ledgerserve.model_executor.backends.ops import A, Attention, Bidirectional, M, Ops
-from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.model_executor.layers.context import LayerContext
 from ledgerserve.model_executor.layers.rope import turning_order
 from ledgerserve.model_executor.weights.loader import TensorSlice, span
@@ -22,6 +20,7 @@ class AttentionMixer(Generic[M]):
         output = TensorSlice(f"{prefix}.o_proj.weight", (hidden, spec.heads * dim), [span(heads, dim)], axis=1)
         self.output = load.matrix(output, bias=spec.output_bias and split.rank == 0)
         self._whole_norm = _WholeNorm(spec, context, prefix) if spec.whole_norm else None
+        self.across = self._whole_norm if split.size > 1 else None
         norm, order = spec.head_norm, turning_order(spec.rope, dim)
         stores = spec.kv_source is None
         q_norm = context.norm(norm, f"{prefix}.q_norm", dim, order=order) if norm else None
@@ -52,10 +51,16 @@ class AttentionMixer(Generic[M]):
             stores=stores,
         )
 
-    def mix(self, ops: Ops[A, M], x: A, collectives: Collectives | None, *, outputs_only: bool) -> A:
-        qkv = ops.linear(x, self._input)
-        if self._whole_norm:
-            qkv = self._whole_norm.apply(ops, qkv, collectives)
+    def mix(self, ops: Ops[A, M], x: A, *, outputs_only: bool) -> A:
+        qkv = self.begin(ops, x)
+        return self.finish(
+            ops, self._whole_norm.alone(ops, qkv) if self._whole_norm else qkv, outputs_only=outputs_only
+        )
+
+    def begin(self, ops: Ops[A, M], x: A) -> A:
+        return ops.linear(x, self._input)
+
+    def finish(self, ops: Ops[A, M], qkv: A, *, outputs_only: bool) -> A:
         if isinstance(self._layer, Bidirectional):
             mixed = ops.bidirectional_attention(qkv, self._layer)
             return ops.outputs(mixed) if outputs_only else mixed
@@ -84,31 +89,36 @@ def _projections(spec: AttentionSpec, prefix: str, hidden: int, heads: range, kv
 
 
 class _WholeNorm:
-    """One mean over all of a token's queries, and one over its keys."""
+    """One mean over all of a token's queries, and one over its keys. With several shards it is a `NormAcross`."""
 
     def __init__(self, spec: AttentionSpec, context: LayerContext[M], prefix: str) -> None:
         assert spec.whole_norm is not None and not spec.rope.paired and not spec.gated
         dim, split = spec.head_dim, context.shard.mixer
-        self._eps, self._ranks = spec.whole_norm.eps, split.size
+        self._eps, self._shards = spec.whole_norm.eps, split.size
         self._weights = [
             context.norm(spec.whole_norm, f"{prefix}.{x}_norm", count * dim, order=[span(own, dim)])
             for x, count, own in zip("qk", (spec.heads, spec.kv_heads), spec.own_heads(split), strict=True)
         ]
 
-    def apply(self, ops: Ops[A, M], qkv: A, collectives: Collectives | None) -> A:
-        if self._ranks > 1:
-            assert collectives is not None
-            return ops.exchange(qkv, partial(self._across_ranks, collectives))
+    def alone(self, ops: Ops[A, M], qkv: A) -> A:
         (q_norm, k_norm), (queries, keys) = self._weights, map(len, self._weights)
         q = ops.rms_norm(ops.columns(qkv, 0, queries), q_norm, self._eps)
         k = ops.rms_norm(ops.columns(qkv, queries, queries + keys), k_norm, self._eps)
         return ops.join(q, k, ops.columns(qkv, queries + keys, queries + 2 * keys))
 
-    def _across_ranks(self, collectives: Collectives, qkv: Tensor) -> Tensor:
-        """Ranks hold equal shares, and each KV head equally often, so the mean of their means is the whole one."""
+    @property
+    def width(self) -> int:
         queries, keys = map(len, self._weights)
-        *parts, _ = qkv.tensor_split([queries, queries + keys], dim=1)
-        means = collectives.all_reduce(torch.stack([part.square().mean(1) for part in parts], dim=1)) / self._ranks
-        for part, mean, weight in zip(parts, means.T, self._weights, strict=True):
+        return queries + 2 * keys
+
+    def sums(self, qkv: Tensor) -> Tensor:
+        """Shards are of one size, and hold each KV head equally often, so the mean of their means is the whole one."""
+        return torch.stack([part.square().mean(1) for part in self._normed(qkv)], dim=1)
+
+    def apply(self, qkv: Tensor, totals: Tensor) -> None:
+        for part, mean, weight in zip(self._normed(qkv), (totals / self._shards).T, self._weights, strict=True):
             part *= torch.rsqrt(mean[:, None] + self._eps) * weight
-        return qkv
+
+    def _normed(self, qkv: Tensor) -> tuple[Tensor, ...]:
+        queries, keys = map(len, self._weights)
+        return qkv.tensor_split([queries, queries + keys], dim=1)[:2]

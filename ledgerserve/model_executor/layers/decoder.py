@@ -5,30 +5,26 @@ only changes the embedding's scale and the norms' epsilon, and rounds no weight.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from copy import copy
+from dataclasses import replace
 from functools import partial
-from typing import Any, Generic
+from typing import Generic, Self
 
+import msgspec
 from torch import Tensor
 
+from ledgerserve.architectures.grid import Cell
 from ledgerserve.architectures.layers import (
     AttentionSpec,
-    DeltaNetSpec,
-    ExpertsSpec,
-    LatentSpec,
-    Mamba2Spec,
     NormSpec,
 )
+from ledgerserve.architectures.parts import Shard
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.ops import A, M, Ops
-from ledgerserve.model_executor.layers.attention import AttentionMixer
+from ledgerserve.model_executor.layers.cell import LayerCell, mix_all, summed
 from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.model_executor.layers.context import LayerContext
-from ledgerserve.model_executor.layers.delta_net import DeltaNetMixer
-from ledgerserve.model_executor.layers.experts import ExpertMlp
-from ledgerserve.model_executor.layers.experts_beside import ExpertsBeside
-from ledgerserve.model_executor.layers.latent import LatentMixer
-from ledgerserve.model_executor.layers.mamba2 import Mamba2Mixer
-from ledgerserve.model_executor.layers.mlp import DenseMlp
 from ledgerserve.model_executor.layers.per_layer_embedding import PerLayerEmbedding, PerLayerTables
 from ledgerserve.model_executor.weights.checkpoint import EMBEDDING, HEAD
 from ledgerserve.model_executor.weights.loader import Loader, TensorSlice
@@ -37,16 +33,9 @@ from ledgerserve.model_executor.weights.loader import Loader, TensorSlice
 # The number after the last layer's stands for the model's head.
 HiddenStateHooks = Mapping[int, Callable[[Tensor], None]]
 
-_KINDS: dict[type, Callable[..., Any]] = {
-    AttentionSpec: AttentionMixer,
-    LatentSpec: LatentMixer,
-    DeltaNetSpec: DeltaNetMixer,
-    Mamba2Spec: Mamba2Mixer,
-}
-
 
 class Decoder(Generic[M]):
-    """One shard. Without the first layer it starts from `Batch.fed`; without the last, it gives every token's row."""
+    """A worker's part. Without the first layer it starts from `Batch.fed`; without the last, it gives all rows."""
 
     def __init__(self, spec: ModelSpec, load: Loader[M]) -> None:
         self._spec, context = spec, LayerContext(load, spec.hidden_size, spec.shard, axes=spec.rotary_axes)
@@ -62,10 +51,19 @@ class Decoder(Generic[M]):
             if spec.pooling is None:
                 self.head = self.embedding if shared else load.matrix(head)
             self._norm = _norm(spec, context, spec.final_norm, "model.norm", spec.logits_scale)
-        in_pool = {i: at for at, i in enumerate(spec.recurrent_layers)}
-        in_pool |= {shape.layer: row for row, shape in reversed(list(enumerate(spec.kv)))}
-        in_pool |= {i: in_pool[one.kv_source] for i, one in spec.attention_layers.items() if one.kv_source is not None}
-        self._layers = {i: DecoderLayer(spec, context, i, f"model.layers.{i}", in_pool.get(i, 0)) for i in own}
+        places = places_in_pools(spec)
+        self._layers = {i: DecoderLayer(spec, context, i, f"model.layers.{i}").holding(spec.shard, places) for i in own}
+
+    def piped(self) -> Self:
+        """With the phase flip: as its stage of the pipeline. That loads the stage's cells, and shares all else."""
+        other, places = copy(self), places_in_pools(self._spec, piped=True)
+        other._spec = spec = msgspec.structs.replace(self._spec, shard=self._spec.shard.piped)
+        other._layers = {i: self._layers[i].holding(spec.shard, places) for i in spec.own_layers}
+        if spec.own_layers.start:
+            other.embedding = None
+        if spec.own_layers.stop < len(spec.layers):
+            other.head = other._norm = None
+        return other
 
     def forward(self, ops: Ops[A, M], collectives: Collectives | None, hooks: HiddenStateHooks) -> A:
         x = ops.fed(self._spec.hidden_size) if self.embedding is None else self.embed(ops)
@@ -87,7 +85,7 @@ class Decoder(Generic[M]):
         self, ops: Ops[A, M], x: A, gains: list[A], collectives: Collectives | None, hooks: HiddenStateHooks
     ) -> A:
         spec = self._spec
-        assert (collectives is not None) == (spec.shard.mlp.size > 1)
+        assert (collectives is None) == spec.shard.is_whole
         looked_up = self._per_layer.look_up(ops, x) if self._per_layer else None
         # The last layer stores KV for every token, but goes on only with the rows that somebody will read.
         of_head = hooks.get(len(spec.layers))
@@ -110,38 +108,57 @@ def _hook(record: Callable[[Tensor], None], scale: float, x: Tensor) -> Tensor:
     return x
 
 
+def places_in_pools(spec: ModelSpec, *, piped: bool = False) -> dict[Cell, int]:
+    """Each cell's first row of the KV pool, or its place among those with a state."""
+    slots, places = spec.pool_slots(piped=piped), spec.pool_places
+
+    def place(layer: int, shard: int) -> int:
+        mixer = spec.layers[layer].mixer
+        source = mixer.kv_source if isinstance(mixer, AttentionSpec) else None
+        rows, state = places[slots[layer if source is None else source, shard]]
+        return rows.start if state is None else state
+
+    return {cell: place(*cell) for cell in slots}
+
+
 class DecoderLayer(Generic[M]):
-    def __init__(self, model: ModelSpec, context: LayerContext[M], index: int, prefix: str, in_pool: int) -> None:
-        """`in_pool` is its first row of the shard's KV, or its place among the layers with a state."""
-        spec, self._shard = model.layers[index], model.shard
-        self._mixer: AttentionMixer[M] | LatentMixer[M] | DeltaNetMixer[M] | Mamba2Mixer[M] | None = None
+    """What all shards of a layer share, and the cells that this rank holds of it."""
+
+    _cells: list[LayerCell[M]]
+
+    def __init__(self, model: ModelSpec, context: LayerContext[M], index: int, prefix: str) -> None:
+        spec = self._spec = model.layers[index]
+        self._context, self._index, self._prefix = context, index, prefix
         if spec.mixer is not None:
             assert spec.mixer_norm is not None
             self._mixer_norm = _norm(model, context, spec.mixer_norm, f"{prefix}.input_layernorm")
-            self._mixer = _KINDS[type(spec.mixer)](spec.mixer, context, prefix, in_pool)
+        if isinstance(spec.mixer, AttentionSpec) and not spec.mixer.bidirectional:
+            context.rotary(spec.mixer)  # Now, or its frequencies would lie in a cell, and leave with it.
         self._output_norms = [
             _norm(model, context, spec.output_norm, f"{prefix}.{part}_output_norm") if spec.output_norm else None
             for part in ("mixer", "mlp")
         ]
-        self._mlp: DenseMlp[M] | ExpertMlp[M] | None = None
-        self._beside: ExpertsBeside[M] | None = None
-        if (mlp := spec.beside or spec.mlp) is not None:
+        if spec.mlp is not None:
             assert spec.mlp_norm is not None
             name = "post_attention_layernorm" if spec.mixer else "input_layernorm"
             self._mlp_norm = _norm(model, context, spec.mlp_norm, f"{prefix}.{name}")
-            if isinstance(mlp, ExpertsSpec):
-                self._mlp = ExpertMlp(mlp, context, prefix, index)
-            else:
-                self._mlp = DenseMlp(mlp, context, prefix)
-            if spec.beside and isinstance(spec.mlp, ExpertsSpec):
-                self._beside = ExpertsBeside(spec.mlp, spec.mlp_norm, context, prefix, index)
         self._embedding = PerLayerEmbedding(spec.embedding, context, prefix, index) if spec.embedding else None
         self._scale = context.load.vector(TensorSlice(f"{prefix}.layer_scalar", (1,))) if spec.scaled else None
 
-    def mix(self, ops: Ops[A, M], x: A, collectives: Collectives | None, *, outputs_only: bool) -> A:
-        """As much of `forward` as stores KV."""
-        assert self._mixer is not None
-        return self._mixer.mix(ops, ops.rms_norm(x, *self._mixer_norm), collectives, outputs_only=outputs_only)
+    def holding(self, shard: Shard, places: dict[Cell, int], *, flips: bool = True) -> Self:
+        """Loads these shards' cells."""
+        other, index = copy(self), self._index
+        other._cells = []
+        for number in shard.numbers:
+            context = replace(self._context, shard=shard.only(number))
+            with context.load.cell((index, number)) if flips else nullcontext():
+                other._cells.append(LayerCell(self._spec, context, index, self._prefix, places[index, number]))
+        return other
+
+    def mix(self, ops: Ops[A, M], x: A, collectives: Collectives | None, *, outputs_only: bool) -> list[A]:
+        """As much of `forward` as stores KV, for each cell."""
+        mixers, normed = [cell.mixer for cell in self._cells], ops.rms_norm(x, *self._mixer_norm)
+        return mix_all(ops, mixers, normed, collectives, outputs_only=outputs_only)
 
     def forward(
         self,
@@ -152,16 +169,16 @@ class DecoderLayer(Generic[M]):
         *,
         outputs_only: bool,
     ) -> A:
-        """Each rank makes a part of a sum. Unless the sum is normed, the first rank's part holds the residual."""
-        mixer, (_, mlp_output_norm) = self._shard.mixer, self._output_norms
+        """Each cell makes a part of a sum. Unless the sum is normed, the first shard's part holds the residual."""
+        first, (_, mlp_output_norm) = self._cells[0], self._output_norms
         x = self._run_mixer(ops, x, collectives, outputs_only=outputs_only)
-        if self._mlp is None:
+        if self._spec.mlp is None:
             return x
         if mlp_output_norm is None:
             return self._run_mlp(ops, x, collectives, residual=True)
-        copy = x if mixer.size == self._shard.mlp.size else ops.columns(x, 0, len(mlp_output_norm[0]))
-        y = self._run_mlp(ops, copy, collectives, residual=False)
-        y = ops.rms_norm(self._beside.total(ops, y) if self._beside else y, *mlp_output_norm)
+        own = x if first.shard.mixer.size == first.shard.mlp.size else ops.columns(x, 0, len(mlp_output_norm[0]))
+        y = self._run_mlp(ops, own, collectives, residual=False)
+        y = ops.rms_norm(first.beside.total(ops, y) if first.beside else y, *mlp_output_norm)
         if self._embedding is not None:
             assert looked_up is not None
             x = ops.add(x, y)
@@ -169,29 +186,27 @@ class DecoderLayer(Generic[M]):
         return ops.add(x, y, self._scale)
 
     def _run_mixer(self, ops: Ops[A, M], x: A, collectives: Collectives | None, *, outputs_only: bool) -> A:
-        if self._mixer is None:
+        if self._spec.mixer is None:
             return ops.outputs(x) if outputs_only else x
-        mixer, (output_norm, _) = self._shard.mixer, self._output_norms
-        mixed = self.mix(ops, x, collectives, outputs_only=outputs_only)
+        output_norm, _ = self._output_norms
+        mixed, parts = self.mix(ops, x, collectives, outputs_only=outputs_only), []
         x = ops.outputs(x) if outputs_only else x
-        y = ops.linear(mixed, self._mixer.output, x if mixer.rank == 0 and not output_norm else None)
-        if collectives is not None and mixer.size > 1:
-            y = ops.collective(y, collectives.all_reduce)
+        for cell, own in zip(self._cells, mixed, strict=True):
+            assert cell.mixer is not None
+            parts.append(ops.linear(own, cell.mixer.output, None if cell.shard.mixer.rank or output_norm else x))
+        y = summed(ops, parts, self._context.hidden_size, collectives if self._cells[0].shard.mixer.size > 1 else None)
         return ops.add(x, ops.rms_norm(y, *output_norm)) if output_norm else y
 
     def _run_mlp(self, ops: Ops[A, M], x: A, collectives: Collectives | None, *, residual: bool) -> A:
-        assert self._mlp is not None
-        mixer, mlp = self._shard.mixer, self._shard.mlp
-        one_group = mixer.size == mlp.size
-        if collectives is not None and not one_group:
+        first = self._cells[0]
+        if collectives is not None and first.shard.mixer.size < first.shard.mlp.size:
             x = ops.collective(x, collectives.gather, same_rows=False)
-        y = self._mlp.forward(ops, ops.rms_norm(x, *self._mlp_norm), x if residual and mlp.rank == 0 else None)
-        y = self._beside.join(ops, x, y) if self._beside else y
-        if collectives is None:
-            return y
-        return ops.collective(
-            y, collectives.all_reduce if one_group else collectives.reduce_scatter, same_rows=one_group
-        )
+            y = first.run_mlp(ops, x, ops.rms_norm(x, *self._mlp_norm), residual=residual)
+            return ops.collective(y, collectives.reduce_scatter, same_rows=False)
+        normed = ops.rms_norm(x, *self._mlp_norm)
+        # The first shard's goes last, since it uses up `x`.
+        parts = [cell.run_mlp(ops, x, normed, residual=residual) for cell in reversed(self._cells)]
+        return summed(ops, parts[::-1], self._context.hidden_size * (2 if first.beside else 1), collectives)
 
 
 def _norm(

@@ -5,13 +5,14 @@ from typing import Generic
 from ledgerserve.architectures.layers import DeltaNetSpec
 from ledgerserve.architectures.parts import StateShape
 from ledgerserve.model_executor.backends.ops import A, DeltaNet, M, Ops
-from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.model_executor.layers.context import LayerContext
 from ledgerserve.model_executor.layers.recurrent import RecurrentHeads
 from ledgerserve.model_executor.weights.loader import TensorSlice, span
 
 
 class DeltaNetMixer(Generic[M]):
+    across = None
+
     def __init__(self, spec: DeltaNetSpec, context: LayerContext[M], layer: str, in_pool: int) -> None:
         load, hidden, whole, prefix = context.load, context.hidden_size, spec.shape, f"{layer}.linear_attn"
         heads = RecurrentHeads(spec, context.shard.mixer)
@@ -34,7 +35,7 @@ class DeltaNetMixer(Generic[M]):
         norm = load.vector(TensorSlice(f"{prefix}.norm.weight", (whole.value_dim,)))
         self._layer = DeltaNet(in_pool, *heads.shared(load, prefix, channels), spec.norm_eps, norm)
 
-    def mix(self, ops: Ops[A, M], x: A, collectives: Collectives | None, *, outputs_only: bool) -> A:
+    def mix(self, ops: Ops[A, M], x: A, *, outputs_only: bool) -> A:
         mixed = ops.recurrent(ops.linear(x, self._input), self._layer)
         return ops.outputs(mixed) if outputs_only else mixed
 

@@ -45,7 +45,7 @@ class _EncoderLayer(Generic[M]):
         self._norms = [_norm(context, f"{prefix}.{part}_output_norm", eps) for part in ("mixer", "mlp")]
 
     def forward(self, ops: Ops[A, M], x: A, *, outputs_only: bool) -> A:
-        mixed = self._attention.mix(ops, x, None, outputs_only=outputs_only)
+        mixed = self._attention.mix(ops, x, outputs_only=outputs_only)
         x = ops.outputs(x) if outputs_only else x
         x = ops.layer_norm(ops.linear(mixed, self._attention.output, x), *self._norms[0])
         return ops.layer_norm(self._mlp.forward(ops, x, x), *self._norms[1])

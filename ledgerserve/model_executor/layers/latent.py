@@ -6,13 +6,14 @@ from msgspec.structs import replace
 
 from ledgerserve.architectures.layers import IndexerSpec, LatentSpec
 from ledgerserve.model_executor.backends.ops import A, Indexer, Latent, M, Ops
-from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.model_executor.layers.context import LayerContext
 from ledgerserve.model_executor.layers.rope import turning_order
 from ledgerserve.model_executor.weights.loader import Loader, TensorSlice, span
 
 
 class LatentMixer(Generic[M]):
+    across = None
+
     def __init__(self, spec: LatentSpec, context: LayerContext[M], layer: str, in_pool: int) -> None:
         load, hidden, split = context.load, context.hidden_size, context.shard.mixer
         prefix, heads, self._spec, self._carried = f"{layer}.self_attn", spec.own_heads(split)[0], spec, context.carried
@@ -45,7 +46,7 @@ class LatentMixer(Generic[M]):
             query_scaling=spec.query_scaling,
         )
 
-    def mix(self, ops: Ops[A, M], x: A, collectives: Collectives | None, *, outputs_only: bool) -> A:
+    def mix(self, ops: Ops[A, M], x: A, *, outputs_only: bool) -> A:
         compressed = x
         if self._compressor:
             matrix, norm = self._compressor

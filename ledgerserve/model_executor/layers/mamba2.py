@@ -1,7 +1,6 @@
 """Mamba2."""
 
-from functools import partial
-from typing import Generic
+from typing import Generic, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +8,8 @@ from torch import Tensor
 from ledgerserve.architectures.layers import (
     Mamba2Spec,
 )
+from ledgerserve.architectures.parts import StateShape
 from ledgerserve.model_executor.backends.ops import A, M, Mamba2, Ops
-from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.model_executor.layers.context import LayerContext
 from ledgerserve.model_executor.layers.recurrent import RecurrentHeads
 from ledgerserve.model_executor.weights.loader import TensorSlice, span
@@ -36,21 +35,37 @@ class Mamba2Mixer(Generic[M]):
         self._input = load.matrix(projection, bias=spec.projection_bias)
         output = TensorSlice(f"{prefix}.out_proj.weight", (hidden, whole.values), [heads.values()], axis=1)
         self.output = load.matrix(output, bias=spec.projection_bias and split.rank == 0)
-        self._norm = load.vector(TensorSlice(f"{prefix}.norm.weight", (whole.values,), [heads.values()]))
-        self._whole, self._group = whole, heads.of_keys.start
-        skip, norm = load.vector(heads.scalars(f"{prefix}.D")), self._norm if split.size <= whole.key_heads else None
-        self._layer = Mamba2(in_pool, *heads.shared(load, prefix, channels(0)), spec.norm_eps, skip, norm)
+        norm = load.vector(TensorSlice(f"{prefix}.norm.weight", (whole.values,), [heads.values()]))
+        self.across = None
+        if split.size > whole.key_heads:
+            self.across = _GroupNorm(whole, heads.of_keys.start, norm, spec.norm_eps, len(heads.values()))
+        skip, shared = load.vector(heads.scalars(f"{prefix}.D")), heads.shared(load, prefix, channels(0))
+        self._layer = Mamba2(in_pool, *shared, spec.norm_eps, skip, None if self.across else norm)
 
-    def mix(self, ops: Ops[A, M], x: A, collectives: Collectives | None, *, outputs_only: bool) -> A:
-        mixed = ops.recurrent(ops.linear(x, self._input), self._layer)
-        if self._layer.norm is None:
-            assert collectives is not None
-            mixed = ops.exchange(mixed, partial(self._norm_across_ranks, collectives))
+    def mix(self, ops: Ops[A, M], x: A, *, outputs_only: bool) -> A:
+        return self.finish(ops, self.begin(ops, x), outputs_only=outputs_only)
+
+    def begin(self, ops: Ops[A, M], x: A) -> A:
+        return ops.recurrent(ops.linear(x, self._input), self._layer)
+
+    def finish(self, ops: Ops[A, M], mixed: A, *, outputs_only: bool) -> A:
         return ops.outputs(mixed) if outputs_only else mixed
 
-    def _norm_across_ranks(self, collectives: Collectives, y: Tensor) -> Tensor:
-        """With fewer groups than ranks, each rank has only a part of what one mean is taken over."""
-        squares = y.new_zeros(len(y), self._whole.key_heads)
-        squares[:, self._group] = y.square().sum(1)
-        mean = collectives.all_reduce(squares)[:, self._group, None] / (self._whole.values // self._whole.key_heads)
-        return y * torch.rsqrt(mean + self._layer.norm_eps) * self._norm
+
+class _GroupNorm(NamedTuple):
+    """A `NormAcross`: with fewer groups than shards, each shard has only a part of what one mean is taken over."""
+
+    whole: StateShape
+    group: int
+    weight: Tensor
+    eps: float
+    width: int
+
+    def sums(self, y: Tensor) -> Tensor:
+        squares = y.new_zeros(len(y), self.whole.key_heads)
+        squares[:, self.group] = y.square().sum(1)
+        return squares
+
+    def apply(self, y: Tensor, totals: Tensor) -> None:
+        mean = totals[:, self.group, None] / (self.whole.values // self.whole.key_heads)
+        y.mul_(torch.rsqrt(mean + self.eps)).mul_(self.weight)

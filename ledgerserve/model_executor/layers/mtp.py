@@ -7,7 +7,7 @@ from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.ops import A, M, Ops
 from ledgerserve.model_executor.layers.collectives import Collectives
 from ledgerserve.model_executor.layers.context import LayerContext
-from ledgerserve.model_executor.layers.decoder import Decoder, DecoderLayer
+from ledgerserve.model_executor.layers.decoder import Decoder, DecoderLayer, places_in_pools
 from ledgerserve.model_executor.weights.checkpoint import HEAD
 from ledgerserve.model_executor.weights.loader import Loader, TensorSlice
 
@@ -31,11 +31,11 @@ class MtpHead(Generic[M]):
         self._token_norm, self._hidden_norm, self._norm = (
             context.norm(spec.final_norm, module) for module in (TOKEN_NORM, HIDDEN_NORM, FINAL_NORM)
         )
-        self._layer = DecoderLayer(spec, context, 0, MTP_LAYER, 0)
+        self._layer = DecoderLayer(spec, context, 0, MTP_LAYER).holding(spec.shard, places_in_pools(spec), flips=False)
 
     def store(self, ops: Ops[A, M], collectives: Collectives | None) -> A:
         """Only writes KV, so it needs no MLP, and nothing of other attention groups."""
-        return self._layer.mix(ops, self._input(ops), collectives, outputs_only=True)
+        return self._layer.mix(ops, self._input(ops), collectives, outputs_only=True)[0]
 
     def forward(self, ops: Ops[A, M], collectives: Collectives | None) -> A:
         """Gives each token's state, which is both what `logits` reads and what the next token is fed."""

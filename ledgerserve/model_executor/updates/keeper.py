@@ -163,7 +163,7 @@ class WeightKeeper:
     # For a replica that starts anew.
 
     def export(self, path: Path) -> None:
-        if self._quantized or not self.can_run:  # A matrix of mixed encodings holds addresses.
+        if self._quantized or not self.can_run:
             raise ConfigError("These weights cannot be copied: they are quantized, released or not whole.")
         self._history.lineage = self._listener.lineage if self._listener else {}
         with path.open("wb") as file:

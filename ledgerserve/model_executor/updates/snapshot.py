@@ -8,20 +8,22 @@ import torch
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.protocol.errors import ConfigError
 
+_PART_BYTES = 64 << 20
+
 
 def write_snapshot(backend: Backend[Any, Any], file: IO[bytes]) -> None:
-    for block in backend.weight_blocks():
-        file.write(block.cpu().numpy().data)
+    for part in (part for block in backend.weight_blocks() for part in torch.split(block, _PART_BYTES)):
+        file.write(part.cpu().numpy().data)
     file.flush()
 
 
 def read_snapshot(backend: Backend[Any, Any], sizes: Sequence[int], file: IO[bytes] | None) -> None:
     """`sizes` are those of the blocks. Without a file they are filled with zeros."""
     backend.release_weights()
-    for size in sizes:
-        block = torch.zeros((), dtype=torch.uint8).expand(size)
-        if file and size:
-            if len(data := bytearray(file.read(size))) < size:
-                raise ConfigError("The copy of the weights is cut short.")
-            block = torch.frombuffer(data, dtype=torch.uint8)
-        backend.store(block)
+    for part in (part for size in sizes if size for part in torch.split(backend.take_weights(size), _PART_BYTES)):
+        if file is None:
+            part.zero_()
+        elif len(data := bytearray(file.read(len(part)))) == len(part):
+            part.copy_(torch.frombuffer(data, dtype=torch.uint8))
+        else:
+            raise ConfigError("The copy of the weights is cut short.")

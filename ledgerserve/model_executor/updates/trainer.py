@@ -68,7 +68,7 @@ class TrainerLink:
         self._groups[group.name] = None
         if group.stage in (None, own.stage):
             number = own.rank if group.stage is None else own.replica * config.topology.tp_size + own.tp_rank
-            join = Join(group, group.rank_offset + number, config.base_gpu_id + own.local, config.dist_timeout)
+            join = Join(group, group.rank_offset + number, config.gpu_of(own), config.dist_timeout)
             self._groups[group.name] = TrainerGroup(join, _ENVIRONMENT)
 
     def _leave(self, name: str) -> None:

@@ -10,17 +10,15 @@ from torch import Tensor
 from ledgerserve.architectures.spec import ModelSpec
 from ledgerserve.model_executor.backends.base import Backend
 from ledgerserve.model_executor.backends.ops import Batch, RunPass
-from ledgerserve.model_executor.model import Sight
+from ledgerserve.model_executor.model import Model, Sight
 from ledgerserve.model_executor.vision.placement import Placement
 from ledgerserve.model_executor.vision.stages import TowerStages, Unfinished
 from ledgerserve.protocol.step import Encode
 
 
 class ImageEncoder:
-    def __init__(self, spec: ModelSpec, sight: Sight[Any, Any], backend: Backend[Any, Any], text: RunPass) -> None:
-        """`text` is the model's pass for a batch without tokens of an image."""
-        self._stages, self._text = TowerStages(spec, sight.tower, backend), text
-        self._embed_tokens, self._from_embeddings = map(backend.compile_fed, (sight.embed, sight.from_embeddings))
+    def __init__(self, spec: ModelSpec, sight: Sight[Any, Any], backend: Backend[Any, Any]) -> None:
+        self._stages, self._embed_tokens = TowerStages(spec, sight.tower, backend), backend.compile_fed(sight.embed)
         self._unfinished: Unfinished | None = None
         self._results: dict[bytes, Tensor] = {}  # By digest: [tokens, the embedding and what early layers add].
 
@@ -43,7 +41,7 @@ class ImageEncoder:
         self._results, self._unfinished = {}, None
 
     def feed(self, batch: Batch, placement: Placement) -> Batch:
-        """For `run`."""
+        """For the pass of `compile_model`."""
         if not (pieces := placement.pieces(batch)):
             return batch
         embedded = self._embed_tokens(batch)
@@ -53,5 +51,11 @@ class ImageEncoder:
             fed[in_batch] = self._results[image.digest][own]
         return batch._replace(fed=fed)
 
-    def run(self, batch: Batch) -> Tensor:
-        return self._text(batch) if batch.fed is None else self._from_embeddings(batch)
+
+def compile_model(model: Model[Any, Any], backend: Backend[Any, Any]) -> RunPass:
+    """One that sees takes a batch with tokens of an image from its embeddings."""
+    text = model.compile()
+    if model.sight is None:
+        return text
+    from_embeddings = backend.compile_fed(model.sight.from_embeddings)
+    return lambda batch: text(batch) if batch.fed is None else from_embeddings(batch)

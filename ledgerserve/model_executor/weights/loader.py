@@ -4,12 +4,15 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from itertools import chain, groupby
 from typing import Any, Generic, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ledgerserve.architectures.grid import Cell
 from ledgerserve.model_executor.backends.ops import M, Ops
 from ledgerserve.model_executor.weights.checkpoint import Progress, TensorShapes, WeightSource
 from ledgerserve.model_executor.weights.weight import Encoding, Weight, can_join, joined, sliced, widen
@@ -56,6 +59,7 @@ class TensorSlice(NamedTuple):
 
 
 Pieces = Sequence[TensorSlice]
+_MOST_PADDING = 512  # Bytes that a back end adds to a tensor, to align it.
 
 
 def span(units: range, width: int, offset: int = 0) -> range:
@@ -66,6 +70,10 @@ def span(units: range, width: int, offset: int = 0) -> range:
 class Loader(ABC, Generic[M]):
     def __init__(self, weights: WeightSource) -> None:
         self._weights, self.has = weights, weights.has
+
+    def cell(self, cell: Cell) -> AbstractContextManager[None]:
+        """Around the calls that load one."""
+        return nullcontext()
 
     @abstractmethod
     def constant(self, values: Tensor) -> Tensor:
@@ -118,26 +126,49 @@ def _stored(weights: WeightSource, pieces: Pieces) -> list[_Stored]:
     return [_Stored(*piece.matrix_shape, one, alike) for piece, one in zip(pieces, encodings, strict=True)]
 
 
+@dataclass
+class _Sizes:
+    floats: int = 0
+    matrices: Counter[_Stored] = field(default_factory=Counter)
+    routers: list[tuple[int, int, bool]] = field(default_factory=list)
+    constants: int = 0
+    pieces: int = 0
+
+    def bytes_on(self, ops: Ops[Any, Any]) -> int:
+        matrices = sum(
+            count * ops.matrix_bytes(one.outputs, one.inputs, one.encoding_on(ops))
+            for one, count in self.matrices.items()
+        )
+        routers = sum(ops.router_bytes(outputs, inputs, float32=wide) for outputs, inputs, wide in self.routers)
+        return 4 * self.floats + matrices + routers
+
+
 class LoadPlanner(Loader[None]):
     def __init__(self, weights: WeightSource) -> None:
         super().__init__(weights)
         self.shapes: TensorShapes = {}
         self.pieces: list[TensorSlice] = []
         self.elements = 0
-        self._floats = 0
-        self._matrices: Counter[_Stored] = Counter()
-        self._routers: list[tuple[int, int, bool]] = []
+        self._outside_cells = self._sizes = _Sizes()
+        self._cells: dict[Cell, _Sizes] = {}
 
-    def bytes_on(self, ops: Ops[Any, Any]) -> int:
-        matrices = sum(
-            count * ops.matrix_bytes(one.outputs, one.inputs, one.encoding_on(ops))
-            for one, count in self._matrices.items()
-        )
-        routers = sum(ops.router_bytes(outputs, inputs, float32=wide) for outputs, inputs, wide in self._routers)
-        return 4 * self._floats + matrices + routers
+    @contextmanager
+    def cell(self, cell: Cell) -> Iterator[None]:
+        self._sizes = self._cells[cell] = _Sizes()
+        yield
+        self._sizes = self._outside_cells
+
+    def bytes_on(self, ops: Ops[Any, Any], *, cells: bool = True) -> int:
+        return sum(one.bytes_on(ops) for one in (self._outside_cells, *(self._cells.values() if cells else ())))
+
+    def cell_bytes(self, ops: Ops[Any, Any]) -> dict[Cell, int]:
+        """The most that each takes, with its padding."""
+        cells = self._cells.items()
+        return {cell: one.bytes_on(ops) + 4 * one.constants + _MOST_PADDING * (one.pieces + 1) for cell, one in cells}
 
     def warnings_on(self, ops: Ops[Any, Any]) -> list[str]:
-        widened = {one: count for one, count in self._matrices.items() if one.encoding != one.encoding_on(ops)}
+        matrices = sum((one.matrices for one in self._cells.values()), self._outside_cells.matrices)
+        widened = {one: count for one, count in matrices.items() if one.encoding != one.encoding_on(ops)}
         if not widened:
             return []
         size = sum(count * ops.matrix_bytes(one.outputs, one.inputs) for one, count in widened.items())
@@ -147,28 +178,29 @@ class LoadPlanner(Loader[None]):
         ]
 
     def constant(self, values: Tensor) -> Tensor:
+        self._sizes.constants += values.numel()
         return values
 
     def vector(self, piece: TensorSlice, change: Callable[[Tensor], Tensor] = Tensor.contiguous) -> Tensor:
-        self._floats += self._note(piece)
+        self._sizes.floats += self._note(piece)
         return torch.empty(0)
 
     def matrix(self, *pieces: TensorSlice, bias: bool = False, qkv: bool = False) -> None:
         inputs = pieces[0].kept[1]
         for encoding, run in groupby(pieces, lambda piece: piece.encoding_in(self._weights)):
-            self._matrices[_Stored(sum(map(self._note, run)) // inputs, inputs, encoding)] += 1
+            self._sizes.matrices[_Stored(sum(map(self._note, run)) // inputs, inputs, encoding)] += 1
         for piece in pieces if bias else ():
             self.vector(piece.bias)
 
     def router_matrix(self, *pieces: TensorSlice, bias: bool = False, float32: bool = False) -> None:
         inputs = pieces[0].kept[1]
-        self._routers.append((sum(map(self._note, pieces)) // inputs, inputs, float32))
+        self._sizes.routers.append((sum(map(self._note, pieces)) // inputs, inputs, float32))
         for piece in pieces if bias else ():
             self.vector(piece.bias)
 
     def flat_matrix(self, piece: TensorSlice, *, bias: bool = False) -> None:
         outputs = piece.shape[piece.transposed]
-        self._routers.append((outputs, self._note(piece) // outputs, False))
+        self._sizes.routers.append((outputs, self._note(piece) // outputs, False))
         if bias:
             self.vector(piece.bias)
 
@@ -177,18 +209,19 @@ class LoadPlanner(Loader[None]):
 
     def expert_matrix(self, pieces: Pieces, ups: Pieces = (), biases: Sequence[Pieces] = ()) -> None:
         for piece, stored in zip([*pieces, *ups], _stored(self._weights, [*pieces, *ups]), strict=True):
-            self._matrices[stored] += self._note(piece) // (stored.outputs * stored.inputs)
+            self._sizes.matrices[stored] += self._note(piece) // (stored.outputs * stored.inputs)
         for piece in chain(*biases):
             self.vector(piece)
 
     def head_matrix(self, piece: TensorSlice, heads: int, *, transposed: bool = False) -> None:
         rows, inputs = self._note(piece) // piece.kept[1] // heads, piece.kept[1]
         stored = _Stored(inputs, rows, None) if transposed else _Stored(rows, inputs, piece.encoding_in(self._weights))
-        self._matrices[stored] += heads
+        self._sizes.matrices[stored] += heads
 
     def _note(self, piece: TensorSlice) -> int:
         self.shapes[piece.name] = piece.shape
         self.pieces.append(piece)
+        self._sizes.pieces += 1
         self.elements += math.prod(piece.kept)
         return math.prod(piece.kept)
 
@@ -201,6 +234,10 @@ class WeightLoader(Loader[M]):
         super().__init__(weights)
         self._ops, self._dtype = ops, dtype
         self._progress, self._done, self._total = progress, 0, total
+        self.placing: Callable[[Cell], AbstractContextManager[None]] = super().cell  # Where cells have their places.
+
+    def cell(self, cell: Cell) -> AbstractContextManager[None]:
+        return self.placing(cell)
 
     def constant(self, values: Tensor) -> Tensor:
         return self._ops.vector(values)
@@ -274,5 +311,5 @@ class WeightLoader(Loader[M]):
         if piece.is_cut:
             weight = sliced(piece.name, weight, piece.ranges, piece.axis)
         self._done += math.prod(piece.kept)
-        self._progress(self._done * self._dtype.itemsize, self._total * self._dtype.itemsize)
+        self._progress(min(self._done, self._total) * self._dtype.itemsize, self._total * self._dtype.itemsize)
         return weight

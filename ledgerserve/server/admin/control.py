@@ -1,15 +1,16 @@
-"""SGLang's routes that act on the scheduler."""
+"""The routes that act on the scheduler."""
 
 import asyncio
 import time
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from ledgerserve.protocol.control import AbortByRid, Controller, FlushCache, PauseGeneration
+from ledgerserve.protocol.control import AbortByRid, Controller, FlushCache, PauseGeneration, SetLayout
 from ledgerserve.protocol.messages import PauseMode
+from ledgerserve.protocol.phase import Layout
 from ledgerserve.server.wire import json_response, read_body, takes
 
 _FLUSH_POLL_S = 0.05
@@ -22,6 +23,10 @@ class AbortRequest(msgspec.Struct):
 
 class PauseRequest(msgspec.Struct):
     mode: PauseMode | None = None
+
+
+class FlipRequest(msgspec.Struct):
+    direction: Literal["tp_to_pp", "pp_to_tp"]
 
 
 def admin_router(controller: Controller) -> APIRouter:
@@ -56,5 +61,12 @@ def admin_router(controller: Controller) -> APIRouter:
         """Ends a pause."""
         await controller.admin(PauseGeneration(None))
         return json_response({"message": "Generation continues.", "status": "ok"})
+
+    @router.post("/phase_flip", openapi_extra=takes(FlipRequest))
+    async def phase_flip(request: Request) -> Response:
+        """Turns the TP ranks into a pipeline, or back. It answers when they have that layout."""
+        layout: Layout = "pp" if (await read_body(request, FlipRequest)).direction == "tp_to_pp" else "tp"
+        await controller.admin(SetLayout(layout))
+        return json_response({"layout": layout, "message": f"The layout is {layout.upper()}.", "status": "ok"})
 
     return router

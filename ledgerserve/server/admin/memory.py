@@ -6,7 +6,14 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta
 
-from ledgerserve.protocol.control import Controller, ListTenants, MemoryBudget, ReleaseMemory, RestoreMemory
+from ledgerserve.protocol.control import (
+    Controller,
+    ListTenants,
+    MemoryBudget,
+    MemoryStatus,
+    ReleaseMemory,
+    RestoreMemory,
+)
 from ledgerserve.protocol.maintenance import PARTS, Part
 from ledgerserve.server.wire import json_response, read_body, takes
 
@@ -25,13 +32,20 @@ class OccupationRequest(msgspec.Struct):
         return frozenset(part for part in PARTS if not self.tags or part in self.tags)
 
 
+def _fields(status: MemoryStatus) -> dict[str, int | None]:
+    fields = status._asdict()
+    if status.wanted_bytes is None:
+        del fields["wanted_bytes"], fields["short_bytes"]
+    return fields
+
+
 def memory_router(controller: Controller) -> APIRouter:
     router = APIRouter(tags=["monitoring"])
 
     @router.get("/memory_budget")
     async def memory_budget() -> Response:
         """The budget for weights and pools, how low it could go now, and what they take."""
-        status = (await controller.admin(MemoryBudget()))._asdict()
+        status = _fields(await controller.admin(MemoryBudget()))
         del status["released_bytes"]
         return json_response(status)
 
@@ -50,7 +64,7 @@ def memory_admin_router(controller: Controller) -> APIRouter:
     async def set_memory_budget(request: Request) -> Response:
         """Shrinks or grows the pools, under load too."""
         body = await read_body(request, BudgetRequest)
-        return json_response((await controller.admin(MemoryBudget(body.budget_bytes)))._asdict())
+        return json_response(_fields(await controller.admin(MemoryBudget(body.budget_bytes))))
 
     @router.get("/release_memory_occupation")
     @router.post("/release_memory_occupation", openapi_extra=takes(OccupationRequest))

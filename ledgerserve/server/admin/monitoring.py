@@ -55,7 +55,7 @@ def monitoring_router(controller: Controller, served: Sequence[Frontend]) -> API
         """The ledger of each rank, as of its last step. `model` chooses among several."""
         several = len(controllers) > 1
         ranks = [
-            ({"model": name} if several else {}) | ledger_row(load.report.stats, one.status().workers[0])
+            ({"model": name} if several else {}) | ledger_row(load.report, one.status().workers[0])
             for name, one in controllers.items()
             if not several or model in ("", name)
             for load in await one.admin(ReadLoads())

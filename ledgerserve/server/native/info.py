@@ -154,6 +154,8 @@ def _settings(frontend: Frontend, status: ModelStatus) -> Json:
         "dp_size": topology.dp_ranks,  # Routers make one worker of each, so attention groups count.
         "attn_dp_size": topology.attention_groups,
         "pp_layer_partition": ",".join(map(str, worker.stage_layers)) or None,
+        "tp_shards": sum(worker.shares),
+        "shards_by_rank": worker.shares,
         "load_balance_method": balance_method(config),
         "is_embedding": frontend.spec.pooling is not None,
         "weight_version": status.weight_version,
@@ -169,6 +171,7 @@ def _server_info(frontend: Frontend, loads: list[RankLoad], parsers: Json) -> Js
         "max_total_num_tokens": settings["max_total_tokens"],
         "max_req_input_len": frontend.preparer.max_tokens - (frontend.spec.pooling is None),
         "kv_events": discovery(config, len(status.workers), status.hosts),
+        "phase": [msgspec.structs.asdict(load.report.phase) for load in loads if load.report.phase] or None,
         "internal_states": [settings | _rank_state(config, status, load) for load in loads],
     }
 

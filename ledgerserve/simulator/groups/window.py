@@ -15,7 +15,7 @@ class FakeWindow(FakeGroup):
     def __init__(self, config: Config, window: Window, chunk_tokens: int) -> None:
         super().__init__(config.page_size, cells_each=config.page_size)
         self._window, self._decode_lead = window, config.decode_lead
-        self._prefill_lead = max(config.topology.stages, 2) * chunk_tokens
+        self._prefill_lead = max(config.topology.pipeline_length, 2) * chunk_tokens
         self._tables: dict[int, dict[int, int]] = {}  # By slot, and then by depth.
 
     def needs(self, depth: int) -> range:

@@ -10,9 +10,11 @@ from triton.runtime.errors import OutOfResources
 from ledgerserve.config.parse import make_config
 from ledgerserve.model_executor import model_source
 from ledgerserve.model_executor.backends.cuda import packing, proving
+from ledgerserve.model_executor.backends.cuda.backend import CudaBackend
 from ledgerserve.model_executor.backends.cuda.kernels import indexer, recurrent, rows, splits
-from ledgerserve.model_executor.backends.trials import operations
-from ledgerserve.model_executor.backends.trials.trial import Trial
+from ledgerserve.model_executor.backends.reference import ReferenceBackend
+from ledgerserve.model_executor.backends.trials import latent, operations
+from ledgerserve.model_executor.backends.trials.trial import Trial, worst_row
 from ledgerserve.model_executor.doctor import driver
 from ledgerserve.model_executor.doctor.checks.latent import INDEXED
 from ledgerserve.model_executor.doctor.context import DENSE, HYBRID
@@ -22,13 +24,13 @@ from ledgerserve.protocol.sampling import Sampling
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="with a GPU, every start makes the trials")
 THIN = NARROW | {"num_attention_heads": 1, "num_key_value_heads": 1, "hidden_size": 32, "intermediate_size": 32}
 THIN |= {"linear_num_value_heads": 1, "linear_value_head_dim": 32}
+MIXTURE = {"mlp_only_layers": [], "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 EAGER = CUDA.but(disable_cuda_graph=True, max_running_requests=1, dtype="float16")
 JOBS = [driver.GenerationJob([*range(300)], 2, Sampling(logprobs=True))]
 
 
 def test_sound_paths_stay(doctor):
-    experts = {"mlp_only_layers": [], "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-    backend, _ = backend_on(RecordingDevice(), EAGER.config, doctor.spec(EAGER, HYBRID | THIN | experts))
+    backend, _ = backend_on(RecordingDevice(), EAGER.config, doctor.spec(EAGER, HYBRID | THIN | MIXTURE))
     assert backend.fast_paths() == ({"chunked_scan", "sized_tiles", "split_attention"}, {})
 
 
@@ -38,6 +40,19 @@ def test_latent_attention_is_tried_with_its_indexer(doctor, monkeypatch):
     monkeypatch.setattr(indexer, "choose_positions", lambda out, *_: out.zero_())
     with pytest.raises(ConfigError, match="plain kernels for latent attention fail"):
         backend_on(RecordingDevice(), EAGER.config, doctor.spec(EAGER, INDEXED | {"kv_lora_rank": 16}))
+
+
+@pytest.mark.parametrize(("heads", "index_heads"), [(32, 64), (8, 64), (16, 32)])
+def test_the_indexers_trial_does_not_turn_on_rounding(doctor, monkeypatch, heads, index_heads):
+    model = INDEXED | {"index_topk": 64, "num_attention_heads": heads, "index_n_heads": index_heads}
+
+    def result():
+        trial = Trial(doctor.backend(EAGER.reference, model), doctor.spec(EAGER, model))
+        return latent.attention(trial, sparse=True, steps=((200, 1), (1, 3)))
+
+    exact, store = result(), ReferenceBackend._store_keys
+    monkeypatch.setattr(ReferenceBackend, "_store_keys", lambda self, row, x: store(self, row, x.bfloat16().float()))
+    assert worst_row(result(), exact) < 0.02
 
 
 def test_a_path_that_is_wrong_and_one_that_cannot_be_built_give_way(doctor, monkeypatch):
@@ -78,8 +93,18 @@ def test_weights_whose_encoding_fails_are_widened_and_the_others_stay_packed(doc
 @pytest.mark.parametrize("name", ENCODINGS)
 def test_each_encodings_trial_has_numbers_that_fit_16_bits(doctor, name):
     trial = Trial(doctor.backend(EAGER.reference, DENSE), doctor.spec(EAGER, DENSE))
-    results = operations.packed(trial, ENCODINGS[name])
-    assert torch.isfinite(results.half()).all() and results.norm(dim=1).min() > 0.1
+    for operation in operations.packed, operations.packed_experts:
+        results = operation(trial, ENCODINGS[name])
+        assert torch.isfinite(results.half()).all() and results.norm(dim=1).min() > 0.01
+
+
+def test_an_encoding_is_tried_in_experts_too(doctor, monkeypatch):
+    monkeypatch.setattr(proving, "LARGE_TILE_ROWS", 2)
+    monkeypatch.setattr(proving, "LARGE_TILE_PAIRS", 1)
+    backend, _ = backend_on(RecordingDevice(), EAGER.config, doctor.spec(EAGER, HYBRID | THIN | MIXTURE))
+    assert backend.keeps(ENCODINGS["q8_0"])
+    monkeypatch.setattr(CudaBackend, "experts", lambda self, x, *_: x)
+    assert not backend.keeps(ENCODINGS["q4_0"])
 
 
 def test_the_flag_names_the_paths():

@@ -103,7 +103,7 @@ def test_slots_come_out_of_the_budget(model):
 @pytest.mark.parametrize("split", [{"pp_size": 2}, {"tp_size": 4}])
 def test_shards(model, adapters, alone, split):
     """The last stage has the tied head's adapter, and with 4 ranks two share each KV head."""
-    with group_of_threads(Config(**SETTINGS | split), model) as (rank, executor):
+    with group_of_threads(Config(**SETTINGS | split), model) as ((rank, *_), executor):
         group = SimpleNamespace(info=rank.info, launch=executor.launch, free_slots=executor.free_slots)
         outcomes = run_jobs(group, mixed(adapters), chunk=16)
         assert run_job(group, job(adapters[1], 2)) == outcomes[2]

@@ -109,6 +109,7 @@ VALID = [
     ("/release_memory_occupation", {"tags": ["kv_cache"]}),
     ("/resume_memory_occupation", {"tags": ["kv_cache", "weights"]}),
     ("/memory_budget", {"budget_bytes": 2**30}),
+    ("/phase_flip", {"direction": "pp_to_tp"}),
     # Without --enable-lora these are refused before their path is looked up.
     *((f"{at}/load_lora_adapter", {"lora_name": "a", "lora_path": "/none", "pinned": True}) for at in ("", "/v1")),
     *((f"{at}/unload_lora_adapter", {"lora_name": "a"}) for at in ("", "/v1")),

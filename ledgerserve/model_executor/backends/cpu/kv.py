@@ -55,7 +55,7 @@ class StripPool(HostKv):
         if self._page_size % STRIP:
             raise ConfigError(
                 f"The cpu back end stores KV in strips of {STRIP} tokens, so it cannot copy pages of --page-size "
-                f"{self._page_size} to another tier or server. Give a multiple of {STRIP}."
+                f"{self._page_size} to another tier or server, or in a phase flip. Give a multiple of {STRIP}."
             )
         shape = self._shapes[row]
         page_bytes = self._page_size * self._head_bytes(shape)

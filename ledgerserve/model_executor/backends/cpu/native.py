@@ -170,6 +170,7 @@ class KernelEngine:
 
     def __init__(self, isa: str, threads: int) -> None:
         self.library = library()
+        self.later_pieces: dict[bytes, Matrix] = {}  # Of mixed matrices. They hold addresses, so they lie apart.
         self.handle: int | None = self.library.ls_create(isa.encode(), threads)
         if not self.handle:
             raise ConfigError(f"The system would not start {threads} compute threads. Lower --cpu-threads.")

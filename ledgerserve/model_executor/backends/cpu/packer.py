@@ -1,10 +1,9 @@
 """Packs matrices into the arena. All that depends on their values lies there, so traced passes outlast a reload."""
 
 from collections.abc import Iterable, Sequence
-from ctypes import addressof, c_size_t, sizeof
+from ctypes import addressof, c_size_t
 from itertools import zip_longest
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,9 +54,7 @@ class Packer:
         outputs = weights[0].shape[0]
         first = self.pack(floats, 1, weights[:1], None, None if bias is None else bias[:outputs])
         rest = self.pack_mixed(floats, weights[1:], None if bias is None else bias[outputs:])
-        stored = self._arena.take(sizeof(rest))
-        stored[:] = np.frombuffer(bytes(rest), np.uint8)
-        first.rest = stored.ctypes.data
+        first.rest = addressof(self._engine.later_pieces.setdefault(bytes(rest), rest))
         return first
 
     def _size(self, matrix: Matrix) -> int:

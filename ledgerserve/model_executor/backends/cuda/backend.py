@@ -52,7 +52,7 @@ from ledgerserve.model_executor.backends.ops import (
     Mamba2,
     RunPass,
 )
-from ledgerserve.model_executor.layers.collectives import Collectives
+from ledgerserve.model_executor.layers.collectives import Collectives, sum_in_order
 from ledgerserve.model_executor.memory_plan import step_tokens
 from ledgerserve.model_executor.weights.checkpoint import TORCH_DTYPES
 from ledgerserve.model_executor.weights.weight import Encoding, Weight
@@ -85,7 +85,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
         self.deterministic, self.processor = config.enable_deterministic_inference, device.name
         self.weights = device.region()
         self.adapter_dtype, self._adapter_slots = self._dtype, config.adapter_slots
-        self._adapters = [device.region()] if config.enable_lora else []
+        self._adapters = [device.region()] if config.enable_lora or spec.shard.grid else []
         self.kv = KvPool(device, spec.kv, config.page_size, kv_dtype)
         self.states = None if spec.state is None else StatePool(device, spec.state)
         self.kv_row_bytes = self.kv.row_bytes
@@ -94,7 +94,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
         self._stager = stager = Stager(config, spec, device, paths)
         self._flashinfer = flashinfer = self._open_flashinfer(kv_dtype) if "flashinfer" in paths else None
         self.passes = Passes(stager, paths, flashinfer.plan_replay if flashinfer else lambda step: None)
-        self._head = Head(paths, spec.shard.mixer, deterministic=self.deterministic)
+        self._head = Head(paths, deterministic=self.deterministic)
         self.attention_backend = "flashinfer" if flashinfer else "triton"
 
     @property
@@ -113,9 +113,11 @@ class CudaBackend(Backend[Tensor, Matrix]):
 
     def _compare_sums(self, collectives: Collectives) -> None:
         x = torch.arange(4096, device=self._device.torch).view(4, -1).add(self._spec.shard.mlp.rank).sin()
-        one_group = self._spec.shard.mixer.size == self._spec.shard.mlp.size
+        shard = self._spec.shard
         narrow, wide = (
-            collectives.all_reduce(own) if one_group else collectives.reduce_scatter(collectives.gather(own))
+            collectives.all_reduce(*(own.clone() for _ in shard.numbers))
+            if shard.mixer.size == shard.mlp.size
+            else collectives.reduce_scatter(collectives.gather(own))
             for own in (x.to(self._dtype), x)
         )
         if not nearly_equal(narrow, wide):
@@ -181,17 +183,23 @@ class CudaBackend(Backend[Tensor, Matrix]):
 
     def release_weights(self) -> None:
         self.weights.resize(0)
-        self.weights.blocks.taken.clear()
+        self.weights.blocks.clear()
 
     def weight_blocks(self, which: range | None = None) -> list[Tensor]:
         return self.weights.blocks.select(which)
 
     @property
     def weight_block_count(self) -> int:
-        return len(self.weights.blocks.taken)
+        return len(self.weights.blocks.handed)
 
     def writing_over(self, blocks: range) -> AbstractContextManager[None]:
         return self.weights.blocks.reusing(blocks)
+
+    def take_weights(self, size: int) -> Tensor:
+        return self.weights.append((size,), torch.uint8)
+
+    def storing_in(self, memory: Tensor) -> AbstractContextManager[None]:
+        return self.weights.blocks.carving(memory)
 
     def constant_bytes(self) -> int:
         scratch = self._config.page_size * self.kv_bytes_per_token
@@ -214,6 +222,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
     def measure_step(self, forward: Callable[[], Tensor], head: Matrix | None, logit_rows: int) -> int | None:
         """Graphs are captured here. Torch keeps what it has allocated, so the free memory afterwards shows the peak."""
         if not self.dedicated_memory:
+            self.compile(forward)  # While its weights are in place.
             return None
         torch.cuda.empty_cache()
         before = self._device.free_bytes()
@@ -270,8 +279,12 @@ class CudaBackend(Backend[Tensor, Matrix]):
     def kv_views(self, row: int) -> list[Tensor]:
         return [self.kv.as_bytes(row)]
 
+    def state_views(self, at: int) -> list[Tensor]:
+        assert self.states is not None
+        return [self.states.as_bytes().tensor_split(self.states.shape.layers, dim=1)[at]]
+
     def state_pools(self) -> list[Tensor]:
-        return [] if self.states is None else self.states.as_bytes()
+        return [] if self.states is None else [self.states.as_bytes()]
 
     # The forward pass.
 
@@ -339,6 +352,9 @@ class CudaBackend(Backend[Tensor, Matrix]):
 
     def add(self, x: Tensor, y: Tensor, scale: Tensor | None = None) -> Tensor:
         return x.add_(y) if scale is None else x.add_(y).mul_(scale)
+
+    def total(self, parts: Sequence[Tensor]) -> Tensor:
+        return sum_in_order(parts)
 
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
         return x.mul_(y)
@@ -440,7 +456,7 @@ class CudaBackend(Backend[Tensor, Matrix]):
 
     def logits(self, hidden: Tensor, head: Matrix, adapters: Ints | None = None) -> Tensor:
         hidden, cap = hidden.to(self._dtype), self._spec.logits_cap
-        logits = self._head.logits(hidden, head)
+        logits = self._head.logits(hidden, head, alone=self.is_alone)
         if head.low_ranks and adapters is not None:
             low_rank.add_to_product(
                 logits, hidden, head.low_ranks, self.upload(adapter_tiles(adapters, self._adapter_slots))

@@ -5,7 +5,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ledgerserve.architectures.parts import Split
 from ledgerserve.model_executor.backends.cuda.fast_paths import FastPaths, TrialError, nearly_equal
 from ledgerserve.model_executor.backends.cuda.kernels import linear
 from ledgerserve.model_executor.backends.cuda.packing import Matrix
@@ -20,12 +19,12 @@ _HIDDEN_PER_GATHERED_ROW = 128
 class Head:
     """Every rank holds all of the head. For a few rows, each reads only a part, and they gather the logits."""
 
-    def __init__(self, paths: FastPaths, split: Split, *, deterministic: bool) -> None:
+    def __init__(self, paths: FastPaths, *, deterministic: bool) -> None:
         self.collectives: Collectives | None = None
-        self._paths, self._split, self._deterministic = paths, split, deterministic
+        self._paths, self._deterministic = paths, deterministic
 
-    def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
-        is_few = len(hidden) <= max(hidden.shape[1] // _HIDDEN_PER_GATHERED_ROW, 1)
+    def logits(self, hidden: Tensor, head: Matrix, *, alone: bool) -> Tensor:
+        is_few = not alone and len(hidden) <= max(hidden.shape[1] // _HIDDEN_PER_GATHERED_ROW, 1)
         return self._gathered(hidden, head) if is_few and "split_head" in self._paths else self._product(hidden, head)
 
     def prove(self, hidden: Tensor, head: Matrix) -> None:
@@ -39,9 +38,9 @@ class Head:
 
     def _gathered(self, hidden: Tensor, head: Matrix) -> Tensor:
         assert self.collectives is not None
-        vocab = len(head.weight.rows)
-        width = round_up(-(-vocab // self._split.size), _ALIGNED_OUTPUTS)
-        own = slice(self._split.rank * width, (self._split.rank + 1) * width)
+        vocab, split = len(head.weight.rows), self.collectives.place
+        width = round_up(-(-vocab // split.size), _ALIGNED_OUTPUTS)
+        own = slice(split.rank * width, (split.rank + 1) * width)
         rows, bias = head.weight.rows[own], None if head.bias is None else head.bias[own]
         part = self._product(hidden, Matrix((head.weight._replace(rows=rows),), bias))
         if len(rows) < width:

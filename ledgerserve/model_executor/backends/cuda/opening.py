@@ -50,14 +50,16 @@ def chunk_size(config: Config) -> int:
         return CPU_CHUNK_TOKENS
     gib = torch.cuda.get_device_properties(config.base_gpu_id).total_memory / 2**30
     tokens = 2048 if gib < 35 else 4096 if gib < 60 else 8192
+    if config.enable_phase_flip:  # A prompt must be several chunks to fill a pipeline.
+        return 1024
     return max(tokens // config.topology.attention_groups, CPU_CHUNK_TOKENS)  # An MLP gets the tokens of all groups.
 
 
 def check_base_gpu(config: Config) -> None:
     """For the user's own config, before each rank adds its place to the number."""
-    if not config.base_gpu_id:
+    if not (config.base_gpu_id or config.rank_gpu_id):
         return
-    flag = f"--base-gpu-id {config.base_gpu_id}"
+    flag = f"--rank-gpu-id {config.rank_gpu_id}" if config.rank_gpu_id else f"--base-gpu-id {config.base_gpu_id}"
     if config.device == "cpu" or config.kernel_backend in ("cpu", "reference"):
         other = "--device cpu" if config.device == "cpu" else f"--kernel-backend {config.kernel_backend}"
         raise ConfigError(f"{flag} picks a GPU, and cannot go with {other}. Drop one.")
@@ -108,7 +110,7 @@ def _gpu_obstacle(index: int) -> str | None:
     if index >= (count := torch.cuda.device_count()):
         raise ConfigError(
             f"GPU {index} is needed, counting from 0, but PyTorch finds {count}. "
-            "Lower --base-gpu-id or the number of ranks, or check CUDA_VISIBLE_DEVICES."
+            "Lower --base-gpu-id, --rank-gpu-id or the number of ranks, or check CUDA_VISIBLE_DEVICES."
         )
     if (capability := torch.cuda.get_device_capability(index)) < _OLDEST_CAPABILITY:
         return (

@@ -24,8 +24,10 @@ def suitable_paths(config: Config, spec: ModelSpec, device: Device) -> tuple[set
         "sized_tiles": True,
         "decode_graphs": has_graphs,
         "prefill_graphs": has_graphs,
-        "narrow_collectives": shard.mlp.size > 1 and spec.dtype != "float32",
-        "split_head": shard.mixer.size > 1 and not spec.pooling and shard.end_layer in (None, len(spec.layers)),
+        "narrow_collectives": not shard.is_whole and spec.dtype != "float32",
+        "split_head": shard.mixer.size > shard.count
+        and not spec.pooling
+        and shard.end_layer in (None, len(spec.layers)),
     }
     paths = {path for path, fits in suits.items() if fits and path not in (config.disable_fast_paths or ())}
     return paths - _VARY_WITH_THE_BATCH if config.enable_deterministic_inference else paths, warnings

@@ -55,5 +55,5 @@ class StatePool:
     def copy(self, source: int, target: int) -> None:
         self._rows[target + 1].copy_(self._rows[source + 1])
 
-    def as_bytes(self) -> list[Tensor]:
-        return [self._rows[1 : self._slots + 1].view(torch.uint8)]
+    def as_bytes(self) -> Tensor:
+        return self._rows[1 : self._slots + 1].view(torch.uint8)

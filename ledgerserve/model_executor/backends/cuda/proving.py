@@ -64,7 +64,9 @@ class _Prover:
         for subject, operation in ("dense layers", operations.dense), ("sampling", operations.sampling):
             self._prove(subject, no_mixer, operation)
         if self._spec.experts_per_token:
-            crowded = partial(operations.experts, routing=Routing(), steps=((3 * LARGE_TILE_PAIRS, 1), (1, 1)))
+            crowded = partial(
+                operations.experts, routing=Routing(), steps=((3 * LARGE_TILE_PAIRS, 1), (1, 1)), width=272
+            )
             self._prove("experts", no_mixer, crowded, "sized_tiles")
         for mixer in self._mixers():
             model = self._model_of(mixer)
@@ -84,7 +86,11 @@ class _Prover:
         if "packed_weights" in (self._config.disable_fast_paths or ()):
             return False
         own = partial(operations.packed, encoding=encoding, steps=((1,), (20,), (LARGE_TILE_ROWS,)))
-        if reason := self._descend(self._model_of(None), own, "sized_tiles"):
+        reason = self._descend(self._model_of(None), own, "sized_tiles")
+        if self._spec.experts_per_token and not reason:
+            own = partial(operations.packed_experts, encoding=encoding, steps=((2 * LARGE_TILE_PAIRS,), (1,)))
+            reason = self._descend(self._model_of(None), own, "sized_tiles")
+        if reason:
             self.paths.failed["packed_weights"] = f"with codes of {encoding.bits} bits, {reason}"
         else:
             self.paths.on.add("packed_weights")
@@ -152,6 +158,6 @@ class _Prover:
                 yield mixer
 
     def _model_of(self, mixer: AttentionSpec | RecurrentSpec | None) -> ModelSpec:
-        shard = replace(self._spec.shard, first_layer=0, end_layer=None)
+        shard = replace(self._spec.shard, count=1, first_layer=0, end_layer=None, grid=None)
         layers = (replace(Layer(), mixer=mixer),)
         return replace(self._spec, layers=layers, shard=shard, window=None, vision=None, context_length=_TRIAL_CONTEXT)

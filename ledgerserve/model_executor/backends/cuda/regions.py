@@ -7,11 +7,10 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from ledgerserve.model_executor.backends.blocks import Blocks
+from ledgerserve.model_executor.backends.blocks import ALIGNMENT, Blocks
 from ledgerserve.protocol.errors import ConfigError
 
 _PIECE_BYTES = 16 * 2**20  # A piece can be given back only whole.
-_ALIGNMENT = 256
 
 
 class Region:
@@ -37,10 +36,11 @@ class Region:
 
     def append(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """The same calls after `resize(0)` give the same addresses."""
-        if (block := self.blocks.reused()) is None:
-            first = round_up(self.size, _ALIGNMENT)
-            self.resize(first + torch.Size(shape).numel() * dtype.itemsize)
-            self.blocks.taken.append(block := self.bytes[first : self.size])
+        size = torch.Size(shape).numel() * dtype.itemsize
+        if (block := self.blocks.given(size)) is None:
+            first = round_up(self.size, ALIGNMENT)
+            self.resize(first + size)
+            block = self.blocks.add(self.bytes[first : self.size])
         return block.view(dtype).view(shape)
 
     def rows(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
