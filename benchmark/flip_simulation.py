@@ -45,8 +45,12 @@ MIXES = {
 }
 
 
-def compare(trace: Sequence[TraceRequest], at_once: int, layouts: Layouts = HTSGLANG) -> dict[str, Forecast]:
-    config = Config(tp_size=3, chunked_prefill_size=1024, max_total_tokens=POOL_TOKENS, max_running_requests=at_once)
+def compare(
+    trace: Sequence[TraceRequest], at_once: int, layouts: Layouts = HTSGLANG, chunk_tokens: int = 1024
+) -> dict[str, Forecast]:
+    config = Config(
+        tp_size=3, chunked_prefill_size=chunk_tokens, max_total_tokens=POOL_TOKENS, max_running_requests=at_once
+    )
     return {name: replay(trace, one, POOL_TOKENS, layouts) for name, one in layouts_of(config).items()}
 
 

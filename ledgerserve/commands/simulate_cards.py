@@ -50,6 +50,8 @@ def read_cards(given: Mapping[str, Any], config: Config) -> Cards | None:
         raise ConfigError("--rank-tp-ratio auto goes by the cards' memory, which is not simulated. Give the shares.")
     shares = speeds if config.rank_tp_ratio == "auto-performance" else numbers_in(config.rank_tp_ratio) or (1,) * count
     rate, latency, layers, hidden, weights, kv = (given.get(name) or usual for name, (usual, _) in _NUMBERS.items())
+    if layers < count:
+        raise ConfigError(f"--layers {layers} cannot make a pipeline of --tp-size {count}. Give the model's number.")
     link, page_bytes = Link(rate * 1e9, latency * 1e-6), int(kv * 1024 * config.page_size)
     return Cards(speeds, shares, link, int(layers), int(hidden), max(int(weights * 1e9), 1), page_bytes)
 
@@ -79,7 +81,7 @@ def comparison(forecasts: Mapping[str, Forecast]) -> str:
     if gain >= _WORTH_IT:
         verdict = f"The phase flip would pay: the mean request ends {gain:.2f} times as soon as with {_TITLES[fixed]}."
     else:
-        verdict = f"The phase flip would not pay. Give --{fixed}-size alone."
+        verdict = f"The phase flip would not pay. Serve in {_TITLES[fixed]} alone."
     return "\n".join([*lines, "Tokens are medians, and requests in all are means.", "", verdict])
 
 

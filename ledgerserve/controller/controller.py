@@ -153,7 +153,7 @@ class ModelController:
         client, weights = self.client, self._weights
         identity = weights.model_path, weights.version, self._created_s, self._log_settings
         ranks = client.workers, client.hosts, client.sizes
-        return ModelStatus(self.memory.pool_tokens, *identity, *ranks, self._adapters.loaded)
+        return ModelStatus(self.memory.pool_tokens, *identity, *ranks, self._adapters.loaded, self.memory.wanted_tokens)
 
     def _change_log_settings(self, changes: dict[str, Any]) -> control.LogSettings:
         self._log_settings = replace(self._log_settings, **changes)

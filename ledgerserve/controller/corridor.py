@@ -9,7 +9,7 @@ from contextlib import suppress
 from ledgerserve.controller.model_memory import ModelMemory
 from ledgerserve.protocol.errors import RequestError, UnavailableError
 from ledgerserve.protocol.groups import PoolSizes
-from ledgerserve.protocol.maintenance import Outcome, Spare
+from ledgerserve.protocol.maintenance import PARTS, Outcome, Spare
 
 logger = logging.getLogger(__name__)
 
@@ -32,8 +32,10 @@ class Corridor:
         self.lock = asyncio.Lock()  # Held by whoever moves the budget.
 
     def want(self, budget_bytes: int) -> None:
-        """An operator has set this one."""
+        """It has this one now, and should keep it."""
         self.wanted_bytes = self._given_bytes = budget_bytes
+        for model in self._models:
+            model.wanted_tokens = 0
 
     async def run(self) -> None:
         """Until it is cancelled, or the server fails."""
@@ -42,8 +44,7 @@ class Corridor:
                 began_s = time.monotonic()
                 with suppress(RequestError):  # The floor has just risen, or the room has gone. It will read again.
                     async with self.lock:
-                        if not all(model.absent for model in self._models):  # Else it has nothing to give.
-                            await self._follow(await self._allowed_bytes())
+                        await self._follow(await self._allowed_bytes())
                 period_s = (time.monotonic() - began_s) / _READING_SHARE
                 await asyncio.sleep(min(max(period_s, _LEAST_PERIOD_S), _MOST_PERIOD_S))
 
@@ -56,12 +57,17 @@ class Corridor:
 
     async def _follow(self, allowed: int) -> None:
         floor, given, slack = self._floor(), self._given_bytes, int(_SLACK * self.wanted_bytes)
-        self._note_shortfall(max(floor - allowed, 0), floor)
+        is_asleep = all(model.absent == PARTS for model in self._models)  # Its budget is then for its wake.
+        self._note_shortfall(0 if is_asleep else max(floor - allowed, 0), floor)
         target = min(max(allowed - slack, floor), self.wanted_bytes)
         shrinks, grows = target < given and allowed < given, target > given and allowed > target
         if shrinks or (grows and target >= min(given + slack, self.wanted_bytes)):
+            for model in self._models:
+                model.wanted_tokens = max(model.wanted_tokens, model.pool_tokens)
             await self._move(target)
             self._given_bytes = target
+            if target == self.wanted_bytes:
+                self.want(target)
             logger.info(
                 "The memory budget is now %d of %d bytes, to keep --min-free-memory.", target, self.wanted_bytes
             )

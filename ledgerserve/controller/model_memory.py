@@ -41,6 +41,7 @@ class ModelMemory:
         self.lost_tensor: str | None = None  # One of those that must come before the model can run.
         self.transition: Transition | None = None
         self.promised_tokens: int | None = None  # Among several: the pool that it can get when a request needs it.
+        self.wanted_tokens = 0  # While it has given way to other programs: the pool that it will have again.
         self.open_requests, self.used_s, self.woke_s = 0, time.monotonic(), -math.inf
         self.resized = False  # Until then, each DP rank has the pools that it planned for itself.
         self._shrinking_to = _MOST_UNITS

@@ -78,8 +78,9 @@ class Frontend:
 
     @property
     def preparer(self) -> Preparer:
+        status = self.controller.status()
         return Preparer(
-            self.config, self.spec, self.tokenizer, self.sampling_defaults, self.controller.status().pool_tokens
+            self.config, self.spec, self.tokenizer, self.sampling_defaults, status.pool_tokens, status.wanted_tokens
         )
 
     @cached_property

@@ -120,6 +120,7 @@ class Preparer:
     tokenizer: Tokenizer
     defaults: SamplingDefaults
     pool_tokens: int
+    wanted_tokens: int = 0  # As in `ModelStatus`.
 
     @property
     def max_tokens(self) -> int:
@@ -169,7 +170,7 @@ class Preparer:
         # Anthropic's words, from which Claude Code reads both numbers.
         cause = f"The prompt is too long: {tokens} tokens > {most} maximum"
         remedy = f"`{param}` with its output is longer than the model's context length. Shorten it"
-        return self._overflow(f"{cause}. {remedy}", param)
+        return self._overflow(f"{cause}. {remedy}", param, int(tokens.removeprefix("at least ")) + 1)
 
     def _check_experts(self, first: int, tokens: int) -> None:
         if not self.config.enable_return_routed_experts:
@@ -179,8 +180,11 @@ class Preparer:
             param = "routed_experts_start_len"
             raise RequestError(f"`{param}` is {first}, beyond the prompt's {tokens} tokens. Lower it.", param)
 
-    def _overflow(self, cause: str, param: str) -> RequestError:
+    def _overflow(self, cause: str, param: str, needed: int) -> RequestError:
         """LiteLLM looks for OpenAI's sentence, and LangChain for the code in the text."""
+        if needed <= min(self.wanted_tokens, self.spec.context_length):
+            room = f"there is room for only {self.pool_tokens} tokens"
+            return RequestError(f"While other programs hold memory (--min-free-memory), {room}. Try again.", status=503)
         code = "context_length_exceeded"
         message = f"{cause}. This model's maximum context length is {self._limit_in_words()} ({code})."
         return RequestError(message, param, code=code)
@@ -200,6 +204,7 @@ class Preparer:
                 f"The request needs {prompt_tokens + asked} tokens: {prompt_tokens} for the prompt and {asked} for the "
                 f"output. Lower `{param}` to {room}, or shorten the prompt",
                 param,
+                prompt_tokens + asked,
             )
         if least > asked:
             param = request.name("min_tokens")

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ledgerserve.protocol.errors import LedgerserveError
-from ledgerserve.protocol.groups import STATE, WINDOW
+from ledgerserve.protocol.groups import FULL, STATE, WINDOW
 from ledgerserve.protocol.inputs import Inputs
 
 Records = NDArray[np.uint8]  # [count, width]
@@ -97,6 +97,15 @@ def width_of(blocks: Sequence[Block]) -> int:
 
 def slices(count: int, at_once: int) -> list[slice]:
     return [slice(first, min(first + at_once, count)) for first in range(0, count, at_once)]
+
+
+def spans_by_group(layout: KvLayout) -> dict[int, list[Span]]:
+    """From each group's record into a page of all layers. By position, since a rank may hold a head twice."""
+    spans: dict[int, list[Span]] = {FULL: [], WINDOW: []}
+    for block, target in _with_offsets(layout.page):
+        own = spans[WINDOW if block.name in layout.windowed else FULL]
+        _extend(own, Span(own[-1].source + own[-1].size if own else 0, target, width_of([block])))
+    return spans
 
 
 def resplit(senders: Sequence[Sequence[Block]], wanted: Sequence[Block]) -> list[list[Span]]:

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ledgerserve.kv_transfer.records import KvLayout, Pool, Records, resplit, width_of
+from ledgerserve.kv_transfer.records import KvLayout, Pool, Records, spans_by_group, width_of
 from ledgerserve.protocol.groups import FULL, WINDOW
 
 
 class WholePages:
     def __init__(self, pools: Sequence[Pool], layout: KvLayout) -> None:
         self._pools, self.width = pools, width_of(layout.page)
-        self._spans = resplit([layout.of(FULL), layout.of(WINDOW)], layout.page)
+        self._spans = spans_by_group(layout)
         self.at_once = min(pools[FULL].at_once, pools[WINDOW].at_once)
 
     def buffer(self, count: int) -> Records:

@@ -67,6 +67,7 @@ class ModelStatus(msgspec.Struct, gc=False):
     hosts: list[str]
     sizes: PoolSizes  # Of each rank's pools.
     adapters: dict[str, LoadedAdapter] = {}  # By name.
+    wanted_tokens: int = 0  # What `pool_tokens` will be again, while --min-free-memory keeps it lower.
 
 
 class Health(NamedTuple):

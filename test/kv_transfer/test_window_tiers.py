@@ -13,6 +13,7 @@ CASES = {
     "sliding and full": ("gemma3_text", {}, {}),
     "layers that reuse KV": ("gemma4_text", {}, {}),
     "chunked and full": ("llama4_text", {}, {}),
+    "a rank with each KV head twice": ("gemma3_text", {}, {"tp_shards": 4}),
     "all sliding, with a draft": ("mistral", {"sliding_window": 40}, {"speculative_algorithm": "STANDALONE"}),
 }
 
@@ -20,7 +21,7 @@ CASES = {
 @pytest.fixture(params=CASES.values(), ids=CASES)
 def start(request, local, checkpoint):
     model, config, settings = request.param
-    if settings:
+    if "speculative_algorithm" in settings:
         settings = settings | {"speculative_draft_model_path": str(checkpoint("llama")), "speculative_num_steps": 3}
     return lambda **more: local(checkpoint(model, **config), **settings | more)
 

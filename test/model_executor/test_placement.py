@@ -1,6 +1,7 @@
 """Each rank's device, budget, shards and layers."""
 
 import pytest
+from msgspec.structs import replace
 from support.checkpoints import tiny_checkpoint
 from support.threads import group_of_threads
 
@@ -8,8 +9,10 @@ from ledgerserve.architectures.reader import read_model_spec
 from ledgerserve.architectures.spec import check_model
 from ledgerserve.commands.main import dispatch
 from ledgerserve.config.parse import make_config
+from ledgerserve.model_executor.backends.cuda.graphs import graph_shapes
 from ledgerserve.model_executor.distributed import placement
 from ledgerserve.model_executor.distributed.placement import Readings, choose_shares, own_config
+from ledgerserve.model_executor.distributed.shares import sharded
 from ledgerserve.protocol.errors import ConfigError
 
 GIB = 2**30
@@ -38,6 +41,13 @@ def test_shares_are_whole_shards_that_the_model_has(model, settings, shares, is_
     assert (chosen, bool(warnings)) == (shares, is_rough)
 
 
+def test_ranks_with_unlike_shares_have_the_same_graphs(model):
+    config = make_config({"tp_size": 3, "chunked_prefill_size": 4096})
+    wide, topology = replace(read_model_spec(model, config), hidden_size=5120), config.topology
+    first, *others = (graph_shapes(config, sharded(wide, topology, rank, (2, 1, 1))) for rank in topology.rank_infos)
+    assert others == [first] * 2
+
+
 def test_each_rank_gets_its_device_and_its_budget():
     config = make_config({"tp_size": 2, "rank_gpu_id": "2, 0", "rank_gpu_memory_mib": "30,17"})
     own = [own_config(config, rank) for rank in config.topology.rank_infos]
@@ -64,6 +74,8 @@ def test_a_dry_run_shows_each_unlike_rank(model, capsys):
     assert dispatch(["serve", str(model), *flags, "--dry-run"], "ledgerserve") == 0
     out = capsys.readouterr().out
     assert "TP 2 (3 + 1 shards), flipping to PP 2 (6 + 2 layers)" in out and "Rank 1\n" in out
+    with pytest.raises(ConfigError, match=r"--page-size 8.*--enable-phase-flip.*multiple of 16"):
+        dispatch(["serve", str(model), *flags, "--page-size", "8", "--dry-run"], "ledgerserve")
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_it_gives_way_cache_first_stops_at_its_promises_and_grows_back(launch, t
 
     leave(1024 * MIB)
     (tmp_path / "sitecustomize.py").write_text(_MACHINE.format(file=str(tmp_path / "free")))
-    flags = "--min-free-memory", FREE, "--max-total-tokens", "32k", "--cpu-threads", 1
+    flags = "--min-free-memory", FREE, "--max-total-tokens", "32k", "--cpu-threads", 1, "--tokenizer-worker-num", 2
     server = launch(*flags, model=tiny_model, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     whole, prompt = budget(server)["budget_bytes"], random_tokens(1000)
     expected = server.generate(prompt, max_new_tokens=200, ignore_eos=True)
@@ -57,8 +57,16 @@ def test_it_gives_way_cache_first_stops_at_its_promises_and_grows_back(launch, t
         post(server, "/continue_generation")
         assert bits(reply.result()) == bits(expected)
 
+    assert "--min-free-memory" in post(server, "/generate", 503, input_ids=[5] * 2000)["error"]["message"]
+    post(server, "/generate", 400, input_ids=[5] * 5000)
+
     leave(1024 * MIB)
     assert until(lambda status: status["budget_bytes"] == whole)["short_bytes"] == 0
+    post(server, "/release_memory_occupation"), leave(4 * MIB)
+    until(lambda status: status["budget_bytes"] < whole)
+    post(server, "/resume_memory_occupation"), leave(1024 * MIB)
+    until(lambda status: status["budget_bytes"] == whole)
+    assert cached(server.generate([5] * 2000, max_new_tokens=1)) == 0
     assert set_budget(server, whole // 2)["wanted_bytes"] == whole // 2
     server.assert_balanced()
 

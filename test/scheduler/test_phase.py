@@ -6,6 +6,7 @@ import pytest
 from support.rig import Rig, prompt
 
 from benchmark.flip_simulation import alike, compare, gain, random_mix
+from ledgerserve.bench.traces import TraceRequest
 from ledgerserve.config.settings import KvEventsConfig
 from ledgerserve.protocol.groups import PoolSizes
 from ledgerserve.protocol.maintenance import LoadWeights, Measure
@@ -20,10 +21,13 @@ TP, PP, CHUNK, FLIP_S = StepCost(0.01, 0.01, 0, 0), StepCost(0.05, 0.003, 0, 0),
 LONG = 600
 
 
+def layouts():
+    return Layouts(TP, Pipeline(PP, (1 / 3,) * 3, Link(), 0), FlipCost(1000, PoolSizes(0), FLIP_S / 1000))
+
+
 def flipping(pool_tokens=4096, **settings):
-    layouts = Layouts(TP, Pipeline(PP, (1 / 3,) * 3, Link(), 0), FlipCost(1000, PoolSizes(0), FLIP_S / 1000))
     settings |= {"tp_size": 3, "enable_phase_flip": True, "chunked_prefill_size": CHUNK}
-    return Rig(pool_tokens, cost=TP, layouts=layouts, **settings)
+    return Rig(pool_tokens, cost=TP, layouts=layouts(), **settings)
 
 
 def force(rig, layout):
@@ -77,8 +81,16 @@ def test_a_long_prompt_beside_streams_does_flip_and_they_get_tp_back(streams):
     assert next(iter(rig.scheduler.prefilling)).computed == 0
     rig.until(lambda: long in rig.ended)
     if streams == 1:  # Many streams fill a pipeline, and are faster there.
-        rig.until(lambda: rig.scheduler.phase.layout == "tp", 60)
+        rig.until(lambda: rig.scheduler.phase.layout == "tp", 120)
     rig.finish()
+
+
+@pytest.mark.parametrize(("gap_s", "flips"), [(FLIP_S / 4, 1), (4 * FLIP_S, 0)])
+def test_prompts_below_the_threshold_add_up_unless_it_rests_between_them(gap_s, flips):
+    trace = [TraceRequest(at * (gap_s + 1), 100, 1, ()) for at in range(40)]
+    forecasts = compare(trace, 1, layouts(), chunk_tokens=CHUNK)
+    assert forecasts["flip"].flips == flips
+    assert forecasts["flip"].ttft_s["p50"] == pytest.approx(forecasts["pp" if flips else "tp"].ttft_s["p50"])
 
 
 def test_a_few_slow_steps_do_not_send_a_long_stream_back_to_pp():

@@ -34,7 +34,7 @@ def test_it_says_whether_a_flip_would_pay_on_these_cards(tmp_path, capsys):
     records = [(60_000 * at, 30_000, 500, []) for at in range(2)]
     cards = "--tp-size", "3", "--card-speeds", "2,1,1", "--rank-tp-ratio", "2,1,1", "--step-ms", "100"
     assert "The phase flip would pay" in simulate(tmp_path, capsys, records, *cards, "--link-gb-s", "2")
-    assert "would not pay. Give --tp-size alone" in simulate(tmp_path, capsys, records, *cards, "--link-gb-s", "400")
+    assert "would not pay. Serve in TP alone" in simulate(tmp_path, capsys, records, *cards, "--link-gb-s", "400")
     found = json.loads(simulate(tmp_path, capsys, records, *cards, "--link-gb-s", "2", "--enable-phase-flip", "--json"))
     tp, pp = (found["layouts"][name] for name in ("tp", "pp"))
     assert (

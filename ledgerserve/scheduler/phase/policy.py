@@ -65,13 +65,9 @@ class FlipPolicy:
             self._credit -= 2 * seconds
             self._may_leave_s = now_s + 2 * seconds / _MOST_FLIPPING
 
-    def observe_rest(self, seconds: float, trip_s: float) -> None:
-        """With no request, in TP. Time to spare makes up for what PP would have saved."""
-        self._regret = max(self._regret - seconds, 0)
-        if self._home == "tp" and self._lead < 0:
-            self._lead = min(self._lead + seconds, 0)
-        elif self._home == "pp" and seconds >= trip_s:
-            self._home, self._lead = "tp", 0.0
+    def observe_rest(self) -> None:
+        """It has been idle for so long that a pipeline would have gone back to TP, so PP's lead is void."""
+        self._home, self._lead, self._regret = "tp", max(self._lead, 0) if self._home == "tp" else 0.0, 0.0
 
     def _gain(self, layout: Layout, work: Work) -> float:
         return self._costs[layout].seconds(work) - self._costs[other_than(layout)].seconds(work)

@@ -66,8 +66,8 @@ class Phase:
         """In each turn. A flip comes a turn after it is wanted, so that a report tells of it first."""
         scheduler = self._scheduler
         if scheduler.requests and self._idle_since_s is not None:
-            if self._policy and self._stats.layout == "tp":
-                self._policy.observe_rest(now_s - self._idle_since_s, self._trip_s)
+            if self._policy and self._stats.layout == "tp" and now_s - self._idle_since_s >= self._trip_s:
+                self._policy.observe_rest()
             self._idle_since_s = None
         self._note_idleness(now_s)
         rests = (deadline_s := self.deadline_s) is not None and deadline_s <= now_s

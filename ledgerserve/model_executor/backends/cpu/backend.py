@@ -59,6 +59,8 @@ class CpuBackend(HostBackend[Activations, Matrix]):
         self._format = Format.INT8 if spec.rounding(config) == "int8" else unquantized
         self.kv_dtype = unquantized.name.lower() if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
         self._kv = StripPool(spec.kv, self.kv_dtype, config.page_size)
+        if spec.shard.grid and spec.kv:
+            self._kv.check_page_size("for --enable-phase-flip")
         super().__init__(spec, self._kv)
         self._packer = Packer(self._engine, self._arena, precise=spec.dtype == "float32" or _magnifies_rounding(spec))
         self.adapter_dtype = torch.float32 if spec.dtype == "float32" else torch.int16

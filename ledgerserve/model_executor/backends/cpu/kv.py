@@ -51,12 +51,15 @@ class StripPool(HostKv):
                 moved = values[source // STRIP, source % STRIP // word, :, source % word]
                 values[target // STRIP, target % STRIP // word, :, target % word] = moved
 
-    def by_page(self, row: int) -> torch.Tensor:
+    def check_page_size(self, purpose: str) -> None:
         if self._page_size % STRIP:
             raise ConfigError(
                 f"The cpu back end stores KV in strips of {STRIP} tokens, so it cannot copy pages of --page-size "
-                f"{self._page_size} to another tier or server, or in a phase flip. Give a multiple of {STRIP}."
+                f"{self._page_size} {purpose}. Give a multiple of {STRIP}."
             )
+
+    def by_page(self, row: int) -> torch.Tensor:
+        self.check_page_size("to another tier or server")
         shape = self._shapes[row]
         page_bytes = self._page_size * self._head_bytes(shape)
         return torch.from_numpy(self.lines(row)).view(shape.kv_heads, -1, page_bytes).transpose(0, 1)

@@ -56,7 +56,7 @@ def graph_shapes(config: Config, spec: ModelSpec) -> Shapes:
     outputs = min(config.max_running_requests + verified, most)
     whole = [1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, *range(128, MOST_WHOLE_TOKENS, 32)]
     pieces = [32, *(2**power * quarters // 4 for power in range(6, 12) for quarters in range(4, 8))]
-    busy = _BUSY_LAYER * spec.shard.mlp.size // spec.shard.count // spec.hidden_size**2
+    busy = _BUSY_LAYER * config.topology.tp_size // spec.hidden_size**2  # Ranks with unlike shares need like graphs.
     return Shapes(
         [Shape(size, size, True) for size in _up_to(whole, min(outputs, MOST_WHOLE_TOKENS))],
         [Shape(size, min(size, outputs), False) for size in _up_to(pieces, min(most, busy, _MOST_PIECE_TOKENS))],
