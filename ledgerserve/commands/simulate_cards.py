@@ -39,7 +39,7 @@ def add_card_flags(parser: argparse.ArgumentParser) -> None:
 
 def read_cards(given: Mapping[str, Any], config: Config) -> Cards | None:
     """None for one card."""
-    count = config.tp_size
+    count = config.topology.tp_size
     if count == 1:
         if name := next((name for name in ("card_speeds", *_NUMBERS) if given.get(name) is not None), None):
             raise ConfigError(f"{_flag(name)} is for several cards. Give their number with --tp-size.")
@@ -61,7 +61,7 @@ def layouts_of(config: Config) -> dict[str, Config]:
     fixed = replace(config, enable_phase_flip=False, rank_tp_ratio=None)
     return {
         "tp": fixed,
-        "pp": replace(fixed, tp_size=1, pp_size=config.tp_size),
+        "pp": replace(fixed, tp_size=1, pp_size=config.topology.tp_size),
         "flip": replace(fixed, enable_phase_flip=True),
     }
 

@@ -62,10 +62,10 @@ def plan_ranks(config: Config, spec: ModelSpec, folders: Folders) -> Plan:
     config, readings = replace(config, chunked_prefill_size=chunk_size(last)), None
     # Each on the last GPU that this node needs.
     configs = [replace(own_config(config, one), base_gpu_id=last.base_gpu_id) for one in ranks]
-    if needs_readings(config):
+    if needs_readings(config, topology):
         blank = blank_backend(last, spec)
         readings = Readings([room_bytes(own, spec, blank, host_bytes) for own in configs], [1.0] * len(ranks))
-    shares, warnings = choose_shares(config, spec, readings)
+    shares, warnings = choose_shares(config, topology, spec, readings)
     counts, refusal = list(topology.stage_layers), None
     if readings and topology.stages > 1 and not counts:
         fullest = sharded(spec, topology, ranks[shares.index(max(shares))], shares)

@@ -31,6 +31,7 @@ def lazy_zeros(shape: tuple[int, ...], dtype: type[T]) -> NDArray[T]:
     except OSError as error:
         raise MemoryError(f"cannot map {size} bytes") from error
     if sys.platform == "linux":
+        memory.madvise(mmap.MADV_DONTFORK)  # A fork would be charged for all that is only reserved.
         with suppress(OSError):  # A kernel without huge pages refuses the advice.
             memory.madvise(mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(memory, dtype).reshape(shape)

@@ -74,7 +74,7 @@ def run_rank(launch: Launch, number: int, channel: RankEnd) -> NoReturn:
         maintainer=group or maintainer,
         unblockers=unblockers,
         split=Split.of(config, scheduler, rank.info.exchange),
-        phase=Phase(scheduler, group, config.tp_size, cost, policy) if group and flips else None,
+        phase=Phase(scheduler, group, config.topology.tp_size, cost, policy) if group and flips else None,
     )
     report = scheduler.report()
     if publisher:

@@ -85,7 +85,7 @@ def make_scenario(rng: random.Random) -> Scenario:
         choose_adapters(of_adapters, sequences)
     script += [(at, _submit(id, sequences[id])) for id, at in enumerate(arrivals)]
     script += _make_faults(rng, calm_from_s, device)
-    flips = config.pp_size == 1 and not (tiered or config.uses_copies or any(one.pool for one in sequences))
+    flips = config.topology.stages == 1 and not (tiered or config.uses_copies or any(one.pool for one in sequences))
     if flips := flips and of_flips.random() < 0.3:
         policy: Any = of_flips.choice(["auto", "auto", "manual"])
         config = dataclasses.replace(

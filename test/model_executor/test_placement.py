@@ -37,7 +37,7 @@ def model(tmp_path_factory):
 )
 def test_shares_are_whole_shards_that_the_model_has(model, settings, shares, is_rough):
     config, readings = make_config({"tp_size": 3} | settings), Readings([32 * GIB, 20 * GIB, 20 * GIB], [0.5, 0.5, 1])
-    chosen, warnings = choose_shares(config, read_model_spec(model, config), readings)
+    chosen, warnings = choose_shares(config, config.topology, read_model_spec(model, config), readings)
     assert (chosen, bool(warnings)) == (shares, is_rough)
 
 

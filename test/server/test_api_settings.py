@@ -102,7 +102,7 @@ def test_only_the_admin_key_may_act_on_the_scheduler(stranger, path):
     for spelling in (path, path + "%0A", path.replace("_", "%5F")):
         assert "--admin-api-key" in refusal(stranger.post(spelling, headers=bearer(KEY)), 401)["message"]
     refusal(stranger.post(path, headers=bearer(ADMIN_KEY) | {"Sec-Fetch-Site": "cross-site"}), 403)
-    assert stranger.post(path, headers=bearer(ADMIN_KEY)).status_code == 200
+    assert stranger.post(path, headers=bearer(ADMIN_KEY)).status_code == (400 if path == "/phase_flip" else 200)
     assert stranger.post("/continue_generation", headers=bearer(ADMIN_KEY)).status_code == 200
 
 

@@ -67,14 +67,15 @@ def by_stage(
     return [int(worst(readings.rooms, at)) for at in stages], [worst(readings.speeds, at) for at in stages]
 
 
-def needs_readings(config: Config) -> bool:
-    topology = config.topology
+def needs_readings(config: Config, topology: Topology) -> bool:
     return (config.rank_tp_ratio or "").startswith("auto") or (topology.stages > 1 and not topology.stage_layers)
 
 
-def choose_shares(config: Config, spec: ModelSpec, readings: Readings | None) -> tuple[tuple[int, ...], list[str]]:
+def choose_shares(
+    config: Config, topology: Topology, spec: ModelSpec, readings: Readings | None
+) -> tuple[tuple[int, ...], list[str]]:
     """The shards of each rank of a stage, and warnings."""
-    topology, ratio = config.topology, config.rank_tp_ratio
+    ratio = config.rank_tp_ratio
     if ratio is None or topology.tp_size == 1:
         return _apportion(topology.shards or topology.tp_size, [1.0] * topology.tp_size), []
     if ratio.startswith("auto"):
@@ -88,7 +89,9 @@ def choose_shares(config: Config, spec: ModelSpec, readings: Readings | None) ->
         """Of the rank that gets the most beyond its wish."""
         return max(count / sum(shares) / (wish / sum(wanted)) for count, wish in zip(shares, wanted, strict=True))
 
-    options = [_apportion(count, wanted) for count in ([topology.shards] if topology.shards else _counts(config, spec))]
+    options = [
+        _apportion(count, wanted) for count in ([topology.shards] if topology.shards else _counts(topology, spec))
+    ]
     shares = min(options, key=lambda shares: excess(shares) * (1 + _COST_OF_A_SHARD * sum(shares)))
     missed = (
         f"--rank-tp-ratio {ratio} is met only roughly: the ranks get {','.join(map(str, shares))} of {sum(shares)} "
@@ -97,12 +100,12 @@ def choose_shares(config: Config, spec: ModelSpec, readings: Readings | None) ->
     return shares, [missed] if excess(shares) > _TOLERATED_EXCESS else []
 
 
-def _counts(config: Config, spec: ModelSpec) -> list[int]:
+def _counts(topology: Topology, spec: ModelSpec) -> list[int]:
     """Those that the model can be cut into."""
-    ranks, counts, refusal = config.topology.tp_size, [], None
+    ranks, counts, refusal = topology.tp_size, [], None
     for count in range(ranks, max(_MOST_CHOSEN_SHARDS, 2 * ranks) + 1):
         try:
-            check_shards(spec, count, config.topology)
+            check_shards(spec, count, topology)
             counts.append(count)
         except ConfigError as error:
             refusal = refusal or error

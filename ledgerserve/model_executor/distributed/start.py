@@ -62,8 +62,10 @@ def start_rank(
         config = dataclasses.replace(config, chunked_prefill_size=chunk_size(config))
     else:
         config, host_bytes = _share_machine(config, topology, rank, gather)
-    readings = take_readings(config, spec, host_bytes, gather) if host_bytes and needs_readings(config) else None
-    shares, warnings = choose_shares(config, spec, readings)
+    readings = (
+        take_readings(config, spec, host_bytes, gather) if host_bytes and needs_readings(config, topology) else None
+    )
+    shares, warnings = choose_shares(config, topology, spec, readings)
     spec = sharded(spec, topology, rank_info, shares)
     if host_bytes is None or topology.ranks == topology.replicas:
         worker = load(config, spec, ParallelContext(host_bytes))

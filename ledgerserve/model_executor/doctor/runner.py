@@ -1,5 +1,6 @@
 """Finds the checks and runs them, each in a process of its own, since a fault on a GPU spoils all later work there."""
 
+import gc
 import multiprocessing
 import pkgutil
 import signal
@@ -47,6 +48,7 @@ def _in_a_process(findings: Callable[[], Iterator[Finding]]) -> Iterator[Finding
 
 
 def _report(findings: Callable[[], Iterator[Finding]], parent: Connection) -> None:
+    gc.freeze()  # The parent's garbage may own mappings that this process does not have.
     torch.set_num_threads(1)  # A pool of threads does not survive a fork.
     try:
         for finding in findings():
