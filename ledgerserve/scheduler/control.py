@@ -47,7 +47,7 @@ class Control:
 
     @property
     def has_news(self) -> bool:
-        return bool(self._answers) or self._is_flipping
+        return bool(self._answers)
 
     @property
     def has_work(self) -> bool:

@@ -75,6 +75,7 @@ class Scheduler:
         """`cost` is needed for `--target-itl-ms`. `stages` are those of the executor's pipeline."""
         self.stages, self._is_flipped = stages, False
         self.phase: PhaseStats | None = None
+        self._reported_phase: PhaseStats | None = None
         self.gives_way: Callable[[float], bool] | None = None  # Asked after admission: whether a flip comes first.
         self._config, self._context_length, self._dp_rank = config, context_length, dp_rank
         self.chunk_tokens = config.chunk_tokens(context_length)
@@ -122,7 +123,7 @@ class Scheduler:
 
     @property
     def has_news(self) -> bool:
-        return bool(self._events or self._kv_events or self.transfers.unstarted)
+        return bool(self._events or self._kv_events or self.transfers.unstarted) or self.phase != self._reported_phase
 
     @property
     def waits_for_turn(self) -> bool:
@@ -291,6 +292,7 @@ class Scheduler:
             phase=self.phase,
         )
         self._events, self.transfers.ended, self._kv_events[:], self._failed_bootstraps = [], [], [], 0
+        self._reported_phase = self.phase
         return report
 
     def stats(self) -> LedgerStats:

@@ -8,6 +8,7 @@ from ledgerserve.config.settings import Config
 from ledgerserve.protocol.groups import STATE, WINDOW, Exchange, PoolSizes, Window
 from ledgerserve.protocol.maintenance import Job, JobBesideCopies, Outcome, Reshape
 from ledgerserve.protocol.messages import BlockReason, Report, Resize, SequenceRequest
+from ledgerserve.protocol.phase import PhaseStats
 from ledgerserve.protocol.step import TowerShape
 from ledgerserve.scheduler.loop import StepLoop
 from ledgerserve.scheduler.pacing import StepCost
@@ -74,6 +75,7 @@ class Testbed:
         """`sequences` are by id."""
         self.clock, self._hear = Clock(), hear
         self._excused: set[int] = set()
+        self._phase: PhaseStats | None = None
         self._resizes: set[int] = set()  # The tickets of those that are unanswered,
         self._answered: set[int] = set()  # and the answers of this turn.
         self.scheduler = scheduler = Scheduler(
@@ -152,9 +154,10 @@ class Testbed:
         overdue = {flight.copy.sequence for flight in flights if flight.deadline_s < self.clock.now_s}
         require(self._excused == waits - overdue, "the excuses are not those of the waits that are in time")
         require(not self._resizes, "a resize waits for a copy")
+        require(self._phase in (None, self.scheduler.phase), "the last report has an old layout")
 
     def _pass_on(self, report: Report) -> None:
-        self._excused = set(report.excused)
+        self._excused, self._phase = set(report.excused), report.phase
         self._answered.update(answer.ticket for answer in report.answers)
         if self._subscriber:
             self._subscriber.hear(report.kv_events)

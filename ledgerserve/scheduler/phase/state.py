@@ -130,13 +130,10 @@ class Phase:
     def _queued(self) -> list[tuple[int, int]]:
         """Prompts that have a slot and room, and wait only for their turn, are as good as admitted."""
         scheduler, ledger, rows = self._scheduler, self._scheduler.ledger, []
-        room = ledger.available * ledger.page_size
-        for request in islice(
-            scheduler.waiting, min(len(scheduler.free_slots), _MOST_QUEUED) * scheduler.waits_for_turn
-        ):
-            cached = (
-                ledger.tree.resumable(ledger.match(request.inputs, request.reusable_tokens)).depth * ledger.page_size
-            )
+        size, count = ledger.page_size, min(len(scheduler.free_slots), _MOST_QUEUED) if scheduler.waits_for_turn else 0
+        room = ledger.available * size
+        for request in islice(scheduler.waiting, count):
+            cached = ledger.tree.resumable(ledger.match(request.inputs, request.reusable_tokens)).depth * size
             if (room := room - len(request.tokens) + cached) < 0:
                 break
             rows.append((cached, len(request.tokens) - cached))
