@@ -114,7 +114,7 @@ def test_a_full_queue_a_query_beside_it_an_abort_and_a_client_that_leaves(stack)
 
     async def begin():
         task = asyncio.create_task(frontend.pool(many))
-        while not controller.client.open_sequences:
+        while not 0 < controller.client.open_sequences < 2048:  # Until one has left the queue, it has no room.
             await asyncio.sleep(0.01)
         return task
 
