@@ -44,7 +44,7 @@ class StepLoop:
         self._depth, self._copier, self._unblockers = depth, copier, unblockers or {}
         self._control, self._phase = Control(scheduler, maintainer, self._unblockers, split, phase), phase
         self._in_flight: deque[PendingStep] = deque()
-        self.idle = True
+        self.idle, self._has_excused = True, False
 
     def turn(self) -> None:
         scheduler = self._scheduler
@@ -55,7 +55,7 @@ class StepLoop:
         self._control.run_jobs(now_s)
         plan = scheduler.plan(now_s)
         excused = scheduler.excused(now_s) if plan is None and not self._in_flight else []
-        has_news = commands or excused or scheduler.has_news
+        has_news = commands or excused or self._has_excused or scheduler.has_news
         if self._control.has_news or (has_news and not (plan and _is_brief(plan))):
             self._report(excused)  # Admissions and answers need not wait for a long step.
         self._tell_unblockers()
@@ -88,6 +88,7 @@ class StepLoop:
 
     def _report(self, excused: list[int]) -> None:
         self._tell_unblockers()
+        self._has_excused = bool(excused)  # Then their lapse is news too.
         self._mailbox.send(self._scheduler.report(self._control.take_answers(), excused))
 
     def _start_copies(self) -> None:

@@ -43,5 +43,9 @@ def test_unblockers_hear_of_an_end_in_a_turn_without_a_report():
     assert run_seed(923)
 
 
+def test_an_excuse_that_lapses_in_a_turn_without_a_command_is_withdrawn():
+    assert run_seed(1023)
+
+
 def test_a_seed_repeats_exactly():
     assert run_seed(7) == run_seed(7) != run_seed(8)
